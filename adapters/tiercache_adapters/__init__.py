@@ -1,0 +1,1 @@
+"""Framework adapters for tiercache: one module or package a framework."""

@@ -1,0 +1,60 @@
+"""How one client reaches the stores. It may hold secrets, so it travels over the socket and nowhere else."""
+
+import os
+from urllib.parse import urlsplit
+
+import msgspec
+
+from tiercache._base.settings import Settings
+from tiercache.errors import ConfigError
+
+_STORE_PREFIXES = ("AWS_", "GOOGLE_", "GCE_", "CLOUDSDK_", "AZURE_", "STORAGE_EMULATOR_HOST", "NO_GCE_CHECK")
+_NETWORK = {"HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"}
+_FILES = ("_FILE", "_CA_BUNDLE", "_APPLICATION_CREDENTIALS")
+
+
+def is_store_variable(name: str) -> bool:
+    return name.startswith(_STORE_PREFIXES) or name.upper() in _NETWORK
+
+
+class Identity(msgspec.Struct, frozen=True):
+    """The variables that the stores' own SDKs read, and the settings that go with them."""
+
+    environment: dict[str, str]
+    profile: str | None = None
+    anonymous: bool = False
+    requester_pays: bool = False
+
+    @classmethod
+    def of_this_process(cls, settings: Settings) -> "Identity":
+        environment = {
+            name: os.path.abspath(os.path.expanduser(value)) if value and name.endswith(_FILES) else value
+            for name, value in sorted(os.environ.items())
+            if is_store_variable(name)
+        }
+        if settings.endpoint_url:
+            if urlsplit(settings.endpoint_url).scheme not in ("http", "https"):
+                raise ConfigError(f"the endpoint {settings.endpoint_url!r} must start with https:// or http://")
+            environment["AWS_ENDPOINT_URL_S3"] = settings.endpoint_url
+        environment |= {"HOME": os.path.expanduser("~"), "PATH": os.environ.get("PATH", os.defpath)}
+        return cls(environment, settings.profile, settings.no_sign_request, settings.requester_pays)
+
+    def __repr__(self) -> str:
+        return "Identity(...)"
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether it says nothing of any store."""
+        named = any(name.startswith(_STORE_PREFIXES) for name in self.environment)
+        return not (named or self.profile or self.anonymous or self.requester_pays)
+
+    @property
+    def key(self) -> bytes:
+        """Equal for clients that may share a session."""
+        environment = {name: value for name, value in self.environment.items() if name != "PATH"}
+        return msgspec.msgpack.encode(msgspec.structs.replace(self, environment=environment))
+
+    def process_environment(self) -> dict[str, str]:
+        """The environment for a helper that acts as this identity."""
+        own = {name: value for name, value in os.environ.items() if not is_store_variable(name)}
+        return own | self.environment

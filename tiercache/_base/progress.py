@@ -1,0 +1,27 @@
+"""Progress on stderr for work that turns out to be long."""
+
+import sys
+from typing import TYPE_CHECKING, NoReturn
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
+
+
+def progress(label: str, total: int | None, unit: str, delay_seconds: float = 1.0) -> "tqdm[NoReturn]":
+    """A bar that stays hidden at first. A log file gets fewer updates than a terminal."""
+    from tqdm import tqdm
+
+    class Bar(tqdm):  # type: ignore[type-arg]
+        monitor_interval = 0  # no watcher thread: clients fork
+
+    interactive = sys.stderr is not None and sys.stderr.isatty()
+    return Bar(
+        desc=label,
+        total=total,
+        unit=unit,
+        unit_scale=True,
+        delay=delay_seconds,
+        miniters=1,
+        mininterval=0.1 if interactive else max(delay_seconds, 2.0),
+        file=sys.stderr,
+    )

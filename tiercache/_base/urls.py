@@ -1,0 +1,26 @@
+"""Object URLs. Keys are literal: nothing here unquotes or normalises one."""
+
+import os
+import re
+
+from tiercache.errors import ConfigError
+
+_URL = re.compile(r"([a-z][a-z0-9+.-]*://[^/]*)/?(.*)", re.DOTALL)
+
+
+def split_url(url: str) -> tuple[str, str]:
+    """The root (`s3://bucket`) and the key."""
+    match = _URL.fullmatch(url)
+    if match is None:
+        raise ConfigError(f"{url!r} is not an object URL: write it like s3://bucket/key")
+    return match[1], match[2]
+
+
+def is_url(text: str) -> bool:
+    return _URL.fullmatch(text) is not None
+
+
+def common_folder(first: str, last: str) -> str:
+    """The longest prefix of both URLs that ends in a slash."""
+    shared = os.path.commonprefix([first, last])
+    return shared[: shared.rfind("/") + 1]

@@ -1,0 +1,1 @@
+"""The engine behind a socket, in its own process or in the client's."""

@@ -1,0 +1,1 @@
+"""Datasets, their order, and batching. Nothing here imports a framework."""

@@ -1,0 +1,1 @@
+"""What `tiercache demo` runs."""

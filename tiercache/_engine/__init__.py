@@ -1,0 +1,1 @@
+"""The one read path through the tiers. It knows byte ranges, never formats."""

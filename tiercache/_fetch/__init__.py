@@ -1,0 +1,1 @@
+"""How requests reach a store: priorities, retries, hedging and parallel listing."""

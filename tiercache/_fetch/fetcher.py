@@ -1,0 +1,122 @@
+"""Requests to one store: queued by priority, retried with jittered backoff, and hedged."""
+
+import asyncio
+import random
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
+
+from tiercache._base.objects import ObjectInfo
+from tiercache._cost.meter import Meter
+from tiercache._fetch.gate import Gate, Priority, Ticket
+from tiercache._fetch.hedging import Hedging
+from tiercache._origins.base import Origin, TransientError
+from tiercache.errors import StoreError
+
+T = TypeVar("T")
+
+_FIRST_BACKOFF_SECONDS = 0.05
+_MAX_BACKOFF_SECONDS = 2.0
+_WARN_SECONDS = 5.0
+_RECONSIDER_SECONDS = 0.1
+# A store that has never answered is more likely a wrong address than an outage.
+FIRST_CONTACT_SECONDS = 4.0
+
+
+class Fetcher:
+    def __init__(self, endpoint: str, max_requests: int, warn: Callable[[str], None]) -> None:
+        self.gate = Gate(max_requests)
+        self._endpoint, self._warn = endpoint, warn
+        self._hedging = Hedging()
+        self._has_answered = False
+        self._warned_at = 0.0
+
+    async def ask(self, url: str, call: Callable[[Meter], Awaitable[T]], meter: Meter, patience: float) -> T:
+        """Make a request that reads no object, retrying for up to `patience` seconds."""
+        patience = patience if self._has_answered else min(patience, FIRST_CONTACT_SECONDS)
+        return await self._retry(url, call, Ticket(Priority.DEMAND, 0), meter, patience)
+
+    async def read(
+        self,
+        origin: Origin,
+        info: ObjectInfo,
+        offset: int,
+        into: Sequence[memoryview],
+        ticket: Ticket,
+        meter: Meter,
+        patience: float,
+    ) -> None:
+        """Fill `into`. Nothing writes to it once this has returned or raised."""
+
+        def attempt(meter: Meter) -> Awaitable[None]:
+            return self._hedged(lambda meter: origin.read(info, offset, into, meter), ticket.size_bytes, meter)
+
+        await self._retry(info.url, attempt, ticket, meter, patience)
+
+    async def _retry(
+        self, url: str, call: Callable[[Meter], Awaitable[T]], ticket: Ticket, meter: Meter, patience: float
+    ) -> T:
+        backoff_seconds, failing_since = _FIRST_BACKOFF_SECONDS, None
+        while True:
+            try:
+                await self.gate.enter(ticket)
+                result = await call(meter)
+            except TransientError as error:
+                now = time.monotonic()
+                failing_since = failing_since or now
+                if now - failing_since >= patience:
+                    raise TransientError(
+                        f"gave up on {url} after {now - failing_since:.0f} s: {error}. "
+                        "Check the endpoint and the network; TIERCACHE_RETRY_SECONDS sets how long to try"
+                    ) from None
+                if now - failing_since > _WARN_SECONDS and now - self._warned_at > 6 * _WARN_SECONDS:
+                    self._warned_at = now
+                    self._warn(f"cannot read {url}: {error}; retrying for up to {patience:.0f} s")
+            except StoreError:
+                self._has_answered = True
+                raise
+            else:
+                self._has_answered = True
+                return result
+            finally:
+                self.gate.leave(ticket)
+            await asyncio.sleep(random.uniform(0, backoff_seconds))
+            backoff_seconds = min(2 * backoff_seconds, _MAX_BACKOFF_SECONDS)
+            meter = meter.about("retry")
+
+    async def _hedged(self, call: Callable[[Meter], Awaitable[None]], size_bytes: int, meter: Meter) -> None:
+        """Run `call` in this task, and if it is slow a twin in another; the first success ends both."""
+        loop, me, started = asyncio.get_running_loop(), asyncio.current_task(), time.monotonic()
+        assert me is not None
+        twin: asyncio.Task[None] | None = None
+        won = False
+
+        async def run_twin() -> None:
+            nonlocal won
+            try:
+                await call(meter.about("hedge"))
+            except Exception:
+                return  # the first attempt decides what the failure means
+            won = True
+            me.cancel()
+
+        def consider() -> None:
+            nonlocal timer, twin
+            overdue = time.monotonic() - started >= self._hedging.delay_seconds(size_bytes)
+            if overdue and self._hedging.try_spend():
+                twin = loop.create_task(run_twin())
+            else:
+                timer = loop.call_later(_RECONSIDER_SECONDS, consider)
+
+        timer = loop.call_later(min(0.3, self._hedging.delay_seconds(size_bytes)), consider)
+        try:
+            await call(meter)
+        except asyncio.CancelledError:
+            if not won or me.uncancel():
+                raise
+        finally:
+            timer.cancel()
+            if twin is not None and not twin.done():
+                twin.cancel()
+                await asyncio.wait([twin])
+        self._hedging.finished(time.monotonic() - started)

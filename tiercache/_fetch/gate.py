@@ -1,0 +1,77 @@
+"""How many requests run at once, and which go first."""
+
+import asyncio
+import enum
+from collections import deque
+from dataclasses import dataclass
+
+from tiercache._base.units import MIB
+
+_MAX_BYTES = 256 * MIB
+
+
+class Priority(enum.IntEnum):
+    DEMAND = 0
+    PREFETCH = 1
+    WARM = 2
+
+
+@dataclass(slots=True, eq=False)
+class Ticket:
+    """A request's place in the queue. `turn` exists only while it waits."""
+
+    priority: Priority
+    size_bytes: int
+    turn: "asyncio.Future[None] | None" = None
+    admitted: bool = False
+
+
+class Gate:
+    """Lower priorities leave some places free, so demand never queues behind them."""
+
+    def __init__(self, max_requests: int) -> None:
+        self._limits = (max_requests, max(1, max_requests * 7 // 8), max(1, max_requests // 2))
+        self._queues: tuple[deque[Ticket], ...] = tuple(deque() for _ in Priority)
+        self._requests = self._bytes = 0
+
+    async def enter(self, ticket: Ticket) -> None:
+        """Wait for a place. Call `leave` afterwards, also when this is cancelled."""
+        if not any(self._queues[: ticket.priority + 1]) and self._has_room(ticket.priority):
+            self._admit(ticket)
+            return
+        ticket.turn = asyncio.get_running_loop().create_future()
+        self._queues[ticket.priority].append(ticket)
+        self._call_next()
+        await ticket.turn
+
+    def leave(self, ticket: Ticket) -> None:
+        ticket.turn = None
+        if ticket.admitted:
+            ticket.admitted = False
+            self._requests -= 1
+            self._bytes -= ticket.size_bytes
+            self._call_next()
+
+    def promote(self, ticket: Ticket) -> None:
+        """Somebody now waits for this request."""
+        if ticket.priority is not Priority.DEMAND:
+            ticket.priority = Priority.DEMAND
+            if ticket.turn is not None and not ticket.turn.done():
+                self._queues[Priority.DEMAND].append(ticket)
+                self._call_next()
+
+    def _has_room(self, priority: int) -> bool:
+        return self._requests < self._limits[priority] and (not priority or self._bytes < _MAX_BYTES)
+
+    def _admit(self, ticket: Ticket) -> None:
+        ticket.admitted = True
+        self._requests += 1
+        self._bytes += ticket.size_bytes
+
+    def _call_next(self) -> None:
+        for priority, queue in enumerate(self._queues):
+            while queue and self._has_room(priority):
+                ticket = queue.popleft()
+                if ticket.turn is not None and not ticket.turn.done():
+                    self._admit(ticket)
+                    ticket.turn.set_result(None)

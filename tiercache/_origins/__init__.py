@@ -1,0 +1,1 @@
+"""Stores: how to sign, list and read, and what their errors mean."""

@@ -1,0 +1,67 @@
+"""What the engine asks of a store.
+
+An origin makes one attempt at each call and counts every request that it sends. It classifies
+failures once: `TransientError` means that another attempt may work, and any other error is final.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tiercache._base.objects import ObjectInfo
+from tiercache._cost.meter import Meter
+from tiercache.errors import ObjectChangedError, StoreError
+
+
+class TransientError(StoreError):
+    """A failure that a later attempt may not meet."""
+
+
+def changed(url: str) -> ObjectChangedError:
+    return ObjectChangedError(
+        f"{url} changed in the store after it was opened or indexed: "
+        "open it again for the new version, or restore the old one"
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Page:
+    """Part of a listing, in key order. It may be empty and still have a `token` for the next."""
+
+    objects: list[ObjectInfo]
+    token: str | None
+
+
+class Origin(ABC):
+    """One bucket, as one identity reaches it."""
+
+    root: str
+    """The URL of the bucket, with no slash at its end."""
+    endpoint: str
+    """What tells this store from another with the same bucket names. It is part of cache keys."""
+    price_profile: str | None = None
+    """The store's prices, or None where the store is not known."""
+    lists_from_key = False
+    """Whether `list_page` honours `after`, which lets one listing run in parallel."""
+
+    @abstractmethod
+    async def stat(self, key: str, meter: Meter) -> ObjectInfo: ...
+
+    @abstractmethod
+    async def list_page(self, prefix: str, after: str | None, token: str | None, meter: Meter) -> Page:
+        """Keys under `prefix`: those above `after`, or those that `token` continues with."""
+
+    @abstractmethod
+    async def read(self, info: ObjectInfo, offset: int, into: Sequence[memoryview], meter: Meter) -> None:
+        """Fill `into` from exactly this version, or raise.
+
+        Only right bytes may ever be written, since a hedged twin shares the buffers, and nothing
+        may be written once the call has ended or been cancelled.
+        """
+
+    async def write(self, key: str, body: bytes, meter: Meter) -> None:
+        """Store a small object, such as a manifest."""
+        raise StoreError(f"tiercache cannot write to {self.root}: save to a local file and copy that")
+
+    def close(self) -> None:  # noqa: B027
+        """Drop idle connections."""

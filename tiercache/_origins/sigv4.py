@@ -1,0 +1,51 @@
+"""AWS Signature Version 4 for S3 requests.
+
+botocore's signer derives its key anew for each request, which halves the rate of small GETs. This
+one keeps the day's key. Tests hold it to botocore's signatures and to a real MinIO server.
+"""
+
+import hashlib
+import hmac
+import time
+
+EMPTY_SHA256 = hashlib.sha256(b"").hexdigest()
+
+
+class Signer:
+    def __init__(self, access_key: str, secret_key: str, token: str | None, region: str, service: str) -> None:
+        self._access_key, self._secret_key, self._token = access_key, secret_key, token
+        self._region, self._service = region, service
+        self._second = -1
+        self._stamp = self._scope = ""
+        self._mac = hmac.new(b"", digestmod="sha256")
+
+    def _set_time(self, second: int) -> None:
+        self._second, self._stamp = second, time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(second))
+        scope = f"{self._stamp[:8]}/{self._region}/{self._service}/aws4_request"
+        if scope != self._scope:
+            key = f"AWS4{self._secret_key}".encode()
+            for part in scope.split("/"):
+                key = hmac.digest(key, part.encode(), "sha256")
+            self._scope, self._mac = scope, hmac.new(key, digestmod="sha256")
+
+    def headers(
+        self, method: str, host: str, path: str, query: str, requester_pays: bool, now: float, body: bytes = b""
+    ) -> str:
+        """The header lines that authorise a request. `path` and the sorted `query` are already quoted."""
+        if int(now) != self._second:
+            self._set_time(int(now))
+        payload = hashlib.sha256(body).hexdigest() if body else EMPTY_SHA256
+        names = "host;x-amz-content-sha256;x-amz-date"
+        lines = f"x-amz-content-sha256:{payload}\nx-amz-date:{self._stamp}\n"
+        if requester_pays:
+            names, lines = f"{names};x-amz-request-payer", f"{lines}x-amz-request-payer:requester\n"
+        if self._token:
+            names, lines = f"{names};x-amz-security-token", f"{lines}x-amz-security-token:{self._token}\n"
+        request = f"{method}\n{path}\n{query}\nhost:{host}\n{lines}\n{names}\n{payload}"
+        mac = self._mac.copy()
+        digest = hashlib.sha256(request.encode()).hexdigest()
+        mac.update(f"AWS4-HMAC-SHA256\n{self._stamp}\n{self._scope}\n{digest}".encode())
+        return lines.replace("\n", "\r\n") + (
+            f"Authorization: AWS4-HMAC-SHA256 Credential={self._access_key}/{self._scope}, "
+            f"SignedHeaders={names}, Signature={mac.hexdigest()}\r\n"
+        )

@@ -1,0 +1,197 @@
+"""A pool of HTTP connections to one host, with TLS and proxies."""
+
+import asyncio
+import base64
+import functools
+import os
+import re
+import socket
+import ssl
+import time
+import urllib.request
+from collections.abc import Mapping
+from urllib.parse import SplitResult, unquote, urlsplit
+
+from tiercache._base.objects import ObjectInfo
+from tiercache._base.version import __version__
+from tiercache._origins.base import TransientError
+from tiercache._origins.connection import Connection, Exchange
+from tiercache.errors import ConfigError, StoreError
+
+_CONNECT_SECONDS = 5
+_SILENCE_SECONDS = 10
+_KEEP_ALIVE_SECONDS = 15
+_ADDRESS_SECONDS = 2
+_CA_VARIABLES = ("AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "SSL_CERT_FILE")
+
+
+@functools.lru_cache(maxsize=256)
+def user_agent(job: str) -> str:
+    """Names the job, so that a store's access log can be checked against the ledger."""
+    return f"tiercache/{__version__} job/{re.sub(r'[^A-Za-z0-9._-]', '_', job)[:64]}"
+
+
+def body_offset(reply: Exchange, info: ObjectInfo, offset: int, length: int) -> int | None:
+    """Where the range starts in a reply's body, or None if the reply is not the object."""
+    if reply.status == 206:
+        expected = f"bytes {offset}-{offset + length - 1}/"
+        if reply.header(b"content-range") not in (f"{expected}{info.size}", f"{expected}*"):
+            raise TransientError(f"asked for {expected}{info.size}, got {reply.header(b'content-range')!r}")
+        declared, skip_bytes = length, 0
+    elif reply.status == 200:  # the server ignored the range
+        declared, skip_bytes = info.size, offset
+    else:
+        return None
+    if int(reply.headers.get(b"content-length", declared)) != declared:
+        raise TransientError(f"expected {declared} bytes, got {reply.header(b'content-length')}")
+    return skip_bytes
+
+
+@functools.lru_cache(maxsize=8)
+def _tls_context(ca_bundle: str | None) -> ssl.SSLContext:
+    try:
+        if ca_bundle and os.path.isdir(ca_bundle):
+            return ssl.create_default_context(capath=ca_bundle)
+        return ssl.create_default_context(cafile=ca_bundle)
+    except OSError as error:
+        raise ConfigError(f"cannot load the CA bundle {ca_bundle}: {error}") from None
+
+
+def _proxy_for(url: SplitResult, environment: Mapping[str, str]) -> SplitResult | None:
+    def setting(name: str) -> str:
+        return environment.get(name) or environment.get(name.upper(), "")
+
+    proxy = setting(f"{url.scheme}_proxy")
+    bypass = urllib.request.proxy_bypass_environment  # type: ignore[attr-defined]
+    if not proxy or bypass(url.netloc, {"no": setting("no_proxy")}):
+        return None
+    return urlsplit(proxy if "://" in proxy else f"http://{proxy}")
+
+
+class Transport:
+    """Sends requests to the host of `url`. The caller bounds how many run at once."""
+
+    def __init__(self, url: str, environment: Mapping[str, str], ca_bundle: str | None = None) -> None:
+        self._url = urlsplit(url)
+        secure = self._url.scheme == "https"
+        default_port = 443 if secure else 80
+        self._port = self._url.port or default_port
+        self.host = self._url.netloc.rpartition("@")[2].removesuffix(f":{default_port}")
+        ca_bundle = ca_bundle or next(filter(None, map(environment.get, _CA_VARIABLES)), None)
+        self._tls = _tls_context(ca_bundle) if secure else None
+        self._proxy = _proxy_for(self._url, environment)
+        self._proxy_headers = ""
+        if self._proxy and self._proxy.username:
+            login = f"{unquote(self._proxy.username)}:{unquote(self._proxy.password or '')}"
+            self._proxy_headers = f"Proxy-Authorization: Basic {base64.b64encode(login.encode()).decode()}\r\n"
+        self._idle: list[tuple[Connection, float]] = []
+        self._busy: dict[Connection, tuple[int, float]] = {}
+        self._watch: asyncio.TimerHandle | None = None
+        self._lookup: asyncio.Future[list[str]] | None = None
+        self._looked_up_at = 0.0
+        self._opened = 0
+
+    async def send(self, method: str, target: str, headers: str, exchange: Exchange, body: bytes = b"") -> None:
+        """Complete `exchange`. `target` is already quoted, and each header line ends in CRLF."""
+        connection = self._take_idle() or await self._connect()
+        if self._proxy and not self._tls:
+            target, headers = f"http://{self.host}{target}", headers + self._proxy_headers
+        request = f"{method} {target} HTTP/1.1\r\nHost: {self.host}\r\n{headers}\r\n".encode("latin-1")
+        self._busy[connection] = (-1, 0.0)
+        if self._watch is None:
+            self._watch = asyncio.get_running_loop().call_later(1, self._sweep)
+        try:
+            await connection.send(request + body, exchange)
+        finally:
+            del self._busy[connection]
+            if connection.reusable:
+                self._idle.append((connection, time.monotonic()))
+            else:
+                connection.abort()
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop()[0].abort()
+
+    def _take_idle(self) -> Connection | None:
+        while self._idle:
+            connection, _ = self._idle.pop()
+            if connection.reusable and not connection.transport.is_closing():
+                return connection
+        return None
+
+    def _sweep(self) -> None:
+        """One timer for all connections: end the silent ones, and those idle for too long."""
+        now = time.monotonic()
+        for connection, (events, since) in self._busy.items():
+            if connection.events != events:
+                self._busy[connection] = (connection.events, now)
+            elif now - since > _SILENCE_SECONDS:
+                connection.abort(TransientError(f"{self.host} sent nothing for {_SILENCE_SECONDS} s"))
+        while self._idle and now - self._idle[0][1] > _KEEP_ALIVE_SECONDS:
+            self._idle.pop(0)[0].abort()
+        active = self._busy or self._idle
+        self._watch = asyncio.get_running_loop().call_later(1, self._sweep) if active else None
+
+    async def _address(self, host: str) -> str:
+        """Connections opened together share one lookup, and spread over its addresses."""
+
+        async def look_up() -> list[str]:
+            found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+            return [str(entry[4][0]) for entry in found]
+
+        if self._lookup is None or time.monotonic() - self._looked_up_at > _ADDRESS_SECONDS:
+            self._lookup, self._looked_up_at = asyncio.ensure_future(look_up()), time.monotonic()
+        addresses = await asyncio.shield(self._lookup)
+        self._opened += 1
+        return addresses[self._opened % len(addresses)]
+
+    async def _connect(self) -> Connection:
+        try:
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                return await (self._tunnel(self._proxy) if self._proxy else self._dial())
+        except ssl.SSLCertVerificationError as error:
+            raise StoreError(
+                f"the certificate of {self.host} is not trusted ({error.verify_message}): "
+                "set AWS_CA_BUNDLE or SSL_CERT_FILE to its authority's certificate"
+            ) from None
+        except OSError as error:
+            reason = os.strerror(error.errno) if type(error).__module__ == "builtins" and error.errno else error
+            raise TransientError(f"cannot connect to {self.host} ({str(reason) or 'timed out'})") from None
+
+    async def _dial(self) -> Connection:
+        host = self._url.hostname or ""
+        dial = functools.partial(
+            asyncio.get_running_loop().create_connection,
+            Connection,
+            port=self._port,
+            ssl=self._tls,
+            server_hostname=host if self._tls else None,
+        )
+        try:
+            return (await dial(host=await self._address(host)))[1]
+        except OSError as error:
+            if isinstance(error, ssl.SSLError | socket.gaierror):
+                raise
+            return (await dial(host=host))[1]  # tries every address, such as both of `localhost`
+
+    async def _tunnel(self, proxy: SplitResult) -> Connection:
+        loop = asyncio.get_running_loop()
+        _, connection = await loop.create_connection(Connection, proxy.hostname or "", proxy.port or 80)
+        if self._tls is None:
+            return connection
+        try:
+            authority, reply = f"{self._url.hostname}:{self._port}", Exchange()
+            request = f"CONNECT {authority} HTTP/1.1\r\nHost: {authority}\r\n{self._proxy_headers}\r\n"
+            await connection.send(request.encode(), reply)
+            if reply.status != 200:
+                raise OSError(f"the proxy {proxy.hostname} answered {reply.status}")
+            secured = await loop.start_tls(
+                connection.transport, connection, self._tls, server_hostname=self._url.hostname
+            )
+            assert secured is not None
+            connection.transport = secured
+        except BaseException:
+            connection.abort()
+            raise
+        return connection

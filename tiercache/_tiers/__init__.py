@@ -1,0 +1,1 @@
+"""Where cached bytes live, and which of them make room for others."""
