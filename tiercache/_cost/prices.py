@@ -52,7 +52,7 @@ class Rate:
         """A status of 0 is a request that got no answer, which the store may well have billed."""
         if status >= 300 and status not in self.billed_errors:
             return 0.0
-        return self.list_usd if operation == "list" else self.get_usd
+        return self.list_usd if operation in ("list", "put") else self.get_usd
 
     @property
     def gap_bytes(self) -> int:

@@ -59,7 +59,7 @@ def charge(usage: Usage, rate: Rate, guessed: bool, operation: str, status: int,
         usage.get += 1
     elif operation == "head":
         usage.head += 1
-    else:
+    elif operation == "list":
         usage.list += 1
     usage.cost_usd += rate.request_usd(operation, status)
     usage.guessed_requests += guessed

@@ -24,9 +24,9 @@ FIRST_CONTACT_SECONDS = 4.0
 
 
 class Fetcher:
-    def __init__(self, endpoint: str, max_requests: int, warn: Callable[[str], None]) -> None:
+    def __init__(self, max_requests: int, warn: Callable[[str], None]) -> None:
         self.gate = Gate(max_requests)
-        self._endpoint, self._warn = endpoint, warn
+        self._warn = warn
         self._hedging = Hedging()
         self._has_answered = False
         self._warned_at = 0.0

@@ -1,0 +1,194 @@
+"""Which objects exist, and in which version: listings and HEADs, shared by the whole node."""
+
+import asyncio
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from tiercache._base.arrayfile import ArrayFile
+from tiercache._base.objects import ObjectInfo, ObjectTable
+from tiercache._base.urls import split_url
+from tiercache._engine.context import Caller
+from tiercache._engine.fetchers import Fetchers
+from tiercache._fetch.fetcher import FIRST_CONTACT_SECONDS
+from tiercache._fetch.listing import list_prefix
+from tiercache._origins.base import Origin, TransientError
+from tiercache._tiers.shelf import Shelf
+from tiercache.errors import DatasetError, StoreError
+
+T = TypeVar("T")
+
+_OPEN_LISTINGS = 16
+_HEADS = 50_000
+_CHEAP_LISTING_OBJECTS = 10_000
+
+
+@dataclass(slots=True)
+class Listing:
+    file: ArrayFile
+    table: ObjectTable
+    stale_lookups: int = 0
+
+    def is_fresh(self, ttl_seconds: float) -> bool:
+        return bool(0 <= time.time() - self.file.meta["listed_at"] < ttl_seconds)
+
+
+@dataclass(slots=True)
+class _Shared:
+    """Work that others may wait for."""
+
+    caller: Caller
+    task: "asyncio.Task[Any]"
+    waiters: list[Caller]
+
+
+def _shelf_name(endpoint: str, prefix: str) -> str:
+    return f"listing 1 {endpoint} {prefix}"
+
+
+class Catalog:
+    def __init__(self, fetchers: Fetchers, shelf: Shelf, warn: Callable[[str], None]) -> None:
+        self._fetchers, self._shelf, self._warn = fetchers, shelf, warn
+        self._listings: OrderedDict[tuple[str, str], Listing] = OrderedDict()
+        self._heads: OrderedDict[tuple[str, str], tuple[ObjectInfo, float]] = OrderedDict()
+        self._running: dict[tuple[str, str, str], _Shared] = {}
+
+    async def listing(self, prefix: str, caller: Caller) -> Listing:
+        """The objects whose URLs start with `prefix`. An old listing serves while the store is down."""
+        origin = await caller.stores.origin(split_url(prefix)[0])
+        known = self._saved(origin.endpoint, prefix)
+        if known and known.is_fresh(caller.metadata_ttl):
+            return known
+        key = ("list", origin.endpoint, prefix)
+        patience = min(caller.patience_seconds, FIRST_CONTACT_SECONDS) if known else caller.patience_seconds
+        try:
+            return await self._once(key, caller, lambda: self._list(origin, prefix, caller, patience))
+        except TransientError as error:
+            if known is None:
+                raise
+            self._warn(f"using an earlier listing of {prefix}: {error}")
+            return known
+
+    def known(self, origin: Origin, url: str, ttl_seconds: float) -> ObjectInfo | None:
+        """The object, if it was seen recently enough."""
+        head = self._heads.get((origin.endpoint, url))
+        if head and time.monotonic() - head[1] < ttl_seconds:
+            return head[0]
+        covering = (listing for _, listing in self._covering(origin, url) if listing.is_fresh(ttl_seconds))
+        return next(filter(None, (listing.table.find(url) for listing in covering)), None)
+
+    async def stat(self, origin: Origin, url: str, caller: Caller) -> ObjectInfo:
+        if info := self.known(origin, url, caller.metadata_ttl):
+            return info
+        for prefix, listing in self._covering(origin, url):
+            if listing.table.find(url):
+                # One read is no reason to list millions of keys again, but many reads are.
+                listing.stale_lookups += 1
+                if len(listing.table) <= _CHEAP_LISTING_OBJECTS + 100 * listing.stale_lookups:
+                    if info := (await self.listing(prefix, caller)).table.find(url):
+                        return info
+                    break
+        stale = self.known(origin, url, float("inf"))
+        patience = min(caller.patience_seconds, FIRST_CONTACT_SECONDS) if stale else caller.patience_seconds
+        try:
+            return await self._once(("head", origin.endpoint, url), caller, lambda: self._head(origin, url, caller, patience))
+        except TransientError as error:
+            if stale is None:
+                raise
+            self._warn(f"using the versions last seen in {origin.root}: {error}")
+            self._heads[origin.endpoint, url] = stale, time.monotonic()
+            return stale
+
+    def forget(self, origin: Origin, url: str) -> None:
+        """The object has changed or gone, so nothing that describes it can be trusted."""
+        self._heads.pop((origin.endpoint, url), None)
+        for prefix, _ in self._covering(origin, url):
+            del self._listings[origin.endpoint, prefix]
+            self._shelf.discard(_shelf_name(origin.endpoint, prefix))
+
+    def clear(self) -> None:
+        self._listings.clear()
+        self._heads.clear()
+
+    def _covering(self, origin: Origin, url: str) -> list[tuple[str, Listing]]:
+        """The open listings that would include this URL, newest first."""
+        found = [
+            (prefix, listing)
+            for (endpoint, prefix), listing in self._listings.items()
+            if url.startswith(prefix) and endpoint == origin.endpoint
+        ]
+        return sorted(found, key=lambda entry: -entry[1].file.meta["listed_at"])
+
+    def _saved(self, endpoint: str, prefix: str) -> Listing | None:
+        listing = self._listings.get((endpoint, prefix))
+        if listing is None and (fd := self._shelf.get(_shelf_name(endpoint, prefix))) is not None:
+            try:
+                file = ArrayFile(fd, prefix)
+            except DatasetError:
+                return None
+            listing = Listing(file, ObjectTable.load(file.arrays))
+        if listing is not None:
+            self._keep(endpoint, prefix, listing)
+        return listing
+
+    def _keep(self, endpoint: str, prefix: str, listing: Listing) -> None:
+        self._listings[endpoint, prefix] = listing
+        self._listings.move_to_end((endpoint, prefix))
+        if len(self._listings) > _OPEN_LISTINGS:
+            self._listings.popitem(last=False)
+
+    async def _list(self, origin: Origin, prefix: str, caller: Caller, patience: float) -> Listing:
+        shared, count = self._running["list", origin.endpoint, prefix], 0
+
+        def found(more: int) -> None:
+            nonlocal count
+            count += more
+            for waiter in shared.waiters:
+                waiter.on_listed(count)
+
+        meter = caller.meter.about("listing", prefix[: prefix.rfind("/") + 1])
+        table = await list_prefix(self._fetchers[origin], origin, split_url(prefix)[1], meter, patience, found)
+        file = await asyncio.to_thread(ArrayFile.build, {"listed_at": time.time()}, table.store())
+        name = _shelf_name(origin.endpoint, prefix)
+        self._listings.pop((origin.endpoint, prefix), None)
+        if not len(table):  # not kept: the user's next step is to put something there
+            self._shelf.discard(name)
+            return Listing(file, table)
+        del table
+        await self._shelf.put(name, file.fd)
+        for key in [key for key in self._heads if key[1].startswith(prefix)]:
+            del self._heads[key]
+        listing = self._saved(origin.endpoint, prefix) or Listing(file, ObjectTable.load(file.arrays))
+        self._keep(origin.endpoint, prefix, listing)
+        return listing
+
+    async def _head(self, origin: Origin, url: str, caller: Caller, patience: float) -> ObjectInfo:
+        meter = caller.meter.about("listing", origin.root + "/")
+        info = await self._fetchers[origin].ask(url, lambda meter: origin.stat(split_url(url)[1], meter), meter, patience)
+        self._heads[origin.endpoint, url] = info, time.monotonic()
+        self._heads.move_to_end((origin.endpoint, url))
+        if len(self._heads) > _HEADS:
+            self._heads.popitem(last=False)
+        return info
+
+    async def _once(self, key: tuple[str, str, str], caller: Caller, work: Callable[[], Coroutine[None, None, T]]) -> T:
+        """Share `work` with everyone who asks meanwhile, but let no identity fail for another's sake."""
+        while True:
+            shared = self._running.get(key)
+            if shared is None or shared.task.done() or shared.task.cancelling():
+                shared = self._running[key] = _Shared(caller, asyncio.create_task(work()), [])
+            shared.waiters.append(caller)
+            try:
+                result: T = await asyncio.shield(shared.task)
+                return result
+            except StoreError:
+                if shared.caller.stores is caller.stores:
+                    raise
+            finally:
+                shared.waiters.remove(caller)
+                if not shared.waiters:
+                    shared.task.cancel()
+                    if self._running.get(key) is shared:
+                        del self._running[key]

@@ -1,0 +1,67 @@
+"""What a request brings with it: who asks, and which objects its ranges refer to."""
+
+import bisect
+from dataclasses import dataclass, field
+from collections.abc import Callable
+
+import numpy as np
+
+from tiercache._base.objects import ObjectTable, digests_of
+from tiercache._base.ranges import Ints, Ranges
+from tiercache._cost.meter import Meter
+from tiercache._cost.prices import Prices, Rate
+from tiercache._origins.base import Origin
+from tiercache._origins.registry import Stores
+from tiercache._tiers.extents import Digests, Found
+from tiercache._tiers.pool import Pool
+from tiercache._tiers.tenants import Tenant
+from tiercache.errors import ConfigError
+
+
+@dataclass(slots=True)
+class Caller:
+    """One client's identity and preferences."""
+
+    stores: Stores
+    meter: Meter
+    metadata_ttl: float
+    patience_seconds: float
+    on_listed: Callable[[int], None] = field(default=lambda count: None)
+
+
+class Source:
+    """A table of objects as one caller reaches them. `buckets` has each bucket's origin and first row."""
+
+    def __init__(self, table: ObjectTable, tenant: Tenant, buckets: list[tuple[Origin, int]], caller: Caller):
+        self.table, self.tenant, self.caller = table, tenant, caller
+        self._origins = [origin for origin, _ in buckets]
+        self._first_rows = [row for _, row in buckets]
+        self._salts = digests_of([origin.endpoint for origin in self._origins])
+        self._meters: dict[str, Meter] = {}
+
+    def digests(self, rows: Ints) -> Digests:
+        """What the tiers know these objects by: endpoint, bucket, key and version."""
+        salts = self._salts if len(self._salts) == 1 else self._salts[np.searchsorted(self._first_rows, rows, "right") - 1]
+        return self.table.digests.take(rows, axis=0) ^ salts
+
+    def origin(self, row: int) -> Origin:
+        return self._origins[bisect.bisect_right(self._first_rows, row) - 1]
+
+    def find(self, pool: Pool, ranges: Ranges) -> Found:
+        return pool.extents.find(self.digests(ranges.rows), ranges)
+
+    def meter(self, purpose: str) -> Meter:
+        if purpose not in self._meters:
+            dataset = self.tenant.name or (self._origins[0].root + "/" if self._origins else "")
+            self._meters[purpose] = self.caller.meter.about(purpose, dataset)
+        return self._meters[purpose]
+
+    def rate(self, prices: Prices, row: int) -> Rate:
+        return prices.rate(self.origin(row).price_profile, self.table.classes[row] or "STANDARD")
+
+    def check(self, ranges: Ranges) -> None:
+        if not len(ranges):
+            return
+        inside = ranges.rows.min() >= 0 and ranges.rows.max() < len(self.table)
+        if not inside or (ranges.offsets | ranges.lengths | (self.table.sizes[ranges.rows] - ranges.ends) | ranges.ends).min() < 0:
+            raise ConfigError("a range lies outside its object: the manifest is damaged, so index the data again")

@@ -1,0 +1,171 @@
+"""The engine puts the tiers, the catalog and the ledger together. It runs in a daemon, or in a client."""
+
+import asyncio
+import logging
+import shutil
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from tiercache._base import machine
+from tiercache._base.identity import Identity
+from tiercache._base.objects import ObjectInfo, ObjectTable
+from tiercache._base.ranges import Ints
+from tiercache._base.settings import Settings
+from tiercache._base.urls import split_url
+from tiercache._cost.ledger import Entry, Ledger, LedgerFile
+from tiercache._cost.prices import Prices
+from tiercache._engine.catalog import Catalog
+from tiercache._engine.context import Caller, Source
+from tiercache._engine.fetchers import Fetchers
+from tiercache._engine.flights import Flights
+from tiercache._engine.hierarchy import Hierarchy
+from tiercache._engine.plans import Plan
+from tiercache._engine.reads import Reads
+from tiercache._origins.registry import Stores
+from tiercache._tiers.disk import DiskTier
+from tiercache._tiers.local_files import LocalFiles
+from tiercache._tiers.ram import RamTier
+from tiercache._tiers.shelf import Shelf
+from tiercache._tiers.tenants import UNPLANNED, Tenants
+
+log = logging.getLogger("tiercache")
+
+# The disk format's version is in the name, so that a later release can migrate beside it.
+_DISK_FOLDER = "cache-v1"
+_IDENTITIES = 64
+_PARALLEL_HEADS = 256
+_REPEAT_WARNING_SECONDS = 30
+
+
+def _default_disk_bytes(directory: Path) -> int:
+    """Half of the room that there would be without what is cached already."""
+    segments = directory / _DISK_FOLDER / "segments"
+    cached = sum(file.stat().st_size for file in segments.iterdir()) if segments.is_dir() else 0
+    return (shutil.disk_usage(directory).free + cached) // 2
+
+
+class Engine:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.listeners: set[Callable[[str], None]] = set()
+        self.prices = Prices(settings.prices, settings.network)
+        self.ledger, self._ledger_file = Ledger(), LedgerFile(settings.dir)
+        self._saving = asyncio.Lock()
+        self._warned: dict[str, float] = {}
+        tenants, fetchers = Tenants(), Fetchers(self.warn)
+        ram = RamTier(tenants, settings.ram_limit or machine.memory_bytes() // 4)
+        disk, self.local_files = None, None
+        try:
+            limit_bytes = _default_disk_bytes(settings.dir) if settings.disk_limit is None else settings.disk_limit
+            disk = DiskTier(tenants, settings.dir / _DISK_FOLDER, limit_bytes, self.warn) if limit_bytes else None
+            self.shelf = Shelf(disk)
+            self.local_files = LocalFiles(disk) if disk else None
+        except OSError as error:
+            self.warn(f"the disk tier in {settings.dir} cannot start ({error}), so only RAM is used")
+            disk, self.shelf = None, Shelf(None)
+        self.catalog = Catalog(fetchers, self.shelf, self.warn)
+        self.tiers = Hierarchy(tenants, ram, disk, Flights(ram, disk, tenants, fetchers, self.catalog))
+        self.reads = Reads(self.tiers, self.prices)
+        self.plans: set[Plan] = set()
+        self._stores: OrderedDict[bytes, Stores] = OrderedDict()
+
+    def warn(self, message: str) -> None:
+        """Log a problem, and tell the clients, whose users would not see the log."""
+        now, subject = time.monotonic(), message[:60]
+        self._warned = {old: at for old, at in self._warned.items() if now - at < _REPEAT_WARNING_SECONDS}
+        if subject not in self._warned:
+            self._warned[subject] = now
+            log.warning("%s", message)
+            for listener in list(self.listeners):
+                listener(message)
+
+    def stores(self, identity: Identity) -> Stores:
+        key = identity.key
+        if key not in self._stores:
+            self._stores[key] = Stores(identity)
+            if len(self._stores) > _IDENTITIES:
+                self._stores.popitem(last=False)[1].close()
+        self._stores.move_to_end(key)
+        return self._stores[key]
+
+    async def source(self, table: ObjectTable, name: str, caller: Caller) -> Source:
+        """Make a table that is sorted by URL readable. A named one is a dataset."""
+        tenant = self.tiers.tenants.named(name)
+        if name != UNPLANNED:
+            tenant.size_bytes = max(tenant.size_bytes, int(table.sizes.sum()))
+        buckets = [(await caller.stores.origin(root), row) for root, row in table.roots()]
+        return Source(table, tenant, buckets, caller)
+
+    async def describe(self, urls: Sequence[str], caller: Caller) -> list[ObjectInfo]:
+        """The current version of each URL. Those that no fresh listing has are asked for together."""
+        found: dict[str, ObjectInfo] = {}
+        unknown = []
+        for url in dict.fromkeys(urls):
+            origin = await caller.stores.origin(split_url(url)[0])
+            if info := self.catalog.known(origin, url, caller.metadata_ttl):
+                found[url] = info
+            else:
+                unknown.append((origin, url))
+        unknown.reverse()
+
+        async def work() -> None:
+            while unknown:
+                origin, url = unknown.pop()
+                found[url] = await self.catalog.stat(origin, url, caller)
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                for _ in range(min(len(unknown), _PARALLEL_HEADS)):
+                    group.create_task(work())
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        return [found[url] for url in urls]
+
+    async def loose_source(self, objects: Sequence[ObjectInfo], name: str, caller: Caller) -> tuple[Source, Ints]:
+        """A source of objects that come in any order, and the row that each has in it."""
+        rows = {info: row for row, info in enumerate(sorted(set(objects)))}
+        source = await self.source(ObjectTable.of(list(rows)), name, caller)
+        return source, np.fromiter(map(rows.__getitem__, objects), np.int64, len(objects))
+
+    async def entries(self) -> list[Entry]:
+        """The whole ledger, up to this moment."""
+        await self.save_ledger()
+        return await asyncio.to_thread(self._ledger_file.entries)
+
+    async def save_ledger(self) -> None:
+        async with self._saving:
+            await asyncio.to_thread(self._ledger_file.add, self.ledger.drain())
+
+    async def tend(self) -> None:
+        """Call this about once a second."""
+        tiers = self.tiers
+        index_bytes = sum(pool.extents.memory_bytes for pool in tiers.pools)
+        tiers.ram.make_way(index_bytes * 3 // 2 + self.shelf.memory_bytes)  # merging copies half an index
+        if tiers.disk and self.local_files:
+            self.local_files.sweep()
+            tiers.disk.set_overhead("state", _state_bytes(self.settings.dir))
+        await self.save_ledger()
+
+    async def close(self) -> None:
+        self.tiers.flights.cancel()
+        if tasks := [flight.task for flight in self.tiers.flights.active.values()]:
+            await asyncio.wait(tasks)
+        await self.save_ledger()
+        if self.tiers.disk:
+            await self.tiers.disk.close()
+        for stores in self._stores.values():
+            stores.close()
+        self.shelf.close()
+        self.tiers.ram.close()
+
+
+def _state_bytes(directory: Path) -> int:
+    """The ledger and the log, which count against the disk limit too."""
+    try:
+        return sum(file.stat().st_blocks * 512 for pattern in ("ledger.*", "daemon.log*") for file in directory.glob(pattern))
+    except OSError:
+        return 0

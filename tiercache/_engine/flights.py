@@ -1,0 +1,263 @@
+"""Loads into RAM, from disk or from the store.
+
+Room is taken, and its extents enter the RAM index, before a load starts. Whoever looks for those
+bytes meanwhile finds the flight and waits for it, so each range is loaded once however many ask.
+Nothing here awaits between looking at an index and changing it.
+"""
+
+import asyncio
+import functools
+import itertools
+import logging
+from collections.abc import Coroutine, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tiercache._base.ranges import Flags, Ranges
+from tiercache._base.units import MIB
+from tiercache._cost.usage import Usage
+from tiercache._engine.catalog import Catalog
+from tiercache._engine.context import Source
+from tiercache._engine.fetchers import Fetchers
+from tiercache._fetch.gate import Gate, Priority, Ticket
+from tiercache._tiers.disk import STRIDE, DiskTier, Read, Write
+from tiercache._tiers.eviction import Claim
+from tiercache._tiers.extents import EXTENT, KEY, Extents, Found, make_keys
+from tiercache._tiers.pool import Holds, Space
+from tiercache._tiers.ram import RamTier
+from tiercache._tiers.segment_files import Location
+from tiercache._tiers.tenants import UNPLANNED, Tenants
+from tiercache.errors import NotFoundError, ObjectChangedError, TiercacheError
+
+log = logging.getLogger("tiercache")
+
+_MAX_GET_BYTES = 8 * MIB
+_DISK_FLIGHT_BYTES = 4 * MIB
+FROM_DISK = 1
+
+
+@dataclass(slots=True)
+class Reason:
+    """Why bytes are loaded.
+
+    Extents are marked with `token`, so that the reader they were loaded for counts them as a miss.
+    With holds, each range's tag says until which step its segments are needed.
+    """
+
+    priority: Priority
+    purpose: str
+    token: int
+    ram_claim: Claim
+    disk_claim: Claim = Claim.KEEP
+    ram_holds: Holds | None = None
+    disk_holds: Holds | None = None
+    fetched_bytes: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class Flight:
+    id: int
+    source: Source
+    reason: Reason
+    keys: list[bytes] = field(default_factory=list)
+    spaces: list[Space] = field(default_factory=list)
+    disk_spaces: list[Space] = field(default_factory=list)
+    queue: tuple[Gate, Ticket] | None = None
+    task: "asyncio.Task[None]" = field(init=False)
+    landed: bool = False
+    awaited: bool = False
+    error: Exception | None = None
+
+
+def _key(digest: bytes, offset: int) -> bytes:
+    return digest + offset.to_bytes(8, "big")
+
+
+def _cut(views: Sequence[memoryview], lengths: Sequence[int]) -> Iterator[list[memoryview]]:
+    """The same bytes, regrouped into parts of the given lengths."""
+    rest = list(reversed(views))
+    for length in lengths:
+        part = []
+        while length:
+            view = rest.pop()
+            if len(view) > length:
+                rest.append(view[length:])
+            part.append(view[:length])
+            length -= len(part[-1])
+        yield part
+
+
+class Flights:
+    def __init__(self, ram: RamTier, disk: DiskTier | None, tenants: Tenants, fetchers: Fetchers, catalog: Catalog):
+        self._ram, self._disk, self._tenants = ram, disk, tenants
+        self._fetchers, self._catalog = fetchers, catalog
+        self.active: dict[int, Flight] = {}
+        self.max_bytes = min(_MAX_GET_BYTES, ram.size_bytes // 8)
+        self._ids = itertools.count()
+        self._store_bytes = 0
+        self._new_keys: list[bytes] = []
+        self._new_extents: list[tuple[int, int, int, int, int]] = []
+
+    def pending(self, extents: Extents) -> Flags | None:
+        """Which of these RAM extents are still loading, or None if none is."""
+        if not self.active:
+            return None
+        ids = extents["flight"]
+        loading = [number for number in set(ids.tolist()) if number in self.active]
+        return np.isin(ids, loading) if loading else None
+
+    def urge(self, flight: Flight) -> None:
+        flight.awaited = True
+        if flight.queue:
+            flight.queue[0].promote(flight.queue[1])
+
+    def cancel(self, reasons: Sequence[Reason] | None = None) -> None:
+        """Drop the queued fetches for these reasons that nobody waits for; with None, every fetch."""
+        for flight in self.active.values():
+            ours = reasons is None or any(flight.reason is reason for reason in reasons)
+            if flight.queue and ours and (reasons is None or not (flight.awaited or flight.queue[1].admitted)):
+                flight.task.cancel()
+
+    def from_store(self, source: Source, gets: Ranges, reason: Reason) -> int:
+        """Start a GET for each range, which no tier may hold. Returns how many found room."""
+        digests, started = source.digests(gets.rows).tobytes(), 0
+        # Leave room for disk reads while a store hangs, and for demand while prefetch queues.
+        limit_bytes = self._ram.pool.capacity_bytes * (3 if reason.priority is Priority.DEMAND else 2) // 4
+        disk = self._disk
+        columns = (gets.rows.tolist(), gets.offsets.tolist(), gets.lengths.tolist(), gets.tags.tolist())
+        for row, offset, length, until in zip(*columns, strict=True):
+            if self._store_bytes and self._store_bytes + length > limit_bytes:
+                break
+            flight = self._flight(source, reason)
+            disk_spaces = disk.append(source.tenant, length, reason.disk_claim) if disk else None
+            if disk_spaces is None:
+                disk = None  # asking again would cost another search for victims
+            digest = digests[16 * started : 16 * started + 16]
+            claim = reason.ram_claim if disk_spaces is None else max(reason.ram_claim, Claim.STAGE)
+            if not self._take_room(flight, digest, offset, length, claim, bool(disk_spaces), reason.token << 1, until):
+                if disk and disk_spaces:
+                    disk.pool.give_back(disk_spaces)
+                break
+            if disk_spaces:
+                flight.disk_spaces = disk_spaces
+                _hold(reason.disk_holds, disk_spaces, until)
+            if source.tenant.name == UNPLANNED:
+                self._tenants.note_miss(source.tenant, hash((digest, offset)))
+            self._store_bytes += length
+            flight.queue = self._fetchers[source.origin(row)].gate, Ticket(reason.priority, length)
+            self._launch(flight, self._fetch(flight, row, digest, offset))
+            started += 1
+        self._publish()
+        return started
+
+    def from_disk(self, source: Source, found: Found, reason: Reason) -> bool:
+        """Start reading the pieces found on disk, which RAM may not hold. False if some found no room."""
+        assert self._disk is not None
+        pieces, extents = found.pieces, found.extents
+        self._disk.pool.touch(extents["address"] // STRIDE, source.tenant)
+        keys = make_keys(source.digests(pieces.rows), pieces.offsets - found.skipped).tobytes()
+        flight, size_bytes, fits = self._flight(source, reason), 0, True
+        reads: list[Read] = []
+        columns = (pieces.offsets.tolist(), pieces.lengths.tolist(), pieces.tags.tolist(), found.skipped.tolist())
+        for number, (offset, length, until, skip, extent) in enumerate(zip(*columns, extents.tolist(), strict=True)):
+            address, extent_length, serial, mark, _ = extent
+            key, had = keys[24 * number : 24 * number + 24], len(flight.spaces)
+            # Bytes fetched for this same reader are still a miss after a detour over the disk.
+            mark = mark if mark >> 1 == reason.token else reason.token << 1 | FROM_DISK
+            if not (fits := self._take_room(flight, key[:16], offset, length, reason.ram_claim, True, mark, until)):
+                break
+            views = [self._ram.view(space) for space in flight.spaces[had:]]
+            reads.append((Location(serial, address % STRIDE, extent_length, key), skip, views))
+            size_bytes += length + 16384
+            if size_bytes >= _DISK_FLIGHT_BYTES:
+                self._launch(flight, self._read(flight, reads))
+                flight, size_bytes, reads = self._flight(source, reason), 0, []
+        if reads:
+            self._launch(flight, self._read(flight, reads))
+        self._publish()
+        return fits
+
+    def _flight(self, source: Source, reason: Reason) -> Flight:
+        return Flight(next(self._ids) % 0xFFFFFFFF + 1, source, reason)
+
+    def _take_room(
+        self, flight: Flight, digest: bytes, offset: int, length: int, claim: Claim, copy: bool, mark: int, until: int
+    ) -> bool:
+        spaces = self._ram.append(flight.source.tenant, length, claim, copy)
+        if spaces is None:
+            return False
+        _hold(flight.reason.ram_holds, spaces, until)
+        flight.spaces += spaces
+        for space in spaces:
+            flight.keys.append(_key(digest, offset))
+            self._new_keys.append(flight.keys[-1])
+            self._new_extents.append((space.address, space.length, space.serial, mark, flight.id))
+            offset += space.length
+        return True
+
+    def _publish(self) -> None:
+        if self._new_keys:
+            self._ram.pool.extents.insert(np.array(self._new_keys, KEY), np.array(self._new_extents, EXTENT))
+            self._new_keys, self._new_extents = [], []
+
+    def _launch(self, flight: Flight, work: Coroutine[None, None, None]) -> None:
+        self.active[flight.id] = flight
+        flight.task = asyncio.create_task(work)
+        # A callback, not `finally`: a task cancelled before its first step runs none of its code.
+        flight.task.add_done_callback(functools.partial(self._ended, flight))
+
+    def _ended(self, flight: Flight, task: "asyncio.Task[None]") -> None:
+        del self.active[flight.id]
+        if flight.queue:
+            self._store_bytes -= flight.queue[1].size_bytes
+        error = None if task.cancelled() else task.exception()
+        if isinstance(error, Exception):
+            flight.error = error
+            if not isinstance(error, TiercacheError):
+                log.error("a load failed unexpectedly", exc_info=error)
+        if not flight.landed:
+            self._ram.pool.extents.discard(np.array(flight.keys, KEY))
+            if self._disk:
+                self._disk.release(flight.disk_spaces)
+        if not (flight.landed and flight.disk_spaces):
+            self._ram.release(flight.spaces)
+
+    async def _fetch(self, flight: Flight, row: int, digest: bytes, offset: int) -> None:
+        assert flight.queue is not None
+        source, reason, ticket = flight.source, flight.reason, flight.queue[1]
+        info, origin = source.table[row], source.origin(row)
+        views = [self._ram.view(space) for space in flight.spaces]
+        try:
+            meter, patience = source.meter(reason.purpose), source.caller.patience_seconds
+            await self._fetchers[origin].read(origin, info, offset, views, ticket, meter, patience)
+        except (ObjectChangedError, NotFoundError):
+            self._catalog.forget(origin, info.url)
+            raise
+        flight.landed = True
+        reason.fetched_bytes += ticket.size_bytes
+        if self._disk and flight.disk_spaces:
+            writes = []
+            parts = _cut(views, [space.length for space in flight.disk_spaces])
+            for space, part in zip(flight.disk_spaces, parts, strict=True):
+                writes.append(Write(_key(digest, offset), space, part, source.tenant, reason.token << 1))
+                offset += space.length
+            writes[-1].done = functools.partial(self._ram.release, flight.spaces)
+            self._disk.write(writes)
+
+    async def _read(self, flight: Flight, reads: list[Read]) -> None:
+        """A read that fails leaves a hole in both tiers, which its reader then fetches."""
+        assert self._disk is not None
+        outcomes, damaged = await self._disk.read(reads)
+        if not all(outcomes):
+            good = [outcome for read, outcome in zip(reads, outcomes, strict=True) for _ in read[2]]
+            lost = [key for key, outcome in zip(flight.keys, good, strict=True) if not outcome]
+            self._ram.pool.extents.discard(np.array(lost, KEY))
+            flight.source.meter(flight.reason.purpose).add(Usage(corrupt_reads=damaged))
+        flight.landed = True
+
+
+def _hold(holds: Holds | None, spaces: Sequence[Space], until: int) -> None:
+    if holds is not None:
+        for space in spaces:
+            holds.until[space.slot] = max(until, holds.until[space.slot])

@@ -1,0 +1,62 @@
+"""RAM over disk over the store: what each lacks, and how much may pass through."""
+
+import itertools
+from collections.abc import Callable
+
+from tiercache._base.ranges import Ranges
+from tiercache._base.units import GIB
+from tiercache._engine.context import Source
+from tiercache._engine.flights import Flights, Reason
+from tiercache._tiers.disk import DiskTier
+from tiercache._tiers.pool import Pool
+from tiercache._tiers.ram import RamTier
+from tiercache._tiers.tenants import UNPLANNED, Tenant, Tenants
+
+_MAX_TRANSIT_BYTES = GIB
+
+
+class Hierarchy:
+    def __init__(self, tenants: Tenants, ram: RamTier, disk: DiskTier | None, flights: Flights) -> None:
+        self.tenants, self.ram, self.disk, self.flights = tenants, ram, disk, flights
+        self.pools: list[Pool] = [ram.pool, disk.pool] if disk else [ram.pool]
+        self._tokens = itertools.count()
+
+    def new_token(self) -> int:
+        return next(self._tokens) % 0x7FFFFFFF + 1
+
+    @property
+    def disk_bytes(self) -> int:
+        return self.disk.pool.capacity_bytes if self.disk else 0
+
+    def fits(self, tenant: Tenant) -> bool:
+        return tenant.working_bytes <= max(self.ram.pool.capacity_bytes, self.disk_bytes)
+
+    def transit_bytes(self, tenant: Tenant) -> int:
+        """How much RAM a tenant may use for data on its way through.
+
+        That room is lost to data that could have stayed, so a dataset larger than the cache gets little.
+        """
+        ram_bytes = self.ram.pool.capacity_bytes
+        roomy = self.fits(tenant) and tenant.name != UNPLANNED
+        return min(_MAX_TRANSIT_BYTES, ram_bytes // 2, ram_bytes if roomy else (ram_bytes + self.disk_bytes) // 16)
+
+    def missing(self, source: Source, ranges: Ranges) -> Ranges:
+        """The parts of `ranges` that no tier holds or is loading."""
+        for pool in self.pools:
+            ranges = source.find(pool, ranges).holes
+        return ranges
+
+    def load(self, source: Source, holes: Ranges, reason: Reason, widen: Callable[[Ranges], Ranges]) -> bool:
+        """Start loading holes of the RAM tier. False if some of them found no room.
+
+        `widen` turns what must come from the store into the disjoint ranges worth fetching.
+        """
+        if self.disk:
+            found = source.find(self.disk.pool, holes.coalesced().cut(self.flights.max_bytes))
+            if len(found.pieces) and not self.flights.from_disk(source, found, reason):
+                return False
+            holes = found.holes
+        if not len(holes):
+            return True
+        gets = self.missing(source, widen(holes)).cut(self.flights.max_bytes)
+        return self.flights.from_store(source, gets, reason) == len(gets)

@@ -1,0 +1,47 @@
+"""How far ahead a plan stages. No I/O: callers supply the time.
+
+It doubles when the reader has had to wait for loads, and halves, down to a floor, when the reader has
+not waited for a long while. A level that proved too low is left alone for twice as long the next time.
+"""
+
+from tiercache._base.units import MIB
+
+_FLOOR_BYTES = 16 * MIB
+_WAIT_SHARE = 0.02
+_FIRST_CALM_SECONDS = 10.0
+_MAX_CALM_SECONDS = 640.0
+
+
+class Lookahead:
+    """With `fixed_bytes` it does not adapt, which the benchmark uses for comparison."""
+
+    def __init__(self, now: float, fixed_bytes: int = 0) -> None:
+        self._bytes = fixed_bytes or 2 * _FLOOR_BYTES
+        self._fixed = fixed_bytes > 0
+        self._floor_bytes = _FLOOR_BYTES
+        self._limit_bytes = self._bytes
+        self._last_read_at = self._calm_since = now
+        self._calm_seconds = _FIRST_CALM_SECONDS
+        self._shrunk = False
+        self._settle_bytes = 0
+
+    def within(self, limit_bytes: int) -> int:
+        self._limit_bytes = limit_bytes
+        return min(self._bytes, limit_bytes)
+
+    def note_read(self, size_bytes: int, waited_seconds: float, now: float) -> None:
+        elapsed, self._last_read_at = now - self._last_read_at, now
+        if self._fixed:
+            return
+        self._floor_bytes = max(self._floor_bytes, 2 * size_bytes)
+        self._bytes = max(self._bytes, self._floor_bytes)
+        self._settle_bytes -= size_bytes
+        if waited_seconds > _WAIT_SHARE * elapsed:
+            self._calm_since = now
+            if self._settle_bytes <= 0 and self._bytes < self._limit_bytes:
+                if self._shrunk:
+                    self._calm_seconds = min(2 * self._calm_seconds, _MAX_CALM_SECONDS)
+                # What is already staged was started at the old depth, and says nothing about the new.
+                self._settle_bytes, self._bytes, self._shrunk = self._bytes, 2 * self._bytes, False
+        elif now - self._calm_since > self._calm_seconds and self._bytes > self._floor_bytes:
+            self._bytes, self._calm_since, self._shrunk = max(self._floor_bytes, self._bytes // 2), now, True

@@ -1,0 +1,187 @@
+"""A plan is a reader's next reads. The engine stages them in RAM before they are asked for.
+
+Plans count in steps. Each read has the step at which it is due, and a run: the neighbouring bytes
+that the same reader will want by some later step. Whole runs are fetched only where a tier can
+hold them that long. Otherwise exact ranges are, so a small cache costs requests but no repeated bytes.
+"""
+
+import asyncio
+import time
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+
+from tiercache._base.ranges import Ints, Ranges
+from tiercache._base.units import MIB
+from tiercache._cost.usage import Usage
+from tiercache._engine.context import Source
+from tiercache._engine.flights import Reason
+from tiercache._engine.hierarchy import Hierarchy
+from tiercache._engine.lookahead import Lookahead
+from tiercache._fetch.gate import Priority
+from tiercache._tiers.eviction import Claim
+from tiercache._tiers.extents import Found
+from tiercache._tiers.pool import Holds, Pool
+from tiercache._tiers.tenants import UNPLANNED, Tenant
+
+_RETRY_SECONDS = 0.02
+_SLICE_BYTES = 16 * MIB
+_WINDOW_SHARE = 0.8
+
+
+@dataclass(slots=True)
+class Steps:
+    """Reads that are due by `step`, and the run of each, tagged with the step at which it is finished."""
+
+    source: Source
+    epoch: int
+    step: int
+    reads: Ranges
+    runs: Ranges | None
+    purpose: str
+
+
+class Plan:
+    """`window_bytes` is how much of its runs the node needs at once."""
+
+    def __init__(self, tiers: Hierarchy, peers: set["Plan"], window_bytes: int, lookahead: Lookahead) -> None:
+        self._tiers, self._peers, self._window_bytes = tiers, peers, window_bytes
+        self.lookahead = lookahead
+        self.tenants: set[Tenant] = set()
+        self._holds = [Holds(len(pool.segments.serials)) for pool in tiers.pools]
+        for pool, holds in zip(tiers.pools, self._holds, strict=True):
+            pool.holds.add(holds)
+        self._reasons: dict[int, Reason] = {}
+        self._queue: deque[Steps] = deque()
+        self._staged: deque[tuple[int, int]] = deque()
+        self._staged_bytes = 0
+        self._timer: asyncio.TimerHandle | None = None
+        self._last_source: Source | None = None
+        self._fetched_bytes = 0
+        peers.add(self)
+
+    @property
+    def tokens(self) -> list[int]:
+        return [reason.token for reason in self._reasons.values()]
+
+    @property
+    def budget_bytes(self) -> int:
+        """How far ahead it may stage: what its waiting calls for, within its share of the RAM."""
+        transit_bytes = min(map(self._tiers.transit_bytes, self.tenants), default=self._tiers.ram.size_bytes // 2)
+        return self.lookahead.within(transit_bytes // len(self._peers))
+
+    def add(self, steps: Steps, epoch_bytes: int) -> None:
+        tenant = steps.source.tenant
+        self.tenants.add(tenant)
+        if tenant.name != UNPLANNED:
+            tenant.epoch_bytes[self] = epoch_bytes
+        if steps.step >= self._holds[0].position and len(steps.reads):
+            self._last_source = steps.source
+            self._queue.append(steps)
+            self._stage()
+
+    def demand(self, epoch: int, step: int, purpose: str) -> Reason:
+        """The reader asks for what is due by `step`. Runs that still wait their turn go now."""
+        self._stage(overdue=step)
+        ahead = self._reason(epoch, purpose)
+        return Reason(Priority.DEMAND, purpose, ahead.token, Claim.DEMAND, ahead.disk_claim, Holds(len(self._holds[0].until)))
+
+    def passed(self, step: int, epoch: int) -> None:
+        """Everything due by `step` has been read."""
+        for holds in self._holds:
+            holds.position = step + 1
+        while self._staged and self._staged[0][0] <= step:
+            self._staged_bytes -= self._staged.popleft()[1]
+        while self._queue and self._queue[0].step <= step:
+            self._queue.popleft()
+        for old in [old for old in self._reasons if old < epoch]:
+            self._fetched_bytes += self._reasons.pop(old).fetched_bytes
+        self._stage()
+
+    def close(self, missed_bytes: int) -> None:
+        """`missed_bytes` is how much of what the reader got came from the store."""
+        self._peers.discard(self)
+        self._queue.clear()
+        if self._timer:
+            self._timer.cancel()
+        self._tiers.flights.cancel(list(self._reasons.values()))
+        for pool, holds in zip(self._tiers.pools, self._holds, strict=True):
+            pool.holds.discard(holds)
+        for tenant in self.tenants:
+            tenant.epoch_bytes.pop(self, None)
+        fetched_bytes = self._fetched_bytes + sum(reason.fetched_bytes for reason in self._reasons.values())
+        if self._last_source and fetched_bytes > missed_bytes:
+            self._last_source.meter("prefetch").add(Usage(unread_bytes=fetched_bytes - missed_bytes))
+
+    def _reason(self, epoch: int, purpose: str) -> Reason:
+        if epoch not in self._reasons:
+            ram_holds, disk_holds = self._holds[0], self._holds[-1] if self._tiers.disk else None
+            purpose = "prefetch" if purpose == "demand" else purpose
+            token = self._tiers.new_token()
+            self._reasons[epoch] = Reason(Priority.PREFETCH, purpose, token, Claim.STAGE, Claim.KEEP, ram_holds, disk_holds)
+        return self._reasons[epoch]
+
+    def _stage(self, overdue: int = -1) -> None:
+        budget_bytes = self.budget_bytes
+        while self._queue:
+            steps = self._queue[0]
+            room_bytes = budget_bytes - self._staged_bytes
+            if steps.step <= overdue and self._run_tier(steps) is not None:
+                room_bytes = steps.reads.total_bytes
+            elif room_bytes < min(steps.reads.total_bytes, _SLICE_BYTES, budget_bytes // 4) or room_bytes <= 0:
+                return
+            now, later = steps.reads.split_at(room_bytes)
+            if now.total_bytes > room_bytes + budget_bytes:  # one read larger than the budget: demand streams it
+                now = now[:0]
+            elif not self._start(steps, now):
+                self._timer = self._timer or asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._retry)
+                return
+            self._staged.append((steps.step, now.total_bytes))
+            self._staged_bytes += now.total_bytes
+            steps.reads = later
+            if not len(later):
+                self._queue.popleft()
+
+    def _retry(self) -> None:
+        self._timer = None
+        self._stage()
+
+    def _run_tier(self, steps: Steps) -> Pool | None:
+        """The fastest tier that can hold whole runs for as long as they are needed."""
+        tenant = steps.source.tenant
+        if steps.runs is not None:
+            rivals = len({tenant for plan in self._peers if plan._queue or plan._staged for tenant in plan.tenants})
+            for pool in self._tiers.pools:
+                room_bytes = pool.capacity_bytes // max(1, rivals - len(self.tenants) + 1)
+                if tenant.working_bytes <= room_bytes or self._window_bytes <= room_bytes * _WINDOW_SHARE:
+                    return pool
+        return None
+
+    def _start(self, steps: Steps, reads: Ranges) -> bool:
+        tiers, source, runs = self._tiers, steps.source, steps.runs
+        reason, run_tier = self._reason(steps.epoch, steps.purpose), self._run_tier(steps)
+        tiers.tenants.note_use(source.tenant, 0, time.time())
+        found = source.find(tiers.ram.pool, reads)
+        until = runs.tags if runs is not None and run_tier is tiers.ram.pool else None
+        self._keep(found, reason, until[found.pieces.tags] if until is not None else steps.step)
+        holes = found.holes
+        if not len(holes):
+            return True
+        if runs is None or run_tier is None:
+            return tiers.load(source, holes.tagged(steps.step), reason, lambda missing: missing.coalesced())
+        if run_tier is tiers.ram.pool:
+            holes = source.find(run_tier, runs[holes.tags].coalesced()).holes
+            return tiers.load(source, holes, reason, lambda missing: missing.coalesced())
+        # The runs wait on disk, and each read is staged from there when its turn comes.
+        wanted = runs[source.find(run_tier, holes).holes.tags]
+        reason.disk_claim = Claim.RECYCLE
+        return tiers.load(source, holes.tagged(steps.step), reason, lambda missing: wanted.coalesced())
+
+    def _keep(self, found: Found, reason: Reason, until: Ints | int) -> None:
+        """Hold the RAM hits that are passing through. Holding settled ones too would hold everything."""
+        pool = self._tiers.ram.pool
+        slots = found.extents["address"] // pool.stride
+        staged = (found.extents["mark"] >> 1 == reason.token) | pool.held()[slots]
+        if staged.any():
+            np.maximum.at(self._holds[0].until, slots[staged], until if isinstance(until, int) else until[staged])

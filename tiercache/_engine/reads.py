@@ -1,0 +1,183 @@
+"""The read path: RAM, else disk, else the store.
+
+A read is served in parts. It takes room for as much as it can, waits for those loads, and lends
+whatever is ready to the client. It pins nothing while it waits for room, so reads cannot deadlock,
+and a read larger than RAM simply takes more parts.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tiercache._base.ranges import Ints, Ranges, starts_of
+from tiercache._base.units import KIB
+from tiercache._cost.prices import Prices
+from tiercache._cost.usage import Usage
+from tiercache._engine.context import Source
+from tiercache._engine.flights import FROM_DISK, Flight, Reason
+from tiercache._engine.hierarchy import Hierarchy
+from tiercache._tiers.extents import Found
+from tiercache._tiers.tenants import UNPLANNED
+
+_BLOCK_BYTES = 64 * KIB
+_TIGHT_GAP_BYTES = 3 * KIB
+_LEASE_SECONDS = 2.0
+
+
+@dataclass(slots=True)
+class Part:
+    """Pieces of the arena. `places` are their positions in the request's ranges laid end to end."""
+
+    places: Ints
+    addresses: Ints
+    lengths: Ints
+    last: bool
+
+
+@dataclass(slots=True)
+class Waits:
+    """Seconds that a read waited, by what it waited for."""
+
+    store: float = 0.0
+    disk: float = 0.0
+
+
+@dataclass(slots=True)
+class Reader:
+    """One client's end of a read.
+
+    `lend` returns once the client has let go of the part. `revoke` cuts the client off, so that
+    it knows not to trust what it copied. Bytes marked with one of `tokens` were loaded for it.
+    """
+
+    lend: Callable[[Part], Awaitable[None]]
+    revoke: Callable[[], None]
+    waits: Waits
+    tokens: tuple[int, ...] = ()
+
+
+class Reads:
+    def __init__(self, tiers: Hierarchy, prices: Prices) -> None:
+        self._tiers, self._prices = tiers, prices
+        self._leases: dict[object, tuple[float, Reader]] = {}
+
+    async def read(self, source: Source, request: Ranges, reason: Reason, reader: Reader) -> None:
+        """Lend every byte of `request`, whose tags are its positions. The final part says that it is."""
+        tiers, ram = self._tiers, self._tiers.ram
+        places = starts_of(request.lengths)[:-1] - request.offsets
+        todo = request.nonempty()
+        if not len(todo):
+            await reader.lend(Part(places[:0], places[:0], places[:0], True))
+        while len(todo):
+            tiers.tenants.note_use(source.tenant, 0, time.time())
+            found = source.find(ram.pool, todo)
+            pending = tiers.flights.pending(found.extents)
+            if len(found.holes) or pending is not None:
+                found = await self._load(source, todo, found, reason, reader)
+                pending = tiers.flights.pending(found.extents)
+            todo = found.holes
+            if pending is not None:
+                todo, found = Ranges.join(found.pieces[pending], todo), found.only(~pending)
+            if len(found.pieces):
+                self._count(source, request, found, reason, reader.tokens)
+                part_places = places[found.pieces.tags] + found.pieces.offsets
+                await self._lend(Part(part_places, found.addresses, found.pieces.lengths, not len(todo)), reader)
+            if len(todo):
+                todo = todo[np.lexsort((todo.offsets, todo.tags))]
+
+    async def _lend(self, part: Part, reader: Reader) -> None:
+        ram, lease = self._tiers.ram, object()
+        slots = part.addresses // ram.pool.stride
+        ram.pin(slots)
+        self._leases[lease] = time.monotonic(), reader
+        try:
+            await reader.lend(part)
+        finally:
+            del self._leases[lease]
+            ram.unpin(slots)
+
+    async def _load(self, source: Source, todo: Ranges, found: Found, reason: Reason, reader: Reader) -> Found:
+        """Load some of the holes, wait for what is on its way, and look again."""
+        tiers, ram = self._tiers, self._tiers.ram
+        if len(found.holes):
+            present = found.addresses // ram.pool.stride
+            ram.pin(present)  # not to be evicted for the holes beside them
+            try:
+                holes = found.holes.cut(tiers.flights.max_bytes).split_at(tiers.transit_bytes(source.tenant) // 2)[0]
+                tiers.load(source, holes, reason, lambda missing: self._widen(source, missing, reason))
+            finally:
+                ram.pool.segments.pins[present] -= 1
+            found = source.find(ram.pool, todo)
+        flights = [flight for flight in map(tiers.flights.active.get, set(found.extents["flight"].tolist())) if flight]
+        if flights:
+            await self._wait(source, flights, reader.waits)
+        elif not len(found.pieces):
+            await self.wait_for_room()
+        else:
+            return found
+        return source.find(ram.pool, todo)
+
+    async def _wait(self, source: Source, flights: list[Flight], waits: Waits) -> None:
+        ram, started = self._tiers.ram, time.monotonic()
+        slots = np.array([space.slot for flight in flights for space in flight.spaces])
+        ram.pin(slots)  # what lands first must not be evicted before the rest has
+        try:
+            for flight in flights:
+                self._tiers.flights.urge(flight)
+            for flight in flights:
+                if flight.id in self._tiers.flights.active:
+                    await asyncio.wait([flight.task])
+                # Another identity's failure says nothing about this one, which fetches for itself.
+                if flight.error and flight.source.caller.stores is source.caller.stores:
+                    raise flight.error
+        finally:
+            ram.unpin(slots)
+            if any(flight.queue for flight in flights):
+                waits.store += time.monotonic() - started
+            else:
+                waits.disk += time.monotonic() - started
+
+    async def wait_for_room(self) -> None:
+        """Wait for RAM to be unpinned, and take it from clients that have stopped."""
+        now = time.monotonic()
+        for since, reader in list(self._leases.values()):
+            if now - since > _LEASE_SECONDS:
+                reader.revoke()
+        await self._tiers.ram.unpinned(0.25)
+
+    def _widen(self, source: Source, missing: Ranges, reason: Reason) -> Ranges:
+        """Fetch a little more than was asked, unless the surplus would be evicted and fetched again."""
+        gap_bytes = source.rate(self._prices, int(missing.rows[0])).gap_bytes
+        planned = reason.ram_holds is not None
+        if source.tenant.name != UNPLANNED and (planned or not self._tiers.fits(source.tenant)):
+            return missing.coalesced(min(gap_bytes, _TIGHT_GAP_BYTES))
+        gap_bytes = min(gap_bytes, self._tiers.flights.max_bytes // 4)
+        block_bytes = min(_BLOCK_BYTES, 1 << max(0, gap_bytes.bit_length() - 1))
+        return missing.aligned(block_bytes, source.table.sizes[missing.rows]).coalesced(gap_bytes - block_bytes)
+
+    def _count(self, source: Source, request: Ranges, found: Found, reason: Reason, tokens: tuple[int, ...]) -> None:
+        pieces, marks, tiers = found.pieces, found.extents["mark"], self._tiers
+        size_bytes = pieces.total_bytes
+        source.tenant.clock += size_bytes
+        tiers.tenants.note_use(source.tenant, size_bytes, time.time())
+        tiers.ram.pool.touch(found.extents["address"] // tiers.ram.pool.stride, source.tenant)
+        if reason.purpose == "indexing":
+            return
+        first = pieces.offsets == request.offsets[pieces.tags]
+        reads = int(np.count_nonzero(first))
+        rate = source.rate(self._prices, int(pieces.rows[0]))
+        usage = Usage(ram_bytes=size_bytes, ram_reads=reads, baseline_usd=reads * rate.get_usd + size_bytes * rate.byte_usd)
+        missed = marks >> 1 == reason.token
+        for token in tokens:
+            missed |= marks >> 1 == token
+        if missed.any():
+            disk = missed & (marks & FROM_DISK > 0)
+            origin = missed & ~disk
+            usage.disk_bytes, usage.origin_bytes = int(pieces.lengths[disk].sum()), int(pieces.lengths[origin].sum())
+            usage.disk_reads, usage.origin_reads = int((first & disk).sum()), int((first & origin).sum())
+            usage.ram_bytes -= usage.disk_bytes + usage.origin_bytes
+            usage.ram_reads -= usage.disk_reads + usage.origin_reads
+        source.meter("demand").add(usage)

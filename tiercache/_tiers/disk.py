@@ -1,0 +1,248 @@
+"""The disk tier. One thread writes and deletes, in order, so the limit holds at every moment.
+
+A failing disk costs speed only: writes pause for a while, and reads that fail are reported as misses.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from tiercache._base.units import KIB, MIB
+from tiercache._tiers.disk_index import RECORD, DiskIndex
+from tiercache._tiers.eviction import Claim
+from tiercache._tiers.extents import EXTENT, KEY
+from tiercache._tiers.pool import Pool, Space, segment_size
+from tiercache._tiers.segment_files import Location, SegmentFiles, footprint
+from tiercache._tiers.tenants import Tenant, Tenants
+
+T = TypeVar("T")
+
+STRIDE = 1 << 32
+_BATCH_SECONDS = 0.005
+_BATCH_EXTENTS = 1024
+_PAUSE_SECONDS = 2.0
+_STUCK_SECONDS = 5.0
+_READERS = 8
+
+Read = tuple[Location, int, Sequence[memoryview]]
+
+
+@dataclass(slots=True)
+class Write:
+    """Bytes on their way into `space`. `done` is called when `views` are no longer needed."""
+
+    key: bytes
+    space: Space
+    views: Sequence[memoryview]
+    tenant: Tenant
+    mark: int
+    done: Callable[[], None] | None = None
+
+
+class DiskTier:
+    def __init__(self, tenants: Tenants, directory: Path, limit_bytes: int, warn: Callable[[str], None]) -> None:
+        self.directory, self.limit_bytes, self._warn = directory, limit_bytes, warn
+        self._files = SegmentFiles(directory / "segments")
+        self._index = DiskIndex(directory / "index.lmdb")
+        self._writer = ThreadPoolExecutor(1, "tiercache-write")
+        self._readers = ThreadPoolExecutor(_READERS, "tiercache-read")
+        self._queue: list[Write] = []
+        self._flusher: asyncio.Task[None] | None = None
+        self._writing_since: float | None = None
+        self._paused_until = 0.0
+        self._failing = False
+        self._overheads: dict[object, int] = {}
+        sizes = self._files.sizes()
+        segment_bytes = segment_size(limit_bytes, 16 * KIB, 64 * MIB)
+        slots = limit_bytes // segment_bytes + len(sizes) + 1
+        self.pool = Pool(tenants, slots, segment_bytes, STRIDE, footprint, self._delete)
+        self._restore(tenants, sizes)
+        # The margin is for what grows between two measurements: the index, the ledger and the log.
+        self._overheads["margin"] = 64 * KIB + min(limit_bytes // 32, 4 * MIB)
+        self.set_overhead("index", self._index.size_bytes())
+
+    def _restore(self, tenants: Tenants, sizes: dict[int, int]) -> None:
+        slots: dict[int, int] = {}
+        orphans, parts, serials = set(sizes), [], []
+        for serial, name, records in self._index.records():
+            if serial not in sizes:
+                orphans.add(serial)
+                continue
+            if serial not in slots:
+                orphans.discard(serial)
+                slots[serial] = self.pool.occupy(tenants.named(name), serial, -(-sizes[serial] // 4096) * 4096)
+            parts.append(records.view(np.uint8))
+            serials.append((serial, slots[serial], len(records)))
+        for serial in orphans:
+            self._delete(serial)
+        if parts:
+            records = np.concatenate(parts).view(RECORD)
+            serial_of, slot_of, counts = np.array(serials).T
+            extents = np.zeros(len(records), EXTENT)
+            extents["address"] = slot_of.repeat(counts) * STRIDE + records["position"]
+            extents["length"], extents["serial"] = records["length"], serial_of.repeat(counts)
+            self.pool.extents.restore(np.ascontiguousarray(records["key"]), extents)
+
+    def set_overhead(self, what: object, size_bytes: int) -> None:
+        """Count something other than segments against the limit. Segments give way to it."""
+        self._overheads[what] = size_bytes
+        if not size_bytes:
+            del self._overheads[what]
+        self.pool.resize(self.limit_bytes - sum(self._overheads.values()))
+
+    def in_order(self, work: Callable[[], T]) -> "asyncio.Future[T]":
+        """Run `work` on the writing thread, after the deletions that are already queued."""
+        return asyncio.wrap_future(self._writer.submit(work))
+
+    @property
+    def is_writable(self) -> bool:
+        now = time.monotonic()
+        return now >= self._paused_until and now - (self._writing_since or now) < _STUCK_SECONDS
+
+    def append(self, tenant: Tenant, size_bytes: int, claim: Claim) -> list[Space] | None:
+        return self.pool.append(tenant, size_bytes, claim) if self.is_writable else None
+
+    def release(self, spaces: Sequence[Space]) -> None:
+        for space in spaces:
+            self.pool.segments.pins[space.slot] -= 1
+
+    def write(self, writes: Sequence[Write]) -> None:
+        """Queue writes. Their spaces are released, and become readable, when they are on disk."""
+        self._queue += writes
+        if self._flusher is None:
+            self._flusher = asyncio.create_task(self._flush())
+
+    async def flushed(self) -> None:
+        """Wait for the writes and deletions that are queued now."""
+        if self._queue or self._writing_since is not None:
+            done = asyncio.Event()
+            self._queue.append(Write(b"", Space(-1, 0, 0, 0), (), Tenant("", 0), 0, done.set))
+            await done.wait()
+        await self.in_order(lambda: None)
+
+    async def _flush(self) -> None:
+        try:
+            while self._queue:
+                if len(self._queue) < _BATCH_EXTENTS:
+                    await asyncio.sleep(_BATCH_SECONDS)
+                batch, self._queue = self._queue[:_BATCH_EXTENTS], self._queue[_BATCH_EXTENTS:]
+                await self._write_batch([write for write in batch if write.views])
+                for write in batch:
+                    if write.done:
+                        write.done()
+        finally:
+            self._flusher = None
+
+    async def _write_batch(self, batch: list[Write]) -> None:
+        self._writing_since = time.monotonic()
+        try:
+            index_bytes = await self.in_order(lambda: self._store(batch))
+        except OSError as error:
+            self.failed(error)
+        else:
+            self._failing = self._failing and not batch
+            rows = [(w.space.address, w.space.length, w.space.serial, w.mark, 0) for w in batch]
+            self.pool.extents.insert(np.array([write.key for write in batch], KEY), np.array(rows, EXTENT))
+            self._overheads["index"] = index_bytes
+        self._writing_since = None
+        self.release([write.space for write in batch])
+        self.set_overhead("index", self._overheads.get("index", 0))
+
+    def _store(self, batch: list[Write]) -> int:
+        by_segment: defaultdict[int, list[Write]] = defaultdict(list)
+        for write in sorted(batch, key=lambda write: write.space.address):
+            by_segment[write.space.serial].append(write)
+        records = []
+        for serial, writes in by_segment.items():
+            places = [Location(serial, w.space.address % STRIDE, w.space.length, w.key) for w in writes]
+            self._files.write(serial, [(place, write.views) for place, write in zip(places, writes, strict=True)])
+            rows = np.array([(place.key, place.position, place.length) for place in places], RECORD)
+            records.append((serial, writes[0].tenant.name, rows))
+        self._index.add(records)
+        return self._index.size_bytes()
+
+    def failed(self, error: OSError) -> None:
+        self._paused_until = max(self._paused_until, time.monotonic() + _PAUSE_SECONDS)
+        if not self._failing:
+            self._warn(f"the disk tier in {self.directory} failed ({error}); caching there resumes when it can")
+        self._failing = True
+
+    def _delete(self, serial: int) -> None:
+        def delete() -> None:
+            with contextlib.suppress(OSError):  # the next start removes what this leaves
+                self._files.delete(serial)
+                self._index.delete(serial)
+
+        self._writer.submit(delete)
+
+    async def read(self, reads: Sequence[Read], drop_segments: bool = False) -> tuple[list[bool], int]:
+        """Say of each read whether it was filled, and how many met damage rather than an eviction.
+
+        Damaged extents are forgotten. Dropping their segments too keeps them from coming back at a restart.
+        """
+        outcomes, lost = await asyncio.wrap_future(self._readers.submit(self._read, reads))
+        if all(outcomes):
+            return outcomes, 0
+        segments = self.pool.segments
+        failed = [read[0] for read, good in zip(reads, outcomes, strict=True) if not good]
+        damaged = [where for where in failed if where.serial in segments.serials]
+        self.pool.extents.discard(np.array([where.key for where in damaged], KEY))
+        lost += [where.serial for where in damaged if drop_segments]
+        for slot in np.flatnonzero(np.isin(segments.serials, lost) & (segments.pins == 0)).tolist():
+            self.pool.free(slot)
+        return outcomes, len(damaged)
+
+    def _read(self, reads: Sequence[Read]) -> tuple[list[bool], list[int]]:
+        by_segment: defaultdict[int, list[int]] = defaultdict(list)
+        for number, read in enumerate(reads):
+            by_segment[read[0].serial].append(number)
+        outcomes, lost = [False] * len(reads), []
+        for serial, numbers in by_segment.items():
+            try:
+                for number, good in zip(numbers, self._files.read(serial, [reads[n] for n in numbers]), strict=True):
+                    outcomes[number] = good
+            except OSError:
+                lost.append(serial)
+        return outcomes, lost
+
+    def is_deleted(self) -> bool:
+        return self._files.is_deleted() or self._index.is_deleted()
+
+    async def start_over(self) -> None:
+        """Forget everything, and make the files anew."""
+
+        def reopen() -> None:
+            files = SegmentFiles(self.directory / "segments")
+            self._index.close()
+            (self.directory / "index.lmdb").unlink(missing_ok=True)
+            self._index = DiskIndex(self.directory / "index.lmdb")
+            self._files, old = files, self._files
+            old.close()
+
+        self.failed(FileNotFoundError("its files were deleted"))
+        await self.flushed()
+        segments = self.pool.segments
+        for slot in np.flatnonzero((segments.serials > 0) & (segments.pins == 0)).tolist():
+            self.pool.free(slot)
+        with contextlib.suppress(OSError):
+            await self.in_order(reopen)
+            self._paused_until = 0.0
+
+    def abandon(self) -> None:
+        """Never write again: the directory now belongs to another daemon."""
+        self._paused_until = float("inf")
+
+    async def close(self) -> None:
+        await self.flushed()
+        self._readers.shutdown()
+        self._writer.shutdown()
+        self._index.close()
+        self._files.close()

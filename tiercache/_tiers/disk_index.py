@@ -1,0 +1,102 @@
+"""The disk tier's index in LMDB, read once at start and appended to afterwards. Everything here blocks.
+
+A record lists the extents of one write to one segment. Its key is the segment's serial and a
+counter; its value is an XXH3 of the rest, the length and text of the tenant's name, and `RECORD`s.
+The index is disposable: without it the segments are deleted and their data is fetched again.
+"""
+
+import contextlib
+import logging
+import struct
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import lmdb
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from tiercache._base.units import GIB
+
+log = logging.getLogger("tiercache")
+
+RECORD = np.dtype([("key", "S24"), ("position", "<u4"), ("length", "<u4")])
+_KEY = struct.Struct(">IQ")
+_MAP_BYTES = 64 * GIB
+
+# LMDB trusts its file, so a damaged one can kill its reader. Another process goes first.
+_PROBE = """
+import lmdb, sys
+env = lmdb.open(sys.argv[1], subdir=False, lock=False, sync=False, map_size=int(sys.argv[2]))
+with env.begin(write=True) as txn:
+    for key, value in txn.cursor():
+        pass
+    txn.put(b"probe", bytes(9000))
+    txn.delete(b"probe")
+"""
+
+
+class DiskIndex:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        if path.exists():
+            probe = [sys.executable, "-P", "-c", _PROBE, str(path), str(_MAP_BYTES)]
+            if subprocess.run(probe, capture_output=True).returncode:
+                log.warning("the index %s is damaged, so the disk tier starts empty", path)
+                path.unlink()
+        self._environment = self._open()
+        self._counter = 0
+
+    def _open(self) -> lmdb.Environment:
+        return lmdb.open(
+            str(self._path), subdir=False, lock=False, sync=False, readahead=False, map_size=_MAP_BYTES, mode=0o600
+        )
+
+    def close(self) -> None:
+        self._environment.close()
+
+    def size_bytes(self) -> int:
+        try:
+            return self._path.stat().st_blocks * 512
+        except OSError:
+            return 0
+
+    def is_deleted(self) -> bool:
+        return not self._path.exists()
+
+    def records(self) -> Iterator[tuple[int, str, NDArray[np.void]]]:
+        """The serial, tenant and extents of every undamaged record."""
+        with self._environment.begin() as txn:
+            for key, value in txn.cursor():
+                if len(key) == _KEY.size and xxhash.xxh3_64_digest(bytes(key) + value[8:]) == value[:8]:
+                    serial, counter = _KEY.unpack(key)
+                    self._counter = max(self._counter, counter)
+                    end = 12 + int.from_bytes(value[8:12], "little")
+                    tenant = bytes(value[12:end]).decode(errors="surrogateescape")
+                    yield serial, tenant, np.frombuffer(value, RECORD, offset=end)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[lmdb.Transaction]:
+        try:
+            with self._environment.begin(write=True) as txn:
+                yield txn
+        except lmdb.Error as error:
+            raise OSError(f"the index failed: {error}") from None
+
+    def add(self, records: list[tuple[int, str, NDArray[np.void]]]) -> None:
+        with self._writing() as txn:
+            for serial, tenant, extents in records:
+                self._counter += 1
+                key, name = _KEY.pack(serial, self._counter), tenant.encode(errors="surrogateescape")
+                value = len(name).to_bytes(4, "little") + name + extents.tobytes()
+                txn.put(key, xxhash.xxh3_64_digest(key + value) + value)
+
+    def delete(self, serial: int) -> None:
+        prefix = _KEY.pack(serial, 0)[:4]
+        with self._writing() as txn:
+            cursor = txn.cursor()
+            cursor.set_range(prefix)
+            while bytes(cursor.key()).startswith(prefix):
+                cursor.delete()

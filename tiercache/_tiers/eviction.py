@@ -1,0 +1,99 @@
+"""Which segments make room, and for whom. No I/O.
+
+Epochs read everything once, so LRU evicts exactly what is needed next. Here a dataset keeps what it
+has: when it must reuse its own space it takes its newest segments, so the same few are recycled as
+staging and all the others hit in every epoch. Reads without a plan recycle their newest tenth in
+LRU order, which keeps recent data a while and lets no scan flush the rest.
+"""
+
+import enum
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tiercache._base.ranges import Flags, Ints
+from tiercache._tiers.tenants import UNPLANNED, Tenant, Tenants
+
+
+class _Rank(enum.IntEnum):
+    """Lower ranks go first."""
+
+    IDLE = 0
+    STALE = 1
+    OWN_COPY = 2  # also on disk, when the newcomer will not be: the tiers' capacities add up
+    OVER_SHARE = 3
+    OWN = 4
+    OTHER = 5
+    PINNED = 6
+    HELD_COPY = 7
+    HELD = 8
+
+
+class Claim(enum.IntEnum):
+    """How much a newcomer may displace: the highest rank that it can evict."""
+
+    KEEP = _Rank.OVER_SHARE
+    RECYCLE = _Rank.OWN
+    STAGE = _Rank.HELD_COPY
+    DEMAND = _Rank.HELD
+
+
+@dataclass(slots=True)
+class Segments:
+    """One entry for each slot of a tier. A serial of 0 is a free slot; later segments have higher ones."""
+
+    serials: NDArray[np.uint32]
+    tenants: Ints
+    sizes: Ints
+    pins: Ints
+    touched: Ints
+    """The tenant's clock when it was last read."""
+    copies: Flags
+    """Whether a slower tier holds the same bytes."""
+
+    @classmethod
+    def empty(cls, count: int) -> "Segments":
+        tenants, sizes, pins, touched = np.zeros((4, count), np.int64)
+        return cls(np.zeros(count, np.uint32), tenants, sizes, pins, touched, np.zeros(count, bool))
+
+
+def victims(
+    segments: Segments, held: Flags, tenants: Tenants, newcomer: Tenant | None, copy: bool, claim: Claim, now: float
+) -> Ints:
+    """The slots that a newcomer may take, best first. `held` marks those that a plan still needs."""
+    used = segments.serials > 0
+    slots = np.flatnonzero(used & (segments.pins == 0))
+    owners, held, copies = segments.tenants[slots], held[slots], segments.copies[slots]
+    share = np.bincount(segments.tenants[used], segments.sizes[used], len(tenants.all))
+    idle, pinned = np.zeros((2, len(tenants.all)), bool)
+    seen = np.zeros(len(tenants.all))
+    for number in np.flatnonzero(share).tolist():
+        tenant = tenants.all[number]
+        pinned[number] = tenant.pinned_until > now
+        idle[number] = tenant is not newcomer and not pinned[number] and tenants.is_idle(tenant, now)
+        seen[number] = max(0.0, tenant.seen_at)
+
+    rank = np.full(len(slots), _Rank.OTHER)
+    age = -segments.serials[slots].astype(np.int64)
+    group = -share[owners]
+    rank[pinned[owners]] = _Rank.PINNED
+    if newcomer is not None:
+        own = owners == newcomer.id
+        rank[~pinned[owners] & (share[owners] > share[newcomer.id] + 2 * segments.sizes[slots])] = _Rank.OVER_SHARE
+        rank[own], group[own] = _Rank.OWN, ~copies[own]
+        if not copy:
+            rank[own & copies] = _Rank.OWN_COPY
+        if newcomer.name == UNPLANNED:
+            recent = np.flatnonzero(own)
+            recent = recent[age[recent].argsort()[: len(recent) // 10 + 1]]
+            age[recent] = segments.touched[slots[recent]] - (1 << 62)
+        if not pinned[newcomer.id]:
+            stale = own & (newcomer.clock - segments.touched[slots] > newcomer.stale_after_bytes)
+            rank[stale], age[stale] = _Rank.STALE, segments.touched[slots[stale]]
+    rank[held] = np.where(copies[held], _Rank.HELD_COPY, _Rank.HELD)
+    age[held & copies] = segments.serials[slots[held & copies]]
+    gone = idle[owners]
+    rank[gone], group[gone] = _Rank.IDLE, seen[owners[gone]] + held[gone] * now
+    order = np.lexsort((age, group, rank))
+    return slots[order[rank[order] <= claim]]

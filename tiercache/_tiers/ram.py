@@ -1,0 +1,101 @@
+"""The RAM tier: one memfd that the engine writes and clients map read-only."""
+
+import asyncio
+import contextlib
+import ctypes
+import fcntl
+import mmap
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+
+from tiercache._base.ranges import Ints
+from tiercache._base.units import KIB, MIB
+from tiercache._tiers.eviction import Claim
+from tiercache._tiers.pool import Pool, Space, segment_size
+from tiercache._tiers.tenants import Tenant, Tenants
+
+_F_SEAL_FUTURE_WRITE = 0x10
+_MADV_POPULATE_WRITE = 23
+_POPULATE_AHEAD_BYTES = 16 * MIB
+# This much of the indexes is part of the interpreter's allowance; the arena gives way to the rest.
+_FREE_OVERHEAD_BYTES = 48 * MIB
+
+
+class RamTier:
+    def __init__(self, tenants: Tenants, limit_bytes: int) -> None:
+        segment_bytes = segment_size(limit_bytes, 4 * KIB, 8 * MIB)
+        self.limit_bytes = limit_bytes
+        self.pool = Pool(tenants, limit_bytes // segment_bytes, segment_bytes, stride=segment_bytes)
+        self.size_bytes = self.pool.capacity_bytes
+        self.fd = os.memfd_create("tiercache-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        os.ftruncate(self.fd, self.size_bytes)
+        self._map = mmap.mmap(self.fd, self.size_bytes)
+        self._map.madvise(mmap.MADV_DONTFORK)
+        fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        with contextlib.suppress(OSError):  # before Linux 5.1
+            fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, _F_SEAL_FUTURE_WRITE)
+        self._view = memoryview(self._map)
+        self._base = ctypes.addressof(ctypes.c_char.from_buffer(self._map))
+        self._madvise = ctypes.CDLL(None).madvise
+        self._populated_bytes = 0
+        self._populator = ThreadPoolExecutor(1, "tiercache-populate")
+        self._waiters: list[asyncio.Future[None]] = []
+
+    def append(self, tenant: Tenant, size_bytes: int, claim: Claim, copy: bool) -> list[Space] | None:
+        spaces = self.pool.append(tenant, size_bytes, claim, copy)
+        if spaces and spaces[-1].address + spaces[-1].length + _POPULATE_AHEAD_BYTES // 2 > self._populated_bytes:
+            self._populate(spaces[-1].address + spaces[-1].length + _POPULATE_AHEAD_BYTES)
+        return spaces
+
+    def _populate(self, end: int) -> None:
+        """Fault pages in ahead of the writes, in bulk and without the GIL. An old kernel just refuses."""
+        start, end = self._populated_bytes, min(end // mmap.PAGESIZE * mmap.PAGESIZE, self.pool.capacity_bytes)
+        if end > start:
+            self._populated_bytes = end
+            span = ctypes.c_void_p(self._base + start), ctypes.c_size_t(end - start)
+            self._populator.submit(self._madvise, *span, _MADV_POPULATE_WRITE)
+
+    def view(self, space: Space) -> memoryview:
+        return self._view[space.address : space.address + space.length]
+
+    def wipe(self, slots: Iterable[int]) -> None:
+        """Overwrite freed segments, so that evicted bytes are gone from memory too."""
+        for slot in slots:
+            ctypes.memset(self._base + slot * self.pool.stride, 0, self.pool.segment_bytes)
+
+    def pin(self, slots: Ints) -> None:
+        """Pin each distinct slot once. Give `unpin` the same array."""
+        self.pool.segments.pins[slots] += 1
+
+    def unpin(self, slots: Ints) -> None:
+        self.pool.segments.pins[slots] -= 1
+        self._wake()
+
+    def release(self, spaces: Iterable[Space]) -> None:
+        for space in spaces:
+            self.pool.segments.pins[space.slot] -= 1
+        self._wake()
+
+    def _wake(self) -> None:
+        waiters, self._waiters = self._waiters, []
+        for waiter in waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+
+    async def unpinned(self, timeout_seconds: float) -> None:
+        """Wait until something is unpinned, or the time is up."""
+        self._waiters.append(asyncio.get_running_loop().create_future())
+        await asyncio.wait([self._waiters[-1]], timeout=timeout_seconds)
+
+    def make_way(self, overhead_bytes: int) -> None:
+        """Keep the arena and other memory that grows with the data within the limit together."""
+        excess = max(0, overhead_bytes - _FREE_OVERHEAD_BYTES)
+        kept = max(self.size_bytes // 2, self.size_bytes - excess)
+        for slot in self.pool.resize(kept // self.pool.segment_bytes * self.pool.segment_bytes):
+            # The write seal forbids punching holes, so this only unmaps; the slot is simply not reused.
+            self._map.madvise(mmap.MADV_DONTNEED, slot * self.pool.stride, self.pool.segment_bytes)
+
+    def close(self) -> None:
+        self._populator.shutdown(cancel_futures=True)
+        os.close(self.fd)

@@ -1,0 +1,144 @@
+"""Segment files: checksummed writes and verified reads. Everything here blocks.
+
+An extent is stored as its bytes, then a 64-bit XXH3 for each 16 KiB page of them. The hashes are
+seeded with the extent's key and the page's number, so the right bytes in the wrong place fail too.
+Nothing is synced: what a crash loses fails its checksum and is fetched again.
+"""
+
+import contextlib
+import os
+import re
+import struct
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from tiercache._base.units import KIB
+
+PAGE_BYTES = 16 * KIB
+_NAME = re.compile(r"([0-9a-f]{8})\.segment")
+_MAX_BUFFERS = 1024
+_hash = xxhash.xxh3_64_intdigest
+
+
+def footprint(length: int) -> int:
+    return length + 8 * -(-length // PAGE_BYTES)
+
+
+class Location(NamedTuple):
+    """Where an extent is stored."""
+
+    serial: int
+    position: int
+    length: int
+    key: bytes
+
+
+def _pages(views: Sequence[memoryview]) -> Iterator[bytes | memoryview]:
+    carried = b""
+    for view in views:
+        if carried:
+            wanted = PAGE_BYTES - len(carried)
+            carried, view = carried + view[:wanted], view[wanted:]
+            if len(carried) < PAGE_BYTES:
+                continue
+            yield carried
+        whole = len(view) - len(view) % PAGE_BYTES if view is not views[-1] else len(view)
+        for start in range(0, whole, PAGE_BYTES):
+            yield view[start : start + PAGE_BYTES]
+        carried = bytes(view[whole:])
+    if carried:
+        yield carried
+
+
+def _checksums(key: bytes, first_page: int, views: Sequence[memoryview]) -> bytes:
+    seeds = enumerate(_pages(views), (_hash(key) >> 1) + first_page)
+    sums = [_hash(page, seed) for seed, page in seeds]
+    return struct.pack(f"<{len(sums)}Q", *sums)
+
+
+class SegmentFiles:
+    """Paths are relative to the directory as it was opened, so a replaced one is never written."""
+
+    def __init__(self, directory: Path) -> None:
+        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._directory = os.open(directory, os.O_DIRECTORY)
+
+    def close(self) -> None:
+        directory, self._directory = self._directory, -1
+        os.close(directory)
+
+    def is_deleted(self) -> bool:
+        return not os.fstat(self._directory).st_nlink
+
+    def sizes(self) -> dict[int, int]:
+        """The size of each segment, by serial. Files of other names are not ours."""
+        with os.scandir(self._directory) as entries:
+            named = ((_NAME.fullmatch(entry.name), entry) for entry in entries)
+            return {int(match[1], 16): entry.stat().st_size for match, entry in named if match}
+
+    def delete(self, serial: int) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(f"{serial:08x}.segment", dir_fd=self._directory)
+
+    def _open(self, serial: int, flags: int) -> int:
+        return os.open(f"{serial:08x}.segment", flags | os.O_NOFOLLOW, 0o600, dir_fd=self._directory)
+
+    def write(self, serial: int, extents: Sequence[tuple[Location, Sequence[memoryview]]]) -> None:
+        """Write one segment's extents, which are sorted by position; neighbours share a system call."""
+        fd = self._open(serial, os.O_WRONLY | os.O_CREAT)
+        try:
+            buffers: list[bytes | memoryview] = []
+            start = end = 0
+            for where, views in extents:
+                if where.position != end or len(buffers) + len(views) >= _MAX_BUFFERS:
+                    _write_all(fd, buffers, start)
+                    buffers, start = [], where.position
+                buffers += [*views, _checksums(where.key, 0, views)]
+                end = where.position + footprint(where.length)
+            _write_all(fd, buffers, start)
+        finally:
+            os.close(fd)
+
+    def read(self, serial: int, reads: Sequence[tuple[Location, int, Sequence[memoryview]]]) -> list[bool]:
+        """Fill each read's buffers from so far into its extent, and say whether the bytes verified."""
+        fd = self._open(serial, os.O_RDONLY)
+        try:
+            return [_read(fd, *read) for read in reads]
+        finally:
+            os.close(fd)
+
+
+def _write_all(fd: int, buffers: list[bytes | memoryview], position: int) -> None:
+    while buffers:
+        written = os.pwritev(fd, buffers[:_MAX_BUFFERS], position)
+        position += written
+        done = 0
+        while done < len(buffers) and written >= len(buffers[done]):
+            written -= len(buffers[done])
+            done += 1
+        buffers = buffers[done:]
+        if written:
+            buffers[0] = buffers[0][written:]
+
+
+def _read(fd: int, where: Location, skip: int, into: Sequence[memoryview]) -> bool:
+    length = sum(map(len, into))
+    first_page, last_page = skip // PAGE_BYTES, (skip + length - 1) // PAGE_BYTES
+    before = skip - first_page * PAGE_BYTES
+    after = min((last_page + 1) * PAGE_BYTES, where.length) - skip - length
+    views = [*into]
+    if before:
+        views.insert(0, memoryview(bytearray(before)))
+    if after:
+        views.append(memoryview(bytearray(after)))
+    if skip + length + after == where.length:  # the checksums follow, so one call reads them too
+        stored = bytearray(8 * (last_page + 1))
+        complete = os.preadv(fd, [*views, stored], where.position + skip - before) == before + length + after + len(stored)
+        del stored[: 8 * first_page]
+    else:
+        complete = os.preadv(fd, views, where.position + skip - before) == before + length + after
+        stored = bytearray(os.pread(fd, 8 * (last_page + 1 - first_page), where.position + where.length + 8 * first_page))
+    return complete and _checksums(where.key, first_page, views) == stored

@@ -1,0 +1,79 @@
+"""Who uses the cache, and which of them have gone idle. No I/O: callers supply the time.
+
+A tenant is a dataset, or the one pool of reads that belong to none. Idleness is measured in bytes
+that others have read since, not in seconds, so that it means the same for a slow job and a fast one.
+A tenant that has never come back is idle as soon as others read. One that has, such as a validation
+set, is waited for twice as long as it was last away.
+"""
+
+import math
+from dataclasses import dataclass, field
+
+UNPLANNED = ""
+_GONE_SECONDS = 3600.0
+_GHOSTS = 1 << 16
+
+
+@dataclass(slots=True, eq=False)
+class Tenant:
+    name: str
+    id: int
+    size_bytes: int = 0
+    clock: int = 0
+    """Bytes that it has read."""
+    seen_at_clock: int = 0
+    seen_at: float = -math.inf
+    away_bytes: int = 0
+    pinned_until: float = 0.0
+    reuse_bytes: float = math.inf
+    """How much the unplanned pool reads before it misses on the same thing again."""
+    epoch_bytes: dict[object, int] = field(default_factory=dict)
+    """What each of its open plans reads in an epoch."""
+
+    @property
+    def working_bytes(self) -> int:
+        """How much of it this node needs."""
+        return min(self.size_bytes, sum(self.epoch_bytes.values()) or self.size_bytes)
+
+    @property
+    def stale_after_bytes(self) -> float:
+        """What it has not read for this long, it no longer reads: an old version, or another node's share."""
+        if self.name == UNPLANNED:
+            return 2 * self.reuse_bytes
+        return 2.2 * (sum(self.epoch_bytes.values()) or self.size_bytes) or math.inf
+
+
+class Tenants:
+    def __init__(self) -> None:
+        self.all: list[Tenant] = []
+        self._by_name: dict[str, Tenant] = {}
+        self._clock = 0
+        self._ghosts: dict[int, int] = {}
+
+    def named(self, name: str) -> Tenant:
+        if name not in self._by_name:
+            self._by_name[name] = Tenant(name, len(self.all))
+            self.all.append(self._by_name[name])
+        return self._by_name[name]
+
+    def note_use(self, tenant: Tenant, size_bytes: int, now: float) -> None:
+        returned = now - tenant.seen_at < _GONE_SECONDS
+        tenant.away_bytes = max(tenant.away_bytes, self._clock - tenant.seen_at_clock) if returned else 0
+        self._clock += size_bytes
+        tenant.seen_at_clock, tenant.seen_at = self._clock, now
+
+    def note_miss(self, tenant: Tenant, name_hash: int) -> None:
+        """Learn the unplanned pool's reuse distance from what it fetches twice."""
+        before = self._ghosts.pop(name_hash, None)
+        if before is not None:
+            distance = tenant.clock - before
+            # Quick to grow and slow to shrink: too short a guess would make shuffled epochs thrash.
+            known = tenant.reuse_bytes if tenant.reuse_bytes < math.inf else distance
+            tenant.reuse_bytes = known + (distance - known) * (0.5 if distance > known else 0.05)
+        elif len(self._ghosts) >= _GHOSTS:
+            self._ghosts = dict(list(self._ghosts.items())[_GHOSTS // 2 :])
+        self._ghosts[name_hash] = tenant.clock
+
+    def is_idle(self, tenant: Tenant, now: float) -> bool:
+        away_bytes = self._clock - tenant.seen_at_clock
+        return away_bytes > 2 * tenant.away_bytes or now - tenant.seen_at > _GONE_SECONDS
