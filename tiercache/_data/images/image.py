@@ -1,0 +1,121 @@
+"""The public image decoder and its options."""
+
+from numbers import Integral, Real
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tiercache._data.decoder import Decoder
+from tiercache._data.images import resample
+from tiercache._data.images.geometry import Geometry, Pair
+from tiercache.errors import ConfigError, SampleError
+
+_CHANNELS = {"RGB": 3, "L": 1, "P": 1}
+
+
+class Image(Decoder):
+    """Decodes, crops and resizes an image file to uint8 `[C, H, W]`, as Pillow and torchvision would.
+
+    EXIF rotation is not applied. A file that Pillow refuses raises `SampleError`. Decoders with the
+    same `size`, `crop`, `resize`, `scale` and `flip` treat a sample's image and mask alike.
+
+    Args:
+        size: The result's side, or its (height, width). None keeps the whole image.
+        crop: "center" resizes the image until it just covers `size`, and keeps the middle.
+            "random" is torchvision's RandomResizedCrop.
+        resize: First resize the shorter side to this, or stretch to this (height, width); then cut
+            `size` from the middle or at random. A side that is still too short is padded with zeros.
+        scale: The least and greatest share of the area in a random crop without `resize`.
+        flip: Mirror half of the samples.
+        interpolation: "bilinear" or "bicubic", both antialiased, or "nearest".
+        mode: "RGB", "L" for grey, "P" for a mask's class numbers, or None for the channels as stored.
+            "P" and None imply "nearest". "L" with "nearest" keeps palette indices too.
+    """
+
+    def __init__(
+        self,
+        size: int | tuple[int, int] | None = None,
+        crop: Literal["center", "random"] = "center",
+        *,
+        resize: int | tuple[int, int] | None = None,
+        scale: tuple[float, float] = (0.08, 1.0),
+        flip: bool = False,
+        interpolation: Literal["bilinear", "bicubic", "nearest"] = "bilinear",
+        mode: Literal["RGB", "L", "P"] | None = "RGB",
+    ) -> None:
+        _check_choice("crop", crop, ("center", "random"))
+        _check_choice("flip", flip, (False, True))
+        _check_choice("interpolation", interpolation, ("bilinear", "bicubic", "nearest"))
+        _check_choice("mode", mode, (*_CHANNELS, None))
+        sides, resized = _sides("size", size), _sides("resize", resize)
+        if sides is None and crop == "random":
+            raise ConfigError("crop='random' needs a size: an int or (height, width)")
+        if sides and resized and max(resized) < min(sides):
+            raise ConfigError(f"resize={resize!r} is smaller than size={size!r}: use at least {min(sides)}")
+        shorter_side = resized[0] if resized and isinstance(resize, Integral) else None
+        self._geometry = Geometry(
+            sides, crop == "random", shorter_side or resized, _shares(scale), bool(flip)
+        )
+        self._interpolation = "nearest" if mode in ("P", None) else interpolation
+        self._mode = mode
+
+    def __repr__(self) -> str:
+        geometry = self._geometry
+        return (
+            f"Image({geometry.size}, crop={'random' if geometry.random else 'center'!r}, "
+            f"resize={geometry.resize}, scale={geometry.scale}, flip={geometry.flip}, "
+            f"interpolation={self._interpolation!r}, mode={self._mode!r})"
+        )
+
+    def _layout(self) -> tuple[tuple[int, ...], np.dtype[Any]] | None:
+        size = self._geometry.size or self._geometry.resize
+        if self._mode is None or not isinstance(size, tuple):
+            return None
+        return (_CHANNELS[self._mode], *size), np.dtype(np.uint8)
+
+    def _decode(self, data: bytes, seed: int, out: NDArray[Any] | None = None) -> NDArray[np.uint8]:
+        # Imported late, so that jobs without images never load the codecs.
+        from tiercache._data.images.pixels import read
+
+        if not isinstance(data, bytes | bytearray | memoryview):
+            raise SampleError(f"an image must be a file's bytes, not {type(data).__name__}")
+        pixels, view = read(data, self._geometry, seed, self._mode, self._interpolation)
+        kept = (view.rows.kept, view.columns.kept)
+        size = self._geometry.size or kept
+        if out is None:
+            out = np.empty((_CHANNELS[self._mode] if self._mode else pixels.shape[2], *size), np.uint8)
+        if kept != size:
+            out.fill(0)
+        top, left = (size[0] - kept[0]) // 2, (size[1] - kept[1]) // 2
+        target = out[:, :, ::-1] if view.mirrored else out
+        resample.render(pixels, view, self._interpolation, target[:, top:, left:][:, : kept[0], : kept[1]])
+        return out
+
+
+def _check_choice(name: str, value: object, allowed: tuple[object, ...]) -> None:
+    if value not in allowed:
+        raise ConfigError(f"{name}={value!r} is not valid: use one of {', '.join(map(repr, allowed))}")
+
+
+def _is_pair(value: object, kind: type) -> bool:
+    return (
+        isinstance(value, tuple | list)
+        and len(value) == 2
+        and all(isinstance(item, kind) and not isinstance(item, bool) for item in value)
+    )
+
+
+def _sides(name: str, value: Any) -> Pair | None:
+    if value is None:
+        return None
+    pair: Any = (value, value) if isinstance(value, Integral) else value
+    if not _is_pair(pair, Integral) or min(pair) < 1:
+        raise ConfigError(f"{name}={value!r} is not valid: use a positive int, (height, width) or None")
+    return int(pair[0]), int(pair[1])
+
+
+def _shares(scale: Any) -> tuple[float, float]:
+    if not _is_pair(scale, Real) or not 0 < scale[0] <= scale[1] <= 1:
+        raise ConfigError(f"scale={scale!r} is not valid: use (low, high) with 0 < low <= high <= 1")
+    return float(scale[0]), float(scale[1])
