@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from typing import NamedTuple, Self, cast
 from urllib.parse import parse_qsl, quote_plus, unquote
+from weakref import WeakSet
 from xml.sax.saxutils import escape
 
 import httptools
@@ -109,6 +110,7 @@ class Service:
 
     def __init__(self) -> None:
         self.buckets: dict[str, Bucket] = {}
+        self.clients: WeakSet[asyncio.Transport] = WeakSet()
 
     def bucket(self, name: str) -> Bucket:
         """The named bucket, made if need be."""
@@ -204,6 +206,7 @@ class Connection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self.loop = asyncio.get_running_loop()
+        self._service.clients.add(self.transport)
 
     def data_received(self, data: bytes) -> None:
         try:
@@ -276,7 +279,7 @@ class EmbeddedStore:
     def __exit__(self, *_: object) -> None:
         self._loop.call_soon_threadsafe(self._stop.set)
         self._thread.join()
-        self._loop.close()  # uvloop also closes the connections that remain
+        self._loop.close()
 
     def put(self, bucket: str, key: str, data: bytes) -> None:
         """Stores an object, making its bucket. Any request sent afterwards sees it."""
@@ -290,3 +293,6 @@ class EmbeddedStore:
         server = await self._loop.create_server(connect, sock=listener, backlog=4096)
         await self._stop.wait()
         server.close()
+        for transport in list(self._service.clients):
+            transport.abort()
+        await asyncio.sleep(0)  # they finish closing on the loop's next turn
