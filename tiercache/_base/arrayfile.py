@@ -60,7 +60,7 @@ def sealed_memfd(parts: Iterable[bytes | memoryview]) -> int:
     return fd
 
 
-def decode(data: memoryview, name: str) -> tuple[str, dict[str, Any], dict[str, NDArray[Any]]]:
+def decode(data: memoryview, name: str, verify: bool = True) -> tuple[str, dict[str, Any], dict[str, NDArray[Any]]]:
     """The digest, metadata and arrays (views of `data`) of a whole, undamaged file."""
     if len(data) < _PREAMBLE.size or data[:8] != MAGIC:
         raise DatasetError(f"{name} is not a tiercache manifest, or is damaged: make one with `tiercache index`")
@@ -69,7 +69,7 @@ def decode(data: memoryview, name: str) -> tuple[str, dict[str, Any], dict[str, 
         raise DatasetError(f"the manifest {name} has format {version}, not {_VERSION}: upgrade tiercache")
     start = _PREAMBLE.size + header_bytes
     try:
-        if xxhash.xxh3_128_digest(data[_PREAMBLE.size :]) != digest:
+        if verify and xxhash.xxh3_128_digest(data[_PREAMBLE.size :]) != digest:
             raise ValueError("its checksum is wrong")
         header = json.loads(bytes(data[_PREAMBLE.size : start]))
         arrays = {
@@ -84,13 +84,13 @@ def decode(data: memoryview, name: str) -> tuple[str, dict[str, Any], dict[str, 
 class ArrayFile:
     """A mapped array file. It owns the descriptor that it is given."""
 
-    def __init__(self, fd: int, name: str) -> None:
+    def __init__(self, fd: int, name: str, verify: bool = True) -> None:
         self.fd = fd
         weakref.finalize(self, os.close, fd)
         size = os.fstat(fd).st_size
         self.data = memoryview(mmap.mmap(fd, size, prot=mmap.PROT_READ) if size else b"")
-        self.digest, self.meta, self.arrays = decode(self.data, name)
+        self.digest, self.meta, self.arrays = decode(self.data, name, verify)
 
     @classmethod
     def build(cls, meta: Mapping[str, Any], arrays: Arrays) -> "ArrayFile":
-        return cls(sealed_memfd(encode(meta, arrays)), "in memory")
+        return cls(sealed_memfd(encode(meta, arrays)), "in memory", verify=False)

@@ -87,6 +87,10 @@ class ObjectTable:
         storage_class = self.classes[row] or "STANDARD"
         return ObjectInfo(self.urls[row], int(self.sizes[row]), self.versions[row], storage_class)
 
+    def rows(self) -> list[ObjectInfo]:
+        classes = (name or "STANDARD" for name in self.classes)
+        return list(map(ObjectInfo, self.urls, self.sizes.tolist(), self.versions, classes))
+
     def take(self, rows: Ints) -> "ObjectTable":
         if len(rows) == len(self) and (np.diff(rows) == 1).all():
             return self

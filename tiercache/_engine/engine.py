@@ -18,6 +18,7 @@ from tiercache._base.settings import Settings
 from tiercache._base.urls import split_url
 from tiercache._cost.ledger import Entry, Ledger, LedgerFile
 from tiercache._cost.prices import Prices
+from tiercache._engine import upkeep
 from tiercache._engine.catalog import Catalog
 from tiercache._engine.context import Caller, Source
 from tiercache._engine.fetchers import Fetchers
@@ -26,11 +27,12 @@ from tiercache._engine.hierarchy import Hierarchy
 from tiercache._engine.plans import Plan
 from tiercache._engine.reads import Reads
 from tiercache._origins.registry import Stores
+from tiercache._tiers import pins
 from tiercache._tiers.disk import DiskTier
 from tiercache._tiers.local_files import LocalFiles
 from tiercache._tiers.ram import RamTier
 from tiercache._tiers.shelf import Shelf
-from tiercache._tiers.tenants import UNPLANNED, Tenants
+from tiercache._tiers.tenants import UNPLANNED, Tenant, Tenants
 
 log = logging.getLogger("tiercache")
 
@@ -52,6 +54,7 @@ class Engine:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.listeners: set[Callable[[str], None]] = set()
+        self.is_logged = True
         self.prices = Prices(settings.prices, settings.network)
         self.ledger, self._ledger_file = Ledger(), LedgerFile(settings.dir)
         self._saving = asyncio.Lock()
@@ -63,6 +66,7 @@ class Engine:
             limit_bytes = _default_disk_bytes(settings.dir) if settings.disk_limit is None else settings.disk_limit
             disk = DiskTier(tenants, settings.dir / _DISK_FOLDER, limit_bytes, self.warn) if limit_bytes else None
             self.shelf = Shelf(disk)
+            pins.load(tenants, settings.dir / _DISK_FOLDER)
             self.local_files = LocalFiles(disk) if disk else None
         except OSError as error:
             self.warn(f"the disk tier in {settings.dir} cannot start ({error}), so only RAM is used")
@@ -79,7 +83,8 @@ class Engine:
         self._warned = {old: at for old, at in self._warned.items() if now - at < _REPEAT_WARNING_SECONDS}
         if subject not in self._warned:
             self._warned[subject] = now
-            log.warning("%s", message)
+            if self.is_logged:
+                log.warning("%s", message)
             for listener in list(self.listeners):
                 listener(message)
 
@@ -92,11 +97,11 @@ class Engine:
         self._stores.move_to_end(key)
         return self._stores[key]
 
-    async def source(self, table: ObjectTable, name: str, caller: Caller) -> Source:
-        """Make a table that is sorted by URL readable. A named one is a dataset."""
+    async def source(self, table: ObjectTable, name: str, caller: Caller, size_bytes: int = 0) -> Source:
+        """Make a table that is sorted by URL readable. A named one is a dataset, of `size_bytes`."""
         tenant = self.tiers.tenants.named(name)
         if name != UNPLANNED:
-            tenant.size_bytes = max(tenant.size_bytes, int(table.sizes.sum()))
+            tenant.size_bytes = max(tenant.size_bytes, size_bytes)
         buckets = [(await caller.stores.origin(root), row) for root, row in table.roots()]
         return Source(table, tenant, buckets, caller)
 
@@ -139,6 +144,29 @@ class Engine:
     async def save_ledger(self) -> None:
         async with self._saving:
             await asyncio.to_thread(self._ledger_file.add, self.ledger.drain())
+
+    def save_ledger_now(self) -> None:
+        self._ledger_file.add(self.ledger.drain())
+
+    def pin(self, tenant: Tenant, seconds: float) -> None:
+        """Keep a dataset's data from giving way to others', also across restarts."""
+        tenant.pinned_until = time.time() + seconds
+        self._save_pins()
+
+    async def evict(self, source: Source | None) -> int:
+        """Drop a source's data and its pin, or everything. Returns the bytes freed."""
+        freed_bytes = await upkeep.evict(self.tiers, source)
+        self._save_pins()
+        if source is None:
+            self.catalog.clear()
+            self.shelf.clear()
+            if self.tiers.disk:
+                await self.tiers.disk.flushed()
+        return freed_bytes
+
+    def _save_pins(self) -> None:
+        if self.tiers.disk:
+            pins.save(self.tiers.tenants, self.tiers.disk.directory)
 
     async def tend(self) -> None:
         """Call this about once a second."""

@@ -52,6 +52,7 @@ class Reason:
     disk_claim: Claim = Claim.KEEP
     ram_holds: Holds | None = None
     disk_holds: Holds | None = None
+    is_planned: bool = False
     fetched_bytes: int = 0
 
 

@@ -45,9 +45,9 @@ class Steps:
 class Plan:
     """`window_bytes` is how much of its runs the node needs at once."""
 
-    def __init__(self, tiers: Hierarchy, peers: set["Plan"], window_bytes: int, lookahead: Lookahead) -> None:
+    def __init__(self, tiers: Hierarchy, peers: set["Plan"], window_bytes: int, lookahead: Lookahead, job: str) -> None:
         self._tiers, self._peers, self._window_bytes = tiers, peers, window_bytes
-        self.lookahead = lookahead
+        self._lookahead, self._job = lookahead, job
         self.tenants: set[Tenant] = set()
         self._holds = [Holds(len(pool.segments.serials)) for pool in tiers.pools]
         for pool, holds in zip(tiers.pools, self._holds, strict=True):
@@ -58,7 +58,7 @@ class Plan:
         self._staged_bytes = 0
         self._timer: asyncio.TimerHandle | None = None
         self._last_source: Source | None = None
-        self._fetched_bytes = 0
+        self._fetched_bytes = self._missed_bytes = 0
         peers.add(self)
 
     @property
@@ -69,7 +69,7 @@ class Plan:
     def budget_bytes(self) -> int:
         """How far ahead it may stage: what its waiting calls for, within its share of the RAM."""
         transit_bytes = min(map(self._tiers.transit_bytes, self.tenants), default=self._tiers.ram.size_bytes // 2)
-        return self.lookahead.within(transit_bytes // len(self._peers))
+        return self._lookahead.within(transit_bytes // len(self._peers))
 
     def add(self, steps: Steps, epoch_bytes: int) -> None:
         tenant = steps.source.tenant
@@ -85,7 +85,7 @@ class Plan:
         """The reader asks for what is due by `step`. Runs that still wait their turn go now."""
         self._stage(overdue=step)
         ahead = self._reason(epoch, purpose)
-        return Reason(Priority.DEMAND, purpose, ahead.token, Claim.DEMAND, ahead.disk_claim, Holds(len(self._holds[0].until)))
+        return Reason(Priority.DEMAND, purpose, ahead.token, Claim.DEMAND, ahead.disk_claim, is_planned=True)
 
     def passed(self, step: int, epoch: int) -> None:
         """Everything due by `step` has been read."""
@@ -99,8 +99,15 @@ class Plan:
             self._fetched_bytes += self._reasons.pop(old).fetched_bytes
         self._stage()
 
-    def close(self, missed_bytes: int) -> None:
+    def is_for(self, source: Source) -> bool:
+        return source.tenant in self.tenants and source.caller.meter.account.job == self._job
+
+    def note_read(self, size_bytes: int, waited_seconds: float, missed_bytes: int) -> None:
         """`missed_bytes` is how much of what the reader got came from the store."""
+        self._missed_bytes += missed_bytes
+        self._lookahead.note_read(size_bytes, waited_seconds, time.monotonic())
+
+    def close(self) -> None:
         self._peers.discard(self)
         self._queue.clear()
         if self._timer:
@@ -111,8 +118,8 @@ class Plan:
         for tenant in self.tenants:
             tenant.epoch_bytes.pop(self, None)
         fetched_bytes = self._fetched_bytes + sum(reason.fetched_bytes for reason in self._reasons.values())
-        if self._last_source and fetched_bytes > missed_bytes:
-            self._last_source.meter("prefetch").add(Usage(unread_bytes=fetched_bytes - missed_bytes))
+        if self._last_source and fetched_bytes > self._missed_bytes:
+            self._last_source.meter("prefetch").add(Usage(unread_bytes=fetched_bytes - self._missed_bytes))
 
     def _reason(self, epoch: int, purpose: str) -> Reason:
         if epoch not in self._reasons:

@@ -57,6 +57,7 @@ class Reader:
     revoke: Callable[[], None]
     waits: Waits
     tokens: tuple[int, ...] = ()
+    missed_bytes: int = 0
 
 
 class Reads:
@@ -82,7 +83,7 @@ class Reads:
             if pending is not None:
                 todo, found = Ranges.join(found.pieces[pending], todo), found.only(~pending)
             if len(found.pieces):
-                self._count(source, request, found, reason, reader.tokens)
+                self._count(source, request, found, reason, reader)
                 part_places = places[found.pieces.tags] + found.pieces.offsets
                 await self._lend(Part(part_places, found.addresses, found.pieces.lengths, not len(todo)), reader)
             if len(todo):
@@ -151,27 +152,27 @@ class Reads:
     def _widen(self, source: Source, missing: Ranges, reason: Reason) -> Ranges:
         """Fetch a little more than was asked, unless the surplus would be evicted and fetched again."""
         gap_bytes = source.rate(self._prices, int(missing.rows[0])).gap_bytes
-        planned = reason.ram_holds is not None
-        if source.tenant.name != UNPLANNED and (planned or not self._tiers.fits(source.tenant)):
+        if source.tenant.name != UNPLANNED and (reason.is_planned or not self._tiers.fits(source.tenant)):
             return missing.coalesced(min(gap_bytes, _TIGHT_GAP_BYTES))
         gap_bytes = min(gap_bytes, self._tiers.flights.max_bytes // 4)
         block_bytes = min(_BLOCK_BYTES, 1 << max(0, gap_bytes.bit_length() - 1))
         return missing.aligned(block_bytes, source.table.sizes[missing.rows]).coalesced(gap_bytes - block_bytes)
 
-    def _count(self, source: Source, request: Ranges, found: Found, reason: Reason, tokens: tuple[int, ...]) -> None:
+    def _count(self, source: Source, request: Ranges, found: Found, reason: Reason, reader: Reader) -> None:
         pieces, marks, tiers = found.pieces, found.extents["mark"], self._tiers
         size_bytes = pieces.total_bytes
         source.tenant.clock += size_bytes
         tiers.tenants.note_use(source.tenant, size_bytes, time.time())
         tiers.ram.pool.touch(found.extents["address"] // tiers.ram.pool.stride, source.tenant)
         if reason.purpose == "indexing":
+            reader.missed_bytes += size_bytes
             return
         first = pieces.offsets == request.offsets[pieces.tags]
         reads = int(np.count_nonzero(first))
         rate = source.rate(self._prices, int(pieces.rows[0]))
         usage = Usage(ram_bytes=size_bytes, ram_reads=reads, baseline_usd=reads * rate.get_usd + size_bytes * rate.byte_usd)
         missed = marks >> 1 == reason.token
-        for token in tokens:
+        for token in reader.tokens:
             missed |= marks >> 1 == token
         if missed.any():
             disk = missed & (marks & FROM_DISK > 0)
@@ -180,4 +181,5 @@ class Reads:
             usage.disk_reads, usage.origin_reads = int((first & disk).sum()), int((first & origin).sum())
             usage.ram_bytes -= usage.disk_bytes + usage.origin_bytes
             usage.ram_reads -= usage.disk_reads + usage.origin_reads
+        reader.missed_bytes += usage.origin_bytes
         source.meter("demand").add(usage)

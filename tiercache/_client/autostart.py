@@ -1,0 +1,67 @@
+"""Starting the node's daemon."""
+
+import contextlib
+import fcntl
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from tiercache._base.identity import is_store_variable
+from tiercache._base.settings import Settings, variable
+from tiercache._daemon import protocol
+from tiercache.errors import DaemonError
+
+_START_SECONDS = 120
+_CLIENT_SETTINGS = ("job", "endpoint_url", "profile", "no_sign_request", "requester_pays")
+# Forking at once leaves a daemon that is nobody's child: it outlives the job, and leaves no zombie.
+_LAUNCHER = """
+import os, runpy, sys
+if not os.fork():
+    sys.path[:] = sys.argv[1:]
+    runpy.run_module("tiercache._daemon", run_name="__main__")
+"""
+
+
+@contextlib.contextmanager
+def turn_to_start(directory: Path) -> Iterator[None]:
+    """Racing clients go one at a time, so all but the first find a daemon and start none."""
+    fd = os.open(directory / "start.lock", os.O_CREAT | os.O_RDWR, 0o600)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX)
+        yield
+    finally:
+        fcntl.flock(fd, fcntl.LOCK_UN)  # a process forked meanwhile shares the lock
+        os.close(fd)
+
+
+def start_daemon(settings: Settings) -> None:
+    """Return when it listens, or when it finds that another has the directory.
+
+    It gets none of this job's credentials: every client brings its own.
+    """
+    environment = os.environ | settings.to_environment() | {"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "2"}
+    private = {variable(name) for name in _CLIENT_SETTINGS} | {"TIERCACHE_CONFIG"}
+    environment = {name: value for name, value in environment.items() if not (is_store_variable(name) or name in private)}
+    if settings.prices and os.path.exists(os.path.expanduser(settings.prices)):
+        environment[variable("prices")] = os.path.abspath(os.path.expanduser(settings.prices))
+    # This very package, and none of the job's own modules, which might shadow a library.
+    paths = [path for path in sys.path[1:] if os.path.isabs(path)] + [str(Path(__file__).parents[2])]
+    try:
+        result = subprocess.run(
+            [sys.executable, "-P", "-c", _LAUNCHER, *paths],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            cwd="/",
+            env=environment,
+            start_new_session=True,
+            timeout=_START_SECONDS,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise DaemonError(f"cannot start a daemon: {error}") from None
+    for reply, _ in protocol.Frames(protocol.REPLIES).feed(result.stdout):
+        if isinstance(reply, protocol.Failed):
+            raise protocol.raised(reply)
+    if b"Traceback" in result.stderr:
+        raise DaemonError(f"cannot start a daemon: {result.stderr.decode(errors='replace').splitlines()[-1]}")

@@ -1,0 +1,129 @@
+"""The node's cache, as a program sees it."""
+
+import builtins
+import contextlib
+import io
+import operator
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from tiercache._base.objects import ObjectInfo
+from tiercache._base.ranges import Ranges
+from tiercache._base.settings import load_settings
+from tiercache._base.urls import split_url
+from tiercache._client import shelved
+from tiercache._client.channel import Wanted
+from tiercache._client.connector import Connector
+from tiercache._client.files import BUFFER_BYTES, ObjectFile
+from tiercache._client.local import local_copy
+from tiercache._client.sinks import Slices
+from tiercache._daemon import protocol
+from tiercache.errors import ConfigError, ObjectChangedError
+
+_RANGES_A_MESSAGE = 16384
+_FAR = 1 << 62
+
+Read = tuple[str, int, int | None]
+
+
+def _checked_url(url: object) -> str:
+    if not isinstance(url, str):
+        raise ConfigError(f"{url!r} is not an object URL: pass a string like 's3://bucket/key'")
+    split_url(url)
+    return url
+
+
+def _count(value: Any, what: str, url: str) -> int:
+    with contextlib.suppress(TypeError):
+        if operator.index(value) >= 0:
+            return min(operator.index(value), _FAR)
+    raise ConfigError(f"the {what} in {url} cannot be {value!r}: it must be a whole number, and not negative")
+
+
+def wanted_of(reads: Iterable[Read]) -> Wanted:
+    """Check a user's `(url, offset, length)` triples."""
+    rows: dict[str, int] = {}
+    table = []
+    for read in reads:
+        if isinstance(read, str) or not hasattr(read, "__len__") or len(read) != 3:
+            raise ConfigError(f"{read!r} is not a read: write (url, offset, length), with None for all the rest")
+        url, offset, length = read
+        row = rows.setdefault(_checked_url(url), len(rows))
+        table.append((row, _count(offset, "offset", url), -1 if length is None else _count(length, "length", url)))
+    return Wanted(list(rows), Ranges.of(*np.array(table, np.int64).reshape(-1, 3).T))
+
+
+class Cache:
+    """Get one from `tiercache.connect`. It is safe across threads and forks, and pickles without secrets.
+
+    Keys are always literal. Each call sees an object as it was at most `TIERCACHE_METADATA_TTL` ago.
+    """
+
+    def __init__(self, overrides: Mapping[str, object], in_process: bool = False) -> None:
+        self._overrides, self._in_process = dict(overrides), in_process
+        self._connector = Connector(load_settings(overrides), in_process)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Cache, (self._overrides, self._in_process)
+
+    def __repr__(self) -> str:
+        return f"<tiercache.Cache at {self._connector.settings.dir}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Drop idle connections. A later call makes new ones."""
+        self._connector.close()
+
+    def read(self, url: str, offset: int = 0, length: int | None = None) -> bytes:
+        """The bytes of a range, or fewer at the end of the object, like a file."""
+        return self.read_many([(url, offset, length)])[0]
+
+    def read_many(self, reads: Iterable[Read]) -> builtins.list[bytes]:
+        """The bytes of each `(url, offset, length)`. Neighbouring ranges share requests."""
+        reads = builtins.list(reads)
+        parts = [wanted_of(reads[at : at + _RANGES_A_MESSAGE]) for at in range(0, len(reads), _RANGES_A_MESSAGE)]
+        try:
+            return self._read_parts(parts)
+        except ObjectChangedError:  # the daemon has now forgotten the old version
+            return self._read_parts(parts)
+
+    def _read_parts(self, parts: builtins.list[Wanted]) -> builtins.list[bytes]:
+        values = []
+        for wanted in parts:
+            sink = Slices()
+            self._connector.run(operator.methodcaller("read", wanted, sink))
+            values += sink.result()
+        return values
+
+    def open(self, url: str) -> io.BufferedReader:
+        """A seekable binary file of the object's present version, which reads ahead."""
+        return io.BufferedReader(ObjectFile(self._connector, self._stat([url])[0]), BUFFER_BYTES)
+
+    def list(self, prefix: str) -> builtins.list[ObjectInfo]:
+        """The objects whose URLs start with `prefix`, sorted, each with `url`, `key` and `size`."""
+        return shelved.listing(self._connector, _checked_url(prefix)).rows()
+
+    def local(self, url: str) -> contextlib.AbstractContextManager[str]:
+        """The path of a copy of the object, which is deleted at the end of the `with` block."""
+        return local_copy(self._connector, self._stat([url])[0])
+
+    def _stat(self, urls: builtins.list[str]) -> builtins.list[ObjectInfo]:
+        request = protocol.Stat([_checked_url(url) for url in urls])
+        return self._connector.run(lambda channel: channel.call(request, protocol.Objects)).objects
+
+
+def connect(*, in_process: bool = False, **settings: object) -> Cache:
+    """Find the node's daemon, or start it. Keyword arguments override settings, such as `dir` or `profile`.
+
+    With `in_process=True` the engine runs on a thread of this process, with RAM as its only tier.
+    """
+    cache = Cache(settings, in_process)
+    cache._connector.run(lambda channel: None)
+    return cache

@@ -1,0 +1,211 @@
+"""The client's end of one connection. One thread uses it at a time."""
+
+import contextlib
+import itertools
+import logging
+import mmap
+import os
+import socket
+import struct
+import weakref
+from collections import OrderedDict, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from tiercache._base.arrayfile import ArrayFile
+from tiercache._base.objects import ObjectInfo
+from tiercache._base.ranges import Ranges
+from tiercache._base.units import KIB
+from tiercache._client.sinks import Sink
+from tiercache._daemon import protocol, sockets
+
+log = logging.getLogger("tiercache")
+
+R = TypeVar("R", bound=protocol.Message)
+
+SILENCE_SECONDS = 10.0
+_OPEN_TABLES = 16
+
+_numbers = itertools.count(1)
+_channels: "weakref.WeakSet[Channel]" = weakref.WeakSet()
+_arenas: "weakref.WeakValueDictionary[str, mmap.mmap]" = weakref.WeakValueDictionary()
+_last_notices: deque[str] = deque(maxlen=16)
+
+
+class DisconnectedError(Exception):
+    """The daemon has gone, hung, or cut this connection off. Nothing read on it can be trusted."""
+
+
+@dataclass(eq=False)
+class Table:
+    """A file with a table of objects, and the dataset that its reads are charged to."""
+
+    file: ArrayFile
+    dataset: str
+    size_bytes: int
+    number: int = field(default_factory=_numbers.__next__)
+
+
+@dataclass(slots=True)
+class Wanted:
+    """Ranges, and what their rows number: a table, exact versions, or URLs."""
+
+    of: Table | Sequence[ObjectInfo] | Sequence[str]
+    ranges: Ranges
+
+
+class Channel:
+    """Any failure but an answer from the daemon closes it, since the stream may be mid-message."""
+
+    def __init__(self, connection: socket.socket, hello: protocol.Hello, patience_seconds: float) -> None:
+        self._socket = connection
+        self._finalizer = weakref.finalize(self, connection.close)
+        _channels.add(self)
+        self._frames = protocol.Frames(protocol.REPLIES)
+        self._buffer = memoryview(bytearray(128 * KIB))
+        self._inbox: deque[tuple[protocol.Reply, bool]] = deque()
+        self._fds: deque[int] = deque()
+        self._tables: OrderedDict[int, None] = OrderedDict()
+        self._arena: mmap.mmap | None = None
+        self.is_embedded = False
+        self.on_listed: Callable[[int], None] | None = None
+        try:
+            self._set_patience(patience_seconds)
+            welcome, fd = self.call_for_file(hello, protocol.Welcome)
+            if fd is None:
+                raise DisconnectedError("the arena did not arrive: this process may be out of descriptors")
+            with open(fd, "rb", buffering=0):
+                self._arena = _arenas.get(welcome.instance) or mmap.mmap(fd, welcome.arena_bytes, prot=mmap.PROT_READ)
+            _arenas[welcome.instance] = self._arena
+            self._set_patience(SILENCE_SECONDS)
+        except BaseException:
+            self.close()
+            raise
+
+    def _set_patience(self, seconds: float) -> None:
+        """The kernel's own timeouts cost no extra call, and start again after the process was suspended."""
+        self._socket.settimeout(None)
+        interval = struct.pack("ll", int(seconds), int(seconds % 1 * 1e6))
+        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+            self._socket.setsockopt(socket.SOL_SOCKET, option, interval)
+
+    @property
+    def is_open(self) -> bool:
+        return self._finalizer.alive
+
+    def close(self) -> None:
+        self._finalizer()
+        self._arena = None
+        while self._fds:
+            os.close(self._fds.pop())
+
+    def interrupt(self) -> None:
+        """From any thread: make a wait on this channel fail now."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def send(self, *messages: protocol.Message, fd: int | None = None) -> None:
+        data = memoryview(b"".join([protocol.frame(message, fd is not None) for message in messages]))
+        try:
+            while data:
+                data, fd = data[sockets.send(self._socket, data, fd) :], None
+        except BaseException as error:
+            raise self._broken(error) from None
+
+    def call(self, request: protocol.Message, kind: type[R], fd: int | None = None) -> R:
+        self.send(request, fd=fd)
+        return self._receive(kind)[0]
+
+    def call_for_file(self, request: protocol.Message, kind: type[R]) -> tuple[R, int | None]:
+        self.send(request)
+        return self._receive(kind)
+
+    def table_number(self, table: Table) -> int:
+        if table.number not in self._tables:
+            self.call(protocol.Open(table.number, table.dataset, table.size_bytes), protocol.Done, table.file.fd)
+            self._tables[table.number] = None
+            if len(self._tables) > _OPEN_TABLES:
+                self.send(protocol.Close(self._tables.popitem(last=False)[0]))
+        self._tables.move_to_end(table.number)
+        return table.number
+
+    def target(self, wanted: Wanted) -> protocol.Target:
+        packed = protocol.pack_ranges(wanted.ranges)
+        if isinstance(wanted.of, Table):
+            return protocol.Target(packed, table=self.table_number(wanted.of))
+        if wanted.of and isinstance(wanted.of[0], str):
+            return protocol.Target(packed, urls=list(wanted.of))  # type: ignore[arg-type]
+        return protocol.Target(packed, objects=list(wanted.of))  # type: ignore[arg-type]
+
+    def read(
+        self, wanted: Wanted, sink: Sink, indexing: bool = False, epoch: int = 0, step: int = -1
+    ) -> protocol.Progress | None:
+        """Copy the ranges into `sink`. The daemon takes a lease back only by closing the connection,
+        so a `Release` that could be sent proves that the copy was made from the right bytes.
+        """
+        reply = self.call(protocol.Read(self.target(wanted), indexing, epoch, step), protocol.Pieces)
+        arena = self._arena
+        assert arena is not None
+        try:
+            sink.start(protocol.unpack(reply.lengths, 1)[0] if reply.lengths else wanted.ranges.lengths)
+            while True:
+                if reply.pieces:
+                    sink.take(arena, *protocol.unpack(reply.pieces, 3))
+                self.send(protocol.Release())
+                if reply.last:
+                    return reply.progress
+                reply = self._receive(protocol.Pieces)[0]
+        except BaseException:
+            self.close()
+            raise
+
+    def _receive(self, kind: type[R]) -> tuple[R, int | None]:
+        try:
+            while True:
+                while not self._inbox:
+                    data, fds = sockets.receive(self._socket, self._buffer)
+                    if not data:
+                        raise DisconnectedError("the daemon closed the connection")
+                    self._fds += fds
+                    self._inbox += self._frames.feed(data)
+                reply, has_fd = self._inbox.popleft()
+                if isinstance(reply, kind):
+                    if has_fd and not self._fds:
+                        raise DisconnectedError("a descriptor was lost: raise this process's `ulimit -n`")
+                    return reply, self._fds.popleft() if has_fd else None
+                if isinstance(reply, protocol.Failed):
+                    break
+                self._note(reply)
+        except BaseException as error:
+            raise self._broken(error) from None
+        raise protocol.raised(reply)
+
+    def _note(self, reply: protocol.Reply) -> None:
+        if isinstance(reply, protocol.Working):
+            if self.on_listed and reply.listed:
+                self.on_listed(reply.listed)
+        elif not isinstance(reply, protocol.Notice):
+            raise protocol.ProtocolError(f"the daemon sent {type(reply).__name__} out of turn")
+        elif reply.text not in _last_notices:  # every connection of the process is told
+            _last_notices.append(reply.text)
+            log.warning("tiercache: %s", reply.text)
+
+    def _broken(self, error: BaseException) -> BaseException:
+        self.close()
+        if isinstance(error, BlockingIOError):
+            return HungError("the daemon does not answer")
+        return DisconnectedError(str(error)) if isinstance(error, OSError) else error
+
+
+class HungError(DisconnectedError):
+    """The daemon is there, but silent."""
+
+
+def _drop_inherited() -> None:
+    """A child that kept its parent's sockets would keep the parent's leases alive, and mix their replies."""
+    for channel in list(_channels):
+        channel.close()
+
+
+os.register_at_fork(after_in_child=_drop_inherited)

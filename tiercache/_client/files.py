@@ -1,0 +1,100 @@
+"""An object as a seekable file. It stays with the version that was opened."""
+
+import io
+import operator
+from typing import TYPE_CHECKING
+
+from tiercache._base.objects import ObjectInfo
+from tiercache._base.ranges import Ranges
+from tiercache._base.units import KIB, MIB
+from tiercache._client.channel import Wanted
+from tiercache._client.connector import Connector
+from tiercache._client.sinks import Flat, Sink, Slices
+from tiercache._client.stream import Expected, Stream
+from tiercache.errors import ConfigError
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+BUFFER_BYTES = 64 * KIB
+_PROOF_BYTES = 256 * KIB
+_STEP_BYTES = 2 * MIB
+_MAX_AHEAD_BYTES = 256 * MIB
+
+
+class ObjectFile(io.RawIOBase):
+    """It reads ahead once reads prove sequential, by a few times as much as they have covered so far.
+
+    Read-ahead is a plan whose steps are the file's own offsets.
+    """
+
+    mode = "rb"
+
+    def __init__(self, connector: Connector, info: ObjectInfo) -> None:
+        self.name, self._connector, self._info = info.url, connector, info
+        self._position = self._last_end = self._streak_bytes = self._planned_end = 0
+        self._stream: Stream | None = None
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        bases = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._info.size}
+        if whence not in bases or bases[whence] + operator.index(offset) < 0:
+            raise SeekError(f"cannot seek to {offset} (whence {whence}) in {self.name}")
+        self._position = bases[whence] + operator.index(offset)
+        return self._position
+
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        view = memoryview(buffer).cast("B")
+        return self._read(len(view), Flat(view))
+
+    def readall(self) -> bytes:
+        sink = Slices()
+        return sink.result()[0] if self._read(self._info.size, sink) else b""
+
+    def close(self) -> None:
+        self._stop_reading_ahead()
+        super().close()
+
+    def _range(self, offset: int, length: int) -> Wanted:
+        return Wanted([self._info], Ranges.of([0], [offset], [length]))
+
+    def _read(self, length: int, sink: Sink) -> int:
+        start = self._position
+        length = min(length, self._info.size - start)
+        if length <= 0:
+            return 0
+        if not self._last_end <= start <= self._last_end + BUFFER_BYTES:
+            self._stop_reading_ahead()
+        wanted, end = self._range(start, length), start + length
+        if self._streak_bytes < _PROOF_BYTES:
+            self._connector.run(lambda channel: channel.read(wanted, sink))
+        else:
+            self._stream = stream = self._stream or Stream(self._connector)
+            self._plan_ahead(stream, start, end)
+            stream.read(wanted, sink, step=start)
+            stream.passed(0, end - 1)
+        self._position = self._last_end = end
+        self._streak_bytes += length
+        return length
+
+    def _plan_ahead(self, stream: Stream, start: int, end: int) -> None:
+        ahead_bytes = min(8 * self._streak_bytes, _MAX_AHEAD_BYTES)
+        self._planned_end = max(self._planned_end, start)
+        while self._planned_end < min(end + ahead_bytes, self._info.size):
+            length = min(_STEP_BYTES, self._info.size - self._planned_end)
+            stream.expect(Expected(self._range(self._planned_end, length), 0, self._planned_end + length - 1))
+            self._planned_end += length
+
+    def _stop_reading_ahead(self) -> None:
+        if self._stream:
+            self._stream.close()
+        self._stream, self._streak_bytes, self._planned_end = None, 0, 0
+
+
+class SeekError(ConfigError, OSError):
+    """Also an OSError, which libraries expect of a file that is shorter than they thought."""

@@ -1,0 +1,63 @@
+"""Array files from the daemon: listings, and the files that clients make for each other."""
+
+import contextlib
+from collections.abc import Callable
+
+from tiercache._base.arrayfile import ArrayFile
+from tiercache._base.objects import ObjectTable
+from tiercache._base.progress import progress
+from tiercache._client.channel import Channel, DisconnectedError
+from tiercache._client.connector import Connector
+from tiercache._daemon import protocol
+from tiercache.errors import DatasetError
+
+
+def listing(connector: Connector, prefix: str) -> ObjectTable:
+    """The objects whose URLs start with `prefix`, sorted."""
+
+    def ask(channel: Channel) -> int | None:
+        with progress(f"listing {prefix}", None, " objects") as bar:
+            channel.on_listed = lambda count: bar.update(count - bar.n)  # type: ignore[assignment]
+            try:
+                return channel.call_for_file(protocol.List(prefix), protocol.Done)[1]
+            finally:
+                channel.on_listed = None
+
+    fd = connector.run(ask)
+    assert fd is not None
+    return ObjectTable.load(ArrayFile(fd, prefix).arrays)
+
+
+def _ask(channel: Channel, name: str, only_look: bool) -> ArrayFile | None:
+    fd = channel.call_for_file(protocol.Claim(name, only_look), protocol.Done)[1]
+    with contextlib.suppress(DatasetError):  # a damaged file is made again
+        return None if fd is None else ArrayFile(fd, name)
+    return None
+
+
+def look(connector: Connector, name: str) -> ArrayFile | None:
+    return connector.run(lambda channel: _ask(channel, name, only_look=True))
+
+
+def put(connector: Connector, name: str, file: ArrayFile) -> None:
+    connector.run(lambda channel: channel.call(protocol.Put(name), protocol.Done, file.fd))
+
+
+def once(connector: Connector, name: str, make: Callable[[], ArrayFile]) -> ArrayFile:
+    """The file of this name. Where there is none, one client of the node makes it while the others wait."""
+    for attempt in connector.attempts():
+        with attempt, connector.borrowed() as channel:
+            file = _ask(channel, name, only_look=False)
+            if file is not None:
+                return file
+            try:
+                file = make()
+            except BaseException:
+                channel.close()  # which ends the claim
+                raise
+            with contextlib.suppress(DisconnectedError):
+                channel.call(protocol.Put(name), protocol.Done, file.fd)
+                # The shelved copy is shared with the node's other processes, and can be paged out.
+                file = _ask(channel, name, only_look=True) or file
+            return file
+    raise AssertionError("the last attempt raises")

@@ -1,0 +1,90 @@
+"""Where a read's bytes go. No I/O.
+
+The daemon lends pieces of the arena in any order, in one part or several, and each piece says where
+it belongs in the request's ranges laid end to end. A sink copies them out once, into their final form.
+"""
+
+import mmap
+from collections import defaultdict
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tiercache._base.ranges import Ints, starts_of
+
+
+class Sink(Protocol):
+    def start(self, lengths: Ints) -> None:
+        """A read of ranges this long begins, or begins again."""
+
+    def take(self, arena: mmap.mmap, places: Ints, addresses: Ints, lengths: Ints) -> None: ...
+
+
+class Slices:
+    """Collects real `bytes`: one for each range, or for each of `cuts` (starts and lengths) through them."""
+
+    def __init__(self, cuts: tuple[Ints, Ints] | None = None) -> None:
+        self._cuts = cuts
+
+    def start(self, lengths: Ints) -> None:
+        self._starts, self._lengths = self._cuts or (starts_of(lengths)[:-1], lengths)
+        self._values = [b""] * len(self._starts)
+        self._fragments: defaultdict[int, list[tuple[int, bytes]]] = defaultdict(list)
+
+    def take(self, arena: mmap.mmap, places: Ints, addresses: Ints, lengths: Ints) -> None:
+        order = places.argsort()
+        places, shifts, ends = places[order], (addresses - places)[order], (places + lengths)[order]
+        starts, stops = self._starts, self._starts + self._lengths
+        first, after = ends.searchsorted(starts, "right"), places.searchsorted(stops)
+        touched = np.flatnonzero((first < after) & (stops > starts))
+        first, after, starts, stops = first[touched], after[touched], starts[touched], stops[touched]
+        whole = (places[first] <= starts) & (stops <= ends[first])
+        bounds = ((starts + shifts[first])[whole].tolist(), (stops + shifts[first])[whole].tolist())
+        values = self._values
+        for number, start, stop in zip(touched[whole].tolist(), *bounds, strict=True):
+            values[number] = arena[start:stop]
+        for at in np.flatnonzero(~whole).tolist():
+            for piece in range(first[at], after[at]):
+                start, stop = max(starts[at], places[piece]), min(stops[at], ends[piece])
+                self._fragments[touched[at]].append((start, arena[start + shifts[piece] : stop + shifts[piece]]))
+
+    def result(self) -> list[bytes]:
+        while self._fragments:
+            number, fragments = self._fragments.popitem()
+            self._values[number] = b"".join([data for _, data in sorted(fragments)])
+        return self._values
+
+
+class Flat:
+    """Fills one buffer, `into` or its own. Ranges of one length are gathered with no loop in Python."""
+
+    def __init__(self, into: memoryview | None = None) -> None:
+        self._into = into
+
+    def start(self, lengths: Ints) -> None:
+        self._total_bytes = int(lengths.sum())
+        self._row_bytes = int(lengths[0]) if len(lengths) > 8 and (lengths == lengths[0]).all() else 0
+        self._buffer = None if self._into is None else np.frombuffer(self._into, np.uint8)
+
+    def take(self, arena: mmap.mmap, places: Ints, addresses: Ints, lengths: Ints) -> None:
+        source, width = np.frombuffer(arena, np.uint8), self._row_bytes
+        if 0 < width <= len(source):
+            windows = np.ndarray((len(source) - width + 1, width), np.uint8, source, strides=(1, 1))
+            whole = lengths == width
+            if self._buffer is None:
+                # Rows that this part lacks are filled from anywhere, and overwritten when they come.
+                picks = np.zeros(self._total_bytes // width, np.int64)
+                picks[places[whole] // width] = addresses[whole]
+                self._buffer = windows[picks].reshape(-1)
+            else:
+                self._buffer[: self._total_bytes].reshape(-1, width)[places[whole] // width] = windows[addresses[whole]]
+            places, addresses, lengths = places[~whole], addresses[~whole], lengths[~whole]
+        buffer = self.result()
+        for place, address, length in zip(places.tolist(), addresses.tolist(), lengths.tolist(), strict=True):
+            buffer[place : place + length] = source[address : address + length]
+
+    def result(self) -> NDArray[np.uint8]:
+        if self._buffer is None:
+            self._buffer = np.empty(self._total_bytes, np.uint8)
+        return self._buffer

@@ -1,0 +1,142 @@
+"""A reader that says what it will read. It has a connection of its own, which holds its plan."""
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from tiercache._base.ranges import Ranges
+from tiercache._client.channel import Channel, DisconnectedError, Wanted
+from tiercache._client.connector import Connector
+from tiercache._client.sinks import Sink
+from tiercache._cost.usage import Usage
+from tiercache._daemon import protocol
+
+T = TypeVar("T")
+
+
+class InterruptedStreamError(Exception):
+    """Another thread has ended the stream."""
+
+
+@dataclass(slots=True)
+class Expected:
+    """Reads that are due by `step`, and optionally the run of each, tagged with the step that ends it."""
+
+    wanted: Wanted
+    epoch: int
+    step: int
+    runs: Ranges | None = None
+    epoch_bytes: int = 0
+
+
+@dataclass(slots=True)
+class Spent:
+    """What a stream has used, and the seconds for which its reads waited in the daemon."""
+
+    usage: Usage = field(default_factory=Usage)
+    store_seconds: float = 0.0
+    disk_seconds: float = 0.0
+
+
+class Stream:
+    """One thread uses it at a time. It remembers its plan, and tells it again to a new daemon."""
+
+    def __init__(self, connector: Connector, job: str | None = None, indexing: bool = False) -> None:
+        self._connector, self._job, self._indexing = connector, job, indexing
+        self._channel: Channel | None = None
+        self._begin = protocol.Begin()
+        self._expected: deque[Expected] = deque()
+        self._unsent: deque[Expected] = deque()
+        self._advance: protocol.Advance | None = None
+        self._is_planning = self._interrupted = False
+        self._earlier = Spent()
+        self._progress: protocol.Progress | None = None
+
+    @property
+    def lookahead_bytes(self) -> int:
+        """How far ahead the daemon stages, or 0 before it has said."""
+        return self._progress.lookahead_bytes if self._progress else 0
+
+    @property
+    def spent(self) -> Spent:
+        usage, earlier, progress = Usage(), self._earlier, self._progress
+        usage.add(earlier.usage)
+        if progress is None:
+            return Spent(usage, earlier.store_seconds, earlier.disk_seconds)
+        usage.add(progress.usage)
+        return Spent(usage, earlier.store_seconds + progress.store_seconds, earlier.disk_seconds + progress.disk_seconds)
+
+    def begin(self, window_bytes: int = 0, fixed_lookahead_bytes: int = 0) -> None:
+        """Start a new plan, whose steps count from zero."""
+        self._begin = protocol.Begin(window_bytes, fixed_lookahead_bytes)
+        self._expected.clear()
+        self._unsent.clear()
+        self._advance, self._is_planning = None, False
+
+    def expect(self, expected: Expected) -> None:
+        """Add to the plan. It is sent with the next call that reaches the daemon."""
+        self._expected.append(expected)
+        self._unsent.append(expected)
+
+    def passed(self, epoch: int, step: int) -> None:
+        while self._expected and self._expected[0].step <= step:
+            self._expected.popleft()
+        self._advance = protocol.Advance(epoch, step)
+
+    def flush(self) -> None:
+        self._run(lambda channel: None)
+
+    def ask(self) -> None:
+        """Flush, and learn how the plan stands."""
+        self._progress = self._run(lambda channel: channel.call(protocol.GetProgress(), protocol.Progress))
+
+    def read(self, wanted: Wanted, sink: Sink, epoch: int = 0, step: int = 0) -> None:
+        self._progress = self._run(lambda channel: channel.read(wanted, sink, self._indexing, epoch, step))
+
+    def interrupt(self) -> None:
+        """From any thread: make this and every later call raise `InterruptedStreamError`."""
+        self._interrupted = True
+        if channel := self._channel:
+            channel.interrupt()
+
+    def close(self) -> None:
+        if self._channel is not None:
+            self._channel.close()
+        self._earlier, self._progress, self._channel = self.spent, None, None
+
+    def _run(self, work: Callable[[Channel], T]) -> T:
+        for attempt in self._connector.attempts():
+            with attempt, self._unless_interrupted():
+                if self._channel is None or not self._connector.is_current(self._channel):
+                    self.close()
+                    self._channel = self._connector.open(self._job)
+                    self._unsent, self._is_planning = self._expected.copy(), False
+                if self._interrupted:
+                    raise InterruptedStreamError
+                self._catch_up(self._channel)
+                return work(self._channel)
+        raise AssertionError("the last attempt raises")
+
+    @contextlib.contextmanager
+    def _unless_interrupted(self) -> Iterator[None]:
+        try:
+            yield
+        except DisconnectedError:
+            if self._interrupted:
+                raise InterruptedStreamError from None
+            raise
+
+    def _catch_up(self, channel: Channel) -> None:
+        if not self._is_planning:
+            channel.send(self._begin)
+            self._is_planning = True
+        if self._advance:
+            channel.send(self._advance)
+            self._advance = None
+        while self._unsent:
+            new = self._unsent.popleft()
+            runs = b"" if new.runs is None else protocol.pack_ranges(new.runs) + protocol.pack(new.runs.tags)
+            target = channel.target(new.wanted)
+            channel.send(protocol.Expect(target, new.epoch, new.step, new.epoch_bytes, runs, self._indexing))

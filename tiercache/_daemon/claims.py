@@ -1,0 +1,36 @@
+"""Which client is making a shelved file, so that the others wait for it instead of making it too."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+Holder = TypeVar("Holder")
+
+_CHECK_SECONDS = 1.0
+
+
+class Claims(Generic[Holder]):
+    """A holder that `is_stalled` loses its claim, so a stopped process holds nobody up for long."""
+
+    def __init__(self, is_stalled: Callable[[Holder], bool]) -> None:
+        self._is_stalled = is_stalled
+        self._held: dict[str, tuple[Holder, asyncio.Future[None]]] = {}
+
+    async def take(self, name: str, holder: Holder) -> bool:
+        """True if the claim is now the holder's. False after a wait: look for the file, and ask again."""
+        if name in self._held:
+            other, ended = self._held[name]
+            if other is not holder and not self._is_stalled(other):
+                await asyncio.wait([ended], timeout=_CHECK_SECONDS)
+                return False
+            self.end(name, other)
+        self._held[name] = holder, asyncio.get_running_loop().create_future()
+        return True
+
+    def end(self, name: str, holder: Holder) -> None:
+        if name in self._held and self._held[name][0] is holder:
+            self._held.pop(name)[1].set_result(None)
+
+    def end_all(self, holder: Holder) -> None:
+        for name in list(self._held):
+            self.end(name, holder)

@@ -1,0 +1,121 @@
+"""The daemon's life: start, accept clients, mend its directory, and leave when told or idle."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import resource
+import signal
+import time
+from collections.abc import Callable
+
+import uvloop
+
+from tiercache._base.identity import Identity
+from tiercache._base.settings import Settings
+from tiercache._base.units import format_size, format_usd
+from tiercache._cost.ledger import LedgerFile, total
+from tiercache._daemon.home import Home, TakenError
+from tiercache._daemon.server import Server
+from tiercache.errors import TiercacheError
+
+log = logging.getLogger("tiercache")
+
+_WATCH_SECONDS = 0.5
+_MAX_DESCRIPTORS = 65536
+
+
+def serve(settings: Settings, *, leaves_when_idle: bool, on_ready: Callable[[], None] = lambda: None) -> None:
+    """Run until stopped. It must be called in the main thread."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MAX_DESCRIPTORS)), hard))
+    uvloop.run(_Daemon(settings, leaves_when_idle).run(on_ready))
+
+
+class _Daemon:
+    def __init__(self, settings: Settings, leaves_when_idle: bool) -> None:
+        self._settings = settings
+        self._idle_limit = settings.idle_seconds if leaves_when_idle else float("inf")
+        self._home = Home(settings)
+        self._displaced = False
+        self._server: Server
+
+    async def run(self, on_ready: Callable[[], None]) -> None:
+        try:
+            self._server = server = Server(self._settings, Identity.of_this_process(self._settings))
+            for number in (signal.SIGTERM, signal.SIGINT):
+                asyncio.get_running_loop().add_signal_handler(number, server.stopping.set)
+            self._start_accepting()
+            # A cold epoch keeps thousands of objects alive for a moment, which would set off full collections.
+            gc.freeze()
+            gc.set_threshold(50_000, 20, 20)
+            status = server.status()
+            limits = (format_size(status[tier]["limit_bytes"]) for tier in ("ram", "disk"))
+            log.info("serving at %s with %s of RAM and %s of disk", self._settings.socket_path, *limits)
+            on_ready()
+            await self._watch()
+            self._stop_accepting()
+            await server.close()
+            used = total(LedgerFile(self._settings.dir).entries())
+            log.info(
+                "stopped; the ledger has %d GET, %d HEAD and %d LIST requests, %s fetched, %s",
+                *(used.get, used.head, used.list, format_size(used.bytes), format_usd(used.cost_usd)),
+            )
+        finally:
+            self._home.close()
+
+    def _start_accepting(self) -> None:
+        asyncio.get_running_loop().add_reader(self._home.listener.fileno(), self._accept)
+
+    def _stop_accepting(self) -> None:
+        if self._home.listener.fileno() >= 0:
+            asyncio.get_running_loop().remove_reader(self._home.listener.fileno())
+        self._home.stop_listening()
+
+    def _accept(self) -> None:
+        try:
+            while True:
+                self._server.attach(self._home.listener.accept()[0])
+        except BlockingIOError:
+            pass
+        except OSError as error:
+            self._server.engine.warn(f"cannot accept a client ({error}): raise the daemon's `ulimit -n`")
+            self._stop_accepting()  # until the next look round, rather than spin
+
+    async def _watch(self) -> None:
+        server = self._server
+        while not server.stopping.is_set():
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(server.stopping.wait(), _WATCH_SECONDS)
+            # Where nothing else would keep them, pins keep the daemon.
+            pinned = any(tenant.pinned_until > time.time() for tenant in server.engine.tiers.tenants.all)
+            unwanted = self._displaced or (self._idle_limit < float("inf") and not self._home.has_lock)
+            if server.idle_seconds > (0 if unwanted else max(self._idle_limit, _WATCH_SECONDS)):
+                if unwanted or not pinned or server.engine.tiers.disk:
+                    return
+            if not self._displaced:
+                await self._mend()
+
+    async def _mend(self) -> None:
+        """Put back what somebody deleted. If another daemon came first, only finish with today's clients."""
+        home, disk = self._home, self._server.engine.tiers.disk
+        try:
+            if not home.has_lock:
+                self._stop_accepting()
+                self._home = Home(self._settings)
+                home.close()
+                self._start_accepting()
+            elif not home.has_socket:
+                self._stop_accepting()
+                home.listen()
+                self._start_accepting()
+        except TakenError:
+            self._displaced = True
+            if disk:
+                disk.abandon()
+        except (OSError, TiercacheError) as error:
+            self._server.engine.warn(f"cannot restore {self._settings.dir}: {error}")
+        else:
+            if disk and disk.is_deleted():
+                await disk.start_over()

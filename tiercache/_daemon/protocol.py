@@ -1,0 +1,317 @@
+"""What clients and the daemon say to each other. No I/O.
+
+A frame is a u32 length, a byte that says whether a descriptor travels with it, and a MessagePack map.
+Fields that a side does not know are ignored, so adding one with a default needs no new version.
+A client has one request open at a time. `Working` and `Notice` may come before any reply.
+"""
+
+import struct
+from collections.abc import Iterator
+from typing import Annotated, Any, Generic, TypeVar
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from tiercache import errors
+from tiercache._base.identity import Identity
+from tiercache._base.objects import ObjectInfo
+from tiercache._base.ranges import Ints, Ranges
+from tiercache._base.units import MIB
+from tiercache._cost.ledger import Entry
+from tiercache._cost.usage import Usage
+
+VERSION = 1
+MAX_FRAME_BYTES = 64 * MIB
+_HEADER = struct.Struct("<I?")
+
+T = TypeVar("T")
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class ProtocolError(errors.DaemonError):
+    """The other side sent something that is not this protocol."""
+
+
+class Message(msgspec.Struct, tag=True, omit_defaults=True):
+    pass
+
+
+class Target(msgspec.Struct, omit_defaults=True):
+    """Packed ranges, whose rows number an opened table, exact `objects`, or the current versions of `urls`.
+
+    Ranges of `urls` are clipped to their objects, and a negative length reads to the end.
+    """
+
+    ranges: bytes
+    table: int = 0
+    objects: list[ObjectInfo] | None = None
+    urls: list[str] | None = None
+
+
+class Hello(Message):
+    """Answered by `Welcome`, with the arena. Both keep `protocol` in every version."""
+
+    protocol: int
+    identity: Identity | None = None
+    job: str = ""
+    metadata_ttl: float = 60
+    retry_seconds: float = 300
+
+
+class Open(Message):
+    """Brings an array file with a table of objects, to be known by this number on this connection."""
+
+    table: int
+    dataset: str
+    size_bytes: _Count
+
+
+class Close(Message):
+    """Forgets a table. No reply."""
+
+    table: int
+
+
+class Read(Message):
+    """Answered by `Pieces`, each of which is met with `Release`. With a step, it follows the plan."""
+
+    target: Target
+    indexing: bool = False
+    epoch: int = 0
+    step: int = -1
+
+
+class Release(Message):
+    pass
+
+
+class Begin(Message):
+    """Replaces this connection's plan with an empty one. No reply."""
+
+    window_bytes: _Count = 0
+    fixed_lookahead_bytes: _Count = 0
+
+
+class Expect(Message):
+    """Adds to the plan: `engine.plans.Steps` has the meaning. No reply."""
+
+    target: Target
+    epoch: int
+    step: _Count
+    epoch_bytes: _Count = 0
+    runs: bytes = b""
+    indexing: bool = False
+
+
+class Advance(Message):
+    """Everything due by `step` has been read. No reply."""
+
+    epoch: int
+    step: int
+
+
+class GetProgress(Message):
+    pass
+
+
+class List(Message):
+    """Answered by `Done`, with a table of objects."""
+
+    prefix: str
+
+
+class Stat(Message):
+    urls: list[str]
+
+
+class Claim(Message):
+    """Asks for a shelved file. `Done` without one means that the caller should make it, and `Put` it."""
+
+    name: str
+    only_look: bool = False
+
+
+class Put(Message):
+    """Ends a claim, with the file or without."""
+
+    name: str
+
+
+class Warm(Message):
+    target: Target
+    only_check: bool = False
+    pin_seconds: float = 0
+
+
+class Evict(Message):
+    """Drops a table's objects, or with 0 everything. Answered by `Counts`: bytes."""
+
+    table: int
+
+
+class Verify(Message):
+    """Answered by `Counts`: the bytes read, and the extents found damaged."""
+
+
+class Reserve(Message):
+    """Asks for room for a local copy, until the connection closes. `Done` names the file to lock."""
+
+    size_bytes: _Count
+
+
+class GetLedger(Message):
+    pass
+
+
+class GetStatus(Message):
+    pass
+
+
+class Stop(Message):
+    pass
+
+
+class Welcome(Message):
+    protocol: int
+    instance: str
+    arena_bytes: int
+
+
+class Done(Message):
+    text: str = ""
+
+
+class Counts(Message):
+    values: list[int]
+
+
+class Failed(Message):
+    kind: str
+    text: str
+
+
+class Working(Message):
+    """The daemon is alive, and a listing has found this many objects."""
+
+    listed: int = 0
+
+
+class Notice(Message):
+    text: str
+
+
+class Progress(Message):
+    """What this connection has used and waited for so far, and how far ahead its plan is staged."""
+
+    usage: Usage
+    store_seconds: float
+    disk_seconds: float
+    lookahead_bytes: int
+
+
+class Pieces(Message):
+    """Packed places, addresses and lengths. Replies about `urls` also give each range's real length."""
+
+    pieces: bytes
+    last: bool
+    lengths: bytes = b""
+    progress: Progress | None = None
+
+
+class Objects(Message):
+    objects: list[ObjectInfo]
+
+
+class Warmed(Message):
+    """What is still absent, and what fetching it would take."""
+
+    absent_bytes: int
+    requests: int
+    cost_usd: float
+    capacity_bytes: int
+    errors: list[str]
+
+
+class Entries(Message):
+    entries: list[Entry]
+
+
+class Status(Message):
+    facts: dict[str, Any]
+
+
+Request = (
+    Hello | Open | Close | Read | Release | Begin | Expect | Advance | List | Stat | Claim | Put | Warm
+    | Evict | Verify | Reserve | GetProgress | GetLedger | GetStatus | Stop
+)  # fmt: skip
+Reply = (
+    Welcome | Done | Counts | Failed | Working | Notice | Progress | Pieces | Objects | Warmed | Entries | Status
+)  # fmt: skip
+
+_ENCODER = msgspec.msgpack.Encoder()
+REQUESTS: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
+REPLIES: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
+
+
+def frame(message: Message, has_fd: bool = False) -> bytes:
+    try:
+        body = _ENCODER.encode(message)
+    except UnicodeEncodeError as error:
+        raise errors.ConfigError(f"{error.object!r} is not valid Unicode, as keys and names must be") from None
+    if len(body) > MAX_FRAME_BYTES:
+        raise errors.ConfigError("a request is over 64 MiB: ask for fewer ranges in one call")
+    return _HEADER.pack(len(body), has_fd) + body
+
+
+class Frames(Generic[T]):
+    """Turns a stream of bytes into messages."""
+
+    def __init__(self, decoder: "msgspec.msgpack.Decoder[T]") -> None:
+        self._decoder = decoder
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes | memoryview) -> Iterator[tuple[T, bool]]:
+        """Each message that is now whole, and whether a descriptor goes with it."""
+        buffer = self._buffer
+        buffer += data
+        while len(buffer) >= _HEADER.size:
+            length, has_fd = _HEADER.unpack_from(buffer)
+            if length > MAX_FRAME_BYTES:
+                raise ProtocolError(f"a message of {length} bytes is over the limit of 64 MiB")
+            end = _HEADER.size + length
+            if len(buffer) < end:
+                return
+            try:
+                message = self._decoder.decode(buffer[_HEADER.size : end])
+            except (ValueError, RecursionError, msgspec.MsgspecError) as error:
+                raise ProtocolError(f"a message is not of protocol {VERSION}: {error}") from None
+            del buffer[:end]
+            yield message, has_fd
+
+
+def pack(*columns: NDArray[Any]) -> bytes:
+    return np.concatenate(columns, dtype=np.int64).tobytes()
+
+
+def unpack(raw: bytes, count: int) -> Ints:
+    """The `count` columns that `pack` was given, read-only."""
+    if len(raw) % (8 * count):
+        raise ProtocolError("a message has columns of unequal lengths")
+    return np.frombuffer(raw, np.int64).reshape(count, -1)
+
+
+def pack_ranges(ranges: Ranges) -> bytes:
+    return pack(ranges.rows, ranges.offsets, ranges.lengths)
+
+
+def failure(error: errors.TiercacheError) -> Failed:
+    kind = next(kind.__name__ for kind in type(error).__mro__ if kind.__name__ in errors.__all__)
+    return Failed(kind, str(error).encode(errors="backslashreplace").decode())
+
+
+def raised(reply: Failed) -> errors.TiercacheError:
+    kind: type[errors.TiercacheError] = (
+        getattr(errors, reply.kind) if reply.kind in errors.__all__ else errors.TiercacheError
+    )
+    return kind(reply.text)

@@ -1,0 +1,127 @@
+"""One connection's tables, reads and plan."""
+
+import time
+from dataclasses import replace
+
+import numpy as np
+
+from tiercache._base.arrayfile import ArrayFile
+from tiercache._base.objects import ObjectTable
+from tiercache._base.ranges import Ranges
+from tiercache._daemon import protocol
+from tiercache._daemon.link import Link
+from tiercache._engine.context import Caller, Source
+from tiercache._engine.engine import Engine
+from tiercache._engine.flights import Reason
+from tiercache._engine.lookahead import Lookahead
+from tiercache._engine.plans import Plan, Steps
+from tiercache._engine.reads import Part, Reader, Waits
+from tiercache._fetch.gate import Priority
+from tiercache._tiers.eviction import Claim
+from tiercache._tiers.tenants import UNPLANNED
+from tiercache.errors import TiercacheError
+
+
+class Reading:
+    def __init__(self, engine: Engine, link: Link, caller: Caller) -> None:
+        self._engine, self._link, self._caller = engine, link, caller
+        self._tables: dict[int, Source] = {}
+        self._plan: Plan | None = None
+        self.waits = Waits()
+
+    async def open(self, request: protocol.Open, fd: int) -> None:
+        table = ObjectTable.load(ArrayFile(fd, request.dataset, verify=False).arrays)
+        self._tables[request.table] = await self._engine.source(
+            table, request.dataset, self._caller, request.size_bytes
+        )
+
+    def close_table(self, number: int) -> None:
+        self._tables.pop(number, None)
+
+    def table(self, number: int) -> Source:
+        if number not in self._tables:
+            raise protocol.ProtocolError(f"table {number} was never opened")
+        return self._tables[number]
+
+    async def resolve(self, target: protocol.Target) -> tuple[Source, Ranges]:
+        ranges = Ranges.of(*protocol.unpack(target.ranges, 3))
+        if target.table:
+            source = self.table(target.table)
+        else:
+            objects = target.objects or await self._engine.describe(target.urls or [], self._caller)
+            if len(ranges) and not 0 <= ranges.rows.min() <= ranges.rows.max() < len(objects):
+                raise protocol.ProtocolError("a range names no object")
+            source, rows = await self._engine.loose_source(objects, UNPLANNED, self._caller)
+            ranges.rows = rows[ranges.rows]
+            if target.urls:
+                sizes = source.table.sizes[ranges.rows]
+                ranges.offsets = np.minimum(ranges.offsets, sizes)
+                left = sizes - ranges.offsets
+                ranges.lengths = np.where(ranges.lengths < 0, left, np.minimum(ranges.lengths, left))
+        source.check(ranges)
+        return source, ranges
+
+    async def read(self, request: protocol.Read) -> None:
+        source, ranges = await self.resolve(request.target)
+        lengths = protocol.pack(ranges.lengths) if request.target.urls else b""
+        purpose, plan = "indexing" if request.indexing else "demand", self._plan
+
+        async def lend(part: Part) -> None:
+            pieces = protocol.pack(part.places, part.addresses, part.lengths)
+            progress = self.progress() if part.last and request.step >= 0 else None
+            self._link.send(protocol.Pieces(pieces, part.last, lengths, progress))
+            if not isinstance((await self._link.receive())[0], protocol.Release):
+                self._link.close()
+
+        reader = Reader(lend, self._link.close, self.waits)
+        if plan and request.step >= 0:
+            reason = plan.demand(request.epoch, request.step, purpose)
+        else:
+            reason = Reason(Priority.DEMAND, purpose, self._engine.tiers.new_token(), Claim.DEMAND)
+            # A sampler may have planned this read on another connection, and a prefetched miss is a miss.
+            planners = [other for other in self._engine.plans if other.is_for(source)]
+            reader.tokens = tuple(token for other in planners for token in other.tokens)
+        waited_before = self.waits.store + self.waits.disk
+        try:
+            await self._engine.reads.read(source, ranges, reason, reader)
+        except BaseException:
+            self._engine.tiers.flights.cancel([reason])
+            raise
+        waited_seconds = self.waits.store + self.waits.disk - waited_before
+        for planner in [plan] if plan and request.step >= 0 else planners:
+            planner.note_read(ranges.total_bytes, waited_seconds, reader.missed_bytes)
+
+    def begin(self, request: protocol.Begin) -> None:
+        self.end()
+        lookahead = Lookahead(time.monotonic(), request.fixed_lookahead_bytes)
+        job = self._caller.meter.account.job
+        self._plan = Plan(self._engine.tiers, self._engine.plans, request.window_bytes, lookahead, job)
+
+    async def expect(self, request: protocol.Expect) -> None:
+        try:
+            source, reads = await self.resolve(request.target)
+            runs = Ranges(*protocol.unpack(request.runs, 4)) if request.runs else None
+            if runs is not None:
+                if len(runs) != len(reads):
+                    raise protocol.ProtocolError("each read needs one run")
+                runs = replace(runs, rows=reads.rows)
+                source.check(runs)
+        except TiercacheError:
+            return  # the read itself will meet the same error, and has someone to tell
+        if self._plan:
+            purpose = "indexing" if request.indexing else "demand"
+            steps = Steps(source, request.epoch, request.step, reads.nonempty(), runs, purpose)
+            self._plan.add(steps, request.epoch_bytes)
+
+    def advance(self, request: protocol.Advance) -> None:
+        if self._plan:
+            self._plan.passed(request.step, request.epoch)
+
+    def end(self) -> None:
+        if self._plan:
+            self._plan.close()
+            self._plan = None
+
+    def progress(self) -> protocol.Progress:
+        lookahead_bytes = self._plan.budget_bytes if self._plan else 0
+        return protocol.Progress(self._caller.meter.tally, self.waits.store, self.waits.disk, lookahead_bytes)

@@ -1,0 +1,92 @@
+"""An engine and its sessions. The daemon gives it connections from its socket; a lone client, its own."""
+
+import asyncio
+import logging
+import os
+import secrets
+import socket
+import time
+from typing import Any
+
+from tiercache._base.identity import Identity
+from tiercache._base.settings import Settings
+from tiercache._base.version import __version__
+from tiercache._daemon import protocol
+from tiercache._daemon.claims import Claims
+from tiercache._daemon.session import Session
+from tiercache._engine.engine import Engine
+
+log = logging.getLogger("tiercache")
+
+_BEAT_SECONDS = 0.5
+_TEND_SECONDS = 1.0
+_STALLED_SECONDS = 30.0
+
+
+class Server:
+    """Make it inside its event loop. `identity` serves the clients that name no store of their own."""
+
+    def __init__(self, settings: Settings, identity: Identity) -> None:
+        self.engine, self.identity = Engine(settings), identity
+        self.instance = secrets.token_hex(8)
+        self.claims = Claims(self._is_stalled)
+        self.stopping = asyncio.Event()
+        self.dashboard_url: str | None = None
+        self._sessions: set[Session] = set()
+        self._started_at = self._used_at = time.monotonic()
+        self._chores = [asyncio.create_task(self._beat()), asyncio.create_task(self._tend())]
+
+    @property
+    def idle_seconds(self) -> float:
+        return 0.0 if self._sessions else time.monotonic() - self._used_at
+
+    def attach(self, connection: socket.socket) -> None:
+        self._sessions.add(Session(self, connection))
+
+    def forget(self, session: Session) -> None:
+        self._sessions.discard(session)
+        self.claims.end_all(session)
+        self._used_at = time.monotonic()
+
+    def status(self) -> dict[str, Any]:
+        settings, tiers = self.engine.settings, self.engine.tiers
+        return {
+            "pid": os.getpid(),
+            "version": __version__,
+            "protocol": protocol.VERSION,
+            "dashboard_url": self.dashboard_url,
+            "dir": str(settings.dir),
+            "socket": str(settings.socket_path),
+            "uptime_seconds": round(time.monotonic() - self._started_at, 1),
+            "clients": len({session.pid for session in self._sessions}),
+            "ram": {"used_bytes": tiers.ram.pool.used_bytes, "limit_bytes": tiers.ram.limit_bytes},
+            "disk": {
+                "used_bytes": tiers.disk.pool.used_bytes if tiers.disk else 0,
+                "limit_bytes": tiers.disk.limit_bytes if tiers.disk else 0,
+            },
+        }
+
+    async def close(self) -> None:
+        tasks = [*self._chores, *(session.task for session in self._sessions)]
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+        await self.engine.close()
+
+    def _is_stalled(self, holder: Session) -> bool:
+        active_at = max(session.active_at for session in self._sessions if session.pid == holder.pid)
+        return time.monotonic() - active_at > _STALLED_SECONDS
+
+    async def _beat(self) -> None:
+        while True:
+            await asyncio.sleep(_BEAT_SECONDS)
+            for session in list(self._sessions):
+                session.beat()
+
+    async def _tend(self) -> None:
+        while True:
+            await asyncio.sleep(_TEND_SECONDS)
+            try:
+                await self.engine.tend()
+            except Exception:
+                log.exception("housekeeping failed")

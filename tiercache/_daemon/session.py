@@ -1,0 +1,192 @@
+"""One client's conversation with the engine."""
+
+import asyncio
+import logging
+import os
+import socket
+import time
+from collections import deque
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tiercache._base.version import __version__
+from tiercache._cost.meter import Meter
+from tiercache._cost.usage import Account
+from tiercache._daemon import protocol, sockets
+from tiercache._daemon.link import Link
+from tiercache._daemon.reading import Reading
+from tiercache._engine import upkeep
+from tiercache._engine.context import Caller
+from tiercache.errors import DaemonError, TiercacheError
+
+if TYPE_CHECKING:
+    from tiercache._daemon.server import Server
+
+log = logging.getLogger("tiercache")
+
+_MAX_JOB_CHARACTERS = 128
+
+
+class Session:
+    def __init__(self, server: "Server", connection: socket.socket) -> None:
+        self._server, self._engine = server, server.engine
+        self.pid, self._uid = sockets.peer(connection)
+        self.task = asyncio.create_task(self._run())
+        self._link = Link(connection, self.task.cancel)
+        self.task.add_done_callback(self._clean_up)
+        self._notices: deque[str] = deque(maxlen=8)
+        self._copies: list[Path] = []
+        self._listed = 0
+        self.is_busy = False
+        self.active_at = time.monotonic()
+        self._caller: Caller
+        self._reading: Reading | None = None
+
+    def beat(self) -> None:
+        """Tell a waiting client that the daemon has not hung."""
+        if self.is_busy and not self._link.is_backed_up:
+            self.active_at = time.monotonic()
+            self._pass_on_notices()
+            self._link.send(protocol.Working(self._listed))
+
+    def _pass_on_notices(self) -> None:
+        while self._notices:
+            self._link.send(protocol.Notice(self._notices.popleft()))
+
+    def _clean_up(self, _: object) -> None:
+        self._link.close()
+        self._engine.listeners.discard(self._notices.append)
+        if self._reading:
+            self._reading.end()
+        for lock in self._copies:
+            assert self._engine.local_files is not None
+            self._engine.local_files.take_back(lock)
+        self._server.forget(self)
+
+    async def _run(self) -> None:
+        while True:
+            request, fd = await self._link.receive()
+            self.is_busy, self._listed = True, 0
+            try:
+                self._pass_on_notices()
+                if reply := await self._answer(request, fd):
+                    self._link.send(reply)
+            except TiercacheError as error:
+                self._link.send(protocol.failure(error))
+            except Exception as error:
+                log.exception("a request failed unexpectedly")
+                self._link.send(protocol.failure(DaemonError(f"the daemon failed ({error!r}): see its log")))
+            finally:
+                self.is_busy, self.active_at = False, time.monotonic()
+                if fd is not None:
+                    os.close(fd)
+
+    def _greet(self, hello: protocol.Hello) -> None:
+        if self._uid not in (os.geteuid(), 0):
+            raise DaemonError("this daemon belongs to another user: give TIERCACHE_DIR a directory of your own")
+        if hello.protocol != protocol.VERSION:
+            raise DaemonError(
+                f"the daemon (tiercache {__version__}) speaks protocol {protocol.VERSION}, and this client "
+                f"{hello.protocol}: stop the daemon, or give this job another TIERCACHE_DIR"
+            )
+        engine, server = self._engine, self._server
+        identity = hello.identity or server.identity
+        stores = engine.stores(server.identity if identity.is_blank and not server.identity.is_blank else identity)
+        meter = Meter(engine.ledger, engine.prices, Account(hello.job[:_MAX_JOB_CHARACTERS], "", ""))
+        self._caller = Caller(stores, meter, hello.metadata_ttl, hello.retry_seconds, self._on_listed)
+        self._reading = Reading(engine, self._link, self._caller)
+        engine.listeners.add(self._notices.append)
+        ram = engine.tiers.ram
+        self._link.send(protocol.Welcome(protocol.VERSION, server.instance, ram.size_bytes), ram.fd)
+
+    def _on_listed(self, count: int) -> None:
+        self._listed = count
+
+    async def _answer(self, request: protocol.Request, fd: int | None) -> protocol.Message | None:
+        reading = self._reading
+        match request:
+            case protocol.Hello() if reading is None:
+                self._greet(request)
+            case _ if reading is None:
+                raise protocol.ProtocolError("a connection must start with Hello")
+            case _:
+                return await self._answer_reader(reading, request, fd)
+        return None
+
+    async def _answer_reader(
+        self, reading: Reading, request: protocol.Request, fd: int | None
+    ) -> protocol.Message | None:
+        match request:
+            case protocol.Read():
+                await reading.read(request)
+            case protocol.Expect():
+                await reading.expect(request)
+            case protocol.Advance():
+                reading.advance(request)
+            case protocol.Begin():
+                reading.begin(request)
+            case protocol.GetProgress():
+                return reading.progress()
+            case protocol.Close():
+                reading.close_table(request.table)
+            case protocol.Open() if fd is not None:
+                await reading.open(request, os.dup(fd))
+                return protocol.Done()
+            case protocol.List():
+                listing = await self._engine.catalog.listing(request.prefix, self._caller)
+                self._link.send(protocol.Done(), listing.file.fd)
+            case protocol.Stat():
+                return protocol.Objects(await self._engine.describe(request.urls, self._caller))
+            case protocol.Claim():
+                await self._claim(request)
+            case _:
+                return await self._answer_keeper(reading, request, fd)
+        return None
+
+    async def _answer_keeper(self, reading: Reading, request: protocol.Request, fd: int | None) -> protocol.Message:
+        engine = self._engine
+        match request:
+            case protocol.Put():
+                if fd is not None:
+                    await engine.shelf.put(f"client {request.name}", fd)
+                self._server.claims.end(request.name, self)
+                return protocol.Done()
+            case protocol.Warm():
+                return await self._warm(reading, request)
+            case protocol.Evict():
+                return protocol.Counts([await engine.evict(reading.table(request.table) if request.table else None)])
+            case protocol.Verify():
+                return protocol.Counts(list(await upkeep.verify(engine.tiers)))
+            case protocol.Reserve():
+                lock = await engine.local_files.lend(request.size_bytes) if engine.local_files else None
+                self._copies += [lock] if lock else []
+                return protocol.Done(str(lock or ""))
+            case protocol.GetLedger():
+                return protocol.Entries(await engine.entries())
+            case protocol.GetStatus():
+                return protocol.Status(self._server.status())
+            case protocol.Stop():
+                self._server.stopping.set()
+                return protocol.Done()
+        raise protocol.ProtocolError(f"{type(request).__name__} is out of place, or lacks its descriptor")
+
+    async def _claim(self, request: protocol.Claim) -> None:
+        while (fd := self._engine.shelf.get(f"client {request.name}")) is None and not request.only_look:
+            if await self._server.claims.take(request.name, self):
+                break
+        self._link.send(protocol.Done(), fd)
+        if fd is not None:
+            os.close(fd)
+
+    async def _warm(self, reading: Reading, request: protocol.Warm) -> protocol.Warmed:
+        engine, tiers = self._engine, self._engine.tiers
+        source, ranges = await reading.resolve(request.target)
+        if request.pin_seconds > 0:
+            engine.pin(source.tenant, request.pin_seconds)
+        errors = [] if request.only_check else await upkeep.warm(tiers, source, ranges)
+        gets = upkeep.absent(tiers, source, ranges)
+        rates = [source.rate(engine.prices, row) for row in gets.rows.tolist()]
+        sizes = gets.lengths.tolist()
+        cost_usd = sum(rate.get_usd + size * rate.byte_usd for rate, size in zip(rates, sizes, strict=True))
+        capacity_bytes = max(tiers.disk_bytes, tiers.ram.pool.capacity_bytes)
+        return protocol.Warmed(gets.total_bytes, len(gets), cost_usd, capacity_bytes, errors)
