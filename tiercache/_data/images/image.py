@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tiercache._data.decoder import Decoder
-from tiercache._data.images import resample
 from tiercache._data.images.geometry import Geometry, Pair
 from tiercache.errors import ConfigError, SampleError
 
@@ -77,19 +76,20 @@ class Image(Decoder):
     def _decode(self, data: bytes, seed: int, out: NDArray[Any] | None = None) -> NDArray[np.uint8]:
         # Imported late, so that jobs without images never load the codecs.
         from tiercache._data.images.pixels import read
+        from tiercache._data.images.resample import render
 
         if not isinstance(data, bytes | bytearray | memoryview):
             raise SampleError(f"an image must be a file's bytes, not {type(data).__name__}")
         pixels, view = read(data, self._geometry, seed, self._mode, self._interpolation)
-        kept = (view.rows.kept, view.columns.kept)
-        size = self._geometry.size or kept
+        result = render(pixels, view, self._interpolation)
+        channels, rows, columns = result.shape
+        height, width = self._geometry.size or (rows, columns)
         if out is None:
-            out = np.empty((_CHANNELS[self._mode] if self._mode else pixels.shape[2], *size), np.uint8)
-        if kept != size:
+            out = np.empty((_CHANNELS[self._mode] if self._mode else channels, height, width), np.uint8)
+        if (rows, columns) != (height, width):
             out.fill(0)
-        top, left = (size[0] - kept[0]) // 2, (size[1] - kept[1]) // 2
-        target = out[:, :, ::-1] if view.mirrored else out
-        resample.render(pixels, view, self._interpolation, target[:, top:, left:][:, : kept[0], : kept[1]])
+        top, left = (height - rows) // 2, (width - columns + view.mirrored) // 2
+        out[:, top : top + rows, left : left + columns] = result
         return out
 
 

@@ -53,7 +53,7 @@ def header(data: bytes) -> Header | None:
 def _is_one_whole_scan(data: bytes, scan_at: int) -> bool:
     """Whether the first marker in the scan, other than restarts, is the end of the image."""
     scan = np.frombuffer(data, np.uint8)[scan_at:]
-    codes = scan[1:][scan[:-1] == 0xFF].tobytes()
+    codes = scan[np.flatnonzero(scan[:-1] == 0xFF) + 1].tobytes()
     return codes.lstrip(b"\x00\xd0\xd1\xd2\xd3\xd4\xd5\xd6\xd7")[:1] == bytes([_END_OF_IMAGE])
 
 

@@ -1,36 +1,69 @@
-"""Pillow's resize filters, computed as matrix products.
+"""Pillow's resize filters, with the bilinear one computed as matrix products.
 
 Resizing one axis multiplies by a banded matrix. Cut into small dense blocks along the band, that
-runs several times faster than Pillow's loops, without the GIL, and differs only in rounding.
-Cheaper filters, such as a blur and then linear sampling, are visibly off on sharp, noisy images.
+is faster than Pillow's loops, releases the GIL, and differs from them only in rounding.
 """
 
 import functools
 import math
 from typing import Any, NamedTuple
 
+import cv2
 import numpy as np
+import PIL.Image
 from numpy.typing import NDArray
 
+from tiercache._data.images import shortcut
 from tiercache._data.images.fork_gate import ForkGate
 from tiercache._data.images.geometry import Span, View
 
 _RADIUS = {"nearest": 1, "bilinear": 1, "bicubic": 2}
-_BLOCK_PIXELS = 16
+_BLOCK_PIXELS = (4, 8, 12)
+# As floats, a strip of this many values stays in the processor's cache.
+_STRIP_VALUES = 2**18
 # OpenBLAS hands larger products to its own threads, which would fight the loader's.
 _MAX_MULTIPLICATIONS = 2**18
 # Small images repeat their sizes, and only for them do the weights cost much beside decoding.
 _MAX_CACHED_PIXELS = 1024
 
-# BLAS takes a process-wide lock for its buffers, which a forked child must not inherit held.
-_blas = ForkGate()
+# BLAS and OpenCV take process-wide locks, which a forked child must not inherit held.
+_native = ForkGate()
+# OpenCV's thread pool would fight the loader's too, and does not survive a fork.
+cv2.setNumThreads(0)
 
 
 class _Band(NamedTuple):
-    """Block i of the result is `weights[i]`, [inputs, outputs], applied to the inputs from `i * step`."""
+    """The matrix that resizes `inputs` pixels to `outputs`.
+
+    Block i of the result is `weights[i]` times the window of inputs that starts at `i * step - lead`.
+    The windows are evenly spaced so that one call multiplies them all; some overhang the inputs.
+    """
 
     weights: NDArray[np.float32]
     step: int
+    lead: int
+    inputs: int
+    outputs: int
+
+    def buffer(self, lines: int) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """An array of [inputs, lines] for the caller to fill, and the windows over it."""
+        blocks, _, window = self.weights.shape
+        end = self.lead + self.inputs
+        padded = np.empty((max((blocks - 1) * self.step + window, end), lines), np.float32)
+        padded[: self.lead] = padded[end:] = 0
+        line, value = padded.strides
+        windows = np.ndarray((blocks, window, lines), np.float32, padded, 0, (self.step * line, line, value))
+        return padded[self.lead : end], windows
+
+    def apply(self, windows: NDArray[np.float32]) -> NDArray[np.float32]:
+        """The result, [outputs, lines]."""
+        blocks, block, window = self.weights.shape
+        lines = windows.shape[2]
+        result = np.empty((blocks, block, lines), np.float32)
+        most = max(_MAX_MULTIPLICATIONS // (block * window), 1)
+        for at in range(0, lines, most):
+            np.matmul(self.weights, windows[..., at : at + most], out=result[..., at : at + most])
+        return result.reshape(-1, lines)[: self.outputs]
 
 
 def reach(span: Span, interpolation: str) -> tuple[int, int]:
@@ -42,17 +75,36 @@ def reach(span: Span, interpolation: str) -> tuple[int, int]:
     return span.start + max(first, 0), span.start + min(end, span.length)
 
 
-def render(pixels: NDArray[np.uint8], view: View, interpolation: str, out: NDArray[np.uint8]) -> None:
-    """Write the view of `pixels`, [H, W, C], into `out`, [C, H, W], unmirrored. One channel fills all."""
+def render(pixels: NDArray[np.uint8], view: View, interpolation: str) -> NDArray[np.uint8]:
+    """The view of `pixels`, [H, W, C], as [C, H, W] with any strides. It may share their memory."""
     rows, columns = view.rows, view.columns
+    direction = -1 if view.mirrored else 1
     if rows.length == rows.resized and columns.length == columns.resized:
         top, left = rows.start + rows.offset, columns.start + columns.offset
-        out[...] = pixels[top : top + rows.kept, left : left + columns.kept].transpose(2, 0, 1)
-    elif interpolation == "nearest":
-        out[...] = pixels.take(_nearest(rows), 0).take(_nearest(columns), 1).transpose(2, 0, 1)
-    else:
-        source = pixels[slice(*reach(rows, interpolation)), slice(*reach(columns, interpolation))]
-        _filter(source, rows, columns, interpolation, out)
+        return pixels[top : top + rows.kept, left : left + columns.kept][:, ::direction].transpose(2, 0, 1)
+    if interpolation == "nearest":
+        return pixels.take(_nearest(rows), 0).take(_nearest(columns)[::direction], 1).transpose(2, 0, 1)
+    source = pixels[slice(*reach(rows, interpolation)), slice(*reach(columns, interpolation))]
+    if interpolation == "bicubic":
+        return _bicubic(source, view)
+    with _native:
+        result = shortcut.resize(pixels, view)
+        return _bilinear(source, view) if result is None else result
+
+
+def _bicubic(source: NDArray[np.uint8], view: View) -> NDArray[np.uint8]:
+    # This filter overshoots and Pillow clips between its two passes, so on sharp images the result
+    # depends on their order, which differs between versions of Pillow.
+    def edges(span: Span) -> tuple[float, float]:
+        cut = reach(span, "bicubic")[0] - span.start
+        first, end = (at * span.length / span.resized - cut for at in (span.offset, span.offset + span.kept))
+        return first, end
+
+    (top, bottom), (left, right) = edges(view.rows), edges(view.columns)
+    image = PIL.Image.fromarray(np.ascontiguousarray(source[..., 0] if source.shape[2] == 1 else source))
+    size = (view.columns.kept, view.rows.kept)
+    image = image.resize(size, PIL.Image.Resampling.BICUBIC, (left, top, right, bottom))
+    return np.atleast_3d(np.asarray(image))[:, :: -1 if view.mirrored else 1].transpose(2, 0, 1)
 
 
 def _nearest(span: Span) -> NDArray[np.intp]:
@@ -62,76 +114,49 @@ def _nearest(span: Span) -> NDArray[np.intp]:
     return span.start + np.minimum(steps.cumsum()[span.offset :].astype(np.intp), span.length - 1)
 
 
-def _filter(
-    source: NDArray[np.uint8], rows: Span, columns: Span, interpolation: str, out: NDArray[np.uint8]
-) -> None:
-    overshoots = interpolation == "bicubic"
-    if overshoots:
-        # Pillow clips between its passes, so their order matters: it resizes the width first.
-        source, out = source.transpose(1, 0, 2), out.transpose(0, 2, 1)
-        rows, columns = columns, rows
+def _bilinear(source: NDArray[np.uint8], view: View) -> NDArray[np.uint8]:
+    # Products are fastest along the first axis. The two transposes also turn [H, W, C] into [H, C, W].
     height, width, channels = source.shape
-    # Each pass moves its axis to the end: [H, W, C] becomes [W, C, h], and then [C, h, w].
-    half = _multiply(source.reshape(height, width * channels), _band(rows, interpolation))
-    if overshoots:
-        half.clip(0, 255, out=half)
-    full = _multiply(half.reshape(width, -1), _band(columns, interpolation))
-    if overshoots:
-        full.clip(0, 255, out=full)
-    full += 0.5
-    out[...] = full.reshape(channels, half.shape[1], -1)[:, : rows.kept, : columns.kept].astype(np.uint8)
+    across, down = _band(view.columns), _band(view.rows)
+    half, half_windows = down.buffer(channels * across.outputs)
+    strip_rows = max(_STRIP_VALUES // (width * channels), 16)
+    for top in range(0, height, strip_rows):
+        turned = cv2.transpose(source[top : top + strip_rows]).reshape(width, -1)
+        strip, windows = across.buffer(turned.shape[1])
+        strip[...] = turned
+        target = half[top : top + strip_rows].reshape(-1, across.outputs)
+        cv2.transpose(across.apply(windows), target)
+    full = down.apply(half_windows).reshape(-1, across.outputs)
+    result: NDArray[Any] = cv2.convertScaleAbs(full)
+    if view.mirrored:
+        result = cv2.flip(result, 1)
+    return result.reshape(down.outputs, channels, across.outputs).transpose(1, 0, 2)
 
 
-def _multiply(source: NDArray[Any], band: _Band) -> NDArray[np.float32]:
-    """Resize the first axis of [inputs, lines], giving [lines, outputs], padded to whole blocks."""
-    blocks, inputs, outputs = band.weights.shape
-    lines = source.shape[1]
-    result = np.empty((lines, blocks, outputs), np.float32)
-    values = np.ascontiguousarray(source, np.float32)
-    strides = (band.step * lines * 4, 4, lines * 4)
-    windows = np.ndarray((blocks, lines, inputs), np.float32, values, strides=strides)
-    targets = result.transpose(1, 0, 2)
-    most = max(_MAX_MULTIPLICATIONS // (inputs * outputs), 1)
-    with _blas:
-        for at in range(0, lines, most):
-            np.matmul(windows[:, at : at + most], band.weights, out=targets[:, at : at + most])
-    return result.reshape(lines, -1)
-
-
-def _band(span: Span, interpolation: str) -> _Band:
+def _band(span: Span) -> _Band:
     build = _cached_band if span.length + span.kept <= _MAX_CACHED_PIXELS else _build_band
-    return build(span._replace(start=0), interpolation)
+    return build(span._replace(start=0))
 
 
-def _build_band(span: Span, interpolation: str) -> _Band:
-    first, end = reach(span, interpolation)
+def _build_band(span: Span) -> _Band:
+    first, end = reach(span, "bilinear")
     length = end - first
     ratio = span.length / span.resized
-    stretch = max(ratio, 1)
-    radius = _RADIUS[interpolation] * stretch
-    blocks = -(-span.kept // _BLOCK_PIXELS)
-    outputs = np.minimum(np.arange(blocks * _BLOCK_PIXELS), span.kept - 1).reshape(blocks, -1)
-    centres = (outputs + (span.offset + 0.5)) * ratio - (first + 0.5)
+    radius = max(ratio, 1)
+    # Windows advance by whole pixels, so they drift from their blocks and must be wider by as much.
+    block = min(_BLOCK_PIXELS, key=lambda n: n * ratio + abs(math.remainder(n * ratio, 1)) * span.kept / n)
+    blocks, step = -(-span.kept // block), round(block * ratio)
+    outputs = np.minimum(np.arange(blocks * block), span.kept - 1).reshape(blocks, block)
+    starts = step * np.arange(blocks)[:, None]
+    centres = (outputs + (span.offset + 0.5)) * ratio - (first + 0.5) - starts
+    lead = max(math.ceil(radius - centres.min()) - 1, 0)
+    window = np.arange(-lead, math.ceil(centres.max() + radius))
 
-    # Evenly spaced windows let one call multiply all blocks. The first starts at the first input and
-    # the last ends at the last; this is the widest spacing at which each holds its block's inputs.
-    counts = np.arange(1, blocks)
-    before = (centres[1:, 0] - radius + 1) / counts
-    after = (length - centres[:-1, -1] - radius) / counts[::-1]
-    step = max(int(min(before.min(), after.min())), 0) if blocks > 1 else 0
-
-    inputs = np.arange(length - (blocks - 1) * step, dtype=np.float32)
-    centres -= step * np.arange(blocks)[:, None]
-    distance = np.abs(inputs[:, None] - centres.astype(np.float32)[:, None, :]) / np.float32(stretch)
-    weights = _cubic(distance) if interpolation == "bicubic" else np.maximum(1 - distance, 0)
-    weights /= weights.sum(axis=1, keepdims=True)
-    return _Band(weights, step)
+    distance = np.abs(window.astype(np.float32) - centres.astype(np.float32)[..., None])
+    weights = np.maximum(np.float32(radius) - distance, 0)
+    weights *= ((window >= -starts) & (window < length - starts))[:, None]
+    weights /= np.einsum("bow->bo", weights)[..., None]
+    return _Band(weights, step, lead, length, span.kept)
 
 
-_cached_band = functools.lru_cache(maxsize=512)(_build_band)
-
-
-def _cubic(distance: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Keys' kernel with a = -0.5."""
-    x = np.minimum(distance, 2)
-    return np.where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2)
+_cached_band = functools.lru_cache(maxsize=1024)(_build_band)
