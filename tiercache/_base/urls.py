@@ -24,3 +24,8 @@ def common_folder(first: str, last: str) -> str:
     """The longest prefix of both URLs that ends in a slash."""
     shared = os.path.commonprefix([first, last])
     return shared[: shared.rfind("/") + 1]
+
+
+def dataset_name(first: str, last: str) -> str:
+    """What the cache and the ledger call the objects between these URLs, however they were asked for."""
+    return max(common_folder(first, last), split_url(first)[0] + "/", key=len)

@@ -14,9 +14,10 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from tiercache._base.arrayfile import ArrayFile
-from tiercache._base.objects import ObjectInfo
+from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import Ranges
 from tiercache._base.units import KIB
+from tiercache._base.urls import dataset_name
 from tiercache._client.sinks import Sink
 from tiercache._daemon import protocol, sockets
 
@@ -45,6 +46,10 @@ class Table:
     dataset: str
     size_bytes: int
     number: int = field(default_factory=_numbers.__next__)
+
+    @classmethod
+    def of(cls, file: ArrayFile, objects: ObjectTable) -> "Table":
+        return cls(file, dataset_name(objects.urls[0], objects.urls[len(objects) - 1]), int(objects.sizes.sum()))
 
 
 @dataclass(slots=True)

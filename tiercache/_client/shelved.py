@@ -28,6 +28,12 @@ def listing(connector: Connector, prefix: str) -> ObjectTable:
     return ObjectTable.load(ArrayFile(fd, prefix).arrays)
 
 
+def endpoints(connector: Connector, objects: ObjectTable) -> str:
+    """What tells these objects' stores from others with the same bucket names. It belongs in a file's name."""
+    request = protocol.GetEndpoints([root for root, _ in objects.roots()])
+    return connector.run(lambda channel: channel.call(request, protocol.Done)).text
+
+
 def _ask(channel: Channel, name: str, only_look: bool) -> ArrayFile | None:
     fd = channel.call_for_file(protocol.Claim(name, only_look), protocol.Done)[1]
     with contextlib.suppress(DatasetError):  # a damaged file is made again

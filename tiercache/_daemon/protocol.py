@@ -125,6 +125,16 @@ class Stat(Message):
     urls: list[str]
 
 
+class GetEndpoints(Message):
+    roots: list[str]
+
+
+class Write(Message):
+    """Brings a file to be stored as this object."""
+
+    url: str
+
+
 class Claim(Message):
     """Asks for a shelved file. `Done` without one means that the caller should make it, and `Put` it."""
 
@@ -243,7 +253,7 @@ class Status(Message):
 
 Request = (
     Hello | Open | Close | Read | Release | Begin | Expect | Advance | List | Stat | Claim | Put | Warm
-    | Evict | Verify | Reserve | GetProgress | GetLedger | GetStatus | Stop
+    | Evict | Verify | Reserve | GetProgress | GetLedger | GetStatus | GetEndpoints | Write | Stop
 )  # fmt: skip
 Reply = (
     Welcome | Done | Counts | Failed | Working | Notice | Progress | Pieces | Objects | Warmed | Entries | Status

@@ -93,7 +93,7 @@ class Session:
         identity = hello.identity or server.identity
         stores = engine.stores(server.identity if identity.is_blank and not server.identity.is_blank else identity)
         meter = Meter(engine.ledger, engine.prices, Account(hello.job[:_MAX_JOB_CHARACTERS], "", ""))
-        self._caller = Caller(stores, meter, hello.metadata_ttl, hello.retry_seconds, self._on_listed)
+        self._caller = Caller(stores, meter, hello.metadata_ttl, hello.retry_seconds, self.pid, self._on_listed)
         self._reading = Reading(engine, self._link, self._caller)
         engine.listeners.add(self._notices.append)
         ram = engine.tiers.ram
@@ -150,6 +150,12 @@ class Session:
                 if fd is not None:
                     await engine.shelf.put(f"client {request.name}", fd)
                 self._server.claims.end(request.name, self)
+                return protocol.Done()
+            case protocol.GetEndpoints():
+                origins = [await self._caller.stores.origin(root) for root in request.roots]
+                return protocol.Done(" ".join(origin.endpoint for origin in origins))
+            case protocol.Write() if fd is not None:
+                await engine.write(request.url, os.pread(fd, os.fstat(fd).st_size, 0), self._caller)
                 return protocol.Done()
             case protocol.Warm():
                 return await self._warm(reading, request)

@@ -26,6 +26,7 @@ class Caller:
     meter: Meter
     metadata_ttl: float
     patience_seconds: float
+    pid: int
     on_listed: Callable[[int], None] = field(default=lambda count: None)
 
 

@@ -33,6 +33,7 @@ from tiercache._tiers.local_files import LocalFiles
 from tiercache._tiers.ram import RamTier
 from tiercache._tiers.shelf import Shelf
 from tiercache._tiers.tenants import UNPLANNED, Tenant, Tenants
+from tiercache.errors import ConfigError
 
 log = logging.getLogger("tiercache")
 
@@ -59,7 +60,8 @@ class Engine:
         self.ledger, self._ledger_file = Ledger(), LedgerFile(settings.dir)
         self._saving = asyncio.Lock()
         self._warned: dict[str, float] = {}
-        tenants, fetchers = Tenants(), Fetchers(self.warn)
+        tenants = Tenants()
+        self._fetchers = fetchers = Fetchers(self.warn)
         ram = RamTier(tenants, settings.ram_limit or machine.memory_bytes() // 4)
         disk, self.local_files = None, None
         try:
@@ -135,6 +137,15 @@ class Engine:
         rows = {info: row for row, info in enumerate(sorted(set(objects)))}
         source = await self.source(ObjectTable.of(list(rows)), name, caller)
         return source, np.fromiter(map(rows.__getitem__, objects), np.int64, len(objects))
+
+    async def write(self, url: str, body: bytes, caller: Caller) -> None:
+        """Store a manifest."""
+        root, key = split_url(url)
+        if not key or key.endswith("/"):
+            raise ConfigError(f"cannot write to {url}, which is a folder: add a name")
+        origin, meter = await caller.stores.origin(root), caller.meter.about("indexing", root + "/")
+        await self._fetchers[origin].ask(url, lambda meter: origin.write(key, body, meter), meter, caller.patience_seconds)
+        self.catalog.forget(origin, url)
 
     async def entries(self) -> list[Entry]:
         """The whole ledger, up to this moment."""

@@ -1,0 +1,40 @@
+"""A node-local cache that feeds training jobs from object storage, and says what it cost."""
+
+from tiercache._base.objects import ObjectInfo
+from tiercache._base.version import __version__
+from tiercache._client.cache import Cache, connect
+from tiercache._data.base import Dataset
+from tiercache._data.mixing import mix
+from tiercache._data.opening import dataset
+from tiercache.errors import (
+    AccessError,
+    ConfigError,
+    DaemonError,
+    DatasetError,
+    NotFoundError,
+    ObjectChangedError,
+    SampleError,
+    StateError,
+    StoreError,
+    TiercacheError,
+)
+
+__all__ = [
+    "AccessError",
+    "Cache",
+    "ConfigError",
+    "DaemonError",
+    "Dataset",
+    "DatasetError",
+    "NotFoundError",
+    "ObjectChangedError",
+    "ObjectInfo",
+    "SampleError",
+    "StateError",
+    "StoreError",
+    "TiercacheError",
+    "__version__",
+    "connect",
+    "dataset",
+    "mix",
+]

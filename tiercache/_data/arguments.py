@@ -1,0 +1,25 @@
+"""Checks on what users pass in."""
+
+import contextlib
+import operator
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from tiercache.errors import ConfigError
+
+T = TypeVar("T")
+
+
+def whole_number(value: Any, name: str, least: int | None = None) -> int:
+    with contextlib.suppress(TypeError):
+        if not isinstance(value, bool) and (least is None or operator.index(value) >= least):
+            return operator.index(value)
+    bound = "" if least is None else f", at least {least}"
+    raise ConfigError(f"{name} cannot be {value!r}: it must be a whole number{bound}")
+
+
+def one_of(value: object, name: str, allowed: Sequence[T]) -> T:
+    for choice in allowed:
+        if value == choice:
+            return choice
+    raise ConfigError(f"{name} cannot be {value!r}: use {' or '.join(map(repr, allowed))}")

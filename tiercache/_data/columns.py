@@ -1,0 +1,42 @@
+"""Many samples, field by field."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tiercache._base.ranges import Ints
+
+Columns: TypeAlias = dict[str, list[Any] | NDArray[Any]]
+
+ABSENT: Any = object()
+"""Stands where a sample lacks a field that others have."""
+
+
+def samples_of(columns: Columns, count: int) -> list[dict[str, Any]]:
+    samples: list[dict[str, Any]] = [{} for _ in range(count)]
+    for name, column in columns.items():
+        values = column.tolist() if isinstance(column, np.ndarray) and column.ndim == 1 else column
+        for sample, value in zip(samples, values, strict=True):
+            if value is not ABSENT:
+                sample[name] = value
+    return samples
+
+
+def scattered(parts: Sequence[tuple[Ints, Columns]], count: int) -> Columns:
+    """Join columns, each of whose rows belong at the given positions."""
+    joined: Columns = {}
+    for name in dict.fromkeys(name for _, columns in parts for name in columns):
+        pieces = [columns.get(name) for _, columns in parts]
+        arrays = [piece for piece in pieces if isinstance(piece, np.ndarray)]
+        if len(arrays) == len(parts) and len({array.shape[1:] for array in arrays}) == 1:
+            joined[name] = array = np.empty((count, *arrays[0].shape[1:]), np.result_type(*arrays))
+            for (positions, _), piece in zip(parts, arrays, strict=True):
+                array[positions] = piece
+            continue
+        joined[name] = values = [ABSENT] * count
+        for positions, columns in parts:
+            for position, value in zip(positions.tolist(), columns.get(name, ()), strict=False):
+                values[position] = value
+    return joined

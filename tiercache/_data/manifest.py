@@ -1,0 +1,91 @@
+"""A manifest: the exact objects of a dataset, and where its samples lie in them.
+
+It is an array file. Its arrays are a table of objects; `starts`, the first sample of each object,
+unless each object is one sample; and the format's own. docs/formats.md lists its metadata.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from tiercache._base.arrayfile import ArrayFile, Arrays
+from tiercache._base.objects import ObjectTable
+from tiercache._base.ranges import Ints, starts_of
+from tiercache._client.channel import Table
+from tiercache.errors import DatasetError
+
+VERSION = 1
+
+
+def digest(*parts: object) -> str:
+    """A name for arrays and JSON values."""
+    state = xxhash.xxh3_128()
+    for part in parts:
+        if isinstance(part, np.ndarray):
+            state.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
+        else:
+            state.update(json.dumps(part, sort_keys=True).encode())
+        state.update(b"\0")
+    return state.hexdigest()
+
+
+def check_version(file: ArrayFile, name: str) -> None:
+    if file.meta.get("version") != VERSION:
+        raise DatasetError(f"the manifest {name} has version {file.meta.get('version')}, not {VERSION}: upgrade tiercache")
+
+
+def composite(kind: str, parts: Sequence[ArrayFile], arrays: Arrays) -> ArrayFile:
+    """The manifest of a selection or a mix, which holds its parts' manifests whole."""
+    inner = {f"part{number}": np.frombuffer(part.data, np.uint8) for number, part in enumerate(parts)}
+    return ArrayFile.build({"version": VERSION, "kind": kind, "parts": len(parts)}, {**arrays, **inner})
+
+
+@dataclass
+class Index:
+    """What a format found. `identity` is whatever else, besides objects and counts, decides its samples."""
+
+    objects: ObjectTable
+    counts: Ints | None = None
+    arrays: dict[str, NDArray[Any]] = field(default_factory=dict)
+    meta: dict[str, Any] = field(default_factory=dict)
+    identity: object = None
+    skipped: list[str] = field(default_factory=list)
+
+    def to_file(self, format: str, options: dict[str, Any], root: str) -> ArrayFile:
+        arrays = self.objects.store() | self.arrays
+        if self.counts is not None:
+            arrays["starts"] = starts_of(self.counts)
+        meta = {
+            "version": VERSION,
+            "kind": "objects",
+            "format": format,
+            "options": options,
+            "root": root,
+            "skipped": self.skipped,
+            "fingerprint": digest(format, self.objects.digests, self.counts, self.identity),
+        }
+        return ArrayFile.build(self.meta | meta, arrays)
+
+
+class Manifest:
+    def __init__(self, file: ArrayFile) -> None:
+        self.file, self.meta, self.arrays = file, file.meta, file.arrays
+        self.objects = objects = ObjectTable.load(file.arrays)
+        self.starts: Ints | None = file.arrays.get("starts")
+        self.samples = len(objects) if self.starts is None else int(self.starts[-1])
+        self.root: str = file.meta["root"]
+        self.table = Table.of(file, objects)
+
+    def place(self, indices: Ints) -> tuple[Ints, Ints]:
+        """Each sample's object, and its number within that."""
+        assert self.starts is not None
+        rows = self.starts.searchsorted(indices, "right") - 1
+        return rows, indices - self.starts[rows]
+
+    def relative_keys(self, rows: Ints) -> list[str]:
+        return self.objects.urls.pick(rows, len(self.root.encode()))

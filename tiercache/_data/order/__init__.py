@@ -1,0 +1,1 @@
+"""The order in which samples are read. No I/O."""

@@ -1,0 +1,95 @@
+"""How a dataset falls into runs: consecutive samples that are worth fetching together."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from tiercache._base.ranges import Ints, ints, starts_of
+from tiercache._base.units import MIB
+
+RUN_BYTES = MIB
+_MAX_RUN_SAMPLES = 1024
+
+
+def _same(values: Ints) -> Ints:
+    return values
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Blocks of samples, each cut into near-equal runs.
+
+    Samples are counted by place, which follows storage; `index_at` and `place_of` translate to and from
+    the dataset's indices. Where it is not `dense`, runs have large gaps, and only samples are fetched.
+    """
+
+    block_samples: Ints
+    block_runs: Ints
+    size_bytes: int
+    dense: bool = True
+    index_at: Callable[[Ints], Ints] = _same
+    place_of: Callable[[Ints], Ints] = _same
+
+    @classmethod
+    def of_singles(cls, count: int, size_bytes: int) -> "Layout":
+        return cls(ints([count]), ints([count]), size_bytes)
+
+    @classmethod
+    def of_objects(cls, counts: Ints, sizes: Ints, whole: bool) -> "Layout":
+        """It needs no offsets, so a dataset has one order whether it is indexed at once or as it is read."""
+        runs = np.maximum(sizes // RUN_BYTES, -(-counts // _MAX_RUN_SAMPLES))
+        return cls(counts, np.minimum(counts, 1 if whole else runs), int(sizes.sum()))
+
+    @classmethod
+    def join(cls, parts: Sequence["Layout"]) -> "Layout":
+        return cls(
+            np.concatenate([part.block_samples for part in parts]),
+            np.concatenate([part.block_runs for part in parts]),
+            sum(part.size_bytes for part in parts),
+            all(part.dense for part in parts),
+        )
+
+    @cached_property
+    def sample_starts(self) -> Ints:
+        return starts_of(self.block_samples)
+
+    @cached_property
+    def _run_starts(self) -> Ints:
+        return starts_of(self.block_runs)
+
+    @property
+    def samples(self) -> int:
+        return int(self.sample_starts[-1])
+
+    @property
+    def runs(self) -> int:
+        return int(self._run_starts[-1])
+
+    @property
+    def is_singles(self) -> bool:
+        return self.runs == self.samples
+
+    def bounds(self, runs: Ints) -> tuple[Ints, Ints]:
+        """The first place of each run, and the place after its last."""
+        if self.is_singles:
+            return runs, runs + 1
+        block = self._run_starts.searchsorted(runs, "right") - 1
+        number, start = runs - self._run_starts[block], self.sample_starts[block]
+        size, longer = np.divmod(self.block_samples[block], self.block_runs[block])
+        first = start + number * size + np.minimum(number, longer)
+        return first, first + size + (number < longer)
+
+    def run_at(self, places: Ints) -> Ints:
+        block = self.sample_starts.searchsorted(places, "right") - 1
+        within = places - self.sample_starts[block]
+        size, longer = np.divmod(self.block_samples[block], self.block_runs[block])
+        runs: Ints = self._run_starts[block] + np.maximum(within // (size + 1), (within - longer) // size)
+        return runs
+
+    def thinned(self, sample_starts: Ints) -> "Layout":
+        """The same blocks, with fewer samples in each."""
+        counts = np.diff(sample_starts)
+        size_bytes = self.size_bytes * int(sample_starts[-1]) // self.samples
+        return replace(self, block_samples=counts, block_runs=np.minimum(self.block_runs, counts), size_bytes=size_bytes)

@@ -1,0 +1,72 @@
+"""A dataset of objects in a store: a manifest, read by its format."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tiercache._base.arrayfile import ArrayFile
+from tiercache._base.ranges import Ints
+from tiercache._base.units import GIB
+from tiercache._client.cache import Cache
+from tiercache._client.channel import Wanted
+from tiercache._data.base import Dataset, Located, Read
+from tiercache._data.columns import Columns
+from tiercache._data.formats import registry
+from tiercache._data.manifest import Manifest
+from tiercache._data.order.layout import Layout
+
+# Up to here the whole of a lazily indexed dataset is about one shuffle window.
+_SMALL_BYTES = GIB
+
+Recipe = tuple[Callable[..., Dataset], tuple[Any, ...]]
+
+
+class Stored(Dataset):
+    """`recipe` is a function and its arguments that, given the fingerprint too, open it again."""
+
+    def __init__(self, cache: Cache, file: ArrayFile, recipe: Recipe) -> None:
+        self._cache, self._recipe = cache, recipe
+        self._manifest = manifest = Manifest(file)
+        self._format = registry.named(file.meta["format"])(manifest, cache._connector)
+        self._fingerprint = file.meta["fingerprint"]
+        # A shard that is fetched whole for its scan should be used up while it is here.
+        self._prefers_whole_objects = self._format.is_lazy and manifest.table.size_bytes > _SMALL_BYTES
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._recipe[0], (*self._recipe[1], self._fingerprint)
+
+    def __repr__(self) -> str:
+        return f"<tiercache.Dataset of {len(self):,} {self._format.name} samples in {self._manifest.table.dataset}>"
+
+    def __len__(self) -> int:
+        return self._manifest.samples
+
+    @property
+    def classes(self) -> list[str]:
+        if "classes" not in self._manifest.meta:
+            raise AttributeError(f"a {self._format.name} dataset has no classes: only imagefolder does")
+        return list(self._manifest.meta["classes"])
+
+    @property
+    def skipped(self) -> list[str]:
+        return list(self._manifest.meta["skipped"])
+
+    def _layout(self, whole_objects: bool) -> Layout:
+        manifest = self._manifest
+        if manifest.starts is None:
+            return Layout.of_singles(len(self), manifest.table.size_bytes)
+        return Layout.of_objects(np.diff(manifest.starts), manifest.objects.sizes, whole_objects)
+
+    def _locate(self, indices: Ints, run_ends: Ints | None = None, exact: bool = False) -> list[Located]:
+        runs = None if run_ends is None or self._manifest.starts is None else self._format.runs(*run_ends)
+        return [Located(Wanted(self._manifest.table, self._format.spans(indices, exact)), runs)]
+
+    def _load(self, indices: Ints, read: Read) -> Columns:
+        return self._format.load(indices, read)
+
+    def _keys(self, indices: Ints) -> list[str]:
+        return self._format.keys(indices)
+
+    def _to_file(self) -> ArrayFile:
+        return self._manifest.file
