@@ -15,7 +15,7 @@ from tiercache._engine.engine import Engine
 from tiercache._engine.flights import Reason
 from tiercache._engine.lookahead import Lookahead
 from tiercache._engine.plans import Plan, Steps
-from tiercache._engine.reads import Part, Reader, Waits
+from tiercache._engine.reads import Part, Reader
 from tiercache._fetch.gate import Priority
 from tiercache._tiers.eviction import Claim
 from tiercache._tiers.tenants import UNPLANNED
@@ -27,7 +27,6 @@ class Reading:
         self._engine, self._link, self._caller = engine, link, caller
         self._tables: dict[int, Source] = {}
         self._plan: Plan | None = None
-        self.waits = Waits()
 
     async def open(self, request: protocol.Open, fd: int) -> None:
         table = ObjectTable.load(ArrayFile(fd, request.dataset, verify=False).arrays)
@@ -67,35 +66,34 @@ class Reading:
         purpose, plan = "indexing" if request.indexing else "demand", self._plan
 
         async def lend(part: Part) -> None:
+            progress = None
+            if part.last:
+                for planner in planners:
+                    planner.note_read(self._caller, ranges.total_bytes, reader.served, reader.waits)
+                progress = self.progress() if request.step >= 0 else None
             pieces = protocol.pack(part.places, part.addresses, part.lengths)
-            progress = self.progress() if part.last and request.step >= 0 else None
             self._link.send(protocol.Pieces(pieces, part.last, lengths, progress))
             if not isinstance((await self._link.receive())[0], protocol.Release):
                 self._link.close()
 
-        reader = Reader(lend, self._link.close, self.waits)
+        reader = Reader(lend, self._link.close)
         if plan and request.step >= 0:
-            reason = plan.demand(request.epoch, request.step, purpose)
+            reason, planners = plan.demand(request.epoch, request.step, purpose), [plan]
         else:
             reason = Reason(Priority.DEMAND, purpose, self._engine.tiers.new_token(), Claim.DEMAND)
             # A sampler may have planned this read on another connection, and a prefetched miss is a miss.
             planners = [other for other in self._engine.plans if other.is_for(source)]
             reader.tokens = tuple(token for other in planners for token in other.tokens)
-        waited_before = self.waits.store + self.waits.disk
         try:
             await self._engine.reads.read(source, ranges, reason, reader)
         except BaseException:
             self._engine.tiers.flights.cancel([reason])
             raise
-        waited_seconds = self.waits.store + self.waits.disk - waited_before
-        for planner in [plan] if plan and request.step >= 0 else planners:
-            planner.note_read(ranges.total_bytes, waited_seconds, reader.missed_bytes)
 
     def begin(self, request: protocol.Begin) -> None:
         self.end()
         lookahead = Lookahead(time.monotonic(), request.fixed_lookahead_bytes)
-        job = self._caller.meter.account.job
-        self._plan = Plan(self._engine.tiers, self._engine.plans, request.window_bytes, lookahead, job)
+        self._plan = Plan(self._engine.tiers, self._engine.plans, request.window_bytes, lookahead, self._caller)
 
     async def expect(self, request: protocol.Expect) -> None:
         try:
@@ -124,4 +122,5 @@ class Reading:
 
     def progress(self) -> protocol.Progress:
         lookahead_bytes = self._plan.budget_bytes if self._plan else 0
-        return protocol.Progress(self._caller.meter.tally, self.waits.store, self.waits.disk, lookahead_bytes)
+        tally, waits = self._caller.meter.tally, self._caller.waits
+        return protocol.Progress(tally, waits.store, waits.disk, lookahead_bytes)

@@ -19,6 +19,14 @@ from tiercache.errors import ConfigError
 
 
 @dataclass(slots=True)
+class Waits:
+    """Seconds that reads waited, by what they waited for."""
+
+    store: float = 0.0
+    disk: float = 0.0
+
+
+@dataclass(slots=True)
 class Caller:
     """One client's identity and preferences."""
 
@@ -28,6 +36,7 @@ class Caller:
     patience_seconds: float
     pid: int
     on_listed: Callable[[int], None] = field(default=lambda count: None)
+    waits: Waits = field(default_factory=Waits)
 
 
 class Source:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable
 
 from tiercache._base.ranges import Ranges
-from tiercache._base.units import GIB
+from tiercache._base.units import GIB, KIB
 from tiercache._engine.context import Source
 from tiercache._engine.flights import Flights, Reason
 from tiercache._tiers.disk import DiskTier
@@ -13,6 +13,8 @@ from tiercache._tiers.ram import RamTier
 from tiercache._tiers.tenants import UNPLANNED, Tenant, Tenants
 
 _MAX_TRANSIT_BYTES = GIB
+# Wide enough for the tar headers between two samples, and too narrow for a sample that is not wanted.
+TIGHT_GAP_BYTES = 3 * KIB
 
 
 class Hierarchy:

@@ -15,9 +15,9 @@ import numpy as np
 from tiercache._base.ranges import Ints, Ranges
 from tiercache._base.units import MIB
 from tiercache._cost.usage import Usage
-from tiercache._engine.context import Source
+from tiercache._engine.context import Caller, Source, Waits
 from tiercache._engine.flights import Reason
-from tiercache._engine.hierarchy import Hierarchy
+from tiercache._engine.hierarchy import TIGHT_GAP_BYTES, Hierarchy
 from tiercache._engine.lookahead import Lookahead
 from tiercache._fetch.gate import Priority
 from tiercache._tiers.eviction import Claim
@@ -45,9 +45,9 @@ class Steps:
 class Plan:
     """`window_bytes` is how much of its runs the node needs at once."""
 
-    def __init__(self, tiers: Hierarchy, peers: set["Plan"], window_bytes: int, lookahead: Lookahead, job: str) -> None:
+    def __init__(self, tiers: Hierarchy, peers: set["Plan"], window_bytes: int, lookahead: Lookahead, caller: Caller) -> None:
         self._tiers, self._peers, self._window_bytes = tiers, peers, window_bytes
-        self._lookahead, self._job = lookahead, job
+        self._lookahead, self._caller = lookahead, caller
         self.tenants: set[Tenant] = set()
         self._holds = [Holds(len(pool.segments.serials)) for pool in tiers.pools]
         for pool, holds in zip(tiers.pools, self._holds, strict=True):
@@ -100,12 +100,19 @@ class Plan:
         self._stage()
 
     def is_for(self, source: Source) -> bool:
-        return source.tenant in self.tenants and source.caller.meter.account.job == self._job
+        """Whether reads of this source on other connections are likely the ones that it has planned."""
+        ours, theirs = self._caller, source.caller
+        return source.tenant in self.tenants and (ours.meter.account.job == theirs.meter.account.job or ours.pid == theirs.pid)
 
-    def note_read(self, size_bytes: int, waited_seconds: float, missed_bytes: int) -> None:
-        """`missed_bytes` is how much of what the reader got came from the store."""
-        self._missed_bytes += missed_bytes
-        self._lookahead.note_read(size_bytes, waited_seconds, time.monotonic())
+    def note_read(self, caller: Caller, size_bytes: int, served: Usage, waits: Waits) -> None:
+        # A scan's reads are not counted as served, and it reads all that it fetches.
+        is_scan = not (served.ram_bytes or served.disk_bytes or served.origin_bytes)
+        self._missed_bytes += size_bytes if is_scan else served.origin_bytes
+        self._lookahead.note_read(size_bytes, waits.store + waits.disk, time.monotonic())
+        self._caller.waits.store += waits.store
+        self._caller.waits.disk += waits.disk
+        if caller is not self._caller:
+            self._caller.meter.tally.add(served)
 
     def close(self) -> None:
         self._peers.discard(self)
@@ -176,7 +183,7 @@ class Plan:
         if not len(holes):
             return True
         if runs is None or run_tier is None:
-            return tiers.load(source, holes.tagged(steps.step), reason, lambda missing: missing.coalesced())
+            return tiers.load(source, holes.tagged(steps.step), reason, lambda missing: missing.coalesced(TIGHT_GAP_BYTES))
         if run_tier is tiers.ram.pool:
             holes = source.find(run_tier, runs[holes.tags].coalesced()).holes
             return tiers.load(source, holes, reason, lambda missing: missing.coalesced())

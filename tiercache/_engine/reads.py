@@ -8,7 +8,7 @@ and a read larger than RAM simply takes more parts.
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -16,14 +16,13 @@ from tiercache._base.ranges import Ints, Ranges, starts_of
 from tiercache._base.units import KIB
 from tiercache._cost.prices import Prices
 from tiercache._cost.usage import Usage
-from tiercache._engine.context import Source
+from tiercache._engine.context import Source, Waits
 from tiercache._engine.flights import FROM_DISK, Flight, Reason
-from tiercache._engine.hierarchy import Hierarchy
+from tiercache._engine.hierarchy import TIGHT_GAP_BYTES, Hierarchy
 from tiercache._tiers.extents import Found
 from tiercache._tiers.tenants import UNPLANNED
 
 _BLOCK_BYTES = 64 * KIB
-_TIGHT_GAP_BYTES = 3 * KIB
 _LEASE_SECONDS = 2.0
 
 
@@ -38,14 +37,6 @@ class Part:
 
 
 @dataclass(slots=True)
-class Waits:
-    """Seconds that a read waited, by what it waited for."""
-
-    store: float = 0.0
-    disk: float = 0.0
-
-
-@dataclass(slots=True)
 class Reader:
     """One client's end of a read.
 
@@ -55,9 +46,9 @@ class Reader:
 
     lend: Callable[[Part], Awaitable[None]]
     revoke: Callable[[], None]
-    waits: Waits
     tokens: tuple[int, ...] = ()
-    missed_bytes: int = 0
+    waits: Waits = field(default_factory=Waits)
+    served: Usage = field(default_factory=Usage)
 
 
 class Reads:
@@ -153,7 +144,7 @@ class Reads:
         """Fetch a little more than was asked, unless the surplus would be evicted and fetched again."""
         gap_bytes = source.rate(self._prices, int(missing.rows[0])).gap_bytes
         if source.tenant.name != UNPLANNED and (reason.is_planned or not self._tiers.fits(source.tenant)):
-            return missing.coalesced(min(gap_bytes, _TIGHT_GAP_BYTES))
+            return missing.coalesced(min(gap_bytes, TIGHT_GAP_BYTES))
         gap_bytes = min(gap_bytes, self._tiers.flights.max_bytes // 4)
         block_bytes = min(_BLOCK_BYTES, 1 << max(0, gap_bytes.bit_length() - 1))
         return missing.aligned(block_bytes, source.table.sizes[missing.rows]).coalesced(gap_bytes - block_bytes)
@@ -165,7 +156,6 @@ class Reads:
         tiers.tenants.note_use(source.tenant, size_bytes, time.time())
         tiers.ram.pool.touch(found.extents["address"] // tiers.ram.pool.stride, source.tenant)
         if reason.purpose == "indexing":
-            reader.missed_bytes += size_bytes
             return
         first = pieces.offsets == request.offsets[pieces.tags]
         reads = int(np.count_nonzero(first))
@@ -181,5 +171,5 @@ class Reads:
             usage.disk_reads, usage.origin_reads = int((first & disk).sum()), int((first & origin).sum())
             usage.ram_bytes -= usage.disk_bytes + usage.origin_bytes
             usage.ram_reads -= usage.disk_reads + usage.origin_reads
-        reader.missed_bytes += usage.origin_bytes
+        reader.served.add(usage)
         source.meter("demand").add(usage)

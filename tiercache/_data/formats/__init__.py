@@ -1,0 +1,1 @@
+"""Formats turn objects into byte ranges, and those into samples."""

@@ -1,0 +1,74 @@
+"""Formats in which each object is one sample."""
+
+import numpy as np
+
+from tiercache._base.ranges import Ints, Ranges
+from tiercache._client.channel import Wanted
+from tiercache._client.sinks import Slices
+from tiercache._data.base import Read
+from tiercache._data.columns import Columns
+from tiercache._data.formats.base import Format, Indexing
+from tiercache._data.manifest import Index
+from tiercache.errors import DatasetError
+
+IMAGE_EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
+
+
+class Files(Format):
+    name = "files"
+    _field = "data"
+
+    @classmethod
+    def index(cls, job: Indexing) -> Index:
+        return Index(job.found.where())
+
+    def spans(self, indices: Ints, exact: bool = True) -> Ranges:
+        return Ranges.of(indices, np.zeros_like(indices), self.manifest.objects.sizes[indices])
+
+    def load(self, indices: Ints, read: Read) -> Columns:
+        sink = Slices()
+        read(Wanted(self.manifest.table, self.spans(indices)), sink)
+        return {"__key__": self.keys(indices), self._field: sink.result()}
+
+    def keys(self, indices: Ints) -> list[str]:
+        return self.manifest.relative_keys(indices)
+
+
+def is_classed_image(key: str) -> bool:
+    return "/" in key and key.lower().endswith(IMAGE_EXTENSIONS)
+
+
+class ImageFolder(Files):
+    """The first folder under the prefix is the class, and classes are numbered in sorted order."""
+
+    name = "imagefolder"
+    _field = "image"
+
+    @classmethod
+    def index(cls, job: Indexing) -> Index:
+        found = job.found
+        objects = found.where(is_classed_image)
+        if not len(objects):
+            raise DatasetError(
+                f"{found.description} has no images in class folders, such as cat/1.jpg: "
+                'name the folder above the classes, or use format="files"'
+            )
+        # Several prefixes are either trees of classes, or the classes themselves.
+        roots = sorted(found.folders, key=len) if len(found.folders) > 1 and not found.named else []
+        for choice in (roots, []):
+            numbers: dict[str, int] = {}
+            labels = np.empty(len(objects), np.int32)
+            for row, url in enumerate(objects.urls):
+                root = next((root for root in choice if url.startswith(root)), found.root)
+                name, nested, _ = url[len(root) :].partition("/")
+                if not nested:
+                    break
+                labels[row] = numbers.setdefault(name, len(numbers))
+            else:
+                break
+        classes = sorted(numbers)
+        renumbered = np.argsort([numbers[name] for name in classes]).astype(np.int32)
+        return Index(objects, arrays={"labels": renumbered[labels]}, meta={"classes": classes}, identity=classes)
+
+    def load(self, indices: Ints, read: Read) -> Columns:
+        return super().load(indices, read) | {"label": self.manifest.arrays["labels"][indices].astype(np.int64)}

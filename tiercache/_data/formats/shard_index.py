@@ -1,0 +1,118 @@
+"""A tar's members, grouped into samples as WebDataset groups them. No I/O."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tiercache._base.arrayfile import Arrays
+from tiercache._base.ranges import Ints, ints, starts_of
+from tiercache._base.strings import Strings
+from tiercache._data.formats.tar import Member, TarError
+
+_METADATA = re.compile(r"__[^/]*__($|/)")
+
+Fields = dict[str, tuple[int, int]]
+"""The offset and size of each of a sample's members."""
+Sample = tuple[str, Fields]
+
+
+def grouped(members: Iterable[Member]) -> Iterator[Sample]:
+    """Consecutive members whose names agree up to the first dot of their last part are one sample."""
+    key, fields = "", Fields()
+    earlier: dict[str, Fields] = {}
+    for name, offset, size in members:
+        folder, slash, base = name.rpartition("/")
+        stem, dot, extension = base.partition(".")
+        if not (stem and dot) or (name.startswith("__") and _METADATA.match(name)):
+            continue
+        if folder + slash + stem != key:
+            if fields:
+                yield _unscattered(key, fields, earlier)
+            key, fields = folder + slash + stem, {}
+        if extension.lower() in fields:
+            raise TarError(f"the member {name} at byte {offset} repeats a field of its sample")
+        fields[extension.lower()] = offset, size
+    if fields:
+        yield _unscattered(key, fields, earlier)
+
+
+def _unscattered(key: str, fields: Fields, earlier: dict[str, Fields]) -> Sample:
+    if earlier.setdefault(key, fields).keys().isdisjoint(fields):
+        raise TarError(
+            f"the member {key}.{next(iter(fields))} lies apart from the rest of its sample "
+            "(pack with `tar --sort=name`)"
+        )
+    return key, fields
+
+
+@dataclass(frozen=True)
+class ShardIndex:
+    """Samples as arrays. `members` has a row for each: its field's number, its offset and its size."""
+
+    keys: Strings
+    firsts: Ints
+    members: Ints
+    fields: Strings
+
+    @classmethod
+    def of(cls, samples: Iterable[Sample]) -> "ShardIndex":
+        numbers: dict[str, int] = {}
+        keys, counts, rows = [], [], []
+        for key, fields in samples:
+            keys.append(key)
+            counts.append(len(fields))
+            rows += [(numbers.setdefault(name, len(numbers)), *place) for name, place in fields.items()]
+        return cls(Strings.of(keys), starts_of(ints(counts)), ints(rows).reshape(-1, 3), Strings.of(numbers))
+
+    @classmethod
+    def join(cls, parts: Sequence["ShardIndex"]) -> "ShardIndex":
+        numbers: dict[str, int] = {}
+        renumbered = [ints([numbers.setdefault(name, len(numbers)) for name in part.fields]) for part in parts]
+        firsts = starts_of(np.concatenate([np.diff(part.firsts) for part in parts]))
+        members = np.concatenate([part.members for part in parts])
+        members[:, 0] = np.concatenate([new[part.members[:, 0]] for new, part in zip(renumbered, parts, strict=True)])
+        return cls(Strings.join([part.keys for part in parts]), firsts, members, Strings.of(numbers))
+
+    @classmethod
+    def load(cls, arrays: Arrays) -> "ShardIndex":
+        return cls(Strings.load(arrays, "keys"), arrays["firsts"], arrays["members"], Strings.load(arrays, "fields"))
+
+    def store(self) -> dict[str, NDArray[Any]]:
+        return {**self.keys.store("keys"), "firsts": self.firsts, "members": self.members, **self.fields.store("fields")}
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def sample(self, number: int) -> Sample:
+        rows = self.members[self.firsts[number] : self.firsts[number + 1]].tolist()
+        return self.keys[number], {self.fields[field]: (offset, size) for field, offset, size in rows}
+
+    def renamed(self, wanted: dict[str, list[str]]) -> tuple["ShardIndex", list[str]]:
+        """Only the wanted fields, each from the first of its extensions that a sample has.
+
+        Samples that lack one are left out, and described.
+        """
+        owners = np.arange(len(self)).repeat(np.diff(self.firsts))
+        numbers = {name: number for number, name in enumerate(self.fields)}
+        picks = np.full((len(self), len(wanted)), -1)
+        for column, extensions in enumerate(wanted.values()):
+            for extension in reversed(extensions):
+                rows = np.flatnonzero(self.members[:, 0] == numbers.get(extension, -1))
+                picks[owners[rows], column] = rows
+        complete = (picks >= 0).all(axis=1)
+        lacks = list(wanted.values())
+        problems = [
+            f"the sample {self.keys[row]} has no {' or '.join(lacks[int(picks[row].argmin())])} member, "
+            f"only {', '.join(self.sample(row)[1])}"
+            for row in np.flatnonzero(~complete).tolist()
+            if self.keys[row].rpartition("/")[2].upper() not in ("README", "LICENSE")
+        ]
+        kept = np.flatnonzero(complete)
+        members = self.members[picks[kept].reshape(-1)]
+        members[:, 0] = np.tile(np.arange(len(wanted)), len(kept))
+        firsts = np.arange(len(kept) + 1) * len(wanted)
+        return ShardIndex(self.keys.take(kept), firsts, members, Strings.of(wanted)), problems

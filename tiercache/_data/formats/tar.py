@@ -1,0 +1,110 @@
+"""The members of a tar archive, from its headers. No I/O: the caller supplies the bytes.
+
+The standard library's `tarfile` takes a damaged header for the end of the archive, which would
+silently lose samples. Tests hold this reader to `tarfile`'s results on whole archives.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from tiercache._base.units import MIB
+
+BLOCK = 512
+_ZEROS = bytes(BLOCK)
+_MAX_EXTENSION_BYTES = MIB
+_REGULAR = b"0\x007"
+_WITHOUT_DATA = b"123456"
+_EXTENSIONS = b"LKxXg"
+_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh": "bzip2", b"\xfd7zXZ": "xz"}
+
+
+class TarError(Exception):
+    """The archive is damaged, or holds something that cannot be read by ranges."""
+
+
+class Member(NamedTuple):
+    name: str
+    offset: int
+    size: int
+
+
+def _number(field: bytes) -> int:
+    if field[0] == 0x80:
+        return int.from_bytes(field[1:], "big")
+    return int(field.partition(b"\0")[0].strip() or b"0", 8)
+
+
+def _is_header(block: bytes) -> bool:
+    try:
+        stated = _number(block[148:156])
+        if _number(block[124:136]) < 0:
+            return False
+    except ValueError:
+        return False
+    summed = (block[:148] + block[156:]).translate(None, b"\0")
+    # Some old programs summed signed bytes.
+    return stated == sum(summed) + 256 or stated == sum(byte - (byte & 128) * 2 for byte in summed) + 256
+
+
+def _pax_records(data: bytes) -> dict[bytes, bytes]:
+    records, at = {}, 0
+    while at < len(data) and data[at]:
+        digits = data[at : at + 20].partition(b" ")[0]
+        if not digits.isdigit() or int(digits) <= len(digits) + 2:
+            raise ValueError
+        key, _, value = data[at + len(digits) + 1 : at + int(digits) - 1].partition(b"=")
+        records[key] = value
+        at += int(digits)
+    if not records.get(b"size", b"0").isdigit():
+        raise ValueError
+    return records
+
+
+def _not_a_header(block: bytes, at: int, previous: str) -> TarError:
+    if at:
+        return TarError(f"the header at byte {at}, after {previous}, is damaged")
+    kind = next((kind for magic, kind in _COMPRESSIONS.items() if block.startswith(magic)), None)
+    return TarError(f"it is compressed with {kind}, so it cannot be read by ranges" if kind else "it is not a tar")
+
+
+def members(read: Callable[[int, int], bytes], size: int) -> Iterator[Member]:
+    """The regular files, in order. `read(offset, length)` is only asked for rising offsets."""
+    at, name, zero_blocks = 0, "the start", 0
+    overrides: dict[bytes, bytes] = {}
+    while at < size:
+        block = read(at, min(BLOCK, size - at))
+        if not overrides and (block == _ZEROS or (zero_blocks and not block.strip(b"\0"))):
+            at, zero_blocks = at + BLOCK, zero_blocks + 1  # another archive may follow, as after `cat`
+            continue
+        if len(block) < BLOCK and at:
+            raise TarError(f"it is cut short at byte {size}, in the header after {name}")
+        if len(block) < BLOCK or zero_blocks == 1 or not _is_header(block):
+            raise _not_a_header(block, at, name)
+        kind, length, zero_blocks = block[156:157], _number(block[124:136]), 0
+        if kind in _EXTENSIONS:
+            if length > _MAX_EXTENSION_BYTES or at + BLOCK + length > size:
+                raise TarError(f"the extended header at byte {at}, after {name}, is cut short or over 1 MiB")
+            try:
+                if kind in b"xX" and length:
+                    overrides |= _pax_records(read(at + BLOCK, length))
+                elif kind == b"L" and length:
+                    overrides[b"path"] = read(at + BLOCK, length).partition(b"\0")[0]
+            except ValueError:
+                raise _not_a_header(block, at + BLOCK, name) from None
+        else:
+            raw = block[:100].partition(b"\0")[0]
+            if block[345] and block[257:263] == b"ustar\0":
+                raw = block[345:500].partition(b"\0")[0] + b"/" + raw
+            raw = overrides.get(b"GNU.sparse.name") or overrides.get(b"path") or raw
+            name = raw.decode(errors="surrogateescape")
+            length = 0 if kind in _WITHOUT_DATA else int(overrides.get(b"size", length))
+            if kind == b"S" or any(key.startswith(b"GNU.sparse.") for key in overrides):
+                raise TarError(f"{name} at byte {at} is a sparse member (pack the shard without --sparse)")
+            if at + BLOCK + length > size:
+                raise TarError(f"it is cut short at byte {size}, in {name}, which ends at {at + BLOCK + length}")
+            if kind in _REGULAR and not name.endswith("/"):
+                yield Member(name, at + BLOCK, length)
+            overrides = {}
+        at += BLOCK + -(-length // BLOCK) * BLOCK
+    if not zero_blocks:
+        raise TarError(f"it is cut short at byte {size}, after {name}: it lacks a tar's end marker")

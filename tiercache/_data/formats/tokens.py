@@ -1,0 +1,147 @@
+"""Windows of tokens in raw files, `.npy` files, or Megatron's `.bin` files with their `.idx`."""
+
+import io
+import math
+from typing import Any
+
+import numpy as np
+
+from tiercache._base.objects import ObjectInfo
+from tiercache._base.ranges import Ints, Ranges, ints
+from tiercache._base.units import KIB
+from tiercache._client.channel import Wanted
+from tiercache._client.connector import Connector
+from tiercache._client.sinks import Flat
+from tiercache._data.arguments import whole_number
+from tiercache._data.base import Read
+from tiercache._data.columns import Columns
+from tiercache._data.formats.base import Format, Indexing
+from tiercache._data.manifest import Index, Manifest
+from tiercache.errors import ConfigError, DatasetError
+
+TOKEN_EXTENSIONS = (".bin", ".npy")
+_NOT_TOKENS = (".idx", ".json", ".yaml", ".yml", ".csv", ".md", ".txt", ".pkl", ".log")
+_HEAD_BYTES = 16 * KIB
+_MEGATRON_MAGIC = b"MMIDIDX\0\0"
+_MEGATRON_TYPE_AT = 17
+_MEGATRON_TYPES = dict(enumerate(("u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2"), start=1))
+
+
+def _is_npy(url: str) -> bool:
+    return url.lower().endswith(".npy")
+
+
+def _npy_header(info: ObjectInfo, head: bytes) -> tuple[np.dtype[Any], int, int]:
+    file = io.BytesIO(head)
+    is_first_version = np.lib.format.read_magic(file) == (1, 0)
+    read = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+    shape, fortran_order, dtype = read(file)
+    if dtype.kind not in "iuf" or (fortran_order and len(shape) > 1):
+        raise ValueError(f"it holds {dtype}{' in Fortran order' if fortran_order else ''}, not a stream of numbers")
+    end = file.tell() + math.prod(shape) * dtype.itemsize
+    if end > info.size:
+        raise ValueError(f"it ends at byte {info.size}, but its header promises {end}")
+    return dtype, file.tell(), end
+
+
+def _megatron_type(head: bytes) -> str | None:
+    if not head.startswith(_MEGATRON_MAGIC):
+        return None
+    if len(head) <= _MEGATRON_TYPE_AT or head[_MEGATRON_TYPE_AT] not in _MEGATRON_TYPES:
+        raise ValueError("its .idx file names no known type")
+    return _MEGATRON_TYPES[head[_MEGATRON_TYPE_AT]]
+
+
+def _describe(info: ObjectInfo, head: bytes, options: dict[str, Any]) -> tuple[np.dtype[Any], int, int]:
+    """The type of a file's values, and the bytes at which they start and end."""
+    if _is_npy(info.url):
+        return _npy_header(info, head)
+    name, start = _megatron_type(head) or options.get("dtype"), options["header_bytes"]
+    if name is None:
+        raise ConfigError(f'{info.url} does not say what its tokens are: pass their type, such as dtype="uint16"')
+    dtype = np.dtype(name)
+    if info.size < start or (info.size - start) % dtype.itemsize:
+        raise ValueError(f"its {info.size} bytes are not a header of {start} and whole {dtype} values")
+    return dtype, start, info.size
+
+
+class Tokens(Format):
+    name = "tokens"
+    option_names = ("dtype", "seq_len", "stride", "header_bytes")
+
+    def __init__(self, manifest: Manifest, connector: Connector) -> None:
+        super().__init__(manifest, connector)
+        self._dtype = np.dtype(manifest.meta["dtype"])
+        self._seq_len: int = manifest.meta["options"]["seq_len"]
+        self._stride: int = manifest.meta["options"]["stride"]
+
+    @classmethod
+    def checked_options(cls, options: dict[str, Any]) -> dict[str, Any]:
+        if "seq_len" not in options:
+            raise ConfigError("the tokens format needs seq_len, the number of tokens in a sample")
+        seq_len = whole_number(options["seq_len"], "seq_len", 1)
+        checked: dict[str, Any] = {
+            "seq_len": seq_len,
+            "stride": whole_number(options.get("stride", seq_len), "stride", 1),
+            "header_bytes": whole_number(options.get("header_bytes", 0), "header_bytes", 0),
+        }
+        if "dtype" in options:
+            try:
+                dtype = np.dtype(options["dtype"])
+            except (TypeError, ValueError, SyntaxError):
+                dtype = np.dtype(object)
+            if dtype.kind not in "iuf":
+                raise ConfigError(f'dtype cannot be {options["dtype"]!r}: name a NumPy number type, such as "uint16"')
+            checked["dtype"] = dtype.str
+        return checked
+
+    @classmethod
+    def side_files(cls, job: Indexing) -> list[ObjectInfo]:
+        stems = [url.removesuffix(".bin") for url in job.found.objects.urls if url.endswith(".bin")]
+        return job.beside([f"{stem}.idx" for stem in stems], search="dtype" not in job.options)
+
+    @classmethod
+    def index(cls, job: Indexing) -> Index:
+        found, options = job.found, job.options
+        table = found.where(lambda key: key.lower().endswith(TOKEN_EXTENSIONS) or found.root + key in found.named)
+        table = table if len(table) else found.where(lambda key: not key.lower().endswith(_NOT_TOKENS))
+        objects = table.rows()
+        described = [info for info in objects if _is_npy(info.url)] + job.side_files
+        heads = dict(zip((info.url for info in described), job.heads(described, _HEAD_BYTES), strict=True))
+        dtype = np.dtype(options["dtype"]) if "dtype" in options else None
+        rows, starts, counts = [], [], []
+        for row, info in enumerate(objects):
+            head = heads.get(info.url) or heads.get(info.url.removesuffix(".bin") + ".idx", b"")
+            try:
+                stored, start, end = _describe(info, head, options)
+            except ConfigError:
+                raise
+            except Exception as error:  # NumPy's header parser has many ways to fail
+                job.damaged(f"{info.url} is not a whole token file: {error}")
+                continue
+            dtype = stored if dtype is None else dtype
+            if stored != dtype:
+                raise DatasetError(f"{info.url} holds {stored}, not {dtype}: a dataset has one dtype")
+            rows.append(row)
+            starts.append(start)
+            counts.append(max(0, ((end - start) // stored.itemsize - options["seq_len"]) // options["stride"] + 1))
+        if dtype is None or (rows and not any(counts)):
+            raise DatasetError(f"{found.description} has no file with {options['seq_len']} tokens: check it, and seq_len")
+        identity = [dtype.str, options["seq_len"], options["stride"], starts]
+        return Index(table.take(ints(rows)), ints(counts), {"offsets": ints(starts)}, {"dtype": dtype.str}, identity)
+
+    def spans(self, indices: Ints, exact: bool = True) -> Ranges:
+        rows, numbers = self.manifest.place(indices)
+        offsets = self.manifest.arrays["offsets"][rows] + numbers * (self._stride * self._dtype.itemsize)
+        return Ranges.of(rows, offsets, np.full(len(rows), self._seq_len * self._dtype.itemsize))
+
+    def load(self, indices: Ints, read: Read) -> Columns:
+        sink = Flat()
+        read(Wanted(self.manifest.table, self.spans(indices)), sink)
+        tokens = sink.result().view(self._dtype).reshape(len(indices), self._seq_len)
+        return {"tokens": tokens.astype(self._dtype.newbyteorder("="), copy=False)}
+
+    def keys(self, indices: Ints) -> list[str]:
+        rows, numbers = self.manifest.place(indices)
+        starts = (numbers * self._stride).tolist()
+        return [f"{key}:{start}" for key, start in zip(self.manifest.relative_keys(rows), starts, strict=True)]
