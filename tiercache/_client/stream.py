@@ -66,7 +66,11 @@ class Stream:
         if progress is None:
             return Spent(usage, earlier.store_seconds, earlier.disk_seconds)
         usage.add(progress.usage)
-        return Spent(usage, earlier.store_seconds + progress.store_seconds, earlier.disk_seconds + progress.disk_seconds)
+        return Spent(
+            usage,
+            earlier.store_seconds + progress.store_seconds,
+            earlier.disk_seconds + progress.disk_seconds,
+        )
 
     def begin(self, window_bytes: int = 0, fixed_lookahead_bytes: int = 0) -> None:
         """Start a new plan, whose steps count from zero."""

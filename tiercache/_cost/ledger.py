@@ -70,7 +70,11 @@ class LedgerFile:
             if not self._unsaved:
                 return
             rows = [
-                (day, *(name.encode(errors="replace").decode() for name in account), *msgspec.structs.astuple(usage))
+                (
+                    day,
+                    *(name.encode(errors="replace").decode() for name in account),
+                    *msgspec.structs.astuple(usage),
+                )
                 for (day, account), usage in self._unsaved.items()
             ]
             try:
@@ -84,7 +88,9 @@ class LedgerFile:
 
     def _failed(self, error: Exception) -> None:
         if not self._failing:
-            log.warning("cannot use the ledger %s (%s); counts are kept in memory meanwhile", self._path, error)
+            log.warning(
+                "cannot use the ledger %s (%s); counts are kept in memory meanwhile", self._path, error
+            )
         self._failing = True
         if getattr(error, "sqlite_errorname", "") in ("SQLITE_NOTADB", "SQLITE_CORRUPT"):
             with contextlib.suppress(OSError):

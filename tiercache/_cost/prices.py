@@ -62,7 +62,9 @@ class Rate:
 
 def _overlay(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     return base | {
-        key: _overlay(base[key], value) if isinstance(value, dict) and isinstance(base.get(key), dict) else value
+        key: _overlay(base[key], value)
+        if isinstance(value, dict) and isinstance(base.get(key), dict)
+        else value
         for key, value in changes.items()
     }
 
@@ -104,6 +106,9 @@ class Prices:
             prices = chosen.classes.get(storage_class, chosen.classes["STANDARD"])
             transfer = {str(name): price for name, price in chosen.transfer.items()}.get(self.network, 0)
             self._rates[profile, storage_class] = Rate(
-                prices.get / 1000, prices.list / 1000, (prices.retrieval + transfer) / GIB, chosen.billed_errors
+                prices.get / 1000,
+                prices.list / 1000,
+                (prices.retrieval + transfer) / GIB,
+                chosen.billed_errors,
             )
         return self._rates[profile, storage_class]

@@ -38,6 +38,9 @@ class Usage(msgspec.Struct):
         for name in self.__struct_fields__:
             setattr(self, name, getattr(self, name) + getattr(other, name))
 
+    def since(self, earlier: "Usage") -> "Usage":
+        return Usage(*(getattr(self, name) - getattr(earlier, name) for name in self.__struct_fields__))
+
     def summary(self) -> dict[str, Any]:
         """The shape of `tiercache stats --json`."""
         served = {"ram": self.ram_bytes, "disk": self.disk_bytes, "origin": self.origin_bytes}

@@ -10,9 +10,10 @@ from typing import Any, overload
 import numpy as np
 
 from tiercache._base.arrayfile import ArrayFile
+from tiercache._base.objects import ObjectTable
 from tiercache._base.ranges import Ints, Ranges, ints
 from tiercache._client.cache import Cache
-from tiercache._client.channel import Wanted
+from tiercache._client.channel import Table, Wanted
 from tiercache._client.sinks import Sink
 from tiercache._data.columns import Columns, samples_of
 from tiercache._data.order.layout import Layout
@@ -34,6 +35,19 @@ class Located:
     wanted: Wanted
     runs: Ranges | None = None
 
+    def reads(self) -> list[tuple[int, str, int, int | None]]:
+        """Each read's position, URL, offset and length, which is None for all the rest."""
+        of, ranges = self.wanted.of, self.wanted.ranges
+        names = ObjectTable.load(of.file.arrays).urls if isinstance(of, Table) else of
+        columns = zip(
+            *(part.tolist() for part in (ranges.tags, ranges.rows, ranges.offsets, ranges.lengths)),
+            strict=True,
+        )
+        return [
+            (at, str(names[row]), offset, None if length < 0 else length)
+            for at, row, offset, length in columns
+        ]
+
 
 def checked_indices(indices: Any, length: int) -> Ints:
     """Indices within a dataset, with negative ones counted from its end."""
@@ -46,7 +60,9 @@ def checked_indices(indices: Any, length: int) -> Ints:
     if array.dtype == bool and array.shape == (length,):
         return np.flatnonzero(array)
     if array.ndim != 1 or (len(array) and array.dtype.kind not in "iu"):
-        raise ConfigError(f"indices must be a flat sequence of whole numbers, not {array.dtype} of shape {array.shape}")
+        raise ConfigError(
+            f"indices must be a flat sequence of whole numbers, not {array.dtype} of shape {array.shape}"
+        )
     if len(array) and not -length <= int(array.min()) <= int(array.max()) < length:
         worst = array.max() if int(array.max()) >= length else array.min()
         raise OutOfRangeError(f"there is no sample {worst}: the dataset has {length}")

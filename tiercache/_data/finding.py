@@ -43,7 +43,10 @@ class Found:
     def where(self, wanted: Callable[[str], object] = bool) -> ObjectTable:
         """The objects whose relative keys are wanted, less what tools leave in buckets."""
         skip, named = len(self.root), self.named
-        keep = (wanted(url[skip:]) and (url in named or not _CLUTTER.search(url[skip:])) for url in self.objects.urls)
+        keep = (
+            wanted(url[skip:]) and (url in named or not _CLUTTER.search(url[skip:]))
+            for url in self.objects.urls
+        )
         return self.objects.take(np.flatnonzero(np.fromiter(map(bool, keep), bool, len(self.objects))))
 
     def neighbour(self, url: str) -> ObjectInfo | None:
@@ -60,14 +63,21 @@ def _glob(pattern: str) -> re.Pattern[str]:
         return _WILDCARDS.get(part) or re.escape(part)
 
     try:
-        return re.compile("".join(map(translate, _GLOB_PART.findall(pattern.rstrip("/")))) + "(?:/.*)?", re.DOTALL)
+        return re.compile(
+            "".join(map(translate, _GLOB_PART.findall(pattern.rstrip("/")))) + "(?:/.*)?", re.DOTALL
+        )
     except re.error as error:
         raise ConfigError(f"{pattern} is not a valid pattern: {error.msg}") from None
 
 
 def _expansions(pattern: str) -> list[str]:
     try:
-        expanded = [url for url, _ in zip(braceexpand.braceexpand(pattern, escape=False), range(_MAX_EXPANSIONS + 1), strict=False)]
+        expanded = [
+            url
+            for url, _ in zip(
+                braceexpand.braceexpand(pattern, escape=False), range(_MAX_EXPANSIONS + 1), strict=False
+            )
+        ]
     except braceexpand.UnbalancedBracesError:
         return [pattern]
     if len(expanded) > _MAX_EXPANSIONS:
@@ -171,4 +181,6 @@ def find(cache: Cache, urls: Sequence[str]) -> Found:
     objects = tables[0] if len(tables) == 1 else ObjectTable.join(tables).sorted()
     description = urls[0] if len(urls) == 1 else f"{urls[0]} and {len(urls) - 1} more"
     root = common_folder(min(finder.roots), max(finder.roots))
-    return Found(description, objects, root, finder.folders, {info.url for info in finder.named}, finder.listings)
+    return Found(
+        description, objects, root, finder.folders, {info.url for info in finder.named}, finder.listings
+    )

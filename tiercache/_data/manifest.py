@@ -36,7 +36,9 @@ def digest(*parts: object) -> str:
 
 def check_version(file: ArrayFile, name: str) -> None:
     if file.meta.get("version") != VERSION:
-        raise DatasetError(f"the manifest {name} has version {file.meta.get('version')}, not {VERSION}: upgrade tiercache")
+        raise DatasetError(
+            f"the manifest {name} has version {file.meta.get('version')}, not {VERSION}: upgrade tiercache"
+        )
 
 
 def composite(kind: str, parts: Sequence[ArrayFile], arrays: Arrays) -> ArrayFile:

@@ -40,7 +40,9 @@ class Request:
     def of(cls, url: object, format: str, on_error: str, options: dict[str, Any]) -> "Request":
         urls = list(url) if isinstance(url, Iterable) and not isinstance(url, str | bytes) else [url]
         if not urls or not all(isinstance(item, str | os.PathLike) for item in urls):
-            raise ConfigError(f"cannot open {url!r}: pass a URL like s3://bucket/prefix/, a list of them, or a manifest")
+            raise ConfigError(
+                f"cannot open {url!r}: pass a URL like s3://bucket/prefix/, a list of them, or a manifest"
+            )
         options = {name: value for name, value in options.items() if value is not None}
         if format != "auto":
             registry.named(format)
@@ -87,7 +89,9 @@ def open_dataset(cache: Cache, request: Request, found: Found | ArrayFile | None
         name, file = _indexed(cache, request, found)
     data = _from_file(cache, file, (_reopen, (cache, request, name)))
     if skipped := data.skipped:
-        log.warning("tiercache: left %d damaged parts out (see .skipped), first: %s", len(skipped), skipped[0])
+        log.warning(
+            "tiercache: left %d damaged parts out (see .skipped), first: %s", len(skipped), skipped[0]
+        )
     return data
 
 
@@ -96,18 +100,26 @@ def _check_agreement(file: ArrayFile, request: Request) -> None:
         return
     kind, saved = registry.named(file.meta["format"]), file.meta["options"]
     if request.format not in ("auto", kind.name):
-        raise ConfigError(f"the manifest {request.urls[0]} is of {kind.name}, not {request.format}: leave format out")
+        raise ConfigError(
+            f"the manifest {request.urls[0]} is of {kind.name}, not {request.format}: leave format out"
+        )
     if request.options:
         needed = {name: value for name, value in saved.items() if name != "fields"}
         asked = registry.checked_options(kind, needed | request.options)
         for name in request.options.keys() - {"samples_per_shard"}:
             if asked[name] != saved.get(name, file.meta.get(name)):
-                raise ConfigError(f"the manifest {request.urls[0]} was made with another {name}: index the data again")
+                raise ConfigError(
+                    f"the manifest {request.urls[0]} was made with another {name}: index the data again"
+                )
 
 
 def _indexed(cache: Cache, request: Request, found: Found) -> tuple[str, ArrayFile]:
     connector = cache._connector
-    kind = registry.detect(found, request.options) if request.format == "auto" else registry.named(request.format)
+    kind = (
+        registry.detect(found, request.options)
+        if request.format == "auto"
+        else registry.named(request.format)
+    )
     options = registry.checked_options(kind, request.options)
     job = Indexing(connector, found, options, request.on_error == "skip", request.thorough)
     job.side_files = kind.side_files(job)
@@ -115,7 +127,11 @@ def _indexed(cache: Cache, request: Request, found: Found) -> tuple[str, ArrayFi
     def build() -> ArrayFile:
         index = replace(kind.index(job), skipped=job.skipped)
         if not len(index.objects) or (index.counts is not None and not index.counts.any()):
-            reason = f"all were left out, first: {job.skipped[0]}" if job.skipped else "check the prefix and the format"
+            reason = (
+                f"all were left out, first: {job.skipped[0]}"
+                if job.skipped
+                else "check the prefix and the format"
+            )
             raise DatasetError(f"{found.description} has no {kind.name} samples: {reason}")
         return index.to_file(kind.name, options, found.root)
 
@@ -129,7 +145,9 @@ def _from_file(cache: Cache, file: ArrayFile, recipe: Recipe) -> Dataset:
     if file.meta["kind"] == "objects":
         return Stored(cache, file, recipe)
     parts = [
-        _from_file(cache, ArrayFile(sealed_memfd([file.arrays[f"part{number}"].data]), "inside another"), recipe)
+        _from_file(
+            cache, ArrayFile(sealed_memfd([file.arrays[f"part{number}"].data]), "inside another"), recipe
+        )
         for number in range(file.meta["parts"])
     ]
     if file.meta["kind"] == "selection":

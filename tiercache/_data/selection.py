@@ -50,7 +50,9 @@ class Selection(Dataset):
         return Layout(counts, np.ones_like(counts), size_bytes, bool(dense), order.take, order.argsort().take)
 
     def _locate(self, indices: Ints, run_ends: Ints | None = None, exact: bool = False) -> list[Located]:
-        return self._base._locate(self._indices[indices], None if run_ends is None else self._indices[run_ends], exact)
+        return self._base._locate(
+            self._indices[indices], None if run_ends is None else self._indices[run_ends], exact
+        )
 
     def _load(self, indices: Ints, read: Read) -> Columns:
         return self._base._load(self._indices[indices], read)

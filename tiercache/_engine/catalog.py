@@ -93,7 +93,9 @@ class Catalog:
         stale = self.known(origin, url, float("inf"))
         patience = min(caller.patience_seconds, FIRST_CONTACT_SECONDS) if stale else caller.patience_seconds
         try:
-            return await self._once(("head", origin.endpoint, url), caller, lambda: self._head(origin, url, caller, patience))
+            return await self._once(
+                ("head", origin.endpoint, url), caller, lambda: self._head(origin, url, caller, patience)
+            )
         except TransientError as error:
             if stale is None:
                 raise
@@ -149,7 +151,9 @@ class Catalog:
                 waiter.on_listed(count)
 
         meter = caller.meter.about("listing", prefix[: prefix.rfind("/") + 1])
-        table = await list_prefix(self._fetchers[origin], origin, split_url(prefix)[1], meter, patience, found)
+        table = await list_prefix(
+            self._fetchers[origin], origin, split_url(prefix)[1], meter, patience, found
+        )
         file = await asyncio.to_thread(ArrayFile.build, {"listed_at": time.time()}, table.store())
         name = _shelf_name(origin.endpoint, prefix)
         self._listings.pop((origin.endpoint, prefix), None)
@@ -166,14 +170,18 @@ class Catalog:
 
     async def _head(self, origin: Origin, url: str, caller: Caller, patience: float) -> ObjectInfo:
         meter = caller.meter.about("listing", origin.root + "/")
-        info = await self._fetchers[origin].ask(url, lambda meter: origin.stat(split_url(url)[1], meter), meter, patience)
+        info = await self._fetchers[origin].ask(
+            url, lambda meter: origin.stat(split_url(url)[1], meter), meter, patience
+        )
         self._heads[origin.endpoint, url] = info, time.monotonic()
         self._heads.move_to_end((origin.endpoint, url))
         if len(self._heads) > _HEADS:
             self._heads.popitem(last=False)
         return info
 
-    async def _once(self, key: tuple[str, str, str], caller: Caller, work: Callable[[], Coroutine[None, None, T]]) -> T:
+    async def _once(
+        self, key: tuple[str, str, str], caller: Caller, work: Callable[[], Coroutine[None, None, T]]
+    ) -> T:
         """Share `work` with everyone who asks meanwhile, but let no identity fail for another's sake."""
         while True:
             shared = self._running.get(key)

@@ -1,8 +1,8 @@
 """What a request brings with it: who asks, and which objects its ranges refer to."""
 
 import bisect
-from dataclasses import dataclass, field
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -51,7 +51,11 @@ class Source:
 
     def digests(self, rows: Ints) -> Digests:
         """What the tiers know these objects by: endpoint, bucket, key and version."""
-        salts = self._salts if len(self._salts) == 1 else self._salts[np.searchsorted(self._first_rows, rows, "right") - 1]
+        salts = (
+            self._salts
+            if len(self._salts) == 1
+            else self._salts[np.searchsorted(self._first_rows, rows, "right") - 1]
+        )
         return self.table.digests.take(rows, axis=0) ^ salts
 
     def origin(self, row: int) -> Origin:
@@ -73,5 +77,13 @@ class Source:
         if not len(ranges):
             return
         inside = ranges.rows.min() >= 0 and ranges.rows.max() < len(self.table)
-        if not inside or (ranges.offsets | ranges.lengths | (self.table.sizes[ranges.rows] - ranges.ends) | ranges.ends).min() < 0:
-            raise ConfigError("a range lies outside its object: the manifest is damaged, so index the data again")
+        if (
+            not inside
+            or (
+                ranges.offsets | ranges.lengths | (self.table.sizes[ranges.rows] - ranges.ends) | ranges.ends
+            ).min()
+            < 0
+        ):
+            raise ConfigError(
+                "a range lies outside its object: the manifest is damaged, so index the data again"
+            )

@@ -45,7 +45,9 @@ class Steps:
 class Plan:
     """`window_bytes` is how much of its runs the node needs at once."""
 
-    def __init__(self, tiers: Hierarchy, peers: set["Plan"], window_bytes: int, lookahead: Lookahead, caller: Caller) -> None:
+    def __init__(
+        self, tiers: Hierarchy, peers: set["Plan"], window_bytes: int, lookahead: Lookahead, caller: Caller
+    ) -> None:
         self._tiers, self._peers, self._window_bytes = tiers, peers, window_bytes
         self._lookahead, self._caller = lookahead, caller
         self.tenants: set[Tenant] = set()
@@ -68,7 +70,9 @@ class Plan:
     @property
     def budget_bytes(self) -> int:
         """How far ahead it may stage: what its waiting calls for, within its share of the RAM."""
-        transit_bytes = min(map(self._tiers.transit_bytes, self.tenants), default=self._tiers.ram.size_bytes // 2)
+        transit_bytes = min(
+            map(self._tiers.transit_bytes, self.tenants), default=self._tiers.ram.size_bytes // 2
+        )
         return self._lookahead.within(transit_bytes // len(self._peers))
 
     def add(self, steps: Steps, epoch_bytes: int) -> None:
@@ -102,7 +106,9 @@ class Plan:
     def is_for(self, source: Source) -> bool:
         """Whether reads of this source on other connections are likely the ones that it has planned."""
         ours, theirs = self._caller, source.caller
-        return source.tenant in self.tenants and (ours.meter.account.job == theirs.meter.account.job or ours.pid == theirs.pid)
+        return source.tenant in self.tenants and (
+            ours.meter.account.job == theirs.meter.account.job or ours.pid == theirs.pid
+        )
 
     def note_read(self, caller: Caller, size_bytes: int, served: Usage, waits: Waits) -> None:
         # A scan's reads are not counted as served, and it reads all that it fetches.
@@ -133,7 +139,9 @@ class Plan:
             ram_holds, disk_holds = self._holds[0], self._holds[-1] if self._tiers.disk else None
             purpose = "prefetch" if purpose == "demand" else purpose
             token = self._tiers.new_token()
-            self._reasons[epoch] = Reason(Priority.PREFETCH, purpose, token, Claim.STAGE, Claim.KEEP, ram_holds, disk_holds)
+            self._reasons[epoch] = Reason(
+                Priority.PREFETCH, purpose, token, Claim.STAGE, Claim.KEEP, ram_holds, disk_holds
+            )
         return self._reasons[epoch]
 
     def _stage(self, overdue: int = -1) -> None:
@@ -143,13 +151,19 @@ class Plan:
             room_bytes = budget_bytes - self._staged_bytes
             if steps.step <= overdue and self._run_tier(steps) is not None:
                 room_bytes = steps.reads.total_bytes
-            elif room_bytes < min(steps.reads.total_bytes, _SLICE_BYTES, budget_bytes // 4) or room_bytes <= 0:
+            elif (
+                room_bytes < min(steps.reads.total_bytes, _SLICE_BYTES, budget_bytes // 4) or room_bytes <= 0
+            ):
                 return
             now, later = steps.reads.split_at(room_bytes)
-            if now.total_bytes > room_bytes + budget_bytes:  # one read larger than the budget: demand streams it
+            if (
+                now.total_bytes > room_bytes + budget_bytes
+            ):  # one read larger than the budget: demand streams it
                 now = now[:0]
             elif not self._start(steps, now):
-                self._timer = self._timer or asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._retry)
+                self._timer = self._timer or asyncio.get_running_loop().call_later(
+                    _RETRY_SECONDS, self._retry
+                )
                 return
             self._staged.append((steps.step, now.total_bytes))
             self._staged_bytes += now.total_bytes
@@ -165,7 +179,9 @@ class Plan:
         """The fastest tier that can hold whole runs for as long as they are needed."""
         tenant = steps.source.tenant
         if steps.runs is not None:
-            rivals = len({tenant for plan in self._peers if plan._queue or plan._staged for tenant in plan.tenants})
+            rivals = len(
+                {tenant for plan in self._peers if plan._queue or plan._staged for tenant in plan.tenants}
+            )
             for pool in self._tiers.pools:
                 room_bytes = pool.capacity_bytes // max(1, rivals - len(self.tenants) + 1)
                 if tenant.working_bytes <= room_bytes or self._window_bytes <= room_bytes * _WINDOW_SHARE:
@@ -183,7 +199,9 @@ class Plan:
         if not len(holes):
             return True
         if runs is None or run_tier is None:
-            return tiers.load(source, holes.tagged(steps.step), reason, lambda missing: missing.coalesced(TIGHT_GAP_BYTES))
+            return tiers.load(
+                source, holes.tagged(steps.step), reason, lambda missing: missing.coalesced(TIGHT_GAP_BYTES)
+            )
         if run_tier is tiers.ram.pool:
             holes = source.find(run_tier, runs[holes.tags].coalesced()).holes
             return tiers.load(source, holes, reason, lambda missing: missing.coalesced())
@@ -198,4 +216,6 @@ class Plan:
         slots = found.extents["address"] // pool.stride
         staged = (found.extents["mark"] >> 1 == reason.token) | pool.held()[slots]
         if staged.any():
-            np.maximum.at(self._holds[0].until, slots[staged], until if isinstance(until, int) else until[staged])
+            np.maximum.at(
+                self._holds[0].until, slots[staged], until if isinstance(until, int) else until[staged]
+            )

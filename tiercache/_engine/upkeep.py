@@ -42,7 +42,9 @@ async def warm(tiers: Hierarchy, source: Source, ranges: Ranges) -> list[str]:
             mine += list(flights.active.values())[-started:] if started else []
             if not len(todo) or (stalled and not started):
                 break
-            busy = [flight.task for flight in flights.active.values() if flight.reason.priority is Priority.WARM]
+            busy = [
+                flight.task for flight in flights.active.values() if flight.reason.priority is Priority.WARM
+            ]
             stalled = not busy
             if busy:
                 await asyncio.wait(busy, return_when=asyncio.FIRST_COMPLETED)
@@ -105,7 +107,9 @@ async def verify(tiers: Hierarchy) -> tuple[int, int]:
         now, todo = todo.split_at(_VERIFY_BYTES)
         reads: list[Read] = [
             (Location(serial, address % STRIDE, length, raw[24 * row : 24 * row + 24]), 0, [scratch[:length]])
-            for row, (address, length, serial, _, _) in zip(now.rows.tolist(), extents[now.rows].tolist(), strict=True)
+            for row, (address, length, serial, _, _) in zip(
+                now.rows.tolist(), extents[now.rows].tolist(), strict=True
+            )
         ]
         damaged += (await tiers.disk.read(reads, drop_segments=True))[1]
     return int(extents["length"].sum()), damaged

@@ -49,7 +49,9 @@ class Fetcher:
         """Fill `into`. Nothing writes to it once this has returned or raised."""
 
         def attempt(meter: Meter) -> Awaitable[None]:
-            return self._hedged(lambda meter: origin.read(info, offset, into, meter), ticket.size_bytes, meter)
+            return self._hedged(
+                lambda meter: origin.read(info, offset, into, meter), ticket.size_bytes, meter
+            )
 
         await self._retry(info.url, attempt, ticket, meter, patience)
 

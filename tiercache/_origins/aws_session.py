@@ -66,7 +66,9 @@ class AwsSession:
         async with self._lock:
             answer = await self._ask(bucket, region, self._keys is None and not self.identity.anonymous)
         if answer.location is None:
-            raise ConfigError(f"cannot reach s3://{bucket}: {answer.error}. Check the URL and the AWS settings")
+            raise ConfigError(
+                f"cannot reach s3://{bucket}: {answer.error}. Check the URL and the AWS settings"
+            )
         return answer.location
 
     async def keys(self, url: str) -> Keys:
@@ -109,7 +111,12 @@ class AwsSession:
         return stamps
 
     async def _ask(self, bucket: str | None, region: str | None, credentials: bool) -> _Answer:
-        question = {"bucket": bucket, "region": region, "credentials": credentials, "profile": self.identity.profile}
+        question = {
+            "bucket": bucket,
+            "region": region,
+            "credentials": credentials,
+            "profile": self.identity.profile,
+        }
         stamps = self._file_stamps()
         answer = await asyncio.to_thread(self._run_resolver, json.dumps(question).encode())
         if credentials:

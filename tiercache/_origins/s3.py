@@ -17,7 +17,13 @@ from tiercache._origins.sigv4 import Signer
 from tiercache._origins.transport import Transport, body_offset, user_agent
 from tiercache.errors import AccessError, ConfigError, NotFoundError, StoreError
 
-_STALE_KEYS = {"ExpiredToken", "InvalidToken", "InvalidAccessKeyId", "SignatureDoesNotMatch", "TokenRefreshRequired"}
+_STALE_KEYS = {
+    "ExpiredToken",
+    "InvalidToken",
+    "InvalidAccessKeyId",
+    "SignatureDoesNotMatch",
+    "TokenRefreshRequired",
+}
 _TRANSIENT_CODES = {"RequestTimeout", "SlowDown", "Throttling", "InternalError"}
 _ADVICE = {
     "InvalidObjectState": "it is archived: restore it first",
@@ -76,8 +82,12 @@ class S3Origin(Origin):
         reply = await self._call("head", url, key, meter)
         storage_class = reply.header(b"x-amz-storage-class") or "STANDARD"
         if not reply.header(b"content-length").isdigit():
-            raise StoreError(f"{self._transport.host} gave no size for {url}: check that it is an S3 endpoint")
-        return ObjectInfo(url, int(reply.header(b"content-length")), _version(reply.header(b"etag")), storage_class)
+            raise StoreError(
+                f"{self._transport.host} gave no size for {url}: check that it is an S3 endpoint"
+            )
+        return ObjectInfo(
+            url, int(reply.header(b"content-length")), _version(reply.header(b"etag")), storage_class
+        )
 
     async def list_page(self, prefix: str, after: str | None, token: str | None, meter: Meter) -> Page:
         fields = {"encoding-type": "url", "list-type": "2", "prefix": prefix}
@@ -87,7 +97,9 @@ class S3Origin(Origin):
         try:
             return self._parse_page(ElementTree.fromstring(bytes(reply.body)))
         except (ElementTree.ParseError, KeyError, ValueError) as error:
-            raise TransientError(f"{self._transport.host} did not answer with an S3 listing ({error})") from None
+            raise TransientError(
+                f"{self._transport.host} did not answer with an S3 listing ({error})"
+            ) from None
 
     def _parse_page(self, page: ElementTree.Element) -> Page:
         space, _, name = page.tag.rpartition("}")
@@ -127,7 +139,9 @@ class S3Origin(Origin):
         await self._call("get", info.url, key, meter, headers=headers, begin=begin, kind=info.storage_class)
 
     async def write(self, key: str, body: bytes, meter: Meter) -> None:
-        await self._call("put", f"{self.root}/{key}", key, meter, f"Content-Length: {len(body)}\r\n", body=body)
+        await self._call(
+            "put", f"{self.root}/{key}", key, meter, f"Content-Length: {len(body)}\r\n", body=body
+        )
 
     async def _call(
         self,
@@ -168,7 +182,10 @@ class S3Origin(Origin):
     def _signer(self, keys: Keys) -> Signer:
         if self._signing is None or self._signing[0] is not keys:
             where = self._location
-            self._signing = keys, Signer(keys.access_key, keys.secret_key, keys.token, where.region, where.service)
+            self._signing = (
+                keys,
+                Signer(keys.access_key, keys.secret_key, keys.token, where.region, where.service),
+            )
         return self._signing[1]
 
     async def _can_repeat(self, reply: Exchange, location: Location, keys: Keys | None) -> bool:
@@ -189,7 +206,11 @@ class S3Origin(Origin):
     def _failure(self, reply: Exchange, url: str, operation: str) -> StoreError:
         code = _tag(reply, "Code")
         answer = f"{reply.status} {code}".strip()
-        if reply.status in (408, 429) or (reply.status >= 500 and reply.status != 501) or code in _TRANSIENT_CODES:
+        if (
+            reply.status in (408, 429)
+            or (reply.status >= 500 and reply.status != 501)
+            or code in _TRANSIENT_CODES
+        ):
             return TransientError(f"{self._transport.host} answered {answer}")
         if reply.status in (412, 416):
             return changed(url)
@@ -198,7 +219,9 @@ class S3Origin(Origin):
                 f"the bucket of {url} does not exist at {self._transport.host}: check its name and the endpoint"
             )
         if reply.status == 404:
-            return NotFoundError(f"{url} does not exist at {self._transport.host}: check the bucket and the key")
+            return NotFoundError(
+                f"{url} does not exist at {self._transport.host}: check the bucket and the key"
+            )
         if reply.status in (401, 403) or code in _STALE_KEYS:
             return AccessError(f"access to {url} was denied ({answer}): {_ADVICE.get(code, _DENIED)}")
         detail = _tag(reply, "Message") or "check the URL, the endpoint and the region"

@@ -12,7 +12,9 @@ EMPTY_SHA256 = hashlib.sha256(b"").hexdigest()
 
 
 class Signer:
-    def __init__(self, access_key: str, secret_key: str, token: str | None, region: str, service: str) -> None:
+    def __init__(
+        self, access_key: str, secret_key: str, token: str | None, region: str, service: str
+    ) -> None:
         self._access_key, self._secret_key, self._token = access_key, secret_key, token
         self._region, self._service = region, service
         self._second = -1
@@ -29,7 +31,14 @@ class Signer:
             self._scope, self._mac = scope, hmac.new(key, digestmod="sha256")
 
     def headers(
-        self, method: str, host: str, path: str, query: str, requester_pays: bool, now: float, body: bytes = b""
+        self,
+        method: str,
+        host: str,
+        path: str,
+        query: str,
+        requester_pays: bool,
+        now: float,
+        body: bytes = b"",
     ) -> str:
         """The header lines that authorise a request. `path` and the sorted `query` are already quoted."""
         if int(now) != self._second:

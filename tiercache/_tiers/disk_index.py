@@ -51,7 +51,13 @@ class DiskIndex:
 
     def _open(self) -> lmdb.Environment:
         return lmdb.open(
-            str(self._path), subdir=False, lock=False, sync=False, readahead=False, map_size=_MAP_BYTES, mode=0o600
+            str(self._path),
+            subdir=False,
+            lock=False,
+            sync=False,
+            readahead=False,
+            map_size=_MAP_BYTES,
+            mode=0o600,
         )
 
     def close(self) -> None:

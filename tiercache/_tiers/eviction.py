@@ -59,7 +59,13 @@ class Segments:
 
 
 def victims(
-    segments: Segments, held: Flags, tenants: Tenants, newcomer: Tenant | None, copy: bool, claim: Claim, now: float
+    segments: Segments,
+    held: Flags,
+    tenants: Tenants,
+    newcomer: Tenant | None,
+    copy: bool,
+    claim: Claim,
+    now: float,
 ) -> Ints:
     """The slots that a newcomer may take, best first. `held` marks those that a plan still needs."""
     used = segments.serials > 0
@@ -80,7 +86,9 @@ def victims(
     rank[pinned[owners]] = _Rank.PINNED
     if newcomer is not None:
         own = owners == newcomer.id
-        rank[~pinned[owners] & (share[owners] > share[newcomer.id] + 2 * segments.sizes[slots])] = _Rank.OVER_SHARE
+        rank[~pinned[owners] & (share[owners] > share[newcomer.id] + 2 * segments.sizes[slots])] = (
+            _Rank.OVER_SHARE
+        )
         rank[own], group[own] = _Rank.OWN, ~copies[own]
         if not copy:
             rank[own & copies] = _Rank.OWN_COPY

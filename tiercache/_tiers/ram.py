@@ -44,13 +44,19 @@ class RamTier:
 
     def append(self, tenant: Tenant, size_bytes: int, claim: Claim, copy: bool) -> list[Space] | None:
         spaces = self.pool.append(tenant, size_bytes, claim, copy)
-        if spaces and spaces[-1].address + spaces[-1].length + _POPULATE_AHEAD_BYTES // 2 > self._populated_bytes:
+        if (
+            spaces
+            and spaces[-1].address + spaces[-1].length + _POPULATE_AHEAD_BYTES // 2 > self._populated_bytes
+        ):
             self._populate(spaces[-1].address + spaces[-1].length + _POPULATE_AHEAD_BYTES)
         return spaces
 
     def _populate(self, end: int) -> None:
         """Fault pages in ahead of the writes, in bulk and without the GIL. An old kernel just refuses."""
-        start, end = self._populated_bytes, min(end // mmap.PAGESIZE * mmap.PAGESIZE, self.pool.capacity_bytes)
+        start, end = (
+            self._populated_bytes,
+            min(end // mmap.PAGESIZE * mmap.PAGESIZE, self.pool.capacity_bytes),
+        )
         if end > start:
             self._populated_bytes = end
             span = ctypes.c_void_p(self._base + start), ctypes.c_size_t(end - start)

@@ -55,7 +55,10 @@ class Indexing:
         if not objects:
             return []
         lengths = [min(info.size, limit_bytes) for info in objects]
-        wanted, sink = Wanted(objects, Ranges.of(np.arange(len(objects)), [0] * len(objects), lengths)), Slices()
+        wanted, sink = (
+            Wanted(objects, Ranges.of(np.arange(len(objects)), [0] * len(objects), lengths)),
+            Slices(),
+        )
         self.connector.run(lambda channel: channel.read(wanted, sink, indexing=True))
         return sink.result()
 

@@ -14,7 +14,18 @@ FORMATS: dict[str, type[Format]] = {kind.name: kind for kind in (Files, ImageFol
 DATA_EXTENSIONS = (*IMAGE_EXTENSIONS, *SHARD_EXTENSIONS, ".npy")
 
 _SIDE_FILES = (".json", ".txt", ".csv", ".md", ".yaml", ".yml", ".idx")
-_CONTAINERS = (".parquet", ".arrow", ".jsonl", ".tfrecord", ".tfrecords", ".mds", ".h5", ".hdf5", ".zip", ".mdb")
+_CONTAINERS = (
+    ".parquet",
+    ".arrow",
+    ".jsonl",
+    ".tfrecord",
+    ".tfrecords",
+    ".mds",
+    ".h5",
+    ".hdf5",
+    ".zip",
+    ".mdb",
+)
 
 
 def named(name: object) -> type[Format]:
@@ -28,7 +39,9 @@ def named(name: object) -> type[Format]:
 def checked_options(kind: type[Format], options: dict[str, Any]) -> dict[str, Any]:
     for name in options:
         if name not in kind.option_names:
-            known = f"its options are {', '.join(kind.option_names)}" if kind.option_names else "it takes none"
+            known = (
+                f"its options are {', '.join(kind.option_names)}" if kind.option_names else "it takes none"
+            )
             raise ConfigError(f"the {kind.name} format has no option {name!r}: {known}")
     return kind.checked_options(options)
 

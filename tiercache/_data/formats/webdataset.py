@@ -29,7 +29,9 @@ _REMEMBERED_SHARDS = (256, 4096)
 
 
 def _shards(found: Found) -> ObjectTable:
-    shards = found.where(lambda key: key.lower().endswith(SHARD_EXTENSIONS) or found.root + key in found.named)
+    shards = found.where(
+        lambda key: key.lower().endswith(SHARD_EXTENSIONS) or found.root + key in found.named
+    )
     if not len(shards):
         raise DatasetError(f"{found.description} has no .tar shards: check the prefix and the format")
     return shards
@@ -67,9 +69,12 @@ class WebDataset(Format):
             fields = options["fields"]
             texts = [*fields, *fields.values()] if isinstance(fields, Mapping) else []
             if not texts or not all(isinstance(text, str) and text for text in texts) or "__key__" in fields:
-                raise ConfigError(f'fields cannot be {fields!r}: map names to extensions, like {{"image": "jpg;png"}}')
+                raise ConfigError(
+                    f'fields cannot be {fields!r}: map names to extensions, like {{"image": "jpg;png"}}'
+                )
             checked["fields"] = [
-                [name, [part.strip().lstrip(".").lower() for part in text.split(";")]] for name, text in fields.items()
+                [name, [part.strip().lstrip(".").lower() for part in text.split(";")]]
+                for name, text in fields.items()
             ]
         return checked
 
@@ -141,7 +146,9 @@ class WebDataset(Format):
 
     def load(self, indices: Ints, read: Read) -> Columns:
         index, owners, members, spans = self._members(indices)
-        sink = Slices(((starts_of(spans.lengths)[:-1] - spans.offsets)[owners] + members[:, 1], members[:, 2]))
+        sink = Slices(
+            ((starts_of(spans.lengths)[:-1] - spans.offsets)[owners] + members[:, 1], members[:, 2])
+        )
         read(Wanted(self.manifest.table, spans), sink)
         columns: Columns = {"__key__": list(index.keys) if self.is_lazy else index.keys.pick(indices)}
         fields = {field: [ABSENT] * len(indices) for field in np.unique(members[:, 0]).tolist()}
@@ -185,7 +192,9 @@ class _LazyIndex:
 
     def _checked(self, row: int, scanned: ShardIndex | str) -> ShardIndex:
         url, meta = self._manifest.objects.urls[row], self._manifest.meta
-        index, problems = (None, [scanned]) if isinstance(scanned, str) else _with_fields(scanned, url, meta["options"])
+        index, problems = (
+            (None, [scanned]) if isinstance(scanned, str) else _with_fields(scanned, url, meta["options"])
+        )
         if index is None or problems:
             raise DatasetError(f'{problems[0]}. Mend it, or open the dataset with on_error="skip"')
         if len(index) != self.counts[row]:

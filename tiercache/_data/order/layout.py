@@ -88,8 +88,15 @@ class Layout:
         runs: Ints = self._run_starts[block] + np.maximum(within // (size + 1), (within - longer) // size)
         return runs
 
+    def run_ends(self, indices: Ints) -> tuple[Ints, Ints]:
+        """The first and last index of the run that each of these indices is in."""
+        starts, ends = self.bounds(self.run_at(self.place_of(indices)))
+        return self.index_at(starts), self.index_at(ends - 1)
+
     def thinned(self, sample_starts: Ints) -> "Layout":
         """The same blocks, with fewer samples in each."""
         counts = np.diff(sample_starts)
         size_bytes = self.size_bytes * int(sample_starts[-1]) // self.samples
-        return replace(self, block_samples=counts, block_runs=np.minimum(self.block_runs, counts), size_bytes=size_bytes)
+        return replace(
+            self, block_samples=counts, block_runs=np.minimum(self.block_runs, counts), size_bytes=size_bytes
+        )

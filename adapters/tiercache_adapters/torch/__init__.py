@@ -1,0 +1,14 @@
+"""tiercache for PyTorch: a loader, samplers for the stock `DataLoader`, and a drop-in `ImageFolder`."""
+
+import importlib.util
+
+if importlib.util.find_spec("torch") is None:
+    raise ModuleNotFoundError(
+        "tiercache_adapters.torch needs PyTorch: pip install 'tiercache[torch]'", name="torch"
+    )
+
+from tiercache_adapters.torch._image_folder import ImageFolder
+from tiercache_adapters.torch._loader import Loader
+from tiercache_adapters.torch._samplers import PrefetchSampler, Sampler
+
+__all__ = ["ImageFolder", "Loader", "PrefetchSampler", "Sampler"]

@@ -1,0 +1,44 @@
+"""The loader, with torch's tensors and ranks."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+import torch
+
+from tiercache._data.loading.loader import BaseLoader
+from tiercache_adapters.torch._ranks import Distributed
+from tiercache_adapters.torch._tensors import tensors_for
+
+
+class Loader(Distributed, BaseLoader):
+    """Batches of a dataset, staged by the daemon before they are needed and decoded in threads.
+
+    `batch_size` is for each rank. Each batch is the caller's to keep. docs/loading.md has the arguments.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        batch_size: int,
+        *,
+        shuffle: bool | Literal["full"] = False,
+        seed: int = 0,
+        drop_last: bool = False,
+        steps: int | None = None,
+        decode: Mapping[str, Callable[[Any], Any]] | None = None,
+        transform: Callable[..., Any] | None = None,
+        collate: Callable[[list[Any]], Any] | None = None,
+        device: torch.device | str | int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        on_error: Literal["raise", "skip"] = "raise",
+        job: str | None = None,
+    ) -> None:
+        super().__init__(data, batch_size, shuffle, seed, drop_last, steps, rank, world_size, job)
+        self._set_up(tensors_for(device), decode, transform, collate, on_error)
+        self.dataset = data
+
+    @property
+    def sampler(self) -> "Loader":
+        """Itself, since trainers and DDP scripts call `loader.sampler.set_epoch`."""
+        return self

@@ -1,0 +1,182 @@
+"""Making one batch: decode, transform, mend and collate. Many threads may work on its rows at once."""
+
+import inspect
+from collections.abc import Callable, Mapping, MutableMapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tiercache._base.ranges import Flags, Ints, ints
+from tiercache._data.base import Dataset
+from tiercache._data.columns import ABSENT, Columns, samples_of
+from tiercache._data.decoder import Decoder
+from tiercache._data.loading.collation import Framework, Positional, collate, collate_field
+from tiercache._data.loading.foreign import Foreign
+from tiercache._data.order.hashing import hash_of
+from tiercache.errors import ConfigError, DaemonError, SampleError, StoreError
+
+_SUBSTITUTES = 32
+
+
+def _takes_rng(transform: Callable[..., Any]) -> bool:
+    try:
+        parameters = inspect.signature(getattr(transform, "forward", transform)).parameters.values()
+    except (TypeError, ValueError):
+        return False
+    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return len(positional) > 1 and (
+        positional[1].default is positional[1].empty or positional[1].name == "rng"
+    )
+
+
+@dataclass
+class Recipe:
+    """What the user wants done to samples."""
+
+    source: Dataset | Foreign
+    framework: Framework
+    seed: int
+    decode: Mapping[str, Callable[[Any], Any]]
+    transform: Callable[..., Any] | None
+    collate: Callable[[list[Any]], Any] | None
+    skips: bool
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.decode, Mapping):
+            raise ConfigError('decode must map fields to decoders, like {"image": decoders.Image(224)}')
+        named = {f"decode[{name!r}]": value for name, value in self.decode.items()}
+        for name, value in (named | {"transform": self.transform, "collate": self.collate}).items():
+            if not callable(value) and (value is not None or name in named):
+                raise ConfigError(f"{name} cannot be {value!r}: it must be callable")
+        self.takes_rng = self.transform is not None and _takes_rng(self.transform)
+        self.by_sample = bool(self.transform or self.collate) or isinstance(self.source, Foreign)
+        self.has_work = self.by_sample or bool(self.decode)
+
+
+class Batch:
+    """Call `work` for every row, on any threads, and then `finish`."""
+
+    def __init__(self, recipe: Recipe, epoch: int, indices: Ints, valid: Flags, columns: Columns) -> None:
+        self._recipe, self._epoch, self._columns = recipe, epoch, columns
+        self._indices, self._valid = indices.copy(), valid.copy()
+        self.size, self.samples = len(indices), int(valid.sum())
+        self.failures: dict[int, Exception] = {}
+        self.skipped: list[Exception] = []
+        self._samples: list[Any] = []
+        self._buffers: dict[str, tuple[Any, NDArray[Any]]] = {}
+        if not recipe.has_work:
+            return
+        self._seeds: list[int] = hash_of(recipe.seed, 5, epoch, indices).tolist()
+        self._samples = samples_of(columns, self.size)
+        for name, decoder in () if recipe.by_sample else recipe.decode.items():
+            if isinstance(decoder, Decoder) and (layout := decoder._layout()):
+                self._buffers[name] = recipe.framework.empty((self.size, *layout[0]), layout[1])
+
+    def work(self, rows: range) -> None:
+        for row in rows:
+            try:
+                self._samples[row] = self._made(row)
+            except Exception as error:
+                self.failures[row] = error
+
+    def _made(self, row: int) -> Any:
+        recipe, seed, sample = self._recipe, self._seeds[row], self._samples[row]
+        if isinstance(recipe.source, Foreign):
+            sample = recipe.source.data[int(self._indices[row])]
+            sample = dict(sample) if isinstance(sample, Mapping) else sample  # the user's own stays as it is
+        for name, decoder in recipe.decode.items():
+            if not isinstance(sample, dict) or name not in sample:
+                has = ", ".join(map(str, sample)) if isinstance(sample, dict) else "no names"
+                raise SampleError(f"it has no field {name!r} to decode, only {has}")
+            if isinstance(decoder, Decoder):
+                out = self._buffers[name][1][row] if name in self._buffers else None
+                sample[name] = decoder._decode(sample[name], seed, out)
+            else:
+                sample[name] = decoder(sample[name])
+        if recipe.transform is None:
+            return sample
+        key = sample.get("__key__", ABSENT) if isinstance(sample, dict) else ABSENT
+        rng = (np.random.Generator(np.random.PCG64(seed)),) if recipe.takes_rng else ()
+        sample = recipe.transform(sample, *rng)
+        if sample is None:
+            raise SampleError("transform returned None: it must return the sample")
+        if key is not ABSENT and isinstance(sample, dict) and "__key__" not in sample and not recipe.collate:
+            return {"__key__": key, **sample}
+        return sample
+
+    def finish(self) -> Any:
+        recipe, framework = self._recipe, self._recipe.framework
+        if self.failures:
+            self._mend()
+        if recipe.collate:
+            batch = recipe.collate(self._samples)
+        elif recipe.by_sample:
+            batch = collate(self._samples, framework)
+        else:
+            batch = {name: self._field(name) for name in self._columns}
+        flags = {"__index__": framework.tensor(self._indices), "__valid__": framework.tensor(self._valid)}
+        if isinstance(batch, MutableMapping):
+            batch.update(flags)
+        elif isinstance(batch, Positional):
+            batch.flags = flags
+        return batch
+
+    def _field(self, name: str) -> Any:
+        column, framework = self._columns[name], self._recipe.framework
+        if name in self._buffers:
+            return self._buffers[name][0]
+        if name in self._recipe.decode or self.failures:
+            return collate_field(name, [sample.get(name, ABSENT) for sample in self._samples], framework)
+        return (
+            framework.tensor(column)
+            if isinstance(column, np.ndarray)
+            else collate_field(name, column, framework)
+        )
+
+    def _named(self, row: int) -> Exception:
+        error = self.failures[row]
+        if isinstance(error, StoreError | DaemonError):
+            return error
+        index = self._indices[row : row + 1]
+        cause = str(error) if isinstance(error, SampleError) else f"{type(error).__name__}: {error}"
+        remedy = "" if self._recipe.skips else '. Mend it, or pass on_error="skip" to the loader'
+        named = SampleError(
+            f"cannot load the sample {self._recipe.source._keys(index)[0]} (index {index[0]}): {cause}{remedy}"
+        )
+        named.__cause__ = error
+        return named
+
+    def _mend(self) -> None:
+        """Put a good sample in each failed one's place. The store's failures are never skipped:
+        they would differ between runs.
+        """
+        for row in sorted(self.failures):
+            if not isinstance(error := self._named(row), SampleError) or not self._recipe.skips:
+                raise error
+            self.skipped += [error] if self._valid[row] else []
+        good = next((row for row in range(self.size) if row not in self.failures), None)
+        donor, good = (self._substitute(), 0) if good is None else (self, good)
+        for row in self.failures:
+            self._samples[row], self._indices[row], self._valid[row] = (
+                donor._samples[good],
+                donor._indices[good],
+                False,
+            )
+            for name, (_, array) in self._buffers.items():
+                array[row] = donor._buffers[name][1][good]
+
+    def _substitute(self) -> "Batch":
+        """A batch of one good sample from elsewhere in the dataset."""
+        source = self._recipe.source
+        for word in hash_of(int(self._indices[0]), np.arange(_SUBSTITUTES)).tolist():
+            index = ints([word % len(source)])
+            columns = source._load(index, source._read_now) if isinstance(source, Dataset) else {}
+            batch = Batch(self._recipe, self._epoch, index, np.zeros(1, bool), columns)
+            batch.work(range(1))
+            if not batch.failures:
+                return batch
+        raise SampleError(
+            f"too many samples are bad to skip: a whole batch and {_SUBSTITUTES} more. {self._named(0)}"
+        )

@@ -1,0 +1,77 @@
+"""A user's own map-style dataset, as the loader sees it."""
+
+from typing import Any
+
+import numpy as np
+
+from tiercache._base.ranges import Ints, ints
+from tiercache._base.units import KIB
+from tiercache._client.cache import Cache, wanted_of
+from tiercache._data import manifest
+from tiercache._data.base import Dataset, Located, Source
+from tiercache._data.order.layout import Layout
+from tiercache.errors import ConfigError
+
+# A read to the end of an object does not say how long it is.
+GUESSED_READ_BYTES = 128 * KIB
+_PROBES = 16
+
+
+class Foreign(Source):
+    """Its samples come from `data[i]`. What they will read comes from `data.reads(i)`, or from the dataset
+    of ours that it wraps sample for sample, or is not known.
+    """
+
+    def __init__(self, data: Any) -> None:
+        if not (hasattr(data, "__len__") and hasattr(data, "__getitem__")) or isinstance(data, str | bytes):
+            raise ConfigError(
+                f"cannot load from {data!r}: pass a tiercache.dataset, or anything with len and [i]"
+            )
+        self.data = data
+        self._inner: Dataset | None = getattr(data, "_tiercache_dataset", None)
+        self._length = len(data)
+        if self._inner is not None:
+            self._cache, self._fingerprint = self._inner._cache, self._inner._fingerprint
+            return
+        self._cache, self._probes = None, []
+        if callable(getattr(data, "reads", None)):
+            held = [value for value in getattr(data, "__dict__", {}).values() if isinstance(value, Cache)]
+            self._cache = held[0] if held else Cache({})
+            spread = np.linspace(0, self._length - 1, min(_PROBES, self._length)).astype(int).tolist()
+            self._probes = [wanted_of(data.reads(index)) for index in spread]
+        known = [
+            part
+            for wanted in self._probes
+            for part in (wanted.of, wanted.ranges.offsets, wanted.ranges.lengths)
+        ]
+        self._fingerprint = manifest.digest("foreign", self._length, *known)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def _layout(self, whole_objects: bool) -> Layout:
+        if self._inner is not None:
+            return self._inner._layout(whole_objects)
+        lengths = [
+            np.where(w.ranges.lengths < 0, GUESSED_READ_BYTES, w.ranges.lengths).sum() for w in self._probes
+        ]
+        return Layout.of_singles(self._length, self._length * int(np.mean(lengths or [0])))
+
+    def _locate(self, indices: Ints, run_ends: Ints | None = None, exact: bool = False) -> list[Located]:
+        if self._inner is not None:
+            return self._inner._locate(indices, run_ends, exact)
+        if self._cache is None:
+            return []
+        reads = [list(self.data.reads(index)) for index in indices.tolist()]
+        wanted = wanted_of(read for sample in reads for read in sample)
+        wanted.ranges.tags = np.arange(len(reads)).repeat(ints([len(sample) for sample in reads]))
+        return [Located(wanted)]
+
+    def _keys(self, indices: Ints) -> list[str]:
+        return (
+            [str(index) for index in indices.tolist()] if self._inner is None else self._inner._keys(indices)
+        )
+
+
+def source_of(data: object) -> Dataset | Foreign:
+    return data if isinstance(data, Dataset) else Foreign(data)

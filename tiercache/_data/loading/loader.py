@@ -1,0 +1,173 @@
+"""The one loader. An adapter gives it a framework's tensors and ranks."""
+
+import ctypes
+import logging
+import os
+import time
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal, Self
+
+from tiercache._base.units import MIB
+from tiercache._client.stream import InterruptedStreamError, Stream
+from tiercache._cost.usage import Usage
+from tiercache._data.arguments import one_of, whole_number
+from tiercache._data.loading.batches import Recipe
+from tiercache._data.loading.collation import Framework
+from tiercache._data.loading.planner import Planner
+from tiercache._data.loading.pump import Delivery, Pump
+from tiercache._data.loading.report import Report, Tally, report_of
+from tiercache._data.loading.scheduled import Scheduled
+from tiercache.errors import ConfigError, SampleError
+
+log = logging.getLogger("tiercache")
+
+_FREE_SKIPS = 100
+_SKIP_SHARE = 0.1
+_LOGGED_SKIPS = 3
+
+
+def _keep_freed_memory() -> None:
+    """glibc returns freed memory to the system until it has seen a larger block come and go. Without
+    that, each batch of `bytes` is faulted in anew, which takes several times as long as the copy.
+    """
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype = ctypes.c_void_p
+    libc.free(ctypes.c_void_p(libc.malloc(ctypes.c_size_t(31 * MIB))))
+
+
+class BaseLoader(Scheduled):
+    _fixed_lookahead_bytes = 0
+    """Turns self-tuning off, for the benchmark that compares the two."""
+
+    def _set_up(
+        self,
+        framework: Framework,
+        decode: Mapping[str, Callable[[Any], Any]] | None,
+        transform: Callable[..., Any] | None,
+        collate: Callable[[list[Any]], Any] | None,
+        on_error: Literal["raise", "skip"],
+    ) -> None:
+        skips = one_of(on_error, "on_error", ("raise", "skip")) == "skip"
+        self._recipe = Recipe(
+            self._source, framework, self._schedule.order.seed, decode or {}, transform, collate, skips
+        )
+        self._pump: Pump | None = None
+        self._pump_key: object = None
+        self._stop_pump: Callable[[], object] = lambda: None
+        self._passes = 0
+        self._tally, self._tally_epoch = Tally(), 0
+        self._earlier, self._at_start = Usage(), Usage()
+        _keep_freed_memory()
+
+    def __len__(self) -> int:
+        """The batches of a whole pass, which is the same on every rank."""
+        return len(self._settled())
+
+    def __iter__(self) -> Iterator[Any]:
+        schedule = self._settled()
+        schedule.begin_pass()
+        self._passes = this_pass = self._passes + 1
+        self._tally, self._tally_epoch, self._at_start = Tally(), schedule.epoch, self._usage()
+        while schedule.has_next:
+            asked_at = time.monotonic()
+            pump = self._running_pump()
+            left = len(schedule) - (schedule.step if schedule.limit is None else schedule.steps_done)
+            try:
+                yield self._accept(pump, pump.take(schedule.place + left), asked_at)
+            except InterruptedStreamError:
+                return
+            if self._passes != this_pass:
+                return
+
+    def _accept(self, pump: Pump, delivery: Delivery, asked_at: float) -> Any:
+        tally = self._tally
+        if delivery.error is not None:
+            self._drop_pump()
+            raise delivery.error
+        batch = self._recipe.framework.receive(delivery.sent)
+        for error in delivery.skipped[: max(0, _LOGGED_SKIPS - tally.skipped)]:
+            log.warning("tiercache: skipped a sample: %s", error)
+        pump.workers.note_wait(tally.note(delivery, asked_at, time.monotonic()))
+        if tally.skipped > _FREE_SKIPS + _SKIP_SHARE * (tally.samples + tally.skipped):
+            self._drop_pump()
+            raise SampleError(
+                f"too many samples are bad to skip: {tally.skipped} of {tally.samples + tally.skipped}, "
+                f"where the cap is {_FREE_SKIPS} and a tenth. The last: {delivery.skipped[-1]}"
+            )
+        self._schedule.note_delivery()
+        return batch
+
+    def _running_pump(self) -> Pump:
+        """The pump that has read ahead for this very place, or else a new one."""
+        schedule, cache = self._schedule, self._source._cache
+        end = None if schedule.limit is None else schedule.place + schedule.limit - schedule.steps_done
+        key = os.getpid(), schedule.order, end
+        if self._pump is None or self._pump_key != key or self._pump.place != schedule.place:
+            self._drop_pump()
+            stream = cache and Stream(cache._connector, self._job)
+            if stream:
+                stream.begin(schedule.order.window_bytes, self._fixed_lookahead_bytes)
+            planner = Planner(
+                self._source, stream, schedule.blocks(), schedule.order.steps, schedule.epoch_bytes
+            )
+            self._pump, self._pump_key = Pump(self._recipe, planner, stream, schedule.place), key
+            self._stop_pump = weakref.finalize(self, self._pump.close)
+        return self._pump
+
+    def _drop_pump(self) -> None:
+        if self._pump is not None:
+            self._earlier = self._usage()
+            self._stop_pump()
+            self._pump = None
+
+    def _usage(self) -> Usage:
+        usage = Usage()
+        usage.add(self._earlier)
+        if self._pump and self._pump.stream:
+            usage.add(self._pump.stream.spent.usage)
+        return usage
+
+    def report(self) -> Report:
+        """The present or latest pass: hit rate by tier, time spent waiting and why, requests and dollars."""
+        pump = self._pump
+        lookahead_bytes = pump.stream.lookahead_bytes if pump and pump.stream else 0
+        threads = pump.workers.sizing.threads if pump and self._recipe.has_work else 0
+        return report_of(
+            self._tally_epoch, self._tally, self._usage().since(self._at_start), lookahead_bytes, threads
+        )
+
+    def skip(self, steps: int) -> None:
+        """Pass over the next `steps` batches without reading them. Call it on every rank."""
+        self._settled().skip(steps)
+
+    def describe(self, step: int, epoch: int = 0) -> list[dict[str, Any]]:
+        """What this rank reads for the batch `step` batches after the start of `epoch`, without reading it.
+
+        Each entry has a sample's `index`, `key` and `valid`, and a range's `url`, `offset` and `length`.
+        """
+        order = self._settled().order
+        if not order.steps:
+            raise ConfigError("this loader has no batches to describe")
+        more, step = divmod(whole_number(step, "step", 0), order.steps)
+        block = next(order.blocks(whole_number(epoch, "epoch", 0) + more, step))
+        indices = block.indices[0]
+        samples = zip(indices.tolist(), self._source._keys(indices), block.valid[0].tolist(), strict=True)
+        facts = [{"index": index, "key": key, "valid": valid} for index, key, valid in samples]
+        reads = sorted(
+            read for located in self._source._locate(indices, exact=True) for read in located.reads()
+        )
+        return [
+            facts[at] | {"url": url, "offset": offset, "length": length} for at, url, offset, length in reads
+        ] or facts
+
+    def close(self) -> None:
+        """Stop the threads and drop the plan. Iterating again starts them anew."""
+        self._passes += 1
+        self._drop_pump()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,94 @@
+"""Keeps a stream's plan ahead of its reader."""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tiercache._base.units import MIB
+from tiercache._client.stream import Expected, Stream
+from tiercache._data.base import Source
+from tiercache._data.loading.foreign import GUESSED_READ_BYTES
+from tiercache._data.order.order import Block
+
+_FIRST_AHEAD_BYTES = 32 * MIB
+_CHUNK_BYTES = 16 * MIB
+_CHUNK_SAMPLES = 4096
+_MAX_AHEAD_SAMPLES = 1 << 17
+_MAX_AHEAD_CHUNKS = 1024
+
+
+@dataclass(slots=True)
+class Chunk:
+    """Batches that are planned and read together. `step` is the last one's, counted across epochs."""
+
+    block: Block
+    step: int
+    size_bytes: int
+
+
+class Planner:
+    """Cuts `blocks` into chunks, and announces each to `stream` well before handing it out."""
+
+    def __init__(
+        self, source: Source, stream: Stream | None, blocks: Iterator[Block], steps: int, epoch_bytes: int
+    ):
+        self._source, self._stream, self._blocks = source, stream, blocks
+        self._steps, self._epoch_bytes = steps, epoch_bytes
+        self._block: Block | None = None
+        self._chunks: deque[Chunk] = deque()
+        self._ahead_bytes = self._ahead_samples = 0
+        self._batches = 1
+
+    @property
+    def lookahead_bytes(self) -> int:
+        return (self._stream and self._stream.lookahead_bytes) or _FIRST_AHEAD_BYTES
+
+    def peek(self) -> Chunk | None:
+        """The next chunk, with the plan topped up behind it. The daemon hears of it with the next call."""
+        wanted_bytes = self.lookahead_bytes * 5 // 4 if self._stream else 0
+        while not self._chunks or (
+            self._ahead_bytes - self._chunks[0].size_bytes < wanted_bytes
+            and self._ahead_samples < _MAX_AHEAD_SAMPLES
+            and len(self._chunks) < _MAX_AHEAD_CHUNKS
+        ):
+            if not self._plan_one():
+                break
+        return self._chunks[0] if self._chunks else None
+
+    def pop(self) -> None:
+        chunk = self._chunks.popleft()
+        self._ahead_bytes -= chunk.size_bytes
+        self._ahead_samples -= chunk.block.indices.size
+
+    def _plan_one(self) -> bool:
+        if not self._block:
+            self._block = next(self._blocks, None)
+            if self._block is None:
+                return False
+        block = self._block.part(0, self._batches)
+        self._block = self._block.part(len(block), len(self._block))
+        step = block.epoch * self._steps + block.step + len(block) - 1
+        chunk = Chunk(block, step, self._announce(block, step))
+        self._chunks.append(chunk)
+        self._ahead_bytes += chunk.size_bytes
+        self._ahead_samples += block.indices.size
+        # The first batch comes alone, and so soonest. Later ones share a message, which costs as much as a small batch.
+        by_bytes = min(_CHUNK_BYTES, self.lookahead_bytes // 2) * len(block) // max(1, chunk.size_bytes)
+        self._batches = max(
+            1, min(2 * self._batches, by_bytes, _CHUNK_SAMPLES // max(1, block.indices.shape[1]))
+        )
+        return True
+
+    def _announce(self, block: Block, step: int) -> int:
+        if self._stream is None:
+            return 0
+        size_bytes, runs = 0, None if block.runs is None else block.runs.reshape(3, -1)
+        for located in self._source._locate(block.indices.reshape(-1), None if runs is None else runs[:2]):
+            ranges = located.wanted.ranges
+            size_bytes += int(np.where(ranges.lengths < 0, GUESSED_READ_BYTES, ranges.lengths).sum())
+            if runs is not None and located.runs is not None:
+                located.runs.tags = np.maximum(block.epoch * self._steps + runs[2, ranges.tags], step)
+            self._stream.expect(Expected(located.wanted, block.epoch, step, located.runs, self._epoch_bytes))
+        return size_bytes

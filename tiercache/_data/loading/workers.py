@@ -1,0 +1,102 @@
+"""Decoding threads, as many as the consumer's waiting calls for."""
+
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable
+
+from tiercache._base import machine
+
+_PERIOD_SECONDS = 0.25
+_WAIT_SHARE = 0.02
+_CALM_PERIODS = 8
+_SPARE = 0.7
+_MAX_BLOCKED_THREADS = 32
+
+
+def _core_share() -> int:
+    local_ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return -(-machine.core_count() // max(1, int(local_ranks) if local_ranks.isdecimal() else 1))
+
+
+class Sizing:
+    """How many threads to have. No I/O: callers say what they measured.
+
+    It starts with the cores. It grows past them only for work that blocks rather than computes.
+    """
+
+    def __init__(self, cores: int) -> None:
+        self.threads = self._cores = cores
+        self._calm_periods = 0
+
+    def note(self, seconds: float, waited_seconds: float, busy_seconds: float, cpu_seconds: float) -> None:
+        if waited_seconds > _WAIT_SHARE * seconds:
+            self._calm_periods = 0
+            is_blocked = cpu_seconds < 0.5 * seconds and busy_seconds > 0.8 * self.threads * seconds
+            most = max(_MAX_BLOCKED_THREADS, self._cores) if is_blocked else max(self._cores, self.threads)
+            self.threads = min(2 * self.threads, most)
+        elif busy_seconds > _SPARE * (self.threads - 1) * seconds:
+            self._calm_periods = 0
+        else:
+            self._calm_periods += max(1, round(seconds / _PERIOD_SECONDS))
+            if self._calm_periods >= _CALM_PERIODS:
+                self._calm_periods, self.threads = 0, max(1, self.threads - max(1, self.threads // 4))
+
+
+class Workers:
+    """Runs tasks in the order given. One thread submits and closes; another may call `note_wait`."""
+
+    def __init__(self) -> None:
+        self.sizing = Sizing(_core_share())
+        self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._count = 0
+        self._closed = False
+        self._all_busy_seconds = self._busy_seconds = self._waited_seconds = 0.0
+        self._marks = 0.0, 0.0
+        self._since, self._cpu_since = time.monotonic(), time.process_time()
+
+    def submit(self, task: Callable[[], None]) -> None:
+        while self._count < self.sizing.threads:
+            self._count += 1
+            thread = threading.Thread(target=self._work, name="tiercache-decode", daemon=True)
+            self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+            thread.start()
+        while self._count > self.sizing.threads:
+            self._count -= 1
+            self._tasks.put(None)
+        self._tasks.put(task)
+
+    def note_wait(self, seconds: float) -> None:
+        self._waited_seconds += seconds
+        now = time.monotonic()
+        if now - self._since >= _PERIOD_SECONDS:
+            cpu = time.process_time()
+            self.sizing.note(
+                now - self._since, self._waited_seconds, self._busy_seconds, cpu - self._cpu_since
+            )
+            self._since, self._cpu_since, self._waited_seconds, self._busy_seconds = now, cpu, 0.0, 0.0
+
+    def blocked_share(self, blocked_seconds: float) -> float:
+        """How much of their work since the last call was blocked, given the running total of that."""
+        busy, blocked = self._all_busy_seconds - self._marks[0], blocked_seconds - self._marks[1]
+        self._marks = self._all_busy_seconds, blocked_seconds
+        return min(1.0, blocked / busy) if busy else 0.0
+
+    def close(self) -> None:
+        """Drop the tasks that have not begun, and wait for the others."""
+        self._closed = True
+        for _ in range(self._count):
+            self._tasks.put(None)
+        for thread in self._threads:
+            thread.join()
+
+    def _work(self) -> None:
+        while (task := self._tasks.get()) is not None and not self._closed:
+            started = time.monotonic()
+            task()
+            del task  # an idle thread must not keep a batch alive
+            elapsed = time.monotonic() - started
+            self._busy_seconds += elapsed
+            self._all_busy_seconds += elapsed
