@@ -74,8 +74,7 @@ def tokens(directory: str | Path, total_bytes: int = 512 << 20, files: int = 8) 
                 file.write(rng.integers(_VOCABULARY, size=min(step, count - start), dtype="<u2").data)
 
     writers = {
-        Path(directory, f"tokens-{number:04}.bin"): lambda path, n=number: write(path, n)
-        for number in range(files)
+        Path(directory, f"tokens-{number:04}.bin"): lambda path, n=number: write(path, n) for number in range(files)
     }
     return _make(Path(directory), f"tokens {total_bytes} {files}", writers, "tokens-[0-9]*.bin")
 

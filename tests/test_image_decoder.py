@@ -49,9 +49,7 @@ def by_pillow(decoder, image, seed):
     """What Pillow makes of the decoder's own choice of crop."""
     rows, columns, mirrored = decoder._geometry.view(image.height, image.width, seed)
     image = image.crop((columns.start, rows.start, columns.start + columns.length, rows.start + rows.length))
-    image = image.resize(
-        (columns.resized, rows.resized), PIL.Image.Resampling[decoder._interpolation.upper()]
-    )
+    image = image.resize((columns.resized, rows.resized), PIL.Image.Resampling[decoder._interpolation.upper()])
     result = planes(image)[:, rows.offset :, columns.offset :][:, : rows.kept, : columns.kept]
     return result[..., ::-1] if mirrored else result
 
@@ -166,9 +164,7 @@ def test_calls_draw_from_the_random_module():
     assert not np.array_equal(first, second)
 
 
-@pytest.mark.parametrize(
-    "options", [{"mode": "P"}, {"mode": None}, {"mode": "L", "interpolation": "nearest"}]
-)
+@pytest.mark.parametrize("options", [{"mode": "P"}, {"mode": None}, {"mode": "L", "interpolation": "nearest"}])
 def test_masks_keep_their_class_numbers(options):
     classes = np.random.default_rng(0).integers(0, 256, (75, 100), np.uint8)
     for data in (palette_mask(classes), saved(classes, "PNG"), saved(classes.astype(np.uint16), "PNG")):
@@ -219,9 +215,7 @@ def test_unusual_files_give_what_pillow_gives(mode):
     for name, data in unusual_files().items():
         assert error(Image(mode=mode)(data), planes(opened(data, mode))) < 0.1, name
         for seed in range(4):
-            assert error(decoder._decode(data, seed), by_pillow(decoder, opened(data, mode), seed)) < 1.4, (
-                name
-            )
+            assert error(decoder._decode(data, seed), by_pillow(decoder, opened(data, mode), seed)) < 1.4, name
 
 
 def test_stopping_at_the_crops_last_row_changes_nothing():
@@ -325,7 +319,5 @@ def test_a_fork_waits_for_threads_inside_the_gate():
 
 
 def test_importing_loads_no_codec():
-    code = (
-        "import sys, tiercache.decoders; assert not {'cv2', 'PIL', 'simplejpeg', 'torch'} & set(sys.modules)"
-    )
+    code = "import sys, tiercache.decoders; assert not {'cv2', 'PIL', 'simplejpeg', 'torch'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1], check=True)

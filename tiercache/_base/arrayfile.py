@@ -60,14 +60,10 @@ def sealed_memfd(parts: Iterable[bytes | memoryview]) -> int:
     return fd
 
 
-def decode(
-    data: memoryview, name: str, verify: bool = True
-) -> tuple[str, dict[str, Any], dict[str, NDArray[Any]]]:
+def decode(data: memoryview, name: str, verify: bool = True) -> tuple[str, dict[str, Any], dict[str, NDArray[Any]]]:
     """The digest, metadata and arrays (views of `data`) of a whole, undamaged file."""
     if len(data) < _PREAMBLE.size or data[:8] != MAGIC:
-        raise DatasetError(
-            f"{name} is not a tiercache manifest, or is damaged: make one with `tiercache index`"
-        )
+        raise DatasetError(f"{name} is not a tiercache manifest, or is damaged: make one with `tiercache index`")
     _, version, header_bytes, digest = _PREAMBLE.unpack_from(data)
     if version != _VERSION:
         raise DatasetError(f"the manifest {name} has format {version}, not {_VERSION}: upgrade tiercache")

@@ -34,9 +34,7 @@ class Identity(msgspec.Struct, frozen=True):
         }
         if settings.endpoint_url:
             if urlsplit(settings.endpoint_url).scheme not in ("http", "https"):
-                raise ConfigError(
-                    f"the endpoint {settings.endpoint_url!r} must start with https:// or http://"
-                )
+                raise ConfigError(f"the endpoint {settings.endpoint_url!r} must start with https:// or http://")
             environment["AWS_ENDPOINT_URL_S3"] = settings.endpoint_url
         environment |= {"HOME": os.path.expanduser("~"), "PATH": os.environ.get("PATH", os.defpath)}
         return cls(environment, settings.profile, settings.no_sign_request, settings.requester_pays)

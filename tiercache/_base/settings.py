@@ -57,8 +57,7 @@ class Settings(BaseModel):
         """The variables that give another process the settings that were chosen here."""
         chosen = self.model_dump(include=self.model_fields_set | {"dir"}, exclude_none=True)
         return {
-            variable(name): f"{value}B" if name.endswith("_limit") else str(value)
-            for name, value in chosen.items()
+            variable(name): f"{value}B" if name.endswith("_limit") else str(value) for name, value in chosen.items()
         }
 
 

@@ -20,9 +20,13 @@ def is_url(text: str) -> bool:
     return _URL.fullmatch(text) is not None
 
 
+def shared_start(first: str, last: str) -> str:
+    return os.path.commonprefix([first, last])  # noqa: RUF071 (keys are strings, not paths)
+
+
 def common_folder(first: str, last: str) -> str:
     """The longest prefix of both URLs that ends in a slash."""
-    shared = os.path.commonprefix([first, last])
+    shared = shared_start(first, last)
     return shared[: shared.rfind("/") + 1]
 
 

@@ -48,14 +48,10 @@ def wanted_of(reads: Iterable[Read]) -> Wanted:
     table = []
     for read in reads:
         if isinstance(read, str) or not hasattr(read, "__len__") or len(read) != 3:
-            raise ConfigError(
-                f"{read!r} is not a read: write (url, offset, length), with None for all the rest"
-            )
+            raise ConfigError(f"{read!r} is not a read: write (url, offset, length), with None for all the rest")
         url, offset, length = read
         row = rows.setdefault(_checked_url(url), len(rows))
-        table.append(
-            (row, _count(offset, "offset", url), -1 if length is None else _count(length, "length", url))
-        )
+        table.append((row, _count(offset, "offset", url), -1 if length is None else _count(length, "length", url)))
     return Wanted(list(rows), Ranges.of(*np.array(table, np.int64).reshape(-1, 3).T))
 
 
@@ -92,9 +88,7 @@ class Cache:
     def read_many(self, reads: Iterable[Read]) -> builtins.list[bytes]:
         """The bytes of each `(url, offset, length)`. Neighbouring ranges share requests."""
         reads = builtins.list(reads)
-        parts = [
-            wanted_of(reads[at : at + _RANGES_A_MESSAGE]) for at in range(0, len(reads), _RANGES_A_MESSAGE)
-        ]
+        parts = [wanted_of(reads[at : at + _RANGES_A_MESSAGE]) for at in range(0, len(reads), _RANGES_A_MESSAGE)]
         try:
             return self._read_parts(parts)
         except ObjectChangedError:  # the daemon has now forgotten the old version

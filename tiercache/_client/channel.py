@@ -49,9 +49,7 @@ class Table:
 
     @classmethod
     def of(cls, file: ArrayFile, objects: ObjectTable) -> "Table":
-        return cls(
-            file, dataset_name(objects.urls[0], objects.urls[len(objects) - 1]), int(objects.sizes.sum())
-        )
+        return cls(file, dataset_name(objects.urls[0], objects.urls[len(objects) - 1]), int(objects.sizes.sum()))
 
 
 @dataclass(slots=True)
@@ -75,7 +73,7 @@ class Channel:
         self._fds: deque[int] = deque()
         self._tables: OrderedDict[int, None] = OrderedDict()
         self._arena: mmap.mmap | None = None
-        self.is_embedded = False
+        self.is_embedded, self.daemon_pid = False, sockets.peer(connection)[0]
         self.on_listed: Callable[[int], None] | None = None
         try:
             self._set_patience(patience_seconds)
@@ -83,9 +81,7 @@ class Channel:
             if fd is None:
                 raise DisconnectedError("the arena did not arrive: this process may be out of descriptors")
             with open(fd, "rb", buffering=0):
-                self._arena = _arenas.get(welcome.instance) or mmap.mmap(
-                    fd, welcome.arena_bytes, prot=mmap.PROT_READ
-                )
+                self._arena = _arenas.get(welcome.instance) or mmap.mmap(fd, welcome.arena_bytes, prot=mmap.PROT_READ)
             _arenas[welcome.instance] = self._arena
             self._set_patience(SILENCE_SECONDS)
         except BaseException:
@@ -132,9 +128,7 @@ class Channel:
 
     def table_number(self, table: Table) -> int:
         if table.number not in self._tables:
-            self.call(
-                protocol.Open(table.number, table.dataset, table.size_bytes), protocol.Done, table.file.fd
-            )
+            self.call(protocol.Open(table.number, table.dataset, table.size_bytes), protocol.Done, table.file.fd)
             self._tables[table.number] = None
             if len(self._tables) > _OPEN_TABLES:
                 self.send(protocol.Close(self._tables.popitem(last=False)[0]))

@@ -39,9 +39,7 @@ _engines: dict[tuple[int, Path], "Embedded"] = {}
 
 
 def _default_job() -> str:
-    return (
-        os.environ.get("SLURM_JOB_NAME") or Path(sys.argv[0] if sys.argv else "").name.lstrip("-") or "python"
-    )
+    return os.environ.get("SLURM_JOB_NAME") or Path(sys.argv[0] if sys.argv else "").name.lstrip("-") or "python"
 
 
 class Connector:
@@ -78,9 +76,7 @@ class Connector:
             except DisconnectedError as error:
                 self.close()
                 if not left:
-                    raise DaemonError(
-                        f"lost the connection to the cache {_ATTEMPTS} times: {error}"
-                    ) from None
+                    raise DaemonError(f"lost the connection to the cache {_ATTEMPTS} times: {error}") from None
                 if isinstance(error, HungError) or left < _ATTEMPTS // 2:
                     self._go_alone(str(error))
 
@@ -113,7 +109,7 @@ class Connector:
         """A channel of the caller's own."""
         if not (self._in_process or self._alone):
             try:
-                channel = self.find(job) or self._start(job)
+                channel = self.find(job) or self.start(job)
                 self._has_connected = True
                 return channel
             except ConfigError as error:
@@ -135,9 +131,7 @@ class Connector:
                 connection.connect(name)
             # The greeting holds credentials, so it goes to no other user's process.
             if sockets.peer(connection)[1] not in (os.geteuid(), 0) and not self.settings.socket:
-                raise DaemonError(
-                    f"{path} belongs to another user: give TIERCACHE_DIR a directory of your own"
-                )
+                raise DaemonError(f"{path} belongs to another user: give TIERCACHE_DIR a directory of your own")
             return Channel(connection, self._hello(job), patience_seconds)
         except BaseException as error:
             connection.close()
@@ -155,29 +149,23 @@ class Connector:
         ttl, patience = self.settings.metadata_ttl, self.settings.retry_seconds
         return protocol.Hello(protocol.VERSION, self._identity, job or self.job, ttl, patience)
 
-    def _start(self, job: str | None) -> Channel:
+    def start(self, job: str | None = None) -> Channel:
         if not self.settings.autostart:
-            raise DaemonError(
-                f"no daemon listens at {self.settings.socket_path}, and TIERCACHE_AUTOSTART is off"
-            )
+            raise DaemonError(f"no daemon listens at {self.settings.socket_path}, and TIERCACHE_AUTOSTART is off")
         prepare_directory(self.settings.dir)
         self._started_at = time.monotonic()
         with autostart.turn_to_start(self.settings.dir):
             # A daemon that is leaving has closed its socket, and keeps the directory while it flushes.
             while (channel := self.find(job)) is None:
                 if time.monotonic() - self._started_at > _HANDOVER_SECONDS:
-                    raise DaemonError(
-                        f"the daemon of {self.settings.dir} is not at {self.settings.socket_path}"
-                    )
+                    raise DaemonError(f"the daemon of {self.settings.dir} is not at {self.settings.socket_path}")
                 autostart.start_daemon(self.settings)
             return channel
 
     def _go_alone(self, reason: str) -> None:
         with self._lock:
             if not self._alone and not self._in_process:
-                log.warning(
-                    "tiercache: %s; this process reads the store by itself until a daemon is back", reason
-                )
+                log.warning("tiercache: %s; this process reads the store by itself until a daemon is back", reason)
                 self._alone, self._probed_at = True, time.monotonic()
 
     def _probe(self) -> None:
@@ -185,7 +173,7 @@ class Connector:
         with contextlib.suppress(ConfigError, DaemonError, DisconnectedError, OSError):
             channel = self.find(patience_seconds=_PROBE_SECONDS)
             if channel is None and self._probed_at - self._started_at > _RESTART_EVERY_SECONDS:
-                channel = self._start(None)
+                channel = self.start()
             if channel is not None:
                 channel.close()
                 self._alone = False

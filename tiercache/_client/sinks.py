@@ -47,9 +47,7 @@ class Slices:
         for at in np.flatnonzero(~whole).tolist():
             for piece in range(first[at], after[at]):
                 start, stop = max(starts[at], places[piece]), min(stops[at], ends[piece])
-                self._fragments[touched[at]].append(
-                    (start, arena[start + shifts[piece] : stop + shifts[piece]])
-                )
+                self._fragments[touched[at]].append((start, arena[start + shifts[piece] : stop + shifts[piece]]))
 
     def result(self) -> list[bytes]:
         while self._fragments:
@@ -80,9 +78,7 @@ class Flat:
                 picks[places[whole] // width] = addresses[whole]
                 self._buffer = windows[picks].reshape(-1)
             else:
-                self._buffer[: self._total_bytes].reshape(-1, width)[places[whole] // width] = windows[
-                    addresses[whole]
-                ]
+                self._buffer[: self._total_bytes].reshape(-1, width)[places[whole] // width] = windows[addresses[whole]]
             places, addresses, lengths = places[~whole], addresses[~whole], lengths[~whole]
         buffer = self.result()
         for place, address, length in zip(places.tolist(), addresses.tolist(), lengths.tolist(), strict=True):

@@ -88,9 +88,7 @@ class LedgerFile:
 
     def _failed(self, error: Exception) -> None:
         if not self._failing:
-            log.warning(
-                "cannot use the ledger %s (%s); counts are kept in memory meanwhile", self._path, error
-            )
+            log.warning("cannot use the ledger %s (%s); counts are kept in memory meanwhile", self._path, error)
         self._failing = True
         if getattr(error, "sqlite_errorname", "") in ("SQLITE_NOTADB", "SQLITE_CORRUPT"):
             with contextlib.suppress(OSError):

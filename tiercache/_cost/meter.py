@@ -19,9 +19,7 @@ class Meter:
     def about(self, purpose: str, dataset: str | None = None) -> "Meter":
         return replace(self, account=Account(self.account.job, dataset or self.account.dataset, purpose))
 
-    def request(
-        self, profile: str | None, storage_class: str, operation: str, status: int, size: int
-    ) -> None:
+    def request(self, profile: str | None, storage_class: str, operation: str, status: int, size: int) -> None:
         rate, guessed = self.prices.rate(profile, storage_class), self.prices.is_guess(profile)
         charge(self.ledger[self.account], rate, guessed, operation, status, size)
         charge(self.tally, rate, guessed, operation, status, size)

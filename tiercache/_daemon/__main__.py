@@ -26,12 +26,8 @@ def main() -> None:
         settings = load_settings()
         prepare_directory(settings.dir)
         logging.raiseExceptions = False  # a full disk must not turn each message into another
-        handler = logging.handlers.RotatingFileHandler(
-            settings.dir / "daemon.log", "a", _LOG_BYTES, 1, delay=True
-        )
-        logging.basicConfig(
-            handlers=[handler], level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s"
-        )
+        handler = logging.handlers.RotatingFileHandler(settings.dir / "daemon.log", "a", _LOG_BYTES, 1, delay=True)
+        logging.basicConfig(handlers=[handler], level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
         serve(settings, leaves_when_idle=True, on_ready=_hang_up)
     except TakenError:
         pass

@@ -91,9 +91,9 @@ class _Daemon:
             # Where nothing else would keep them, pins keep the daemon.
             pinned = any(tenant.pinned_until > time.time() for tenant in server.engine.tiers.tenants.all)
             unwanted = self._displaced or (self._idle_limit < float("inf") and not self._home.has_lock)
-            if server.idle_seconds > (0 if unwanted else max(self._idle_limit, _WATCH_SECONDS)):
-                if unwanted or not pinned or server.engine.tiers.disk:
-                    return
+            is_idle = server.idle_seconds > max(self._idle_limit, _WATCH_SECONDS)
+            if (unwanted and server.idle_seconds) or (is_idle and (server.engine.tiers.disk or not pinned)):
+                return
             if not self._displaced:
                 await self._mend()
 

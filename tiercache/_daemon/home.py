@@ -26,9 +26,7 @@ def prepare_directory(directory: Path) -> None:
     try:
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
-        raise ConfigError(
-            f"cannot make {directory} ({error.strerror}): set TIERCACHE_DIR to another"
-        ) from None
+        raise ConfigError(f"cannot make {directory} ({error.strerror}): set TIERCACHE_DIR to another") from None
 
 
 def _identity_of(path: Path) -> tuple[int, int] | None:
@@ -66,9 +64,7 @@ class Home:
         with sockets.address(path) as name:
             if os.path.lexists(path):
                 if not stat.S_ISSOCK(path.lstat().st_mode):
-                    raise ConfigError(
-                        f"{path} exists and is not a socket: set TIERCACHE_SOCKET to another path"
-                    )
+                    raise ConfigError(f"{path} exists and is not a socket: set TIERCACHE_SOCKET to another path")
                 with socket.socket(socket.AF_UNIX) as probe:
                     probe.setblocking(False)
                     if not probe.connect_ex(name):

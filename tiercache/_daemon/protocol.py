@@ -268,9 +268,7 @@ def frame(message: Message, has_fd: bool = False) -> bytes:
     try:
         body = _ENCODER.encode(message)
     except UnicodeEncodeError as error:
-        raise errors.ConfigError(
-            f"{error.object!r} is not valid Unicode, as keys and names must be"
-        ) from None
+        raise errors.ConfigError(f"{error.object!r} is not valid Unicode, as keys and names must be") from None
     if len(body) > MAX_FRAME_BYTES:
         raise errors.ConfigError("a request is over 64 MiB: ask for fewer ranges in one call")
     return _HEADER.pack(len(body), has_fd) + body

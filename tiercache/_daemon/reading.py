@@ -93,9 +93,7 @@ class Reading:
     def begin(self, request: protocol.Begin) -> None:
         self.end()
         lookahead = Lookahead(time.monotonic(), request.fixed_lookahead_bytes)
-        self._plan = Plan(
-            self._engine.tiers, self._engine.plans, request.window_bytes, lookahead, self._caller
-        )
+        self._plan = Plan(self._engine.tiers, self._engine.plans, request.window_bytes, lookahead, self._caller)
 
     async def expect(self, request: protocol.Expect) -> None:
         try:

@@ -83,9 +83,7 @@ class Session:
 
     def _greet(self, hello: protocol.Hello) -> None:
         if self._uid not in (os.geteuid(), 0):
-            raise DaemonError(
-                "this daemon belongs to another user: give TIERCACHE_DIR a directory of your own"
-            )
+            raise DaemonError("this daemon belongs to another user: give TIERCACHE_DIR a directory of your own")
         if hello.protocol != protocol.VERSION:
             raise DaemonError(
                 f"the daemon (tiercache {__version__}) speaks protocol {protocol.VERSION}, and this client "
@@ -93,13 +91,9 @@ class Session:
             )
         engine, server = self._engine, self._server
         identity = hello.identity or server.identity
-        stores = engine.stores(
-            server.identity if identity.is_blank and not server.identity.is_blank else identity
-        )
+        stores = engine.stores(server.identity if identity.is_blank and not server.identity.is_blank else identity)
         meter = Meter(engine.ledger, engine.prices, Account(hello.job[:_MAX_JOB_CHARACTERS], "", ""))
-        self._caller = Caller(
-            stores, meter, hello.metadata_ttl, hello.retry_seconds, self.pid, self._on_listed
-        )
+        self._caller = Caller(stores, meter, hello.metadata_ttl, hello.retry_seconds, self.pid, self._on_listed)
         self._reading = Reading(engine, self._link, self._caller)
         engine.listeners.add(self._notices.append)
         ram = engine.tiers.ram
@@ -149,9 +143,7 @@ class Session:
                 return await self._answer_keeper(reading, request, fd)
         return None
 
-    async def _answer_keeper(
-        self, reading: Reading, request: protocol.Request, fd: int | None
-    ) -> protocol.Message:
+    async def _answer_keeper(self, reading: Reading, request: protocol.Request, fd: int | None) -> protocol.Message:
         engine = self._engine
         match request:
             case protocol.Put():
@@ -168,9 +160,7 @@ class Session:
             case protocol.Warm():
                 return await self._warm(reading, request)
             case protocol.Evict():
-                return protocol.Counts(
-                    [await engine.evict(reading.table(request.table) if request.table else None)]
-                )
+                return protocol.Counts([await engine.evict(reading.table(request.table) if request.table else None)])
             case protocol.Verify():
                 return protocol.Counts(list(await upkeep.verify(engine.tiers)))
             case protocol.Reserve():

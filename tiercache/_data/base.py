@@ -43,10 +43,7 @@ class Located:
             *(part.tolist() for part in (ranges.tags, ranges.rows, ranges.offsets, ranges.lengths)),
             strict=True,
         )
-        return [
-            (at, str(names[row]), offset, None if length < 0 else length)
-            for at, row, offset, length in columns
-        ]
+        return [(at, str(names[row]), offset, None if length < 0 else length) for at, row, offset, length in columns]
 
 
 def checked_indices(indices: Any, length: int) -> Ints:
@@ -60,9 +57,7 @@ def checked_indices(indices: Any, length: int) -> Ints:
     if array.dtype == bool and array.shape == (length,):
         return np.flatnonzero(array)
     if array.ndim != 1 or (len(array) and array.dtype.kind not in "iu"):
-        raise ConfigError(
-            f"indices must be a flat sequence of whole numbers, not {array.dtype} of shape {array.shape}"
-        )
+        raise ConfigError(f"indices must be a flat sequence of whole numbers, not {array.dtype} of shape {array.shape}")
     if len(array) and not -length <= int(array.min()) <= int(array.max()) < length:
         worst = array.max() if int(array.max()) >= length else array.min()
         raise OutOfRangeError(f"there is no sample {worst}: the dataset has {length}")

@@ -1,6 +1,5 @@
 """From what a user wrote (prefixes, objects, globs, brace patterns) to the objects that it means."""
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -11,7 +10,7 @@ import numpy as np
 
 from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import ints
-from tiercache._base.urls import common_folder, split_url
+from tiercache._base.urls import common_folder, shared_start, split_url
 from tiercache._client import shelved
 from tiercache._client.cache import Cache
 from tiercache.errors import AccessError, ConfigError, NotFoundError
@@ -43,10 +42,7 @@ class Found:
     def where(self, wanted: Callable[[str], object] = bool) -> ObjectTable:
         """The objects whose relative keys are wanted, less what tools leave in buckets."""
         skip, named = len(self.root), self.named
-        keep = (
-            wanted(url[skip:]) and (url in named or not _CLUTTER.search(url[skip:]))
-            for url in self.objects.urls
-        )
+        keep = (wanted(url[skip:]) and (url in named or not _CLUTTER.search(url[skip:])) for url in self.objects.urls)
         return self.objects.take(np.flatnonzero(np.fromiter(map(bool, keep), bool, len(self.objects))))
 
     def neighbour(self, url: str) -> ObjectInfo | None:
@@ -63,9 +59,7 @@ def _glob(pattern: str) -> re.Pattern[str]:
         return _WILDCARDS.get(part) or re.escape(part)
 
     try:
-        return re.compile(
-            "".join(map(translate, _GLOB_PART.findall(pattern.rstrip("/")))) + "(?:/.*)?", re.DOTALL
-        )
+        return re.compile("".join(map(translate, _GLOB_PART.findall(pattern.rstrip("/")))) + "(?:/.*)?", re.DOTALL)
     except re.error as error:
         raise ConfigError(f"{pattern} is not a valid pattern: {error.msg}") from None
 
@@ -74,11 +68,9 @@ def _expansions(pattern: str) -> list[str]:
     try:
         expanded = [
             url
-            for url, _ in zip(
-                braceexpand.braceexpand(pattern, escape=False), range(_MAX_EXPANSIONS + 1), strict=False
-            )
+            for url, _ in zip(braceexpand.braceexpand(pattern, escape=False), range(_MAX_EXPANSIONS + 1), strict=False)
         ]
-    except braceexpand.UnbalancedBracesError:
+    except ValueError:
         return [pattern]
     if len(expanded) > _MAX_EXPANSIONS:
         raise ConfigError(f"{pattern} names over a million objects: use a prefix or a glob")
@@ -132,7 +124,7 @@ class _Finder:
                 few += group
                 continue
             try:
-                listing = self._list(os.path.commonprefix(group))
+                listing = self._list(shared_start(min(group), max(group)))
                 rest += [url for url in group if not self._add_listed(url, listing)]
             except AccessError:  # some may read objects, but not list them
                 few += group
@@ -157,7 +149,8 @@ class _Finder:
             return
         try:
             if key and url != folder:
-                return self._add_object(self._cache._stat([url])[0])
+                self._add_object(self._cache._stat([url])[0])
+                return
         except NotFoundError:
             pass
         raise NotFoundError(f"there are no objects at {url}: check the prefix, whose case matters")
@@ -181,6 +174,4 @@ def find(cache: Cache, urls: Sequence[str]) -> Found:
     objects = tables[0] if len(tables) == 1 else ObjectTable.join(tables).sorted()
     description = urls[0] if len(urls) == 1 else f"{urls[0]} and {len(urls) - 1} more"
     root = common_folder(min(finder.roots), max(finder.roots))
-    return Found(
-        description, objects, root, finder.folders, {info.url for info in finder.named}, finder.listings
-    )
+    return Found(description, objects, root, finder.folders, {info.url for info in finder.named}, finder.listings)

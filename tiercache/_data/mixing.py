@@ -101,9 +101,7 @@ class Mix(Dataset):
     def _index_at(self, places: Ints) -> Ints:
         indices, owners = np.empty_like(places), self._starts.searchsorted(places, "right") - 1
         for number in np.unique(owners).tolist():
-            indices[owners == number] = self._index_of(
-                number, places[owners == number] - self._starts[number]
-            )
+            indices[owners == number] = self._index_of(number, places[owners == number] - self._starts[number])
         return indices
 
     def _place_of(self, indices: Ints) -> Ints:
@@ -118,9 +116,7 @@ class Mix(Dataset):
         for number, positions, draws in self._split(indices):
             ends = None
             if end_places is not None:
-                ends = self._drawn(
-                    number, end_places[:, positions].reshape(-1) - self._starts[number]
-                ).reshape(2, -1)
+                ends = self._drawn(number, end_places[:, positions].reshape(-1) - self._starts[number]).reshape(2, -1)
             for located in self._datasets[number]._locate(self._drawn(number, draws), ends, exact):
                 located.wanted.ranges.tags = positions[located.wanted.ranges.tags]
                 found.append(located)
@@ -141,9 +137,7 @@ class Mix(Dataset):
         return list(scattered(parts, len(indices)).get("", []))
 
     def _to_file(self) -> ArrayFile:
-        return manifest.composite(
-            "mix", [part._to_file() for part in self._datasets], {"draws": ints(self._draws)}
-        )
+        return manifest.composite("mix", [part._to_file() for part in self._datasets], {"draws": ints(self._draws)})
 
 
 def mix(parts: Iterable[tuple[Dataset, float]]) -> Dataset:
@@ -151,18 +145,12 @@ def mix(parts: Iterable[tuple[Dataset, float]]) -> Dataset:
 
     An epoch is just long enough to hold every sample once. The other datasets repeat as their weights need.
     """
-    weighted = []
+    weighted: list[tuple[Dataset, Fraction]] = []
     for pair in parts:
         if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], Dataset)):
-            raise ConfigError(
-                f"mix takes (dataset, weight) pairs, with datasets from tiercache.dataset, not {pair!r}"
-            )
+            raise ConfigError(f"mix takes (dataset, weight) pairs, with datasets from tiercache.dataset, not {pair!r}")
         data, weight = pair
-        if (
-            not isinstance(weight, numbers.Real)
-            or not 0 <= float(weight) < math.inf
-            or (weight and not len(data))
-        ):
+        if not isinstance(weight, numbers.Real) or not 0 <= float(weight) < math.inf or (weight and not len(data)):
             raise ConfigError(
                 f"the weight of {data!r} cannot be {weight!r}: use a positive number, or 0 to leave it out"
             )

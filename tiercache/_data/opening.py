@@ -15,7 +15,7 @@ from tiercache._data.arguments import one_of
 from tiercache._data.base import Dataset
 from tiercache._data.finding import Found, find
 from tiercache._data.formats import registry
-from tiercache._data.formats.base import Indexing
+from tiercache._data.formats.base import Format, Indexing
 from tiercache._data.mixing import Mix
 from tiercache._data.selection import Selection
 from tiercache._data.stored import Recipe, Stored
@@ -38,7 +38,7 @@ class Request:
 
     @classmethod
     def of(cls, url: object, format: str, on_error: str, options: dict[str, Any]) -> "Request":
-        urls = list(url) if isinstance(url, Iterable) and not isinstance(url, str | bytes) else [url]
+        urls: list[Any] = list(url) if isinstance(url, Iterable) and not isinstance(url, str | bytes) else [url]
         if not urls or not all(isinstance(item, str | os.PathLike) for item in urls):
             raise ConfigError(
                 f"cannot open {url!r}: pass a URL like s3://bucket/prefix/, a list of them, or a manifest"
@@ -72,9 +72,9 @@ def locate(cache: Cache, request: Request) -> Found | ArrayFile:
     if not is_url(request.urls[0]) and len(request.urls) == 1:
         return saving.read_local_manifest(request.urls[0])
     found = find(cache, request.urls)
-    if found.named == {*request.urls} and len(found.named) == 1:
-        if not request.urls[0].lower().endswith(registry.DATA_EXTENSIONS):
-            return saving.read_stored_manifest(cache, found.objects[0]) or found
+    is_one_object = len(found.named) == 1 and found.named == {*request.urls}
+    if is_one_object and not request.urls[0].lower().endswith(registry.DATA_EXTENSIONS):
+        return saving.read_stored_manifest(cache, found.objects[0]) or found
     return found
 
 
@@ -89,9 +89,7 @@ def open_dataset(cache: Cache, request: Request, found: Found | ArrayFile | None
         name, file = _indexed(cache, request, found)
     data = _from_file(cache, file, (_reopen, (cache, request, name)))
     if skipped := data.skipped:
-        log.warning(
-            "tiercache: left %d damaged parts out (see .skipped), first: %s", len(skipped), skipped[0]
-        )
+        log.warning("tiercache: left %d damaged parts out (see .skipped), first: %s", len(skipped), skipped[0])
     return data
 
 
@@ -100,26 +98,24 @@ def _check_agreement(file: ArrayFile, request: Request) -> None:
         return
     kind, saved = registry.named(file.meta["format"]), file.meta["options"]
     if request.format not in ("auto", kind.name):
-        raise ConfigError(
-            f"the manifest {request.urls[0]} is of {kind.name}, not {request.format}: leave format out"
-        )
+        raise ConfigError(f"the manifest {request.urls[0]} is of {kind.name}, not {request.format}: leave format out")
     if request.options:
         needed = {name: value for name, value in saved.items() if name != "fields"}
         asked = registry.checked_options(kind, needed | request.options)
         for name in request.options.keys() - {"samples_per_shard"}:
             if asked[name] != saved.get(name, file.meta.get(name)):
-                raise ConfigError(
-                    f"the manifest {request.urls[0]} was made with another {name}: index the data again"
-                )
+                raise ConfigError(f"the manifest {request.urls[0]} was made with another {name}: index the data again")
+
+
+def format_of(request: Request, found: Found) -> type[Format]:
+    kind = registry.detect(found, request.options) if request.format == "auto" else registry.named(request.format)
+    registry.checked_options(kind, request.options)
+    return kind
 
 
 def _indexed(cache: Cache, request: Request, found: Found) -> tuple[str, ArrayFile]:
     connector = cache._connector
-    kind = (
-        registry.detect(found, request.options)
-        if request.format == "auto"
-        else registry.named(request.format)
-    )
+    kind = format_of(request, found)
     options = registry.checked_options(kind, request.options)
     job = Indexing(connector, found, options, request.on_error == "skip", request.thorough)
     job.side_files = kind.side_files(job)
@@ -127,11 +123,7 @@ def _indexed(cache: Cache, request: Request, found: Found) -> tuple[str, ArrayFi
     def build() -> ArrayFile:
         index = replace(kind.index(job), skipped=job.skipped)
         if not len(index.objects) or (index.counts is not None and not index.counts.any()):
-            reason = (
-                f"all were left out, first: {job.skipped[0]}"
-                if job.skipped
-                else "check the prefix and the format"
-            )
+            reason = f"all were left out, first: {job.skipped[0]}" if job.skipped else "check the prefix and the format"
             raise DatasetError(f"{found.description} has no {kind.name} samples: {reason}")
         return index.to_file(kind.name, options, found.root)
 
@@ -145,9 +137,7 @@ def _from_file(cache: Cache, file: ArrayFile, recipe: Recipe) -> Dataset:
     if file.meta["kind"] == "objects":
         return Stored(cache, file, recipe)
     parts = [
-        _from_file(
-            cache, ArrayFile(sealed_memfd([file.arrays[f"part{number}"].data]), "inside another"), recipe
-        )
+        _from_file(cache, ArrayFile(sealed_memfd([file.arrays[f"part{number}"].data]), "inside another"), recipe)
         for number in range(file.meta["parts"])
     ]
     if file.meta["kind"] == "selection":

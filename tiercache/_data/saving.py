@@ -43,9 +43,7 @@ def read_local_manifest(path: str) -> ArrayFile:
             head = source.read(len(MAGIC))
             return ArrayFile(sealed_memfd([head, source.read()] if head == MAGIC else [head]), path)
     except FileNotFoundError:
-        raise NotFoundError(
-            f"there is no manifest at {path}, and it is not a URL like s3://bucket/prefix/"
-        ) from None
+        raise NotFoundError(f"there is no manifest at {path}, and it is not a URL like s3://bucket/prefix/") from None
     except OSError as error:
         raise ConfigError(
             f"cannot read {path} ({error.strerror}): name a manifest, or a URL like s3://bucket/prefix/"

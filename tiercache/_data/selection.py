@@ -1,5 +1,6 @@
 """Some of another dataset's samples."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -7,17 +8,14 @@ import numpy as np
 from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.ranges import Ints
 from tiercache._data import manifest
-from tiercache._data.base import Dataset, Located, Read
+from tiercache._data.base import Dataset, Located, Read, checked_indices
 from tiercache._data.columns import Columns
 from tiercache._data.order.layout import Layout
 
 
 class Selection(Dataset):
     def __init__(self, base: Dataset, indices: Ints) -> None:
-        if isinstance(base, Selection):
-            base, indices = base._base, base._indices[indices]
-        self._base: Dataset = base
-        self._indices: Ints = indices
+        self._base, self._indices = base, indices
         self._cache, self._prefers_whole_objects = base._cache, base._prefers_whole_objects
         self._fingerprint = manifest.digest("selection", base._fingerprint, indices)
 
@@ -32,6 +30,9 @@ class Selection(Dataset):
 
     def __len__(self) -> int:
         return len(self._indices)
+
+    def select(self, indices: Iterable[int] | slice) -> Dataset:
+        return Selection(self._base, self._indices[checked_indices(indices, len(self))])
 
     def _parts(self) -> list[Dataset]:
         return [self._base]
@@ -50,9 +51,7 @@ class Selection(Dataset):
         return Layout(counts, np.ones_like(counts), size_bytes, bool(dense), order.take, order.argsort().take)
 
     def _locate(self, indices: Ints, run_ends: Ints | None = None, exact: bool = False) -> list[Located]:
-        return self._base._locate(
-            self._indices[indices], None if run_ends is None else self._indices[run_ends], exact
-        )
+        return self._base._locate(self._indices[indices], None if run_ends is None else self._indices[run_ends], exact)
 
     def _load(self, indices: Ints, read: Read) -> Columns:
         return self._base._load(self._indices[indices], read)

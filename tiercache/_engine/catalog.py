@@ -151,9 +151,7 @@ class Catalog:
                 waiter.on_listed(count)
 
         meter = caller.meter.about("listing", prefix[: prefix.rfind("/") + 1])
-        table = await list_prefix(
-            self._fetchers[origin], origin, split_url(prefix)[1], meter, patience, found
-        )
+        table = await list_prefix(self._fetchers[origin], origin, split_url(prefix)[1], meter, patience, found)
         file = await asyncio.to_thread(ArrayFile.build, {"listed_at": time.time()}, table.store())
         name = _shelf_name(origin.endpoint, prefix)
         self._listings.pop((origin.endpoint, prefix), None)
@@ -179,9 +177,7 @@ class Catalog:
             self._heads.popitem(last=False)
         return info
 
-    async def _once(
-        self, key: tuple[str, str, str], caller: Caller, work: Callable[[], Coroutine[None, None, T]]
-    ) -> T:
+    async def _once(self, key: tuple[str, str, str], caller: Caller, work: Callable[[], Coroutine[None, None, T]]) -> T:
         """Share `work` with everyone who asks meanwhile, but let no identity fail for another's sake."""
         while True:
             shared = self._running.get(key)

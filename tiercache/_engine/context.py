@@ -52,9 +52,7 @@ class Source:
     def digests(self, rows: Ints) -> Digests:
         """What the tiers know these objects by: endpoint, bucket, key and version."""
         salts = (
-            self._salts
-            if len(self._salts) == 1
-            else self._salts[np.searchsorted(self._first_rows, rows, "right") - 1]
+            self._salts if len(self._salts) == 1 else self._salts[np.searchsorted(self._first_rows, rows, "right") - 1]
         )
         return self.table.digests.take(rows, axis=0) ^ salts
 
@@ -79,11 +77,6 @@ class Source:
         inside = ranges.rows.min() >= 0 and ranges.rows.max() < len(self.table)
         if (
             not inside
-            or (
-                ranges.offsets | ranges.lengths | (self.table.sizes[ranges.rows] - ranges.ends) | ranges.ends
-            ).min()
-            < 0
+            or (ranges.offsets | ranges.lengths | (self.table.sizes[ranges.rows] - ranges.ends) | ranges.ends).min() < 0
         ):
-            raise ConfigError(
-                "a range lies outside its object: the manifest is damaged, so index the data again"
-            )
+            raise ConfigError("a range lies outside its object: the manifest is damaged, so index the data again")

@@ -65,14 +65,8 @@ class Engine:
         ram = RamTier(tenants, settings.ram_limit or machine.memory_bytes() // 4)
         disk, self.local_files = None, None
         try:
-            limit_bytes = (
-                _default_disk_bytes(settings.dir) if settings.disk_limit is None else settings.disk_limit
-            )
-            disk = (
-                DiskTier(tenants, settings.dir / _DISK_FOLDER, limit_bytes, self.warn)
-                if limit_bytes
-                else None
-            )
+            limit_bytes = _default_disk_bytes(settings.dir) if settings.disk_limit is None else settings.disk_limit
+            disk = DiskTier(tenants, settings.dir / _DISK_FOLDER, limit_bytes, self.warn) if limit_bytes else None
             self.shelf = Shelf(disk)
             pins.load(tenants, settings.dir / _DISK_FOLDER)
             self.local_files = LocalFiles(disk) if disk else None
@@ -138,9 +132,7 @@ class Engine:
             raise failures.exceptions[0] from None
         return [found[url] for url in urls]
 
-    async def loose_source(
-        self, objects: Sequence[ObjectInfo], name: str, caller: Caller
-    ) -> tuple[Source, Ints]:
+    async def loose_source(self, objects: Sequence[ObjectInfo], name: str, caller: Caller) -> tuple[Source, Ints]:
         """A source of objects that come in any order, and the row that each has in it."""
         rows = {info: row for row, info in enumerate(sorted(set(objects)))}
         source = await self.source(ObjectTable.of(list(rows)), name, caller)
@@ -216,9 +208,7 @@ def _state_bytes(directory: Path) -> int:
     """The ledger and the log, which count against the disk limit too."""
     try:
         return sum(
-            file.stat().st_blocks * 512
-            for pattern in ("ledger.*", "daemon.log*")
-            for file in directory.glob(pattern)
+            file.stat().st_blocks * 512 for pattern in ("ledger.*", "daemon.log*") for file in directory.glob(pattern)
         )
     except OSError:
         return 0

@@ -90,9 +90,7 @@ def _cut(views: Sequence[memoryview], lengths: Sequence[int]) -> Iterator[list[m
 
 
 class Flights:
-    def __init__(
-        self, ram: RamTier, disk: DiskTier | None, tenants: Tenants, fetchers: Fetchers, catalog: Catalog
-    ):
+    def __init__(self, ram: RamTier, disk: DiskTier | None, tenants: Tenants, fetchers: Fetchers, catalog: Catalog):
         self._ram, self._disk, self._tenants = ram, disk, tenants
         self._fetchers, self._catalog = fetchers, catalog
         self.active: dict[int, Flight] = {}
@@ -119,11 +117,7 @@ class Flights:
         """Drop the queued fetches for these reasons that nobody waits for; with None, every fetch."""
         for flight in self.active.values():
             ours = reasons is None or any(flight.reason is reason for reason in reasons)
-            if (
-                flight.queue
-                and ours
-                and (reasons is None or not (flight.awaited or flight.queue[1].admitted))
-            ):
+            if flight.queue and ours and (reasons is None or not (flight.awaited or flight.queue[1].admitted)):
                 flight.task.cancel()
 
     def from_store(self, source: Source, gets: Ranges, reason: Reason) -> int:
@@ -142,9 +136,7 @@ class Flights:
                 disk = None  # asking again would cost another search for victims
             digest = digests[16 * started : 16 * started + 16]
             claim = reason.ram_claim if disk_spaces is None else max(reason.ram_claim, Claim.STAGE)
-            if not self._take_room(
-                flight, digest, offset, length, claim, bool(disk_spaces), reason.token << 1, until
-            ):
+            if not self._take_room(flight, digest, offset, length, claim, bool(disk_spaces), reason.token << 1, until):
                 if disk and disk_spaces:
                     disk.pool.give_back(disk_spaces)
                 break
@@ -174,16 +166,12 @@ class Flights:
             pieces.tags.tolist(),
             found.skipped.tolist(),
         )
-        for number, (offset, length, until, skip, extent) in enumerate(
-            zip(*columns, extents.tolist(), strict=True)
-        ):
+        for number, (offset, length, until, skip, extent) in enumerate(zip(*columns, extents.tolist(), strict=True)):
             address, extent_length, serial, mark, _ = extent
             key, had = keys[24 * number : 24 * number + 24], len(flight.spaces)
             # Bytes fetched for this same reader are still a miss after a detour over the disk.
             mark = mark if mark >> 1 == reason.token else reason.token << 1 | FROM_DISK
-            if not (
-                fits := self._take_room(flight, key[:16], offset, length, reason.ram_claim, True, mark, until)
-            ):
+            if not (fits := self._take_room(flight, key[:16], offset, length, reason.ram_claim, True, mark, until)):
                 break
             views = [self._ram.view(space) for space in flight.spaces[had:]]
             reads.append((Location(serial, address % STRIDE, extent_length, key), skip, views))

@@ -40,9 +40,7 @@ class Hierarchy:
         """
         ram_bytes = self.ram.pool.capacity_bytes
         roomy = self.fits(tenant) and tenant.name != UNPLANNED
-        return min(
-            _MAX_TRANSIT_BYTES, ram_bytes // 2, ram_bytes if roomy else (ram_bytes + self.disk_bytes) // 16
-        )
+        return min(_MAX_TRANSIT_BYTES, ram_bytes // 2, ram_bytes if roomy else (ram_bytes + self.disk_bytes) // 16)
 
     def missing(self, source: Source, ranges: Ranges) -> Ranges:
         """The parts of `ranges` that no tier holds or is loading."""

@@ -70,9 +70,7 @@ class Plan:
     @property
     def budget_bytes(self) -> int:
         """How far ahead it may stage: what its waiting calls for, within its share of the RAM."""
-        transit_bytes = min(
-            map(self._tiers.transit_bytes, self.tenants), default=self._tiers.ram.size_bytes // 2
-        )
+        transit_bytes = min(map(self._tiers.transit_bytes, self.tenants), default=self._tiers.ram.size_bytes // 2)
         return self._lookahead.within(transit_bytes // len(self._peers))
 
     def add(self, steps: Steps, epoch_bytes: int) -> None:
@@ -151,19 +149,13 @@ class Plan:
             room_bytes = budget_bytes - self._staged_bytes
             if steps.step <= overdue and self._run_tier(steps) is not None:
                 room_bytes = steps.reads.total_bytes
-            elif (
-                room_bytes < min(steps.reads.total_bytes, _SLICE_BYTES, budget_bytes // 4) or room_bytes <= 0
-            ):
+            elif room_bytes < min(steps.reads.total_bytes, _SLICE_BYTES, budget_bytes // 4) or room_bytes <= 0:
                 return
             now, later = steps.reads.split_at(room_bytes)
-            if (
-                now.total_bytes > room_bytes + budget_bytes
-            ):  # one read larger than the budget: demand streams it
+            if now.total_bytes > room_bytes + budget_bytes:  # one read larger than the budget: demand streams it
                 now = now[:0]
             elif not self._start(steps, now):
-                self._timer = self._timer or asyncio.get_running_loop().call_later(
-                    _RETRY_SECONDS, self._retry
-                )
+                self._timer = self._timer or asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._retry)
                 return
             self._staged.append((steps.step, now.total_bytes))
             self._staged_bytes += now.total_bytes
@@ -179,9 +171,7 @@ class Plan:
         """The fastest tier that can hold whole runs for as long as they are needed."""
         tenant = steps.source.tenant
         if steps.runs is not None:
-            rivals = len(
-                {tenant for plan in self._peers if plan._queue or plan._staged for tenant in plan.tenants}
-            )
+            rivals = len({tenant for plan in self._peers if plan._queue or plan._staged for tenant in plan.tenants})
             for pool in self._tiers.pools:
                 room_bytes = pool.capacity_bytes // max(1, rivals - len(self.tenants) + 1)
                 if tenant.working_bytes <= room_bytes or self._window_bytes <= room_bytes * _WINDOW_SHARE:
@@ -216,6 +206,4 @@ class Plan:
         slots = found.extents["address"] // pool.stride
         staged = (found.extents["mark"] >> 1 == reason.token) | pool.held()[slots]
         if staged.any():
-            np.maximum.at(
-                self._holds[0].until, slots[staged], until if isinstance(until, int) else until[staged]
-            )
+            np.maximum.at(self._holds[0].until, slots[staged], until if isinstance(until, int) else until[staged])

@@ -76,9 +76,7 @@ class Reads:
             if len(found.pieces):
                 self._count(source, request, found, reason, reader)
                 part_places = places[found.pieces.tags] + found.pieces.offsets
-                await self._lend(
-                    Part(part_places, found.addresses, found.pieces.lengths, not len(todo)), reader
-                )
+                await self._lend(Part(part_places, found.addresses, found.pieces.lengths, not len(todo)), reader)
             if len(todo):
                 todo = todo[np.lexsort((todo.offsets, todo.tags))]
 
@@ -93,27 +91,19 @@ class Reads:
             del self._leases[lease]
             ram.unpin(slots)
 
-    async def _load(
-        self, source: Source, todo: Ranges, found: Found, reason: Reason, reader: Reader
-    ) -> Found:
+    async def _load(self, source: Source, todo: Ranges, found: Found, reason: Reason, reader: Reader) -> Found:
         """Load some of the holes, wait for what is on its way, and look again."""
         tiers, ram = self._tiers, self._tiers.ram
         if len(found.holes):
             present = found.addresses // ram.pool.stride
             ram.pin(present)  # not to be evicted for the holes beside them
             try:
-                holes = found.holes.cut(tiers.flights.max_bytes).split_at(
-                    tiers.transit_bytes(source.tenant) // 2
-                )[0]
+                holes = found.holes.cut(tiers.flights.max_bytes).split_at(tiers.transit_bytes(source.tenant) // 2)[0]
                 tiers.load(source, holes, reason, lambda missing: self._widen(source, missing, reason))
             finally:
                 ram.pool.segments.pins[present] -= 1
             found = source.find(ram.pool, todo)
-        flights = [
-            flight
-            for flight in map(tiers.flights.active.get, set(found.extents["flight"].tolist()))
-            if flight
-        ]
+        flights = [flight for flight in map(tiers.flights.active.get, set(found.extents["flight"].tolist())) if flight]
         if flights:
             await self._wait(source, flights, reader.waits)
         elif not len(found.pieces):
@@ -157,9 +147,7 @@ class Reads:
             return missing.coalesced(min(gap_bytes, TIGHT_GAP_BYTES))
         gap_bytes = min(gap_bytes, self._tiers.flights.max_bytes // 4)
         block_bytes = min(_BLOCK_BYTES, 1 << max(0, gap_bytes.bit_length() - 1))
-        return missing.aligned(block_bytes, source.table.sizes[missing.rows]).coalesced(
-            gap_bytes - block_bytes
-        )
+        return missing.aligned(block_bytes, source.table.sizes[missing.rows]).coalesced(gap_bytes - block_bytes)
 
     def _count(self, source: Source, request: Ranges, found: Found, reason: Reason, reader: Reader) -> None:
         pieces, marks, tiers = found.pieces, found.extents["mark"], self._tiers

@@ -9,7 +9,7 @@ from tiercache._base.ranges import Ranges
 from tiercache._base.units import MIB
 from tiercache._engine.context import Source
 from tiercache._engine.flights import Reason
-from tiercache._engine.hierarchy import Hierarchy
+from tiercache._engine.hierarchy import TIGHT_GAP_BYTES, Hierarchy
 from tiercache._fetch.gate import Priority
 from tiercache._tiers.disk import STRIDE, Read
 from tiercache._tiers.eviction import Claim
@@ -33,7 +33,7 @@ async def warm(tiers: Hierarchy, source: Source, ranges: Ranges) -> list[str]:
     tiers.tenants.note_use(source.tenant, todo.total_bytes, time.time())
     for pool in tiers.pools:
         pool.touch(source.find(pool, todo).extents["address"] // pool.stride, source.tenant)
-    mine = []
+    todo, mine = tiers.missing(source, todo).coalesced(TIGHT_GAP_BYTES), []
     try:
         stalled = False
         while len(todo := tiers.missing(source, todo).cut(flights.max_bytes)):
@@ -42,9 +42,7 @@ async def warm(tiers: Hierarchy, source: Source, ranges: Ranges) -> list[str]:
             mine += list(flights.active.values())[-started:] if started else []
             if not len(todo) or (stalled and not started):
                 break
-            busy = [
-                flight.task for flight in flights.active.values() if flight.reason.priority is Priority.WARM
-            ]
+            busy = [flight.task for flight in flights.active.values() if flight.reason.priority is Priority.WARM]
             stalled = not busy
             if busy:
                 await asyncio.wait(busy, return_when=asyncio.FIRST_COMPLETED)
@@ -107,9 +105,7 @@ async def verify(tiers: Hierarchy) -> tuple[int, int]:
         now, todo = todo.split_at(_VERIFY_BYTES)
         reads: list[Read] = [
             (Location(serial, address % STRIDE, length, raw[24 * row : 24 * row + 24]), 0, [scratch[:length]])
-            for row, (address, length, serial, _, _) in zip(
-                now.rows.tolist(), extents[now.rows].tolist(), strict=True
-            )
+            for row, (address, length, serial, _, _) in zip(now.rows.tolist(), extents[now.rows].tolist(), strict=True)
         ]
         damaged += (await tiers.disk.read(reads, drop_segments=True))[1]
     return int(extents["length"].sum()), damaged

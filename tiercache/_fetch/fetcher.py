@@ -49,9 +49,7 @@ class Fetcher:
         """Fill `into`. Nothing writes to it once this has returned or raised."""
 
         def attempt(meter: Meter) -> Awaitable[None]:
-            return self._hedged(
-                lambda meter: origin.read(info, offset, into, meter), ticket.size_bytes, meter
-            )
+            return self._hedged(lambda meter: origin.read(info, offset, into, meter), ticket.size_bytes, meter)
 
         await self._retry(info.url, attempt, ticket, meter, patience)
 
@@ -91,6 +89,7 @@ class Fetcher:
         loop, me, started = asyncio.get_running_loop(), asyncio.current_task(), time.monotonic()
         assert me is not None
         twin: asyncio.Task[None] | None = None
+        timer: asyncio.TimerHandle
         won = False
 
         async def run_twin() -> None:

@@ -9,6 +9,7 @@ import asyncio
 import bisect
 import string
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 from tiercache._base.objects import ObjectTable
 from tiercache._cost.meter import Meter
@@ -106,6 +107,6 @@ async def list_prefix(
 
 def _joined(parts: list[ObjectTable]) -> ObjectTable:
     table = ObjectTable.join(parts)
-    if all(low.urls[len(low) - 1] < high.urls[0] for low, high in zip(parts, parts[1:], strict=False)):
+    if all(low.urls[len(low) - 1] < high.urls[0] for low, high in pairwise(parts)):
         return table
     return table.sorted()  # a store that lists in no order

@@ -18,9 +18,7 @@ def _locate(session: Any, bucket: str, region: str | None) -> dict[str, Any]:
     import botocore
     from botocore.config import Config
 
-    client = session.create_client(
-        "s3", region_name=region, config=Config(signature_version=botocore.UNSIGNED)
-    )
+    client = session.create_client("s3", region_name=region, config=Config(signature_version=botocore.UNSIGNED))
     found = {
         "region": client.meta.region_name,
         "service": "s3",

@@ -66,9 +66,7 @@ class AwsSession:
         async with self._lock:
             answer = await self._ask(bucket, region, self._keys is None and not self.identity.anonymous)
         if answer.location is None:
-            raise ConfigError(
-                f"cannot reach s3://{bucket}: {answer.error}. Check the URL and the AWS settings"
-            )
+            raise ConfigError(f"cannot reach s3://{bucket}: {answer.error}. Check the URL and the AWS settings")
         return answer.location
 
     async def keys(self, url: str) -> Keys:

@@ -81,9 +81,7 @@ class Connection(asyncio.BufferedProtocol):
         framed = {b"content-length", b"transfer-encoding"} & self._exchange.headers.keys()
         if self._done and self._head is None and not framed and exc is None:
             self.on_message_complete()
-        self.abort(
-            TransientError(f"the connection closed before the reply was whole{f' ({exc})' if exc else ''}")
-        )
+        self.abort(TransientError(f"the connection closed before the reply was whole{f' ({exc})' if exc else ''}"))
 
     def get_buffer(self, sizehint: int) -> memoryview:
         self._direct = bool(self._targets) and not self._skip_bytes and self._left_bytes > 0

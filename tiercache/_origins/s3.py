@@ -82,12 +82,8 @@ class S3Origin(Origin):
         reply = await self._call("head", url, key, meter)
         storage_class = reply.header(b"x-amz-storage-class") or "STANDARD"
         if not reply.header(b"content-length").isdigit():
-            raise StoreError(
-                f"{self._transport.host} gave no size for {url}: check that it is an S3 endpoint"
-            )
-        return ObjectInfo(
-            url, int(reply.header(b"content-length")), _version(reply.header(b"etag")), storage_class
-        )
+            raise StoreError(f"{self._transport.host} gave no size for {url}: check that it is an S3 endpoint")
+        return ObjectInfo(url, int(reply.header(b"content-length")), _version(reply.header(b"etag")), storage_class)
 
     async def list_page(self, prefix: str, after: str | None, token: str | None, meter: Meter) -> Page:
         fields = {"encoding-type": "url", "list-type": "2", "prefix": prefix}
@@ -97,9 +93,7 @@ class S3Origin(Origin):
         try:
             return self._parse_page(ElementTree.fromstring(bytes(reply.body)))
         except (ElementTree.ParseError, KeyError, ValueError) as error:
-            raise TransientError(
-                f"{self._transport.host} did not answer with an S3 listing ({error})"
-            ) from None
+            raise TransientError(f"{self._transport.host} did not answer with an S3 listing ({error})") from None
 
     def _parse_page(self, page: ElementTree.Element) -> Page:
         space, _, name = page.tag.rpartition("}")
@@ -139,9 +133,7 @@ class S3Origin(Origin):
         await self._call("get", info.url, key, meter, headers=headers, begin=begin, kind=info.storage_class)
 
     async def write(self, key: str, body: bytes, meter: Meter) -> None:
-        await self._call(
-            "put", f"{self.root}/{key}", key, meter, f"Content-Length: {len(body)}\r\n", body=body
-        )
+        await self._call("put", f"{self.root}/{key}", key, meter, f"Content-Length: {len(body)}\r\n", body=body)
 
     async def _call(
         self,
@@ -206,11 +198,7 @@ class S3Origin(Origin):
     def _failure(self, reply: Exchange, url: str, operation: str) -> StoreError:
         code = _tag(reply, "Code")
         answer = f"{reply.status} {code}".strip()
-        if (
-            reply.status in (408, 429)
-            or (reply.status >= 500 and reply.status != 501)
-            or code in _TRANSIENT_CODES
-        ):
+        if reply.status in (408, 429) or (reply.status >= 500 and reply.status != 501) or code in _TRANSIENT_CODES:
             return TransientError(f"{self._transport.host} answered {answer}")
         if reply.status in (412, 416):
             return changed(url)
@@ -219,9 +207,7 @@ class S3Origin(Origin):
                 f"the bucket of {url} does not exist at {self._transport.host}: check its name and the endpoint"
             )
         if reply.status == 404:
-            return NotFoundError(
-                f"{url} does not exist at {self._transport.host}: check the bucket and the key"
-            )
+            return NotFoundError(f"{url} does not exist at {self._transport.host}: check the bucket and the key")
         if reply.status in (401, 403) or code in _STALE_KEYS:
             return AccessError(f"access to {url} was denied ({answer}): {_ADVICE.get(code, _DENIED)}")
         detail = _tag(reply, "Message") or "check the URL, the endpoint and the region"

@@ -12,9 +12,7 @@ EMPTY_SHA256 = hashlib.sha256(b"").hexdigest()
 
 
 class Signer:
-    def __init__(
-        self, access_key: str, secret_key: str, token: str | None, region: str, service: str
-    ) -> None:
+    def __init__(self, access_key: str, secret_key: str, token: str | None, region: str, service: str) -> None:
         self._access_key, self._secret_key, self._token = access_key, secret_key, token
         self._region, self._service = region, service
         self._second = -1

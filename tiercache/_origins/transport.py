@@ -10,6 +10,7 @@ import ssl
 import time
 import urllib.request
 from collections.abc import Mapping
+from typing import cast
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from tiercache._base.objects import ObjectInfo
@@ -83,9 +84,7 @@ class Transport:
         self._proxy_headers = ""
         if self._proxy and self._proxy.username:
             login = f"{unquote(self._proxy.username)}:{unquote(self._proxy.password or '')}"
-            self._proxy_headers = (
-                f"Proxy-Authorization: Basic {base64.b64encode(login.encode()).decode()}\r\n"
-            )
+            self._proxy_headers = f"Proxy-Authorization: Basic {base64.b64encode(login.encode()).decode()}\r\n"
         self._idle: list[tuple[Connection, float]] = []
         self._busy: dict[Connection, tuple[int, float]] = {}
         self._watch: asyncio.TimerHandle | None = None
@@ -93,9 +92,7 @@ class Transport:
         self._looked_up_at = 0.0
         self._opened = 0
 
-    async def send(
-        self, method: str, target: str, headers: str, exchange: Exchange, body: bytes = b""
-    ) -> None:
+    async def send(self, method: str, target: str, headers: str, exchange: Exchange, body: bytes = b"") -> None:
         """Complete `exchange`. `target` is already quoted, and each header line ends in CRLF."""
         connection = self._take_idle() or await self._connect()
         if self._proxy and not self._tls:
@@ -160,9 +157,7 @@ class Transport:
                 "set AWS_CA_BUNDLE or SSL_CERT_FILE to its authority's certificate"
             ) from None
         except OSError as error:
-            reason = (
-                os.strerror(error.errno) if type(error).__module__ == "builtins" and error.errno else error
-            )
+            reason = os.strerror(error.errno) if type(error).__module__ == "builtins" and error.errno else error
             raise TransientError(f"cannot connect to {self.host} ({str(reason) or 'timed out'})") from None
 
     async def _dial(self) -> Connection:
@@ -175,11 +170,12 @@ class Transport:
             server_hostname=host if self._tls else None,
         )
         try:
-            return (await dial(host=await self._address(host)))[1]
+            _, connection = await dial(host=await self._address(host))
         except OSError as error:
             if isinstance(error, ssl.SSLError | socket.gaierror):
                 raise
-            return (await dial(host=host))[1]  # tries every address, such as both of `localhost`
+            _, connection = await dial(host=host)  # tries every address, such as both of `localhost`
+        return cast(Connection, connection)
 
     async def _tunnel(self, proxy: SplitResult) -> Connection:
         loop = asyncio.get_running_loop()

@@ -48,9 +48,7 @@ class Write:
 
 
 class DiskTier:
-    def __init__(
-        self, tenants: Tenants, directory: Path, limit_bytes: int, warn: Callable[[str], None]
-    ) -> None:
+    def __init__(self, tenants: Tenants, directory: Path, limit_bytes: int, warn: Callable[[str], None]) -> None:
         self.directory, self.limit_bytes, self._warn = directory, limit_bytes, warn
         self._files = SegmentFiles(directory / "segments")
         self._index = DiskIndex(directory / "index.lmdb")
@@ -80,9 +78,7 @@ class DiskTier:
                 continue
             if serial not in slots:
                 orphans.discard(serial)
-                slots[serial] = self.pool.occupy(
-                    tenants.named(name), serial, -(-sizes[serial] // 4096) * 4096
-                )
+                slots[serial] = self.pool.occupy(tenants.named(name), serial, -(-sizes[serial] // 4096) * 4096)
             parts.append(records.view(np.uint8))
             serials.append((serial, slots[serial], len(records)))
         for serial in orphans:
@@ -167,9 +163,7 @@ class DiskTier:
         records = []
         for serial, writes in by_segment.items():
             places = [Location(serial, w.space.address % STRIDE, w.space.length, w.key) for w in writes]
-            self._files.write(
-                serial, [(place, write.views) for place, write in zip(places, writes, strict=True)]
-            )
+            self._files.write(serial, [(place, write.views) for place, write in zip(places, writes, strict=True)])
             rows = np.array([(place.key, place.position, place.length) for place in places], RECORD)
             records.append((serial, writes[0].tenant.name, rows))
         self._index.add(records)
@@ -178,9 +172,7 @@ class DiskTier:
     def failed(self, error: OSError) -> None:
         self._paused_until = max(self._paused_until, time.monotonic() + _PAUSE_SECONDS)
         if not self._failing:
-            self._warn(
-                f"the disk tier in {self.directory} failed ({error}); caching there resumes when it can"
-            )
+            self._warn(f"the disk tier in {self.directory} failed ({error}); caching there resumes when it can")
         self._failing = True
 
     def _delete(self, serial: int) -> None:
@@ -215,9 +207,7 @@ class DiskTier:
         outcomes, lost = [False] * len(reads), []
         for serial, numbers in by_segment.items():
             try:
-                for number, good in zip(
-                    numbers, self._files.read(serial, [reads[n] for n in numbers]), strict=True
-                ):
+                for number, good in zip(numbers, self._files.read(serial, [reads[n] for n in numbers]), strict=True):
                     outcomes[number] = good
             except OSError:
                 lost.append(serial)

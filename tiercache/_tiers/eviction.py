@@ -86,9 +86,7 @@ def victims(
     rank[pinned[owners]] = _Rank.PINNED
     if newcomer is not None:
         own = owners == newcomer.id
-        rank[~pinned[owners] & (share[owners] > share[newcomer.id] + 2 * segments.sizes[slots])] = (
-            _Rank.OVER_SHARE
-        )
+        rank[~pinned[owners] & (share[owners] > share[newcomer.id] + 2 * segments.sizes[slots])] = _Rank.OVER_SHARE
         rank[own], group[own] = _Rank.OWN, ~copies[own]
         if not copy:
             rank[own & copies] = _Rank.OWN_COPY

@@ -15,9 +15,7 @@ from numpy.typing import NDArray
 from tiercache._base.ranges import Flags, Ints, Ranges, expand
 
 KEY = np.dtype("S24")
-EXTENT = np.dtype(
-    [("address", "<i8"), ("length", "<u4"), ("serial", "<u4"), ("mark", "<u4"), ("flight", "<u4")]
-)
+EXTENT = np.dtype([("address", "<i8"), ("length", "<u4"), ("serial", "<u4"), ("mark", "<u4"), ("flight", "<u4")])
 _DEAD = 0xFFFFFFFF
 _QUIET_LOOKUPS = 64
 
@@ -125,9 +123,7 @@ class ExtentMap:
             if not clash.any():
                 break
             first = np.flatnonzero(clash)
-            age = (extents["serial"].astype(np.uint64) << 32) + (extents["address"] % self._stride).view(
-                np.uint64
-            )
+            age = (extents["serial"].astype(np.uint64) << 32) + (extents["address"] % self._stride).view(np.uint64)
             keep = np.ones(len(keys), bool)
             keep[first + (age[first + 1] < age[first])] = False
             keys, extents = keys[keep], extents.compress(keep)
@@ -154,16 +150,12 @@ class ExtentMap:
         if not levels or not len(ranges):
             return Found(ranges[:0], np.empty(0, EXTENT), ends[:0], ranges)
         matches = [self._overlaps(level, keys, digests, ranges.offsets, ends) for level in levels]
-        parents, extents, starts = (
-            matches[0] if len(levels) == 1 else map(_joined, zip(*matches, strict=True))
-        )
+        parents, extents, starts = matches[0] if len(levels) == 1 else map(_joined, zip(*matches, strict=True))
         offsets = np.maximum(starts, ranges.offsets[parents])
         lengths = np.minimum(starts + extents["length"], ends[parents]) - offsets
         pieces = Ranges(ranges.rows[parents], offsets, lengths, ranges.tags[parents])
         whole = pieces.total_bytes == ranges.total_bytes
-        return Found(
-            pieces, extents, offsets - starts, ranges[:0] if whole else ranges.without(parents, pieces)
-        )
+        return Found(pieces, extents, offsets - starts, ranges[:0] if whole else ranges.without(parents, pieces))
 
     def _overlaps(
         self, level: _Level, keys: Keys, digests: Digests, offsets: Ints, ends: Ints

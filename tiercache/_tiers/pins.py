@@ -19,7 +19,5 @@ def save(tenants: Tenants, directory: Path) -> None:
 
 def load(tenants: Tenants, directory: Path) -> None:
     with contextlib.suppress(OSError, msgspec.DecodeError):
-        for name, until in msgspec.json.decode(
-            (directory / _FILE).read_bytes(), type=dict[str, float]
-        ).items():
+        for name, until in msgspec.json.decode((directory / _FILE).read_bytes(), type=dict[str, float]).items():
             tenants.named(name).pinned_until = until

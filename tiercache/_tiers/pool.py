@@ -136,9 +136,7 @@ class Pool:
         return max(0, 2 * room_bytes - self._footprint(room_bytes))
 
     def _victims(self, tenant: Tenant | None, copy: bool, claim: Claim) -> list[int]:
-        slots: list[int] = victims(
-            self.segments, self.held(), self._tenants, tenant, copy, claim, time.time()
-        ).tolist()
+        slots: list[int] = victims(self.segments, self.held(), self._tenants, tenant, copy, claim, time.time()).tolist()
         return slots
 
     def _make_room(self, count: int, tenant: Tenant, copy: bool, claim: Claim) -> bool:

@@ -44,10 +44,7 @@ class RamTier:
 
     def append(self, tenant: Tenant, size_bytes: int, claim: Claim, copy: bool) -> list[Space] | None:
         spaces = self.pool.append(tenant, size_bytes, claim, copy)
-        if (
-            spaces
-            and spaces[-1].address + spaces[-1].length + _POPULATE_AHEAD_BYTES // 2 > self._populated_bytes
-        ):
+        if spaces and spaces[-1].address + spaces[-1].length + _POPULATE_AHEAD_BYTES // 2 > self._populated_bytes:
             self._populate(spaces[-1].address + spaces[-1].length + _POPULATE_AHEAD_BYTES)
         return spaces
 

@@ -136,9 +136,9 @@ def _read(fd: int, where: Location, skip: int, into: Sequence[memoryview]) -> bo
         views.append(memoryview(bytearray(after)))
     if skip + length + after == where.length:  # the checksums follow, so one call reads them too
         stored = bytearray(8 * (last_page + 1))
-        complete = os.preadv(
-            fd, [*views, stored], where.position + skip - before
-        ) == before + length + after + len(stored)
+        complete = os.preadv(fd, [*views, stored], where.position + skip - before) == before + length + after + len(
+            stored
+        )
         del stored[: 8 * first_page]
     else:
         complete = os.preadv(fd, views, where.position + skip - before) == before + length + after

@@ -67,9 +67,7 @@ class Shelf:
         file, size, disk = _file_name(name), os.fstat(fd).st_size, self._disk
         self._drop(file)
         self._in_memory[file] = kept = (os.dup(fd), size)
-        while len(self._in_memory) > _MEMORY_FILES or (
-            len(self._in_memory) > 2 and self.memory_bytes > _MEMORY_BYTES
-        ):
+        while len(self._in_memory) > _MEMORY_FILES or (len(self._in_memory) > 2 and self.memory_bytes > _MEMORY_BYTES):
             os.close(self._in_memory.popitem(last=False)[1][0])
         if disk is None or not disk.is_writable or _blocks(size) > disk.limit_bytes // 4:
             return

@@ -3,9 +3,7 @@
 import importlib.util
 
 if importlib.util.find_spec("torch") is None:
-    raise ModuleNotFoundError(
-        "tiercache_adapters.torch needs PyTorch: pip install 'tiercache[torch]'", name="torch"
-    )
+    raise ModuleNotFoundError("tiercache_adapters.torch needs PyTorch: pip install 'tiercache[torch]'", name="torch")
 
 from tiercache_adapters.torch._image_folder import ImageFolder
 from tiercache_adapters.torch._loader import Loader

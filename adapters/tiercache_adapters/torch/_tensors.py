@@ -100,9 +100,5 @@ def tensors_for(device: torch.device | str | int | None) -> Tensors:
     if chosen.type != "cuda":
         return Tensors(None if chosen.type == "cpu" else chosen)
     if not torch.cuda.is_available() or (chosen.index or 0) >= torch.cuda.device_count():
-        raise ConfigError(
-            f"there is no CUDA device {device!r} here: leave device out to keep batches on the CPU"
-        )
-    return CudaTensors(
-        torch.device("cuda", torch.cuda.current_device() if chosen.index is None else chosen.index)
-    )
+        raise ConfigError(f"there is no CUDA device {device!r} here: leave device out to keep batches on the CPU")
+    return CudaTensors(torch.device("cuda", torch.cuda.current_device() if chosen.index is None else chosen.index))

@@ -68,11 +68,7 @@ class ImageFolder(Files):
                 break
         classes = sorted(numbers)
         renumbered = np.argsort([numbers[name] for name in classes]).astype(np.int32)
-        return Index(
-            objects, arrays={"labels": renumbered[labels]}, meta={"classes": classes}, identity=classes
-        )
+        return Index(objects, arrays={"labels": renumbered[labels]}, meta={"classes": classes}, identity=classes)
 
     def load(self, indices: Ints, read: Read) -> Columns:
-        return super().load(indices, read) | {
-            "label": self.manifest.arrays["labels"][indices].astype(np.int64)
-        }
+        return super().load(indices, read) | {"label": self.manifest.arrays["labels"][indices].astype(np.int64)}

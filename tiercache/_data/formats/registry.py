@@ -39,9 +39,7 @@ def named(name: object) -> type[Format]:
 def checked_options(kind: type[Format], options: dict[str, Any]) -> dict[str, Any]:
     for name in options:
         if name not in kind.option_names:
-            known = (
-                f"its options are {', '.join(kind.option_names)}" if kind.option_names else "it takes none"
-            )
+            known = f"its options are {', '.join(kind.option_names)}" if kind.option_names else "it takes none"
             raise ConfigError(f"the {kind.name} format has no option {name!r}: {known}")
     return kind.checked_options(options)
 

@@ -47,9 +47,7 @@ class _Pieces:
 
     def _advance(self) -> None:
         self._step = step = self._step + 1
-        horizon = min(
-            int(self._ends.searchsorted(self._ends[step] + _AHEAD_BYTES, "right")), step + _AHEAD_PIECES
-        )
+        horizon = min(int(self._ends.searchsorted(self._ends[step] + _AHEAD_BYTES, "right")), step + _AHEAD_PIECES)
         for later in range(self._planned, horizon):
             self.stream.expect(Expected(Wanted(self._table, self._pieces[later : later + 1]), 0, later))
         self._planned, piece = max(self._planned, horizon), self._pieces[step : step + 1]
@@ -71,9 +69,7 @@ class Scanner:
         if (file := shelved.look(self._connector, self._name(row))) is None:
             return None
         # Copies, since thousands of mapped files would use up the process's descriptors.
-        return file.meta.get("problem") or ShardIndex.load(
-            {name: array.copy() for name, array in file.arrays.items()}
-        )
+        return file.meta.get("problem") or ShardIndex.load({name: array.copy() for name, array in file.arrays.items()})
 
     def indexes(self, rows: Sequence[int], announces: bool = False) -> Iterator[tuple[int, ShardIndex | str]]:
         """Each shard's row with its index, or with what is wrong with it, in any order."""
@@ -109,9 +105,7 @@ class Scanner:
     def _announce(self, shards: Ranges) -> None:
         wanted = Wanted(self._table, shards)
         forecast = self._connector.run(
-            lambda channel: channel.call(
-                protocol.Warm(channel.target(wanted), only_check=True), protocol.Warmed
-            )
+            lambda channel: channel.call(protocol.Warm(channel.target(wanted), only_check=True), protocol.Warmed)
         )
         if shards.total_bytes > forecast.capacity_bytes:
             log.warning(

@@ -47,13 +47,9 @@ def stated_counts(job: Indexing, shards: ObjectTable) -> tuple[list[int | None],
     has_sizes = any(url.endswith("/sizes.json") for url in files)
     counts: list[int | None] = []
     for shard in shards.urls:
-        url, name = (
-            (_sizes_url(shard), shard.rpartition("/")[2]) if has_sizes else (_stats_url(shard), "successes")
-        )
+        url, name = (_sizes_url(shard), shard.rpartition("/")[2]) if has_sizes else (_stats_url(shard), "successes")
         count = files.get(url, {}).get(name)
         if count is not None and (type(count) is not int or not 0 <= count < 1 << 40):
-            raise DatasetError(
-                f"{url} gives {count!r} for {name}, which is not a count of samples: mend or remove it"
-            )
+            raise DatasetError(f"{url} gives {count!r} for {name}, which is not a count of samples: mend or remove it")
         counts.append(count or None)  # a shard said to be empty would never be read, and so never checked
     return counts, "sizes.json" if has_sizes else "its _stats.json"

@@ -71,21 +71,15 @@ class ShardIndex:
     @classmethod
     def join(cls, parts: Sequence["ShardIndex"]) -> "ShardIndex":
         numbers: dict[str, int] = {}
-        renumbered = [
-            ints([numbers.setdefault(name, len(numbers)) for name in part.fields]) for part in parts
-        ]
+        renumbered = [ints([numbers.setdefault(name, len(numbers)) for name in part.fields]) for part in parts]
         firsts = starts_of(np.concatenate([np.diff(part.firsts) for part in parts]))
         members = np.concatenate([part.members for part in parts])
-        members[:, 0] = np.concatenate(
-            [new[part.members[:, 0]] for new, part in zip(renumbered, parts, strict=True)]
-        )
+        members[:, 0] = np.concatenate([new[part.members[:, 0]] for new, part in zip(renumbered, parts, strict=True)])
         return cls(Strings.join([part.keys for part in parts]), firsts, members, Strings.of(numbers))
 
     @classmethod
     def load(cls, arrays: Arrays) -> "ShardIndex":
-        return cls(
-            Strings.load(arrays, "keys"), arrays["firsts"], arrays["members"], Strings.load(arrays, "fields")
-        )
+        return cls(Strings.load(arrays, "keys"), arrays["firsts"], arrays["members"], Strings.load(arrays, "fields"))
 
     def store(self) -> dict[str, NDArray[Any]]:
         return {

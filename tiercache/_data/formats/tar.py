@@ -64,9 +64,7 @@ def _not_a_header(block: bytes, at: int, previous: str) -> TarError:
     if at:
         return TarError(f"the header at byte {at}, after {previous}, is damaged")
     kind = next((kind for magic, kind in _COMPRESSIONS.items() if block.startswith(magic)), None)
-    return TarError(
-        f"it is compressed with {kind}, so it cannot be read by ranges" if kind else "it is not a tar"
-    )
+    return TarError(f"it is compressed with {kind}, so it cannot be read by ranges" if kind else "it is not a tar")
 
 
 def members(read: Callable[[int, int], bytes], size: int) -> Iterator[Member]:
@@ -103,9 +101,7 @@ def members(read: Callable[[int, int], bytes], size: int) -> Iterator[Member]:
             if kind == b"S" or any(key.startswith(b"GNU.sparse.") for key in overrides):
                 raise TarError(f"{name} at byte {at} is a sparse member (pack the shard without --sparse)")
             if at + BLOCK + length > size:
-                raise TarError(
-                    f"it is cut short at byte {size}, in {name}, which ends at {at + BLOCK + length}"
-                )
+                raise TarError(f"it is cut short at byte {size}, in {name}, which ends at {at + BLOCK + length}")
             if kind in _REGULAR and not name.endswith("/"):
                 yield Member(name, at + BLOCK, length)
             overrides = {}

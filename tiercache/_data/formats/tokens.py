@@ -37,9 +37,7 @@ def _npy_header(info: ObjectInfo, head: bytes) -> tuple[np.dtype[Any], int, int]
     read = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
     shape, fortran_order, dtype = read(file)
     if dtype.kind not in "iuf" or (fortran_order and len(shape) > 1):
-        raise ValueError(
-            f"it holds {dtype}{' in Fortran order' if fortran_order else ''}, not a stream of numbers"
-        )
+        raise ValueError(f"it holds {dtype}{' in Fortran order' if fortran_order else ''}, not a stream of numbers")
     end = file.tell() + math.prod(shape) * dtype.itemsize
     if end > info.size:
         raise ValueError(f"it ends at byte {info.size}, but its header promises {end}")
@@ -60,9 +58,7 @@ def _describe(info: ObjectInfo, head: bytes, options: dict[str, Any]) -> tuple[n
         return _npy_header(info, head)
     name, start = _megatron_type(head) or options.get("dtype"), options["header_bytes"]
     if name is None:
-        raise ConfigError(
-            f'{info.url} does not say what its tokens are: pass their type, such as dtype="uint16"'
-        )
+        raise ConfigError(f'{info.url} does not say what its tokens are: pass their type, such as dtype="uint16"')
     dtype = np.dtype(name)
     if info.size < start or (info.size - start) % dtype.itemsize:
         raise ValueError(f"its {info.size} bytes are not a header of {start} and whole {dtype} values")
@@ -95,9 +91,7 @@ class Tokens(Format):
             except (TypeError, ValueError, SyntaxError):
                 dtype = np.dtype(object)
             if dtype.kind not in "iuf":
-                raise ConfigError(
-                    f'dtype cannot be {options["dtype"]!r}: name a NumPy number type, such as "uint16"'
-                )
+                raise ConfigError(f'dtype cannot be {options["dtype"]!r}: name a NumPy number type, such as "uint16"')
             checked["dtype"] = dtype.str
         return checked
 
@@ -109,9 +103,7 @@ class Tokens(Format):
     @classmethod
     def index(cls, job: Indexing) -> Index:
         found, options = job.found, job.options
-        table = found.where(
-            lambda key: key.lower().endswith(TOKEN_EXTENSIONS) or found.root + key in found.named
-        )
+        table = found.where(lambda key: key.lower().endswith(TOKEN_EXTENSIONS) or found.root + key in found.named)
         table = table if len(table) else found.where(lambda key: not key.lower().endswith(_NOT_TOKENS))
         objects = table.rows()
         described = [info for info in objects if _is_npy(info.url)] + job.side_files
@@ -132,17 +124,13 @@ class Tokens(Format):
                 raise DatasetError(f"{info.url} holds {stored}, not {dtype}: a dataset has one dtype")
             rows.append(row)
             starts.append(start)
-            counts.append(
-                max(0, ((end - start) // stored.itemsize - options["seq_len"]) // options["stride"] + 1)
-            )
+            counts.append(max(0, ((end - start) // stored.itemsize - options["seq_len"]) // options["stride"] + 1))
         if dtype is None or (rows and not any(counts)):
             raise DatasetError(
                 f"{found.description} has no file with {options['seq_len']} tokens: check it, and seq_len"
             )
         identity = [dtype.str, options["seq_len"], options["stride"], starts]
-        return Index(
-            table.take(ints(rows)), ints(counts), {"offsets": ints(starts)}, {"dtype": dtype.str}, identity
-        )
+        return Index(table.take(ints(rows)), ints(counts), {"offsets": ints(starts)}, {"dtype": dtype.str}, identity)
 
     def spans(self, indices: Ints, exact: bool = True) -> Ranges:
         rows, numbers = self.manifest.place(indices)
@@ -158,6 +146,4 @@ class Tokens(Format):
     def keys(self, indices: Ints) -> list[str]:
         rows, numbers = self.manifest.place(indices)
         starts = (numbers * self._stride).tolist()
-        return [
-            f"{key}:{start}" for key, start in zip(self.manifest.relative_keys(rows), starts, strict=True)
-        ]
+        return [f"{key}:{start}" for key, start in zip(self.manifest.relative_keys(rows), starts, strict=True)]

@@ -28,10 +28,8 @@ _REMEMBERED_SAMPLES = 1 << 20
 _REMEMBERED_SHARDS = (256, 4096)
 
 
-def _shards(found: Found) -> ObjectTable:
-    shards = found.where(
-        lambda key: key.lower().endswith(SHARD_EXTENSIONS) or found.root + key in found.named
-    )
+def shards_of(found: Found) -> ObjectTable:
+    shards = found.where(lambda key: key.lower().endswith(SHARD_EXTENSIONS) or found.root + key in found.named)
     if not len(shards):
         raise DatasetError(f"{found.description} has no .tar shards: check the prefix and the format")
     return shards
@@ -69,24 +67,25 @@ class WebDataset(Format):
             fields = options["fields"]
             texts = [*fields, *fields.values()] if isinstance(fields, Mapping) else []
             if not texts or not all(isinstance(text, str) and text for text in texts) or "__key__" in fields:
-                raise ConfigError(
-                    f'fields cannot be {fields!r}: map names to extensions, like {{"image": "jpg;png"}}'
-                )
+                raise ConfigError(f'fields cannot be {fields!r}: map names to extensions, like {{"image": "jpg;png"}}')
             checked["fields"] = [
-                [name, [part.strip().lstrip(".").lower() for part in text.split(";")]]
-                for name, text in fields.items()
+                [name, [part.strip().lstrip(".").lower() for part in text.split(";")]] for name, text in fields.items()
             ]
         return checked
+
+    @staticmethod
+    def identity(options: dict[str, Any]) -> object:
+        return sorted(options.get("fields", []))
 
     @classmethod
     def side_files(cls, job: Indexing) -> list[ObjectInfo]:
         if job.thorough or job.skips or "samples_per_shard" in job.options:
             return []
-        return shard_counts.count_files(job, _shards(job.found))
+        return shard_counts.count_files(job, shards_of(job.found))
 
     @classmethod
     def index(cls, job: Indexing) -> Index:
-        shards = _shards(job.found)
+        shards = shards_of(job.found)
         stated, source = shard_counts.stated_counts(job, shards)
         # What is skipped must be known before samples can be numbered.
         unknown = [row for row, count in enumerate(stated) if count is None or job.thorough or job.skips]
@@ -105,7 +104,7 @@ class WebDataset(Format):
                 job.damaged(problems[row][0])
         for problem in (problem for row in sorted(problems) for problem in problems[row]):
             job.damaged(problem)
-        identity = sorted(job.options.get("fields", []))
+        identity = cls.identity(job.options)
         if len(unknown) < len(shards):
             counts = ints([count or len(indexes[row]) for row, count in enumerate(stated)])
             return Index(shards, counts, meta={"counted_by": source}, identity=identity)
@@ -146,9 +145,7 @@ class WebDataset(Format):
 
     def load(self, indices: Ints, read: Read) -> Columns:
         index, owners, members, spans = self._members(indices)
-        sink = Slices(
-            ((starts_of(spans.lengths)[:-1] - spans.offsets)[owners] + members[:, 1], members[:, 2])
-        )
+        sink = Slices(((starts_of(spans.lengths)[:-1] - spans.offsets)[owners] + members[:, 1], members[:, 2]))
         read(Wanted(self.manifest.table, spans), sink)
         columns: Columns = {"__key__": list(index.keys) if self.is_lazy else index.keys.pick(indices)}
         fields = {field: [ABSENT] * len(indices) for field in np.unique(members[:, 0]).tolist()}
@@ -192,9 +189,7 @@ class _LazyIndex:
 
     def _checked(self, row: int, scanned: ShardIndex | str) -> ShardIndex:
         url, meta = self._manifest.objects.urls[row], self._manifest.meta
-        index, problems = (
-            (None, [scanned]) if isinstance(scanned, str) else _with_fields(scanned, url, meta["options"])
-        )
+        index, problems = (None, [scanned]) if isinstance(scanned, str) else _with_fields(scanned, url, meta["options"])
         if index is None or problems:
             raise DatasetError(f'{problems[0]}. Mend it, or open the dataset with on_error="skip"')
         if len(index) != self.counts[row]:

@@ -53,9 +53,7 @@ class Image(Decoder):
         if sides and resized and max(resized) < min(sides):
             raise ConfigError(f"resize={resize!r} is smaller than size={size!r}: use at least {min(sides)}")
         shorter_side = resized[0] if resized and isinstance(resize, Integral) else None
-        self._geometry = Geometry(
-            sides, crop == "random", shorter_side or resized, _shares(scale), bool(flip)
-        )
+        self._geometry = Geometry(sides, crop == "random", shorter_side or resized, _shares(scale), bool(flip))
         self._interpolation = "nearest" if mode in ("P", None) else interpolation
         self._mode = mode
 

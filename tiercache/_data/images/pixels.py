@@ -39,8 +39,7 @@ def _with_pillow(data: bytes, mode: str | None, interpolation: str) -> NDArray[n
         raise
     except PIL.UnidentifiedImageError as error:
         raise SampleError(
-            f"these {len(data)} bytes are not an image, or its header is damaged: "
-            f"they start with {bytes(data[:12])!r}"
+            f"these {len(data)} bytes are not an image, or its header is damaged: they start with {bytes(data[:12])!r}"
         ) from error
     except (PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning) as error:
         raise SampleError(f"{error} If the file is trusted, raise PIL.Image.MAX_IMAGE_PIXELS.") from error

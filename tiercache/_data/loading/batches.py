@@ -26,9 +26,7 @@ def _takes_rng(transform: Callable[..., Any]) -> bool:
     except (TypeError, ValueError):
         return False
     positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    return len(positional) > 1 and (
-        positional[1].default is positional[1].empty or positional[1].name == "rng"
-    )
+    return len(positional) > 1 and (positional[1].default is positional[1].empty or positional[1].name == "rng")
 
 
 @dataclass
@@ -129,11 +127,7 @@ class Batch:
             return self._buffers[name][0]
         if name in self._recipe.decode or self.failures:
             return collate_field(name, [sample.get(name, ABSENT) for sample in self._samples], framework)
-        return (
-            framework.tensor(column)
-            if isinstance(column, np.ndarray)
-            else collate_field(name, column, framework)
-        )
+        return framework.tensor(column) if isinstance(column, np.ndarray) else collate_field(name, column, framework)
 
     def _named(self, row: int) -> Exception:
         error = self.failures[row]
@@ -177,6 +171,4 @@ class Batch:
             batch.work(range(1))
             if not batch.failures:
                 return batch
-        raise SampleError(
-            f"too many samples are bad to skip: a whole batch and {_SUBSTITUTES} more. {self._named(0)}"
-        )
+        raise SampleError(f"too many samples are bad to skip: a whole batch and {_SUBSTITUTES} more. {self._named(0)}")

@@ -72,8 +72,7 @@ def collate(samples: Sequence[Any], framework: Framework) -> Any:
     if all(isinstance(sample, Mapping) for sample in samples):
         names = dict.fromkeys(name for sample in samples for name in sample)
         return {
-            name: collate_field(name, [sample.get(name, ABSENT) for sample in samples], framework)
-            for name in names
+            name: collate_field(name, [sample.get(name, ABSENT) for sample in samples], framework) for name in names
         }
     if all(isinstance(sample, tuple | list) and len(sample) == len(samples[0]) for sample in samples):
         columns = enumerate(zip(*samples, strict=True))

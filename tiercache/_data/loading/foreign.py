@@ -24,9 +24,7 @@ class Foreign(Source):
 
     def __init__(self, data: Any) -> None:
         if not (hasattr(data, "__len__") and hasattr(data, "__getitem__")) or isinstance(data, str | bytes):
-            raise ConfigError(
-                f"cannot load from {data!r}: pass a tiercache.dataset, or anything with len and [i]"
-            )
+            raise ConfigError(f"cannot load from {data!r}: pass a tiercache.dataset, or anything with len and [i]")
         self.data = data
         self._inner: Dataset | None = getattr(data, "_tiercache_dataset", None)
         self._length = len(data)
@@ -39,11 +37,7 @@ class Foreign(Source):
             self._cache = held[0] if held else Cache({})
             spread = np.linspace(0, self._length - 1, min(_PROBES, self._length)).astype(int).tolist()
             self._probes = [wanted_of(data.reads(index)) for index in spread]
-        known = [
-            part
-            for wanted in self._probes
-            for part in (wanted.of, wanted.ranges.offsets, wanted.ranges.lengths)
-        ]
+        known = [part for wanted in self._probes for part in (wanted.of, wanted.ranges.offsets, wanted.ranges.lengths)]
         self._fingerprint = manifest.digest("foreign", self._length, *known)
 
     def __len__(self) -> int:
@@ -52,9 +46,7 @@ class Foreign(Source):
     def _layout(self, whole_objects: bool) -> Layout:
         if self._inner is not None:
             return self._inner._layout(whole_objects)
-        lengths = [
-            np.where(w.ranges.lengths < 0, GUESSED_READ_BYTES, w.ranges.lengths).sum() for w in self._probes
-        ]
+        lengths = [np.where(w.ranges.lengths < 0, GUESSED_READ_BYTES, w.ranges.lengths).sum() for w in self._probes]
         return Layout.of_singles(self._length, self._length * int(np.mean(lengths or [0])))
 
     def _locate(self, indices: Ints, run_ends: Ints | None = None, exact: bool = False) -> list[Located]:
@@ -68,9 +60,7 @@ class Foreign(Source):
         return [Located(wanted)]
 
     def _keys(self, indices: Ints) -> list[str]:
-        return (
-            [str(index) for index in indices.tolist()] if self._inner is None else self._inner._keys(indices)
-        )
+        return [str(index) for index in indices.tolist()] if self._inner is None else self._inner._keys(indices)
 
 
 def source_of(data: object) -> Dataset | Foreign:

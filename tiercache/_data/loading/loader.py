@@ -105,12 +105,10 @@ class BaseLoader(Scheduled):
         key = os.getpid(), schedule.order, end
         if self._pump is None or self._pump_key != key or self._pump.place != schedule.place:
             self._drop_pump()
-            stream = cache and Stream(cache._connector, self._job)
+            stream = Stream(cache._connector, self._job) if cache else None
             if stream:
                 stream.begin(schedule.order.window_bytes, self._fixed_lookahead_bytes)
-            planner = Planner(
-                self._source, stream, schedule.blocks(), schedule.order.steps, schedule.epoch_bytes
-            )
+            planner = Planner(self._source, stream, schedule.blocks(), schedule.order.steps, schedule.epoch_bytes)
             self._pump, self._pump_key = Pump(self._recipe, planner, stream, schedule.place), key
             self._stop_pump = weakref.finalize(self, self._pump.close)
         return self._pump
@@ -133,9 +131,7 @@ class BaseLoader(Scheduled):
         pump = self._pump
         lookahead_bytes = pump.stream.lookahead_bytes if pump and pump.stream else 0
         threads = pump.workers.sizing.threads if pump and self._recipe.has_work else 0
-        return report_of(
-            self._tally_epoch, self._tally, self._usage().since(self._at_start), lookahead_bytes, threads
-        )
+        return report_of(self._tally_epoch, self._tally, self._usage().since(self._at_start), lookahead_bytes, threads)
 
     def skip(self, steps: int) -> None:
         """Pass over the next `steps` batches without reading them. Call it on every rank."""
@@ -154,9 +150,7 @@ class BaseLoader(Scheduled):
         indices = block.indices[0]
         samples = zip(indices.tolist(), self._source._keys(indices), block.valid[0].tolist(), strict=True)
         facts = [{"index": index, "key": key, "valid": valid} for index, key, valid in samples]
-        reads = sorted(
-            read for located in self._source._locate(indices, exact=True) for read in located.reads()
-        )
+        reads = sorted(read for located in self._source._locate(indices, exact=True) for read in located.reads())
         return [
             facts[at] | {"url": url, "offset": offset, "length": length} for at, url, offset, length in reads
         ] or facts

@@ -31,9 +31,7 @@ class Chunk:
 class Planner:
     """Cuts `blocks` into chunks, and announces each to `stream` well before handing it out."""
 
-    def __init__(
-        self, source: Source, stream: Stream | None, blocks: Iterator[Block], steps: int, epoch_bytes: int
-    ):
+    def __init__(self, source: Source, stream: Stream | None, blocks: Iterator[Block], steps: int, epoch_bytes: int):
         self._source, self._stream, self._blocks = source, stream, blocks
         self._steps, self._epoch_bytes = steps, epoch_bytes
         self._block: Block | None = None
@@ -76,9 +74,7 @@ class Planner:
         self._ahead_samples += block.indices.size
         # The first batch comes alone, and so soonest. Later ones share a message, which costs as much as a small batch.
         by_bytes = min(_CHUNK_BYTES, self.lookahead_bytes // 2) * len(block) // max(1, chunk.size_bytes)
-        self._batches = max(
-            1, min(2 * self._batches, by_bytes, _CHUNK_SAMPLES // max(1, block.indices.shape[1]))
-        )
+        self._batches = max(1, min(2 * self._batches, by_bytes, _CHUNK_SAMPLES // max(1, block.indices.shape[1])))
         return True
 
     def _announce(self, block: Block, step: int) -> int:

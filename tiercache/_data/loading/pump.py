@@ -62,9 +62,7 @@ class Pump:
             if allowed != self._allowed:
                 self._allowed = allowed
                 self._changed.notify_all()
-            self._changed.wait_for(
-                lambda: self.is_closed or (self._deliveries and self._deliveries[0].is_done)
-            )
+            self._changed.wait_for(lambda: self.is_closed or (self._deliveries and self._deliveries[0].is_done))
             if self.is_closed:
                 raise InterruptedStreamError
             self.place += 1

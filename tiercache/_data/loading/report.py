@@ -26,9 +26,7 @@ class Tally:
     batches: int = 0
     samples: int = 0
     skipped: int = 0
-    waits: dict[str, float] = field(
-        default_factory=lambda: dict.fromkeys(("store", "disk", "decode", "copy"), 0.0)
-    )
+    waits: dict[str, float] = field(default_factory=lambda: dict.fromkeys(("store", "disk", "decode", "copy"), 0.0))
 
     def note(self, delivery: Delivery, asked_at: float, now: float) -> float:
         """Share a wait among the stages that the batch was in meanwhile. Returns decoding's part."""

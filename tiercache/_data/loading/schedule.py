@@ -62,7 +62,7 @@ class Schedule:
         self.limit = None if limit is None else whole_number(limit, "steps", 0)
         self._choices: tuple[int, Shuffle, int, bool] = (
             whole_number(batch_size, "batch_size", 1),
-            one_of(shuffle, "shuffle", (False, True, "full")),  # type: ignore[arg-type]
+            one_of(shuffle, "shuffle", (False, True, "full")),
             whole_number(seed, "seed"),
             bool(drop_last),
         )
@@ -136,9 +136,18 @@ class Schedule:
     def state_dict(self) -> dict[str, Any]:
         made = self.order
         state = _State(
-            *(_STATE_VERSION, order.VERSION, self._source._fingerprint, made.layout.samples),
-            *(made.seed, made.shuffle, made.global_batch, made.drop_last, self.whole_objects),
-            *(self.epoch, min(self.step * made.global_batch, made.layout.samples), self.steps_done),
+            version=_STATE_VERSION,
+            order_version=order.VERSION,
+            dataset=self._source._fingerprint,
+            samples=made.layout.samples,
+            seed=made.seed,
+            shuffle=made.shuffle,
+            global_batch=made.global_batch,
+            drop_last=made.drop_last,
+            whole_objects=self.whole_objects,
+            epoch=self.epoch,
+            position=min(self.step * made.global_batch, made.layout.samples),
+            steps_done=self.steps_done,
         )
         return msgspec.structs.asdict(state)
 
@@ -159,9 +168,7 @@ class Schedule:
                 )
         step = -(-state.position // made.global_batch)
         if min(state.epoch, state.position, state.steps_done) < 0 or step > made.steps:
-            raise StateError(
-                f"the loader state is damaged: epoch {state.epoch} has no position {state.position}"
-            )
+            raise StateError(f"the loader state is damaged: epoch {state.epoch} has no position {state.position}")
         if state.whole_objects != self.whole_objects:
             self.arrange(made.ranks, state.whole_objects)
         self.epoch, self.step, self.steps_done = state.epoch, step, state.steps_done
@@ -180,9 +187,7 @@ def _blocks(made: Order, first_epoch: int, step: int, left: int | None, whole_no
 def _batch_mismatch(saved: int, made: Order) -> str:
     world = made.ranks.world_size
     remedy = (
-        f"use batch_size={saved // world}"
-        if saved % world == 0
-        else f"{saved} does not divide among {world} ranks"
+        f"use batch_size={saved // world}" if saved % world == 0 else f"{saved} does not divide among {world} ranks"
     )
     return (
         f"the state's global batch is {saved}, and this loader's is {made.global_batch} "

@@ -44,9 +44,7 @@ class Scheduled:
                 schedule.arrange(ranks, schedule.whole_objects)
             state = schedule.state_dict()
             shared = ("dataset", "samples", "shuffle", "global_batch", "drop_last", "whole_objects")
-            self._check_agreement(
-                {name: state[name] for name in (*shared, *["seed"] * bool(state["shuffle"]))}
-            )
+            self._check_agreement({name: state[name] for name in (*shared, *["seed"] * bool(state["shuffle"]))})
         return schedule
 
     def set_epoch(self, epoch: int) -> None:

@@ -73,9 +73,7 @@ class Workers:
         now = time.monotonic()
         if now - self._since >= _PERIOD_SECONDS:
             cpu = time.process_time()
-            self.sizing.note(
-                now - self._since, self._waited_seconds, self._busy_seconds, cpu - self._cpu_since
-            )
+            self.sizing.note(now - self._since, self._waited_seconds, self._busy_seconds, cpu - self._cpu_since)
             self._since, self._cpu_since, self._waited_seconds, self._busy_seconds = now, cpu, 0.0, 0.0
 
     def blocked_share(self, blocked_seconds: float) -> float:

@@ -27,9 +27,7 @@ class Lanes:
         self.layout, self.seed, self.lane_samples = layout, seed, lane_samples
         self._key = hash_of(seed, 1)
         count = len(lane_samples)
-        self.window_runs = max(
-            1, min(_WINDOW_RUNS, _WINDOW_BYTES * layout.runs // max(1, layout.size_bytes)) // count
-        )
+        self.window_runs = max(1, min(_WINDOW_RUNS, _WINDOW_BYTES * layout.runs // max(1, layout.size_bytes)) // count)
         # Lanes that all changed windows together would need every run at the same moment.
         staggers = min(self.window_runs, count, _STAGGERS)
         self.first_window_runs = self.window_runs - np.arange(count) % staggers * self.window_runs // staggers
@@ -124,21 +122,15 @@ class Cursor:
         places = starts[run] + rank
         noise = hash_of(source.seed, 3, self._epoch, places)
         places = places[sort_within(run, noise >> (64 - _KEY_BITS), _KEY_BITS)]
-        spread = (rank.view(np.uint64) << _KEY_BITS | noise & ((1 << _KEY_BITS) - 1)) // sizes[run].view(
-            np.uint64
-        )
+        spread = (rank.view(np.uint64) << _KEY_BITS | noise & ((1 << _KEY_BITS) - 1)) // sizes[run].view(np.uint64)
         window = run_window[run]
-        order = sort_within(window, spread, _KEY_BITS)
+        order = sort_within(window, spread.view(np.uint64), _KEY_BITS)
         run = run[order]
 
         edges = starts_of(sizes)[starts_of(run_counts)]
-        window_ends = (
-            np.bincount(window).cumsum()[window] - 1 + (self._made[numbers] - edges[:-1])[owner[run]]
-        )
+        window_ends = np.bincount(window).cumsum()[window] - 1 + (self._made[numbers] - edges[:-1])[owner[run]]
         made = np.stack([places[order], starts[run], ends[run] - 1, window_ends])
-        for number, first, last in zip(
-            numbers.tolist(), edges[:-1].tolist(), edges[1:].tolist(), strict=True
-        ):
+        for number, first, last in zip(numbers.tolist(), edges[:-1].tolist(), edges[1:].tolist(), strict=True):
             self._ready[number] = np.concatenate([self._ready[number], made[:, first:last]], axis=1)
         self._turns[numbers] += run_counts
         self._made[numbers] += np.diff(edges)

@@ -49,9 +49,7 @@ class Block:
 
 
 class Order:
-    def __init__(
-        self, layout: Layout, batch_size: int, shuffle: Shuffle, seed: int, drop_last: bool, ranks: Ranks
-    ):
+    def __init__(self, layout: Layout, batch_size: int, shuffle: Shuffle, seed: int, drop_last: bool, ranks: Ranks):
         self.layout, self.shuffle, self.seed, self.drop_last = layout, shuffle, seed, drop_last
         self.batch_size, self.ranks = batch_size, ranks
         self.global_batch = size = batch_size * ranks.world_size
@@ -140,11 +138,7 @@ class Order:
         runs = None
         if self._has_runs:
             first, last = layout.run_ends(indices)
-            until = (
-                np.full_like(last, self.steps)
-                if self.shuffle
-                else np.maximum(last, indices) // self.global_batch
-            )
+            until = np.full_like(last, self.steps) if self.shuffle else np.maximum(last, indices) // self.global_batch
             runs = np.stack([first, last, until]).reshape(3, *shape)
         return Block(epoch, step, indices.reshape(shape), np.ones(shape, bool), runs)
 

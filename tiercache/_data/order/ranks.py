@@ -33,9 +33,7 @@ class Ranks:
         return cls(number, size, range(number, number + 1))
 
     @classmethod
-    def launched(
-        cls, known: tuple[int, int] | None = None, environment: Mapping[str, str] = os.environ
-    ) -> "Ranks":
+    def launched(cls, known: tuple[int, int] | None = None, environment: Mapping[str, str] = os.environ) -> "Ranks":
         """From the launcher's variables, or from the rank and world size that a framework knows."""
 
         def numbers(*names: str) -> list[int] | None:

@@ -1,0 +1,3 @@
+from tiercache._cli.main import main
+
+main()

@@ -1,0 +1,64 @@
+"""Commands about the daemon itself."""
+
+import logging
+
+import click
+from tabulate import tabulate
+
+from tiercache._base.units import format_size
+from tiercache._cli.options import json_option, print_json, with_place, with_settings
+from tiercache._client import control
+from tiercache._client.cache import Cache
+from tiercache._daemon import protocol
+from tiercache.errors import DaemonError
+
+
+@click.command()
+@with_settings
+def serve(cache: Cache) -> None:
+    """Run the daemon in the foreground."""
+    from tiercache._daemon import daemon
+
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", force=True)
+    daemon.serve(cache._connector.settings, leaves_when_idle=False)
+
+
+@click.command()
+@json_option
+@with_place
+def status(cache: Cache, as_json: bool) -> None:
+    """Describe the daemon. Exits 1 when there is none."""
+    reply = control.ask(cache._connector, protocol.GetStatus(), protocol.Status)
+    if reply is None:
+        raise DaemonError(
+            f"no daemon listens at {cache._connector.settings.socket_path}: start one with `tiercache serve`"
+        )
+    facts = reply.facts
+    if as_json:
+        print_json(facts)
+        return
+    for tier in ("ram", "disk"):
+        facts[tier] = f"{format_size(facts[tier]['used_bytes'])} of {format_size(facts[tier]['limit_bytes'])}"
+    rows = [(name.replace("_", " "), value) for name, value in facts.items() if value is not None]
+    click.echo(tabulate(rows, tablefmt="plain", disable_numparse=True))
+
+
+@click.command()
+@with_place
+def stop(cache: Cache) -> None:
+    """End the daemon. The disk tier and the ledger stay."""
+    click.echo("stopped" if control.stop(cache._connector) else "no daemon was running")
+
+
+@click.command()
+@json_option
+@with_settings
+def verify(cache: Cache, as_json: bool) -> int:
+    """Check the disk tier's checksums, and drop what is damaged. Exits 1 if anything was."""
+    control.require_daemon(cache._connector)
+    size_bytes, damaged = cache._connector.run(lambda channel: channel.call(protocol.Verify(), protocol.Counts)).values
+    if as_json:
+        print_json({"bytes": size_bytes, "damaged": damaged})
+    else:
+        click.echo(f"checked {format_size(size_bytes)}: {damaged} damaged ranges were dropped, to be fetched again")
+    return int(damaged > 0)

@@ -1,0 +1,55 @@
+"""Saving manifests."""
+
+import re
+from dataclasses import replace
+
+import click
+
+from tiercache._base.arrayfile import ArrayFile
+from tiercache._cli.options import required, with_dataset, with_settings
+from tiercache._client.cache import Cache
+from tiercache._data import splitting
+from tiercache._data.finding import Found
+from tiercache._data.opening import Request, locate, open_dataset
+from tiercache._data.saving import write_manifest
+from tiercache.errors import ConfigError
+
+
+def _part(cache: Cache, request: Request, text: str) -> ArrayFile:
+    match = re.fullmatch(r"([0-9]+)/([0-9]+)", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise ConfigError(f"--part cannot be {text!r}: write it like 0/4, counting from 0")
+    if not isinstance(found := locate(cache, request), Found):
+        raise ConfigError(f"{request.urls[0]} is already a manifest: name the shards")
+    return splitting.index_part(cache, request, found, int(match[1]), int(match[2]))
+
+
+def _merged(cache: Cache, request: Request) -> ArrayFile:
+    parts = []
+    for url in request.urls:
+        if isinstance(file := locate(cache, replace(request, urls=(url,))), Found):
+            raise ConfigError(f"{url} is not a manifest: --merge takes the files that --part wrote")
+        parts.append((url, file))
+    return splitting.merged(parts)
+
+
+@click.command()
+@click.option("-o", "--output", required=True, metavar="FILE", help="A local path, or a URL in the store.")
+@click.option("--part", metavar="I/N", help="Index only the I-th of N parts of the shards, counting from 0.")
+@click.option("--merge", is_flag=True, help="Join the manifests that --part wrote.")
+@with_dataset
+@with_settings
+def index(cache: Cache, request: Request | None, output: str, part: str | None, merge: bool) -> None:
+    """Save a manifest: every object's version, and every sample's offsets.
+
+    Run again after an interruption, it scans only the shards that are left.
+    """
+    request = replace(required(request), thorough=True)
+    if merge:
+        file = _merged(cache, request)
+    else:
+        file = _part(cache, request, part) if part else open_dataset(cache, request)._to_file()
+    write_manifest(cache, file, output)
+    objects = len(file.arrays.get("sizes", ()))
+    samples = int(file.arrays["starts"][-1]) if "starts" in file.arrays else objects
+    click.echo(f"saved {output}" + (f": {samples:,} samples in {objects:,} objects" if objects else ""))

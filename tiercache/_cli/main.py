@@ -1,0 +1,48 @@
+"""The `tiercache` command. Exit codes: 0 for success, 1 for failure, 2 for misuse, 130 for interruption."""
+
+import logging
+import sys
+
+import click
+
+from tiercache._base.version import __version__
+from tiercache._cli import daemon, indexing, stats, warm
+from tiercache.errors import ConfigError, TiercacheError
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, prog_name="tiercache")
+def cli() -> None:
+    """A node-local cache that feeds training jobs from object storage, and says what it cost."""
+
+
+@cli.command()
+@click.option("--epochs", type=click.IntRange(min=1), default=3, show_default=True)
+def demo(epochs: int) -> None:
+    """Train a small model from an embedded S3 server, through a daemon of its own."""
+    try:
+        from tiercache._demo.training import run
+    except ModuleNotFoundError as error:
+        raise ConfigError(f"the demo needs {error.name}: pip install 'tiercache[torch]'") from None
+    run(epochs)
+
+
+for command in (
+    *(daemon.serve, daemon.status, daemon.stop, daemon.verify),
+    *(warm.warm, warm.evict, indexing.index, stats.stats),
+):
+    cli.add_command(command)
+
+
+def main() -> None:
+    logging.basicConfig(format="%(message)s")
+    try:
+        sys.exit(cli.main(prog_name="tiercache", standalone_mode=False))
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except (click.Abort, KeyboardInterrupt):
+        sys.exit(130)
+    except TiercacheError as error:
+        click.echo(f"tiercache: {error}", err=True)
+        sys.exit(2 if isinstance(error, ConfigError) else 1)

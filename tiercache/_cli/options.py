@@ -1,0 +1,124 @@
+"""Flags that several commands share."""
+
+import functools
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tiercache._base.text import decode_text, read_text
+from tiercache._base.urls import is_url
+from tiercache._client.cache import Cache
+from tiercache._data.opening import Request
+from tiercache.errors import ConfigError
+
+Command = Callable[..., Any]
+
+_SETTINGS: dict[str, tuple[list[str], str]] = {
+    "config": (["--config"], "A TOML file of settings."),
+    "dir": (["--cache-dir", "--dir"], "The directory of all state."),
+    "socket": (["--socket"], "The daemon's socket."),
+    "ram_limit": (["--ram-limit"], "The RAM tier's size, such as 8GiB."),
+    "disk_limit": (["--disk-limit"], "The disk tier's size; 0 turns it off."),
+    "metadata_ttl": (["--metadata-ttl"], "Seconds for which a listing or a version is trusted."),
+    "network": (["--network"], "same-region, cross-region, nat or internet."),
+    "prices": (["--prices"], "A price profile's name, or a price file."),
+    "job": (["--job"], "The name that the ledger charges."),
+    "endpoint_url": (["--endpoint-url"], "An S3-compatible store's address."),
+    "profile": (["--profile"], "An AWS profile."),
+    "no_sign_request": (["--no-sign-request"], "Read a public bucket without credentials."),
+    "requester_pays": (["--requester-pays"], "Accept the charges of a requester-pays bucket."),
+}
+_SWITCHES = ("no_sign_request", "requester_pays")
+_PLACE = ("config", "dir", "socket")
+_NUMBER_OPTIONS = {
+    "seq_len": "tokens: values in a sample.",
+    "stride": "tokens: values from one sample to the next.",
+    "header_bytes": "tokens: bytes to pass over in each raw file.",
+    "samples_per_shard": "webdataset: the count in every shard but the last.",
+}
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def _with_settings(names: tuple[str, ...], command: Command) -> Command:
+    @functools.wraps(command)
+    def wrapper(**arguments: Any) -> Any:
+        chosen = {name: arguments.pop(name) or None for name in names}
+        return command(cache=Cache(chosen), **arguments)
+
+    decorated: Command = wrapper
+    for name in reversed(names):
+        flags, text = _SETTINGS[name]
+        decorated = click.option(*flags, name, is_flag=name in _SWITCHES, help=text)(decorated)
+    return decorated
+
+
+def with_place(command: Command) -> Command:
+    """Pass the command a `cache`, from the flags that say where the daemon is."""
+    return _with_settings(_PLACE, command)
+
+
+def with_settings(command: Command) -> Command:
+    """Pass the command a `cache`, from a flag for each setting."""
+    return _with_settings(tuple(_SETTINGS), command)
+
+
+def listed_urls(path: str) -> list[str]:
+    """One URL a line. Blank lines and lines that start with # are left out."""
+    text = decode_text(click.get_binary_stream("stdin").read(), "stdin") if path == "-" else read_text(Path(path))
+    urls = []
+    for number, line in enumerate(map(str.strip, text.split("\n")), start=1):
+        if line and not line.startswith("#"):
+            if not is_url(line):
+                raise ConfigError(f"line {number} of {path}, {line[:80]!r}, is not a URL like s3://bucket/key")
+            urls.append(line)
+    return urls
+
+
+def _fields(texts: tuple[str, ...]) -> object:
+    try:
+        if len(texts) == 1 and texts[0].startswith("{"):
+            return json.loads(texts[0])
+        return dict(pair.split("=", 1) for text in texts for pair in text.split(",")) or None
+    except ValueError:
+        raise ConfigError(f"--fields cannot be {' '.join(texts)!r}: write it like 'image=jpg;png,label=cls'") from None
+
+
+def with_dataset(command: Command) -> Command:
+    """Pass the command a `request`, from URLs, a format and its options; or None where there is no URL."""
+
+    @functools.wraps(command)
+    def wrapper(urls: tuple[str, ...], from_file: str | None, format: str, on_error: str, **arguments: Any) -> Any:
+        options = {name: arguments.pop(name) for name in (*_NUMBER_OPTIONS, "dtype")}
+        options["fields"] = _fields(arguments.pop("fields"))
+        named = [*urls, *(listed_urls(from_file) if from_file else [])]
+        if from_file and not named:
+            raise ConfigError(f"{from_file} has no URLs: write one on each line")
+        return command(request=Request.of(named, format, on_error, options) if named else None, **arguments)
+
+    decorators = [
+        click.argument("urls", metavar="URL...", nargs=-1),
+        click.option("-f", "--from-file", metavar="FILE", help="More URLs, one a line; - is stdin."),
+        click.option("--format", default="auto", help="files, imagefolder, webdataset or tokens."),
+        click.option("--on-error", type=click.Choice(["raise", "skip"]), default="raise", help="For damaged shards."),
+        click.option("--dtype", help="tokens: their NumPy type, such as uint16."),
+        *(click.option(f"--{name.replace('_', '-')}", type=int, help=text) for name, text in _NUMBER_OPTIONS.items()),
+        click.option("--fields", multiple=True, help="webdataset: such as 'image=jpg;png,label=cls'."),
+    ]
+    decorated: Command = wrapper
+    for decorator in reversed(decorators):
+        decorated = decorator(decorated)
+    return decorated
+
+
+def required(request: Request | None) -> Request:
+    if request is None:
+        raise click.UsageError("name a URL, such as s3://bucket/prefix/")
+    return request
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2))

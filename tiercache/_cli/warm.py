@@ -1,0 +1,153 @@
+"""Filling the cache, and emptying it."""
+
+from dataclasses import fields, replace
+from typing import Any
+
+import click
+
+from tiercache._base.arrayfile import ArrayFile
+from tiercache._base.progress import progress
+from tiercache._base.units import format_size, format_usd, parse_duration, parse_size
+from tiercache._cli.job_shape import JobShape, job_options
+from tiercache._cli.options import json_option, print_json, required, with_dataset, with_settings
+from tiercache._client import control
+from tiercache._client.cache import Cache
+from tiercache._client.channel import Table
+from tiercache._daemon import protocol
+from tiercache._data import warming
+from tiercache._data.finding import Found
+from tiercache._data.formats.webdataset import WebDataset, shards_of
+from tiercache._data.opening import Request, format_of, locate, open_dataset, stored_parts
+from tiercache._data.warming import Outcome, Work
+from tiercache.errors import DatasetError
+
+_SHOWN_ERRORS = 10
+_SEPARATE_URLS = 16
+_IN_FILE_ORDER = JobShape(batch_size=4096, shuffle="false")
+
+
+def _each(request: Request) -> list[Request]:
+    """A few URLs are likely as many datasets, which the cache should tell apart."""
+    return [replace(request, urls=(url,)) for url in request.urls] if len(request.urls) <= _SEPARATE_URLS else [request]
+
+
+def _all_of(cache: Cache, request: Request) -> Work:
+    """It reads no shard, so that checking and forecasting cost nothing."""
+    found = locate(cache, request)
+    if isinstance(found, Found) and request.format == "auto" and not request.options:
+        if not len(objects := found.where()):
+            raise DatasetError(f"{found.description} has no data, only markers and notes: check the prefix")
+        return warming.whole_objects(objects)
+    if isinstance(found, Found) and format_of(request, found) is WebDataset:
+        return warming.whole_objects(shards_of(found))
+    data = open_dataset(cache, request, found)
+    return warming.scheduled(data, _IN_FILE_ORDER.schedule(data), None)
+
+
+def _work(cache: Cache, request: Request, shape: JobShape, limit_bytes: int | None) -> Work:
+    if shape:
+        data = open_dataset(cache, request)
+        return warming.scheduled(data, shape.schedule(data), limit_bytes)
+    work = [part for one in _each(request) for part in _all_of(cache, one)]
+    return warming.in_order(
+        [(table, ranges.tagged(number)) for number, (table, ranges) in enumerate(work)], limit_bytes
+    )
+
+
+def _show(outcome: Outcome, as_json: bool) -> None:
+    cached_bytes = outcome.total_bytes - outcome.absent_bytes
+    if as_json:
+        sizes = {"total_bytes": outcome.total_bytes, "cached_bytes": cached_bytes, "bytes": outcome.absent_bytes}
+        rest = {"requests": outcome.requests, "cost_usd": outcome.cost_usd, "capacity_bytes": outcome.capacity_bytes}
+        print_json(sizes | rest | {"fits": outcome.fits, "errors": outcome.errors})
+        return
+    click.echo(f"{format_size(cached_bytes)} of {format_size(outcome.total_bytes)} is cached")
+    if outcome.absent_bytes:
+        click.echo(
+            f"the other {format_size(outcome.absent_bytes)} takes {outcome.requests:,} requests and "
+            f"{format_usd(outcome.cost_usd)}; it {'fits' if outcome.fits else 'does not fit'} in the cache's "
+            f"{format_size(outcome.capacity_bytes)}"
+        )
+
+
+@click.command()
+@click.option("--check", is_flag=True, help="Only report, and exit 0 when it is all there.")
+@click.option("--dry-run", is_flag=True, help="Only give the bytes, the dollars and whether it fits.")
+@click.option("--best-effort", is_flag=True, help="Fetch what fits and can be read, and exit 0.")
+@click.option("--pin", metavar="DURATION", help="Keep it from giving way to other data, such as for 12h.")
+@click.option("--bytes", "limit", metavar="SIZE", help="Only the first so many bytes, such as 50GiB.")
+@json_option
+@job_options
+@with_dataset
+@with_settings
+def warm(
+    cache: Cache,
+    request: Request | None,
+    check: bool,
+    dry_run: bool,
+    best_effort: bool,
+    pin: str | None,
+    limit: str | None,
+    as_json: bool,
+    **job: Any,
+) -> int:
+    """Fill the cache: with all of the data, or with what one node of a job will read, in that order.
+
+    It can be interrupted and run again. It exits 1 when the data does not fit, or some of it fails.
+    """
+    request, shape = required(request), JobShape(**{field.name: job[field.name] for field in fields(JobShape)})
+    pin_seconds, limit_bytes = parse_duration(pin) if pin else 0.0, parse_size(limit) if limit else None
+    connector = cache._connector
+    control.require_daemon(connector)
+    work = _work(cache, request, shape, limit_bytes)
+    outcome = warming.warm(connector, work, only_check=True)
+    if not (check or dry_run) and (outcome.fits or best_effort):
+        with progress("warming", outcome.total_bytes, "B", delay_seconds=0) as bar:
+            errors = warming.warm(connector, work, False, pin_seconds, bar.update).errors
+        outcome = replace(warming.warm(connector, work, only_check=True), errors=errors)
+    _show(outcome, as_json)
+    for error in outcome.errors[:_SHOWN_ERRORS]:
+        click.echo(f"tiercache: {error}", err=True)
+    if len(outcome.errors) > _SHOWN_ERRORS:
+        click.echo(f"tiercache: and {len(outcome.errors) - _SHOWN_ERRORS} more errors", err=True)
+    if dry_run or not outcome.absent_bytes or (best_effort and not check):
+        return 0
+    if not check and not outcome.errors:
+        click.echo(
+            f"tiercache: the data does not fit{' beside what is in use or pinned' if outcome.fits else ''}: raise "
+            "TIERCACHE_DISK_LIMIT, warm less with --steps or --bytes, or pass --best-effort",
+            err=True,
+        )
+    return 1
+
+
+def _tables(cache: Cache, request: Request) -> list[Table]:
+    found = locate(cache, request)
+    if isinstance(found, ArrayFile):
+        return [part._manifest.table for part in stored_parts(open_dataset(cache, request, found))]
+    # Pins go by the name of what was warmed, which leaves out a bucket's clutter.
+    return [
+        table
+        for objects in (found.where(), found.objects)
+        if len(objects)
+        for table, _ in warming.whole_objects(objects)
+    ]
+
+
+@click.command()
+@click.option("--all", "everything", is_flag=True, help="Drop every cached byte, listing and index.")
+@with_dataset
+@with_settings
+def evict(cache: Cache, request: Request | None, everything: bool) -> None:
+    """Drop data from the cache, and its pin. The ledger stays."""
+    if everything == (request is not None):
+        raise click.UsageError("name a URL, or pass --all")
+    connector, freed_bytes = cache._connector, 0
+    control.require_daemon(connector)
+    for table in [table for one in _each(request) for table in _tables(cache, one)] if request else [None]:
+        freed_bytes += connector.run(
+            lambda channel, table=table: channel.call(  # type: ignore[misc]
+                protocol.Evict(channel.table_number(table) if table else 0), protocol.Counts
+            )
+        ).values[0]
+    click.echo(f"freed {format_size(freed_bytes)}")

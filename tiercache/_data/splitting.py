@@ -1,0 +1,51 @@
+"""Indexing tar shards on several machines: each makes a part, and the parts are merged."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tiercache._base.arrayfile import ArrayFile
+from tiercache._base.objects import ObjectTable
+from tiercache._client.cache import Cache
+from tiercache._data import manifest
+from tiercache._data.finding import Found
+from tiercache._data.formats.shard_index import ShardIndex
+from tiercache._data.formats.webdataset import WebDataset, shards_of
+from tiercache._data.manifest import Index
+from tiercache._data.opening import Request, format_of, open_dataset
+from tiercache.errors import ConfigError, DatasetError
+
+
+def index_part(cache: Cache, request: Request, found: Found, number: int, count: int) -> ArrayFile:
+    if format_of(request, found) is not WebDataset:
+        raise ConfigError("only tar shards take long enough to index in parts: leave --part out")
+    shards = shards_of(found)
+    if count > len(shards):
+        raise ConfigError(f"{len(shards)} shards cannot make {count} parts: use fewer")
+    rows = np.arange(number * len(shards) // count, (number + 1) * len(shards) // count)
+    file = open_dataset(cache, request, replace(found, objects=shards.take(rows)))._to_file()
+    whole = manifest.digest(shards.digests, file.meta["options"], count)
+    return ArrayFile.build(file.meta | {"part": [number, count, whole]}, file.arrays)
+
+
+def merged(named: Sequence[tuple[str, ArrayFile]]) -> ArrayFile:
+    """The manifest that one machine would have made."""
+    for name, file in named:
+        if "part" not in file.meta:
+            raise DatasetError(f"{name} is not a part of a manifest: make parts with `tiercache index --part`")
+        if file.meta["part"][1:] != named[0][1].meta["part"][1:]:
+            raise DatasetError(f"{name} and {named[0][0]} are parts of different data or options: index them again")
+    by_number = {file.meta["part"][0]: file for _, file in named}
+    meta = named[0][1].meta
+    if missing := [str(number) for number in range(meta["part"][1]) if number not in by_number]:
+        raise DatasetError(f"of the {meta['part'][1]} parts, {', '.join(missing)} are missing: name them all")
+    parts = [by_number[number] for number in sorted(by_number)]
+    index = Index(
+        ObjectTable.join([ObjectTable.load(part.arrays) for part in parts]),
+        np.concatenate([np.diff(part.arrays["starts"]) for part in parts]),
+        ShardIndex.join([ShardIndex.load(part.arrays) for part in parts]).store(),
+        identity=WebDataset.identity(meta["options"]),
+        skipped=[problem for part in parts for problem in part.meta["skipped"]],
+    )
+    return index.to_file(WebDataset.name, meta["options"], meta["root"])
