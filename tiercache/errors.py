@@ -8,6 +8,7 @@ __all__ = [
     "NotFoundError",
     "ObjectChangedError",
     "SampleError",
+    "SpendingCapError",
     "StateError",
     "StoreError",
     "TiercacheError",
@@ -48,6 +49,10 @@ class SampleError(DatasetError):
 
 class StateError(TiercacheError, ValueError):
     """A loader's saved state does not fit this loader."""
+
+
+class SpendingCapError(TiercacheError):
+    """A request would take a job or a day past the cap that the user set."""
 
 
 class DaemonError(TiercacheError):

@@ -25,6 +25,9 @@ def _ram_size(size_bytes: int) -> int:
 
 _Size = Annotated[int, BeforeValidator(lambda value: parse_size(str(value)))]
 _Path = Annotated[Path, AfterValidator(lambda path: Path(os.path.abspath(path.expanduser())))]
+_Dollars = Annotated[
+    float, BeforeValidator(lambda value: str(value).removeprefix("$")), Field(ge=0, allow_inf_nan=False)
+]
 _Seconds = Annotated[float, Field(ge=0)]
 
 
@@ -44,6 +47,11 @@ class Settings(BaseModel):
     prices: str | None = None
     socket: _Path | None = None
     job: str | None = None
+    listen: str | None = None
+    log_format: Literal["text", "json"] = "text"
+    gpu_price: _Dollars | None = None
+    job_cap: _Dollars | None = None
+    day_cap: _Dollars | None = None
     endpoint_url: str | None = None
     profile: str | None = None
     no_sign_request: bool = False

@@ -47,5 +47,6 @@ def format_size(size_bytes: float) -> str:
 
 def format_usd(dollars: float) -> str:
     """Cents for a real bill, and more digits where cents would show nothing."""
+    dollars = round(dollars, 6) + 0.0
     digits = 2 if abs(dollars) >= 1 or not dollars else 6
     return f"{'-' if dollars < 0 else ''}${abs(dollars):,.{digits}f}"

@@ -20,6 +20,14 @@ def is_url(text: str) -> bool:
     return _URL.fullmatch(text) is not None
 
 
+def as_url(text: str) -> str:
+    """A URL as it is, or a path as a `file://` URL. A slash at the end is kept."""
+    if is_url(text):
+        return text
+    path = os.path.abspath(os.path.expanduser(text))
+    return f"file://{path}{'/' if text.endswith('/') and path != '/' else ''}"
+
+
 def shared_start(first: str, last: str) -> str:
     return os.path.commonprefix([first, last])  # noqa: RUF071 (keys are strings, not paths)
 

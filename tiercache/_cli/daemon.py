@@ -1,10 +1,9 @@
 """Commands about the daemon itself."""
 
-import logging
-
 import click
 from tabulate import tabulate
 
+from tiercache._base import logs
 from tiercache._base.units import format_size
 from tiercache._cli.options import json_option, print_json, with_place, with_settings
 from tiercache._client import control
@@ -19,7 +18,7 @@ def serve(cache: Cache) -> None:
     """Run the daemon in the foreground."""
     from tiercache._daemon import daemon
 
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", force=True)
+    logs.configure(cache._connector.settings, to_file=False)
     daemon.serve(cache._connector.settings, leaves_when_idle=False)
 
 

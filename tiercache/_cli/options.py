@@ -26,6 +26,10 @@ _SETTINGS: dict[str, tuple[list[str], str]] = {
     "network": (["--network"], "same-region, cross-region, nat or internet."),
     "prices": (["--prices"], "A price profile's name, or a price file."),
     "job": (["--job"], "The name that the ledger charges."),
+    "listen": (["--listen"], "The address of the dashboard and the metrics, such as 127.0.0.1:9477."),
+    "log_format": (["--log-format"], "text or json."),
+    "job_cap": (["--job-cap"], "The dollars that this job may spend."),
+    "day_cap": (["--day-cap"], "The dollars that the node may spend in a day."),
     "endpoint_url": (["--endpoint-url"], "An S3-compatible store's address."),
     "profile": (["--profile"], "An AWS profile."),
     "no_sign_request": (["--no-sign-request"], "Read a public bucket without credentials."),
@@ -99,7 +103,7 @@ def with_dataset(command: Command) -> Command:
             raise ConfigError(f"{from_file} has no URLs: write one on each line")
         return command(request=Request.of(named, format, on_error, options) if named else None, **arguments)
 
-    decorators = [
+    decorators: list[Callable[[Command], Command]] = [
         click.argument("urls", metavar="URL...", nargs=-1),
         click.option("-f", "--from-file", metavar="FILE", help="More URLs, one a line; - is stdin."),
         click.option("--format", default="auto", help="files, imagefolder, webdataset or tokens."),

@@ -14,7 +14,7 @@ from tiercache._daemon import protocol
 from tiercache.errors import DaemonError
 
 _START_SECONDS = 120
-_CLIENT_SETTINGS = ("job", "endpoint_url", "profile", "no_sign_request", "requester_pays")
+_CLIENT_SETTINGS = ("job", "job_cap", "day_cap", "endpoint_url", "profile", "no_sign_request", "requester_pays")
 # Forking at once leaves a daemon that is nobody's child: it outlives the job, and leaves no zombie.
 _LAUNCHER = """
 import os, runpy, sys

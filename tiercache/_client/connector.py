@@ -146,8 +146,16 @@ class Connector:
                 self._idle.pop().close()
 
     def _hello(self, job: str | None) -> protocol.Hello:
-        ttl, patience = self.settings.metadata_ttl, self.settings.retry_seconds
-        return protocol.Hello(protocol.VERSION, self._identity, job or self.job, ttl, patience)
+        chosen = self.settings
+        return protocol.Hello(
+            protocol.VERSION,
+            self._identity,
+            job or self.job,
+            chosen.metadata_ttl,
+            chosen.retry_seconds,
+            chosen.job_cap,
+            chosen.day_cap,
+        )
 
     def start(self, job: str | None = None) -> Channel:
         if not self.settings.autostart:

@@ -50,6 +50,7 @@ class Stream:
         self._expected: deque[Expected] = deque()
         self._unsent: deque[Expected] = deque()
         self._advance: protocol.Advance | None = None
+        self._waited: deque[protocol.Waited] = deque(maxlen=16)
         self._is_planning = self._interrupted = False
         self._earlier = Spent()
         self._progress: protocol.Progress | None = None
@@ -88,6 +89,10 @@ class Stream:
         while self._expected and self._expected[0].step <= step:
             self._expected.popleft()
         self._advance = protocol.Advance(epoch, step)
+
+    def note_waits(self, seconds: float, waits: dict[str, float]) -> None:
+        """From any thread: tell the dashboard, with the next call, what the consumer has waited for."""
+        self._waited.append(protocol.Waited(seconds, waits))
 
     def flush(self) -> None:
         self._run(lambda channel: None)
@@ -139,6 +144,8 @@ class Stream:
         if self._advance:
             channel.send(self._advance)
             self._advance = None
+        while self._waited:
+            channel.send(self._waited.popleft())
         while self._unsent:
             new = self._unsent.popleft()
             runs = b"" if new.runs is None else protocol.pack_ranges(new.runs) + protocol.pack(new.runs.tags)

@@ -24,6 +24,13 @@ class Meter:
         charge(self.ledger[self.account], rate, guessed, operation, status, size)
         charge(self.tally, rate, guessed, operation, status, size)
 
+    def reserve(self, profile: str | None, storage_class: str, operation: str, size: int) -> float:
+        """Before each attempt: set its price aside, or raise `SpendingCapError`. Give the result to `release`."""
+        return 0.0
+
+    def release(self, reserved_usd: float) -> None:
+        """The attempt has ended, and whatever it cost has been counted."""
+
     def add(self, usage: Usage) -> None:
         self.ledger[self.account].add(usage)
         self.tally.add(usage)

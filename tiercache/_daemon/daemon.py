@@ -17,6 +17,7 @@ from tiercache._base.units import format_size, format_usd
 from tiercache._cost.ledger import LedgerFile, total
 from tiercache._daemon.home import Home, TakenError
 from tiercache._daemon.server import Server
+from tiercache._dashboard.site import Site
 from tiercache.errors import TiercacheError
 
 log = logging.getLogger("tiercache")
@@ -46,6 +47,8 @@ class _Daemon:
             self._server = server = Server(self._settings, Identity.of_this_process(self._settings))
             for number in (signal.SIGTERM, signal.SIGINT):
                 asyncio.get_running_loop().add_signal_handler(number, server.stopping.set)
+            site = Site(server.engine, server.status)
+            server.dashboard_url = await site.start()
             self._start_accepting()
             # A cold epoch keeps thousands of objects alive for a moment, which would set off full collections.
             gc.freeze()
@@ -55,12 +58,15 @@ class _Daemon:
             log.info("serving at %s with %s of RAM and %s of disk", self._settings.socket_path, *limits)
             on_ready()
             await self._watch()
+            site.drain()
             self._stop_accepting()
             await server.close()
+            await site.close()
             used = total(LedgerFile(self._settings.dir).entries())
             log.info(
                 "stopped; the ledger has %d GET, %d HEAD and %d LIST requests, %s fetched, %s",
                 *(used.get, used.head, used.list, format_size(used.bytes), format_usd(used.cost_usd)),
+                extra={"ledger": used.summary()},
             )
         finally:
             self._home.close()

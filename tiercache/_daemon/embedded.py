@@ -59,7 +59,7 @@ class Embedded:
             saved = threading.Event()
 
             def work() -> None:
-                self._server.engine.save_ledger_now()
+                self._server.engine.books.save_now()
                 saved.set()
 
             self._loop.call_soon_threadsafe(work)

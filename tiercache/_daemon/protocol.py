@@ -57,6 +57,8 @@ class Hello(Message):
     job: str = ""
     metadata_ttl: float = 60
     retry_seconds: float = 300
+    job_cap_usd: float | None = None
+    day_cap_usd: float | None = None
 
 
 class Open(Message):
@@ -111,6 +113,13 @@ class Advance(Message):
     step: int
 
 
+class Waited(Message):
+    """A loader ran for so long since it last said, and its consumer waited for these causes. No reply."""
+
+    seconds: float
+    waits: dict[str, float]
+
+
 class GetProgress(Message):
     pass
 
@@ -149,9 +158,13 @@ class Put(Message):
 
 
 class Warm(Message):
+    """`done_bytes` of `total_bytes` is how far the whole warming is once this part of it is."""
+
     target: Target
     only_check: bool = False
     pin_seconds: float = 0
+    done_bytes: int = 0
+    total_bytes: int = 0
 
 
 class Evict(Message):
@@ -252,7 +265,7 @@ class Status(Message):
 
 
 Request = (
-    Hello | Open | Close | Read | Release | Begin | Expect | Advance | List | Stat | Claim | Put | Warm
+    Hello | Open | Close | Read | Release | Begin | Expect | Advance | Waited | List | Stat | Claim | Put | Warm
     | Evict | Verify | Reserve | GetProgress | GetLedger | GetStatus | GetEndpoints | Write | Stop
 )  # fmt: skip
 Reply = (

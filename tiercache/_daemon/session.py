@@ -10,8 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tiercache._base.version import __version__
-from tiercache._cost.meter import Meter
-from tiercache._cost.usage import Account
 from tiercache._daemon import protocol, sockets
 from tiercache._daemon.link import Link
 from tiercache._daemon.reading import Reading
@@ -92,7 +90,7 @@ class Session:
         engine, server = self._engine, self._server
         identity = hello.identity or server.identity
         stores = engine.stores(server.identity if identity.is_blank and not server.identity.is_blank else identity)
-        meter = Meter(engine.ledger, engine.prices, Account(hello.job[:_MAX_JOB_CHARACTERS], "", ""))
+        meter = engine.books.meter(hello.job[:_MAX_JOB_CHARACTERS], hello.job_cap_usd, hello.day_cap_usd)
         self._caller = Caller(stores, meter, hello.metadata_ttl, hello.retry_seconds, self.pid, self._on_listed)
         self._reading = Reading(engine, self._link, self._caller)
         engine.listeners.add(self._notices.append)
@@ -123,6 +121,8 @@ class Session:
                 await reading.expect(request)
             case protocol.Advance():
                 reading.advance(request)
+            case protocol.Waited():
+                self._engine.activity.note_waits(self._caller.meter.account.job, request.seconds, request.waits)
             case protocol.Begin():
                 reading.begin(request)
             case protocol.GetProgress():
@@ -168,7 +168,7 @@ class Session:
                 self._copies += [lock] if lock else []
                 return protocol.Done(str(lock or ""))
             case protocol.GetLedger():
-                return protocol.Entries(await engine.entries())
+                return protocol.Entries(await engine.books.entries())
             case protocol.GetStatus():
                 return protocol.Status(self._server.status())
             case protocol.Stop():
@@ -190,6 +190,8 @@ class Session:
         if request.pin_seconds > 0:
             engine.pin(source.tenant, request.pin_seconds)
         errors = [] if request.only_check else await upkeep.warm(tiers, source, ranges)
+        if request.total_bytes:
+            engine.activity.note_warming(source.tenant.name, request.done_bytes, request.total_bytes)
         gets = upkeep.absent(tiers, source, ranges)
         rates = [source.rate(engine.prices, row) for row in gets.rows.tolist()]
         sizes = gets.lengths.tolist()

@@ -1,5 +1,6 @@
 """What to fetch before a job, and asking the daemon to fetch it."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -9,7 +10,7 @@ from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.objects import ObjectTable
 from tiercache._base.ranges import Ranges
 from tiercache._base.units import MIB
-from tiercache._client.channel import Table, Wanted
+from tiercache._client.channel import Channel, Table, Wanted
 from tiercache._client.connector import Connector
 from tiercache._daemon import protocol
 from tiercache._data.base import Dataset
@@ -102,6 +103,10 @@ def _messages(work: Sequence[tuple[Table, Ranges]]) -> Iterator[Wanted]:
             yield Wanted(table, now)
 
 
+def _send(wanted: Wanted, fields: tuple[bool, float, int, int], channel: Channel) -> protocol.Warmed:
+    return channel.call(protocol.Warm(channel.target(wanted), *fields), protocol.Warmed)
+
+
 def warm(
     connector: Connector,
     work: Work,
@@ -111,12 +116,11 @@ def warm(
 ) -> Outcome:
     """Fetch what is absent, or only look. `done` is told of the bytes dealt with."""
     outcome = Outcome()
+    total_bytes = 0 if only_check else sum(ranges.total_bytes for _, ranges in work)
+    done_bytes = 0
     for wanted in _messages(work):
-        reply = connector.run(
-            lambda channel, wanted=wanted: channel.call(  # type: ignore[misc]
-                protocol.Warm(channel.target(wanted), only_check, pin_seconds), protocol.Warmed
-            )
-        )
+        done_bytes += wanted.ranges.total_bytes
+        reply = connector.run(functools.partial(_send, wanted, (only_check, pin_seconds, done_bytes, total_bytes)))
         size_bytes = wanted.ranges.coalesced().total_bytes
         outcome.total_bytes += size_bytes
         outcome.absent_bytes += reply.absent_bytes

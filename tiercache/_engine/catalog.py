@@ -16,7 +16,7 @@ from tiercache._fetch.fetcher import FIRST_CONTACT_SECONDS
 from tiercache._fetch.listing import list_prefix
 from tiercache._origins.base import Origin, TransientError
 from tiercache._tiers.shelf import Shelf
-from tiercache.errors import DatasetError, StoreError
+from tiercache.errors import DatasetError, SpendingCapError, StoreError
 
 T = TypeVar("T")
 
@@ -169,7 +169,7 @@ class Catalog:
     async def _head(self, origin: Origin, url: str, caller: Caller, patience: float) -> ObjectInfo:
         meter = caller.meter.about("listing", origin.root + "/")
         info = await self._fetchers[origin].ask(
-            url, lambda meter: origin.stat(split_url(url)[1], meter), meter, patience
+            origin, "head", url, lambda meter: origin.stat(split_url(url)[1], meter), meter, patience
         )
         self._heads[origin.endpoint, url] = info, time.monotonic()
         self._heads.move_to_end((origin.endpoint, url))
@@ -187,8 +187,8 @@ class Catalog:
             try:
                 result: T = await asyncio.shield(shared.task)
                 return result
-            except StoreError:
-                if shared.caller.stores is caller.stores:
+            except (StoreError, SpendingCapError) as error:
+                if caller.shares(error, shared.caller):
                     raise
             finally:
                 shared.waiters.remove(caller)

@@ -15,7 +15,7 @@ from tiercache._origins.registry import Stores
 from tiercache._tiers.extents import Digests, Found
 from tiercache._tiers.pool import Pool
 from tiercache._tiers.tenants import Tenant
-from tiercache.errors import ConfigError
+from tiercache.errors import ConfigError, SpendingCapError
 
 
 @dataclass(slots=True)
@@ -37,6 +37,10 @@ class Caller:
     pid: int
     on_listed: Callable[[int], None] = field(default=lambda count: None)
     waits: Waits = field(default_factory=Waits)
+
+    def shares(self, error: BaseException, other: "Caller") -> bool:
+        """Whether another's failure would be this caller's too. One identity's 403 or one job's cap is not."""
+        return self.meter is other.meter if isinstance(error, SpendingCapError) else self.stores is other.stores
 
 
 class Source:

@@ -16,9 +16,9 @@ from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import Ints
 from tiercache._base.settings import Settings
 from tiercache._base.urls import split_url
-from tiercache._cost.ledger import Entry, Ledger, LedgerFile
-from tiercache._cost.prices import Prices
+from tiercache._cost.books import Books
 from tiercache._engine import upkeep
+from tiercache._engine.activity import Activity
 from tiercache._engine.catalog import Catalog
 from tiercache._engine.context import Caller, Source
 from tiercache._engine.fetchers import Fetchers
@@ -56,9 +56,8 @@ class Engine:
         self.settings = settings
         self.listeners: set[Callable[[str], None]] = set()
         self.is_logged = True
-        self.prices = Prices(settings.prices, settings.network)
-        self.ledger, self._ledger_file = Ledger(), LedgerFile(settings.dir)
-        self._saving = asyncio.Lock()
+        self.books, self.activity = Books(settings), Activity()
+        self.prices = self.books.prices
         self._warned: dict[str, float] = {}
         tenants = Tenants()
         self._fetchers = fetchers = Fetchers(self.warn)
@@ -145,21 +144,9 @@ class Engine:
             raise ConfigError(f"cannot write to {url}, which is a folder: add a name")
         origin, meter = await caller.stores.origin(root), caller.meter.about("indexing", root + "/")
         await self._fetchers[origin].ask(
-            url, lambda meter: origin.write(key, body, meter), meter, caller.patience_seconds
+            origin, "put", url, lambda meter: origin.write(key, body, meter), meter, caller.patience_seconds
         )
         self.catalog.forget(origin, url)
-
-    async def entries(self) -> list[Entry]:
-        """The whole ledger, up to this moment."""
-        await self.save_ledger()
-        return await asyncio.to_thread(self._ledger_file.entries)
-
-    async def save_ledger(self) -> None:
-        async with self._saving:
-            await asyncio.to_thread(self._ledger_file.add, self.ledger.drain())
-
-    def save_ledger_now(self) -> None:
-        self._ledger_file.add(self.ledger.drain())
 
     def pin(self, tenant: Tenant, seconds: float) -> None:
         """Keep a dataset's data from giving way to others', also across restarts."""
@@ -189,13 +176,13 @@ class Engine:
         if tiers.disk and self.local_files:
             self.local_files.sweep()
             tiers.disk.set_overhead("state", _state_bytes(self.settings.dir))
-        await self.save_ledger()
+        await self.books.save()
 
     async def close(self) -> None:
         self.tiers.flights.cancel()
         if tasks := [flight.task for flight in self.tiers.flights.active.values()]:
             await asyncio.wait(tasks)
-        await self.save_ledger()
+        await self.books.save()
         if self.tiers.disk:
             await self.tiers.disk.close()
         for stores in self._stores.values():

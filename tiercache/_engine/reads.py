@@ -122,8 +122,7 @@ class Reads:
             for flight in flights:
                 if flight.id in self._tiers.flights.active:
                     await asyncio.wait([flight.task])
-                # Another identity's failure says nothing about this one, which fetches for itself.
-                if flight.error and flight.source.caller.stores is source.caller.stores:
+                if flight.error and source.caller.shares(flight.error, flight.source.caller):
                     raise flight.error
         finally:
             ram.unpin(slots)

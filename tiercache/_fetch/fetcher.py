@@ -1,6 +1,7 @@
 """Requests to one store: queued by priority, retried with jittered backoff, and hedged."""
 
 import asyncio
+import functools
 import random
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -23,6 +24,16 @@ _RECONSIDER_SECONDS = 0.1
 FIRST_CONTACT_SECONDS = 4.0
 
 
+async def _within_cap(
+    call: Callable[[Meter], Awaitable[T]], price: tuple[str | None, str, str, int], meter: Meter
+) -> T:
+    reserved_usd = meter.reserve(*price)
+    try:
+        return await call(meter)
+    finally:
+        meter.release(reserved_usd)
+
+
 class Fetcher:
     def __init__(self, max_requests: int, warn: Callable[[str], None]) -> None:
         self.gate = Gate(max_requests)
@@ -31,10 +42,19 @@ class Fetcher:
         self._has_answered = False
         self._warned_at = 0.0
 
-    async def ask(self, url: str, call: Callable[[Meter], Awaitable[T]], meter: Meter, patience: float) -> T:
+    async def ask(
+        self,
+        origin: Origin,
+        operation: str,
+        url: str,
+        call: Callable[[Meter], Awaitable[T]],
+        meter: Meter,
+        patience: float,
+    ) -> T:
         """Make a request that reads no object, retrying for up to `patience` seconds."""
         patience = patience if self._has_answered else min(patience, FIRST_CONTACT_SECONDS)
-        return await self._retry(url, call, Ticket(Priority.DEMAND, 0), meter, patience)
+        attempt = functools.partial(_within_cap, call, (origin.price_profile, "STANDARD", operation, 0))
+        return await self._retry(url, attempt, Ticket(Priority.DEMAND, 0), meter, patience)
 
     async def read(
         self,
@@ -47,11 +67,9 @@ class Fetcher:
         patience: float,
     ) -> None:
         """Fill `into`. Nothing writes to it once this has returned or raised."""
-
-        def attempt(meter: Meter) -> Awaitable[None]:
-            return self._hedged(lambda meter: origin.read(info, offset, into, meter), ticket.size_bytes, meter)
-
-        await self._retry(info.url, attempt, ticket, meter, patience)
+        price = origin.price_profile, info.storage_class, "get", ticket.size_bytes
+        get = functools.partial(_within_cap, functools.partial(origin.read, info, offset, into), price)
+        await self._retry(info.url, functools.partial(self._hedged, get, ticket.size_bytes), ticket, meter, patience)
 
     async def _retry(
         self, url: str, call: Callable[[Meter], Awaitable[T]], ticket: Ticket, meter: Meter, patience: float

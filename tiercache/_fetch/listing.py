@@ -69,6 +69,8 @@ async def list_prefix(
         token = None
         while True:
             page = await fetcher.ask(
+                origin,
+                "list",
                 f"{origin.root}/{prefix}",
                 lambda meter, token=token: origin.list_page(prefix, after, token, meter),  # type: ignore[misc]
                 meter,

@@ -41,7 +41,7 @@ class Distributed(Scheduled):
                 store.wait(["over"])
         except RuntimeError as error:
             raise DatasetError(
-                f"not every rank made this loader ({error}): for one that a single rank reads, pass rank=0, world_size=1"
+                f"not every rank made this loader ({error}): where one rank alone reads it, pass rank=0, world_size=1"
             ) from None
         if problem:
             raise DatasetError(f"{problem}: save one manifest with `tiercache index`, and open it on every rank")

@@ -15,7 +15,7 @@ from tiercache._data.decoder import Decoder
 from tiercache._data.loading.collation import Framework, Positional, collate, collate_field
 from tiercache._data.loading.foreign import Foreign
 from tiercache._data.order.hashing import hash_of
-from tiercache.errors import ConfigError, DaemonError, SampleError, StoreError
+from tiercache.errors import ConfigError, DaemonError, SampleError, SpendingCapError, StoreError
 
 _SUBSTITUTES = 32
 
@@ -131,7 +131,7 @@ class Batch:
 
     def _named(self, row: int) -> Exception:
         error = self.failures[row]
-        if isinstance(error, StoreError | DaemonError):
+        if isinstance(error, StoreError | DaemonError | SpendingCapError):
             return error
         index = self._indices[row : row + 1]
         cause = str(error) if isinstance(error, SampleError) else f"{type(error).__name__}: {error}"

@@ -111,6 +111,7 @@ class Pump:
     def _load(self, chunk: Chunk) -> None:
         source, stream, block = self._recipe.source, self.stream, chunk.block
         started, before, columns = time.monotonic(), stream and stream.spent, {}
+        cpu_started = time.thread_time()
         if stream and isinstance(source, Dataset):
 
             def read(wanted: Wanted, sink: Sink) -> None:
@@ -130,6 +131,8 @@ class Pump:
         if stream and before:
             after, seconds = stream.spent, max(now - started, 1e-9)
             store, disk = after.store_seconds - before.store_seconds, after.disk_seconds - before.disk_seconds
+            if after.usage.get > before.usage.get:  # a daemon that is busy fetching also answers late
+                store = max(store, seconds - disk - (time.thread_time() - cpu_started))
             shares = store / seconds, disk / seconds, 0.0
         if not isinstance(source, Dataset):
             shares = 0.0, 0.0, self.workers.blocked_share(stream.spent.store_seconds if stream else 0.0)

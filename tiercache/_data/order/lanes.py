@@ -121,7 +121,7 @@ class Cursor:
         run, rank = expand(sizes)
         places = starts[run] + rank
         noise = hash_of(source.seed, 3, self._epoch, places)
-        places = places[sort_within(run, noise >> (64 - _KEY_BITS), _KEY_BITS)]
+        places = places[sort_within(run, noise >> np.uint64(64 - _KEY_BITS), _KEY_BITS)]
         spread = (rank.view(np.uint64) << _KEY_BITS | noise & ((1 << _KEY_BITS) - 1)) // sizes[run].view(np.uint64)
         window = run_window[run]
         order = sort_within(window, spread.view(np.uint64), _KEY_BITS)

@@ -1,0 +1,84 @@
+"""One node's cache directory and daemon, for benchmarks and tests."""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import tiercache
+from tiercache._client import control
+from tiercache._daemon import protocol
+
+
+class Node:
+    """Its daemon starts with the first client, as a user's does. `settings` are those of `tiercache.connect`."""
+
+    def __init__(self, directory, **settings):
+        self.dir = Path(directory)
+        self.settings = {"dir": str(directory), "ram_limit": "256MiB", "disk_limit": "1GiB", "idle_seconds": 60}
+        self.settings |= settings
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+    def environment(self):
+        """The variables that make another process use this node."""
+        return {f"TIERCACHE_{name.upper()}": str(value) for name, value in self.settings.items()}
+
+    def connect(self, **overrides):
+        return tiercache.connect(**self.settings | overrides)
+
+    def dataset(self, url, *arguments, **options):
+        return tiercache.dataset(url, *arguments, cache=self.connect(), **options)
+
+    def run(self, *arguments, stdin=None, environment=None):
+        """Run the `tiercache` command."""
+        command = [sys.executable, "-m", "tiercache", *map(str, arguments)]
+        variables = os.environ | self.environment() | (environment or {})
+        return subprocess.run(command, input=stdin, env=variables, capture_output=True, text=True, check=False)
+
+    def json(self, *arguments):
+        result = self.run(*arguments, "--json")
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout)
+
+    def _connector(self):
+        return tiercache.Cache(self.settings)._connector
+
+    def status(self):
+        """What `tiercache status --json` prints, or None where there is no daemon."""
+        reply = control.ask(self._connector(), protocol.GetStatus(), protocol.Status)
+        return reply and reply.facts
+
+    def stats(self):
+        """What `tiercache stats --json` prints."""
+        from tiercache._cost.ledger import total
+
+        return total(control.entries(self._connector())).summary()
+
+    def stop(self):
+        control.stop(self._connector())
+
+    def kill(self):
+        """`kill -9` the daemon, if there is one, and wait until it has gone."""
+        with contextlib.suppress(ProcessLookupError, tiercache.DaemonError):
+            if status := self.status():
+                with open(os.pidfd_open(status["pid"]), "rb", buffering=0) as process:
+                    signal.pidfd_send_signal(process.fileno(), signal.SIGKILL)
+                    select.select([process], [], [])
+
+    def disk_bytes(self):
+        """The blocks allocated under the directory."""
+        total = 0
+        for folder, _, names in os.walk(self.dir):
+            for name in names:
+                with contextlib.suppress(FileNotFoundError):
+                    total += os.lstat(os.path.join(folder, name)).st_blocks * 512
+        return total

@@ -1,0 +1,5 @@
+"""Commands about money."""
+
+import click
+
+COMMANDS: list[click.Command] = []

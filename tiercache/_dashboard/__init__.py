@@ -1,0 +1,1 @@
+"""The web dashboard, metrics and health checks."""
