@@ -40,7 +40,7 @@ def put_files(store, prefix, count, size=1000):
 
 
 def put_shards(store, prefix, counts, size=1000):
-    """Shards of so many samples each. A sample has `bin`, which is `payload(key, size)`, and `cls`. Returns the keys."""
+    """Shards of so many samples. Each has `bin`, which is `payload(key, size)`, and `cls`. Returns the keys."""
     keys = [[f"s{shard:04d}-{number:05d}" for number in range(count)] for shard, count in enumerate(counts)]
     shards = {
         f"{prefix}shard-{shard:04d}.tar": tar_of(
