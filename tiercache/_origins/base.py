@@ -4,8 +4,9 @@ An origin makes one attempt at each call and counts every request that it sends.
 failures once: `TransientError` means that another attempt may work, and any other error is final.
 """
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tiercache._base.objects import ObjectInfo
@@ -22,6 +23,17 @@ def changed(url: str) -> ObjectChangedError:
         f"{url} changed in the store after it was opened or indexed: "
         "open it again for the new version, or restore the old one"
     )
+
+
+def scatter(data: bytes, into: Sequence[memoryview], at: int) -> int:
+    """Copy `data` to position `at` of the buffers, taken end to end. Returns its length."""
+    rest = memoryview(data)
+    for view in into:
+        if rest and at < len(view):
+            count = min(len(view) - at, len(rest))
+            view[at : at + count], rest = rest[:count], rest[count:]
+        at = max(0, at - len(view))
+    return len(data)
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,3 +77,13 @@ class Origin(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Drop idle connections."""
+
+    @contextlib.contextmanager
+    def _counted(self, operation: str, meter: Meter) -> Iterator[None]:
+        """Count a call that has no HTTP status of its own as one request."""
+        status = 500
+        try:
+            yield
+            status = 200
+        finally:
+            meter.request(self.price_profile, "STANDARD", operation, status, 0)

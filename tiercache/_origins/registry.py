@@ -5,6 +5,7 @@ import asyncio
 from tiercache._base.identity import Identity
 from tiercache._origins.aws_session import AwsSession
 from tiercache._origins.base import Origin
+from tiercache._origins.local import LocalOrigin
 from tiercache._origins.s3 import S3Origin
 from tiercache.errors import ConfigError
 
@@ -28,6 +29,8 @@ class Stores:
         scheme = root.partition("://")[0]
         if scheme in ("s3", "s3a"):
             return await S3Origin.open(root, self._aws)
+        if scheme == "file":
+            return LocalOrigin(root)
         raise ConfigError(f"tiercache cannot read {scheme}:// URLs such as {root}: use s3://")
 
     def close(self) -> None:

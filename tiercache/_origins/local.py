@@ -1,0 +1,172 @@
+"""Local and network filesystems. A key is an absolute path without its first slash."""
+
+import asyncio
+import contextlib
+import errno
+import functools
+import itertools
+import os
+import secrets
+import stat
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+from tiercache._base.objects import ObjectInfo
+from tiercache._base.units import MIB
+from tiercache._cost.meter import Meter
+from tiercache._origins.base import Origin, Page, TransientError, changed, scatter
+from tiercache._origins.threads import Threads
+from tiercache.errors import AccessError, ConfigError, NotFoundError, StoreError
+
+T = TypeVar("T")
+
+_THREADS = 32
+_TIMEOUT_SECONDS = 60
+_CHUNK_BYTES = MIB
+_PAGE_OBJECTS = 1000
+_PAUSED_WALKS = 16
+_ABSENT = {errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG}
+_PASSING = {errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOTCONN, errno.EHOSTDOWN}
+
+
+def _version(found: os.stat_result) -> str:
+    return f"{found.st_size:x}-{found.st_mtime_ns:x}"
+
+
+def _failure(error: OSError, url: str) -> StoreError:
+    if error.errno in _ABSENT:
+        return NotFoundError(f"{url} does not exist as a file ({error.strerror}): check the path")
+    if isinstance(error, PermissionError):
+        return AccessError(f"access to {error.filename or url} was denied: check its owner and mode")
+    if error.errno in _PASSING:
+        return TransientError(f"the filesystem failed ({error.strerror})")
+    return StoreError(f"the filesystem of {url} failed ({error.strerror}): check the disk or the mount")
+
+
+def _stat(path: str) -> os.stat_result:
+    found = os.stat(path)
+    if not stat.S_ISREG(found.st_mode):
+        raise OSError(errno.EISDIR, "it is a folder or a special file")
+    return found
+
+
+def _read(path: str, info: ObjectInfo, offset: int, length: int) -> bytes:
+    # Opening makes NFS check its cached attributes. A pipe now in the file's place must not block it.
+    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        if _version(os.fstat(fd)) != info.version:
+            raise changed(info.url)
+        data = b""
+        while len(data) < length and (more := os.pread(fd, length - len(data), offset + len(data))):
+            data += more
+        if len(data) < length or _version(os.fstat(fd)) != info.version:
+            raise changed(info.url)
+        return data
+    finally:
+        os.close(fd)
+
+
+def _write(path: str, body: bytes) -> None:
+    folder = os.path.dirname(path)
+    partial = os.path.join(folder, f".{secrets.token_hex(8)}.tiercache")
+    try:
+        os.makedirs(folder, exist_ok=True)
+        with open(partial, "xb") as file:
+            file.write(body)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            os.unlink(partial)
+        raise StoreError(f"cannot write {path} ({error.strerror}): choose another place") from None
+
+
+@contextlib.contextmanager
+def _unless_absent() -> Iterator[None]:
+    """Passes over what was deleted meanwhile, and links that lead nowhere."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _ABSENT:
+            raise
+
+
+def _walk(folder: str, start: str, after: str, parents: frozenset[tuple[int, int]]) -> Iterator[tuple[str, int, str]]:
+    """The path, size and version of each file past `after`, in order, under the names that begin with `start`."""
+    paths = []
+    with _unless_absent():
+        found = os.stat(folder)
+        if (found.st_dev, found.st_ino) in parents:
+            return
+        parents |= {(found.st_dev, found.st_ino)}
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if entry.name.startswith(start) and entry.name != "lost+found":
+                    with _unless_absent():
+                        paths.append(f"{entry.path}/" if entry.is_dir() else entry.path)
+    for path in sorted(paths):
+        if path.endswith("/"):
+            if path > after or after.startswith(path):
+                yield from _walk(path, "", after, parents)
+        elif path > after:
+            with _unless_absent():
+                found = _stat(path)
+                yield path, found.st_size, _version(found)
+
+
+class LocalOrigin(Origin):
+    endpoint = "file://"
+    price_profile = "free"
+
+    def __init__(self, root: str) -> None:
+        if root not in ("file://", "file://localhost"):
+            raise ConfigError(f"{root} names a host: write an absolute path with three slashes, like file:///data/")
+        self.root = root
+        self._threads = Threads(_THREADS, _TIMEOUT_SECONDS)
+        self._chunks = asyncio.Semaphore(_THREADS)  # bounds the memory outside the arena
+        # Starting again from a page's token would read a large folder once for each page.
+        self._paused: dict[tuple[str, str], Iterator[tuple[str, int, str]]] = {}
+
+    async def stat(self, key: str, meter: Meter) -> ObjectInfo:
+        url = f"{self.root}/{key}"
+        with self._counted("head", meter):
+            found = await self._run(functools.partial(_stat, f"/{key}"), url)
+        return ObjectInfo(url, found.st_size, _version(found))
+
+    async def list_page(self, prefix: str, after: str | None, token: str | None, meter: Meter) -> Page:
+        folder, _, start = f"/{prefix}".rpartition("/")
+        walk = self._paused.pop((prefix, token or ""), None) or _walk(f"{folder}/", start, token or "", frozenset())
+        with self._counted("list", meter):
+            files = await self._run(lambda: list(itertools.islice(walk, _PAGE_OBJECTS)), f"{self.root}/{prefix}")
+        token = files[-1][0] if len(files) == _PAGE_OBJECTS else None
+        if token:
+            self._paused[prefix, token] = walk
+            if len(self._paused) > _PAUSED_WALKS:
+                del self._paused[next(iter(self._paused))]
+        return Page([ObjectInfo(self.root + path, size, version) for path, size, version in files], token)
+
+    async def read(self, info: ObjectInfo, offset: int, into: Sequence[memoryview], meter: Meter) -> None:
+        path, length, done, status = info.url[len(self.root) :], sum(map(len, into)), 0, 500
+        try:
+            while done < length:
+                call = functools.partial(_read, path, info, offset + done, min(_CHUNK_BYTES, length - done))
+                async with self._chunks:
+                    done += scatter(await self._run(call, info.url), into, done)
+                status = 206
+        finally:
+            meter.request(self.price_profile, "STANDARD", "get", status, done)
+
+    async def write(self, key: str, body: bytes, meter: Meter) -> None:
+        with self._counted("put", meter):
+            await self._run(functools.partial(_write, f"/{key}", body), f"{self.root}/{key}")
+
+    async def _run(self, call: Callable[[], T], url: str) -> T:
+        if "\0" in url:
+            raise ConfigError(f"{url!r} has a NUL character, which no path can: remove it")
+        try:
+            return await self._threads.run(call, url)
+        except StoreError:
+            raise
+        except OSError as error:
+            raise _failure(error, url) from None

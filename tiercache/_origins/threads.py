@@ -1,0 +1,63 @@
+"""Threads for calls that may never return, such as a read from a hung mount.
+
+Each store has its own, so that it can starve no other. They are daemon threads, unlike an
+executor's, so that a stuck one does not keep the process from ending.
+"""
+
+import asyncio
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from tiercache._origins.base import TransientError
+
+T = TypeVar("T")
+
+_IDLE_SECONDS = 10
+
+
+class Threads:
+    def __init__(self, limit: int, timeout_seconds: float) -> None:
+        self._limit, self._timeout_seconds = limit, timeout_seconds
+        self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._threads = self._unfinished = 0
+
+    async def run(self, call: Callable[[], T], url: str) -> T:
+        """A call that has begun runs on after a timeout or a cancellation, so it must own what it writes to."""
+        future: Future[T] = Future()
+        with self._lock:
+            self._unfinished += 1
+            self._calls.put((future, call))
+            if self._threads < min(self._unfinished, self._limit):
+                threading.Thread(target=self._work, name="tiercache-store", daemon=True).start()
+                self._threads += 1
+        try:
+            async with asyncio.timeout(self._timeout_seconds) as timeout:
+                return await asyncio.wrap_future(future)
+        except TimeoutError:
+            if timeout.expired():
+                raise TransientError(f"{url} gave no answer for {self._timeout_seconds:g} s") from None
+            raise
+
+    def _work(self) -> None:
+        while True:
+            try:
+                self._complete(*self._calls.get(timeout=_IDLE_SECONDS))
+            except queue.Empty:
+                with self._lock:
+                    if self._calls.empty():
+                        self._threads -= 1
+                        return
+
+    def _complete(self, future: Future[T], call: Callable[[], T]) -> None:
+        try:
+            if future.set_running_or_notify_cancel():
+                future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+        finally:
+            with self._lock:
+                self._unfinished -= 1
