@@ -19,7 +19,7 @@ T = TypeVar("T")
 _FIRST_BACKOFF_SECONDS = 0.05
 _MAX_BACKOFF_SECONDS = 2.0
 _WARN_SECONDS = 5.0
-_RECONSIDER_SECONDS = 0.1
+_TICK_SECONDS = 0.1
 # A store that has never answered is more likely a wrong address than an outage.
 FIRST_CONTACT_SECONDS = 4.0
 
@@ -119,23 +119,25 @@ class Fetcher:
             won = True
             me.cancel()
 
-        def consider() -> None:
+        def consider(ticks: int) -> None:
+            """It counts ticks, not the clock: time for which this process was held up is not the store's."""
             nonlocal timer, twin
-            overdue = time.monotonic() - started >= self._hedging.delay_seconds(size_bytes)
-            if overdue and self._hedging.try_spend():
+            if self._hedging.try_spend(started, ticks * _TICK_SECONDS, size_bytes):
                 twin = loop.create_task(run_twin())
             else:
-                timer = loop.call_later(_RECONSIDER_SECONDS, consider)
+                timer = loop.call_later(_TICK_SECONDS, consider, ticks + 1)
 
-        timer = loop.call_later(min(0.3, self._hedging.delay_seconds(size_bytes)), consider)
+        timer, succeeded = loop.call_later(_TICK_SECONDS, consider, 1), False
+        self._hedging.began()
         try:
             await call(meter)
+            succeeded = True
         except asyncio.CancelledError:
             if not won or me.uncancel():
                 raise
         finally:
             timer.cancel()
+            self._hedging.ended(started, time.monotonic(), succeeded)
             if twin is not None and not twin.done():
                 twin.cancel()
                 await asyncio.wait([twin])
-        self._hedging.finished(time.monotonic() - started)

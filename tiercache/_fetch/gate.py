@@ -2,12 +2,15 @@
 
 import asyncio
 import enum
+import time
 from collections import deque
 from dataclasses import dataclass
 
 from tiercache._base.units import MIB
+from tiercache._fetch.concurrency import Concurrency
 
 _MAX_BYTES = 256 * MIB
+_SHARES = (1.25, 1.0, 0.9)
 
 
 class Priority(enum.IntEnum):
@@ -24,13 +27,14 @@ class Ticket:
     size_bytes: int
     turn: "asyncio.Future[None] | None" = None
     admitted: bool = False
+    admitted_at: float = 0.0
 
 
 class Gate:
     """Lower priorities leave some places free, so demand never queues behind them."""
 
     def __init__(self, max_requests: int) -> None:
-        self._limits = (max_requests, max(1, max_requests * 7 // 8), max(1, max_requests // 2))
+        self._concurrency = Concurrency(max(1, max_requests * 4 // 5))
         self._queues: tuple[deque[Ticket], ...] = tuple(deque() for _ in Priority)
         self._requests = self._bytes = 0
 
@@ -48,6 +52,8 @@ class Gate:
         ticket.turn = None
         if ticket.admitted:
             ticket.admitted = False
+            is_queued = any(self._queues) and self._bytes < _MAX_BYTES
+            self._concurrency.note(ticket.admitted_at, time.monotonic(), self._requests, is_queued)
             self._requests -= 1
             self._bytes -= ticket.size_bytes
             self._call_next()
@@ -61,10 +67,12 @@ class Gate:
                 self._call_next()
 
     def _has_room(self, priority: int) -> bool:
-        return self._requests < self._limits[priority] and (not priority or self._bytes < _MAX_BYTES)
+        return self._requests < self._concurrency.limit * _SHARES[priority] and (
+            not priority or self._bytes < _MAX_BYTES
+        )
 
     def _admit(self, ticket: Ticket) -> None:
-        ticket.admitted = True
+        ticket.admitted, ticket.admitted_at = True, time.monotonic()
         self._requests += 1
         self._bytes += ticket.size_bytes
 

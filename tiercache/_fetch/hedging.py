@@ -1,37 +1,48 @@
-"""When a slow GET earns a twin. No I/O: callers report what they saw."""
+"""When a slow GET earns a twin. No I/O: callers report what they saw.
 
-import statistics
+A twin helps only a request that is slow by itself. When all are slow, it adds to the load and the bill.
+"""
+
 from collections import deque
 
 _EXTRA_SHARE = 0.03
 _MAX_CREDIT = 20.0
-_SLOW_MEDIANS = 4
-_SOONEST_SECONDS = 0.2
+_SLOW_FACTOR = 4
+_SOONEST_SECONDS = 0.3
 _UNKNOWN_SECONDS = 2.0
 _SLOW_BYTES_PER_SECOND = 10e6
+_FEW_REQUESTS = 2
 
 
 class Hedging:
     """Each finished GET earns 3% of a twin, so twins never add more than that to the requests."""
 
     def __init__(self) -> None:
-        self._recent: deque[float] = deque(maxlen=64)
-        self._seen = 0
-        self._credit = 0.0
+        self._recent: deque[float] = deque(maxlen=128)
+        self._seen = self._running = 0
+        self._credit = self._latest_start = 0.0
         self._slow_seconds = _UNKNOWN_SECONDS
 
-    def delay_seconds(self, size_bytes: int) -> float:
-        return self._slow_seconds + size_bytes / _SLOW_BYTES_PER_SECOND
+    def began(self) -> None:
+        self._running += 1
 
-    def finished(self, seconds: float) -> None:
-        self._recent.append(seconds)
+    def ended(self, started: float, now: float, succeeded: bool) -> None:
+        self._running -= 1
+        if not succeeded:
+            return
+        self._latest_start = max(self._latest_start, started)
+        self._recent.append(now - started)
         self._credit = min(_MAX_CREDIT, self._credit + _EXTRA_SHARE)
         self._seen += 1
         if self._seen % 16 == 0:
-            self._slow_seconds = max(_SOONEST_SECONDS, _SLOW_MEDIANS * statistics.median(self._recent))
+            usual_seconds = sorted(self._recent)[len(self._recent) * 9 // 10]
+            self._slow_seconds = max(_SOONEST_SECONDS, _SLOW_FACTOR * usual_seconds)
 
-    def try_spend(self) -> bool:
-        if self._credit < 1:
+    def try_spend(self, started: float, waited_seconds: float, size_bytes: int) -> bool:
+        """Whether a request that has waited this long gets its twin now."""
+        overdue = waited_seconds >= self._slow_seconds + size_bytes / _SLOW_BYTES_PER_SECOND
+        stands_out = self._latest_start > started or self._running <= _FEW_REQUESTS
+        if self._credit < 1 or not (overdue and stands_out):
             return False
         self._credit -= 1
         return True
