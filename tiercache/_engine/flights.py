@@ -34,6 +34,7 @@ log = logging.getLogger("tiercache")
 
 _MAX_GET_BYTES = 8 * MIB
 _DISK_FLIGHT_BYTES = 4 * MIB
+_DISK_BACKLOG = 32
 FROM_DISK = 1
 
 
@@ -96,7 +97,7 @@ class Flights:
         self.active: dict[int, Flight] = {}
         self.max_bytes = min(_MAX_GET_BYTES, ram.size_bytes // 8)
         self._ids = itertools.count()
-        self._store_bytes = 0
+        self._store_bytes = self._disk_flights = 0
         self._new_keys: list[bytes] = []
         self._new_extents: list[tuple[int, int, int, int, int]] = []
 
@@ -107,6 +108,10 @@ class Flights:
         ids = extents["flight"]
         loading = [number for number in set(ids.tolist()) if number in self.active]
         return np.isin(ids, loading) if loading else None
+
+    def is_backlogged(self, source: Source) -> bool:
+        """Whether far more loads have been started than the store or the disk is working on."""
+        return self._disk_flights > _DISK_BACKLOG or self._fetchers[source.origin(0)].gate.is_backlogged
 
     def urge(self, flight: Flight) -> None:
         flight.awaited = True
@@ -217,12 +222,14 @@ class Flights:
 
     def _launch(self, flight: Flight, work: Coroutine[None, None, None]) -> None:
         self.active[flight.id] = flight
+        self._disk_flights += flight.queue is None
         flight.task = asyncio.create_task(work)
         # A callback, not `finally`: a task cancelled before its first step runs none of its code.
         flight.task.add_done_callback(functools.partial(self._ended, flight))
 
     def _ended(self, flight: Flight, task: "asyncio.Task[None]") -> None:
         del self.active[flight.id]
+        self._disk_flights -= flight.queue is None
         if flight.queue:
             self._store_bytes -= flight.queue[1].size_bytes
         error = None if task.cancelled() else task.exception()

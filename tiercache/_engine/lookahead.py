@@ -1,7 +1,8 @@
 """How far ahead a plan stages. No I/O: callers supply the time.
 
-It doubles when the reader has had to wait for loads, and halves, down to a floor, when the reader has
-not waited for a long while. A level that proved too low is left alone for twice as long the next time.
+It doubles when the reader has had to wait for loads, unless loads are queueing already. It halves,
+down to a floor, when the reader has not waited for a long while. A level that proved too low is left
+alone for twice as long the next time.
 """
 
 from tiercache._base.units import MIB
@@ -29,7 +30,7 @@ class Lookahead:
         self._limit_bytes = limit_bytes
         return min(self._bytes, limit_bytes)
 
-    def note_read(self, size_bytes: int, waited_seconds: float, now: float) -> None:
+    def note_read(self, size_bytes: int, waited_seconds: float, is_backlogged: bool, now: float) -> None:
         elapsed, self._last_read_at = now - self._last_read_at, now
         if self._fixed:
             return
@@ -38,7 +39,7 @@ class Lookahead:
         self._settle_bytes -= size_bytes
         if waited_seconds > _WAIT_SHARE * elapsed:
             self._calm_since = now
-            if self._settle_bytes <= 0 and self._bytes < self._limit_bytes:
+            if self._settle_bytes <= 0 and self._bytes < self._limit_bytes and not is_backlogged:
                 if self._shrunk:
                     self._calm_seconds = min(2 * self._calm_seconds, _MAX_CALM_SECONDS)
                 # What is already staged was started at the old depth, and says nothing about the new.

@@ -61,6 +61,7 @@ class Plan:
         self._timer: asyncio.TimerHandle | None = None
         self._last_source: Source | None = None
         self._fetched_bytes = self._missed_bytes = 0
+        self._was_backlogged = False
         peers.add(self)
 
     @property
@@ -86,6 +87,7 @@ class Plan:
     def demand(self, epoch: int, step: int, purpose: str) -> Reason:
         """The reader asks for what is due by `step`. Runs that still wait their turn go now."""
         self._stage(overdue=step)
+        self._was_backlogged = self._last_source is not None and self._tiers.flights.is_backlogged(self._last_source)
         ahead = self._reason(epoch, purpose)
         return Reason(Priority.DEMAND, purpose, ahead.token, Claim.DEMAND, ahead.disk_claim, is_planned=True)
 
@@ -112,7 +114,8 @@ class Plan:
         # A scan's reads are not counted as served, and it reads all that it fetches.
         is_scan = not (served.ram_bytes or served.disk_bytes or served.origin_bytes)
         self._missed_bytes += size_bytes if is_scan else served.origin_bytes
-        self._lookahead.note_read(size_bytes, waits.store + waits.disk, time.monotonic())
+        waited_seconds = waits.store + waits.disk
+        self._lookahead.note_read(size_bytes, waited_seconds, self._was_backlogged, time.monotonic())
         self._caller.waits.store += waits.store
         self._caller.waits.disk += waits.disk
         if caller is not self._caller:

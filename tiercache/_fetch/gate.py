@@ -38,6 +38,10 @@ class Gate:
         self._queues: tuple[deque[Ticket], ...] = tuple(deque() for _ in Priority)
         self._requests = self._bytes = 0
 
+    @property
+    def is_backlogged(self) -> bool:
+        return len(self._queues[Priority.PREFETCH]) > self._requests
+
     async def enter(self, ticket: Ticket) -> None:
         """Wait for a place. Call `leave` afterwards, also when this is cancelled."""
         if not any(self._queues[: ticket.priority + 1]) and self._has_room(ticket.priority):

@@ -1,0 +1,28 @@
+"""Run the benchmarks, and print each target beside what was measured. Nothing else should be running."""
+
+import argparse
+
+from benchmarks import accelerators, ordering, soak, throughput
+from benchmarks.harness import Bench
+
+GROUPS = {module.__name__.rpartition(".")[2]: module.CASES for module in (throughput, accelerators, ordering, soak)}
+CASES = {case.__name__: case for cases in GROUPS.values() for case in cases}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"groups ({', '.join(GROUPS)}) or cases; by default all but soak")
+    parser.add_argument("--data", default=".benchmark-data", help="where generated data is kept (10 GB at most)")
+    arguments = parser.parse_args()
+    names = arguments.names or [name for name in GROUPS if name != "soak"]
+    if unknown := set(names) - GROUPS.keys() - CASES.keys():
+        parser.error(f"there is no {', '.join(unknown)}: the cases are {', '.join(CASES)}")
+    print("| work | target | measured | met |\n|---|---|---|---|")
+    with Bench.running(arguments.data) as bench:
+        for case in (case for name in names for case in GROUPS.get(name) or [CASES[name]]):
+            for row in case(bench):
+                print(row, flush=True)
+
+
+if __name__ == "__main__":
+    main()
