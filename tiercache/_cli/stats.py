@@ -1,43 +1,110 @@
-"""The ledger's totals."""
+"""The ledger's totals, and how they move."""
+
+import itertools
+import json
+import math
+import time
 
 import click
 from tabulate import tabulate
 
-from tiercache._base.units import format_size, format_usd
+from tiercache._base.units import format_size, format_usd, parse_duration
 from tiercache._cli.options import json_option, print_json, with_place
 from tiercache._client import control
 from tiercache._client.cache import Cache
 from tiercache._cost.ledger import total
 from tiercache._cost.usage import Usage
+from tiercache.errors import ConfigError, DaemonError
+
+_COLUMNS = ("time", "hit rate", "RAM/s", "disk/s", "store/s", "fetched/s", "requests/s", "cost", "total cost")
+_LINES_A_HEADING = 20
+_SHORTEST_SECONDS, _LONGEST_SECONDS = 0.05, 86400
+
+
+def price_notes(guessed: bool) -> list[str]:
+    """What every report in dollars must say."""
+    notes = ["Dollars are estimates from list prices. Savings are against each read sent straight to the store."]
+    return notes + ["An unknown endpoint is priced as S3 Standard: see TIERCACHE_PRICES."] * guessed
+
+
+def hit_rate(usage: Usage) -> str:
+    summary = usage.summary()
+    return f"{summary['hit_rate']:.1%}" if any(summary["served_bytes"].values()) else "-"
 
 
 def _table(usage: Usage) -> str:
     summary = usage.summary()
     rows = [
-        ("hit rate", f"{summary['hit_rate']:.1%}"),
+        ("hit rate", hit_rate(usage)),
         ("served from RAM", format_size(usage.ram_bytes)),
         ("served from disk", format_size(usage.disk_bytes)),
         ("served from the store", format_size(usage.origin_bytes)),
         ("GET requests", f"{usage.get:,}"),
         ("HEAD requests", f"{usage.head:,}"),
         ("LIST requests", f"{usage.list:,}"),
+        *([("PUT requests", f"{usage.put:,}")] if usage.put else []),
         ("fetched", format_size(usage.bytes)),
+        *([("prefetched, and not read", format_size(usage.unread_bytes))] if usage.unread_bytes else []),
         ("cost", format_usd(usage.cost_usd)),
         ("saved", format_usd(summary["saved_usd"])),
         *([("corrupt reads, fetched again", f"{usage.corrupt_reads:,}")] if usage.corrupt_reads else []),
     ]
-    notes = ["Dollars are estimates from list prices. Savings are against each read sent straight to the store."]
-    notes += ["An unknown endpoint is priced as S3 Standard: see TIERCACHE_PRICES."] * summary["prices_guessed"]
-    return "\n".join([tabulate(rows, tablefmt="plain", colalign=("left", "right"), disable_numparse=True), "", *notes])
+    table = tabulate(rows, tablefmt="plain", colalign=("left", "right"), disable_numparse=True)
+    return "\n".join([table, "", *price_notes(summary["prices_guessed"])])
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = parse_duration(text)
+    if math.isnan(seconds) or not _SHORTEST_SECONDS <= seconds <= _LONGEST_SECONDS:
+        raise ConfigError(f"--interval cannot be {text!r}: give from {_SHORTEST_SECONDS} seconds to a day, such as 2")
+    return seconds
+
+
+def _line(change: Usage, seconds: float, so_far: Usage) -> tuple[str, ...]:
+    sizes = (change.ram_bytes, change.disk_bytes, change.origin_bytes, change.bytes)
+    return (
+        *(time.strftime("%H:%M:%S"), hit_rate(change)),
+        *(format_size(size / seconds) for size in sizes),
+        *(f"{change.requests / seconds:,.0f}", format_usd(change.cost_usd), format_usd(so_far.cost_usd)),
+    )
+
+
+def _watch(cache: Cache, seconds: float, count: int | None, as_json: bool) -> None:
+    before, before_at = total(control.entries(cache._connector)), time.monotonic()
+    for number in itertools.islice(itertools.count(), count):
+        if not as_json and number % _LINES_A_HEADING == 0:
+            click.echo(" ".join(f"{name:>11}" for name in _COLUMNS))
+        time.sleep(seconds)
+        try:
+            now = total(control.entries(cache._connector))
+        except DaemonError as error:  # it may be restarting
+            click.echo(f"tiercache: {error}", err=True)
+            now = before
+        change, elapsed = now.since(before), time.monotonic() - before_at
+        if as_json:
+            click.echo(
+                json.dumps(now.summary() | {"time": time.time(), "seconds": elapsed, "change": change.summary()})
+            )
+        else:
+            click.echo(" ".join(f"{cell:>11}" for cell in _line(change, elapsed, now)))
+        before, before_at = now, before_at + elapsed
 
 
 @click.command()
+@click.option("--interval", metavar="SECONDS", help="Print a line of rates this often, until interrupted.")
+@click.option("--count", type=click.IntRange(min=1), help="With --interval: stop after so many lines.")
 @json_option
 @with_place
-def stats(cache: Cache, as_json: bool) -> None:
+def stats(cache: Cache, interval: str | None, count: int | None, as_json: bool) -> None:
     """Show the ledger's totals: requests, bytes, hit rate and dollars."""
-    usage = total(control.entries(cache._connector))
-    if as_json:
-        print_json(usage.summary())
+    if interval is not None:
+        _watch(cache, _seconds(interval), count, as_json)
+    elif count:
+        raise click.UsageError("--count goes with --interval")
+    elif as_json:
+        print_json(total(control.entries(cache._connector)).summary())
     else:
-        click.echo(_table(usage))
+        click.echo(_table(total(control.entries(cache._connector))))

@@ -1,90 +1,231 @@
 """The ledger: usage by day and account, counted in memory and added to a SQLite file.
 
-Several processes may add to one file, so that reads made without a daemon are counted too.
+Several processes may add to one file, so that reads made without a daemon are counted too. The
+file's `user_version` is the format's. `usage` is the ledger itself; `holds` has the dollars that
+engines have set aside under a cap; and `revision` changes whenever `usage` does.
 """
 
 import contextlib
 import logging
 import os
+import secrets
 import sqlite3
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
-from tiercache._cost.usage import Account, Usage
+from tiercache._cost import rollup
+from tiercache._cost.usage import Account, Entry, Usage
 from tiercache.errors import DaemonError
+
+__all__ = ["WHOLE_DAY", "Entry", "Ledger", "LedgerFile", "Standing", "today", "total"]
 
 log = logging.getLogger("tiercache")
 
+WHOLE_DAY = "day"
+"""A cap's scope is this, or "job " and a job's name."""
+
 _VERSION = 1
+_BUSY_SECONDS = 5
+_HOLD_SECONDS = 30
+# Multiples of this add up exactly (to $8,192), so no order of adding and no roll-up moves a total's last digit.
+_GRAIN_USD = 2.0**-40
 _KEYS = ("day", *Account._fields)
 _COUNTS = Usage.__struct_fields__
 _CREATE = (
     f"CREATE TABLE IF NOT EXISTS usage ({', '.join(f'{key} TEXT NOT NULL' for key in _KEYS)}, "
-    f"{', '.join(f'{name} NUMERIC NOT NULL DEFAULT 0' for name in _COUNTS)}, "
-    f"PRIMARY KEY ({', '.join(_KEYS)})) WITHOUT ROWID"
+    + "".join(f"{name} {'REAL' if name.endswith('_usd') else 'INTEGER'} NOT NULL DEFAULT 0, " for name in _COUNTS)
+    + f"PRIMARY KEY ({', '.join(_KEYS)})) WITHOUT ROWID",
+    "CREATE TABLE IF NOT EXISTS holds (owner TEXT NOT NULL, scope TEXT NOT NULL, usd REAL NOT NULL, at REAL NOT NULL)",
+    "CREATE TABLE IF NOT EXISTS revision AS SELECT '' AS token",
+    f"PRAGMA user_version = {_VERSION}",
 )
 _ADD = (
     f"INSERT INTO usage ({', '.join(_KEYS + _COUNTS)}) VALUES ({', '.join('?' * len(_KEYS + _COUNTS))}) "
-    f"ON CONFLICT DO UPDATE SET {', '.join(f'{name} = {name} + excluded.{name}' for name in _COUNTS)}"
+    f"ON CONFLICT ({', '.join(_KEYS)}) DO UPDATE SET "
+    + ", ".join(f"{name} = {name} + excluded.{name}" for name in _COUNTS)
 )
 
-Entry = tuple[str, Account, Usage]
+_Rows = dict[tuple[str, Account], Entry]
+
+
+class Standing(NamedTuple):
+    """What a scope has spent in all, and what other engines have set aside for it."""
+
+    spent_usd: float = 0.0
+    held_usd: float = 0.0
+
+
+Standings = defaultdict[str, Standing]
 
 
 def today() -> str:
     return time.strftime("%Y-%m-%d", time.gmtime())
 
 
+def total(entries: Iterable[Entry]) -> Usage:
+    return Usage.sum(usage for _, _, usage in entries)
+
+
+def _merge(rows: _Rows, entries: Iterable[Entry]) -> None:
+    """No `Usage` is changed in place, since callers may still have it."""
+    for day, account, usage in entries:
+        old = rows.get((day, account))
+        rows[day, account] = day, account, Usage.sum((old[2], usage)) if old else usage
+
+
+def _insert(database: sqlite3.Connection, entries: Iterable[Entry]) -> None:
+    database.executemany(_ADD, ((day, *account, *msgspec.structs.astuple(usage)) for day, account, usage in entries))
+
+
+def _select(database: sqlite3.Connection) -> list[Entry]:
+    rows = database.execute(f"SELECT {', '.join(_KEYS + _COUNTS)} FROM usage")
+    return [(row[0], Account(*row[1:4]), Usage(*row[4:])) for row in rows]
+
+
+def _standings(spending: Iterable[tuple[str, str, float]], holds: Iterable[tuple[str, float]]) -> Standings:
+    found, day_now = Standings(Standing), today()
+    for day, job, usd in spending:
+        for scope in (f"job {job}", WHOLE_DAY) if day == day_now else (f"job {job}",):
+            found[scope] = Standing(found[scope].spent_usd + usd)
+    for scope, usd in holds:
+        found[scope] = Standing(found[scope].spent_usd, found[scope].held_usd + usd)
+    return found
+
+
 class LedgerFile:
-    """The durable part. Its methods block, and may be called from any thread."""
+    """The durable part. Its methods may be called from any thread, and all but `queue` block."""
 
     def __init__(self, directory: Path) -> None:
         self._path = directory / "ledger.sqlite"
-        self._lock = threading.Lock()
-        self._unsaved: defaultdict[tuple[str, Account], Usage] = defaultdict(Usage)
-        self._failing = False
+        self._lock = threading.RLock()
+        self._owner = secrets.token_hex(8)
+        self._queued: deque[Entry] = deque()
+        self._unsaved: _Rows = {}
+        self._saved: _Rows = {}
+        self._saved_revision: str | None = None
+        self._holds_some = self._failing = False
+        self._aged_on = ""
+
+    def queue(self, counts: dict[Account, Usage], day: str | None = None) -> None:
+        """Take counts over, for whichever thread saves next."""
+        for account, usage in counts.items():
+            usage.cost_usd = round(usage.cost_usd / _GRAIN_USD) * _GRAIN_USD
+            usage.baseline_usd = round(usage.baseline_usd / _GRAIN_USD) * _GRAIN_USD
+            names = Account(*(name.encode(errors="replace").decode() for name in account))
+            self._queued.append((day or today(), names, usage))
+
+    def add(self, counts: dict[Account, Usage], day: str | None = None) -> None:
+        self.queue(counts, day)
+        self.save()
+
+    def save(self, hold: Callable[[Standings], dict[str, float]] | None = None) -> None:
+        """Write what is queued. What cannot be written now is kept, and tried again the next time.
+
+        `hold` is shown where every scope stands, and answers with the dollars that this engine sets
+        aside from now on. No other process comes between the two.
+        """
+        with self._lock:
+            self._take_queued()
+            if not (self._unsaved or hold or self._holds_some):
+                return
+            try:
+                with self._transaction("IMMEDIATE") as database:
+                    revision = self._write(database)
+                    holds_some = self._set_aside(database, hold)
+            except (OSError, sqlite3.Error, DaemonError) as error:
+                self._failed(error)
+                if hold:
+                    hold(self._standings_alone())
+                return
+            if revision is not None:
+                _merge(self._saved, self._unsaved.values())
+            self._saved_revision, self._holds_some, self._failing = revision, holds_some, False
+            self._unsaved.clear()
+
+    def entries(self) -> list[Entry]:
+        """Every row, which the caller must not change. The file is read only if another process has changed it."""
+        with self._lock:
+            self._take_queued()
+            try:
+                if self._path.exists():
+                    self._refresh()
+            except (OSError, sqlite3.Error) as error:
+                self._failed(error)
+            return [*self._saved.values(), *self._unsaved.values()]
+
+    def _take_queued(self) -> None:
+        while self._queued:
+            _merge(self._unsaved, [self._queued.popleft()])
+
+    def _refresh(self) -> None:
+        with self._transaction("DEFERRED") as database:
+            (revision,) = database.execute("SELECT token FROM revision").fetchone()
+            if revision != self._saved_revision:
+                self._saved = {entry[:2]: entry for entry in _select(database)}
+                self._saved_revision = revision
 
     @contextlib.contextmanager
-    def _open(self) -> Iterator[sqlite3.Connection]:
+    def _transaction(self, kind: str) -> Iterator[sqlite3.Connection]:
         if not self._path.exists():
             os.close(os.open(self._path, os.O_CREAT | os.O_WRONLY, 0o600))
-        with contextlib.closing(sqlite3.connect(self._path, timeout=5)) as database, database:
-            version = database.execute("PRAGMA user_version").fetchone()[0]
+        with contextlib.closing(sqlite3.connect(self._path, _BUSY_SECONDS, isolation_level=None)) as database:
+            (version,) = database.execute("PRAGMA user_version").fetchone()
             if version > _VERSION:
                 raise DaemonError(f"{self._path} has format {version}, not {_VERSION}: upgrade tiercache")
             if not version:
-                database.execute(_CREATE)
-                database.execute(f"PRAGMA user_version = {_VERSION}")
+                database.execute("PRAGMA auto_vacuum = FULL")  # so that rolling up gives the space back
+            database.execute(f"BEGIN {kind if version else 'IMMEDIATE'}")
+            for statement in () if version else _CREATE:
+                database.execute(statement)
             yield database
+            database.execute("COMMIT")
 
-    def add(self, counts: dict[Account, Usage]) -> None:
-        """Save counts. Those that cannot be saved now are kept, and tried again with the next."""
-        with self._lock:
-            for account, usage in counts.items():
-                self._unsaved[today(), account].add(usage)
-            if not self._unsaved:
-                return
-            rows = [
-                (
-                    day,
-                    *(name.encode(errors="replace").decode() for name in account),
-                    *msgspec.structs.astuple(usage),
-                )
-                for (day, account), usage in self._unsaved.items()
-            ]
-            try:
-                with self._open() as database:
-                    database.executemany(_ADD, rows)
-            except (OSError, sqlite3.Error, DaemonError) as error:
-                self._failed(error)
-            else:
-                self._unsaved.clear()
-                self._failing = False
+    def _write(self, database: sqlite3.Connection) -> str | None:
+        """Returns the file's revision if the rows in memory, with the unsaved ones, are still the file's."""
+        (revision,) = database.execute("SELECT token FROM revision").fetchone()
+        is_known = revision == self._saved_revision
+        if self._unsaved:
+            revision = secrets.token_hex(8)
+            database.execute("UPDATE revision SET token = ?", (revision,))
+            _insert(database, self._unsaved.values())
+            if self._is_overgrown(database):
+                entries, is_known = rollup.rolled_up(_select(database), today()), False
+                database.execute("DELETE FROM usage")
+                _insert(database, entries)
+        return revision if is_known else None
+
+    def _is_overgrown(self, database: sqlite3.Connection) -> bool:
+        if self._aged_on != today():
+            self._aged_on = today()
+            query = "SELECT 1 FROM usage WHERE day < ? AND length(day) > 7"
+            if database.execute(query, (rollup.first_kept_day(today()),)).fetchone():
+                return True
+        return bool(database.execute("SELECT count(*) FROM usage").fetchone()[0] > rollup.MAX_ROWS)
+
+    def _set_aside(self, database: sqlite3.Connection, hold: Callable[[Standings], dict[str, float]] | None) -> bool:
+        """A hold that is not renewed is a dead process's, and lapses."""
+        now = time.time()
+        database.execute("DELETE FROM holds WHERE owner = ? OR abs(at - ?) > ?", (self._owner, now, _HOLD_SECONDS))
+        if hold is None:
+            return False
+        query = "SELECT max(day), job, total(cost_usd) FROM usage GROUP BY job, day = ?"
+        standings = _standings(database.execute(query, (today(),)), database.execute("SELECT scope, usd FROM holds"))
+        holds = [(self._owner, scope, usd, now) for scope, usd in hold(standings).items() if usd > 0]
+        database.executemany("INSERT INTO holds VALUES (?, ?, ?, ?)", holds)
+        return bool(holds)
+
+    def _standings_alone(self) -> Standings:
+        try:
+            entries = self.entries()
+        except DaemonError:
+            entries = list(self._unsaved.values())
+        return _standings(((day, account.job, usage.cost_usd) for day, account, usage in entries), [])
 
     def _failed(self, error: Exception) -> None:
         if not self._failing:
@@ -93,18 +234,6 @@ class LedgerFile:
         if getattr(error, "sqlite_errorname", "") in ("SQLITE_NOTADB", "SQLITE_CORRUPT"):
             with contextlib.suppress(OSError):
                 self._path.rename(self._path.with_name(f"ledger.damaged-{int(time.time())}.sqlite"))
-
-    def entries(self) -> list[Entry]:
-        with self._lock:
-            rows = []
-            try:
-                if self._path.exists():
-                    with self._open() as database:
-                        rows = database.execute(f"SELECT {', '.join(_KEYS + _COUNTS)} FROM usage").fetchall()
-            except (OSError, sqlite3.Error) as error:
-                self._failed(error)
-            saved = [(row[0], Account(*row[1:4]), Usage(*row[4:])) for row in rows]
-            return saved + [(*key, msgspec.structs.replace(usage)) for key, usage in self._unsaved.items()]
 
 
 class Ledger:
@@ -120,10 +249,3 @@ class Ledger:
     def drain(self) -> dict[Account, Usage]:
         fresh, self._fresh = self._fresh, defaultdict(Usage)
         return fresh
-
-
-def total(entries: list[Entry]) -> Usage:
-    summed = Usage()
-    for _, _, usage in entries:
-        summed.add(usage)
-    return summed

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+from tiercache._cost.caps import Budget, Cap
 from tiercache._cost.ledger import Ledger
 from tiercache._cost.prices import Prices
 from tiercache._cost.usage import Account, Usage, charge
@@ -15,21 +16,36 @@ class Meter:
     prices: Prices
     account: Account
     tally: Usage = field(default_factory=Usage)
+    budget: Budget | None = None
+    caps: tuple[Cap, ...] = ()
 
     def about(self, purpose: str, dataset: str | None = None) -> "Meter":
         return replace(self, account=Account(self.account.job, dataset or self.account.dataset, purpose))
 
     def request(self, profile: str | None, storage_class: str, operation: str, status: int, size: int) -> None:
+        """Count a request that was sent. Only the bytes of objects count, not those of listings or error pages."""
         rate, guessed = self.prices.rate(profile, storage_class), self.prices.is_guess(profile)
-        charge(self.ledger[self.account], rate, guessed, operation, status, size)
-        charge(self.tally, rate, guessed, operation, status, size)
+        size_bytes = size if operation == "get" and 200 <= status < 300 else 0
+        usd = rate.request_usd(operation, status) + size_bytes * rate.byte_usd
+        charge(self.ledger[self.account], operation, size_bytes, usd, guessed)
+        charge(self.tally, operation, size_bytes, usd, guessed)
+        if self.budget and self.budget.is_used:
+            self.budget.charge(self.account.job, usd)
 
     def reserve(self, profile: str | None, storage_class: str, operation: str, size: int) -> float:
         """Before each attempt: set its price aside, or raise `SpendingCapError`. Give the result to `release`."""
-        return 0.0
+        if not (self.caps and self.budget):
+            return 0.0
+        rate = self.prices.rate(profile, storage_class)
+        price_usd = rate.request_usd(operation, 200) + size * rate.byte_usd
+        if price_usd:
+            self.budget.reserve(self.caps, price_usd)
+        return price_usd
 
     def release(self, reserved_usd: float) -> None:
         """The attempt has ended, and whatever it cost has been counted."""
+        if reserved_usd and self.budget:
+            self.budget.release(self.caps, reserved_usd)
 
     def add(self, usage: Usage) -> None:
         self.ledger[self.account].add(usage)

@@ -1,10 +1,11 @@
 """What a request costs. No I/O but for reading the price files."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from tiercache._base.settings import read_toml
 from tiercache._base.units import GIB, KIB
@@ -12,8 +13,13 @@ from tiercache.errors import ConfigError
 
 # Free bytes still take time: this many take 3 ms on one connection, a tenth of a request's latency.
 _FREE_GAP_BYTES = 256 * KIB
+_PLAIN_WORDS = {
+    "extra_forbidden": "there is no such field; check its spelling and the table that it is under",
+    "missing": "it is missing",
+    "float_type": "write a number of dollars, such as 0.0004, with no quotes or $",
+}
 
-_Price = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+_Price = Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]
 
 
 class _Strict(BaseModel):
@@ -29,12 +35,12 @@ class _Class(_Strict):
 class _Profile(_Strict):
     classes: dict[str, _Class]
     transfer: dict[Literal["same-region", "cross-region", "nat", "internet"], _Price] = {}
-    billed_errors: frozenset[int] = frozenset()
+    billed_errors: frozenset[Annotated[int, Field(ge=300, le=599)]] = frozenset()
 
 
 class _PriceFile(_Strict):
     version: Literal[1]
-    date: str
+    date: Annotated[str, BeforeValidator(str)]
     use: str | None = None
     profiles: dict[str, _Profile]
 
@@ -67,29 +73,51 @@ def _overlay(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _changes(path: Path) -> dict[str, Any]:
+    """A user's file. Stores spell their classes in several ways, so here they are all in capitals."""
+    changes = read_toml(path)
+    profiles = changes.get("profiles")
+    for profile in profiles.values() if isinstance(profiles, dict) else ():
+        if isinstance(profile, dict) and isinstance(profile.get("classes"), dict):
+            profile["classes"] = {name.upper(): prices for name, prices in profile["classes"].items()}
+    return changes
+
+
+def _load(choice: str | None) -> _PriceFile:
+    table = read_toml(Path(__file__).with_name("prices.toml"))
+    built_in = list(table["profiles"])
+    if choice and choice.lower() in built_in:
+        table["use"] = choice.lower()
+    elif choice and os.path.isfile(path := os.path.expanduser(choice)):
+        table = _overlay(table, _changes(Path(path)))
+    elif choice:
+        raise ConfigError(f"TIERCACHE_PRICES cannot be {choice!r}: name a price file, or one of {', '.join(built_in)}")
+
+    def wrong(field: str, problem: str) -> ConfigError:
+        return ConfigError(f"{field} in the price file {choice}: {problem}")
+
+    try:
+        file = _PriceFile.model_validate(table)
+    except ValidationError as error:
+        # A misspelt field also leaves the right one missing, and the misspelling is what to mend.
+        first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        field = ".".join(str(part) for part in first["loc"] if part != "[key]")
+        raise wrong(field, _PLAIN_WORDS.get(first["type"], first["msg"])) from None
+    if file.use not in (None, *file.profiles):
+        raise wrong("use", f"there is no profile {file.use!r}, only {', '.join(file.profiles)}")
+    for name, profile in file.profiles.items():
+        if "STANDARD" not in profile.classes:
+            raise wrong(f"profiles.{name}.classes", "STANDARD is missing")
+        if name not in built_in and file.use is None:
+            raise wrong(f"profiles.{name}", f'nothing uses it: put use = "{name}" at the top of the file')
+    return file
+
+
 class Prices:
     """The built-in prices, under `choice`: a profile for every store, or a file of changes."""
 
     def __init__(self, choice: str | None, network: str) -> None:
-        table = read_toml(Path(__file__).with_name("prices.toml"))
-        if choice in table["profiles"]:
-            table["use"] = choice
-        elif choice and Path(choice).expanduser().is_file():
-            table = _overlay(table, read_toml(Path(choice).expanduser()))
-        elif choice:
-            names = ", ".join(table["profiles"])
-            raise ConfigError(f"TIERCACHE_PRICES cannot be {choice!r}: name a price file, or one of {names}")
-        try:
-            self._file = _PriceFile.model_validate(table)
-        except ValidationError as error:
-            problem = error.errors()[0]
-            field = ".".join(map(str, problem["loc"]))
-            raise ConfigError(f"{field} in the price file {choice}: {problem['msg']}") from None
-        if self._file.use not in (None, *self._file.profiles):
-            raise ConfigError(f"use in the price file {choice}: there is no profile {self._file.use!r}")
-        for name, profile in self._file.profiles.items():
-            if "STANDARD" not in profile.classes:
-                raise ConfigError(f"profiles.{name}.classes in the price file {choice}: STANDARD is missing")
+        self._file = _load(choice)
         self.network = network
         self.date = self._file.date
         self._rates: dict[tuple[str | None, str], Rate] = {}
@@ -99,9 +127,10 @@ class Prices:
         return profile is None and self._file.use is None
 
     def rate(self, profile: str | None, storage_class: str = "STANDARD") -> Rate:
+        """A class that the profile does not have costs what STANDARD does."""
         if (profile, storage_class) not in self._rates:
             chosen = self._file.profiles[self._file.use or profile or "s3"]
-            prices = chosen.classes.get(storage_class, chosen.classes["STANDARD"])
+            prices = chosen.classes.get(storage_class.upper(), chosen.classes["STANDARD"])
             transfer = {str(name): price for name, price in chosen.transfer.items()}.get(self.network, 0)
             self._rates[profile, storage_class] = Rate(
                 prices.get / 1000,

@@ -1,10 +1,10 @@
 """The quantities that are counted, and how they are summed up for people."""
 
+import operator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import msgspec
-
-from tiercache._cost.prices import Rate
 
 
 class Account(NamedTuple):
@@ -33,39 +33,56 @@ class Usage(msgspec.Struct):
     baseline_usd: float = 0.0
     corrupt_reads: int = 0
     unread_bytes: int = 0
+    put: int = 0
+
+    @classmethod
+    def sum(cls, parts: Iterable["Usage"]) -> "Usage":
+        return cls(*map(sum, zip(*map(msgspec.structs.astuple, parts), strict=True)))
+
+    @property
+    def requests(self) -> int:
+        return self.get + self.head + self.list + self.put
 
     def add(self, other: "Usage") -> None:
-        for name in self.__struct_fields__:
-            setattr(self, name, getattr(self, name) + getattr(other, name))
+        for name, more in zip(self.__struct_fields__, msgspec.structs.astuple(other), strict=True):
+            if more:
+                setattr(self, name, getattr(self, name) + more)
 
     def since(self, earlier: "Usage") -> "Usage":
-        return Usage(*(getattr(self, name) - getattr(earlier, name) for name in self.__struct_fields__))
+        return Usage(*map(operator.sub, msgspec.structs.astuple(self), msgspec.structs.astuple(earlier)))
 
     def summary(self) -> dict[str, Any]:
         """The shape of `tiercache stats --json`."""
         served = {"ram": self.ram_bytes, "disk": self.disk_bytes, "origin": self.origin_bytes}
         return {
             "origin": {"get": self.get, "head": self.head, "list": self.list, "bytes": self.bytes},
+            "requests": self.requests,
+            "unread_bytes": self.unread_bytes,
             "served_bytes": served,
             "served_reads": {"ram": self.ram_reads, "disk": self.disk_reads, "origin": self.origin_reads},
             "hit_rate": (self.ram_bytes + self.disk_bytes) / max(1, sum(served.values())),
             "cost_usd": self.cost_usd,
+            "baseline_usd": self.baseline_usd,
             "saved_usd": self.baseline_usd - self.cost_usd,
             "prices_guessed": self.guessed_requests > 0,
             "corrupt_reads": self.corrupt_reads,
         }
 
 
-def charge(usage: Usage, rate: Rate, guessed: bool, operation: str, status: int, body_bytes: int) -> None:
-    """Count one request. Only the bytes of objects count, not those of listings or error pages."""
+Entry = tuple[str, Account, Usage]
+"""A row of the ledger. It starts with a UTC day (2026-12-25) or, once rolled up, a month (2026-12)."""
+
+
+def charge(usage: Usage, operation: str, size_bytes: int, usd: float, guessed: bool) -> None:
+    """Count one request."""
     if operation == "get":
         usage.get += 1
     elif operation == "head":
         usage.head += 1
     elif operation == "list":
         usage.list += 1
-    usage.cost_usd += rate.request_usd(operation, status)
+    else:
+        usage.put += 1
+    usage.bytes += size_bytes
+    usage.cost_usd += usd
     usage.guessed_requests += guessed
-    if operation == "get" and 200 <= status < 300:
-        usage.bytes += body_bytes
-        usage.cost_usd += body_bytes * rate.byte_usd
