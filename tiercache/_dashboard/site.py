@@ -1,9 +1,30 @@
-"""The daemon's HTTP side."""
+"""The daemon's HTTP side: the dashboard, the metrics and the health checks. Nothing here changes anything."""
 
+import asyncio
+import logging
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from tiercache._dashboard.address import Address
+from tiercache._dashboard.exchange import Exchanges, Request, Response
+from tiercache._dashboard.observer import Observer
+from tiercache._dashboard.state import page_state
 from tiercache._engine.engine import Engine
+from tiercache.errors import ConfigError
+
+log = logging.getLogger("tiercache")
+
+_STATIC = Path(__file__).with_name("static")
+_FILES = {
+    "index.html": "text/html",
+    "style.css": "text/css",
+    "icon.svg": "image/svg+xml",
+    **dict.fromkeys(("app.js", "charts.js", "dom.js", "format.js", "tables.js"), "text/javascript"),
+}
+_WINDOWS = {f"window={seconds}": seconds for seconds in (300, 3600, 86400)}
 
 
 class Site:
@@ -11,13 +32,62 @@ class Site:
 
     def __init__(self, engine: Engine, status: Callable[[], dict[str, Any]]) -> None:
         self._engine, self._status = engine, status
+        self._observer = Observer(engine)
+        self._exchanges = Exchanges(self._answer)
+        self._server: asyncio.Server | None = None
+        self._sampler: asyncio.Task[None] | None = None
+        self._is_draining = False
 
     async def start(self) -> str | None:
-        """Listen, and return the dashboard's URL."""
-        return None
+        """Listen, and return the dashboard's URL. Only an address that the user chose can raise ConfigError."""
+        listen = self._engine.settings.listen
+        if (address := Address.parse(listen)) is None:
+            return None
+        try:
+            listener = address.listen()
+        except ConfigError as error:
+            if listen:
+                raise
+            log.warning("there is no dashboard: %s", error)
+            return None
+        self._address, self._bound = address, Address(*listener.getsockname()[:2])
+        self._server = await asyncio.get_running_loop().create_server(self._exchanges, sock=listener)
+        self._sampler = asyncio.create_task(self._observer.keep_history())
+        url = address.url(self._bound)
+        log.info("the dashboard is at %s", url, extra={"dashboard_url": url})
+        return url
 
     def drain(self) -> None:
-        """The daemon is stopping, so it is no longer ready."""
+        """The daemon is stopping, so it is no longer ready, and its engine is left alone."""
+        self._is_draining = True
+        if self._sampler:
+            self._sampler.cancel()
 
     async def close(self) -> None:
-        """Stop listening."""
+        """Stop listening, and wait for no client."""
+        self.drain()
+        if self._server:
+            self._server.close()
+        self._exchanges.close()
+
+    async def _answer(self, request: Request) -> Response:
+        if request.host is not None and not self._address.answers(self._bound, request.host):
+            return Response.text(403, "on loopback only localhost is answered: for other names set TIERCACHE_LISTEN")
+        path, _, query = request.target.partition("?")
+        name = path.strip("/") or "index.html"
+        if name in _FILES:
+            return Response(await asyncio.to_thread((_STATIC / name).read_bytes), f"{_FILES[name]}; charset=utf-8")
+        if name not in ("healthz", "readyz", "metrics", "state.json"):
+            return Response.text(404, "not found: there are /, /metrics, /healthz and /readyz")
+        if self._is_draining and name != "healthz":
+            return Response.text(503, "the daemon is stopping")
+        if name in ("healthz", "readyz"):
+            return Response.text(200, "ok")
+        await self._observer.refresh()
+        if name == "metrics":
+            from tiercache._dashboard import metrics  # most daemons are never scraped, and need not load the library
+
+            body = metrics.exposition(self._observer, self._engine.activity, self._status())
+            return Response(body, metrics.CONTENT_TYPE)
+        state = page_state(self._engine, self._observer, self._status(), _WINDOWS.get(query, 300))
+        return Response(msgspec.json.encode(state), "application/json")

@@ -1,0 +1,73 @@
+"""Prometheus metrics. They are read from the ledger at each scrape, so the read path does nothing for them."""
+
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from tiercache._cost.usage import Usage
+from tiercache._dashboard.observer import Observer
+from tiercache._engine.activity import Activity
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+MAX_JOBS = 16
+
+
+def exposition(observer: Observer, activity: Activity, status: dict[str, Any]) -> bytes:
+    registry = CollectorRegistry(auto_describe=False)
+    registry.register(_Collector(observer, activity, status))
+    return generate_latest(registry)
+
+
+def _family(name: str, text: str, values: float | Mapping[Any, float], *labels: str) -> Metric:
+    """`values` is keyed by the label's value, or by a tuple where there are several labels."""
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(f"tiercache_{name}", text, labels=labels)
+    for key, value in (values if isinstance(values, Mapping) else {(): values}).items():
+        # Dollars summed in another order may come out a hair lower, which Prometheus would take for a reset.
+        family.add_metric([key] if isinstance(key, str) else key, round(value, 9))
+    return family
+
+
+@dataclass(eq=False)
+class _Collector(Collector):
+    observer: Observer
+    activity: Activity
+    status: dict[str, Any]
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._ledger()
+        yield from self._jobs()
+        for name, text in (("used_bytes", "Room taken in each tier."), ("limit_bytes", "Each tier's limit.")):
+            yield _family(f"tier_{name}", text, {tier: self.status[tier][name] for tier in ("ram", "disk")}, "tier")
+        yield _family("uptime_seconds", "How long the daemon has run.", self.status["uptime_seconds"])
+        yield _family("cpu_seconds_total", "The daemon's CPU time.", time.process_time())
+
+    def _ledger(self) -> Iterator[Metric]:
+        used = self.observer.totals.all
+        summary = used.summary()
+        requests = {"get": used.get, "head": used.head, "list": used.list}
+        yield _family("served_bytes_total", "Bytes read by clients, by their source.", summary["served_bytes"], "tier")
+        yield _family("served_reads_total", "Reads by clients, by their source.", summary["served_reads"], "tier")
+        yield _family("origin_requests_total", "Requests to the stores, retries included.", requests, "operation")
+        yield _family("origin_bytes_total", "Bytes fetched from the stores.", used.bytes)
+        yield _family("unread_bytes_total", "Prefetched bytes that nobody read.", used.unread_bytes)
+        yield _family("corrupt_reads_total", "Disk reads that failed and were fetched again.", used.corrupt_reads)
+        yield _family("cost_usd_total", "Dollars spent at the stores, from list prices.", used.cost_usd)
+        yield _family("baseline_usd_total", "Dollars if each read went straight to the store.", used.baseline_usd)
+        yield _family("guessed_requests_total", "Requests whose price is a guess.", used.guessed_requests)
+
+    def _jobs(self) -> Iterator[Metric]:
+        """The label is `job_name` because Prometheus gives every target a `job` of its own."""
+        names = self.observer.jobs()[:MAX_JOBS]
+        costs = {name: self.observer.totals.by_job.get(name, Usage()).cost_usd for name in names}
+        loaders = {name: self.activity.jobs[name].total for name in names if name in self.activity.jobs}
+        seconds = {name: total.seconds for name, total in loaders.items()}
+        waits = {(name, cause): wait for name, total in loaders.items() for cause, wait in total.waits.items()}
+        yield _family("job_cost_usd_total", "Dollars spent by each recent job.", costs, "job_name")
+        yield _family("job_loader_seconds_total", "Time that a job's loaders ran, over all ranks.", seconds, "job_name")
+        yield _family("job_wait_seconds_total", "Time that a job waited for batches.", waits, "job_name", "cause")

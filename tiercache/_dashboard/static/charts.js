@@ -1,0 +1,126 @@
+// The charts, as SVG at the size of their card. Each says in words what it shows.
+
+import { html, note, show, svg } from "./dom.js";
+import { duration, percent, plural, size, speed, sum } from "./format.js";
+
+export const TIERS = [["ram", "RAM"], ["disk", "Disk"], ["origin", "Store (miss)"]];
+const [HEIGHT, TOP, BOTTOM, RIGHT] = [176, 8, 22, 4];
+
+/** Axes, and the functions that place shares of them on the screen. */
+function frame(parent, xLabel, yLabel) {
+  const shares = [0, 0.5, 1];
+  const width = Math.max(200, parent.clientWidth);
+  const left = 10 + 7.5 * Math.max(...shares.map((share) => yLabel(share).length));
+  const x = (share) => Number((left + share * (width - left - RIGHT)).toFixed(1));
+  const y = (share) => Number((TOP + (1 - share) * (HEIGHT - TOP - BOTTOM)).toFixed(1));
+  const axes = shares.flatMap((share, index) => [
+    svg("line", { class: "rule", x1: x(0), x2: x(1), y1: y(share), y2: y(share) }),
+    svg("text", { x: left - 8, y: y(share) + 4, "text-anchor": "end" }, yLabel(share)),
+    svg("text", { x: x(share), y: HEIGHT - 4, "text-anchor": ["start", "middle", "end"][index] }, xLabel(share)),
+  ]);
+  return {
+    x,
+    y,
+    points: (pairs) => pairs.map(([across, up]) => `${x(across)},${y(up)}`).join(" "),
+    draw: (label, ...marks) => svg("svg", { width, height: HEIGHT, role: "img", "aria-label": label }, axes, ...marks),
+  };
+}
+
+/** A frame whose steps each tell their figures to the pointer. */
+function timeFrame(parent, history, yLabel, describe) {
+  const steps = history.rates.bytes.length;
+  const ago = (share) => (share < 1 ? `${duration((1 - share) * steps * history.step_seconds)} ago` : "now");
+  const plot = frame(parent, ago, yLabel);
+  const box = (step) => ({ x: plot.x(step / steps), width: plot.x(1 / steps) - plot.x(0) });
+  const hovers = history.rates.bytes.map((_, step) =>
+    svg(
+      "rect",
+      { class: "hover", ...box(step), y: plot.y(1), height: plot.y(0) - plot.y(1) },
+      svg("title", {}, `${ago((step + 1) / steps)}: ${describe(step)}`),
+    ),
+  );
+  const idle = svg("text", { x: plot.x(0.5), y: plot.y(0.7), "text-anchor": "middle" }, "No reads in this span");
+  return { ...plot, steps, box, hovers, idle };
+}
+
+const legend = (items) => html("ul", { class: "legend" }, items.map(([kind, text]) => html("li", { class: kind }, text)));
+
+export function showHits(parent, history, measure) {
+  const series = TIERS.map(([tier]) => history.rates[`${tier}_${measure}`]);
+  const words = (values) => TIERS.map(([, name], tier) => `${name} ${percent(values[tier] / (sum(values) || 1))}`);
+  const at = (step) => series.map((rates) => rates[step]);
+  const plot = timeFrame(parent, history, percent, (step) => (sum(at(step)) ? words(at(step)).join(", ") : "no reads"));
+  const areas = TIERS.map(([kind], tier) => {
+    const columns = series[tier].map((rate, step) => {
+      if (!rate) return "";
+      const [low, high] = [tier, tier + 1].map((end) => plot.y(sum(at(step).slice(0, end)) / sum(at(step))));
+      const { x, width } = plot.box(step);
+      return `M${x},${low}V${high}h${width - 1}V${low}z`;
+    });
+    return svg("path", { class: `area ${kind}`, d: columns.join("") });
+  });
+  const totals = series.map(sum);
+  const label = `Share of ${measure === "bytes" ? "bytes" : "requests"} by tier: ${words(totals).join(", ")}`;
+  const key = legend(words(totals).map((text, tier) => [TIERS[tier][0], text]));
+  show(parent, plot.draw(label, areas, !sum(totals) && plot.idle, plot.hovers), key);
+}
+
+/** The next round number of bytes whose half is round too. */
+function roundUp(bytes) {
+  const unit = 1024 ** Math.floor(Math.log2(Math.max(1024, bytes)) / 10);
+  return unit * [1, 2, 4, 6, 10, 20, 40, 60, 100, 200, 400, 600, 1024].find((step) => step * unit >= bytes);
+}
+
+export function showThroughput(parent, history) {
+  const { rates } = history;
+  const served = rates.bytes.map((_, step) => sum(TIERS.map(([tier]) => rates[`${tier}_bytes`][step])));
+  const peak = Math.max(...served, ...rates.bytes);
+  const top = roundUp(peak);
+  const words = (step) => [`To jobs ${speed(served.at(step))}`, `From the store ${speed(rates.bytes.at(step))}`];
+  const plot = timeFrame(parent, history, (share) => speed(share * top), (step) => words(step).join(", "));
+  const line = (values) => values.map((value, step) => [step / (plot.steps - 1), value / top]);
+  const chart = plot.draw(
+    `Throughput now: ${words(-1).join(", ")}. Peak ${speed(peak)}`,
+    svg("polygon", { class: "faint ram", points: plot.points([[0, 0], ...line(served), [1, 0]]) }),
+    svg("polyline", { class: "line ram", points: plot.points(line(served)) }),
+    svg("polyline", { class: "line origin", points: plot.points(line(rates.bytes)) }),
+    !peak && plot.idle,
+    plot.hovers,
+  );
+  show(parent, chart, legend([["ram", words(-1)[0]], ["origin", words(-1)[1]]]));
+}
+
+function hitRateAt(curve, bytes) {
+  const next = curve.findIndex(([corner]) => corner > bytes);
+  if (next < 0) return 1;
+  const [[x0, y0], [x1, y1]] = curve.slice(next - 1, next + 1);
+  return y0 + ((y1 - y0) * (bytes - x0)) / (x1 - x0);
+}
+
+export function showSizing(parent, { curve, datasets, present_bytes: present }) {
+  if (!curve.length) return show(parent, note("This model needs a dataset that was read in the last hour."));
+  const needed = curve.at(-1)[0];
+  const end = roundUp(Math.max(needed, Math.min(present, 3 * needed)));
+  const plot = frame(parent, (share) => size(share * end), percent);
+  const line = [...curve.map(([bytes, rate]) => [bytes / end, rate]), [1, 1]];
+  const [across, rate] = [Math.min(1, present / end), hitRateAt(curve, present)];
+  const [x, isRight] = [plot.x(across), across > 0.5];
+  const advice =
+    present < needed
+      ? `${size(needed)} would hold everything: ${size(needed - present)} more than now.`
+      : `${size(needed)} is enough to hold everything.`;
+  const chart = plot.draw(
+    `Modelled hit rate: ${percent(rate)} at the present ${size(present)}. ${advice}`,
+    svg("polygon", { class: "faint disk", points: plot.points([...line, [1, 0]]) }),
+    svg("polyline", { class: "line disk", points: plot.points(line) }),
+    svg("line", { class: "present", x1: x, x2: x, y1: plot.y(0), y2: plot.y(1) }),
+    svg("circle", { cx: x, cy: plot.y(rate), r: 4 }),
+    svg(
+      "text",
+      { class: "strong", x: x + (isRight ? -8 : 8), y: plot.y(0) - 8, "text-anchor": isRight ? "end" : "start" },
+      `Now ${size(present)}: ${percent(rate)}${present > end ? " →" : ""}`,
+    ),
+  );
+  const basis = `A model, not a measurement: epochs after the first, over ${plural(datasets, "active dataset")}.`;
+  show(parent, chart, html("p", {}, advice), note(`${basis} Each keeps what it has in a fair share of RAM and disk.`));
+}
