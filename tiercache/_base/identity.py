@@ -8,9 +8,9 @@ import msgspec
 from tiercache._base.settings import Settings
 from tiercache.errors import ConfigError
 
-_STORE_PREFIXES = ("AWS_", "GOOGLE_", "GCE_", "CLOUDSDK_", "AZURE_", "STORAGE_EMULATOR_HOST", "NO_GCE_CHECK")
-_NETWORK = {"HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"}
-_FILES = ("_FILE", "_CA_BUNDLE", "_APPLICATION_CREDENTIALS")
+_STORE_PREFIXES = ("AWS_", "GOOGLE_", "GCE_", "CLOUDSDK_", "AZURE_", "FSSPEC_", "STORAGE_EMULATOR_HOST", "NO_GCE_CHECK")
+_NETWORK = {"HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "NETRC"}
+_FILES = ("_FILE", "_CA_BUNDLE", "_APPLICATION_CREDENTIALS", "_CERTIFICATE_PATH", "_CONFIG_DIR", "SDK_CONFIG", "NETRC")
 
 
 def is_store_variable(name: str) -> bool:
@@ -53,6 +53,10 @@ class Identity(msgspec.Struct, frozen=True):
         """Equal for clients that may share a session."""
         environment = {name: value for name, value in self.environment.items() if name != "PATH"}
         return msgspec.msgpack.encode(msgspec.structs.replace(self, environment=environment))
+
+    def path(self, variable: str, in_home: str) -> str:
+        """The file that a variable names, or else its default place in the home directory."""
+        return self.environment.get(variable) or f"{self.environment.get('HOME', '/nonexistent')}/{in_home}"
 
     def process_environment(self) -> dict[str, str]:
         """The environment for a helper that acts as this identity."""

@@ -52,6 +52,7 @@ def _credentials(session: Any) -> dict[str, Any] | None:
         "secret_key": keys.secret_key,
         "token": keys.token,
         "expires_at": expiry.timestamp() if expiry else None,
+        "fixed": credentials.method == "env" and not expiry,
     }
 
 
@@ -68,7 +69,7 @@ def main() -> None:
             answer["credentials"] = _credentials(session)
     except Exception as error:
         answer["error"] = " ".join(str(error).split())
-    json.dump(answer, sys.stdout)
+    sys.stdout.write(f"\n{json.dumps(answer)}")  # on a line of its own, whatever a plugin printed
 
 
 if __name__ == "__main__":

@@ -43,7 +43,7 @@ class Connection(asyncio.BufferedProtocol):
     def __init__(self) -> None:
         self.transport: asyncio.Transport
         self.reusable = False
-        self.events = 0
+        self._events = 0
         self._scratch = memoryview(bytearray(_SCRATCH_BYTES))
         self._exchange = Exchange()
         self._done: asyncio.Future[None] | None = None
@@ -56,11 +56,16 @@ class Connection(asyncio.BufferedProtocol):
         self._direct = False
         self._keep_alive = False
 
+    @property
+    def progress(self) -> int:
+        """Grows while a reply arrives, or a long request leaves."""
+        return self._events - (0 if self.transport.is_closing() else self.transport.get_write_buffer_size())
+
     def send(self, request: bytes, exchange: Exchange) -> "asyncio.Future[None]":
         self._exchange, self._head, self._targets = exchange, b"", None
         self._bodiless = request.startswith((b"HEAD", b"CONNECT"))
         self.reusable = False
-        self.events += 1
+        self._events += 1
         self._done = asyncio.get_running_loop().create_future()
         self.transport.write(request)
         exchange.sent = True
@@ -88,7 +93,7 @@ class Connection(asyncio.BufferedProtocol):
         return self._targets[-1] if self._targets and self._direct else self._scratch
 
     def buffer_updated(self, nbytes: int) -> None:
-        self.events += 1
+        self._events += 1
         if self._done is None:
             self.abort()
             return
@@ -116,6 +121,7 @@ class Connection(asyncio.BufferedProtocol):
         self._parser = parser = httptools.HttpResponseParser(self)
         parser.feed_data(data[:end])
         if parser.get_status_code() < 200:
+            exchange.headers.clear()
             self._read_head(data[end:])
             return
         exchange.status, self._head = parser.get_status_code(), None
@@ -152,7 +158,7 @@ class Connection(asyncio.BufferedProtocol):
                 self.on_message_complete()
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self._exchange.headers[name.lower()] = value
+        self._exchange.headers[name.lower()] = value.rstrip()
 
     def on_headers_complete(self) -> None:
         self._keep_alive = self._parser is not None and self._parser.should_keep_alive()
@@ -170,6 +176,9 @@ class Connection(asyncio.BufferedProtocol):
                 self._targets[-1][:count] = rest[:count]
                 self._advance(count)
                 rest = rest[count:]
+            if rest and self._left_bytes < 0:  # a body of unknown length runs on past the range
+                self._keep_alive = False
+                self.on_message_complete()
         self._received(len(data))
 
     def on_message_complete(self) -> None:

@@ -6,6 +6,7 @@ import errno
 import functools
 import itertools
 import os
+import re
 import secrets
 import stat
 from collections.abc import Callable, Iterator, Sequence
@@ -112,6 +113,8 @@ def _walk(folder: str, start: str, after: str, parents: frozenset[tuple[int, int
         elif path > after:
             with _unless_absent():
                 found = _stat(path)
+                if not path.isascii() and re.search(r"[\ud800-\udfff]", path):
+                    raise StoreError(f"the name of {os.fsencode(path)!r} is not UTF-8, as keys must be: rename it")
                 yield path, found.st_size, _version(found)
 
 

@@ -13,8 +13,9 @@ from tiercache._cost.meter import Meter
 from tiercache._origins.aws_session import AwsSession, Keys, Location
 from tiercache._origins.base import Origin, Page, TransientError, changed
 from tiercache._origins.connection import Exchange
+from tiercache._origins.replies import bare_etag, body_offset, failure, header_version, refuse_transcoded
 from tiercache._origins.sigv4 import Signer
-from tiercache._origins.transport import Transport, body_offset, user_agent
+from tiercache._origins.transport import Transport, user_agent
 from tiercache.errors import AccessError, ConfigError, NotFoundError, StoreError
 
 _STALE_KEYS = {
@@ -31,19 +32,21 @@ _ADVICE = {
     **dict.fromkeys(_STALE_KEYS, "the credentials are wrong or have expired: renew them"),
 }
 _DENIED = (
-    "check that these credentials have s3:GetObject and s3:ListBucket (without which a missing key looks "
-    "like this), and for a requester-pays bucket set TIERCACHE_REQUESTER_PAYS=1"
+    "check that the credentials are right and have s3:GetObject and s3:ListBucket (without which a missing key "
+    "looks like this), and for a requester-pays bucket set TIERCACHE_REQUESTER_PAYS=1"
 )
-_PRICES = {".amazonaws.com": "s3", ".r2.cloudflarestorage.com": "r2", "storage.googleapis.com": "gcs"}
+_UNSIGNED = "it is not public: drop --no-sign-request (TIERCACHE_NO_SIGN_REQUEST)"
+# A server of one's own on EC2, or behind a load balancer, also has a name under amazonaws.com.
+_PRICES = {
+    r"(?!.*\.elb\.)(.*\.)?s3([.-].*)?\.amazonaws\.com(\.cn)?": "s3",
+    r".*\.r2\.cloudflarestorage\.com": "r2",
+    r"storage\.googleapis\.com": "gcs",
+}
 
 
 def _tag(reply: Exchange, name: str) -> str:
     match = re.search(f"<{name}>([^<]*)<".encode(), reply.body)
     return match[1].decode(errors="replace") if match else ""
-
-
-def _version(etag: str) -> str:
-    return etag.removeprefix("W/").strip('"')
 
 
 class S3Origin(Origin):
@@ -56,12 +59,15 @@ class S3Origin(Origin):
             raise ConfigError("an s3:// URL needs a bucket: write it like s3://bucket/key")
         if bucket.endswith("--x-s3"):
             raise ConfigError(f"{root} is a directory bucket, which tiercache cannot read: use a general one")
+        if session.identity.anonymous and session.identity.requester_pays:
+            raise ConfigError(f"an unsigned request cannot pay for {root}: drop --no-sign-request or --requester-pays")
         return cls(root, session, await session.locate(bucket))
 
     def __init__(self, root: str, session: AwsSession, location: Location) -> None:
         self.root, self._session = root, session
         host = urlsplit(location.endpoint).hostname or ""
-        self.price_profile = next((name for end, name in _PRICES.items() if host.endswith(end)), None)
+        self.price_profile = next((name for hosts, name in _PRICES.items() if re.fullmatch(hosts, host)), None)
+        self._encoding = "gzip" if self.price_profile == "gcs" else "identity"  # Google would inflate gzip objects
         # Bucket names are unique in a partition of AWS, whichever of its endpoints is asked.
         self.endpoint = location.partition if self.price_profile == "s3" else location.endpoint.rstrip("/")
         self._moving = asyncio.Lock()
@@ -83,7 +89,7 @@ class S3Origin(Origin):
         storage_class = reply.header(b"x-amz-storage-class") or "STANDARD"
         if not reply.header(b"content-length").isdigit():
             raise StoreError(f"{self._transport.host} gave no size for {url}: check that it is an S3 endpoint")
-        return ObjectInfo(url, int(reply.header(b"content-length")), _version(reply.header(b"etag")), storage_class)
+        return ObjectInfo(url, int(reply.header(b"content-length")), bare_etag(reply.header(b"etag")), storage_class)
 
     async def list_page(self, prefix: str, after: str | None, token: str | None, meter: Meter) -> Page:
         fields = {"encoding-type": "url", "list-type": "2", "prefix": prefix}
@@ -106,7 +112,7 @@ class S3Origin(Origin):
             ObjectInfo(
                 f"{self.root}/{decode(entry.findtext(key, ''))}",
                 int(entry.findtext(size, "")),
-                _version(entry.findtext(etag, "")),
+                bare_etag(entry.findtext(etag, "")),
                 entry.findtext(kind) or "STANDARD",
             )
             for entry in page.iterfind(f"{space}Contents")
@@ -122,12 +128,13 @@ class S3Origin(Origin):
 
         def accept(reply: Exchange) -> int | None:
             etag = reply.header(b"etag")
-            if reply.status < 300 and etag and info.version and _version(etag) != info.version:
+            if reply.status < 300 and etag and info.version and bare_etag(etag) != info.version:
                 raise changed(info.url)  # the store ignored If-Match
+            refuse_transcoded(reply, info.url)
             return body_offset(reply, info, offset, length)
 
-        headers = f"Range: bytes={offset}-{offset + length - 1}\r\nAccept-Encoding: identity\r\n"
-        headers += f'If-Match: "{info.version}"\r\n' if info.version else ""
+        headers = f"Range: bytes={offset}-{offset + length - 1}\r\nAccept-Encoding: {self._encoding}\r\n"
+        headers += f'If-Match: "{header_version(info)}"\r\n' if info.version else ""
         key = info.url[len(self.root) + 1 :]
         begin = functools.partial(Exchange, into, accept)
         await self._call("get", info.url, key, meter, headers=headers, begin=begin, kind=info.storage_class)
@@ -191,24 +198,15 @@ class S3Origin(Origin):
             return True
         # A HEAD's error has no body to say whether the keys were at fault.
         if keys and reply.status in (400, 403) and (not reply.body or _tag(reply, "Code") in _STALE_KEYS):
-            await self._session.renew(keys)
-            return self._session.differs(keys)
+            return await self._session.renew(keys)
         return False
 
     def _failure(self, reply: Exchange, url: str, operation: str) -> StoreError:
         code = _tag(reply, "Code")
-        answer = f"{reply.status} {code}".strip()
-        if reply.status in (408, 429) or (reply.status >= 500 and reply.status != 501) or code in _TRANSIENT_CODES:
-            return TransientError(f"{self._transport.host} answered {answer}")
-        if reply.status in (412, 416):
-            return changed(url)
-        if code == "NoSuchBucket" or (reply.status == 404 and operation == "list"):
-            return NotFoundError(
-                f"the bucket of {url} does not exist at {self._transport.host}: check its name and the endpoint"
-            )
-        if reply.status == 404:
-            return NotFoundError(f"{url} does not exist at {self._transport.host}: check the bucket and the key")
-        if reply.status in (401, 403) or code in _STALE_KEYS:
-            return AccessError(f"access to {url} was denied ({answer}): {_ADVICE.get(code, _DENIED)}")
-        detail = _tag(reply, "Message") or "check the URL, the endpoint and the region"
-        return StoreError(f"{self._transport.host} answered {answer} for {url}: {detail}")
+        if code in _TRANSIENT_CODES:
+            return TransientError(f"{self._transport.host} answered {reply.status} {code}")
+        denied = _ADVICE.get(code, _UNSIGNED if self._session.identity.anonymous else _DENIED)
+        if code in _STALE_KEYS:
+            return AccessError(f"access to {url} was denied ({reply.status} {code}): {denied}")
+        detail = _tag(reply, "Message") or "check the URL, the endpoint, the region and the credentials"
+        return failure(reply.status, self._transport.host, url, operation == "list", code, denied, detail)

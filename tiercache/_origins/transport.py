@@ -13,11 +13,10 @@ from collections.abc import Mapping
 from typing import cast
 from urllib.parse import SplitResult, unquote, urlsplit
 
-from tiercache._base.objects import ObjectInfo
 from tiercache._base.version import __version__
 from tiercache._origins.base import TransientError
 from tiercache._origins.connection import Connection, Exchange
-from tiercache.errors import ConfigError, StoreError
+from tiercache.errors import AccessError, ConfigError, StoreError
 
 _CONNECT_SECONDS = 5
 _SILENCE_SECONDS = 10
@@ -32,22 +31,6 @@ def user_agent(job: str) -> str:
     return f"tiercache/{__version__} job/{re.sub(r'[^A-Za-z0-9._-]', '_', job)[:64]}"
 
 
-def body_offset(reply: Exchange, info: ObjectInfo, offset: int, length: int) -> int | None:
-    """Where the range starts in a reply's body, or None if the reply is not the object."""
-    if reply.status == 206:
-        expected = f"bytes {offset}-{offset + length - 1}/"
-        if reply.header(b"content-range") not in (f"{expected}{info.size}", f"{expected}*"):
-            raise TransientError(f"asked for {expected}{info.size}, got {reply.header(b'content-range')!r}")
-        declared, skip_bytes = length, 0
-    elif reply.status == 200:  # the server ignored the range
-        declared, skip_bytes = info.size, offset
-    else:
-        return None
-    if int(reply.headers.get(b"content-length", declared)) != declared:
-        raise TransientError(f"expected {declared} bytes, got {reply.header(b'content-length')}")
-    return skip_bytes
-
-
 @functools.lru_cache(maxsize=8)
 def _tls_context(ca_bundle: str | None) -> ssl.SSLContext:
     try:
@@ -55,7 +38,27 @@ def _tls_context(ca_bundle: str | None) -> ssl.SSLContext:
             return ssl.create_default_context(capath=ca_bundle)
         return ssl.create_default_context(cafile=ca_bundle)
     except OSError as error:
-        raise ConfigError(f"cannot load the CA bundle {ca_bundle}: {error}") from None
+        raise ConfigError(f"cannot load the CA bundle {ca_bundle} ({error}): name a file of PEM certificates") from None
+
+
+def _address_of(url: str, what: str) -> SplitResult:
+    try:
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and parts.hostname.encode("idna"):
+            return parts
+    except ValueError:
+        pass
+    shown = re.sub(r"//.*@", "//", url)
+    raise ConfigError(f"{what} {shown} is not valid: write it like https://host:port or http://host:port")
+
+
+def _port_of(url: SplitResult) -> int:
+    return url.port or (443 if url.scheme == "https" else 80)
+
+
+def _authority(url: SplitResult) -> str:
+    host = (url.hostname or "").encode("idna").decode()
+    return f"[{host}]:{_port_of(url)}" if ":" in host else f"{host}:{_port_of(url)}"
 
 
 def _proxy_for(url: SplitResult, environment: Mapping[str, str]) -> SplitResult | None:
@@ -64,29 +67,28 @@ def _proxy_for(url: SplitResult, environment: Mapping[str, str]) -> SplitResult 
 
     proxy = setting(f"{url.scheme}_proxy")
     bypass = urllib.request.proxy_bypass_environment  # type: ignore[attr-defined]
-    if not proxy or bypass(url.netloc, {"no": setting("no_proxy")}):
+    if not proxy or bypass(_authority(url), {"no": setting("no_proxy")}):
         return None
-    return urlsplit(proxy if "://" in proxy else f"http://{proxy}")
+    return _address_of(proxy if "://" in proxy else f"http://{proxy}", "the proxy")
 
 
 class Transport:
     """Sends requests to the host of `url`. The caller bounds how many run at once."""
 
     def __init__(self, url: str, environment: Mapping[str, str], ca_bundle: str | None = None) -> None:
-        self._url = urlsplit(url)
+        self._url = _address_of(url, "the address")
         secure = self._url.scheme == "https"
-        default_port = 443 if secure else 80
-        self._port = self._url.port or default_port
-        self.host = self._url.netloc.rpartition("@")[2].removesuffix(f":{default_port}")
+        self.host = _authority(self._url).removesuffix(":443" if secure else ":80")
         ca_bundle = ca_bundle or next(filter(None, map(environment.get, _CA_VARIABLES)), None)
         self._tls = _tls_context(ca_bundle) if secure else None
         self._proxy = _proxy_for(self._url, environment)
+        self._proxy_tls = _tls_context(ca_bundle) if self._proxy and self._proxy.scheme == "https" else None
         self._proxy_headers = ""
         if self._proxy and self._proxy.username:
             login = f"{unquote(self._proxy.username)}:{unquote(self._proxy.password or '')}"
             self._proxy_headers = f"Proxy-Authorization: Basic {base64.b64encode(login.encode()).decode()}\r\n"
         self._idle: list[tuple[Connection, float]] = []
-        self._busy: dict[Connection, tuple[int, float]] = {}
+        self._busy: dict[Connection, tuple[int | None, float]] = {}
         self._watch: asyncio.TimerHandle | None = None
         self._lookup: asyncio.Future[list[str]] | None = None
         self._looked_up_at = 0.0
@@ -98,7 +100,7 @@ class Transport:
         if self._proxy and not self._tls:
             target, headers = f"http://{self.host}{target}", headers + self._proxy_headers
         request = f"{method} {target} HTTP/1.1\r\nHost: {self.host}\r\n{headers}\r\n".encode("latin-1")
-        self._busy[connection] = (-1, 0.0)
+        self._busy[connection] = (None, 0.0)
         if self._watch is None:
             self._watch = asyncio.get_running_loop().call_later(1, self._sweep)
         try:
@@ -124,9 +126,9 @@ class Transport:
     def _sweep(self) -> None:
         """One timer for all connections: end the silent ones, and those idle for too long."""
         now = time.monotonic()
-        for connection, (events, since) in self._busy.items():
-            if connection.events != events:
-                self._busy[connection] = (connection.events, now)
+        for connection, (progress, since) in self._busy.items():
+            if connection.progress != progress:
+                self._busy[connection] = (connection.progress, now)
             elif now - since > _SILENCE_SECONDS:
                 connection.abort(TransientError(f"{self.host} sent nothing for {_SILENCE_SECONDS} s"))
         while self._idle and now - self._idle[0][1] > _KEEP_ALIVE_SECONDS:
@@ -151,21 +153,24 @@ class Transport:
         try:
             async with asyncio.timeout(_CONNECT_SECONDS):
                 return await (self._tunnel(self._proxy) if self._proxy else self._dial())
+        except AccessError:
+            raise
         except ssl.SSLCertVerificationError as error:
             raise StoreError(
-                f"the certificate of {self.host} is not trusted ({error.verify_message}): "
-                "set AWS_CA_BUNDLE or SSL_CERT_FILE to its authority's certificate"
+                f"the certificate of {self.host}{' or its proxy' if self._proxy_tls else ''} is not trusted "
+                f"({error.verify_message}): check the name, or set AWS_CA_BUNDLE or SSL_CERT_FILE to its authority's certificate"
             ) from None
         except OSError as error:
             reason = os.strerror(error.errno) if type(error).__module__ == "builtins" and error.errno else error
-            raise TransientError(f"cannot connect to {self.host} ({str(reason) or 'timed out'})") from None
+            through = f" through the proxy {_authority(self._proxy)}" if self._proxy else ""
+            raise TransientError(f"cannot connect to {self.host}{through} ({str(reason) or 'timed out'})") from None
 
     async def _dial(self) -> Connection:
         host = self._url.hostname or ""
         dial = functools.partial(
             asyncio.get_running_loop().create_connection,
             Connection,
-            port=self._port,
+            port=_port_of(self._url),
             ssl=self._tls,
             server_hostname=host if self._tls else None,
         )
@@ -179,15 +184,22 @@ class Transport:
 
     async def _tunnel(self, proxy: SplitResult) -> Connection:
         loop = asyncio.get_running_loop()
-        _, connection = await loop.create_connection(Connection, proxy.hostname or "", proxy.port or 80)
+        _, connection = await loop.create_connection(
+            Connection, proxy.hostname or "", _port_of(proxy), ssl=self._proxy_tls
+        )
         if self._tls is None:
             return connection
         try:
-            authority, reply = f"{self._url.hostname}:{self._port}", Exchange()
+            authority, reply = _authority(self._url), Exchange()
             request = f"CONNECT {authority} HTTP/1.1\r\nHost: {authority}\r\n{self._proxy_headers}\r\n"
             await connection.send(request.encode(), reply)
+            if reply.status in (403, 407):
+                raise AccessError(
+                    f"the proxy {_authority(proxy)} refused {authority} ({reply.status}): "
+                    "put user:password@ in the proxy's URL, or the host in no_proxy"
+                )
             if reply.status != 200:
-                raise OSError(f"the proxy {proxy.hostname} answered {reply.status}")
+                raise OSError(f"it answered {reply.status}")
             secured = await loop.start_tls(
                 connection.transport, connection, self._tls, server_hostname=self._url.hostname
             )

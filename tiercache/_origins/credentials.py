@@ -1,0 +1,148 @@
+"""Credentials that a helper program resolves, once for all of an identity's processes, and renews in time."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import math
+import os
+import subprocess
+import sys
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from tiercache._base.identity import Identity
+from tiercache._origins.base import TransientError
+from tiercache._origins.threads import Threads
+from tiercache.errors import AccessError
+
+log = logging.getLogger("tiercache")
+
+_RESOLVE_SECONDS = 60
+_STAT_SECONDS = 2
+_RENEW_EARLY_SECONDS = 240
+_RECHECK_SECONDS = 1.0
+
+
+class Secret(msgspec.Struct, frozen=True, kw_only=True):
+    expires_at: float | None = None
+    fixed: bool = False
+    """Whether resolving again can only give the same."""
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(...)"
+
+
+S = TypeVar("S", bound=Secret)
+
+
+class Session(ABC, Generic[S]):
+    """A helper prints a JSON object, with `credentials` (an `S`, or null) or an `error`."""
+
+    cloud: str
+    remedy: str
+    """How to provide credentials."""
+
+    def __init__(self, identity: Identity, kind: type[S], files: Sequence[str]) -> None:
+        """A change to one of `files` makes it resolve again."""
+        self.identity, self._kind, self._files = identity, kind, files
+        self._keys: S | None = None
+        self._problem: str | None = None
+        self._lock = asyncio.Lock()
+        self._helpers, self._stats = Threads(2, 2 * _RESOLVE_SECONDS), Threads(1, _STAT_SECONDS)
+        self._asked_at = self._checked_at = -math.inf
+        self._renew_at = math.inf
+        self._stamps: list[tuple[int, int, int]] = []
+        self._renewal: asyncio.Task[None] | None = None
+
+    @abstractmethod
+    async def _resolve(self) -> None:
+        """Call `_ask` for credentials."""
+
+    async def keys(self, url: str) -> S:
+        """Valid keys. They are renewed ahead of their expiry, without holding requests up."""
+        now = time.time()
+        if abs(now - self._checked_at) > _RECHECK_SECONDS:
+            self._checked_at, keys = now, self._keys
+            if keys is not None and not keys.fixed and await self._file_stamps() != self._stamps:
+                await self.renew(keys)
+        if self._keys is None or now >= (self._keys.expires_at or math.inf):
+            await self.renew(self._keys)
+        elif now >= self._renew_at:
+            self._begin_renewal(self._keys)
+        if self._keys is None:
+            raise AccessError(
+                f"no {self.cloud} credentials for {url}{f' ({self._problem})' if self._problem else ''}: "
+                f"{self.remedy}, or for public data --no-sign-request (TIERCACHE_NO_SIGN_REQUEST=1)"
+            )
+        if self._problem and time.time() >= (self._keys.expires_at or math.inf):
+            raise TransientError(f"the {self.cloud} credentials expired, and renewing them failed ({self._problem})")
+        return self._keys
+
+    async def renew(self, stale: S | None) -> bool:
+        """Resolve again, unless another request has just done so. Returns whether there are other keys now."""
+        if self._keys is stale and not (stale and stale.fixed):
+            await asyncio.shield(self._begin_renewal(stale))  # a cancelled request must not waste the answer
+        return self._keys != stale
+
+    def _begin_renewal(self, stale: S | None) -> "asyncio.Task[None]":
+        async def renew() -> None:
+            async with self._lock:
+                recent = time.monotonic() - self._asked_at < _RECHECK_SECONDS
+                if self._keys is stale and (not recent or await self._file_stamps() != self._stamps):
+                    await self._resolve()
+
+        if self._renewal is None or self._renewal.done():
+            self._renewal = asyncio.create_task(renew())
+        return self._renewal
+
+    async def _file_stamps(self) -> list[tuple[int, int, int]]:
+        def look() -> list[tuple[int, int, int]]:
+            stamps = []
+            for path in self._files:
+                with contextlib.suppress(OSError):
+                    found = os.stat(path)
+                    stamps.append((found.st_ino, found.st_size, found.st_mtime_ns))
+            return stamps
+
+        try:
+            return await self._stats.run(look, "the credentials file")
+        except TransientError:  # home directories are often on NFS, which can hang
+            return self._stamps
+
+    async def _ask(self, program: str, question: Mapping[str, object], credentials: bool = True) -> dict[str, Any]:
+        """Run a helper, with `_lock` held, and keep the credentials if they were asked for."""
+        stamps = await self._file_stamps()
+        answer = await self._helpers.run(lambda: self._run(program, question), "the credential helper")
+        if credentials:
+            self._asked_at, self._stamps, self._problem = time.monotonic(), stamps, answer.get("error")
+            if self._problem and self._keys:
+                log.warning("cannot renew the %s credentials: %s", self.cloud, self._problem)
+            if answer.get("credentials"):
+                self._keys = msgspec.convert(answer["credentials"], self._kind)
+            left = ((self._keys and self._keys.expires_at) or math.inf) - time.time()
+            self._renew_at = time.time() + max(left - _RENEW_EARLY_SECONDS, left * 0.75)
+        return answer
+
+    def _run(self, program: str, question: Mapping[str, object]) -> dict[str, Any]:
+        try:
+            result = subprocess.run(
+                [sys.executable, "-P", str(Path(__file__).with_name(program))],
+                input=json.dumps(question).encode(),
+                capture_output=True,
+                env=self.identity.process_environment(),
+                timeout=_RESOLVE_SECONDS,
+            )
+            if result.returncode:
+                last_line = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+                return {"error": last_line or f"the helper ended with status {result.returncode}"}
+            return msgspec.json.decode(result.stdout.rpartition(b"\n")[2], type=dict[str, Any])
+        except subprocess.TimeoutExpired:
+            return {"error": f"resolving them took over {_RESOLVE_SECONDS} s"}
+        except (OSError, msgspec.DecodeError) as error:
+            return {"error": str(error)}

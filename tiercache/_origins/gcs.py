@@ -1,0 +1,114 @@
+"""Google Cloud Storage, through its JSON API. A version is a generation."""
+
+import re
+from collections.abc import Sequence
+from typing import TypeVar
+
+import msgspec
+
+from tiercache._base.objects import ObjectInfo
+from tiercache._cost.meter import Meter
+from tiercache._origins.base import Page, TransientError, changed
+from tiercache._origins.connection import Exchange
+from tiercache._origins.replies import body_offset, byte_range, failure, refuse_transcoded
+from tiercache._origins.rest import Request, RestOrigin, escape
+from tiercache._origins.tokens import GoogleSession, Token
+from tiercache.errors import AccessError, ConfigError, NotFoundError, StoreError
+
+T = TypeVar("T")
+
+_FIELDS = "name,size,generation,storageClass"
+_STANDARD = {"STANDARD", "REGIONAL", "MULTI_REGIONAL", "DURABLE_REDUCED_AVAILABILITY"}
+_PROJECTS = ("GOOGLE_CLOUD_QUOTA_PROJECT", "GOOGLE_CLOUD_PROJECT")
+
+
+class _Object(msgspec.Struct, rename="camel"):
+    name: str
+    size: int
+    generation: int
+    storage_class: str = "STANDARD"
+
+
+class _Listing(msgspec.Struct, rename="camel"):
+    items: list[_Object] = []
+    next_page_token: str | None = None
+
+
+class GcsOrigin(RestOrigin):
+    price_profile = "gcs"
+    lists_from_key = True
+
+    def __init__(self, root: str, session: GoogleSession) -> None:
+        self._identity, self._bucket = session.identity, root.partition("://")[2]
+        if not re.fullmatch(r"[\w.-]+", self._bucket, re.ASCII):
+            raise ConfigError(f"{root} does not name a bucket: write it like gs://bucket/key")
+        environment = self._identity.environment
+        emulator = environment.get("STORAGE_EMULATOR_HOST")
+        if emulator and "://" not in emulator:
+            emulator = f"http://{emulator}"
+        endpoint = emulator or environment.get("CLOUDSDK_API_ENDPOINT_OVERRIDES_STORAGE")
+        endpoint = (endpoint or "https://storage.googleapis.com").rstrip("/").removesuffix("/storage/v1")
+        super().__init__(root, endpoint, environment, None if emulator or self._identity.anonymous else session)
+        self._objects = f"/storage/v1/b/{self._bucket}/o"
+
+    async def stat(self, key: str, meter: Meter) -> ObjectInfo:
+        url = f"{self.root}/{key}"
+        if not key:
+            raise NotFoundError(f"{url} is a bucket, not an object: add a key")
+        request = Request("head", url, "GET", f"{self._objects}/{escape(key, safe='')}", {"fields": _FIELDS})
+        return self._info(self._parse(await self._call(request, meter), _Object))._replace(url=url)
+
+    async def list_page(self, prefix: str, after: str | None, token: str | None, meter: Meter) -> Page:
+        fields = {"prefix": prefix, "startOffset": after, "pageToken": token, "prettyPrint": "false"}
+        query = {name: value for name, value in fields.items() if value}
+        query["fields"] = f"nextPageToken,items({_FIELDS})"
+        reply = await self._call(Request("list", f"{self.root}/{prefix}", "GET", self._objects, query), meter)
+        page = self._parse(reply, _Listing)
+        objects = [self._info(item) for item in page.items if item.name > (after or "")]  # startOffset is inclusive
+        return Page(sorted(objects), page.next_page_token or None)
+
+    async def read(self, info: ObjectInfo, offset: int, into: Sequence[memoryview], meter: Meter) -> None:
+        wanted, length = byte_range(offset, into)
+
+        def accept(reply: Exchange) -> int | None:
+            if reply.status < 300 and reply.header(b"x-goog-generation") not in ("", info.version):
+                raise changed(info.url)
+            refuse_transcoded(reply, info.url)
+            return body_offset(reply, info, offset, length)
+
+        path = f"/download{self._objects}/{escape(info.url[len(self.root) + 1 :], safe='')}"
+        query = {"alt": "media", "ifGenerationMatch": info.version}
+        headers = {"Range": wanted, "Accept-Encoding": "gzip"}  # or an object stored with gzip arrives inflated
+        request = Request("get", info.url, "GET", path, query, headers, storage_class=info.storage_class)
+        await self._call(request, meter, lambda: Exchange(into, accept))
+
+    async def write(self, key: str, body: bytes, meter: Meter) -> None:
+        query, headers = {"uploadType": "media", "name": key}, {"Content-Type": "application/octet-stream"}
+        path = f"/upload{self._objects}"
+        await self._call(Request("put", f"{self.root}/{key}", "POST", path, query, headers, body), meter)
+
+    def _info(self, item: _Object) -> ObjectInfo:
+        storage_class = "STANDARD" if item.storage_class in _STANDARD else item.storage_class
+        return ObjectInfo(f"{self.root}/{item.name}", item.size, str(item.generation), storage_class)
+
+    def _parse(self, reply: Exchange, kind: type[T]) -> T:
+        try:
+            return msgspec.json.decode(reply.body, type=kind, strict=False)  # the API's numbers are strings
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise TransientError(f"{self._transport.host} did not answer as Cloud Storage does ({error})") from None
+
+    def _prepare(self, request: Request, token: Token | None) -> None:
+        if self._identity.requester_pays:
+            project = next(filter(None, map(self._identity.environment.get, _PROJECTS)), token and token.project)
+            if not isinstance(project, str):
+                raise ConfigError(f"requester pays needs a project to bill for {self.root}: set GOOGLE_CLOUD_PROJECT")
+            request.query["userProject"] = project
+
+    def _failure(self, request: Request, reply: Exchange) -> StoreError:
+        text = reply.body[:4096].decode(errors="replace")
+        match = re.search(r'"message":\s*"((?:[^"\\]|\\.)*)"', text)
+        detail = " ".join((match[1] if match else text).split())[:300]
+        if reply.status == 400 and "requester pays" in detail.lower():
+            return AccessError(f"{request.url} is in a requester-pays bucket: set TIERCACHE_REQUESTER_PAYS=1")
+        denied = f"{detail} Check that the credentials have the Storage Object Viewer role".strip()
+        return failure(reply.status, self._transport.host, request.url, request.operation == "list", "", denied, detail)

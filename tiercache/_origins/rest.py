@@ -1,0 +1,72 @@
+"""What the stores that take OAuth tokens share: one counted request, repeated only with a renewed token."""
+
+import functools
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from urllib.parse import quote, urlencode, urlsplit
+
+from tiercache._cost.meter import Meter
+from tiercache._origins.base import Origin
+from tiercache._origins.connection import Exchange
+from tiercache._origins.tokens import Token, TokenSession
+from tiercache._origins.transport import Transport, user_agent
+from tiercache.errors import StoreError
+
+escape = functools.partial(quote, errors="surrogateescape")
+
+
+@dataclass(slots=True)
+class Request:
+    """`operation` is what the ledger counts it as. `path` is quoted, and follows the endpoint's own."""
+
+    operation: str
+    url: str
+    method: str
+    path: str
+    query: dict[str, str] = field(default_factory=dict)
+    headers: dict[str, str] = field(default_factory=dict)
+    body: bytes = b""
+    storage_class: str = "STANDARD"
+
+
+class RestOrigin(Origin):
+    def __init__(self, root: str, endpoint: str, environment: Mapping[str, str], tokens: TokenSession | None) -> None:
+        self.root, self.endpoint, self._tokens = root, endpoint, tokens
+        self._transport = Transport(endpoint, environment)
+        self._base_path = urlsplit(endpoint).path
+
+    def close(self) -> None:
+        self._transport.close()
+
+    @abstractmethod
+    def _prepare(self, request: Request, token: Token | None) -> None:
+        """Add what every request to this store carries, but for the token itself."""
+
+    @abstractmethod
+    def _failure(self, request: Request, reply: Exchange) -> StoreError: ...
+
+    async def _call(self, request: Request, meter: Meter, begin: Callable[[], Exchange] = Exchange) -> Exchange:
+        request.headers["User-Agent"] = user_agent(meter.account.job)
+        if request.method in ("PUT", "POST"):
+            request.headers["Content-Length"] = str(len(request.body))
+        for _ in range(2):
+            token = await self._tokens.keys(request.url) if self._tokens else None
+            self._prepare(request, token)
+            if token:
+                request.headers["Authorization"] = f"Bearer {token.value}"
+            query = urlencode(request.query, quote_via=quote, errors="surrogateescape")
+            target = f"{self._base_path}{request.path}{'?' if query else ''}{query}"
+            lines = "".join(f"{name}: {value}\r\n" for name, value in request.headers.items())
+            reply = begin()
+            try:
+                await self._transport.send(request.method, target, lines, reply, request.body)
+            finally:
+                if reply.sent:
+                    kind, operation = request.storage_class, request.operation
+                    meter.request(self.price_profile, kind, operation, reply.status, reply.body_bytes)
+            if reply.status in ((200, 206) if request.operation == "get" else (200, 201)):
+                return reply
+            if not (reply.status == 401 and self._tokens and await self._tokens.renew(token)):
+                break
+        raise self._failure(request, reply)

@@ -1,0 +1,177 @@
+"""Plain HTTP and HTTPS servers. A key is a URL's path and query, as a browser would send them."""
+
+import base64
+import netrc
+import secrets
+from collections.abc import Callable, Sequence
+from urllib.parse import quote, urljoin, urlsplit
+
+from tiercache._base.identity import Identity
+from tiercache._base.objects import ObjectInfo
+from tiercache._cost.meter import Meter
+from tiercache._origins.base import Origin, Page, changed
+from tiercache._origins.connection import Exchange
+from tiercache._origins.replies import body_offset, byte_range, failure, header_version, refuse_transcoded
+from tiercache._origins.threads import Threads
+from tiercache._origins.transport import Transport, user_agent
+from tiercache.errors import AccessError, ConfigError, StoreError
+
+_MAX_REDIRECTS = 10
+_MAX_HOSTS = 32
+_NETRC_SECONDS = 10
+_UNESCAPED = "%/:?@!$&'()*+,;=[]"
+_DENIED = "check that the link has not expired, or put the host's login in ~/.netrc"
+_UNKNOWN = "unknown "
+
+
+def _login(path: str, host: str) -> str:
+    """The header line for a host's entry in a netrc file, if there is one."""
+    try:
+        entry = netrc.netrc(path).hosts.get(host)
+    except OSError:
+        return ""
+    except (netrc.NetrcParseError, UnicodeError):  # their messages can quote a password
+        raise ConfigError(f"{path} is not a netrc file: write `machine HOST login USER password SECRET`") from None
+    return f"Authorization: Basic {base64.b64encode(f'{entry[0]}:{entry[2]}'.encode()).decode()}\r\n" if entry else ""
+
+
+def _version(reply: Exchange) -> str:
+    """A strong ETag, or else `Last-Modified|weak ETag`, or else nothing."""
+    etag, modified = reply.header(b"etag"), reply.header(b"last-modified")
+    if etag and not etag.startswith("W/"):
+        return f"={etag}"
+    return f"{modified}|{etag}" if modified or etag else ""
+
+
+def _condition(version: str) -> str:
+    if version.startswith("="):
+        return f"If-Match: {version[1:]}\r\n"
+    modified, bar, _ = version.partition("|")  # a weak ETag never satisfies If-Match
+    return f"If-Unmodified-Since: {modified}\r\n" if modified and bar else ""
+
+
+def _size(reply: Exchange) -> int | None:
+    whole = reply.status == 200
+    size = reply.header(b"content-length") if whole else reply.header(b"content-range").rpartition("/")[2]
+    return int(size) if size.isdecimal() and reply.status in (200, 206, 416) else None
+
+
+def _shown(url: str) -> str:
+    """Without the query, which may be a signature."""
+    return url.partition("?")[0]
+
+
+class WebOrigin(Origin):
+    price_profile = "free"
+
+    @classmethod
+    async def open(cls, root: str, identity: Identity) -> "WebOrigin":
+        if "@" in root:
+            host = root.rpartition("@")[2]
+            raise ConfigError(f"a login in a URL of {host} would be saved with the cache: put it in ~/.netrc")
+        if "?" in root or "#" in root:
+            raise ConfigError(f"{_shown(root)} has no path: put a slash after the host")
+        origin, path = cls(root, identity), identity.path("NETRC", ".netrc")
+        host = urlsplit(root).hostname or ""
+        if not identity.anonymous:
+            origin._login = await Threads(1, _NETRC_SECONDS).run(lambda: _login(path, host), path)
+        return origin
+
+    def __init__(self, root: str, identity: Identity) -> None:
+        self.root = self.endpoint = root
+        self._environment, self._login = identity.environment, ""
+        self._transports = {root: Transport(root, self._environment)}
+        self._answers_head = True
+
+    def close(self) -> None:
+        for transport in self._transports.values():
+            transport.close()
+
+    async def stat(self, key: str, meter: Meter) -> ObjectInfo:
+        url, size = f"{self.root}/{key}", None
+        if self._answers_head:
+            reply = await self._follow("HEAD", url, "", meter, Exchange)
+            size = _size(reply)
+            if size is None and reply.status not in (200, 400, 401, 403, 405, 501):
+                raise self._failure(reply, url)
+        if size is None:  # a presigned URL, for one, allows nothing but GET
+            reply = await self._follow("GET", url, "Range: bytes=0-0\r\n", meter, self._probe)
+            size = 0 if reply.status == 416 else _size(reply)
+            if size is None:
+                raise self._failure(reply, url)
+            self._answers_head = False
+        # With nothing to tell versions apart, what was cached before this look cannot be trusted.
+        return ObjectInfo(url, size, _version(reply) or _UNKNOWN + secrets.token_hex(8))
+
+    @staticmethod
+    def _probe() -> Exchange:
+        """Takes one byte of the body at most, however much the server sends."""
+
+        def accept(reply: Exchange) -> int | None:
+            return 0 if reply.status in (200, 206) and _size(reply) != 0 else None
+
+        return Exchange([memoryview(bytearray(1))], accept)
+
+    async def list_page(self, prefix: str, after: str | None, token: str | None, meter: Meter) -> Page:
+        raise AccessError(
+            f"cannot list {_shown(f'{self.root}/{prefix}')}, since HTTP has no listings: "
+            "name the files in a list, or with a pattern like shard-{0000..0146}.tar"
+        )
+
+    async def read(self, info: ObjectInfo, offset: int, into: Sequence[memoryview], meter: Meter) -> None:
+        wanted, length = byte_range(offset, into)
+
+        def accept(reply: Exchange) -> int | None:
+            if reply.status in (200, 206):
+                other = not info.version.startswith(_UNKNOWN) and _version(reply) not in ("", info.version)
+                if other or _size(reply) not in (None, info.size):
+                    raise changed(_shown(info.url))
+            refuse_transcoded(reply, _shown(info.url))
+            return body_offset(reply, info, offset, length)
+
+        headers = f"Range: {wanted}\r\n{_condition(header_version(info))}"
+        reply = await self._follow("GET", info.url, headers, meter, lambda: Exchange(into, accept))
+        if reply.status not in (200, 206):
+            raise self._failure(reply, info.url)
+
+    async def _follow(
+        self, method: str, url: str, headers: str, meter: Meter, begin: Callable[[], Exchange]
+    ) -> Exchange:
+        """The reply at the end of the redirects. Each hop is a request."""
+        headers += f"Accept-Encoding: identity\r\nUser-Agent: {user_agent(meter.account.job)}\r\n"
+        root, target = self.root, quote(url[len(self.root) :], _UNESCAPED, errors="surrogateescape")
+        for _ in range(_MAX_REDIRECTS + 1):
+            reply = begin()
+            try:
+                login = self._login if root == self.root else ""
+                await self._transport(root).send(method, target, headers + login, reply)
+            finally:
+                if reply.sent:
+                    meter.request(self.price_profile, "STANDARD", method.lower(), reply.status, reply.body_bytes)
+            if reply.status not in (301, 302, 303, 307, 308) or b"location" not in reply.headers:
+                return reply
+            root, target = self._next_hop(root, target, reply.headers[b"location"], url)
+        raise StoreError(f"{_shown(url)} redirects more than {_MAX_REDIRECTS} times: use the final URL")
+
+    @staticmethod
+    def _next_hop(root: str, target: str, location: bytes, url: str) -> tuple[str, str]:
+        try:
+            hop = urlsplit(urljoin(root + target, quote(location, f"{_UNESCAPED}#")))
+        except ValueError:
+            raise StoreError(f"{_shown(url)} redirects to something that is not a URL: use the final URL") from None
+        if hop.scheme not in ("https", root.partition(":")[0]):
+            raise StoreError(f"{_shown(url)} redirects to a {hop.scheme}: URL, which is less safe: use the final URL")
+        query = f"?{hop.query}" if hop.query else ""
+        return f"{hop.scheme}://{hop.netloc.rpartition('@')[2]}", f"{hop.path or '/'}{query}"
+
+    def _transport(self, root: str) -> Transport:
+        if root not in self._transports:
+            if len(self._transports) >= _MAX_HOSTS:
+                self._transports.pop(next(iter(self._transports))).close()
+            self._transports[root] = Transport(root, self._environment)
+        return self._transports[root]
+
+    def _failure(self, reply: Exchange, url: str) -> StoreError:
+        if reply.status in (200, 206):
+            return StoreError(f"the server gives no size for {_shown(url)}: download it, and read the file")
+        return failure(reply.status, urlsplit(self.root).netloc, _shown(url), False, "", _DENIED)
