@@ -3,8 +3,10 @@
 import contextlib
 import fcntl
 import os
+import re
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,6 +16,8 @@ from tiercache._daemon import protocol
 from tiercache.errors import DaemonError
 
 _START_SECONDS = 120
+_TURN_SECONDS = 15.0
+_SECRET_NAME = re.compile(r"SECRET|TOKEN(_|$)|PASSW|CREDENTIAL|(_|API)KEY(_|$)", re.IGNORECASE)
 _CLIENT_SETTINGS = ("job", "job_cap", "day_cap", "endpoint_url", "profile", "no_sign_request", "requester_pays")
 # Forking at once leaves a daemon that is nobody's child: it outlives the job, and leaves no zombie.
 _LAUNCHER = """
@@ -25,11 +29,20 @@ if not os.fork():
 
 
 @contextlib.contextmanager
-def turn_to_start(directory: Path) -> Iterator[None]:
-    """Racing clients go one at a time, so all but the first find a daemon and start none."""
-    fd = os.open(directory / "start.lock", os.O_CREAT | os.O_RDWR, 0o600)
+def turn_to_start(settings: Settings) -> Iterator[None]:
+    """Racing clients go one at a time, so all but the first find a daemon and start none.
+
+    The one whose turn it is may have been stopped, so the wait is bounded. The daemon's own lock decides.
+    """
+    fd = os.open(settings.dir / "start.lock", os.O_CREAT | os.O_RDWR, 0o600)
     try:
-        fcntl.flock(fd, fcntl.LOCK_EX)
+        deadline = time.monotonic() + _TURN_SECONDS
+        while time.monotonic() < deadline:
+            try:
+                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                time.sleep(0.01)
         yield
     finally:
         fcntl.flock(fd, fcntl.LOCK_UN)  # a process forked meanwhile shares the lock
@@ -44,7 +57,9 @@ def start_daemon(settings: Settings) -> None:
     environment = os.environ | settings.to_environment() | {"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "2"}
     private = {variable(name) for name in _CLIENT_SETTINGS} | {"TIERCACHE_CONFIG"}
     environment = {
-        name: value for name, value in environment.items() if not (is_store_variable(name) or name in private)
+        name: value
+        for name, value in environment.items()
+        if not (is_store_variable(name) or name in private or _SECRET_NAME.search(name))
     }
     if settings.prices and os.path.exists(os.path.expanduser(settings.prices)):
         environment[variable("prices")] = os.path.abspath(os.path.expanduser(settings.prices))

@@ -4,6 +4,8 @@ import builtins
 import contextlib
 import io
 import operator
+import os
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
@@ -12,7 +14,7 @@ import numpy as np
 from tiercache._base.objects import ObjectInfo
 from tiercache._base.ranges import Ranges
 from tiercache._base.settings import load_settings
-from tiercache._base.urls import split_url
+from tiercache._base.urls import as_url, is_url
 from tiercache._client import shelved
 from tiercache._client.channel import Wanted
 from tiercache._client.connector import Connector
@@ -24,18 +26,29 @@ from tiercache.errors import ConfigError, ObjectChangedError
 
 _RANGES_A_MESSAGE = 16384
 _FAR = 1 << 62
+_TRIES_A_CHANGE = 3
+# What `Path` makes of a URL.
+_SQUASHED_URL = re.compile(r"[a-z][a-z0-9]+:/")
 
-Read = tuple[str, int, int | None]
+Location = str | os.PathLike[str]
+Read = tuple[Location, int, int | None]
 
 
 def _checked_url(url: object) -> str:
-    if not isinstance(url, str):
-        raise ConfigError(f"{url!r} is not an object URL: pass a string like 's3://bucket/key'")
-    split_url(url)
-    return url
+    """A URL as it is, or a path as a URL. A relative string that names no file is more likely a mistyped URL."""
+    if isinstance(url, str):
+        if is_url(url):
+            return url
+        if url.startswith(("/", "~/", "./", "../")) or os.path.exists(url):
+            return as_url(url)
+    elif isinstance(url, os.PathLike) and not _SQUASHED_URL.match(path := os.fsdecode(url)):
+        return as_url(os.path.join(path, "") if os.path.isdir(path) else path)
+    elif isinstance(url, ObjectInfo):
+        raise ConfigError(f"{url!r} is not an object URL: pass its `url`")
+    raise ConfigError(f"{url!r} is not an object URL or a path that exists: write it like s3://bucket/key")
 
 
-def _count(value: Any, what: str, url: str) -> int:
+def _count(value: Any, what: str, url: Location) -> int:
     with contextlib.suppress(TypeError):
         if operator.index(value) >= 0:
             return min(operator.index(value), _FAR)
@@ -58,7 +71,8 @@ def wanted_of(reads: Iterable[Read]) -> Wanted:
 class Cache:
     """Get one from `tiercache.connect`. It is safe across threads and forks, and pickles without secrets.
 
-    Keys are always literal. Each call sees an object as it was at most `TIERCACHE_METADATA_TTL` ago.
+    Keys are always literal, and a path stands for its `file://` URL.
+    Each call sees an object as it was at most `TIERCACHE_METADATA_TTL` ago.
     """
 
     def __init__(self, overrides: Mapping[str, object], in_process: bool = False) -> None:
@@ -66,7 +80,10 @@ class Cache:
         self._connector = Connector(load_settings(overrides), in_process)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Cache, (self._overrides, self._in_process)
+        overrides = self._overrides
+        for name in overrides.keys() & {"dir", "socket"}:  # the other process may have another working directory
+            overrides = overrides | {name: overrides[name] and getattr(self._connector.settings, name)}
+        return Cache, (overrides, self._in_process)
 
     def __repr__(self) -> str:
         return f"<tiercache.Cache at {self._connector.settings.dir}>"
@@ -81,18 +98,24 @@ class Cache:
         """Drop idle connections. A later call makes new ones."""
         self._connector.close()
 
-    def read(self, url: str, offset: int = 0, length: int | None = None) -> bytes:
+    def read(self, url: Location, offset: int = 0, length: int | None = None) -> bytes:
         """The bytes of a range, or fewer at the end of the object, like a file."""
         return self.read_many([(url, offset, length)])[0]
 
     def read_many(self, reads: Iterable[Read]) -> builtins.list[bytes]:
         """The bytes of each `(url, offset, length)`. Neighbouring ranges share requests."""
+        if isinstance(reads, str) or not isinstance(reads, Iterable):
+            raise ConfigError(f"{reads!r} is not a list of reads: write [(url, offset, length), ...]")
         reads = builtins.list(reads)
         parts = [wanted_of(reads[at : at + _RANGES_A_MESSAGE]) for at in range(0, len(reads), _RANGES_A_MESSAGE)]
-        try:
-            return self._read_parts(parts)
-        except ObjectChangedError:  # the daemon has now forgotten the old version
-            return self._read_parts(parts)
+        changes: dict[str, int] = {}
+        while True:
+            try:
+                return self._read_parts(parts)
+            except ObjectChangedError as error:  # the daemon has now forgotten that object's old version
+                changes[str(error)] = changes.get(str(error), 0) + 1
+                if changes[str(error)] == _TRIES_A_CHANGE:
+                    raise
 
     def _read_parts(self, parts: builtins.list[Wanted]) -> builtins.list[bytes]:
         values = []
@@ -102,19 +125,19 @@ class Cache:
             values += sink.result()
         return values
 
-    def open(self, url: str) -> io.BufferedReader:
+    def open(self, url: Location) -> io.BufferedReader:
         """A seekable binary file of the object's present version, which reads ahead."""
         return io.BufferedReader(ObjectFile(self._connector, self._stat([url])[0]), BUFFER_BYTES)
 
-    def list(self, prefix: str) -> builtins.list[ObjectInfo]:
+    def list(self, prefix: Location) -> builtins.list[ObjectInfo]:
         """The objects whose URLs start with `prefix`, sorted, each with `url`, `key` and `size`."""
         return shelved.listing(self._connector, _checked_url(prefix)).rows()
 
-    def local(self, url: str) -> contextlib.AbstractContextManager[str]:
+    def local(self, url: Location) -> contextlib.AbstractContextManager[str]:
         """The path of a copy of the object, which is deleted at the end of the `with` block."""
         return local_copy(self._connector, self._stat([url])[0])
 
-    def _stat(self, urls: builtins.list[str]) -> builtins.list[ObjectInfo]:
+    def _stat(self, urls: Iterable[Location]) -> builtins.list[ObjectInfo]:
         request = protocol.Stat([_checked_url(url) for url in urls])
         return self._connector.run(lambda channel: channel.call(request, protocol.Objects)).objects
 

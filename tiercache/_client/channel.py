@@ -5,6 +5,7 @@ import itertools
 import logging
 import mmap
 import os
+import select
 import socket
 import struct
 import weakref
@@ -20,6 +21,7 @@ from tiercache._base.units import KIB
 from tiercache._base.urls import dataset_name
 from tiercache._client.sinks import Sink
 from tiercache._daemon import protocol, sockets
+from tiercache.errors import DaemonError
 
 log = logging.getLogger("tiercache")
 
@@ -29,7 +31,7 @@ SILENCE_SECONDS = 10.0
 _OPEN_TABLES = 16
 
 _numbers = itertools.count(1)
-_channels: "weakref.WeakSet[Channel]" = weakref.WeakSet()
+_channels: "weakref.WeakValueDictionary[int, Channel]" = weakref.WeakValueDictionary()
 _arenas: "weakref.WeakValueDictionary[str, mmap.mmap]" = weakref.WeakValueDictionary()
 _last_notices: deque[str] = deque(maxlen=16)
 
@@ -66,7 +68,7 @@ class Channel:
     def __init__(self, connection: socket.socket, hello: protocol.Hello, patience_seconds: float) -> None:
         self._socket = connection
         self._finalizer = weakref.finalize(self, connection.close)
-        _channels.add(self)
+        _channels[next(_numbers)] = self
         self._frames = protocol.Frames(protocol.REPLIES)
         self._buffer = memoryview(bytearray(128 * KIB))
         self._inbox: deque[tuple[protocol.Reply, bool]] = deque()
@@ -79,8 +81,12 @@ class Channel:
             self._set_patience(patience_seconds)
             welcome, fd = self.call_for_file(hello, protocol.Welcome)
             if fd is None:
-                raise DisconnectedError("the arena did not arrive: this process may be out of descriptors")
+                raise protocol.ProtocolError("the daemon sent no arena")
             with open(fd, "rb", buffering=0):
+                if welcome.protocol != hello.protocol:
+                    raise protocol.mismatch(welcome.protocol, hello.protocol)
+                if welcome.instance not in _arenas:
+                    unmap_abandoned()
                 self._arena = _arenas.get(welcome.instance) or mmap.mmap(fd, welcome.arena_bytes, prot=mmap.PROT_READ)
             _arenas[welcome.instance] = self._arena
             self._set_patience(SILENCE_SECONDS)
@@ -104,6 +110,14 @@ class Channel:
         self._arena = None
         while self._fds:
             os.close(self._fds.pop())
+
+    def unmap_if_abandoned(self) -> None:
+        """From any thread: let go of the arena if the other end has closed."""
+        with contextlib.suppress(ValueError):  # closed meanwhile
+            poller = select.poll()
+            poller.register(self._socket, select.POLLHUP)
+            if poller.poll(0):
+                self._arena = None
 
     def interrupt(self) -> None:
         """From any thread: make a wait on this channel fail now."""
@@ -150,9 +164,9 @@ class Channel:
         so a `Release` that could be sent proves that the copy was made from the right bytes.
         """
         reply = self.call(protocol.Read(self.target(wanted), indexing, epoch, step), protocol.Pieces)
-        arena = self._arena
-        assert arena is not None
         try:
+            if (arena := self._arena) is None:
+                raise DisconnectedError("the daemon closed the connection")
             sink.start(protocol.unpack(reply.lengths, 1)[0] if reply.lengths else wanted.ranges.lengths)
             while True:
                 if reply.pieces:
@@ -177,8 +191,10 @@ class Channel:
                 reply, has_fd = self._inbox.popleft()
                 if isinstance(reply, kind):
                     if has_fd and not self._fds:
-                        raise DisconnectedError("a descriptor was lost: raise this process's `ulimit -n`")
+                        raise DaemonError("this process has run out of descriptors: raise its `ulimit -n`")
                     return reply, self._fds.popleft() if has_fd else None
+                if isinstance(reply, protocol.Broken):
+                    raise DisconnectedError(reply.text)
                 if isinstance(reply, protocol.Failed):
                     break
                 self._note(reply)
@@ -199,7 +215,7 @@ class Channel:
     def _broken(self, error: BaseException) -> BaseException:
         self.close()
         if isinstance(error, BlockingIOError):
-            return HungError("the daemon does not answer")
+            return HungError(f"the daemon (process {self.daemon_pid}) does not answer")
         return DisconnectedError(str(error)) if isinstance(error, OSError) else error
 
 
@@ -207,10 +223,21 @@ class HungError(DisconnectedError):
     """The daemon is there, but silent."""
 
 
+def _all_channels() -> list[Channel]:
+    """A snapshot, which is safe while other threads make more."""
+    return [channel for reference in _channels.valuerefs() if (channel := reference())]
+
+
+def unmap_abandoned() -> None:
+    """An engine's arena takes memory for as long as anyone maps it, even through an idle channel."""
+    for channel in _all_channels():
+        channel.unmap_if_abandoned()
+
+
 def _drop_inherited() -> None:
     """A child that kept its parent's sockets would keep the parent's leases alive, and mix their replies."""
-    for channel in list(_channels):
+    for channel in _all_channels():
         channel.close()
 
 
-os.register_at_fork(after_in_child=_drop_inherited)
+os.register_at_fork(before=unmap_abandoned, after_in_child=_drop_inherited)

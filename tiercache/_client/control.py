@@ -3,12 +3,14 @@
 import contextlib
 import os
 import select
+import signal
+from pathlib import Path
 from typing import TypeVar
 
 from tiercache._client.channel import DisconnectedError
 from tiercache._client.connector import Connector
 from tiercache._cost.ledger import Entry, LedgerFile
-from tiercache._daemon import protocol
+from tiercache._daemon import protocol, sockets
 from tiercache.errors import DaemonError
 
 R = TypeVar("R", bound=protocol.Message)
@@ -29,10 +31,8 @@ def ask(connector: Connector, request: protocol.Message, kind: type[R]) -> R | N
 
 def require_daemon(connector: Connector) -> None:
     """Start the daemon if need be, for work that would be lost on an engine in this process."""
-    try:
-        (connector.find() or connector.start()).close()
-    except (DisconnectedError, OSError) as error:
-        raise DaemonError(f"cannot reach the daemon at {connector.settings.socket_path}: {error}") from None
+    connector.needs_daemon = True
+    connector.run(lambda channel: None)
 
 
 def entries(connector: Connector) -> list[Entry]:
@@ -41,20 +41,43 @@ def entries(connector: Connector) -> list[Entry]:
     return reply.entries if reply else LedgerFile(connector.settings.dir).entries()
 
 
-def stop(connector: Connector) -> bool:
-    """End the daemon, and wait until it has flushed and gone. False if there was none."""
+def _is_tiercache(pid: int) -> bool:
+    """TIERCACHE_SOCKET may name another program's socket by mistake. One that has gone needs no care."""
     try:
-        if (channel := connector.find()) is None:
+        command = Path(f"/proc/{pid}/cmdline").read_bytes()
+    except FileNotFoundError:
+        return True
+    return not command or b"tiercache._daemon" in command or (b"tiercache\0" in command and b"\0serve" in command)
+
+
+def stop(connector: Connector) -> bool:
+    """End the daemon, and wait until it has flushed and gone. False if there was none.
+
+    A daemon that cannot be asked, being hung or of another version, gets a signal.
+    """
+    try:
+        if (connection := connector.dial()) is None:
             return False
-    except (DisconnectedError, OSError) as error:
+    except OSError as error:
         raise DaemonError(f"cannot reach the daemon at {connector.settings.socket_path}: {error}") from None
-    with contextlib.closing(channel), contextlib.ExitStack() as stack:
-        watched = []
-        with contextlib.suppress(OSError):  # it may be in another container, where it cannot be watched
-            watched.append(os.pidfd_open(channel.daemon_pid))
-            stack.callback(os.close, watched[0])
-        with contextlib.suppress(DisconnectedError):
-            channel.call(protocol.Stop(), protocol.Done)
-        if watched and not select.select(watched, [], [], _STOP_SECONDS)[0]:
-            raise DaemonError(f"the daemon (process {channel.daemon_pid}) is still flushing after {_STOP_SECONDS} s")
+    with connection, contextlib.ExitStack() as stack:
+        pid = sockets.peer(connection)[0]
+        try:
+            process = os.pidfd_open(pid)
+        except OSError:  # it is in another container, where it can be neither watched nor signalled
+            ask(connector, protocol.Stop(), protocol.Done)
+            return True
+        stack.callback(os.close, process)
+        try:
+            ask(connector, protocol.Stop(), protocol.Done)
+        except DaemonError:
+            if not _is_tiercache(pid):
+                raise
+            with contextlib.suppress(OSError):
+                signal.pidfd_send_signal(process, signal.SIGTERM)
+                signal.pidfd_send_signal(process, signal.SIGCONT)
+        poller = select.poll()
+        poller.register(process, select.POLLIN)
+        if not poller.poll(_STOP_SECONDS * 1000):
+            raise DaemonError(f"the daemon (process {pid}) is still there after {_STOP_SECONDS} s: `kill -9` is safe")
     return True

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import logging
+import os
 import resource
 import signal
 import time
@@ -28,10 +29,18 @@ _MAX_DESCRIPTORS = 65536
 
 def serve(settings: Settings, *, leaves_when_idle: bool, on_ready: Callable[[], None] = lambda: None) -> None:
     """Run until stopped. It must be called in the main thread."""
+    os.umask(0o077)  # the directory may be one that others can enter
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MAX_DESCRIPTORS)), hard))
     uvloop.run(_Daemon(settings, leaves_when_idle).run(on_ready))
+
+
+def _reopen_log() -> None:
+    for handler in logging.getLogger().handlers:
+        if isinstance(handler, logging.FileHandler):
+            with contextlib.suppress(OSError):
+                handler.close()  # the next record opens it again
 
 
 class _Daemon:
@@ -39,7 +48,6 @@ class _Daemon:
         self._settings = settings
         self._idle_limit = settings.idle_seconds if leaves_when_idle else float("inf")
         self._home = Home(settings)
-        self._displaced = False
         self._server: Server
 
     async def run(self, on_ready: Callable[[], None]) -> None:
@@ -96,28 +104,30 @@ class _Daemon:
                 await asyncio.wait_for(server.stopping.wait(), _WATCH_SECONDS)
             # Where nothing else would keep them, pins keep the daemon.
             pinned = any(tenant.pinned_until > time.time() for tenant in server.engine.tiers.tenants.all)
-            unwanted = self._displaced or (self._idle_limit < float("inf") and not self._home.has_lock)
+            unwanted = self._idle_limit < float("inf") and not self._home.has_lock
             is_idle = server.idle_seconds > max(self._idle_limit, _WATCH_SECONDS)
             if (unwanted and server.idle_seconds) or (is_idle and (server.engine.tiers.disk or not pinned)):
                 return
-            if not self._displaced:
+            if not server.stopping.is_set():
                 await self._mend()
 
     async def _mend(self) -> None:
-        """Put back what somebody deleted. If another daemon came first, only finish with today's clients."""
+        """Put back what somebody deleted. If another daemon came first, leave, and the clients go to it."""
         home, disk = self._home, self._server.engine.tiers.disk
         try:
             if not home.has_lock:
                 self._stop_accepting()
                 self._home = Home(self._settings)
                 home.close()
+                _reopen_log()
                 self._start_accepting()
             elif not home.has_socket:
                 self._stop_accepting()
                 home.listen()
                 self._start_accepting()
-        except TakenError:
-            self._displaced = True
+        except TakenError as error:
+            log.warning("leaving, because %s", error)
+            self._server.stopping.set()
             if disk:
                 disk.abandon()
         except (OSError, TiercacheError) as error:

@@ -3,9 +3,13 @@
 import asyncio
 import atexit
 import contextlib
+import gc
+import multiprocessing.util
 import os
 import socket
 import threading
+import time
+from collections.abc import Callable
 from concurrent.futures import Future
 
 from tiercache._base import machine
@@ -16,51 +20,78 @@ from tiercache._daemon.server import Server
 
 # Every rank and worker may come to have one, so each takes little.
 _MAX_RAM_BYTES = 512 * MIB
-_EXIT_SECONDS = 5.0
+_SAVE_SECONDS = 5.0
+_DRAIN_SECONDS = 30.0
+_POLL_SECONDS = 0.05
 
 
 class Embedded:
-    """It has no disk tier, which only a daemon may own, but it adds to the directory's ledger."""
+    """It has no disk tier, which only a daemon may own, but it adds to the directory's ledger.
 
-    def __init__(self, settings: Settings) -> None:
+    `on_gone` is called, on the engine's thread, once it has retired and closed its connections.
+    """
+
+    def __init__(self, settings: Settings, on_gone: Callable[[], None]) -> None:
         ram_bytes = min(settings.ram_limit or machine.memory_bytes() // 32, _MAX_RAM_BYTES)
         settings = settings.model_copy(update={"ram_limit": ram_bytes, "disk_limit": 0})
         with contextlib.suppress(OSError):
             settings.dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._pid = os.getpid()
-        started: Future[tuple[asyncio.AbstractEventLoop, Server]] = Future()
-        self._thread = threading.Thread(
-            target=lambda: asyncio.run(self._run(settings, started)), name="tiercache-engine", daemon=True
-        )
-        self._thread.start()
-        self._loop, self._server = started.result()
-        atexit.register(self.save)
+        self._server: Server | None = None
+        started: Future[asyncio.AbstractEventLoop] = Future()
 
-    @staticmethod
-    async def _run(settings: Settings, started: "Future[tuple[asyncio.AbstractEventLoop, Server]]") -> None:
+        def live() -> None:
+            asyncio.run(self._run(settings, started))
+            on_gone()
+            gc.collect()  # the engine's parts refer to each other, and so keep the arena
+
+        self._thread = threading.Thread(target=live, name="tiercache-engine", daemon=True)
+        self._thread.start()
+        self._loop = started.result()
+        atexit.register(self.save)
+        # Workers of multiprocessing skip atexit, and drop the finalizers made while they were unpickled.
+        self._save_when_worker_ends()
+        multiprocessing.util.register_after_fork(self, Embedded._save_when_worker_ends)
+
+    def _save_when_worker_ends(self) -> None:
+        multiprocessing.util.Finalize(None, self.save, exitpriority=0)
+
+    async def _run(self, settings: Settings, started: "Future[asyncio.AbstractEventLoop]") -> None:
         try:
-            server = Server(settings, Identity({}))
+            self._server = server = Server(settings, Identity({}), is_embedded=True)
         except Exception as error:
             started.set_exception(error)
             return
-        server.engine.is_logged = False  # its client passes the warnings on
-        started.set_result((asyncio.get_running_loop(), server))
+        started.set_result(asyncio.get_running_loop())
         await server.stopping.wait()
+        deadline = time.monotonic() + _DRAIN_SECONDS
+        while server.is_busy and time.monotonic() < deadline:
+            await asyncio.sleep(_POLL_SECONDS)
         await server.close()
+        self._server = None
+
+    def _soon(self, work: Callable[[Server], object]) -> None:
+        with contextlib.suppress(RuntimeError):  # it has retired
+            self._loop.call_soon_threadsafe(lambda: self._server and work(self._server))
 
     def connect(self) -> socket.socket:
         ours, theirs = socket.socketpair()
-        self._loop.call_soon_threadsafe(self._server.attach, theirs)
+        self._soon(lambda server: server.attach(theirs))
         return ours
+
+    def retire(self) -> None:
+        self._soon(lambda server: server.stopping.set())
 
     def save(self) -> None:
         """Write the ledger now. At exit no thread can be started, so the loop's own does it."""
-        if os.getpid() == self._pid:
-            saved = threading.Event()
+        if os.getpid() != self._pid:
+            return
+        saved, deadline = threading.Event(), time.monotonic() + _SAVE_SECONDS
 
-            def work() -> None:
-                self._server.engine.books.save_now()
-                saved.set()
+        def work(server: Server) -> None:
+            server.engine.books.save_now()
+            saved.set()
 
-            self._loop.call_soon_threadsafe(work)
-            saved.wait(_EXIT_SECONDS)
+        self._soon(work)
+        while self._thread.is_alive() and time.monotonic() < deadline and not saved.wait(_POLL_SECONDS):
+            pass

@@ -1,6 +1,7 @@
 """The daemon's hold on its directory: the lock that makes it the only one, and the socket."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import socket
@@ -26,7 +27,9 @@ def prepare_directory(directory: Path) -> None:
     try:
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
-        raise ConfigError(f"cannot make {directory} ({error.strerror}): set TIERCACHE_DIR to another") from None
+        # A full or failing disk is no mistake of the user's, and a job goes on without it.
+        kind_of_error = DaemonError if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO) else ConfigError
+        raise kind_of_error(f"cannot make {directory} ({error.strerror}): set TIERCACHE_DIR to another") from None
 
 
 def _identity_of(path: Path) -> tuple[int, int] | None:
@@ -87,7 +90,8 @@ class Home:
 
     def stop_listening(self) -> None:
         if self.has_socket:
-            self._socket_path.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):  # the next daemon replaces it
+                self._socket_path.unlink()
         self._socket_identity = (-1, -1)
         self.listener.close()
 

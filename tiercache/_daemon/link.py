@@ -48,6 +48,8 @@ class Link:
 
     def send(self, message: protocol.Message, fd: int | None = None) -> None:
         """Queue a message. `fd` stays the caller's."""
+        if len(self._outbox) > _MAX_WAITING_MESSAGES:  # it asks and asks, and reads no answer
+            self.close()
         if not self.closed:
             data = memoryview(protocol.frame(message, fd is not None))
             self._outbox.append((data, None if fd is None else os.dup(fd)))

@@ -214,6 +214,12 @@ class Failed(Message):
     text: str
 
 
+class Broken(Message):
+    """The daemon met a fault of its own, and closes the connection. The request may work on another."""
+
+    text: str
+
+
 class Working(Message):
     """The daemon is alive, and a listing has found this many objects."""
 
@@ -269,8 +275,10 @@ Request = (
     | Evict | Verify | Reserve | GetProgress | GetLedger | GetStatus | GetEndpoints | Write | Stop
 )  # fmt: skip
 Reply = (
-    Welcome | Done | Counts | Failed | Working | Notice | Progress | Pieces | Objects | Warmed | Entries | Status
+    Welcome | Done | Counts | Failed | Broken | Working | Notice | Progress | Pieces | Objects | Warmed | Entries
+    | Status
 )  # fmt: skip
+UNANSWERED = (Close, Release, Begin, Expect, Advance, Waited)
 
 _ENCODER = msgspec.msgpack.Encoder()
 REQUESTS: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
@@ -326,6 +334,13 @@ def unpack(raw: bytes, count: int) -> Ints:
 
 def pack_ranges(ranges: Ranges) -> bytes:
     return pack(ranges.rows, ranges.offsets, ranges.lengths)
+
+
+def mismatch(daemon_version: int, client_version: int) -> errors.DaemonError:
+    return errors.DaemonError(
+        f"the daemon speaks protocol {daemon_version}, and this client {client_version}: "
+        "run `tiercache stop`, or give this job another TIERCACHE_DIR"
+    )
 
 
 def failure(error: errors.TiercacheError) -> Failed:

@@ -26,8 +26,8 @@ _STALLED_SECONDS = 30.0
 class Server:
     """Make it inside its event loop. `identity` serves the clients that name no store of their own."""
 
-    def __init__(self, settings: Settings, identity: Identity) -> None:
-        self.engine, self.identity = Engine(settings), identity
+    def __init__(self, settings: Settings, identity: Identity, is_embedded: bool = False) -> None:
+        self.engine, self.identity = Engine(settings, is_embedded), identity
         self.instance = secrets.token_hex(8)
         self.claims = Claims(self._is_stalled)
         self.stopping = asyncio.Event()
@@ -39,6 +39,10 @@ class Server:
     @property
     def idle_seconds(self) -> float:
         return 0.0 if self._sessions else time.monotonic() - self._used_at
+
+    @property
+    def is_busy(self) -> bool:
+        return any(session.is_busy for session in self._sessions)
 
     def attach(self, connection: socket.socket) -> None:
         self._sessions.add(Session(self, connection))

@@ -9,7 +9,6 @@ from collections import deque
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tiercache._base.version import __version__
 from tiercache._daemon import protocol, sockets
 from tiercache._daemon.link import Link
 from tiercache._daemon.reading import Reading
@@ -70,23 +69,30 @@ class Session:
                 if reply := await self._answer(request, fd):
                     self._link.send(reply)
             except TiercacheError as error:
-                self._link.send(protocol.failure(error))
+                # An answer that nobody waits for would be taken for that of the next request.
+                if isinstance(request, protocol.UNANSWERED):
+                    self._break_off(error)
+                else:
+                    self._link.send(protocol.failure(error))
             except Exception as error:
-                log.exception("a request failed unexpectedly")
-                self._link.send(protocol.failure(DaemonError(f"the daemon failed ({error!r}): see its log")))
+                self._break_off(error)
             finally:
                 self.is_busy, self.active_at = False, time.monotonic()
                 if fd is not None:
                     os.close(fd)
 
+    def _break_off(self, error: Exception) -> None:
+        """The client then tries a new connection, and in the end an engine of its own."""
+        if not self._engine.is_embedded:
+            log.error("a request failed unexpectedly", exc_info=error)
+        self._link.send(protocol.Broken(f"the daemon failed ({error!a}): see its log"))
+        self._link.close()
+
     def _greet(self, hello: protocol.Hello) -> None:
         if self._uid not in (os.geteuid(), 0):
             raise DaemonError("this daemon belongs to another user: give TIERCACHE_DIR a directory of your own")
         if hello.protocol != protocol.VERSION:
-            raise DaemonError(
-                f"the daemon (tiercache {__version__}) speaks protocol {protocol.VERSION}, and this client "
-                f"{hello.protocol}: stop the daemon, or give this job another TIERCACHE_DIR"
-            )
+            raise protocol.mismatch(protocol.VERSION, hello.protocol)
         engine, server = self._engine, self._server
         identity = hello.identity or server.identity
         stores = engine.stores(server.identity if identity.is_blank and not server.identity.is_blank else identity)
@@ -180,9 +186,11 @@ class Session:
         while (fd := self._engine.shelf.get(f"client {request.name}")) is None and not request.only_look:
             if await self._server.claims.take(request.name, self):
                 break
-        self._link.send(protocol.Done(), fd)
-        if fd is not None:
-            os.close(fd)
+        try:
+            self._link.send(protocol.Done(), fd)
+        finally:
+            if fd is not None:
+                os.close(fd)
 
     async def _warm(self, reading: Reading, request: protocol.Warm) -> protocol.Warmed:
         engine, tiers = self._engine, self._engine.tiers
@@ -191,7 +199,7 @@ class Session:
             engine.pin(source.tenant, request.pin_seconds)
         errors = [] if request.only_check else await upkeep.warm(tiers, source, ranges)
         if request.total_bytes:
-            engine.activity.note_warming(source.tenant.name, request.done_bytes, request.total_bytes)
+            engine.activity.note_warming(source.tenant.name, request.done_bytes, request.total_bytes, id(self))
         gets = upkeep.absent(tiers, source, ranges)
         rates = [source.rate(engine.prices, row) for row in gets.rows.tolist()]
         sizes = gets.lengths.tolist()

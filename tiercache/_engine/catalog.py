@@ -1,6 +1,8 @@
 """Which objects exist, and in which version: listings and HEADs, shared by the whole node."""
 
 import asyncio
+import contextlib
+import functools
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Coroutine
@@ -16,13 +18,15 @@ from tiercache._fetch.fetcher import FIRST_CONTACT_SECONDS
 from tiercache._fetch.listing import list_prefix
 from tiercache._origins.base import Origin, TransientError
 from tiercache._tiers.shelf import Shelf
-from tiercache.errors import DatasetError, SpendingCapError, StoreError
+from tiercache.errors import AccessError, DatasetError, NotFoundError, SpendingCapError, StoreError
 
 T = TypeVar("T")
 
 _OPEN_LISTINGS = 16
 _HEADS = 50_000
 _CHEAP_LISTING_OBJECTS = 10_000
+_REST_SECONDS = 2.0
+_RECHECK_SECONDS = 0.5
 
 
 @dataclass(slots=True)
@@ -54,6 +58,7 @@ class Catalog:
         self._listings: OrderedDict[tuple[str, str], Listing] = OrderedDict()
         self._heads: OrderedDict[tuple[str, str], tuple[ObjectInfo, float]] = OrderedDict()
         self._running: dict[tuple[str, str, str], _Shared] = {}
+        self._down_until: dict[str, float] = {}
 
     async def listing(self, prefix: str, caller: Caller) -> Listing:
         """The objects whose URLs start with `prefix`. An old listing serves while the store is down."""
@@ -61,15 +66,8 @@ class Catalog:
         known = self._saved(origin.endpoint, prefix)
         if known and known.is_fresh(caller.metadata_ttl):
             return known
-        key = ("list", origin.endpoint, prefix)
-        patience = min(caller.patience_seconds, FIRST_CONTACT_SECONDS) if known else caller.patience_seconds
-        try:
-            return await self._once(key, caller, lambda: self._list(origin, prefix, caller, patience))
-        except TransientError as error:
-            if known is None:
-                raise
-            self._warn(f"using an earlier listing of {prefix}: {error}")
-            return known
+        work = functools.partial(self._list, origin, prefix, caller)
+        return await self._refresh(("list", origin.endpoint, prefix), caller, work, known)
 
     def known(self, origin: Origin, url: str, ttl_seconds: float) -> ObjectInfo | None:
         """The object, if it was seen recently enough."""
@@ -80,6 +78,8 @@ class Catalog:
         return next(filter(None, (listing.table.find(url) for listing in covering)), None)
 
     async def stat(self, origin: Origin, url: str, caller: Caller) -> ObjectInfo:
+        if not self._covering(origin, url):
+            self._open_saved(origin, url)
         if info := self.known(origin, url, caller.metadata_ttl):
             return info
         for prefix, listing in self._covering(origin, url):
@@ -87,21 +87,37 @@ class Catalog:
                 # One read is no reason to list millions of keys again, but many reads are.
                 listing.stale_lookups += 1
                 if len(listing.table) <= _CHEAP_LISTING_OBJECTS + 100 * listing.stale_lookups:
-                    if info := (await self.listing(prefix, caller)).table.find(url):
-                        return info
+                    with contextlib.suppress(AccessError):  # the listing may be another identity's
+                        if info := (await self.listing(prefix, caller)).table.find(url):
+                            return info
                     break
-        stale = self.known(origin, url, float("inf"))
-        patience = min(caller.patience_seconds, FIRST_CONTACT_SECONDS) if stale else caller.patience_seconds
+        work = functools.partial(self._head, origin, url, caller)
+        return await self._refresh(("head", origin.endpoint, url), caller, work, self.known(origin, url, float("inf")))
+
+    async def _refresh(
+        self,
+        key: tuple[str, str, str],
+        caller: Caller,
+        work: Callable[[float], Coroutine[None, None, T]],
+        stale: T | None,
+    ) -> T:
+        """Ask the store, or while it is down give `stale`. Only the first to find it down waits for long."""
+        endpoint, patience, started = key[1], caller.patience_seconds, time.monotonic()
+        if stale is not None:
+            if started < self._down_until.get(endpoint, 0):
+                return stale
+            patience = min(patience, _RECHECK_SECONDS if endpoint in self._down_until else FIRST_CONTACT_SECONDS)
         try:
-            return await self._once(
-                ("head", origin.endpoint, url), caller, lambda: self._head(origin, url, caller, patience)
-            )
+            fresh = await self._once(key, caller, lambda: work(patience))
         except TransientError as error:
             if stale is None:
                 raise
-            self._warn(f"using the versions last seen in {origin.root}: {error}")
-            self._heads[origin.endpoint, url] = stale, time.monotonic()
+            now = time.monotonic()
+            self._down_until[endpoint] = now + max(_REST_SECONDS, now - started)
+            self._warn(f"the store does not answer, so the listings and versions last seen are used: {error}")
             return stale
+        self._down_until.pop(endpoint, None)
+        return fresh
 
     def forget(self, origin: Origin, url: str) -> None:
         """The object has changed or gone, so nothing that describes it can be trusted."""
@@ -122,6 +138,13 @@ class Catalog:
             if url.startswith(prefix) and endpoint == origin.endpoint
         ]
         return sorted(found, key=lambda entry: -entry[1].file.meta["listed_at"])
+
+    def _open_saved(self, origin: Origin, url: str) -> None:
+        """Open the listing of the nearest folder that has one on the shelf, as after a restart."""
+        end = len(url)
+        while (end := url.rfind("/", len(origin.root), end)) >= 0:
+            if self._saved(origin.endpoint, url[: end + 1]):
+                return
 
     def _saved(self, endpoint: str, prefix: str) -> Listing | None:
         listing = self._listings.get((endpoint, prefix))
@@ -168,9 +191,13 @@ class Catalog:
 
     async def _head(self, origin: Origin, url: str, caller: Caller, patience: float) -> ObjectInfo:
         meter = caller.meter.about("listing", origin.root + "/")
-        info = await self._fetchers[origin].ask(
-            origin, "head", url, lambda meter: origin.stat(split_url(url)[1], meter), meter, patience
-        )
+        try:
+            info = await self._fetchers[origin].ask(
+                origin, "head", url, lambda meter: origin.stat(split_url(url)[1], meter), meter, patience
+            )
+        except NotFoundError:
+            self._heads.pop((origin.endpoint, url), None)
+            raise
         self._heads[origin.endpoint, url] = info, time.monotonic()
         self._heads.move_to_end((origin.endpoint, url))
         if len(self._heads) > _HEADS:

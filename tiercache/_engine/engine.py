@@ -52,10 +52,11 @@ def _default_disk_bytes(directory: Path) -> int:
 
 
 class Engine:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    """An embedded one runs in a client, so it leaves the disk tier alone, and its client logs the warnings."""
+
+    def __init__(self, settings: Settings, is_embedded: bool = False) -> None:
+        self.settings, self.is_embedded = settings, is_embedded
         self.listeners: set[Callable[[str], None]] = set()
-        self.is_logged = True
         self.books, self.activity = Books(settings), Activity()
         self.prices = self.books.prices
         self._warned: dict[str, float] = {}
@@ -68,10 +69,15 @@ class Engine:
             disk = DiskTier(tenants, settings.dir / _DISK_FOLDER, limit_bytes, self.warn) if limit_bytes else None
             self.shelf = Shelf(disk)
             pins.load(tenants, settings.dir / _DISK_FOLDER)
-            self.local_files = LocalFiles(disk) if disk else None
+            if disk:
+                self.local_files = LocalFiles(disk)
+                disk.set_overhead("state", _state_bytes(settings.dir))
+                disk.wait_for_deletions()
+            elif not is_embedded:
+                _delete_disk_tier(settings.dir / _DISK_FOLDER)
         except OSError as error:
             self.warn(f"the disk tier in {settings.dir} cannot start ({error}), so only RAM is used")
-            disk, self.shelf = None, Shelf(None)
+            disk, self.shelf, self.local_files = None, Shelf(None), None
         self.catalog = Catalog(fetchers, self.shelf, self.warn)
         self.tiers = Hierarchy(tenants, ram, disk, Flights(ram, disk, tenants, fetchers, self.catalog))
         self.reads = Reads(self.tiers, self.prices)
@@ -84,7 +90,7 @@ class Engine:
         self._warned = {old: at for old, at in self._warned.items() if now - at < _REPEAT_WARNING_SECONDS}
         if subject not in self._warned:
             self._warned[subject] = now
-            if self.is_logged:
+            if not self.is_embedded:
                 log.warning("%s", message)
             for listener in list(self.listeners):
                 listener(message)
@@ -161,7 +167,7 @@ class Engine:
             self.catalog.clear()
             self.shelf.clear()
             if self.tiers.disk:
-                await self.tiers.disk.flushed()
+                await self.tiers.disk.shrink_index()
         return freed_bytes
 
     def _save_pins(self) -> None:
@@ -176,19 +182,34 @@ class Engine:
         if tiers.disk and self.local_files:
             self.local_files.sweep()
             tiers.disk.set_overhead("state", _state_bytes(self.settings.dir))
-        await self.books.save()
+        await self._save_books()
+
+    async def _save_books(self) -> None:
+        if self.is_embedded:  # its process may be exiting, and then has no worker threads
+            self.books.save_now()
+        else:
+            await self.books.save()
 
     async def close(self) -> None:
         self.tiers.flights.cancel()
         if tasks := [flight.task for flight in self.tiers.flights.active.values()]:
             await asyncio.wait(tasks)
-        await self.books.save()
+        await self._save_books()
         if self.tiers.disk:
             await self.tiers.disk.close()
         for stores in self._stores.values():
             stores.close()
         self.shelf.close()
         self.tiers.ram.close()
+
+
+def _delete_disk_tier(directory: Path) -> None:
+    """A limit of zero is as hard as any other, also on what an earlier daemon cached."""
+    if directory.is_dir():
+        disk = DiskTier(Tenants(), directory, 0, log.warning)
+        Shelf(disk)
+        LocalFiles(disk)
+        disk.shut_down()
 
 
 def _state_bytes(directory: Path) -> int:

@@ -30,6 +30,8 @@ _BATCH_SECONDS = 0.005
 _BATCH_EXTENTS = 1024
 _PAUSE_SECONDS = 2.0
 _STUCK_SECONDS = 5.0
+# Failures closer together than this are one incident, as on a disk that stays nearly full.
+_INCIDENT_SECONDS = 300.0
 _READERS = 8
 
 Read = tuple[Location, int, Sequence[memoryview]]
@@ -58,7 +60,7 @@ class DiskTier:
         self._flusher: asyncio.Task[None] | None = None
         self._writing_since: float | None = None
         self._paused_until = 0.0
-        self._failing = False
+        self._failed_at = float("-inf")
         self._overheads: dict[object, int] = {}
         sizes = self._files.sizes()
         segment_bytes = segment_size(limit_bytes, 16 * KIB, 64 * MIB)
@@ -67,6 +69,10 @@ class DiskTier:
         self._restore(tenants, sizes)
         # The margin is for what grows between two measurements: the index, the ledger and the log.
         self._overheads["margin"] = 64 * KIB + min(limit_bytes // 32, 4 * MIB)
+        if sum(sizes.values()) + self._index.size_bytes() > limit_bytes:
+            # The limit was lowered, and the index may be larger than all that is left of it.
+            self.set_overhead("index", 0)
+            self._writer.submit(self._index.shrink).result()
         self.set_overhead("index", self._index.size_bytes())
 
     def _restore(self, tenants: Tenants, sizes: dict[int, int]) -> None:
@@ -101,6 +107,19 @@ class DiskTier:
     def in_order(self, work: Callable[[], T]) -> "asyncio.Future[T]":
         """Run `work` on the writing thread, after the deletions that are already queued."""
         return asyncio.wrap_future(self._writer.submit(work))
+
+    def wait_for_deletions(self) -> None:
+        """Block until the files are within the limit."""
+        self._writer.submit(int).result()
+
+    async def shrink_index(self) -> None:
+        """Once the queued deletions are done, drop what the index's free pages remember of them."""
+        await self.flushed()
+        try:
+            await self.in_order(self._index.shrink)
+        except OSError as error:
+            self.failed(error)
+        self.set_overhead("index", self._index.size_bytes())
 
     @property
     def is_writable(self) -> bool:
@@ -148,7 +167,6 @@ class DiskTier:
         except OSError as error:
             self.failed(error)
         else:
-            self._failing = self._failing and not batch
             rows = [(w.space.address, w.space.length, w.space.serial, w.mark, 0) for w in batch]
             self.pool.extents.insert(np.array([write.key for write in batch], KEY), np.array(rows, EXTENT))
             self._overheads["index"] = index_bytes
@@ -170,10 +188,11 @@ class DiskTier:
         return self._index.size_bytes()
 
     def failed(self, error: OSError) -> None:
-        self._paused_until = max(self._paused_until, time.monotonic() + _PAUSE_SECONDS)
-        if not self._failing:
+        now = time.monotonic()
+        self._paused_until = max(self._paused_until, now + _PAUSE_SECONDS)
+        if now - self._failed_at > _INCIDENT_SECONDS:
             self._warn(f"the disk tier in {self.directory} failed ({error}); caching there resumes when it can")
-        self._failing = True
+        self._failed_at = now
 
     def _delete(self, serial: int) -> None:
         def delete() -> None:
@@ -188,10 +207,13 @@ class DiskTier:
 
         Damaged extents are forgotten. Dropping their segments too keeps them from coming back at a restart.
         """
-        outcomes, lost = await asyncio.wrap_future(self._readers.submit(self._read, reads))
+        outcomes, errors = await asyncio.wrap_future(self._readers.submit(self._read, reads))
         if all(outcomes):
             return outcomes, 0
-        segments = self.pool.segments
+        for error in errors.values():
+            if not isinstance(error, FileNotFoundError):  # which an eviction causes too
+                self.failed(error)
+        segments, lost = self.pool.segments, list(errors)
         failed = [read[0] for read, good in zip(reads, outcomes, strict=True) if not good]
         damaged = [where for where in failed if where.serial in segments.serials]
         self.pool.extents.discard(np.array([where.key for where in damaged], KEY))
@@ -200,18 +222,18 @@ class DiskTier:
             self.pool.free(slot)
         return outcomes, len(damaged)
 
-    def _read(self, reads: Sequence[Read]) -> tuple[list[bool], list[int]]:
+    def _read(self, reads: Sequence[Read]) -> tuple[list[bool], dict[int, OSError]]:
         by_segment: defaultdict[int, list[int]] = defaultdict(list)
         for number, read in enumerate(reads):
             by_segment[read[0].serial].append(number)
-        outcomes, lost = [False] * len(reads), []
+        outcomes, errors = [False] * len(reads), {}
         for serial, numbers in by_segment.items():
             try:
                 for number, good in zip(numbers, self._files.read(serial, [reads[n] for n in numbers]), strict=True):
                     outcomes[number] = good
-            except OSError:
-                lost.append(serial)
-        return outcomes, lost
+            except OSError as error:
+                errors[serial] = error.with_traceback(None)
+        return outcomes, errors
 
     def is_deleted(self) -> bool:
         return self._files.is_deleted() or self._index.is_deleted()
@@ -220,12 +242,9 @@ class DiskTier:
         """Forget everything, and make the files anew."""
 
         def reopen() -> None:
-            files = SegmentFiles(self.directory / "segments")
-            self._index.close()
-            (self.directory / "index.lmdb").unlink(missing_ok=True)
-            self._index = DiskIndex(self.directory / "index.lmdb")
-            self._files, old = files, self._files
+            self._files, old = SegmentFiles(self.directory / "segments"), self._files
             old.close()
+            self._index.clear()
 
         self.failed(FileNotFoundError("its files were deleted"))
         await self.flushed()
@@ -242,6 +261,10 @@ class DiskTier:
 
     async def close(self) -> None:
         await self.flushed()
+        self.shut_down()
+
+    def shut_down(self) -> None:
+        """Block until the threads have done what they were given, and close the files."""
         self._readers.shutdown()
         self._writer.shutdown()
         self._index.close()

@@ -25,10 +25,13 @@ log = logging.getLogger("tiercache")
 RECORD = np.dtype([("key", "S24"), ("position", "<u4"), ("length", "<u4")])
 _KEY = struct.Struct(">IQ")
 _MAP_BYTES = 64 * GIB
+_PROBE_SECONDS = 60
 
 # LMDB trusts its file, so a damaged one can kill its reader. Another process goes first.
 _PROBE = """
-import lmdb, sys
+import sys
+sys.path[:] = sys.argv[3:]
+import lmdb
 env = lmdb.open(sys.argv[1], subdir=False, lock=False, sync=False, map_size=int(sys.argv[2]))
 with env.begin(write=True) as txn:
     for key, value in txn.cursor():
@@ -38,17 +41,34 @@ with env.begin(write=True) as txn:
 """
 
 
+def _is_sound(path: Path) -> bool:
+    probe = [sys.executable, "-P", "-c", _PROBE, str(path), str(_MAP_BYTES), *sys.path]
+    try:
+        return not subprocess.run(probe, capture_output=True, timeout=_PROBE_SECONDS).returncode
+    except subprocess.TimeoutExpired:
+        return False
+
+
+@contextlib.contextmanager
+def _as_os_error() -> Iterator[None]:
+    try:
+        yield
+    except lmdb.Error as error:
+        raise OSError(f"the index failed: {error}") from None
+
+
 class DiskIndex:
+    """Every failure is an OSError."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
-        if path.exists():
-            probe = [sys.executable, "-P", "-c", _PROBE, str(path), str(_MAP_BYTES)]
-            if subprocess.run(probe, capture_output=True).returncode:
-                log.warning("the index %s is damaged, so the disk tier starts empty", path)
-                path.unlink()
+        if path.exists() and not _is_sound(path):
+            log.warning("the index %s is damaged, so the disk tier starts empty", path)
+            path.unlink()
         self._environment = self._open()
         self._counter = 0
 
+    @_as_os_error()
     def _open(self) -> lmdb.Environment:
         return lmdb.open(
             str(self._path),
@@ -63,6 +83,22 @@ class DiskIndex:
     def close(self) -> None:
         self._environment.close()
 
+    def clear(self) -> None:
+        """Start a new file. After a failure there is none, so `is_deleted` asks for another try."""
+        self.close()
+        self._path.unlink(missing_ok=True)
+        try:
+            self._environment = self._open()
+        except OSError:
+            self._path.unlink(missing_ok=True)
+            raise
+
+    def shrink(self) -> None:
+        """LMDB never gives space back, so write the records to a new file."""
+        records = list(self.records())
+        self.clear()
+        self.add(records)
+
     def size_bytes(self) -> int:
         try:
             return self._path.stat().st_blocks * 512
@@ -74,7 +110,7 @@ class DiskIndex:
 
     def records(self) -> Iterator[tuple[int, str, NDArray[np.void]]]:
         """The serial, tenant and extents of every undamaged record."""
-        with self._environment.begin() as txn:
+        with _as_os_error(), self._environment.begin() as txn:
             for key, value in txn.cursor():
                 if len(key) == _KEY.size and xxhash.xxh3_64_digest(bytes(key) + value[8:]) == value[:8]:
                     serial, counter = _KEY.unpack(key)
@@ -85,11 +121,8 @@ class DiskIndex:
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[lmdb.Transaction]:
-        try:
-            with self._environment.begin(write=True) as txn:
-                yield txn
-        except lmdb.Error as error:
-            raise OSError(f"the index failed: {error}") from None
+        with _as_os_error(), self._environment.begin(write=True) as txn:
+            yield txn
 
     def add(self, records: list[tuple[int, str, NDArray[np.void]]]) -> None:
         with self._writing() as txn:

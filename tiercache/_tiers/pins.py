@@ -14,7 +14,9 @@ _FILE = "pins.json"
 def save(tenants: Tenants, directory: Path) -> None:
     live = {tenant.name: tenant.pinned_until for tenant in tenants.all if tenant.pinned_until > time.time()}
     with contextlib.suppress(OSError):
-        (directory / _FILE).write_bytes(msgspec.json.encode(live))
+        partial = (directory / _FILE).with_suffix(".partial")
+        partial.write_bytes(msgspec.json.encode(live))
+        partial.replace(directory / _FILE)
 
 
 def load(tenants: Tenants, directory: Path) -> None:

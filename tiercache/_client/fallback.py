@@ -1,0 +1,87 @@
+"""This process's own engine, and whether it is in use. All of the process's clients of a daemon share it."""
+
+import logging
+import os
+import socket
+import threading
+import time
+from typing import TYPE_CHECKING
+
+from tiercache._base.settings import Settings
+from tiercache._client.channel import unmap_abandoned
+
+if TYPE_CHECKING:
+    from tiercache._daemon.embedded import Embedded
+
+log = logging.getLogger("tiercache")
+
+_SAVING_SHARE = 0.1
+_SAVING_BURST_SECONDS = 2.0
+
+_fallbacks: dict[object, "Fallback"] = {}
+# A forked child must not finalise its parent's engines, whose threads it lacks.
+_inherited: list["Embedded"] = []
+
+
+class Fallback:
+    """Safe across threads. A forked child knows what its parent knew of the daemon, and makes its own engine."""
+
+    def __init__(self, settings: Settings, is_permanent: bool) -> None:
+        self._settings, self.is_permanent = settings, is_permanent
+        self.is_active = is_permanent
+        self.probed_at = self.started_at = self._saving_paid_until = float("-inf")
+        self._lock = threading.RLock()
+        self._engine: Embedded | None = None
+
+    @classmethod
+    def of(cls, settings: Settings, is_permanent: bool) -> "Fallback":
+        place = settings.dir, settings.socket_path, settings.autostart
+        key = place, settings.ram_limit, settings.prices, settings.network, is_permanent
+        return _fallbacks.setdefault(key, cls(settings, is_permanent))
+
+    def begin(self, reason: str) -> None:
+        with self._lock:
+            if not self.is_active:
+                log.warning("tiercache: %s; this process reads the store by itself until a daemon is back", reason)
+                self.is_active, self.probed_at = True, time.monotonic()
+
+    def end(self) -> None:
+        """A daemon is back. The engine finishes the requests that it has, and then frees its memory."""
+        with self._lock:
+            engine, self._engine, self.is_active = self._engine, None, False
+            if engine is not None:
+                engine.retire()
+
+    def connect(self) -> socket.socket | None:
+        """A connection to the engine, or None where the daemon is to be used."""
+        with self._lock:
+            if not self.is_active:
+                return None
+            if self._engine is None:
+                from tiercache._daemon.embedded import Embedded
+
+                self._engine = Embedded(self._settings, on_gone=unmap_abandoned)
+            return self._engine.connect()
+
+    def settle(self) -> None:
+        """Write the ledger after a call, since a pool ends its workers with a signal.
+
+        It takes a bounded share of the time. What it skips is written within a second, or at exit.
+        """
+        engine, now = self._engine, time.monotonic()
+        if engine is not None and self._saving_paid_until < now + _SAVING_BURST_SECONDS / _SAVING_SHARE:
+            engine.save()
+            self._saving_paid_until = max(self._saving_paid_until, now) + (time.monotonic() - now) / _SAVING_SHARE
+
+    def _forked(self) -> None:
+        if self._engine is not None:
+            _inherited.append(self._engine)
+        self._lock, self._engine, self._saving_paid_until = threading.RLock(), None, float("-inf")
+
+
+def _start_afresh() -> None:
+    for fallback in _fallbacks.values():
+        fallback._forked()
+
+
+os.register_at_fork(after_in_child=_start_afresh)
