@@ -66,9 +66,14 @@ def decode(data: memoryview, name: str, verify: bool = True) -> tuple[str, dict[
         raise DatasetError(f"{name} is not a tiercache manifest, or is damaged: make one with `tiercache index`")
     _, version, header_bytes, digest = _PREAMBLE.unpack_from(data)
     if version != _VERSION:
-        raise DatasetError(f"the manifest {name} has format {version}, not {_VERSION}: upgrade tiercache")
+        raise DatasetError(
+            f"the manifest {name} is damaged, or has format {version} and not {_VERSION}: "
+            "upgrade tiercache, or run `tiercache index` again"
+        )
     start = _PREAMBLE.size + header_bytes
     try:
+        if start % 64:  # the checksum does not cover the preamble
+            raise ValueError("its header's length is wrong")
         if verify and xxhash.xxh3_128_digest(data[_PREAMBLE.size :]) != digest:
             raise ValueError("its checksum is wrong")
         header = json.loads(bytes(data[_PREAMBLE.size : start]))

@@ -78,7 +78,7 @@ class Reading:
 
         reader = Reader(lend, self._link.close)
         if plan and request.step >= 0:
-            reason, planners = plan.demand(request.epoch, request.step, purpose), [plan]
+            reason, planners = await plan.demand(request.epoch, request.step, purpose, reader.waits), [plan]
         else:
             reason = Reason(Priority.DEMAND, purpose, self._engine.tiers.new_token(), Claim.DEMAND)
             # A sampler may have planned this read on another connection, and a prefetched miss is a miss.

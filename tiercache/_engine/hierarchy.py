@@ -30,6 +30,11 @@ class Hierarchy:
     def disk_bytes(self) -> int:
         return self.disk.pool.capacity_bytes if self.disk else 0
 
+    @property
+    def is_loading(self) -> bool:
+        """Whether some RAM is pinned, by a load, a write or a lease, and so will soon be free to take."""
+        return bool(self.ram.pool.segments.pins.any())
+
     def fits(self, tenant: Tenant) -> bool:
         return tenant.working_bytes <= max(self.ram.pool.capacity_bytes, self.disk_bytes)
 

@@ -26,6 +26,7 @@ from tiercache._tiers.pool import Holds, Pool
 from tiercache._tiers.tenants import UNPLANNED, Tenant
 
 _RETRY_SECONDS = 0.02
+_PATIENCE_SECONDS = 2.0
 _SLICE_BYTES = 16 * MIB
 _WINDOW_SHARE = 0.8
 
@@ -84,9 +85,20 @@ class Plan:
             self._queue.append(steps)
             self._stage()
 
-    def demand(self, epoch: int, step: int, purpose: str) -> Reason:
-        """The reader asks for what is due by `step`. Runs that still wait their turn go now."""
+    async def demand(self, epoch: int, step: int, purpose: str, waits: Waits) -> Reason:
+        """The reader asks for what is due by `step`. Runs that still wait their turn go first, for as long
+        as room keeps coming: fetching their samples singly would take many times the requests.
+        """
         self._stage(overdue=step)
+        started = progress_at = time.monotonic()
+        while self._has_overdue_runs(step) and time.monotonic() - progress_at < _PATIENCE_SECONDS:
+            fetched_bytes = self._all_fetched_bytes
+            await asyncio.sleep(_RETRY_SECONDS / 4)
+            progress_at = time.monotonic() if self._all_fetched_bytes > fetched_bytes else progress_at
+            self._stage(overdue=step)
+            waits.store = time.monotonic() - started
+            if not self._tiers.is_loading:
+                break
         self._was_backlogged = self._last_source is not None and self._tiers.flights.is_backlogged(self._last_source)
         ahead = self._reason(epoch, purpose)
         return Reason(Priority.DEMAND, purpose, ahead.token, Claim.DEMAND, ahead.disk_claim, is_planned=True)
@@ -131,9 +143,16 @@ class Plan:
             pool.holds.discard(holds)
         for tenant in self.tenants:
             tenant.epoch_bytes.pop(self, None)
-        fetched_bytes = self._fetched_bytes + sum(reason.fetched_bytes for reason in self._reasons.values())
+        fetched_bytes = self._all_fetched_bytes
         if self._last_source and fetched_bytes > self._missed_bytes:
             self._last_source.meter("prefetch").add(Usage(unread_bytes=fetched_bytes - self._missed_bytes))
+
+    @property
+    def _all_fetched_bytes(self) -> int:
+        return self._fetched_bytes + sum(reason.fetched_bytes for reason in self._reasons.values())
+
+    def _has_overdue_runs(self, step: int) -> bool:
+        return bool(self._queue) and self._queue[0].step <= step and self._run_tier(self._queue[0]) is not None
 
     def _reason(self, epoch: int, purpose: str) -> Reason:
         if epoch not in self._reasons:

@@ -20,6 +20,7 @@ _FIRST_BACKOFF_SECONDS = 0.05
 _MAX_BACKOFF_SECONDS = 2.0
 _WARN_SECONDS = 5.0
 _TICK_SECONDS = 0.1
+_MAX_TWINS = 2
 # A store that has never answered is more likely a wrong address than an outage.
 FIRST_CONTACT_SECONDS = 4.0
 
@@ -103,10 +104,10 @@ class Fetcher:
             meter = meter.about("retry")
 
     async def _hedged(self, call: Callable[[Meter], Awaitable[None]], size_bytes: int, meter: Meter) -> None:
-        """Run `call` in this task, and if it is slow a twin in another; the first success ends both."""
+        """Run `call` in this task, and if it is slow twins in others; the first success ends them all."""
         loop, me, started = asyncio.get_running_loop(), asyncio.current_task(), time.monotonic()
         assert me is not None
-        twin: asyncio.Task[None] | None = None
+        twins: list[asyncio.Task[None]] = []
         timer: asyncio.TimerHandle
         won = False
 
@@ -116,16 +117,17 @@ class Fetcher:
                 await call(meter.about("hedge"))
             except Exception:
                 return  # the first attempt decides what the failure means
-            won = True
-            me.cancel()
+            if not won and not timer.cancelled():
+                won = True
+                me.cancel()
 
         def consider(ticks: int) -> None:
             """It counts ticks, not the clock: time for which this process was held up is not the store's."""
-            nonlocal timer, twin
-            if self._hedging.try_spend(started, ticks * _TICK_SECONDS, size_bytes):
-                twin = loop.create_task(run_twin())
-            else:
-                timer = loop.call_later(_TICK_SECONDS, consider, ticks + 1)
+            nonlocal timer
+            if len(twins) < _MAX_TWINS and self._hedging.try_spend(started, ticks * _TICK_SECONDS, size_bytes):
+                twins.append(loop.create_task(run_twin()))
+                ticks = 0
+            timer = loop.call_later(_TICK_SECONDS, consider, ticks + 1)
 
         timer, succeeded = loop.call_later(_TICK_SECONDS, consider, 1), False
         self._hedging.began()
@@ -138,6 +140,5 @@ class Fetcher:
         finally:
             timer.cancel()
             self._hedging.ended(started, time.monotonic(), succeeded)
-            if twin is not None and not twin.done():
-                twin.cancel()
-                await asyncio.wait([twin])
+            if running := [twin for twin in twins if twin.cancel()]:
+                await asyncio.wait(running)
