@@ -28,8 +28,7 @@ def _family(name: str, text: str, values: float | Mapping[Any, float], *labels: 
     kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
     family = kind(f"tiercache_{name}", text, labels=labels)
     for key, value in (values if isinstance(values, Mapping) else {(): values}).items():
-        # Dollars summed in another order may come out a hair lower, which Prometheus would take for a reset.
-        family.add_metric([key] if isinstance(key, str) else key, round(value, 9))
+        family.add_metric([key] if isinstance(key, str) else key, value)
     return family
 
 
@@ -50,7 +49,7 @@ class _Collector(Collector):
     def _ledger(self) -> Iterator[Metric]:
         used = self.observer.totals.all
         summary = used.summary()
-        requests = {"get": used.get, "head": used.head, "list": used.list}
+        requests = {"get": used.get, "head": used.head, "list": used.list, "put": used.put}
         yield _family("served_bytes_total", "Bytes read by clients, by their source.", summary["served_bytes"], "tier")
         yield _family("served_reads_total", "Reads by clients, by their source.", summary["served_reads"], "tier")
         yield _family("origin_requests_total", "Requests to the stores, retries included.", requests, "operation")

@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from tiercache._cost.ledger import Entry
 from tiercache._cost.usage import Usage
@@ -12,8 +12,8 @@ from tiercache._dashboard.history import History
 from tiercache._engine.engine import Engine
 
 _SAMPLE_SECONDS = 5.0
-# An entry takes some 20 µs to read and add up, so a long ledger costs half a percent of a core at most.
-_REST_SECONDS_AN_ENTRY = 0.004
+# An entry takes some 10 µs to add up, so a long ledger costs half a percent of a core at most.
+_REST_SECONDS_AN_ENTRY = 0.002
 _FREE_ENTRIES = 100
 
 
@@ -21,28 +21,28 @@ _FREE_ENTRIES = 100
 class Totals:
     """The ledger, added up. The last day of each job puts those of earlier daemons in order."""
 
-    all: Usage = field(default_factory=Usage)
-    by_job: defaultdict[str, Usage] = field(default_factory=lambda: defaultdict(Usage))
-    by_dataset: defaultdict[str, Usage] = field(default_factory=lambda: defaultdict(Usage))
-    last_days: dict[str, str] = field(default_factory=dict)
+    all: Usage
+    by_job: dict[str, Usage]
+    by_dataset: dict[str, Usage]
+    last_days: dict[str, str]
 
     @classmethod
     def of(cls, entries: list[Entry]) -> "Totals":
-        totals = cls()
+        jobs, datasets = defaultdict(list), defaultdict(list)
+        last_days: dict[str, str] = {}
         for day, account, usage in entries:
-            totals.by_job[account.job].add(usage)
-            totals.by_dataset[account.dataset].add(usage)
-            totals.last_days[account.job] = max(day, totals.last_days.get(account.job, ""))
-        for usage in totals.by_job.values():
-            totals.all.add(usage)
-        return totals
+            jobs[account.job].append(usage)
+            datasets[account.dataset].append(usage)
+            last_days[account.job] = max(day, last_days.get(account.job, ""))
+        by_job, by_dataset = ({name: Usage.sum(rows) for name, rows in one.items()} for one in (jobs, datasets))
+        return cls(Usage.sum(by_job.values()), by_job, by_dataset, last_days)
 
 
 class Observer:
     """`totals` and `history` are as of the last `refresh`."""
 
     def __init__(self, engine: Engine) -> None:
-        self.totals, self.history = Totals(), History()
+        self.totals, self.history = Totals.of([]), History()
         self._engine = engine
         self._changed_at: dict[str, float] = {}
         self._reading: asyncio.Task[None] | None = None
@@ -50,6 +50,8 @@ class Observer:
 
     async def refresh(self) -> None:
         """Callers share one reading, which goes on if they are cancelled."""
+        if self._reading and not self._reading.done():
+            await asyncio.wait([self._reading])  # it began before this call, so it may lack the latest counts
         if self._reading is None or (self._reading.done() and time.monotonic() >= self._rests_until):
             self._reading = asyncio.create_task(self._read())
         await asyncio.shield(self._reading)

@@ -17,7 +17,6 @@ const small = (...children) => html("small", {}, ...children);
 const name = (text) => html("span", { class: "name" }, text || "(no name)");
 const pill = (kind, text) => html("span", { class: `pill ${kind}` }, text);
 const served = (usage) => sum(Object.values(usage.served_bytes));
-const requests = ({ origin }) => origin.get + origin.head + origin.list;
 const hitRate = (usage) => (served(usage) ? percent(usage.hit_rate) : UNKNOWN);
 
 export function showTotals(parent, usage) {
@@ -30,7 +29,7 @@ export function showTotals(parent, usage) {
     parent,
     card("Hit rate", hitRate(usage), small(ofReads), tiers),
     card("Served to jobs", size(served(usage)), small(`${size(usage.origin.bytes)} fetched from the store`)),
-    card("Spent", usd(usage.cost_usd), small(`on ${plural(requests(usage), "request")} and their bytes`)),
+    card("Spent", usd(usage.cost_usd), small(`on ${plural(usage.requests, "request")} and their bytes`)),
     card("Saved", usd(usage.saved_usd), small(`against ${usd(usage.saved_usd + usage.cost_usd)} without the cache`)),
   );
 }
@@ -53,7 +52,7 @@ function table(id, columns, rows) {
 const USAGE_COLUMNS = [
   ["Hit rate", ({ usage }) => hitRate(usage)],
   ["Served", ({ usage }) => size(served(usage))],
-  ["Fetched", ({ usage }) => [size(usage.origin.bytes), small(plural(requests(usage), "request"))]],
+  ["Fetched", ({ usage }) => [size(usage.origin.bytes), small(plural(usage.requests, "request"))]],
   ["Spent", ({ usage }) => usd(usage.cost_usd)],
   ["Saved", ({ usage }) => usd(usage.saved_usd)],
 ];

@@ -1,0 +1,81 @@
+"""The metrics, and the figures behind the page, against the ledger and the store's log."""
+
+import uuid
+
+import pytest
+
+from tests.dashboard.web import eventually, get, report_waits, scrape, state, url_of
+from tests.deploy.programs import passes
+from tests.samples import put_files
+from tiercache._dashboard.metrics import MAX_JOBS
+
+ODD_NAME = 'a"b\\c\n} 1\nforged_total{x="é'
+
+
+def test_metrics_equal_the_stores_log_and_survive_a_restart(make_node, store, prefix):
+    node, files = make_node(), put_files(store, prefix, 5)
+    cache = node.connect()
+    for key in [*files, *files]:
+        cache.read(prefix + key)
+    url = url_of(node)
+    metrics, stats, logged = scrape(url), node.stats(), store.totals()
+    for operation in ("get", "head", "list"):
+        assert metrics["tiercache_origin_requests_total", operation] == logged[operation]
+    assert metrics["tiercache_origin_bytes_total",] == 5000
+    assert [metrics["tiercache_served_bytes_total", tier] for tier in ("ram", "disk", "origin")] == [5000, 0, 5000]
+    assert metrics["tiercache_served_reads_total", "ram"] == 5
+    assert metrics["tiercache_cost_usd_total",] == pytest.approx(stats["cost_usd"])
+    assert metrics["tiercache_baseline_usd_total",] == pytest.approx(stats["saved_usd"] + stats["cost_usd"])
+    assert metrics["tiercache_tier_limit_bytes", "ram"] == 256 << 20
+    assert all(
+        name.startswith("tiercache_") and name.endswith(("_total", "_bytes", "_seconds")) for name, *_ in metrics
+    )
+    assert prefix not in get(url, "/metrics").text
+
+    node.stop()
+    url = url_of(node)
+    assert scrape(url)["tiercache_origin_bytes_total",] == 5000
+    assert not any(state(url)["history"]["rates"]["bytes"]), "an earlier daemon's reads are not throughput"
+
+
+def test_job_labels_are_bounded_and_stay_text(node):
+    url = url_of(node)
+    for number in range(MAX_JOBS + 5):
+        report_waits(node, f"job-{number}", 1.0, store=0.5)
+    report_waits(node, ODD_NAME, 8.0, decode=2.0, invented=1.0)
+    metrics = scrape(url)
+    assert metrics["tiercache_job_wait_seconds_total", "decode", ODD_NAME] == 2
+    assert len({key[-1] for key in metrics if key[0].startswith("tiercache_job_")}) == MAX_JOBS
+    assert not any("forged_total" in key or "invented" in key for key in metrics)
+
+
+def test_promtool_accepts_the_metrics(node):
+    url = url_of(node)
+    report_waits(node, ODD_NAME + "2", 1.0, store=0.5)
+    assert not passes("promtool", "check", "metrics", stdin=get(url, "/metrics").text)
+
+
+def test_a_loaders_waits_reach_the_metrics(node, store, prefix):
+    from tiercache_adapters.torch import Loader
+
+    put_files(store, prefix, 16)
+    url, job = url_of(node), uuid.uuid4().hex
+    loader = Loader(node.dataset(prefix, format="files"), batch_size=4, job=job)
+    store.configure(latency_seconds=0.2)
+    assert len(list(loader)) == 4
+    loader.close()
+    eventually(lambda: scrape(url).get(("tiercache_job_wait_seconds_total", "store", job)))
+
+
+def test_a_datasets_cached_share_follows_warming_and_eviction(node, store, prefix):
+    def row():
+        return next(dataset for dataset in state(url)["datasets"] if dataset["name"].startswith(prefix))
+
+    put_files(store, prefix, 20, 10_000)
+    url = url_of(node)
+    assert node.run("warm", prefix, "--bytes", "50000B").returncode == 0
+    assert (row()["cached_bytes"], row()["size_bytes"]) == (50_000, 200_000)
+    warming = state(url)["warmings"][-1]
+    assert (warming["datasets"], warming["done_bytes"], warming["total_bytes"]) == ([row()["name"]], 50_000, 50_000)
+    assert node.run("evict", prefix).returncode == 0
+    assert row()["cached_bytes"] == 0
