@@ -61,6 +61,8 @@ class Server:
             "dashboard_url": self.dashboard_url,
             "dir": str(settings.dir),
             "socket": str(settings.socket_path),
+            "network": settings.network,
+            "prices": settings.prices,
             "uptime_seconds": round(time.monotonic() - self._started_at, 1),
             "clients": len({session.pid for session in self._sessions}),
             "ram": {"used_bytes": tiers.ram.pool.used_bytes, "limit_bytes": tiers.ram.limit_bytes},
