@@ -11,7 +11,7 @@ from tiercache._client.cache import Cache
 from tiercache._data import splitting
 from tiercache._data.finding import Found
 from tiercache._data.opening import Request, locate, open_dataset
-from tiercache._data.saving import write_manifest
+from tiercache._data.saving import read_stored_manifest, write_manifest
 from tiercache.errors import ConfigError
 
 
@@ -27,9 +27,14 @@ def _part(cache: Cache, request: Request, text: str) -> ArrayFile:
 def _merged(cache: Cache, request: Request) -> ArrayFile:
     parts = []
     for url in request.urls:
-        if isinstance(file := locate(cache, replace(request, urls=(url,))), Found):
-            raise ConfigError(f"{url} is not a manifest: --merge takes the files that --part wrote")
-        parts.append((url, file))
+        found = locate(cache, replace(request, urls=(url,)))
+        if not isinstance(found, Found):
+            parts.append((url, found))
+            continue
+        for info in found.objects.rows():
+            if (file := read_stored_manifest(cache, info, is_expected=False)) is None:
+                raise ConfigError(f"{info.url} is not a manifest: --merge takes the files that --part wrote")
+            parts.append((info.url, file))
     return splitting.merged(parts)
 
 
@@ -45,6 +50,8 @@ def index(cache: Cache, request: Request | None, output: str, part: str | None, 
     Run again after an interruption, it scans only the shards that are left.
     """
     request = replace(required(request), thorough=True)
+    if merge and part:
+        raise click.UsageError("--part makes one part, and --merge joins them all: pass only one")
     if merge:
         file = _merged(cache, request)
     else:

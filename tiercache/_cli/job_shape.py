@@ -79,8 +79,9 @@ class JobShape:
     def _saved(self) -> dict[str, Any] | None:
         if self.state is None:
             return None
+        text = read_text(Path(self.state))
         try:
-            saved: dict[str, Any] = json.loads(read_text(Path(self.state)))
+            saved: dict[str, Any] = json.loads(text)
         except (ValueError, RecursionError) as error:
             raise StateError(
                 f"cannot use the state {self.state} ({error}): save loader.state_dict() with json.dump"

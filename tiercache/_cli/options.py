@@ -2,6 +2,8 @@
 
 import functools
 import json
+import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -71,13 +73,15 @@ def with_settings(command: Command) -> Command:
 
 
 def listed_urls(path: str) -> list[str]:
-    """One URL a line. Blank lines and lines that start with # are left out."""
-    text = decode_text(click.get_binary_stream("stdin").read(), "stdin") if path == "-" else read_text(Path(path))
+    """One URL or path a line. Blank lines and lines that start with # are left out."""
+    text = decode_text(sys.stdin.buffer.read(), "stdin") if path == "-" else read_text(Path(path))
     urls = []
     for number, line in enumerate(map(str.strip, text.split("\n")), start=1):
         if line and not line.startswith("#"):
-            if not is_url(line):
-                raise ConfigError(f"line {number} of {path}, {line[:80]!r}, is not a URL like s3://bucket/key")
+            if not (is_url(line) or line.startswith(("/", "~/", "./", "../")) or os.path.exists(line)):
+                raise ConfigError(
+                    f"line {number} of {path}, {line[:80]!r}, is neither a URL like s3://bucket/key nor a path"
+                )
             urls.append(line)
     return urls
 

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from tiercache._base.arrayfile import ArrayFile
+from tiercache._base.objects import ObjectTable
 from tiercache._base.progress import progress
 from tiercache._base.units import format_size, format_usd, parse_duration, parse_size
 from tiercache._cli.job_shape import JobShape, job_options
@@ -16,10 +17,14 @@ from tiercache._client.channel import Table
 from tiercache._daemon import protocol
 from tiercache._data import warming
 from tiercache._data.finding import Found
-from tiercache._data.formats.webdataset import WebDataset, shards_of
-from tiercache._data.opening import Request, format_of, locate, open_dataset, stored_parts
+from tiercache._data.formats.base import NotIndexedError
+from tiercache._data.formats.files import is_classed_image
+from tiercache._data.formats.tokens import TOKEN_EXTENSIONS
+from tiercache._data.formats.webdataset import SHARD_EXTENSIONS, WebDataset, shards_of
+from tiercache._data.opening import Request, format_of, indexing_job, locate, open_dataset, stored_parts
+from tiercache._data.stored import Stored
 from tiercache._data.warming import Outcome, Work
-from tiercache.errors import DatasetError
+from tiercache.errors import DatasetError, StoreError
 
 _SHOWN_ERRORS = 10
 _SEPARATE_URLS = 16
@@ -28,27 +33,56 @@ _IN_FILE_ORDER = JobShape(batch_size=4096, shuffle="false")
 
 def _each(request: Request) -> list[Request]:
     """A few URLs are likely as many datasets, which the cache should tell apart."""
-    return [replace(request, urls=(url,)) for url in request.urls] if len(request.urls) <= _SEPARATE_URLS else [request]
+    urls = dict.fromkeys(request.urls)
+    is_one_dataset = len(urls) > _SEPARATE_URLS or request.format == "imagefolder" or "seq_len" in request.options
+    return [request] if is_one_dataset else [replace(request, urls=(url,)) for url in urls]
 
 
-def _all_of(cache: Cache, request: Request) -> Work:
+def _is_shard(key: str) -> bool:
+    return key.lower().endswith(SHARD_EXTENSIONS)
+
+
+def _with_counts(cache: Cache, request: Request, found: Found, objects: ObjectTable) -> Work:
+    """The objects, and the files of sample counts that a job reads when it opens them."""
+    has_shards = request.format == WebDataset.name or len(found.where(_is_shard))
+    counts = indexing_job(cache, request, found, WebDataset).side_files if has_shards else []
+    others = sorted(info for info in counts if not objects.find(info.url))
+    return [*(warming.whole_objects(ObjectTable.of(others)) if others else []), *warming.whole_objects(objects)]
+
+
+def _all_of(cache: Cache, request: Request, missing: list[StoreError]) -> Work:
     """It reads no shard, so that checking and forecasting cost nothing."""
-    found = locate(cache, request)
-    if isinstance(found, Found) and request.format == "auto" and not request.options:
+    found = locate(cache, request, missing)
+    if isinstance(found, Found) and request.names_no_format:
         if not len(objects := found.where()):
             raise DatasetError(f"{found.description} has no data, only markers and notes: check the prefix")
-        return warming.whole_objects(objects)
+        return _with_counts(cache, request, found, objects)
     if isinstance(found, Found) and format_of(request, found) is WebDataset:
-        return warming.whole_objects(shards_of(found))
+        return _with_counts(cache, request, found, shards_of(found))
     data = open_dataset(cache, request, found)
+    if isinstance(data, Stored):
+        return warming.all_samples(data)
     return warming.scheduled(data, _IN_FILE_ORDER.schedule(data), None)
 
 
-def _work(cache: Cache, request: Request, shape: JobShape, limit_bytes: int | None) -> Work:
-    if shape:
-        data = open_dataset(cache, request)
-        return warming.scheduled(data, shape.schedule(data), limit_bytes)
-    work = [part for one in _each(request) for part in _all_of(cache, one)]
+def _work(cache: Cache, request: Request, shape: JobShape, limit_bytes: int | None, missing: list[StoreError]) -> Work:
+    """What cannot be found or listed goes into `missing`, so that the rest is still warmed."""
+    try:
+        if shape:
+            data = open_dataset(cache, request)
+            return warming.scheduled(data, shape.schedule(data), limit_bytes)
+    except NotIndexedError as error:
+        click.echo(f"tiercache: {error}. Without one a job reads every shard, so this counts them all", err=True)
+        limit_bytes = None
+    except StoreError as error:
+        missing.append(error)
+        return []
+    work: Work = []
+    for one in _each(request):
+        try:
+            work += _all_of(cache, one, missing)
+        except StoreError as error:
+            missing.append(error)
     return warming.in_order(
         [(table, ranges.tagged(number)) for number, (table, ranges) in enumerate(work)], limit_bytes
     )
@@ -99,39 +133,40 @@ def warm(
     pin_seconds, limit_bytes = parse_duration(pin) if pin else 0.0, parse_size(limit) if limit else None
     connector = cache._connector
     control.require_daemon(connector)
-    work = _work(cache, request, shape, limit_bytes)
+    missing: list[StoreError] = []
+    work = _work(cache, replace(request, may_scan=not (check or dry_run)), shape, limit_bytes, missing)
     outcome = warming.warm(connector, work, only_check=True)
-    if not (check or dry_run) and (outcome.fits or best_effort):
+    if work and not (check or dry_run) and (outcome.fits or best_effort):
         with progress("warming", outcome.total_bytes, "B", delay_seconds=0) as bar:
             errors = warming.warm(connector, work, False, pin_seconds, bar.update).errors
         outcome = replace(warming.warm(connector, work, only_check=True), errors=errors)
-    _show(outcome, as_json)
+    lacks_room = not (check or dry_run or outcome.errors) and outcome.absent_bytes
+    outcome.errors = list(dict.fromkeys([*map(str, missing), *outcome.errors]))
+    if work or as_json or not missing:
+        _show(outcome, as_json)
     for error in outcome.errors[:_SHOWN_ERRORS]:
         click.echo(f"tiercache: {error}", err=True)
     if len(outcome.errors) > _SHOWN_ERRORS:
         click.echo(f"tiercache: and {len(outcome.errors) - _SHOWN_ERRORS} more errors", err=True)
-    if dry_run or not outcome.absent_bytes or (best_effort and not check):
+    if best_effort and not check:
         return 0
-    if not check and not outcome.errors:
+    if lacks_room:
         click.echo(
             f"tiercache: the data does not fit{' beside what is in use or pinned' if outcome.fits else ''}: raise "
             "TIERCACHE_DISK_LIMIT, warm less with --steps or --bytes, or pass --best-effort",
             err=True,
         )
-    return 1
+    return 1 if missing or (outcome.absent_bytes and not dry_run) else 0
 
 
 def _tables(cache: Cache, request: Request) -> list[Table]:
     found = locate(cache, request)
     if isinstance(found, ArrayFile):
         return [part._manifest.table for part in stored_parts(open_dataset(cache, request, found))]
-    # Pins go by the name of what was warmed, which leaves out a bucket's clutter.
-    return [
-        table
-        for objects in (found.where(), found.objects)
-        if len(objects)
-        for table, _ in warming.whole_objects(objects)
-    ]
+    # Pins go by the name of what was warmed, which is the folder of the objects that its format takes.
+    kinds = (bool, _is_shard, is_classed_image, lambda key: key.lower().endswith(TOKEN_EXTENSIONS))
+    choices = (objects for objects in (*map(found.where, kinds), found.objects) if len(objects))
+    return list({table.dataset: table for objects in choices for table, _ in warming.whole_objects(objects)}.values())
 
 
 @click.command()

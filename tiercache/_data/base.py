@@ -28,6 +28,10 @@ class OutOfRangeError(ConfigError, IndexError):
     """Also an IndexError, which is how Python knows where a sequence ends."""
 
 
+class NotAnIndexError(ConfigError, TypeError):
+    """Also a TypeError, as a list raises."""
+
+
 @dataclass(slots=True)
 class Located:
     """Reads, each tagged with its sample's position in the request, and the run of each where asked."""
@@ -52,6 +56,8 @@ def checked_indices(indices: Any, length: int) -> Ints:
         indices = range(length)[indices]
     if isinstance(indices, range):
         array = np.arange(indices.start, indices.stop, indices.step)
+    elif not isinstance(indices, Iterable):
+        raise ConfigError(f"indices must be a sequence of whole numbers, not {indices!r}")
     else:
         array = np.asarray(indices if hasattr(indices, "__array__") else list(indices))
     if array.dtype == bool and array.shape == (length,):
@@ -138,7 +144,11 @@ class Dataset(Source):
     def _to_file(self) -> ArrayFile: ...
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        return self.__getitems__([operator.index(index)])[0]
+        try:
+            number = operator.index(index)
+        except TypeError:
+            raise NotAnIndexError(f"{index!r} is not a whole number: for several samples, use select()") from None
+        return self.__getitems__([number])[0]
 
     def __getitems__(self, indices: Iterable[int]) -> list[dict[str, Any]]:
         """Several samples, in one round trip."""

@@ -1,5 +1,6 @@
 """From what a user wrote (prefixes, objects, globs, brace patterns) to the objects that it means."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ from tiercache._base.ranges import ints
 from tiercache._base.urls import common_folder, shared_start, split_url
 from tiercache._client import shelved
 from tiercache._client.cache import Cache
-from tiercache.errors import AccessError, ConfigError, NotFoundError
+from tiercache.errors import AccessError, ConfigError, NotFoundError, StoreError
 
 _MAGIC = re.compile(r"[*?\[{]")
 _GLOB_PART = re.compile(r"\*\*/|\*\*|\*|\?|\[!?[^/\]]+\]|.", re.DOTALL)
@@ -21,32 +22,58 @@ _WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 _CLUTTER = re.compile(
     r"(?:^|/)(?:\.git|\.ipynb_checkpoints|__MACOSX|_temporary)/"
     r"|(?:^|/)(?:\._[^/]*|\.DS_Store|\.git\w+|\.keep|_SUCCESS|_committed_\d+|_started_\d+|Thumbs\.db|desktop\.ini"
-    r"|(?i:readme(?:\.(?:md|txt|rst))?))$"
+    r"|(?i:readme(?:\.(?:md|markdown|txt|rst|html))?))$"
     r"|(?:\.crc|_\$folder\$|\.tiercache)$"
 )
 _LIST_INSTEAD_OF_HEADS = 32
+_MAPPED_LISTINGS = 16
 _MAX_EXPANSIONS = 1_000_000
 
 
 @dataclass
 class Found:
-    """`named` URLs were spelled out. `listings` are what was listed on the way, with the objects' neighbours."""
+    """`named` URLs were spelled out. `listings` are the prefixes listed on the way, with the objects' neighbours."""
 
     description: str
     objects: ObjectTable
     root: str
     folders: list[str]
     named: set[str]
-    listings: list[ObjectTable]
+    listings: dict[str, ObjectTable]
 
     def where(self, wanted: Callable[[str], object] = bool) -> ObjectTable:
         """The objects whose relative keys are wanted, less what tools leave in buckets."""
-        skip, named = len(self.root), self.named
-        keep = (wanted(url[skip:]) and (url in named or not _CLUTTER.search(url[skip:])) for url in self.objects.urls)
-        return self.objects.take(np.flatnonzero(np.fromiter(map(bool, keep), bool, len(self.objects))))
+        skip, named, objects = len(self.root), self.named, self.objects
+        chosen = (wanted(url[skip:]) and (url in named or not _CLUTTER.search(url[skip:])) for url in objects.urls)
+        keep = np.fromiter(map(bool, chosen), bool, len(objects))
+        for row in np.flatnonzero(keep & (objects.sizes == 0)).tolist():  # some folder markers lack their slash
+            keep[row] = not objects.under(objects.urls[row] + "/")
+        return objects.take(np.flatnonzero(keep))
 
     def neighbour(self, url: str) -> ObjectInfo | None:
-        return next(filter(None, (table.find(url) for table in [self.objects, *self.listings])), None)
+        return next(filter(None, (table.find(url) for table in [self.objects, *self.listings.values()])), None)
+
+
+def local_path(url: str) -> str | None:
+    return url.removeprefix("file://") if url.startswith("file:///") else None
+
+
+def without_query(url: str) -> str:
+    """What follows `?` in an HTTP URL, such as a signature, says nothing of the file's kind."""
+    return url.partition("?")[0] if url.startswith(("http://", "https://")) else url
+
+
+def is_named_like_a_manifest(url: str) -> bool:
+    name = without_query(url).rpartition("/")[2].lower()
+    return name.endswith(".tiercache") or "manifest" in name
+
+
+def _pattern_start(url: str) -> int | None:
+    root, key = split_url(url)
+    magic = _MAGIC.search(key)
+    if magic is None or os.path.exists(local_path(url) or ""):  # spares a walk of everything beside it
+        return None
+    return len(root) + 1 + magic.start()
 
 
 def _glob(pattern: str) -> re.Pattern[str]:
@@ -58,8 +85,9 @@ def _glob(pattern: str) -> re.Pattern[str]:
             return f"[{'^/' if part[1] == '!' else ''}{members}]"
         return _WILDCARDS.get(part) or re.escape(part)
 
+    inside = "/.*" if pattern.endswith("/") else "(?:/.*)?"
     try:
-        return re.compile("".join(map(translate, _GLOB_PART.findall(pattern.rstrip("/")))) + "(?:/.*)?", re.DOTALL)
+        return re.compile("".join(map(translate, _GLOB_PART.findall(pattern.rstrip("/")))) + inside, re.DOTALL)
     except re.error as error:
         raise ConfigError(f"{pattern} is not a valid pattern: {error.msg}") from None
 
@@ -77,22 +105,32 @@ def _expansions(pattern: str) -> list[str]:
     return expanded
 
 
-def _has_extension(url: str) -> bool:
-    return "." in split_url(url)[1].rpartition("/")[2]
+def _is_likely_object(url: str) -> bool:
+    """The guess only decides whether a HEAD or a listing comes first."""
+    has_extension = "." in split_url(url)[1].rpartition("/")[2]
+    return (has_extension or is_named_like_a_manifest(url)) and _pattern_start(url) is None
 
 
 class _Finder:
-    def __init__(self, cache: Cache) -> None:
-        self._cache = cache
+    def __init__(self, cache: Cache, missing: list[StoreError] | None) -> None:
+        self._cache, self._missing = cache, missing
         self.tables: list[ObjectTable] = []
         self.named: list[ObjectInfo] = []
         self.roots: list[str] = []
         self.folders: list[str] = []
-        self.listings: list[ObjectTable] = []
+        self.listings: dict[str, ObjectTable] = {}
 
     def _list(self, prefix: str) -> ObjectTable:
-        self.listings.append(shelved.listing(self._cache._connector, prefix))
-        return self.listings[-1]
+        listing = shelved.listing(self._cache._connector, prefix)
+        if len(self.listings) >= _MAPPED_LISTINGS:  # each mapped file holds a descriptor
+            listing = ObjectTable.load({name: array.copy() for name, array in listing.store().items()})
+        self.listings[prefix] = listing
+        return listing
+
+    def _lacks(self, error: StoreError) -> None:
+        if self._missing is None:
+            raise error
+        self._missing.append(error)
 
     def _add_object(self, info: ObjectInfo) -> None:
         self.named.append(info)
@@ -115,9 +153,8 @@ class _Finder:
 
     def add_all(self, urls: Sequence[str]) -> None:
         by_folder = defaultdict(list)
-        for url in urls:
-            is_plain_object = _has_extension(url) and not _MAGIC.search(url)
-            by_folder[url[: url.rfind("/") + 1] if is_plain_object else ""].append(url)
+        for url in dict.fromkeys(urls):
+            by_folder[url[: url.rfind("/") + 1] if _is_likely_object(url) else ""].append(url)
         rest, few = by_folder.pop("", []), []
         for group in by_folder.values():
             if len(group) < _LIST_INSTEAD_OF_HEADS:
@@ -128,32 +165,70 @@ class _Finder:
                 rest += [url for url in group if not self._add_listed(url, listing)]
             except AccessError:  # some may read objects, but not list them
                 few += group
-        try:
-            for info in self._cache._stat(few) if few else []:
-                self._add_object(info)
-        except NotFoundError:
-            rest += few
+        self._add_stated(few, self._add_folder_instead)
         for url in rest:
-            self._add(url)
+            try:
+                self._add(url)
+            except (NotFoundError, AccessError) as error:
+                self._lacks(error)
+
+    def _add_stated(self, urls: list[str], failed: Callable[[str, StoreError], None]) -> None:
+        """Ask for all at once. One failure fails the request, so halving finds which it was."""
+        try:
+            infos = self._cache._stat(urls) if urls else []
+        except (NotFoundError, AccessError) as error:
+            if len(urls) == 1:
+                failed(urls[0], error)
+            else:
+                self._add_stated(urls[: len(urls) // 2], failed)
+                self._add_stated(urls[len(urls) // 2 :], failed)
+            return
+        for info in infos:
+            if info.size or not self._is_added_as_folder(info.url):
+                self._add_object(info)
+
+    def _is_added_as_folder(self, url: str) -> bool:
+        try:
+            return self._add_folder(url + "/", self._list(url + "/"))
+        except (NotFoundError, AccessError):
+            return False
+
+    def _add_folder_instead(self, url: str, error: StoreError) -> None:
+        if not self._is_added_as_folder(url):
+            self._lacks(error)
 
     def _add(self, url: str) -> None:
-        root, key = split_url(url)
-        if magic := _MAGIC.search(key):
-            prefix = f"{root}/{key[: magic.start()]}"
-            if not self._add_listed(url, listing := self._list(prefix)):
-                self._add_pattern(url, listing)
-                self.roots.append(prefix[: prefix.rfind("/") + 1])
-            return
-        folder = url.removesuffix("/") + "/"
-        if self._add_folder(folder, self._list(folder)):
-            return
+        start, folder = _pattern_start(url), url.removesuffix("/") + "/"
         try:
-            if key and url != folder:
-                self._add_object(self._cache._stat([url])[0])
-                return
-        except NotFoundError:
-            pass
-        raise NotFoundError(f"there are no objects at {url}: check the prefix, whose case matters")
+            listing = self._list(folder if start is None else url[:start])
+        except AccessError as refusal:
+            self._add_unlisted(url, start, refusal)
+            return
+        if start is not None:
+            if not self._add_listed(url, listing):
+                self._add_pattern(url, listing)
+                self.roots.append(url[: url.rfind("/", 0, start) + 1])
+        elif not self._add_folder(folder, listing) and not self._is_added_as_object(url):
+            raise NotFoundError(f"there are no objects at {url}: check the prefix, whose case matters")
+
+    def _is_added_as_object(self, url: str) -> bool:
+        if url.endswith("/") or not split_url(url)[1]:
+            return False
+        try:
+            self._add_object(self._cache._stat([url])[0])
+        except (NotFoundError, AccessError):  # one who may not list is refused what is absent
+            return False
+        return True
+
+    def _add_unlisted(self, url: str, start: int | None, refusal: AccessError) -> None:
+        """Without a listing, an object's own name and a brace pattern still say which objects they mean."""
+        if self._is_added_as_object(url):
+            return
+        urls = _expansions(url)
+        if start is None or urls == [url] or url.endswith("/") or "*" in url:
+            raise refusal
+        self._add_stated(urls, lambda _, error: self._lacks(error))
+        self.roots.append(url[: url.rfind("/", 0, start) + 1])
 
     def _add_pattern(self, pattern: str, listing: ObjectTable) -> None:
         for url in _expansions(pattern):
@@ -163,15 +238,18 @@ class _Finder:
             rows = ints([row for row, name in enumerate(listing.urls) if matches(name)])
             if not len(rows):
                 within = "" if url == pattern else f", which {pattern} names"
-                raise NotFoundError(f"no object matches {url}{within}: check the pattern against the bucket")
+                self._lacks(NotFoundError(f"no object matches {url}{within}: check the pattern against the bucket"))
             self.tables.append(listing.take(rows))
 
 
-def find(cache: Cache, urls: Sequence[str]) -> Found:
-    finder = _Finder(cache)
+def find(cache: Cache, urls: Sequence[str], missing: list[StoreError] | None = None) -> Found:
+    """A URL that means nothing raises. Given a list for such errors, it raises only if all of them do."""
+    finder = _Finder(cache, missing)
     finder.add_all(urls)
     tables = finder.tables + ([ObjectTable.of(sorted(set(finder.named)))] if finder.named else [])
     objects = tables[0] if len(tables) == 1 else ObjectTable.join(tables).sorted()
+    if missing and not len(objects):
+        raise missing.pop()
     description = urls[0] if len(urls) == 1 else f"{urls[0]} and {len(urls) - 1} more"
     root = common_folder(min(finder.roots), max(finder.roots))
     return Found(description, objects, root, finder.folders, {info.url for info in finder.named}, finder.listings)

@@ -1,7 +1,7 @@
 """A manifest: the exact objects of a dataset, and where its samples lie in them.
 
 It is an array file. Its arrays are a table of objects; `starts`, the first sample of each object,
-unless each object is one sample; and the format's own. docs/formats.md lists its metadata.
+unless each object is one sample; and the format's own. docs/datasets.md lists its metadata.
 """
 
 import json
@@ -39,6 +39,8 @@ def check_version(file: ArrayFile, name: str) -> None:
         raise DatasetError(
             f"the manifest {name} has version {file.meta.get('version')}, not {VERSION}: upgrade tiercache"
         )
+    if file.meta.get("kind") not in ("objects", "selection", "mix"):
+        raise DatasetError(f"the manifest {name} is of an unknown kind, {file.meta.get('kind')!r}: upgrade tiercache")
 
 
 def composite(kind: str, parts: Sequence[ArrayFile], arrays: Arrays) -> ArrayFile:

@@ -7,19 +7,21 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from tiercache._base.arrayfile import ArrayFile, sealed_memfd
-from tiercache._base.urls import is_url
+from tiercache._base.urls import as_url
+from tiercache._base.version import __version__
 from tiercache._client import shelved
 from tiercache._client.cache import Cache
 from tiercache._data import manifest, saving
 from tiercache._data.arguments import one_of
 from tiercache._data.base import Dataset
-from tiercache._data.finding import Found, find
+from tiercache._data.finding import Found, find, is_named_like_a_manifest, local_path, without_query
 from tiercache._data.formats import registry
 from tiercache._data.formats.base import Format, Indexing
+from tiercache._data.manifest import Index
 from tiercache._data.mixing import Mix
 from tiercache._data.selection import Selection
 from tiercache._data.stored import Recipe, Stored
-from tiercache.errors import ConfigError, DatasetError
+from tiercache.errors import ConfigError, DatasetError, NotFoundError, StoreError
 
 log = logging.getLogger("tiercache")
 
@@ -35,21 +37,24 @@ class Request:
     on_error: str
     options: dict[str, Any]
     thorough: bool = False
+    may_scan: bool = True
 
     @classmethod
     def of(cls, url: object, format: str, on_error: str, options: dict[str, Any]) -> "Request":
         urls: list[Any] = list(url) if isinstance(url, Iterable) and not isinstance(url, str | bytes) else [url]
-        if not urls or not all(isinstance(item, str | os.PathLike) for item in urls):
+        if not urls or not all(isinstance(item, str | os.PathLike) and item != "" for item in urls):
             raise ConfigError(
-                f"cannot open {url!r}: pass a URL like s3://bucket/prefix/, a list of them, or a manifest"
+                f"cannot open {url!r}: pass a URL like s3://bucket/prefix/, a path, a list of them, or a manifest"
             )
         options = {name: value for name, value in options.items() if value is not None}
         if format != "auto":
             registry.named(format)
-        names = [os.fspath(item) for item in urls]
-        if len(names) == 1 and not is_url(names[0]):
-            names = [os.path.abspath(os.path.expanduser(names[0]))]
-        return cls(tuple(names), format, one_of(on_error, "on_error", ("raise", "skip")), options)
+        names = tuple(as_url(os.fsdecode(item)) for item in urls)
+        return cls(names, format, one_of(on_error, "on_error", ("raise", "skip")), options)
+
+    @property
+    def names_no_format(self) -> bool:
+        return self.format == "auto" and not self.options
 
 
 def dataset(
@@ -62,26 +67,39 @@ def dataset(
 ) -> Dataset:
     """Open a prefix, an object, a glob, a brace pattern, a list of those, or a saved manifest.
 
-    The dataset keeps to the versions that it finds now. docs/datasets.md has the formats and their options.
+    Each is a URL or a local path. The dataset keeps to the versions that it finds now.
+    docs/datasets.md has the formats and their options.
     """
     return open_dataset(cache or Cache({}), Request.of(url, format, on_error, options))
 
 
-def locate(cache: Cache, request: Request) -> Found | ArrayFile:
-    """The objects that the URLs mean, or the manifest that they name."""
-    if not is_url(request.urls[0]) and len(request.urls) == 1:
-        return saving.read_local_manifest(request.urls[0])
-    found = find(cache, request.urls)
-    is_one_object = len(found.named) == 1 and found.named == {*request.urls}
-    if is_one_object and not request.urls[0].lower().endswith(registry.DATA_EXTENSIONS):
-        return saving.read_stored_manifest(cache, found.objects[0]) or found
-    return found
+def locate(cache: Cache, request: Request, missing: list[StoreError] | None = None) -> Found | ArrayFile:
+    """The objects that the URLs mean, or the manifest that they name. `missing` is as `find` has it."""
+    url = request.urls[0]
+    if len(request.urls) > 1:
+        if manifests := [url for url in request.urls if url.endswith(".tiercache")]:
+            raise ConfigError(f"{manifests[0]} is a manifest: open each by itself, and join them with tiercache.mix")
+        return find(cache, request.urls, missing)
+    path, is_data = local_path(url), without_query(url).lower().endswith(registry.DATA_EXTENSIONS)
+    is_expected = request.names_no_format and not is_data
+    if path and os.path.isfile(path):
+        return saving.read_local_manifest(path, is_expected) or find(cache, [url])
+    if path and not os.path.exists(path) and not {*"*?[{"} & {*path}:
+        raise NotFoundError(f"there is no data or manifest at {path}: check the path, or write a URL like s3://bucket/")
+    found = find(cache, [url], missing)
+    if found.named != {url} or is_data:
+        return found
+    return saving.read_stored_manifest(cache, found.objects[0], is_expected and is_named_like_a_manifest(url)) or found
 
 
 def open_dataset(cache: Cache, request: Request, found: Found | ArrayFile | None = None) -> Dataset:
     found = found or locate(cache, request)
     if isinstance(found, ArrayFile):
         manifest.check_version(found, request.urls[0])
+        if "part" in found.meta:
+            raise DatasetError(
+                f"{request.urls[0]} is one of {found.meta['part'][1]} parts: join them with `tiercache index --merge`"
+            )
         _check_agreement(found, request)
         name, saved = f"saved {found.digest}", found
         file = shelved.once(cache._connector, name, lambda: saved)
@@ -113,24 +131,32 @@ def format_of(request: Request, found: Found) -> type[Format]:
     return kind
 
 
-def _indexed(cache: Cache, request: Request, found: Found) -> tuple[str, ArrayFile]:
-    connector = cache._connector
-    kind = format_of(request, found)
+def indexing_job(cache: Cache, request: Request, found: Found, kind: type[Format]) -> Indexing:
     options = registry.checked_options(kind, request.options)
-    job = Indexing(connector, found, options, request.on_error == "skip", request.thorough)
+    job = Indexing(cache, found, options, request.on_error == "skip", request.thorough, request.may_scan)
     job.side_files = kind.side_files(job)
+    return job
+
+
+def with_samples(index: Index, description: str, format: str) -> Index:
+    if not len(index.objects) or (index.counts is not None and not index.counts.any()):
+        reason = f"all were left out, first: {index.skipped[0]}" if index.skipped else "check the prefix and the format"
+        raise DatasetError(f"{description} has no {format} samples: {reason}")
+    return index
+
+
+def _indexed(cache: Cache, request: Request, found: Found) -> tuple[str, ArrayFile]:
+    kind = format_of(request, found)
+    job = indexing_job(cache, request, found, kind)
 
     def build() -> ArrayFile:
-        index = replace(kind.index(job), skipped=job.skipped)
-        if not len(index.objects) or (index.counts is not None and not index.counts.any()):
-            reason = f"all were left out, first: {job.skipped[0]}" if job.skipped else "check the prefix and the format"
-            raise DatasetError(f"{found.description} has no {kind.name} samples: {reason}")
-        return index.to_file(kind.name, options, found.root)
+        index = with_samples(replace(kind.index(job), skipped=job.skipped), found.description, kind.name)
+        return index.to_file(kind.name, job.options, found.root)
 
-    where = shelved.endpoints(connector, found.objects), found.objects.digests, job.side_files
-    how = kind.name, options, job.skips, job.thorough, found.root, found.folders, sorted(found.named)
-    name = f"manifest {manifest.VERSION} {manifest.digest(*where, *how)}"
-    return name, shelved.once(connector, name, build)
+    where = shelved.endpoints(cache._connector, found.objects), found.objects.digests, job.side_files
+    how = kind.name, job.options, job.skips, job.thorough, found.root, found.folders, sorted(found.named)
+    name = f"manifest {__version__} {manifest.digest(*where, *how)}"
+    return name, shelved.once(cache._connector, name, build)
 
 
 def _from_file(cache: Cache, file: ArrayFile, recipe: Recipe) -> Dataset:

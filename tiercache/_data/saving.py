@@ -7,20 +7,26 @@ from pathlib import Path
 from tiercache._base.arrayfile import MAGIC, ArrayFile, sealed_memfd
 from tiercache._base.objects import ObjectInfo
 from tiercache._base.ranges import Ranges
+from tiercache._base.units import KIB
 from tiercache._base.urls import is_url
 from tiercache._client.cache import Cache
 from tiercache._client.channel import Wanted
 from tiercache._client.sinks import Slices
 from tiercache._daemon import protocol
-from tiercache.errors import ConfigError, NotFoundError
+from tiercache._data.finding import local_path
+from tiercache.errors import ConfigError, DatasetError
+
+_HEAD_BYTES = 4 * KIB
+# Parts of a manifest's JSON header, which tell what the file was when its first bytes are damaged.
+_MARKS = (b'{"arrays": {"', b'"urls.starts": ["<i8", [', b'"part0": ["|u1", [')
 
 
 def write_manifest(cache: Cache, file: ArrayFile, url: str) -> None:
     """Readers see the old file or the new one, also when every rank saves at once."""
-    if is_url(url):
+    if is_url(url) and not local_path(url):
         cache._connector.run(lambda channel: channel.call(protocol.Write(url), protocol.Done, file.fd))
         return
-    path = Path(url).expanduser()
+    path = Path(local_path(url) or url).expanduser()
     partial = path.parent / f".{secrets.token_hex(8)}.tiercache"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -36,26 +42,43 @@ def write_manifest(cache: Cache, file: ArrayFile, url: str) -> None:
         raise ConfigError(f"cannot write the manifest {url}: {error.strerror}") from None
 
 
-def read_local_manifest(path: str) -> ArrayFile:
-    """A copy in memory, so that nothing done to the file later can reach a running job."""
+def _is_manifest(head: bytes) -> bool:
+    """True also for one that is damaged or cut, which must not pass for a data file."""
+    return (bool(head) and MAGIC.startswith(head[: len(MAGIC)])) or any(mark in head for mark in _MARKS)
+
+
+def read_local_manifest(path: str, is_expected: bool) -> ArrayFile | None:
+    """The file as a manifest. Something else gives None, or an error where a manifest `is_expected`.
+
+    It is a copy in memory, so that nothing done to the file later can reach a running job.
+    """
     try:
-        with open(os.path.expanduser(path), "rb") as source:
-            head = source.read(len(MAGIC))
-            return ArrayFile(sealed_memfd([head, source.read()] if head == MAGIC else [head]), path)
-    except FileNotFoundError:
-        raise NotFoundError(f"there is no manifest at {path}, and it is not a URL like s3://bucket/prefix/") from None
+        with open(path, "rb") as source:
+            head = source.read(_HEAD_BYTES)
+            if _is_manifest(head):
+                return ArrayFile(sealed_memfd([head, source.read()]), path)
     except OSError as error:
-        raise ConfigError(
-            f"cannot read {path} ({error.strerror}): name a manifest, or a URL like s3://bucket/prefix/"
-        ) from None
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    _refuse_if(is_expected, path)
+    return None
 
 
-def read_stored_manifest(cache: Cache, info: ObjectInfo) -> ArrayFile | None:
-    """The object as a manifest, or None if it is something else."""
+def read_stored_manifest(cache: Cache, info: ObjectInfo, is_expected: bool) -> ArrayFile | None:
+    """The object as a manifest. Something else gives None, or an error where a manifest `is_expected`."""
 
     def read(length: int) -> bytes:
         wanted, sink = Wanted([info], Ranges.of([0], [0], [min(length, info.size)])), Slices()
         cache._connector.run(lambda channel: channel.read(wanted, sink, indexing=True))
         return sink.result()[0]
 
-    return ArrayFile(sealed_memfd([read(info.size)]), info.url) if read(len(MAGIC)) == MAGIC else None
+    if _is_manifest(read(_HEAD_BYTES)):
+        return ArrayFile(sealed_memfd([read(info.size)]), info.url)
+    _refuse_if(is_expected, info.url)
+    return None
+
+
+def _refuse_if(is_expected: bool, name: str) -> None:
+    if is_expected:
+        raise DatasetError(
+            f"{name} is not a manifest, or is damaged: run `tiercache index` again. If it is data, give its format"
+        )

@@ -13,7 +13,7 @@ from tiercache._data.finding import Found
 from tiercache._data.formats.shard_index import ShardIndex
 from tiercache._data.formats.webdataset import WebDataset, shards_of
 from tiercache._data.manifest import Index
-from tiercache._data.opening import Request, format_of, open_dataset
+from tiercache._data.opening import Request, format_of, indexing_job, with_samples
 from tiercache.errors import ConfigError, DatasetError
 
 
@@ -24,14 +24,16 @@ def index_part(cache: Cache, request: Request, found: Found, number: int, count:
     if count > len(shards):
         raise ConfigError(f"{len(shards)} shards cannot make {count} parts: use fewer")
     rows = np.arange(number * len(shards) // count, (number + 1) * len(shards) // count)
-    file = open_dataset(cache, request, replace(found, objects=shards.take(rows)))._to_file()
-    whole = manifest.digest(shards.digests, file.meta["options"], count)
-    return ArrayFile.build(file.meta | {"part": [number, count, whole]}, file.arrays)
+    job = indexing_job(cache, request, replace(found, objects=shards.take(rows)), WebDataset)
+    part = [number, count, manifest.digest(shards.digests, job.options, count)]
+    index = replace(WebDataset.index(job), meta={"part": part}, skipped=job.skipped)
+    return index.to_file(WebDataset.name, job.options, found.root)
 
 
 def merged(named: Sequence[tuple[str, ArrayFile]]) -> ArrayFile:
     """The manifest that one machine would have made."""
     for name, file in named:
+        manifest.check_version(file, name)
         if "part" not in file.meta:
             raise DatasetError(f"{name} is not a part of a manifest: make parts with `tiercache index --part`")
         if file.meta["part"][1:] != named[0][1].meta["part"][1:]:
@@ -48,4 +50,4 @@ def merged(named: Sequence[tuple[str, ArrayFile]]) -> ArrayFile:
         identity=WebDataset.identity(meta["options"]),
         skipped=[problem for part in parts for problem in part.meta["skipped"]],
     )
-    return index.to_file(WebDataset.name, meta["options"], meta["root"])
+    return with_samples(index, meta["root"], WebDataset.name).to_file(WebDataset.name, meta["options"], meta["root"])

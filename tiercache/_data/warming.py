@@ -15,6 +15,7 @@ from tiercache._client.connector import Connector
 from tiercache._daemon import protocol
 from tiercache._data.base import Dataset
 from tiercache._data.loading.schedule import Schedule
+from tiercache._data.stored import Stored
 
 _MESSAGE_BYTES = 512 * MIB
 _MESSAGE_RANGES = 4096
@@ -26,6 +27,21 @@ Work = list[tuple[Table, Ranges]]
 def whole_objects(objects: ObjectTable) -> Work:
     table = Table.of(ArrayFile.build({}, objects.store()), objects)
     return [(table, Ranges.of(np.arange(len(objects)), np.zeros_like(objects.sizes), objects.sizes))]
+
+
+def all_samples(data: Stored) -> Work:
+    """Each object from its first sample to its last, with no work for each sample."""
+    manifest = data._manifest
+    if manifest.starts is None:
+        return [(manifest.table, data._format.spans(np.arange(len(data))))]
+    rows = np.flatnonzero(np.diff(manifest.starts))
+    return [(manifest.table, data._format.runs(manifest.starts[rows], manifest.starts[rows + 1] - 1))]
+
+
+def _merged(ranges: Ranges) -> Ranges:
+    """Neighbours as one range, which is due when the first of them is."""
+    merged = ranges.tagged(-ranges.tags).coalesced()
+    return merged.tagged(-merged.tags)
 
 
 def _distinct(ranges: Ranges) -> Ranges:
@@ -56,7 +72,9 @@ def scheduled(data: Dataset, schedule: Schedule, limit_bytes: int | None) -> Wor
             parts = {table: [_distinct(Ranges.join(*ranges))] for table, ranges in parts.items()}
             if (total_bytes := sum(ranges.total_bytes for (ranges,) in parts.values())) >= limit_bytes:
                 break
-    return in_order([(table, _distinct(Ranges.join(*ranges))) for table, ranges in parts.items()], limit_bytes)
+    # Under a limit, merging would let a late sample take the place of an early one.
+    tidy = _merged if limit_bytes is None else _distinct
+    return in_order([(table, tidy(Ranges.join(*ranges))) for table, ranges in parts.items()], limit_bytes)
 
 
 def in_order(work: Work, limit_bytes: int | None) -> Work:

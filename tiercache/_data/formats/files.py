@@ -2,11 +2,13 @@
 
 import numpy as np
 
+from tiercache._base.objects import ObjectTable
 from tiercache._base.ranges import Ints, Ranges
 from tiercache._client.channel import Wanted
 from tiercache._client.sinks import Slices
 from tiercache._data.base import Read
 from tiercache._data.columns import Columns
+from tiercache._data.finding import Found
 from tiercache._data.formats.base import Format, Indexing
 from tiercache._data.manifest import Index
 from tiercache.errors import DatasetError
@@ -38,6 +40,16 @@ def is_classed_image(key: str) -> bool:
     return "/" in key and key.lower().endswith(IMAGE_EXTENSIONS)
 
 
+def _trees(found: Found, images: ObjectTable) -> list[str]:
+    """The folders that hold the classes. Several prefixes are either such trees, or the classes themselves."""
+    if len(found.folders) < 2:
+        return [found.root]
+    held = {folder: images.under(folder) for folder in sorted(set(found.folders))}
+    nested = sum("/" in images.urls[row][len(folder) :] for folder, rows in held.items() for row in rows)
+    are_all_held = sum(map(len, held.values())) >= len(images)
+    return list(held) if are_all_held and 2 * nested > len(images) else [found.root]
+
+
 class ImageFolder(Files):
     """The first folder under the prefix is the class, and classes are numbered in sorted order."""
 
@@ -53,19 +65,15 @@ class ImageFolder(Files):
                 f"{found.description} has no images in class folders, such as cat/1.jpg: "
                 'name the folder above the classes, or use format="files"'
             )
-        # Several prefixes are either trees of classes, or the classes themselves.
-        roots = sorted(found.folders, key=len) if len(found.folders) > 1 and not found.named else []
-        for choice in (roots, []):
-            numbers: dict[str, int] = {}
-            labels = np.empty(len(objects), np.int32)
-            for row, url in enumerate(objects.urls):
-                root = next((root for root in choice if url.startswith(root)), found.root)
+        numbers: dict[str, int] = {}
+        labels = np.full(len(objects), -1, np.int32)
+        for root in _trees(found, objects):
+            rows = objects.under(root)
+            for row, url in zip(rows, objects.take(np.arange(rows.start, rows.stop)).urls, strict=True):
                 name, nested, _ = url[len(root) :].partition("/")
-                if not nested:
-                    break
-                labels[row] = numbers.setdefault(name, len(numbers))
-            else:
-                break
+                if nested and labels[row] < 0:
+                    labels[row] = numbers.setdefault(name, len(numbers))
+        objects, labels = objects.take(np.flatnonzero(labels >= 0)), labels[labels >= 0]
         classes = sorted(numbers)
         renumbered = np.argsort([numbers[name] for name in classes]).astype(np.int32)
         return Index(objects, arrays={"labels": renumbered[labels]}, meta={"classes": classes}, identity=classes)

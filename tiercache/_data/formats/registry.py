@@ -3,7 +3,7 @@
 import difflib
 from typing import Any
 
-from tiercache._data.finding import Found
+from tiercache._data.finding import Found, without_query
 from tiercache._data.formats.base import Format
 from tiercache._data.formats.files import IMAGE_EXTENSIONS, Files, ImageFolder, is_classed_image
 from tiercache._data.formats.tokens import TOKEN_EXTENSIONS, Tokens
@@ -13,7 +13,7 @@ from tiercache.errors import ConfigError
 FORMATS: dict[str, type[Format]] = {kind.name: kind for kind in (Files, ImageFolder, WebDataset, Tokens)}
 DATA_EXTENSIONS = (*IMAGE_EXTENSIONS, *SHARD_EXTENSIONS, ".npy")
 
-_SIDE_FILES = (".json", ".txt", ".csv", ".md", ".yaml", ".yml", ".idx")
+_SIDE_FILES = (".json", ".txt", ".csv", ".md", ".yaml", ".yml", ".idx", ".log", "license", "licence", "notice")
 _CONTAINERS = (
     ".parquet",
     ".arrow",
@@ -51,7 +51,7 @@ def detect(found: Found, options: dict[str, Any]) -> type[Format]:
             return kind
     kinds = set()
     for url in found.where().urls:
-        key = url[len(found.root) :].lower()
+        key = without_query(url)[len(found.root) :].lower()
         if key.endswith(SHARD_EXTENSIONS):
             kinds.add("webdataset")
         elif is_classed_image(key):

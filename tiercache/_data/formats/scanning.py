@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 
 from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.objects import ObjectTable
@@ -71,7 +71,10 @@ class Scanner:
         # Copies, since thousands of mapped files would use up the process's descriptors.
         return file.meta.get("problem") or ShardIndex.load({name: array.copy() for name, array in file.arrays.items()})
 
-    def indexes(self, rows: Sequence[int], announces: bool = False) -> Iterator[tuple[int, ShardIndex | str]]:
+    def has_scanned(self, row: int) -> bool:
+        return shelved.look(self._connector, self._name(row)) is not None
+
+    def indexes(self, rows: Sequence[int], announces: bool = False) -> Generator[tuple[int, ShardIndex | str]]:
         """Each shard's row with its index, or with what is wrong with it, in any order."""
         unknown = []
         for row in rows:

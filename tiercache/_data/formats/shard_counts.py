@@ -21,19 +21,18 @@ def _stats_url(shard: str) -> str:
 
 
 def count_files(job: Indexing, shards: ObjectTable) -> list[ObjectInfo]:
-    """A `sizes.json` in every folder, or else an img2dataset `_stats.json` beside every shard, or nothing."""
-    for url_of, search in ((_sizes_url, len(shards) > 1), (_stats_url, False)):
-        urls = list(dict.fromkeys(map(url_of, shards.urls)))
-        if len(files := job.beside(urls, search)) == len(urls):
-            return files
-    return []
+    """The `sizes.json` of each folder, and img2dataset's `_stats.json` beside each shard of the other folders."""
+    sizes = job.beside(list(dict.fromkeys(map(_sizes_url, shards.urls))), search=len(shards) > 1)
+    known = {info.url for info in sizes}
+    stats = dict.fromkeys(_stats_url(shard) for shard in shards.urls if _sizes_url(shard) not in known)
+    return sizes + job.beside(list(stats), search=len(stats) > 1)
 
 
-def _parsed(info: ObjectInfo, raw: bytes) -> dict[str, Any]:
+def _parsed(url: str, raw: bytes) -> dict[str, Any]:
     try:
-        content = json.loads(decode_text(raw, info.url))
+        content = json.loads(decode_text(raw, url))
     except (ValueError, RecursionError) as error:
-        raise DatasetError(f"{info.url} is not valid JSON ({error}): mend or remove it") from None
+        raise DatasetError(f"{url} is not valid JSON ({error}): mend or remove it") from None
     return content if isinstance(content, dict) else {}
 
 
@@ -42,14 +41,18 @@ def stated_counts(job: Indexing, shards: ObjectTable) -> tuple[list[int | None],
     if "samples_per_shard" in job.options:
         # The last shard takes what was left over, so only reading it tells.
         return [job.options["samples_per_shard"]] * (len(shards) - 1) + [None], "samples_per_shard"
-    raws = job.heads(job.side_files, _MAX_FILE_BYTES)
-    files = {info.url: _parsed(info, raw) for info, raw in zip(job.side_files, raws, strict=True)}
-    has_sizes = any(url.endswith("/sizes.json") for url in files)
+    files = {url: _parsed(url, raw) for url, raw in job.heads(job.side_files, _MAX_FILE_BYTES).items()}
     counts: list[int | None] = []
+    sources = set()
     for shard in shards.urls:
+        has_sizes = _sizes_url(shard) in files
         url, name = (_sizes_url(shard), shard.rpartition("/")[2]) if has_sizes else (_stats_url(shard), "successes")
         count = files.get(url, {}).get(name)
+        if isinstance(count, str) and count.isdecimal():  # OpenCLIP takes these too
+            count = int(count)
         if count is not None and (type(count) is not int or not 0 <= count < 1 << 40):
             raise DatasetError(f"{url} gives {count!r} for {name}, which is not a count of samples: mend or remove it")
         counts.append(count or None)  # a shard said to be empty would never be read, and so never checked
-    return counts, "sizes.json" if has_sizes else "its _stats.json"
+        if count:
+            sources.add("sizes.json" if has_sizes else "its _stats.json")
+    return counts, " or ".join(sorted(sources))

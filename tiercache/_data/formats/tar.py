@@ -10,6 +10,7 @@ from typing import NamedTuple
 from tiercache._base.units import MIB
 
 BLOCK = 512
+_RECORD = 20 * BLOCK
 _ZEROS = bytes(BLOCK)
 _MAX_EXTENSION_BYTES = MIB
 _REGULAR = b"0\x007"
@@ -78,7 +79,10 @@ def members(read: Callable[[int, int], bytes], size: int) -> Iterator[Member]:
             continue
         if len(block) < BLOCK and at:
             raise TarError(f"it is cut short at byte {size}, in the header after {name}")
-        if len(block) < BLOCK or zero_blocks == 1 or not _is_header(block):
+        # Whole archives end on a record. Zeros that end elsewhere have taken the place of members.
+        if zero_blocks and (zero_blocks == 1 or at % _RECORD):
+            raise TarError(f"it is damaged: bytes {at - zero_blocks * BLOCK} to {at}, after {name}, are zeros")
+        if len(block) < BLOCK or not _is_header(block):
             raise _not_a_header(block, at, name)
         kind, length, zero_blocks = block[156:157], _number(block[124:136]), 0
         if kind in _EXTENSIONS:

@@ -2,7 +2,8 @@
 
 import io
 import math
-from typing import Any
+import struct
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,20 +16,21 @@ from tiercache._client.sinks import Flat
 from tiercache._data.arguments import whole_number
 from tiercache._data.base import Read
 from tiercache._data.columns import Columns
+from tiercache._data.finding import without_query
 from tiercache._data.formats.base import Format, Indexing
 from tiercache._data.manifest import Index, Manifest
 from tiercache.errors import ConfigError, DatasetError
 
 TOKEN_EXTENSIONS = (".bin", ".npy")
-_NOT_TOKENS = (".idx", ".json", ".yaml", ".yml", ".csv", ".md", ".txt", ".pkl", ".log")
+_NOT_TOKENS = (".idx", ".json", ".yaml", ".yml", ".csv", ".md", ".txt", ".pkl", ".log", "license")
 _HEAD_BYTES = 16 * KIB
 _MEGATRON_MAGIC = b"MMIDIDX\0\0"
-_MEGATRON_TYPE_AT = 17
+_MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 _MEGATRON_TYPES = dict(enumerate(("u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2"), start=1))
 
 
 def _is_npy(url: str) -> bool:
-    return url.lower().endswith(".npy")
+    return without_query(url).lower().endswith(".npy")
 
 
 def _npy_header(info: ObjectInfo, head: bytes) -> tuple[np.dtype[Any], int, int]:
@@ -44,19 +46,46 @@ def _npy_header(info: ObjectInfo, head: bytes) -> tuple[np.dtype[Any], int, int]
     return dtype, file.tell(), end
 
 
-def _megatron_type(head: bytes) -> str | None:
-    if not head.startswith(_MEGATRON_MAGIC):
-        return None
-    if len(head) <= _MEGATRON_TYPE_AT or head[_MEGATRON_TYPE_AT] not in _MEGATRON_TYPES:
-        raise ValueError("its .idx file names no known type")
-    return _MEGATRON_TYPES[head[_MEGATRON_TYPE_AT]]
+def _idx_url(url: str) -> str:
+    return url.rpartition(".")[0] + ".idx"
 
 
-def _describe(info: ObjectInfo, head: bytes, options: dict[str, Any]) -> tuple[np.dtype[Any], int, int]:
+class _Megatron(NamedTuple):
+    """What an `.idx` file says of its `.bin`: the type, and the byte at which the last sequence ends."""
+
+    dtype: str
+    end: int
+
+
+def _megatron_indexes(job: Indexing) -> dict[str, _Megatron | None]:
+    """Each of Megatron's `.idx` files by URL, or None where it is damaged."""
+    heads = job.heads(job.side_files, _HEAD_BYTES)
+    indexes: dict[str, _Megatron | None] = {}
+    reads, size = [], _MEGATRON_HEADER.size
+    for info in (info for info in job.side_files if heads[info.url].startswith(_MEGATRON_MAGIC)):
+        _, _, code, count, _ = _MEGATRON_HEADER.unpack_from(heads[info.url].ljust(size, b"\0"))
+        is_whole = code in _MEGATRON_TYPES and size + 12 * count <= info.size
+        indexes[info.url] = _Megatron(_MEGATRON_TYPES[code], 0) if is_whole else None
+        if is_whole and count:
+            reads += [(info, size + 4 * (count - 1), 4), (info, size + 12 * count - 8, 8)]
+    values = [int.from_bytes(raw, "little") for raw in job.read(reads)]
+    for (info, _, _), tokens, offset in zip(reads[::2], values[::2], values[1::2], strict=True):
+        if index := indexes[info.url]:
+            indexes[info.url] = index._replace(end=offset + tokens * np.dtype(index.dtype).itemsize)
+    return indexes
+
+
+def _raw_layout(
+    info: ObjectInfo, indexes: dict[str, _Megatron | None], options: dict[str, Any]
+) -> tuple[np.dtype[Any], int, int]:
     """The type of a file's values, and the bytes at which they start and end."""
-    if _is_npy(info.url):
-        return _npy_header(info, head)
-    name, start = _megatron_type(head) or options.get("dtype"), options["header_bytes"]
+    name, start = options.get("dtype"), options["header_bytes"]
+    if _idx_url(info.url) in indexes:
+        if (index := indexes[_idx_url(info.url)]) is None:
+            raise ValueError("its .idx file is cut short, or names no known type")
+        if index.end > info.size:
+            raise ValueError(f"it ends at byte {info.size}, but its .idx file promises {index.end}")
+        name = index.dtype
     if name is None:
         raise ConfigError(f'{info.url} does not say what its tokens are: pass their type, such as dtype="uint16"')
     dtype = np.dtype(name)
@@ -97,8 +126,8 @@ class Tokens(Format):
 
     @classmethod
     def side_files(cls, job: Indexing) -> list[ObjectInfo]:
-        stems = [url.removesuffix(".bin") for url in job.found.objects.urls if url.endswith(".bin")]
-        return job.beside([f"{stem}.idx" for stem in stems], search="dtype" not in job.options)
+        urls = [_idx_url(url) for url in job.found.objects.urls if url.lower().endswith(".bin")]
+        return job.beside(urls, search="dtype" not in job.options)
 
     @classmethod
     def index(cls, job: Indexing) -> Index:
@@ -106,14 +135,16 @@ class Tokens(Format):
         table = found.where(lambda key: key.lower().endswith(TOKEN_EXTENSIONS) or found.root + key in found.named)
         table = table if len(table) else found.where(lambda key: not key.lower().endswith(_NOT_TOKENS))
         objects = table.rows()
-        described = [info for info in objects if _is_npy(info.url)] + job.side_files
-        heads = dict(zip((info.url for info in described), job.heads(described, _HEAD_BYTES), strict=True))
+        heads = job.heads([info for info in objects if _is_npy(info.url)], _HEAD_BYTES)
+        indexes = _megatron_indexes(job)
         dtype = np.dtype(options["dtype"]) if "dtype" in options else None
         rows, starts, counts = [], [], []
         for row, info in enumerate(objects):
-            head = heads.get(info.url) or heads.get(info.url.removesuffix(".bin") + ".idx", b"")
             try:
-                stored, start, end = _describe(info, head, options)
+                is_npy = info.url in heads
+                stored, start, end = (
+                    _npy_header(info, heads[info.url]) if is_npy else _raw_layout(info, indexes, options)
+                )
             except ConfigError:
                 raise
             except Exception as error:  # NumPy's header parser has many ways to fail

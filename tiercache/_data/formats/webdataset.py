@@ -1,5 +1,6 @@
 """Tar shards in WebDataset's convention, indexed at once or, where counts are known, as they are read."""
 
+import contextlib
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
@@ -17,7 +18,7 @@ from tiercache._data.base import Read
 from tiercache._data.columns import ABSENT, Columns
 from tiercache._data.finding import Found
 from tiercache._data.formats import shard_counts
-from tiercache._data.formats.base import Format, Indexing
+from tiercache._data.formats.base import Format, Indexing, NotIndexedError
 from tiercache._data.formats.scanning import Scanner
 from tiercache._data.formats.shard_index import ShardIndex
 from tiercache._data.manifest import Index, Manifest
@@ -90,18 +91,22 @@ class WebDataset(Format):
         # What is skipped must be known before samples can be numbered.
         unknown = [row for row, count in enumerate(stated) if count is None or job.thorough or job.skips]
         scanner = Scanner(job.connector, Table.of(ArrayFile.build({}, shards.store()), shards), shards)
+        if not job.may_scan and not all(map(scanner.has_scanned, unknown)):
+            raise NotIndexedError(f"{job.found.description} is not indexed yet: make a manifest with `tiercache index`")
         indexes: dict[int, ShardIndex] = {}
         problems: dict[int, list[str]] = {}
-        for row, index in scanner.indexes(unknown, announces=True):
-            if isinstance(index, str):
-                problems[row] = [index]
-            else:
-                indexes[row], problems[row] = _with_fields(index, shards.urls[row], job.options)
-                count, most = len(indexes[row]) + len(problems[row]), job.options.get("samples_per_shard")
-                if most and (count > most or (count < most and stated[row])):
-                    raise _miscounted(shards.urls[row], count, most, source)
-            if problems[row] and not job.skips:
-                job.damaged(problems[row][0])
+        # Closed at once on an error, so that the daemon stops fetching ahead.
+        with contextlib.closing(scanner.indexes(unknown, announces=True)) as scanned:
+            for row, index in scanned:
+                if isinstance(index, str):
+                    problems[row] = [index]
+                else:
+                    indexes[row], problems[row] = _with_fields(index, shards.urls[row], job.options)
+                    count, most = len(indexes[row]) + len(problems[row]), job.options.get("samples_per_shard")
+                    if most and (count > most or (count < most and stated[row])):
+                        raise _miscounted(shards.urls[row], count, most, source)
+                if problems[row] and not job.skips:
+                    job.damaged(problems[row][0])
         for problem in (problem for row in sorted(problems) for problem in problems[row]):
             job.damaged(problem)
         identity = cls.identity(job.options)
@@ -138,10 +143,16 @@ class WebDataset(Format):
         return spans
 
     def runs(self, first: Ints, last: Ints) -> Ranges:
-        if not self.is_lazy:
+        if not isinstance(self._index, _LazyIndex):
             return super().runs(first, last)
-        rows = self.manifest.place(first)[0]  # a scan needs the whole shard
-        return Ranges.of(rows, np.zeros_like(rows), self.manifest.objects.sizes[rows])
+        rows = self.manifest.place(first)[0]
+        runs = Ranges.of(rows, np.zeros_like(rows), self.manifest.objects.sizes[rows])  # a scan needs the whole shard
+        if len(known := np.flatnonzero(self._index.knows(rows))):
+            ends, places = np.unique(np.concatenate([first[known], last[known]]), return_inverse=True)
+            spans, (firsts, lasts) = self._members(ends)[3], places.reshape(2, -1)
+            runs.offsets[known] = spans.offsets[firsts]
+            runs.lengths[known] = spans.ends[lasts] - spans.offsets[firsts]
+        return runs
 
     def load(self, indices: Ints, read: Read) -> Columns:
         index, owners, members, spans = self._members(indices)
@@ -177,8 +188,8 @@ class _LazyIndex:
         """An index of just these samples. It takes no lock, which a fork could leave held."""
         found = {row: self._recent.get(row) for row in rows.tolist()}
         shards = {row: index for row, index in found.items() if index is not None}
-        for row, scanned in self._scanner.indexes(sorted(found.keys() - shards.keys())):
-            shards[row] = self._checked(row, scanned)
+        with contextlib.closing(self._scanner.indexes(sorted(found.keys() - shards.keys()))) as scanned:
+            shards |= {row: self._checked(row, index) for row, index in scanned}
         for row, index in shards.items():
             self._recent.pop(row, None)
             self._recent[row] = index
