@@ -131,7 +131,7 @@ class FsspecOrigin(Origin):
             entries = self._filesystem.ls(path, detail=True)
         except (FileNotFoundError, NotADirectoryError):
             return []
-        files = []
+        files: list[Mapping[str, Any]] = []
         for entry in entries:
             if url_of(entry) != folder and url_of(entry).startswith(prefix):
                 is_folder = entry["type"] == "directory"

@@ -43,13 +43,17 @@ def body_offset(reply: Exchange, info: ObjectInfo, offset: int, length: int) -> 
     return skip_bytes
 
 
+def transcoded(url: str) -> StoreError:
+    return StoreError(
+        f"{url} did not arrive in the encoding that it is stored in: set its Cache-Control to no-transform"
+    )
+
+
 def refuse_transcoded(reply: Exchange, url: str) -> None:
     """Google's front ends can inflate an object on the way, and then no offset means anything."""
     stored = reply.headers.get(b"x-goog-stored-content-encoding")
     if stored and reply.status < 300 and stored != reply.headers.get(b"content-encoding", b"identity"):
-        raise StoreError(
-            f"{url} did not arrive in the encoding that it is stored in: set its Cache-Control to no-transform"
-        )
+        raise transcoded(url)
 
 
 def failure(status: int, host: str, url: str, listing: bool, code: str, denied: str, detail: str = "") -> StoreError:
@@ -61,8 +65,8 @@ def failure(status: int, host: str, url: str, listing: bool, code: str, denied: 
         return changed(url)
     if code in ("NoSuchBucket", "ContainerNotFound") or (status == 404 and listing):
         return NotFoundError(f"the bucket of {url} does not exist at {host}: check its name and the endpoint")
-    if status in (404, 410):
-        return NotFoundError(f"{url} does not exist at {host}: check the whole name, whose case matters")
+    if status == 404:
+        return NotFoundError(f"{url} does not exist at {host}: check the bucket and the key")
     if status in (401, 403):
         return AccessError(f"access to {url} was denied ({answer}): {denied}")
     if status == 407:

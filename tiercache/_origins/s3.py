@@ -13,7 +13,7 @@ from tiercache._cost.meter import Meter
 from tiercache._origins.aws_session import AwsSession, Keys, Location
 from tiercache._origins.base import Origin, Page, TransientError, changed
 from tiercache._origins.connection import Exchange
-from tiercache._origins.replies import bare_etag, body_offset, failure, header_version, refuse_transcoded
+from tiercache._origins.replies import bare_etag, body_offset, failure, header_version, transcoded
 from tiercache._origins.sigv4 import Signer
 from tiercache._origins.transport import Transport, user_agent
 from tiercache.errors import AccessError, ConfigError, NotFoundError, StoreError
@@ -130,7 +130,8 @@ class S3Origin(Origin):
             etag = reply.header(b"etag")
             if reply.status < 300 and etag and info.version and bare_etag(etag) != info.version:
                 raise changed(info.url)  # the store ignored If-Match
-            refuse_transcoded(reply, info.url)
+            if reply.status == 200 and b"content-length" not in reply.headers and not etag.startswith('"'):
+                raise transcoded(info.url)  # R2 and Google inflate gzip objects, with a weak ETag and no length
             return body_offset(reply, info, offset, length)
 
         headers = f"Range: bytes={offset}-{offset + length - 1}\r\nAccept-Encoding: {self._encoding}\r\n"

@@ -22,7 +22,7 @@ _CONNECT_SECONDS = 5
 _SILENCE_SECONDS = 10
 _KEEP_ALIVE_SECONDS = 15
 _ADDRESS_SECONDS = 2
-_CA_VARIABLES = ("AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "SSL_CERT_FILE")
+_CA_VARIABLES = ("REQUESTS_CA_BUNDLE", "SSL_CERT_FILE")
 
 
 @functools.lru_cache(maxsize=256)
@@ -158,7 +158,8 @@ class Transport:
         except ssl.SSLCertVerificationError as error:
             raise StoreError(
                 f"the certificate of {self.host}{' or its proxy' if self._proxy_tls else ''} is not trusted "
-                f"({error.verify_message}): check the name, or set AWS_CA_BUNDLE or SSL_CERT_FILE to its authority's certificate"
+                f"({error.verify_message}): check the name, or set SSL_CERT_FILE (for S3, or AWS_CA_BUNDLE) "
+                "to its authority's certificate"
             ) from None
         except OSError as error:
             reason = os.strerror(error.errno) if type(error).__module__ == "builtins" and error.errno else error

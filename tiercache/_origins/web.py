@@ -2,19 +2,21 @@
 
 import base64
 import netrc
+import os
 import secrets
 from collections.abc import Callable, Sequence
 from urllib.parse import quote, urljoin, urlsplit
 
 from tiercache._base.identity import Identity
 from tiercache._base.objects import ObjectInfo
+from tiercache._base.text import decode_text
 from tiercache._cost.meter import Meter
 from tiercache._origins.base import Origin, Page, changed
 from tiercache._origins.connection import Exchange
 from tiercache._origins.replies import body_offset, byte_range, failure, header_version, refuse_transcoded
 from tiercache._origins.threads import Threads
 from tiercache._origins.transport import Transport, user_agent
-from tiercache.errors import AccessError, ConfigError, StoreError
+from tiercache.errors import AccessError, ConfigError, NotFoundError, StoreError
 
 _MAX_REDIRECTS = 10
 _MAX_HOSTS = 32
@@ -27,10 +29,13 @@ _UNKNOWN = "unknown "
 def _login(path: str, host: str) -> str:
     """The header line for a host's entry in a netrc file, if there is one."""
     try:
-        entry = netrc.netrc(path).hosts.get(host)
+        # netrc takes only a path, and would choke on a byte order mark.
+        with open(path, "rb") as source, open(os.memfd_create("netrc"), "wb", buffering=0) as clean:
+            clean.write(decode_text(source.read(), path).encode())
+            entry = netrc.netrc(f"/proc/self/fd/{clean.fileno()}").hosts.get(host)
     except OSError:
         return ""
-    except (netrc.NetrcParseError, UnicodeError):  # their messages can quote a password
+    except netrc.NetrcParseError:  # its message can quote a password
         raise ConfigError(f"{path} is not a netrc file: write `machine HOST login USER password SECRET`") from None
     return f"Authorization: Basic {base64.b64encode(f'{entry[0]}:{entry[2]}'.encode()).decode()}\r\n" if entry else ""
 
@@ -174,4 +179,6 @@ class WebOrigin(Origin):
     def _failure(self, reply: Exchange, url: str) -> StoreError:
         if reply.status in (200, 206):
             return StoreError(f"the server gives no size for {_shown(url)}: download it, and read the file")
+        if reply.status in (404, 410):
+            return NotFoundError(f"{_shown(url)} does not exist ({reply.status}): check the URL")
         return failure(reply.status, urlsplit(self.root).netloc, _shown(url), False, "", _DENIED)
