@@ -12,6 +12,7 @@ import click
 from tabulate import tabulate
 
 from tiercache._base.units import format_size, format_usd
+from tiercache._cli.estimate import estimate
 from tiercache._cli.options import json_option, print_json, with_place
 from tiercache._cli.stats import hit_rate, price_notes
 from tiercache._client import control
@@ -172,4 +173,4 @@ def cost(
         click.echo("\n\n".join([*tables, "\n".join([summed, *price_notes(used.guessed_requests > 0)])]))
 
 
-COMMANDS: list[click.Command] = [cost]
+COMMANDS: list[click.Command] = [cost, estimate]

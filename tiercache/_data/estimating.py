@@ -1,0 +1,189 @@
+"""What a shuffled run will fetch, from cold. No I/O.
+
+It follows the engine's rules, and tests hold it to real runs:
+
+- A node fetches whole runs where a tier holds its share of the data, or one shuffle window. Otherwise
+  it fetches samples. Walking the start of the real order tells how many bytes one GET then brings.
+- A cache that cannot hold the node's share keeps what it has, less the room that data needs on its
+  way through. Each later epoch fetches the rest.
+- A loader does not know which epoch is its last, so it prefetches the start of one more.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from tiercache._base.ranges import Ranges
+from tiercache._base.units import GIB, KIB, MIB
+from tiercache._data.base import Located
+from tiercache._data.order.order import Order
+from tiercache._data.order.ranks import Ranks
+from tiercache._data.surveying import Survey
+
+_MAX_GET_BYTES = 8 * MIB
+_TIGHT_GAP_BYTES = 3 * KIB
+_WINDOW_SHARE = 0.8
+_LOOKAHEAD_BYTES = 32 * MIB
+_CHUNK_BYTES, _CHUNK_SAMPLES = 16 * MIB, 4096
+_WALKED_SAMPLES, _WALKED_CHUNKS = 1 << 18, 2048
+
+
+class Traffic(NamedTuple):
+    gets: float
+    bytes: float
+
+
+@dataclass(frozen=True)
+class CacheSize:
+    """A node's limits, and the room that the engine makes of them."""
+
+    ram_bytes: int
+    disk_bytes: int
+
+    @property
+    def disk_room_bytes(self) -> int:
+        return max(0, self.disk_bytes - 64 * KIB - min(self.disk_bytes // 32, 4 * MIB))
+
+    @property
+    def tier_bytes(self) -> int:
+        """The most that one tier holds."""
+        return max(self.ram_bytes, self.disk_room_bytes)
+
+    @property
+    def get_bytes(self) -> int:
+        return min(_MAX_GET_BYTES, self.ram_bytes // 8)
+
+    def transit_bytes(self, working_bytes: float) -> int:
+        share = self.ram_bytes if working_bytes <= self.tier_bytes else (self.ram_bytes + self.disk_room_bytes) // 16
+        return min(GIB, self.ram_bytes // 2, share)
+
+    def kept_bytes(self, working_bytes: float, window_bytes: int) -> float:
+        """What is still there in the next epoch. `window_bytes` is the runs that wait in a tier meanwhile."""
+        if working_bytes <= self.tier_bytes:
+            return working_bytes
+        passing_bytes = self.transit_bytes(working_bytes) + window_bytes
+        return max(0, min(working_bytes, self.ram_bytes + self.disk_room_bytes - passing_bytes))
+
+
+class Job:
+    """`batch_size` is what one node's ranks take together. Every result is for all the nodes."""
+
+    def __init__(self, survey: Survey, batch_size: int, epochs: int, nodes: int) -> None:
+        self.survey, self.epochs, self.nodes = survey, epochs, nodes
+        layout = survey.source._layout(survey.source._prefers_whole_objects)
+        last = Ranks.given(nodes - 1, nodes)  # which has a sample however few there are
+        self._order = Order(layout, batch_size, True, 0, False, last)
+        self.samples, self.size_bytes = layout.samples, layout.size_bytes
+
+    @cached_property
+    def _shares(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each lane of each node: the lane's share of the data, and the node's share of the lane."""
+        order = self._order
+        lanes = order._lane_slots
+        edges = np.union1d(lanes, np.arange(self.nodes + 1) * order.batch_size)
+        widths = np.diff(lanes)[order._lane_of(edges[:-1])]
+        return widths / order.global_batch, np.diff(edges) / widths
+
+    @property
+    def node_bytes(self) -> float:
+        """All that one node comes to read, which is more than its share where nodes split a lane."""
+        return float(self._shares[0].sum()) * self.size_bytes / self.nodes
+
+    def _chunks(self, chunk_bytes: int, with_runs: bool) -> Iterator[tuple[int, list[Located]]]:
+        """The start of a node's first epoch, in the messages that its loader sends: their samples, and where."""
+        order, batches, walked, chunks = self._order, 1, 0, 0
+        batch_bytes = max(1, self.size_bytes * order.batch_size // self.samples)
+        most = max(1, min(chunk_bytes // batch_bytes, _CHUNK_SAMPLES // order.batch_size))
+        for block in order.blocks(0, whole_node=True):
+            while len(block) and walked < _WALKED_SAMPLES and chunks < _WALKED_CHUNKS:
+                chunk = block.part(0, batches)
+                block, indices = block.part(len(chunk), len(block)), chunk.indices.reshape(-1)
+                ends = chunk.runs[:2].reshape(2, -1) if with_runs and chunk.runs is not None else None
+                if len(indices):
+                    yield len(indices), self.survey.source._locate(indices, ends)
+                batches, walked, chunks = min(2 * batches, most), walked + len(indices), chunks + 1
+            if len(block):
+                return
+
+    @cached_property
+    def _reads(self) -> Traffic:
+        """One epoch's reads."""
+        count = reads = size_bytes = 0
+        for samples, parts in self._chunks(_CHUNK_BYTES, with_runs=False):
+            count += samples
+            reads += sum(len(part.wanted.ranges.nonempty()) for part in parts)
+            size_bytes += sum(part.wanted.ranges.total_bytes for part in parts)
+        if self._order.layout.is_singles and count < self.samples:  # files vary too much to go by some of them
+            size_bytes = self.size_bytes * count // self.samples
+        return Traffic(reads * self.samples / count, size_bytes * self.samples / count)
+
+    def _walk(self, size: CacheSize, in_runs: bool) -> tuple[float, int]:
+        """On an empty node: the bytes that a GET brings, and those fetched before the first batch is read."""
+        gets = size_bytes = read_bytes = ahead_bytes = 0
+        lookahead_bytes = min(_LOOKAHEAD_BYTES, size.transit_bytes(self.node_bytes))
+        seen: set[tuple[int, int, int]] = set()
+        for _, parts in self._chunks(lookahead_bytes // 2, in_runs):
+            for part in parts:
+                if part.runs is None:
+                    fetched = part.wanted.ranges.nonempty().coalesced(_TIGHT_GAP_BYTES)
+                else:
+                    fetched = _unseen(part.runs, getattr(part.wanted.of, "number", 0), seen).coalesced()
+                gets, size_bytes = gets + len(fetched.cut(size.get_bytes)), size_bytes + fetched.total_bytes
+                read_bytes += part.wanted.ranges.total_bytes
+                ahead_bytes = size_bytes if read_bytes <= lookahead_bytes else ahead_bytes
+        return size_bytes / gets if gets else 1.0, ahead_bytes
+
+    def _scan(self, size: CacheSize) -> Traffic:
+        """One node's, of every shard."""
+        sizes = self.survey.scanned
+        pieces = -(-sizes // _MAX_GET_BYTES)
+        gets = pieces * np.ceil(sizes / np.maximum(1, pieces) / size.get_bytes)
+        return Traffic(float(gets.sum()), float(sizes.sum()))
+
+    def uncached(self) -> Traffic:
+        """Each read sent straight to the store, which is the ledger's baseline too."""
+        return Traffic(self._reads.gets * self.epochs, self._reads.bytes * self.epochs)
+
+    def cached(self, size: CacheSize) -> tuple[Traffic, Traffic]:
+        """What indexing the shards fetches, and then what the epochs do."""
+        order, survey = self._order, self.survey
+        fits = self.size_bytes / self.nodes <= size.tier_bytes
+        in_runs = order._has_runs and (fits or order.window_bytes <= size.tier_bytes * _WINDOW_SHARE)
+        lanes, taken = self._shares
+        if in_runs:  # whoever wants a sample of a run fetches all of it
+            taken = np.ones_like(taken)
+        all_bytes = self.size_bytes if in_runs else self._reads.bytes
+        reach_bytes = min(all_bytes, self.size_bytes) * lanes.sum() / self.nodes
+        epoch_bytes = all_bytes * float((lanes * taken).sum())
+        kept = size.kept_bytes(reach_bytes, order.window_bytes * in_runs) / max(1, reach_bytes)
+
+        scan, left_by_scan = Traffic(0, 0), 0.0
+        # A shard that is scanned as it is read, and stays until it is used up, is fetched once for both.
+        shares_fetch = survey.is_lazy and in_runs and (survey.source._prefers_whole_objects or self.nodes == 1)
+        if len(survey.scanned) and not shares_fetch:
+            one = self._scan(size)
+            scans = float(lanes.sum()) if survey.source._prefers_whole_objects else self.nodes
+            scan, scanned_bytes = Traffic(one.gets * scans, one.bytes * scans), one.bytes * scans / self.nodes
+            left_by_scan = size.kept_bytes(scanned_bytes, order.window_bytes * in_runs) / max(1, scanned_bytes)
+
+        fetched_bytes, never_read = 0.0, (1 - left_by_scan) * lanes * taken * all_bytes
+        for epoch in range(self.epochs):
+            missed_bytes = max(float(never_read.sum()), epoch_bytes * (1 - kept))
+            if epoch and missed_bytes <= epoch_bytes * (1 - kept) + 1:  # and so in every later epoch
+                fetched_bytes += epoch_bytes * (1 - kept) * (self.epochs - epoch)
+                break
+            fetched_bytes, never_read = fetched_bytes + missed_bytes, never_read * (1 - taken)
+        get_bytes, ahead_bytes = self._walk(size, in_runs)
+        fetched_bytes += ahead_bytes * self.nodes * (1 - kept)
+        return scan, Traffic(fetched_bytes / get_bytes, fetched_bytes)
+
+
+def _unseen(runs: Ranges, table: int, seen: set[tuple[int, int, int]]) -> Ranges:
+    """The runs that are not in `seen`, which they then join."""
+    places = zip(runs.rows.tolist(), runs.offsets.tolist(), strict=True)
+    new = {(table, *place): at for at, place in enumerate(places) if (table, *place) not in seen}
+    seen.update(new)
+    return runs[np.fromiter(new.values(), np.int64, len(new))]
