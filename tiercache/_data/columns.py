@@ -14,11 +14,15 @@ ABSENT: Any = object()
 """Stands where a sample lacks a field that others have."""
 
 
+def _values(column: list[Any] | NDArray[Any]) -> list[Any] | NDArray[Any]:
+    """Single numbers are Python's own."""
+    return column.tolist() if isinstance(column, np.ndarray) and column.ndim == 1 else column
+
+
 def samples_of(columns: Columns, count: int) -> list[dict[str, Any]]:
     samples: list[dict[str, Any]] = [{} for _ in range(count)]
     for name, column in columns.items():
-        values = column.tolist() if isinstance(column, np.ndarray) and column.ndim == 1 else column
-        for sample, value in zip(samples, values, strict=True):
+        for sample, value in zip(samples, _values(column), strict=True):
             if value is not ABSENT:
                 sample[name] = value
     return samples
@@ -37,6 +41,6 @@ def scattered(parts: Sequence[tuple[Ints, Columns]], count: int) -> Columns:
             continue
         joined[name] = values = [ABSENT] * count
         for positions, columns in parts:
-            for position, value in zip(positions.tolist(), columns.get(name, ()), strict=False):
+            for position, value in zip(positions.tolist(), _values(columns.get(name, [])), strict=False):
                 values[position] = value
     return joined

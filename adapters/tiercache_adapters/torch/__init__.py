@@ -7,6 +7,7 @@ if importlib.util.find_spec("torch") is None:
 
 from tiercache_adapters.torch._image_folder import ImageFolder
 from tiercache_adapters.torch._loader import Loader
-from tiercache_adapters.torch._samplers import PrefetchSampler, Sampler
+from tiercache_adapters.torch._prefetch_sampler import PrefetchSampler
+from tiercache_adapters.torch._samplers import Sampler
 
 __all__ = ["ImageFolder", "Loader", "PrefetchSampler", "Sampler"]

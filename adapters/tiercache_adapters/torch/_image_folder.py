@@ -14,14 +14,22 @@ from tiercache._data.stored import Stored
 
 
 class ImageFolder(Dataset[tuple[Any, Any]]):
-    """Gives `(image, label)`, where `transform` gets an RGB Pillow image. `Sampler` adds prefetch."""
+    """Gives `(image, label)`, where `transform` gets an RGB Pillow image. `Sampler` adds prefetch.
+
+    `root` is torchvision's name for `url`.
+    """
 
     def __init__(
         self,
-        url: str,
+        url: str | None = None,
         transform: Callable[[Any], Any] | None = None,
         target_transform: Callable[[int], Any] | None = None,
+        *,
+        root: str | None = None,
     ) -> None:
+        url = root if url is None else url
+        if url is None:
+            raise tiercache.ConfigError("ImageFolder needs a URL, such as s3://bucket/train/")
         data = tiercache.dataset(url, format="imagefolder")
         self._tiercache_dataset = data
         self.root, self.transform, self.target_transform = url, transform, target_transform
@@ -65,6 +73,6 @@ class ImageFolder(Dataset[tuple[Any, Any]]):
             raise tiercache.SampleError(f"cannot decode the image {sample['__key__']}: {error}") from error
         label = sample["label"]
         return (
-            self.transform(image) if self.transform else image,
-            self.target_transform(label) if self.target_transform else label,
+            image if self.transform is None else self.transform(image),
+            label if self.target_transform is None else self.target_transform(label),
         )

@@ -4,10 +4,33 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import torch
+from torch.utils.data import Subset
 
+import tiercache
 from tiercache._data.loading.loader import BaseLoader
 from tiercache_adapters.torch._ranks import Distributed
 from tiercache_adapters.torch._tensors import tensors_for
+
+
+def _plain(data: Any) -> Any:
+    """A `Subset` of one of our datasets as a selection, which is read a batch at a time."""
+    if type(data) is Subset and isinstance(base := _plain(data.dataset), tiercache.Dataset):
+        return base.select(data.indices)
+    return data
+
+
+class _Epochs:
+    """Hears a trainer's count of passes. Those of a stream of steps are not epochs of the data."""
+
+    def __init__(self, loader: "Loader") -> None:
+        self._loader = loader
+
+    def set_epoch(self, epoch: int) -> None:
+        schedule = self._loader._settled()
+        if schedule.limit is None:
+            schedule.set_epoch(epoch)
+        else:
+            schedule.renew()
 
 
 class Loader(Distributed, BaseLoader):
@@ -34,11 +57,11 @@ class Loader(Distributed, BaseLoader):
         on_error: Literal["raise", "skip"] = "raise",
         job: str | None = None,
     ) -> None:
-        super().__init__(data, batch_size, shuffle, seed, drop_last, steps, rank, world_size, job)
+        super().__init__(_plain(data), batch_size, shuffle, seed, drop_last, steps, rank, world_size, job)
         self._set_up(tensors_for(device), decode, transform, collate, on_error)
         self.dataset = data
 
     @property
-    def sampler(self) -> "Loader":
-        """Itself, since trainers and DDP scripts call `loader.sampler.set_epoch`."""
-        return self
+    def sampler(self) -> _Epochs:
+        """Trainers and DDP scripts call `loader.sampler.set_epoch`."""
+        return _Epochs(self)

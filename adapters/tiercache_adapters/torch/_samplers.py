@@ -1,21 +1,15 @@
-"""Samplers that give a stock `DataLoader` the daemon's prefetch."""
+"""Our order, with the daemon's prefetch, for a stock `DataLoader`."""
 
-import itertools
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
-import numpy as np
 from torch.utils import data as torch_data
 
-from tiercache._data.base import checked_indices
-from tiercache._data.loading.foreign import source_of
+from tiercache._data.arguments import whole_number
 from tiercache._data.loading.prefetching import Prefetcher
-from tiercache._data.order.order import Block
-from tiercache.errors import ConfigError
+from tiercache._data.loading.schedule import parse_state
+from tiercache.errors import StateError
 from tiercache_adapters.torch._ranks import Distributed
-
-_GROUP_INDICES = 64
 
 
 class Sampler(Distributed, torch_data.Sampler[int]):
@@ -38,7 +32,9 @@ class Sampler(Distributed, torch_data.Sampler[int]):
     ) -> None:
         super().__init__(data, batch_size, shuffle, seed, drop_last, None, rank, world_size, job)
         self._offset = 0
-        self._is_spent = False
+        self._passes = 0
+        self._is_running = False
+        self._next_epoch: int | None = None
         self._prefetcher: Prefetcher | None = None
         self._prefetcher_key: object = None
 
@@ -49,115 +45,90 @@ class Sampler(Distributed, torch_data.Sampler[int]):
         return self._settled().order.samples
 
     def __iter__(self) -> Iterator[int]:
-        # A StatefulDataLoader that was saved at an epoch's end asks for the empty rest of it, then anew.
-        is_spent, self._is_spent = self._is_spent, False
-        return iter(()) if is_spent else self._indices()
+        return _Pass(self)
 
-    def _indices(self) -> Iterator[int]:
-        schedule = self._settled()
+    def _begin_pass(self) -> None:
+        schedule, self._is_running = self._settled(), False
+        if self._next_epoch is not None:
+            self.set_epoch(self._next_epoch)
         if schedule.has_delivered:
             self._offset = 0
         schedule.begin_pass()
+
+    def _indices(self) -> Iterator[int]:
+        """The rest of the epoch, until another pass begins."""
+        schedule = self._settled()
         order = schedule.order
+        self._passes = this_pass = self._passes + 1
         if self._prefetcher is None or self._prefetcher_key != (order, schedule.place):
             blocks = schedule.blocks()
             self._prefetcher = Prefetcher(
                 self._source, blocks, order.steps, order.window_bytes, schedule.epoch_bytes, self._job
             )
-        prefetcher, self._prefetcher_key = self._prefetcher, None
-        while schedule.has_next:
+        prefetcher, self._prefetcher_key, self._is_running = self._prefetcher, None, schedule.has_next
+        while self._is_running:
             for batch in next(prefetcher).indices.tolist():
                 for index in batch[self._offset :]:
                     self._offset, schedule.has_delivered = (self._offset + 1) % len(batch), True
                     if not self._offset:
                         schedule.note_delivery()
                     if not schedule.has_next:  # its plan already has the start of the next epoch
-                        self._prefetcher_key = order, schedule.place
+                        self._prefetcher_key, self._is_running = (order, schedule.place), False
                     yield index
+                    if self._passes != this_pass:
+                        return
 
     def set_epoch(self, epoch: int) -> None:
-        schedule = self._settled()
-        if epoch != schedule.epoch or schedule.has_delivered:
-            self._offset, self._is_spent = 0, False
-        super().set_epoch(epoch)
+        """A pass that is under way goes on: trainers call this after the workers have taken their first indices."""
+        schedule, epoch = self._settled(), whole_number(epoch, "epoch", 0)
+        self._next_epoch = epoch if self._is_running else None
+        if not self._is_running:
+            if epoch != schedule.epoch or schedule.has_delivered:
+                self._offset = 0
+                schedule.restart(epoch)
+            schedule.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last index handed out. torchdata's `StatefulDataLoader` saves it at the right time."""
-        return super().state_dict() | {"offset": self._offset}
+        return super().state_dict() | {"offset": self._offset, "world_size": self._schedule.order.ranks.world_size}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        position, order = parse_state(state).position, self._settled().order
+        offset = state.get("offset", 0)
+        if offset and state.get("world_size") != order.ranks.world_size:
+            raise StateError(
+                "the state was saved within a batch, so it fits only its own number of ranks: "
+                "give the Sampler and the DataLoader the same batch_size"
+            )
+        left = order.samples - position // order.global_batch * order.batch_size
+        if offset and not (isinstance(offset, int) and 0 < offset < min(order.batch_size, left)):
+            raise StateError(f"the sampler state is damaged (offset {offset!r}): use an earlier checkpoint")
         super().load_state_dict(state)
-        self._offset, self._is_spent = int(state.get("offset", 0)), not self._schedule.has_next
+        self._offset, self._is_running, self._next_epoch = offset, False, None
+        self._passes += 1
 
 
-class PrefetchSampler(torch_data.Sampler[Any]):
-    """Wraps a sampler or a batch sampler over `data`, and yields the same. It draws from it ahead of time.
+class _Pass(Iterator[int]):
+    """It begins with its first index, since a `DataLoader` makes iterators that it never reads.
 
-    Other attributes, such as `set_epoch`, are the wrapped sampler's.
+    A `StatefulDataLoader` saves it too. Restored, it is the rest of that pass, even if that is nothing.
     """
 
-    def __init__(self, data: Any, sampler: Iterable[Any], *, job: str | None = None) -> None:
-        self._source, self.sampler, self._job = source_of(data), sampler, job
-        if self._source._cache is None:
-            raise ConfigError(
-                f"{data!r} does not say what it reads: call PrefetchSampler(data, sampler) "
-                "with a tiercache dataset, or with your own that has reads(i)"
-            )
-        self._prefetcher: Prefetcher | None = None
-        self._start_state: Any = None
-        self._yielded = self._replayed = 0
+    def __init__(self, sampler: Sampler) -> None:
+        self._sampler = sampler
+        self._indices: Iterator[int] | None = None
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name == "sampler":
-            raise AttributeError(name)
-        return getattr(self.sampler, name)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_prefetcher": None}
-
-    def __len__(self) -> int:
-        return len(self.sampler)  # type: ignore[arg-type]
-
-    def __iter__(self) -> Iterator[Any]:
-        self._yielded, self._replayed = self._replayed, 0
-        self._start_state = self.sampler.state_dict() if hasattr(self.sampler, "state_dict") else None
-        return self._items(self._yielded)
-
-    def _items(self, skipped: int) -> Iterator[Any]:
-        groups: deque[list[Any]] = deque()
-        size_bytes = self._source._layout(False).size_bytes
-        blocks = self._blocks(itertools.islice(self.sampler, skipped, None), groups)
-        # It is kept after the last index, which the workers have yet to read.
-        self._prefetcher = Prefetcher(self._source, blocks, 0, size_bytes, size_bytes, self._job)
-        for _ in self._prefetcher:
-            for item in groups.popleft():
-                self._yielded += 1
-                yield item
-
-    def _blocks(self, items: Iterator[Any], groups: deque[list[Any]]) -> Iterator[Block]:
-        layout = self._source._layout(False)
-        for step in itertools.count():
-            group, flat = [], list[int]()
-            for item in items:
-                is_batch = isinstance(item, Iterable) and getattr(item, "ndim", 1) > 0
-                group.append(item)
-                flat += map(int, item if is_batch else [item])
-                if len(flat) >= _GROUP_INDICES:
-                    break
-            if not group:
-                return
-            groups.append(group)
-            indices = checked_indices(flat, len(self._source))[None]
-            runs = None
-            if layout.dense and not layout.is_singles:  # fetched whole only where the whole dataset fits
-                runs = np.stack([*layout.run_ends(indices[0]), np.full(len(flat), 1 << 40)])[:, None]
-            yield Block(0, step, indices, np.ones(indices.shape, bool), runs)
+    def __next__(self) -> int:
+        if self._indices is None:
+            self._sampler._begin_pass()
+            self._indices = self._sampler._indices()
+        return next(self._indices)
 
     def state_dict(self) -> dict[str, Any]:
-        """The wrapped sampler's state when this pass began, if it has one, and how much has been yielded."""
-        return {"version": 1, "sampler": self._start_state, "yielded": self._yielded}
+        if self._indices is None:
+            self._sampler._begin_pass()
+        return self._sampler.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state["sampler"] is not None:
-            self.sampler.load_state_dict(state["sampler"])  # type: ignore[attr-defined]
-        self._yielded = self._replayed = state["yielded"]
+        self._sampler.load_state_dict(state)
+        self._indices = self._sampler._indices()

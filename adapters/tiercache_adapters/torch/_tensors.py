@@ -36,11 +36,16 @@ class Tensors(Framework):
     def __init__(self, device: torch.device | None) -> None:
         self._device = device
 
+    def adopt_thread(self) -> None:
+        pass
+
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[torch.Tensor, NDArray[Any]]:
         array = np.empty(shape, dtype.newbyteorder("="))
         return torch.from_numpy(array), array
 
     def tensor(self, array: NDArray[Any]) -> torch.Tensor:
+        if not (array.flags.carray and array.dtype.isnative):
+            array = array.astype(array.dtype.newbyteorder("="), order="C")
         return torch.from_numpy(array)
 
     def stack(self, values: Sequence[Any]) -> torch.Tensor | None:
@@ -56,29 +61,34 @@ class Tensors(Framework):
 class CudaTensors(Tensors):
     """Every pinned buffer is new, and torch's host allocator reuses none until its copy has finished.
 
-    Each call names the device, since a thread that did not would make a context on GPU 0.
+    Each thread is set to the device first, or it, or a transform on it, would make a context on GPU 0.
     """
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
-    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[torch.Tensor, NDArray[Any]]:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CudaTensors, (self._device,)
+
+    def adopt_thread(self) -> None:
         torch.cuda.set_device(self._device)
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[torch.Tensor, NDArray[Any]]:
         tensor = torch.empty(shape, dtype=super().empty((0,), dtype)[0].dtype, pin_memory=True)
         return tensor, tensor.numpy()
 
     def send(self, batch: Any) -> tuple[Any, torch.cuda.Event, list[torch.Tensor]]:
-        copies = []
+        copies, producer = [], torch.cuda.current_stream(self._device)
 
         def start(tensor: torch.Tensor) -> torch.Tensor:
-            if tensor.is_cuda:
-                return tensor
-            pinned = tensor if tensor.is_pinned() else tensor.pin_memory()
-            copies.append(pinned.to(self._device, non_blocking=True))
+            if tensor.is_cuda:  # a transform made it, and its kernels may still be queued
+                self._stream.wait_stream(producer)
+            elif not tensor.is_pinned():
+                tensor = tensor.pin_memory()
+            copies.append(tensor.to(self._device, non_blocking=True))
             return copies[-1]
 
-        torch.cuda.set_device(self._device)
         with torch.cuda.stream(self._stream):
             return _mapped(batch, start), self._stream.record_event(), copies
 
@@ -95,8 +105,10 @@ def tensors_for(device: torch.device | str | int | None) -> Tensors:
     """Call it in the thread that makes the loader: a bare "cuda" means that thread's current device."""
     try:
         chosen = torch.device("cpu" if device is None else device)
-    except (RuntimeError, TypeError) as error:
-        raise ConfigError(f"device cannot be {device!r}: {error}") from None
+        if chosen.type != "cuda":
+            torch.empty(0, device=chosen)
+    except (RuntimeError, TypeError, AssertionError, ImportError) as error:
+        raise ConfigError(f"device cannot be {device!r}: {str(error).splitlines()[0]}") from None
     if chosen.type != "cuda":
         return Tensors(None if chosen.type == "cpu" else chosen)
     if not torch.cuda.is_available() or (chosen.index or 0) >= torch.cuda.device_count():

@@ -1,8 +1,8 @@
 """Making one batch: decode, transform, mend and collate. Many threads may work on its rows at once."""
 
 import inspect
-from collections.abc import Callable, Mapping, MutableMapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -20,13 +20,21 @@ from tiercache.errors import ConfigError, DaemonError, SampleError, SpendingCapE
 _SUBSTITUTES = 32
 
 
-def _takes_rng(transform: Callable[..., Any]) -> bool:
+def _with_rng(transform: Callable[..., Any]) -> Callable[[Any, np.random.Generator], Any] | None:
+    """The transform as a function of a sample and a generator, or None if it takes no generator."""
     try:
         parameters = inspect.signature(getattr(transform, "forward", transform)).parameters.values()
     except (TypeError, ValueError):
-        return False
+        return None
+    if any(p.name == "rng" and p.kind != p.POSITIONAL_ONLY for p in list(parameters)[1:]):
+        return lambda sample, rng: transform(sample, rng=rng)
     positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    return len(positional) > 1 and (positional[1].default is positional[1].empty or positional[1].name == "rng")
+    return transform if len(positional) > 1 and positional[1].default is positional[1].empty else None
+
+
+def _has_any(column: list[Any] | NDArray[Any]) -> bool:
+    """Batches are read several at a time, and a field that only its neighbours have is not this one's."""
+    return column[0] is not ABSENT or any(value is not ABSENT for value in column)
 
 
 @dataclass
@@ -48,9 +56,12 @@ class Recipe:
         for name, value in (named | {"transform": self.transform, "collate": self.collate}).items():
             if not callable(value) and (value is not None or name in named):
                 raise ConfigError(f"{name} cannot be {value!r}: it must be callable")
-        self.takes_rng = self.transform is not None and _takes_rng(self.transform)
-        self.by_sample = bool(self.transform or self.collate) or isinstance(self.source, Foreign)
+        self.with_rng = None if self.transform is None else _with_rng(self.transform)
+        self.by_sample = self.transform is not None or self.collate is not None or isinstance(self.source, Foreign)
         self.has_work = self.by_sample or bool(self.decode)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Recipe, tuple(getattr(self, field.name) for field in fields(self))
 
 
 class Batch:
@@ -72,7 +83,7 @@ class Batch:
             if isinstance(decoder, Decoder) and (layout := decoder._layout()):
                 self._buffers[name] = recipe.framework.empty((self.size, *layout[0]), layout[1])
 
-    def work(self, rows: range) -> None:
+    def work(self, rows: Iterable[int]) -> None:
         for row in rows:
             try:
                 self._samples[row] = self._made(row)
@@ -96,11 +107,13 @@ class Batch:
         if recipe.transform is None:
             return sample
         key = sample.get("__key__", ABSENT) if isinstance(sample, dict) else ABSENT
-        rng = (np.random.Generator(np.random.PCG64(seed)),) if recipe.takes_rng else ()
-        sample = recipe.transform(sample, *rng)
+        if recipe.with_rng is None:
+            sample = recipe.transform(sample)
+        else:
+            sample = recipe.with_rng(sample, np.random.Generator(np.random.PCG64(seed)))
         if sample is None:
             raise SampleError("transform returned None: it must return the sample")
-        if key is not ABSENT and isinstance(sample, dict) and "__key__" not in sample and not recipe.collate:
+        if key is not ABSENT and isinstance(sample, dict) and "__key__" not in sample and recipe.collate is None:
             return {"__key__": key, **sample}
         return sample
 
@@ -108,12 +121,12 @@ class Batch:
         recipe, framework = self._recipe, self._recipe.framework
         if self.failures:
             self._mend()
-        if recipe.collate:
+        if recipe.collate is not None:
             batch = recipe.collate(self._samples)
         elif recipe.by_sample:
             batch = collate(self._samples, framework)
         else:
-            batch = {name: self._field(name) for name in self._columns}
+            batch = {name: self._field(name) for name, column in self._columns.items() if _has_any(column)}
         flags = {"__index__": framework.tensor(self._indices), "__valid__": framework.tensor(self._valid)}
         if isinstance(batch, MutableMapping):
             batch.update(flags)
@@ -125,13 +138,19 @@ class Batch:
         column, framework = self._columns[name], self._recipe.framework
         if name in self._buffers:
             return self._buffers[name][0]
+        is_numeric = isinstance(column, np.ndarray) and column.dtype.kind in "biufc"
         if name in self._recipe.decode or self.failures:
-            return collate_field(name, [sample.get(name, ABSENT) for sample in self._samples], framework)
-        return framework.tensor(column) if isinstance(column, np.ndarray) else collate_field(name, column, framework)
+            values = [sample.get(name, ABSENT) for sample in self._samples]
+            if name in self._recipe.decode or not is_numeric:
+                return collate_field(name, values, framework)
+            column = np.array(values, np.asarray(column).dtype)
+        if isinstance(column, np.ndarray):
+            return framework.tensor(column) if is_numeric else collate_field(name, column.tolist(), framework)
+        return collate_field(name, column, framework)
 
     def _named(self, row: int) -> Exception:
         error = self.failures[row]
-        if isinstance(error, StoreError | DaemonError | SpendingCapError):
+        if isinstance(error, StoreError | DaemonError | SpendingCapError | MemoryError):
             return error
         index = self._indices[row : row + 1]
         cause = str(error) if isinstance(error, SampleError) else f"{type(error).__name__}: {error}"
@@ -153,13 +172,12 @@ class Batch:
         good = next((row for row in range(self.size) if row not in self.failures), None)
         donor, good = (self._substitute(), 0) if good is None else (self, good)
         for row in self.failures:
-            self._samples[row], self._indices[row], self._valid[row] = (
-                donor._samples[good],
-                donor._indices[good],
-                False,
-            )
+            self._samples[row], self._indices[row] = donor._samples[good], donor._indices[good]
+            self._valid[row] = False
             for name, (_, array) in self._buffers.items():
                 array[row] = donor._buffers[name][1][good]
+        if donor is not self:
+            self._columns = donor._columns
 
     def _substitute(self) -> "Batch":
         """A batch of one good sample from elsewhere in the dataset."""

@@ -17,6 +17,10 @@ class Framework(ABC):
     """How a batch's arrays are made and delivered. All but `receive` run on the loader's own threads."""
 
     @abstractmethod
+    def adopt_thread(self) -> None:
+        """Prepare the calling thread, which is new, before it touches a batch."""
+
+    @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Any, NDArray[Any]]:
         """A new tensor, and an array through which to fill it."""
 

@@ -8,15 +8,16 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, Self
 
+from tiercache._base.settings import load_settings
 from tiercache._base.units import MIB
 from tiercache._client.stream import InterruptedStreamError, Stream
-from tiercache._cost.usage import Usage
 from tiercache._data.arguments import one_of, whole_number
 from tiercache._data.loading.batches import Recipe
 from tiercache._data.loading.collation import Framework
+from tiercache._data.loading.foreign import Foreign
 from tiercache._data.loading.planner import Planner
 from tiercache._data.loading.pump import Delivery, Pump
-from tiercache._data.loading.report import Report, Tally, report_of
+from tiercache._data.loading.report import Report, Tally, Totals, report_of
 from tiercache._data.loading.scheduled import Scheduled
 from tiercache.errors import ConfigError, SampleError
 
@@ -25,6 +26,7 @@ log = logging.getLogger("tiercache")
 _FREE_SKIPS = 100
 _SKIP_SHARE = 0.1
 _LOGGED_SKIPS = 3
+_TELL_EVERY_SECONDS = 1.0
 
 
 def _keep_freed_memory() -> None:
@@ -49,16 +51,20 @@ class BaseLoader(Scheduled):
         on_error: Literal["raise", "skip"],
     ) -> None:
         skips = one_of(on_error, "on_error", ("raise", "skip")) == "skip"
-        self._recipe = Recipe(
-            self._source, framework, self._schedule.order.seed, decode or {}, transform, collate, skips
-        )
+        decode = {} if decode is None else decode
+        self._recipe = Recipe(self._source, framework, self._schedule.order.seed, decode, transform, collate, skips)
         self._pump: Pump | None = None
         self._pump_key: object = None
-        self._stop_pump: Callable[[], object] = lambda: None
+        self._stop_pump: Callable[[], object] | None = None
         self._passes = 0
-        self._tally, self._tally_epoch = Tally(), 0
-        self._earlier, self._at_start = Usage(), Usage()
-        _keep_freed_memory()
+        self._tally, self._earlier = Tally(), Totals()
+        self._has_started = False
+        cache = self._source._cache
+        self._gpu_price = (cache._connector.settings if cache else load_settings()).gpu_price
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the place, and starts threads of its own. Trainers that spawn their ranks need one."""
+        return self.__dict__ | {"_pump": None, "_stop_pump": None, "_earlier": self._totals()}
 
     def __len__(self) -> int:
         """The batches of a whole pass, which is the same on every rank."""
@@ -68,10 +74,17 @@ class BaseLoader(Scheduled):
         schedule = self._settled()
         schedule.begin_pass()
         self._passes = this_pass = self._passes + 1
-        self._tally, self._tally_epoch, self._at_start = Tally(), schedule.epoch, self._usage()
-        while schedule.has_next:
+        if pump := self._pump:
+            pump.settle()
+        epoch = schedule.epoch
+        is_first = not self._has_started and len(schedule) > 1
+        self._tally = Tally(epoch, self._totals(), is_first, isinstance(self._source, Foreign))
+        while schedule.has_next and (schedule.epoch == epoch or schedule.limit is not None):
             asked_at = time.monotonic()
             pump = self._running_pump()
+            if self._passes != this_pass:  # another thread closed it meanwhile
+                self._drop_pump()
+                return
             left = len(schedule) - (schedule.step if schedule.limit is None else schedule.steps_done)
             try:
                 yield self._accept(pump, pump.take(schedule.place + left), asked_at)
@@ -96,6 +109,9 @@ class BaseLoader(Scheduled):
                 f"where the cap is {_FREE_SKIPS} and a tenth. The last: {delivery.skipped[-1]}"
             )
         self._schedule.note_delivery()
+        self._has_started = True
+        if tally.seconds - tally.told_seconds >= _TELL_EVERY_SECONDS or not self._schedule.has_next:
+            pump.tell(*tally.news(self._totals()))
         return batch
 
     def _running_pump(self) -> Pump:
@@ -103,35 +119,35 @@ class BaseLoader(Scheduled):
         schedule, cache = self._schedule, self._source._cache
         end = None if schedule.limit is None else schedule.place + schedule.limit - schedule.steps_done
         key = os.getpid(), schedule.order, end
-        if self._pump is None or self._pump_key != key or self._pump.place != schedule.place:
+        pump = self._pump
+        if pump is None or self._pump_key != key or pump.place != schedule.place:
             self._drop_pump()
+            _keep_freed_memory()
             stream = Stream(cache._connector, self._job) if cache else None
             if stream:
                 stream.begin(schedule.order.window_bytes, self._fixed_lookahead_bytes)
             planner = Planner(self._source, stream, schedule.blocks(), schedule.order.steps, schedule.epoch_bytes)
-            self._pump, self._pump_key = Pump(self._recipe, planner, stream, schedule.place), key
-            self._stop_pump = weakref.finalize(self, self._pump.close)
-        return self._pump
+            pump = Pump(self._recipe, planner, stream, schedule.place)
+            self._stop_pump, self._pump, self._pump_key = weakref.finalize(self, pump.close), pump, key
+        return pump
 
     def _drop_pump(self) -> None:
-        if self._pump is not None:
-            self._earlier = self._usage()
-            self._stop_pump()
-            self._pump = None
+        pump, stop = self._pump, self._stop_pump
+        if pump and stop:
+            pump.settle()
+            self._earlier, self._pump = self._totals(), None
+            stop()
 
-    def _usage(self) -> Usage:
-        usage = Usage()
-        usage.add(self._earlier)
-        if self._pump and self._pump.stream:
-            usage.add(self._pump.stream.spent.usage)
-        return usage
+    def _totals(self) -> Totals:
+        return self._earlier.plus(self._pump)
 
     def report(self) -> Report:
         """The present or latest pass: hit rate by tier, time spent waiting and why, requests and dollars."""
-        pump = self._pump
+        if pump := self._pump:
+            pump.settle()
         lookahead_bytes = pump.stream.lookahead_bytes if pump and pump.stream else 0
         threads = pump.workers.sizing.threads if pump and self._recipe.has_work else 0
-        return report_of(self._tally_epoch, self._tally, self._usage().since(self._at_start), lookahead_bytes, threads)
+        return report_of(self._tally, self._totals(), lookahead_bytes, threads, self._gpu_price)
 
     def skip(self, steps: int) -> None:
         """Pass over the next `steps` batches without reading them. Call it on every rank."""
@@ -150,7 +166,8 @@ class BaseLoader(Scheduled):
         indices = block.indices[0]
         samples = zip(indices.tolist(), self._source._keys(indices), block.valid[0].tolist(), strict=True)
         facts = [{"index": index, "key": key, "valid": valid} for index, key, valid in samples]
-        reads = sorted(read for located in self._source._locate(indices, exact=True) for read in located.reads())
+        reads = [read for located in self._source._locate(indices, exact=True) for read in located.reads()]
+        reads.sort(key=lambda read: read[0])
         return [
             facts[at] | {"url": url, "offset": offset, "length": length} for at, url, offset, length in reads
         ] or facts

@@ -1,11 +1,13 @@
 """The thread that reads ahead of a loader's consumer, and hands batches to the decoding threads."""
 
+import contextlib
 import functools
 import itertools
 import os
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,10 +18,13 @@ from tiercache._data.base import Dataset
 from tiercache._data.loading.batches import Batch, Recipe
 from tiercache._data.loading.planner import Chunk, Planner
 from tiercache._data.loading.workers import Workers
+from tiercache.errors import TiercacheError
 
 _READY_BATCHES = 3
 _TASK_ROWS = 8
 _CLOSE_SECONDS = 5.0
+_SETTLE_SECONDS = 1.0
+_RECHECK_SECONDS = 1.0
 
 
 @dataclass(slots=True)
@@ -29,13 +34,16 @@ class Delivery:
     read_at: float
     store_share: float = 0.0
     disk_share: float = 0.0
-    store_share_of_decoding: float = 0.0
     decoded_at: float = 0.0
     samples: int = 0
     skipped: list[Exception] = field(default_factory=list)
     sent: Any = None
     error: BaseException | None = None
     is_done: bool = False
+
+
+def _is_own_thread() -> bool:
+    return threading.current_thread().name in ("tiercache-pump", "tiercache-decode")
 
 
 class Pump:
@@ -47,12 +55,13 @@ class Pump:
     def __init__(self, recipe: Recipe, planner: Planner, stream: Stream | None, place: int) -> None:
         self._recipe, self._planner, self.stream = recipe, planner, stream
         self.place = self._allowed = place
-        self.workers = Workers()
+        self.workers = Workers(recipe.framework.adopt_thread)
         self._changed = threading.Condition()  # re-entrant: the collector may call `close` at any point
         self._pid = os.getpid()
         self._deliveries: deque[Delivery] = deque()
         self._unpassed: deque[Chunk] = deque()
         self.is_closed = False
+        self._news = self._news_told = 0
         self._thread = threading.Thread(target=self._run, name="tiercache-pump", daemon=True)
         self._thread.start()
 
@@ -69,14 +78,28 @@ class Pump:
             self._changed.notify_all()
             return self._deliveries.popleft()
 
+    def tell(self, seconds: float, waits: dict[str, float]) -> None:
+        """Have the daemon told what the consumer waited for, and asked what the stream has used."""
+        if self.stream and self._pid == os.getpid():
+            self.stream.note_waits(seconds, waits)
+            self._news += 1
+            self._wake()
+
+    def settle(self) -> None:
+        """Between passes, give the last `tell` a moment to reach the daemon."""
+        if self.place == self._allowed and self._pid == os.getpid() and not _is_own_thread():
+            with self._changed:
+                self._changed.wait_for(lambda: self.is_closed or self._news_told == self._news, _SETTLE_SECONDS)
+
     def close(self) -> None:
         if self._pid != os.getpid() or self.is_closed:  # a forked child has none of the threads
             return
+        self.settle()
         self.is_closed = True
         if self.stream:
             self.stream.interrupt()
         self._wake()
-        if threading.current_thread().name not in ("tiercache-pump", "tiercache-decode"):
+        if not _is_own_thread():
             self._thread.join(_CLOSE_SECONDS)
 
     def _wake(self) -> None:
@@ -85,27 +108,40 @@ class Pump:
 
     def _run(self) -> None:
         try:
+            self._recipe.framework.adopt_thread()
             while (chunk := self._planner.peek()) and self._wait_for_turn(chunk):
                 self._load(chunk)
                 self._planner.pop()
         except BaseException as error:
             self._add(Delivery(time.monotonic(), error=error, is_done=True))
+        self._wait_until(lambda: False)
         with self._changed:
-            self._changed.wait_for(lambda: self.is_closed)
             self._deliveries.clear()
         if self.stream:
             self.stream.close()
         self.workers.close()
 
+    def _wait_until(self, is_ready: Callable[[], bool]) -> None:
+        """Or until it is closed. Meanwhile it passes on the consumer's news."""
+        while not self.is_closed and not is_ready():
+            if self.stream and (news := self._news) != self._news_told:
+                with contextlib.suppress(InterruptedStreamError, TiercacheError):  # the next read will report it
+                    self.stream.ask()
+                self._news_told = news
+                self._wake()
+            with self._changed:
+                # The collector may close it on this very thread, after the check and before the wait.
+                self._changed.wait_for(
+                    lambda: self.is_closed or is_ready() or self._news != self._news_told, _RECHECK_SECONDS
+                )
+
     def _wait_for_turn(self, chunk: Chunk) -> bool:
         def may_read() -> bool:
-            room = max(_READY_BATCHES, len(chunk.block)) - len(self._deliveries)
-            return self.is_closed or (chunk.step < self._allowed and room > 0)
+            return chunk.step < self._allowed and len(self._deliveries) < max(_READY_BATCHES, len(chunk.block))
 
         if self.stream and not may_read():
             self.stream.flush()
-        with self._changed:
-            self._changed.wait_for(may_read)
+        self._wait_until(may_read)
         return not self.is_closed
 
     def _load(self, chunk: Chunk) -> None:
@@ -127,21 +163,18 @@ class Pump:
                 done = self._unpassed.popleft()
                 stream.passed(done.block.epoch, done.step)
             stream.ask()
-        now, shares = time.monotonic(), (0.0, 0.0, 0.0)
+        now, shares = time.monotonic(), (0.0, 0.0)
         if stream and before:
             after, seconds = stream.spent, max(now - started, 1e-9)
             store, disk = after.store_seconds - before.store_seconds, after.disk_seconds - before.disk_seconds
             if after.usage.get > before.usage.get:  # a daemon that is busy fetching also answers late
                 store = max(store, seconds - disk - (time.thread_time() - cpu_started))
-            shares = store / seconds, disk / seconds, 0.0
-        if not isinstance(source, Dataset):
-            shares = 0.0, 0.0, self.workers.blocked_share(stream.spent.store_seconds if stream else 0.0)
+            shares = store / seconds, disk / seconds
         width = block.indices.shape[1]
         for row in range(len(block)):
             part = {name: column[row * width : (row + 1) * width] for name, column in columns.items()}
-            if self._recipe.has_work:
-                with self._changed:  # decoded batches are large, so few are made ahead
-                    self._changed.wait_for(lambda: self.is_closed or len(self._deliveries) < _READY_BATCHES)
+            if self._recipe.has_work:  # decoded batches are large, so few are made ahead
+                self._wait_until(lambda: len(self._deliveries) < _READY_BATCHES)
             if self.is_closed:
                 return
             self._start(
@@ -161,10 +194,10 @@ class Pump:
 
         def work(first: int) -> None:
             try:
-                batch.work(range(first, min(first + rows, batch.size)))
+                batch.work(row for row in range(first, min(first + rows, batch.size)) if not self.is_closed)
             except BaseException as error:  # such as SystemExit from a transform
                 delivery.error = error
-            if next(finished) == len(firsts):
+            if next(finished) == len(firsts) and not self.is_closed:
                 self._finish(batch, delivery)
                 self._wake()
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 
 from tiercache._base.units import format_size, format_usd
 from tiercache._cost.usage import Usage
-from tiercache._data.loading.pump import Delivery
+from tiercache._data.loading.pump import Delivery, Pump
 
+_CAUSES = ("store", "disk", "decode", "copy")
 _NEGLIGIBLE_SHARE = 0.05
 _ADVICE = {
     "store": "warm the data with `tiercache warm`, or raise TIERCACHE_DISK_LIMIT until it fits",
@@ -17,35 +18,89 @@ _ADVICE = {
 }
 
 
+@dataclass(frozen=True)
+class Totals:
+    """What a loader's pumps have used: their reads' seconds in the daemon, and their decoding threads' work."""
+
+    usage: Usage = field(default_factory=Usage)
+    store_seconds: float = 0.0
+    disk_seconds: float = 0.0
+    busy_seconds: float = 0.0
+
+    def plus(self, pump: Pump | None) -> "Totals":
+        if pump is None or pump.stream is None:
+            return self
+        spent = pump.stream.spent
+        spent.usage.add(self.usage)
+        return Totals(
+            spent.usage,
+            self.store_seconds + spent.store_seconds,
+            self.disk_seconds + spent.disk_seconds,
+            self.busy_seconds + pump.workers.all_busy_seconds,
+        )
+
+
 @dataclass
 class Tally:
-    """One pass, as its consumer saw it."""
+    """One pass, as its consumer saw it.
 
+    With `is_first`, the wait for its first batch to be made is start-up, such as importing codecs.
+    With `reads_in_decoding`, samples are read by the decoding threads, as a user's own dataset's are.
+    """
+
+    epoch: int = 0
+    at_start: Totals = field(default_factory=Totals)
+    is_first: bool = False
+    reads_in_decoding: bool = False
     started_at: float = field(default_factory=time.monotonic)
     seconds: float = 0.0
     batches: int = 0
     samples: int = 0
     skipped: int = 0
-    waits: dict[str, float] = field(default_factory=lambda: dict.fromkeys(("store", "disk", "decode", "copy"), 0.0))
+    told_seconds: float = 0.0
+    _waits: list[float] = field(default_factory=lambda: [0.0] * len(_CAUSES))
+    _first_decode_seconds: float = 0.0
+    _first_copy_seconds: float = 0.0
+    _told: dict[str, float] = field(default_factory=lambda: dict.fromkeys(_CAUSES, 0.0))
 
     def note(self, delivery: Delivery, asked_at: float, now: float) -> float:
         """Share a wait among the stages that the batch was in meanwhile. Returns decoding's part."""
         read_at = min(now, max(asked_at, delivery.read_at))
-        decoded_at = min(now, max(read_at, delivery.decoded_at))
+        decode = min(now, max(read_at, delivery.decoded_at)) - read_at
         store = (read_at - asked_at) * min(1.0, delivery.store_share)
         disk = min((read_at - asked_at) * delivery.disk_share, read_at - asked_at - store)
-        decode = decoded_at - read_at
-        store += decode * delivery.store_share_of_decoding
-        decode -= decode * delivery.store_share_of_decoding
-        for cause, seconds in zip(
-            self.waits, (store, disk, decode, now - asked_at - store - disk - decode), strict=True
-        ):
-            self.waits[cause] += max(0.0, seconds)
+        copy = max(0.0, now - asked_at - store - disk - decode)
+        waits = self._waits
+        self._waits = [waits[0] + store, waits[1] + disk, waits[2] + decode, waits[3] + copy]
+        if self.is_first and not self.batches:
+            self._first_decode_seconds, self._first_copy_seconds = decode, copy
         self.seconds = now - self.started_at
         self.batches += 1
         self.samples += delivery.samples - len(delivery.skipped)
         self.skipped += len(delivery.skipped)
-        return decoded_at - read_at
+        return decode
+
+    def waits(self, totals: Totals) -> dict[str, float]:
+        """The seconds waited for each cause, without start-up."""
+        store, disk, decode, copy = self._waits
+        own_share = 1.0
+        if self.reads_in_decoding:
+            for_store = totals.store_seconds - self.at_start.store_seconds
+            for_disk = totals.disk_seconds - self.at_start.disk_seconds
+            busy = max(totals.busy_seconds - self.at_start.busy_seconds, for_store + for_disk, 1e-9)
+            store, disk = store + decode * for_store / busy, disk + decode * for_disk / busy
+            own_share -= (for_store + for_disk) / busy
+        seconds = store, disk, (decode - self._first_decode_seconds) * own_share, copy - self._first_copy_seconds
+        return {cause: max(0.0, value) for cause, value in zip(_CAUSES, seconds, strict=True)}
+
+    def startup_seconds(self, totals: Totals) -> float:
+        return max(0.0, sum(self._waits) - sum(self.waits(totals).values()))
+
+    def news(self, totals: Totals) -> tuple[float, dict[str, float]]:
+        """The seconds that have passed since the last call, and those waited in them."""
+        seconds, self.told_seconds = self.seconds - self.told_seconds, self.seconds
+        told, self._told = self._told, self.waits(totals)
+        return seconds, {cause: max(0.0, self._told[cause] - told[cause]) for cause in _CAUSES}
 
 
 class Report(dict[str, float]):
@@ -56,16 +111,16 @@ class Report(dict[str, float]):
         """What the consumer waited for most: "store", "disk", "decode" or "copy"; or "none"."""
         if self["wait_share"] < _NEGLIGIBLE_SHARE:
             return "none"
-        return max(("store", "disk", "decode", "copy"), key=lambda cause: self[f"wait_{cause}_seconds"])
+        return max(_CAUSES, key=lambda cause: self[f"wait_{cause}_seconds"])
 
     @property
     def advice(self) -> str:
         return _ADVICE[self.bottleneck]
 
     def __str__(self) -> str:
-        waits = ", ".join(
-            f"{cause} {self[f'wait_{cause}_seconds']:.2f} s" for cause in ("store", "disk", "decode", "copy")
-        )
+        waits = ", ".join(f"{cause} {self[f'wait_{cause}_seconds']:.2f} s" for cause in _CAUSES)
+        if "wait_usd" in self:
+            waits += f"; {format_usd(self['wait_usd'])} of GPU time"
         skipped = f", {self['skipped']:,} skipped" if self["skipped"] else ""
         return (
             f"epoch {self['epoch']}: {self['samples']:,} samples in {self['seconds']:.2f} s{skipped}\n"
@@ -77,11 +132,12 @@ class Report(dict[str, float]):
         )
 
 
-def report_of(epoch: int, tally: Tally, usage: Usage, lookahead_bytes: int, threads: int) -> Report:
+def report_of(tally: Tally, totals: Totals, lookahead_bytes: int, threads: int, gpu_price: float | None) -> Report:
+    usage, waits = totals.usage.since(tally.at_start.usage), tally.waits(totals)
     served_bytes = usage.ram_bytes + usage.disk_bytes + usage.origin_bytes
-    wait_seconds = sum(tally.waits.values())
+    wait_seconds, startup_seconds = sum(waits.values()), tally.startup_seconds(totals)
     return Report(
-        epoch=epoch,
+        epoch=tally.epoch,
         batches=tally.batches,
         samples=tally.samples,
         skipped=tally.skipped,
@@ -91,8 +147,10 @@ def report_of(epoch: int, tally: Tally, usage: Usage, lookahead_bytes: int, thre
         disk_hit_rate=usage.disk_bytes / max(1, served_bytes),
         served_bytes=served_bytes,
         wait_seconds=wait_seconds,
-        wait_share=wait_seconds / tally.seconds if tally.seconds else 0.0,
-        **{f"wait_{cause}_seconds": seconds for cause, seconds in tally.waits.items()},
+        wait_share=min(1.0, wait_seconds / max(tally.seconds - startup_seconds, 1e-9)),
+        **{f"wait_{cause}_seconds": seconds for cause, seconds in waits.items()},
+        **({} if gpu_price is None else {"wait_usd": wait_seconds / 3600 * gpu_price}),
+        startup_seconds=startup_seconds,
         requests=usage.get + usage.head + usage.list,
         fetched_bytes=usage.bytes,
         cost_usd=usage.cost_usd,

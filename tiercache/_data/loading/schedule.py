@@ -97,22 +97,29 @@ class Schedule:
 
     def set_epoch(self, epoch: int) -> None:
         epoch = whole_number(epoch, "epoch", 0)
-        if epoch != self.epoch or not self._is_restored:
-            self._go_to(epoch)
+        first_epoch = max(0, self.place - self.steps_done) // max(1, self.order.steps)
+        current = (self.epoch,) if self.limit is None else (self.epoch, first_epoch)
+        if epoch not in current or not self._is_restored:
+            self.restart(epoch)
         self._is_pinned = True
 
-    def _go_to(self, epoch: int) -> None:
+    def restart(self, epoch: int) -> None:
         self.epoch, self.step, self.steps_done = epoch, 0, 0
         self.has_delivered = self._is_restored = False
 
     def begin_pass(self) -> None:
         """A new iteration starts. A stream of steps goes on; anything else moves to the next epoch."""
         if self.limit is not None:
-            if self.has_delivered and not self.has_next:
-                self.steps_done = 0
+            if self.has_delivered:
+                self.renew()
         elif self.has_delivered or (self.step and not self.has_next and not self._is_pinned):
-            self._go_to(self.epoch + 1)
+            self.restart(self.epoch + 1)
         self.has_delivered = self._is_pinned = False
+
+    def renew(self) -> None:
+        """Follow a stream of steps that has ended with another."""
+        if self.limit is not None and not self.has_next:
+            self.steps_done = 0
 
     def advance(self, count: int = 1) -> None:
         """Pass so many batches. An epoch's end stays in that epoch, until a batch of the next is passed."""
@@ -125,8 +132,12 @@ class Schedule:
         self.has_delivered, self._is_restored = True, False
 
     def skip(self, count: int) -> None:
-        self.advance(whole_number(count, "the number of steps to skip", 0))
-        self._is_restored = not self.has_delivered
+        """Like a restored place, the one that it leads to is where the next pass goes on."""
+        if count := whole_number(count, "the number of steps to skip", 0):
+            if self.has_delivered:
+                self.renew()
+            self.advance(count)
+            self.has_delivered, self._is_restored = False, True
 
     def blocks(self, whole_node: bool = False) -> Iterator[Block]:
         """Every batch from the present place on, through later epochs too, as far as a limit allows."""
@@ -167,7 +178,8 @@ class Schedule:
                     "make the loader with the state's value"
                 )
         step = -(-state.position // made.global_batch)
-        if min(state.epoch, state.position, state.steps_done) < 0 or step > made.steps:
+        is_a_place = step <= made.steps and state.position == min(step * made.global_batch, made.layout.samples)
+        if min(state.epoch, state.position, state.steps_done) < 0 or not is_a_place:
             raise StateError(f"the loader state is damaged: epoch {state.epoch} has no position {state.position}")
         if state.whole_objects != self.whole_objects:
             self.arrange(made.ranks, state.whole_objects)

@@ -47,14 +47,14 @@ class Sizing:
 class Workers:
     """Runs tasks in the order given. One thread submits and closes; another may call `note_wait`."""
 
-    def __init__(self) -> None:
+    def __init__(self, adopt_thread: Callable[[], None]) -> None:
+        self._adopt_thread = adopt_thread
         self.sizing = Sizing(_core_share())
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._count = 0
         self._closed = False
-        self._all_busy_seconds = self._busy_seconds = self._waited_seconds = 0.0
-        self._marks = 0.0, 0.0
+        self.all_busy_seconds = self._busy_seconds = self._waited_seconds = 0.0
         self._since, self._cpu_since = time.monotonic(), time.process_time()
 
     def submit(self, task: Callable[[], None]) -> None:
@@ -76,12 +76,6 @@ class Workers:
             self.sizing.note(now - self._since, self._waited_seconds, self._busy_seconds, cpu - self._cpu_since)
             self._since, self._cpu_since, self._waited_seconds, self._busy_seconds = now, cpu, 0.0, 0.0
 
-    def blocked_share(self, blocked_seconds: float) -> float:
-        """How much of their work since the last call was blocked, given the running total of that."""
-        busy, blocked = self._all_busy_seconds - self._marks[0], blocked_seconds - self._marks[1]
-        self._marks = self._all_busy_seconds, blocked_seconds
-        return min(1.0, blocked / busy) if busy else 0.0
-
     def close(self) -> None:
         """Drop the tasks that have not begun, and wait for the others."""
         self._closed = True
@@ -91,10 +85,11 @@ class Workers:
             thread.join()
 
     def _work(self) -> None:
+        self._adopt_thread()
         while (task := self._tasks.get()) is not None and not self._closed:
             started = time.monotonic()
             task()
             del task  # an idle thread must not keep a batch alive
             elapsed = time.monotonic() - started
             self._busy_seconds += elapsed
-            self._all_busy_seconds += elapsed
+            self.all_busy_seconds += elapsed

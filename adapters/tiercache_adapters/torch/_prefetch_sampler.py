@@ -1,0 +1,162 @@
+"""The daemon's prefetch for a sampler of the user's own."""
+
+import copy
+import itertools
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import data as torch_data
+
+from tiercache._data.base import Source, checked_indices
+from tiercache._data.loading.foreign import source_of
+from tiercache._data.loading.prefetching import Prefetcher
+from tiercache._data.order.order import Block
+from tiercache.errors import ConfigError, StateError
+
+_GROUP_INDICES = 64
+_STATE_VERSION = 1
+_NEVER = 1 << 40
+
+
+def _nested(sampler: Any) -> Iterator[Any]:
+    """A sampler, and those inside it."""
+    while sampler is not None:
+        yield sampler
+        sampler = getattr(sampler, "sampler", None)
+
+
+def _generators(sampler: Any) -> list[torch.Generator]:
+    return [made for link in _nested(sampler) if isinstance(made := getattr(link, "generator", None), torch.Generator)]
+
+
+def _saved(value: Any) -> Any:
+    return copy.deepcopy(value.state_dict()) if hasattr(value, "state_dict") else None
+
+
+def _sorted_out(given: tuple[Any, ...], data: Any, sampler: Any) -> tuple[Source, Any]:
+    """Of two arguments in either order, the dataset is the one that says what it reads."""
+    if len(given) + (data is not None) + (sampler is not None) != 2:
+        raise ConfigError("PrefetchSampler takes a dataset and a sampler: call PrefetchSampler(data, sampler)")
+    if data is not None:
+        pairs = [(data, given[0] if given else sampler)]
+    else:
+        pairs = [(given[0], sampler)] if sampler is not None else [(given[0], given[1]), (given[1], given[0])]
+    for data, sampler in pairs:
+        if hasattr(data, "__getitem__") and isinstance(sampler, Iterable) and (source := source_of(data))._cache:
+            return source, sampler
+    raise ConfigError(
+        f"PrefetchSampler got a {' and a '.join(type(value).__name__ for value in pairs[0])}: it needs a sampler, "
+        "and a dataset that says what it reads, which is one of tiercache's or your own with reads(i)"
+    )
+
+
+def _blocks(source: Source, items: Iterator[Any], groups: deque[list[Any]]) -> Iterator[Block]:
+    """The items' indices. Each block's items are added to `groups`."""
+    layout = source._layout(False)
+    for step in itertools.count():
+        group, flat = [], list[int]()
+        for item in items:
+            is_batch = isinstance(item, Iterable) and getattr(item, "ndim", 1) > 0
+            group.append(item)
+            flat += map(int, item if is_batch else [item])
+            if len(flat) >= _GROUP_INDICES:
+                break
+        if not group:
+            return
+        groups.append(group)
+        indices = checked_indices(flat, len(source))[None]
+        runs = None
+        if layout.dense and not layout.is_singles:  # fetched whole only where the whole dataset fits
+            runs = np.stack([*layout.run_ends(indices[0]), np.full(len(flat), _NEVER)])[:, None]
+        yield Block(0, step, indices, np.ones(indices.shape, bool), runs)
+
+
+class PrefetchSampler(torch_data.Sampler[Any]):
+    """Wraps a sampler or a batch sampler over `data`, and yields the same. It draws from it ahead of time.
+
+    It takes the two in either order, or by name. Other attributes, such as `set_epoch`, are the wrapped sampler's.
+    """
+
+    def __init__(self, *given: Any, data: Any = None, sampler: Any = None, job: str | None = None) -> None:
+        self._source, self.sampler = _sorted_out(given, data, sampler)
+        self._job = job
+        self._prefetcher: Prefetcher | None = None
+        self._is_restored = False
+        self._begin()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "sampler":
+            raise AttributeError(name)
+        return getattr(self.sampler, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_prefetcher": None}
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        is_restored, self._is_restored = self._is_restored, False
+        if is_restored and self._yielded:
+            # At once, since even a pass that is never read on must leave the generators as it left them.
+            return self._items(self._replay())
+        self._begin()
+        return self._items(None)
+
+    def _begin(self) -> None:
+        self._yielded = 0
+        self._start: dict[str, Any] = {"generators": [made.get_state() for made in _generators(self.sampler)]}
+
+    def _draw(self) -> Iterator[Any]:
+        """Start a pass of the wrapped sampler, and note what would bring it back.
+
+        A sampler's own state is taken after its first item, since before that it may be the last pass's.
+        """
+        self._begin()
+        before = torch.get_rng_state()
+        items = iter(self.sampler)
+        first = list(itertools.islice(items, 1))
+        rng = None if before.equal(torch.get_rng_state()) else before
+        self._start = self._start | {"rng": rng, "sampler": _saved(self.sampler), "iterator": _saved(items)}
+        return itertools.chain(first, items)
+
+    def _replay(self) -> Iterator[Any]:
+        start = self._start
+        with torch.random.fork_rng(devices=[]):
+            if start["rng"] is not None:
+                torch.set_rng_state(start["rng"].cpu())
+            if start["sampler"] is not None:
+                self.sampler.load_state_dict(copy.deepcopy(start["sampler"]))
+            items: Any = iter(self.sampler)
+            if start["iterator"] is not None:
+                items.load_state_dict(copy.deepcopy(start["iterator"]))
+            behind = self._yielded - (start["sampler"] is not None or start["iterator"] is not None)
+            return itertools.chain(list(itertools.islice(items, behind, behind + 1)), items)
+
+    def _items(self, items: Iterator[Any] | None) -> Iterator[Any]:
+        groups: deque[list[Any]] = deque()
+        size_bytes = self._source._layout(False).size_bytes
+        blocks = _blocks(self._source, items or self._draw(), groups)
+        # It is kept after the last index, which the workers have yet to read.
+        self._prefetcher = Prefetcher(self._source, blocks, 0, size_bytes, size_bytes, self._job)
+        for _ in self._prefetcher:
+            for item in groups.popleft():
+                self._yielded += 1
+                yield item
+
+    def state_dict(self) -> dict[str, Any]:
+        """How this pass began, and how much of it has been yielded. It has tensors: save it with `torch.save`."""
+        return {"version": _STATE_VERSION, "start": self._start, "yielded": self._yielded}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if not isinstance(state, Mapping) or state.get("version") != _STATE_VERSION or "start" not in state:
+            raise StateError("this is not a PrefetchSampler's state: pass what its state_dict() returned")
+        generators, saved = _generators(self.sampler), state["start"]["generators"]
+        if len(generators) != len(saved):
+            raise StateError("the state is from another kind of sampler: wrap the same kind, with the same arguments")
+        for generator, value in zip(generators, saved, strict=True):
+            generator.set_state(value.cpu())
+        self._start, self._yielded, self._is_restored = state["start"], state["yielded"], True

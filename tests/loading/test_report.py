@@ -1,0 +1,135 @@
+"""The report, and what the dashboard is told. Delays are so long that no load can change the answer."""
+
+import json
+import time
+
+import pytest
+
+import tiercache
+from tests.loading.helpers import Own, eventually
+from tests.samples import put_files
+from tiercache._client.stream import Stream
+from tiercache._data.loading.workers import Sizing
+from tiercache_adapters.torch import Loader
+
+SLOW_DISK = """
+import os, time
+
+def preadv(*arguments, real=os.preadv):
+    time.sleep(0.7)
+    return real(*arguments)
+
+os.preadv = preadv
+"""
+
+
+def report_of(data, batch_size, **options):
+    with Loader(data, batch_size, **options) as loader:
+        list(loader)
+        return loader.report()
+
+
+def test_requests_hits_and_dollars_agree_with_the_store(files, store):
+    loader = Loader(files, 8, shuffle=True)
+    assert (loader.report()["samples"], loader.report().bottleneck) == (0, "none")
+    list(loader)
+    cold = loader.report()
+    assert (cold["epoch"], cold["samples"], cold["hit_rate"], cold["fetched_bytes"]) == (0, 50, 0, 5000)
+    assert cold["requests"] == store.totals()["get"] == 50
+    assert cold["cost_usd"] == pytest.approx(50 * 0.0004 / 1000)
+    assert "wait_usd" not in cold
+    list(loader)
+    warm = loader.report()
+    assert (warm["epoch"], warm["hit_rate"], warm["requests"], warm["cost_usd"]) == (1, 1, 0, 0)
+    assert warm["saved_usd"] == pytest.approx(cold["cost_usd"])
+    assert "100%" in str(warm)
+    assert json.loads(json.dumps(warm)) == warm
+
+
+def test_an_own_datasets_reads_count_in_their_own_epoch(files, prefix):
+    loader = Loader(Own(prefix), 8)
+    for hit_rate in (0, 1):
+        list(loader)
+        assert (loader.report()["served_bytes"], loader.report()["hit_rate"]) == (5000, hit_rate)
+
+
+@pytest.mark.parametrize("is_own", [False, True])
+def test_a_slow_store_is_named(files, store, prefix, is_own):
+    data = Own(prefix) if is_own else files
+    store.configure(latency_seconds=0.7)
+    report = report_of(data, 8, decode={"data": len})
+    assert report.bottleneck == "store", report
+    assert "tiercache warm" in str(report)
+
+
+def test_a_slow_decoder_is_named_and_priced(files, monkeypatch, prefix):
+    files.__getitems__(range(50))
+    monkeypatch.setenv("TIERCACHE_GPU_PRICE", "36")
+    data = tiercache.dataset(f"{prefix}files/", format="files")
+    slow = files[40]["data"]
+    report = report_of(data, 8, decode={"data": lambda data: time.sleep(1 if data == slow else 0)})
+    assert report.bottleneck == "decode", report
+    assert report["wait_usd"] == pytest.approx(report["wait_seconds"] / 100)
+    assert "of GPU time" in str(report)
+
+
+def test_a_slow_disk_is_named(make_node, store, prefix, tmp_path, monkeypatch):
+    put_files(store, prefix, 2, 100_000)
+    node = make_node()
+    assert node.run("warm", prefix, "--format", "files").returncode == 0
+    node.stop()
+    (tmp_path / "sitecustomize.py").write_text(SLOW_DISK)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    report = report_of(node.dataset(prefix, format="files"), 1, decode={"data": len})
+    assert (report.bottleneck, report["disk_hit_rate"]) == ("disk", 1), report
+
+
+def test_a_decoders_first_use_is_start_up():
+    def transform(number):
+        time.sleep(1 if number == 0 else 0)
+        return number
+
+    report = report_of(range(8), 2, transform=transform)
+    assert report["startup_seconds"] > 0.5 > report["wait_decode_seconds"]
+
+
+def test_the_daemon_is_told_each_second_and_at_the_end(files, monkeypatch):
+    told, real = [], Stream.note_waits
+
+    def note_waits(stream, seconds, waits):
+        told.append((stream, seconds, waits))
+        real(stream, seconds, waits)
+
+    monkeypatch.setattr(Stream, "note_waits", note_waits)
+    loader = Loader(files, 8)
+    for step, _ in enumerate(loader):
+        time.sleep(1 if step == 2 else 0)
+    report = loader.report()
+    assert len(told) >= 2
+    assert sum(seconds for _, seconds, _ in told) == pytest.approx(report["seconds"])
+    assert sum(sum(waits.values()) for *_, waits in told) == pytest.approx(report["wait_seconds"])
+    eventually(lambda: not told[-1][0]._waited)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_mlflow_takes_the_report(files, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "runs").as_uri())
+    import mlflow
+
+    report = report_of(files, 8)
+    with mlflow.start_run() as run:
+        mlflow.log_metrics(report, step=0)
+    assert mlflow.get_run(run.info.run_id).data.metrics == report
+
+
+def test_threads_grow_for_blocked_work_and_shrink_for_a_slow_consumer():
+    sizing = Sizing(4)
+    sizing.note(1, waited_seconds=0.5, busy_seconds=4, cpu_seconds=4)
+    assert sizing.threads == 4
+    sizing.note(1, waited_seconds=0.5, busy_seconds=4, cpu_seconds=0.1)
+    assert sizing.threads == 8
+    for _ in range(20):
+        sizing.note(1, waited_seconds=0, busy_seconds=0.1, cpu_seconds=0.1)
+    assert sizing.threads == 1
