@@ -39,10 +39,10 @@ class History:
     def rates(self, window_seconds: int) -> tuple[float, dict[str, list[float]]]:
         """The length of a step, and each series' rate a second in the steps up to the last sample.
 
-        The steps cover the window, or the whole minutes of a shorter history. It needs one sample.
+        The steps cover the window, or a shorter history, but at least a minute. It needs one sample.
         """
         times, *series = self._samples[: self._count].T
-        step_seconds = min(window_seconds, 60 * max(1, math.ceil((times[-1] - times[0]) / 60))) / _STEPS
+        step_seconds = min(window_seconds, max(60, 6 * math.ceil((times[-1] - times[0]) / 6))) / _STEPS
         edges = times[-1] - step_seconds * np.arange(_STEPS, -1, -1)
         return step_seconds, {
             # A ledger that was deleted starts again from nothing.

@@ -70,6 +70,8 @@ def _cached_bytes(engine: Engine, tenant: Tenant, fetched_bytes: int) -> int:
         sizes = segments.sizes[(segments.tenants == tenant.id) & ~segments.copies]
         held_bytes += int(sizes.sum())
         slack_bytes += int(sizes.max(initial=0))
+    # A copy in RAM may have outlived its original on disk.
+    held_bytes = max(held_bytes, engine.tiers.ram.pool.bytes_of(tenant))
     cached_bytes = min(held_bytes, max(fetched_bytes, held_bytes - slack_bytes))
     return min(cached_bytes, tenant.size_bytes or cached_bytes)
 
