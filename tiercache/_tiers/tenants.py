@@ -3,7 +3,8 @@
 A tenant is a dataset, or the one pool of reads that belong to none. Idleness is measured in bytes
 that others have read since, not in seconds, so that it means the same for a slow job and a fast one.
 A tenant that has never come back is idle as soon as others read. One that has, such as a validation
-set, is waited for twice as long as it was last away.
+set, is waited for twice as long as it was last away. One with a plan is not idle between two of its
+own reads, however much a faster job reads meanwhile.
 """
 
 import math
@@ -11,6 +12,7 @@ from dataclasses import dataclass, field
 
 UNPLANNED = ""
 _GONE_SECONDS = 3600.0
+_PAUSE_SECONDS = 60.0
 _GHOSTS = 1 << 16
 
 
@@ -24,6 +26,9 @@ class Tenant:
     seen_at_clock: int = 0
     seen_at: float = -math.inf
     away_bytes: int = 0
+    read_at: float = -math.inf
+    pace_seconds: float = 0.0
+    """The usual time from one of its reads to the next."""
     pinned_until: float = 0.0
     reuse_bytes: float = math.inf
     """How much the unplanned pool reads before it misses on the same thing again."""
@@ -59,6 +64,10 @@ class Tenants:
     def note_use(self, tenant: Tenant, size_bytes: int, now: float) -> None:
         returned = now - tenant.seen_at < _GONE_SECONDS
         tenant.away_bytes = max(tenant.away_bytes, self._clock - tenant.seen_at_clock) if returned else 0
+        if size_bytes:
+            gap_seconds = now - tenant.read_at if now - tenant.read_at < _PAUSE_SECONDS else tenant.pace_seconds
+            tenant.pace_seconds += (gap_seconds - tenant.pace_seconds) / 4
+            tenant.read_at = now
         self._clock += size_bytes
         tenant.seen_at_clock, tenant.seen_at = self._clock, now
 
@@ -75,5 +84,7 @@ class Tenants:
         self._ghosts[name_hash] = tenant.clock
 
     def is_idle(self, tenant: Tenant, now: float) -> bool:
+        if tenant.epoch_bytes and now - tenant.seen_at < 4 * tenant.pace_seconds:
+            return False
         away_bytes = self._clock - tenant.seen_at_clock
         return away_bytes > 2 * tenant.away_bytes or now - tenant.seen_at > _GONE_SECONDS
