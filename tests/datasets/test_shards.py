@@ -172,6 +172,14 @@ def test_a_damaged_file_of_counts_is_named(store, prefix, text):
         tiercache.dataset(prefix)
 
 
+def test_counts_may_be_written_as_text_or_with_a_point(store, prefix):
+    keys = put_shards(store, prefix, [2, 3])
+    state_counts(store, prefix, "sizes.json", ["2", 3.0])
+    data = tiercache.dataset(prefix)
+    assert gets(store, ".tar") == []
+    assert data.keys == keys
+
+
 def test_opening_a_pattern_again_asks_the_store_nothing(store, prefix):
     put_shards(store, prefix, [1, 1])
     first = tiercache.dataset(prefix + "shard-{0000..0001}.tar")

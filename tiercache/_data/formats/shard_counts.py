@@ -48,7 +48,7 @@ def stated_counts(job: Indexing, shards: ObjectTable) -> tuple[list[int | None],
         has_sizes = _sizes_url(shard) in files
         url, name = (_sizes_url(shard), shard.rpartition("/")[2]) if has_sizes else (_stats_url(shard), "successes")
         count = files.get(url, {}).get(name)
-        if isinstance(count, str) and count.isdecimal():  # OpenCLIP takes these too
+        if (isinstance(count, str) and count.isdecimal()) or (isinstance(count, float) and count.is_integer()):
             count = int(count)
         if count is not None and (type(count) is not int or not 0 <= count < 1 << 40):
             raise DatasetError(f"{url} gives {count!r} for {name}, which is not a count of samples: mend or remove it")
