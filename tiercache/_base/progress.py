@@ -1,6 +1,7 @@
 """Progress on stderr for work that turns out to be long."""
 
 import sys
+import threading
 from typing import TYPE_CHECKING, NoReturn
 
 if TYPE_CHECKING:
@@ -14,6 +15,7 @@ def progress(label: str, total: int | None, unit: str, delay_seconds: float = 1.
     class Bar(tqdm):  # type: ignore[type-arg]
         monitor_interval = 0  # no watcher thread: clients fork
 
+    Bar.set_lock(threading.RLock())  # the default is shared with forked processes, which may die holding it
     interactive = sys.stderr is not None and sys.stderr.isatty()
     return Bar(
         desc=label,

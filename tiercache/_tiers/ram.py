@@ -31,7 +31,6 @@ class RamTier:
         self.fd = os.memfd_create("tiercache-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         os.ftruncate(self.fd, self.size_bytes)
         self._map = mmap.mmap(self.fd, self.size_bytes)
-        self._map.madvise(mmap.MADV_DONTFORK)
         fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
         with contextlib.suppress(OSError):  # before Linux 5.1
             fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, _F_SEAL_FUTURE_WRITE)

@@ -50,6 +50,7 @@ class Planner:
             self._ahead_bytes - self._chunks[0].size_bytes < wanted_bytes
             and self._ahead_samples < _MAX_AHEAD_SAMPLES
             and len(self._chunks) < _MAX_AHEAD_CHUNKS
+            and self._chunks[-1].block.epoch <= self._chunks[0].block.epoch + 1
         ):
             if not self._plan_one():
                 break
