@@ -71,7 +71,7 @@ def _read_some(cache, rng):
     if way < 0.05:
         cache.list(_PREFIX)
     if way < 0.85:
-        ranges = [_some_range(rng) for _ in range(rng.choice([1, 8, 48]))]
+        ranges = [_some_range(rng) for _ in range(rng.choice([1, 16, 128]))]
         return ranges, cache.read_many([(_url(number), offset, length) for number, offset, length in ranges])
     number = rng.randrange(len(_SIZES))
     if way < 0.95:

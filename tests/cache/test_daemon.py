@@ -1,6 +1,7 @@
 """The daemon's life, its protocol, and who can see its state."""
 
 import contextlib
+import os
 import pickle
 import random
 import resource
@@ -20,7 +21,7 @@ from tests.samples import put_files
 from tiercache._base import machine
 from tiercache._client import autostart, control
 from tiercache._client.channel import DisconnectedError
-from tiercache._daemon import protocol
+from tiercache._daemon import protocol, sockets
 
 _kept = []
 
@@ -126,6 +127,13 @@ def test_stop_leaves_another_program_alone(node, tmp_path):
             assert other.poll() is None
         finally:
             other.kill()
+
+
+def test_credentials_go_to_no_other_users_socket(node, monkeypatch):
+    node.connect()
+    monkeypatch.setattr(sockets, "peer", lambda connection: (1, os.geteuid() + 1))
+    with pytest.raises(tiercache.DaemonError, match="belongs to another user"):
+        node._connector().find()
 
 
 def test_a_network_filesystem_is_refused(make_node, tmp_path, monkeypatch):

@@ -32,11 +32,11 @@ def is_on_daemon(cache):
 
 
 def test_a_daemon_killed_or_hung_mid_epoch_changes_no_sample(make_node, store, prefix, caplog, monkeypatch):
-    node, files = make_node(ram_limit="4MiB"), put_files(store, prefix, 400, 40 * KIB)
+    node, files = make_node(ram_limit="4MiB"), put_files(store, prefix, 160, 100 * KIB)
     others, cache = arenas(), node.connect()
     idle = node.connect()
     data = tiercache.dataset(prefix, format="files", cache=cache)
-    with Loader(data, batch_size=8, shuffle=True) as loader:
+    with Loader(data, batch_size=4, shuffle=True) as loader:
         first_pid = node.status()["pid"]
         samples = epoch(loader, node.kill)
     assert sorted(samples) == list(files.items())
@@ -49,7 +49,7 @@ def test_a_daemon_killed_or_hung_mid_epoch_changes_no_sample(make_node, store, p
     monkeypatch.setattr(channel, "SILENCE_SECONDS", 1.0)
     pause = stopped(pid)
     try:
-        with Loader(data, batch_size=8, shuffle=True) as loader:
+        with Loader(data, batch_size=4, shuffle=True) as loader:
             assert epoch(loader, pause.__enter__) == samples
             assert idle.read(prefix + "00001.dat") == files["00001.dat"]
     finally:
@@ -59,11 +59,11 @@ def test_a_daemon_killed_or_hung_mid_epoch_changes_no_sample(make_node, store, p
 
 
 def test_without_autostart_a_job_reads_by_itself_and_returns(make_node, store, prefix, caplog):
-    node, files = make_node(ram_limit="4MiB"), put_files(store, prefix, 400, 40 * KIB)
+    node, files = make_node(ram_limit="4MiB"), put_files(store, prefix, 160, 100 * KIB)
     others = arenas()
     node.connect().close()
     cache = node.connect(autostart=False)
-    with Loader(tiercache.dataset(prefix, format="files", cache=cache), batch_size=8, shuffle=True) as loader:
+    with Loader(tiercache.dataset(prefix, format="files", cache=cache), batch_size=4, shuffle=True) as loader:
         assert sorted(epoch(loader, node.kill)) == list(files.items())
     assert node.status() is None
     assert ["TIERCACHE_AUTOSTART is off" in text for text in warnings_in(caplog)] == [True]
@@ -71,7 +71,7 @@ def test_without_autostart_a_job_reads_by_itself_and_returns(make_node, store, p
     def counted():
         return node.stats()["served_bytes"]["origin"]
 
-    until(lambda: counted() >= 300 * 40 * KIB)
+    until(lambda: counted() >= 100 * 100 * KIB)
     own = arenas() - others
     node.connect().close()
     until(lambda: is_on_daemon(cache))

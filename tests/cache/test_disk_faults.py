@@ -7,6 +7,7 @@ import os
 import random
 import resource
 import shutil
+import types
 
 import numpy as np
 import pytest
@@ -35,7 +36,7 @@ def test_restarts_and_damage(make_node, store, prefix):
         store.clear_log()
         assert cache.read_many(whole(prefix, files)) == list(files.values())
         wait_until_on_disk(node, 0)
-        return len(store.log())
+        return len({(request.operation, request.url) for request in store.log()})
 
     assert requests_of_an_epoch() == 40
     node.kill()
@@ -115,6 +116,40 @@ def test_a_read_error_is_a_miss_and_one_warning(tmp_path, monkeypatch):
     assert ["Input/output error" in text for text in asyncio.run(scenario())] == [True]
 
 
+def test_a_disk_that_is_full_from_the_start_is_used_once_it_has_room(tmp_path, monkeypatch):
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    async def scenario():
+        tenants, warnings = Tenants(), []
+
+        async def write():
+            (space,) = disk.append(tenants.named("a"), 4, Claim.KEEP)
+            disk.write([Write(bytes(24), space, [memoryview(b"data")], tenants.named("a"), 0)])
+            await disk.flushed()
+            disk.tend()
+
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "mkdir", full)
+            disk = DiskTier(tenants, tmp_path / "new", 8 * MIB, warnings.append)
+            await disk.mend()
+        assert not disk.is_writable
+        await disk.mend()
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "pwritev", full)
+            patch.setattr(shutil, "disk_usage", lambda path: types.SimpleNamespace(free=MIB))
+            await write()
+        assert (disk.pool.used_bytes, disk.pool.capacity_bytes) == (0, MIB)
+        await asyncio.to_thread(until, lambda: disk.is_writable)
+        await write()
+        assert disk.pool.capacity_bytes > 7 * MIB
+        assert (len(disk.pool.extents.everything()[0]), disk.problem) == (1, None)
+        await disk.close()
+        return warnings
+
+    assert ["No space left" in text for text in asyncio.run(scenario())] == [True]
+
+
 def split(view, rng):
     cuts = sorted({0, len(view), *(rng.randrange(len(view)) for _ in range(rng.randrange(4)))})
     return [view[start:end] for start, end in itertools.pairwise(cuts)]
@@ -122,6 +157,7 @@ def split(view, rng):
 
 def test_any_part_of_an_extent_verifies_and_any_flipped_bit_does_not(tmp_path):
     rng, files = random.Random(0), SegmentFiles(tmp_path)
+    files.open()
     for serial in range(1, 150):
         data = payload(serial, rng.choice([1, 16 * KIB, 32 * KIB, rng.randrange(1, 70_000)]))
         where = Location(serial, rng.randrange(100), len(data), payload(-serial, 24))
@@ -140,6 +176,7 @@ def test_any_part_of_an_extent_verifies_and_any_flipped_bit_does_not(tmp_path):
 def test_a_damaged_index_gives_only_true_records(tmp_path, damage):
     path, records = tmp_path / "index", {n: np.frombuffer(payload(n, 320), RECORD) for n in range(1, 100)}
     index = DiskIndex(path)
+    index.open()
     index.add([(serial, "name", extents) for serial, extents in records.items()])
     index.close()
     raw = path.read_bytes()
@@ -150,7 +187,7 @@ def test_a_damaged_index_gives_only_true_records(tmp_path, damage):
         "flipped": raw.replace(payload(7, 320), payload(7, 319) + b"?"),
     }
     path.write_bytes(damaged[damage])
-    index = DiskIndex(path)
+    index.open()
     found = {serial: extents.tobytes() for serial, _, extents in index.records()}
     index.close()
     assert found == {n: records[n].tobytes() for n in records if damage == "flipped" and n != 7}

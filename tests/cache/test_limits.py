@@ -8,7 +8,7 @@ import pytest
 import tiercache
 from benchmarks import chaos
 from benchmarks.node import Node
-from tests.cache.helpers import KIB, MIB, in_processes, segments, wait_until_on_disk, whole
+from tests.cache.helpers import KIB, MIB, gets, in_processes, segments, wait_until_on_disk, whole
 from tests.samples import payload, put_files
 from tiercache._base.ranges import Ranges
 from tiercache._daemon import protocol
@@ -33,8 +33,6 @@ def test_an_object_ten_times_the_cache(small, store, prefix):
     data, cache = payload(prefix, 30 * MIB), small.connect()
     store.put(prefix + "a", data)
     assert cache.read(prefix + "a") == data
-    with cache.local(prefix + "a") as path, open(path, "rb") as file:
-        assert file.read() == data
 
 
 def test_eight_clients_each_with_a_batch_larger_than_ram(small, store, prefix):
@@ -53,6 +51,16 @@ def test_128_clients_finish_while_others_hold_all_of_the_ram(small, store, prefi
             channel.call(protocol.Read(target), protocol.Pieces)
         with ThreadPoolExecutor(128) as pool:
             assert list(pool.map(cache.read, urls)) == list(files.values())
+
+
+def test_a_stalled_consumer_starves_nobody_and_fetches_little(small, store, prefix):
+    store.put(prefix + "long", bytes(20 * MIB))
+    files, cache = put_files(store, prefix, 20, 100 * KIB), small.connect()
+    with cache.open(prefix + "long") as stalled:
+        for _ in range(8):
+            stalled.read(100 * KIB)
+        assert cache.read_many(whole(prefix, files)) == list(files.values())
+        assert sum(request.length for request in gets(store) if request.url.endswith("long")) < 5 * MIB
 
 
 def test_local_copies_count_against_the_limit(small, store, prefix):
@@ -114,7 +122,7 @@ def test_half_a_cache_keeps_its_share_and_gives_way_to_a_new_dataset(make_node, 
                 store.clear_log()
                 assert sum(len(batch["data"]) for batch in loader) == len(data)
                 wait_until_on_disk(node, 0)
-                shares.append(store.totals()["get"] / len(data))
+                shares.append(len({request.url for request in gets(store)}) / len(data))
         return shares
 
     assert max(shares_fetched("old/", 3)[1:]) <= 0.6

@@ -7,8 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import tiercache
-from tests.cache.helpers import KIB, MIB, gets, until, warnings_in, whole
+from tests.cache.helpers import KIB, MIB, gets, hedges, until, warnings_in, whole
 from tests.samples import payload, put_files
+from tiercache._base.ranges import Ranges
+from tiercache._client import control
+from tiercache._daemon import protocol
 
 
 def fetched(store):
@@ -19,9 +22,11 @@ def fetched(store):
 def test_listed_objects_cost_one_get_each_and_then_nothing(node, store, prefix):
     files, cache = put_files(store, prefix, 50), node.connect()
     cache.list(prefix)
+    earlier = hedges(node)
     for _ in range(2):
         assert cache.read_many(whole(prefix, files)) == list(files.values())
-        assert store.totals() == {"get": 50, "head": 0, "list": 1, "bytes": 50_000}
+    assert 50 <= store.totals()["get"] <= 50 + hedges(node) - earlier
+    assert (store.totals()["head"], store.totals()["list"]) == (0, 1)
 
 
 def test_neighbouring_ranges_share_a_request(node, store, prefix):
@@ -36,6 +41,7 @@ def test_64_staggered_readers_cause_one_get(node, store, prefix):
     data, cache = payload(prefix, 200 * KIB), node.connect()
     store.put(prefix + "a", data)
     store.configure(latency_seconds=0.04)
+    earlier = hedges(node)
 
     def read(number):
         time.sleep(number * 0.002)
@@ -43,7 +49,8 @@ def test_64_staggered_readers_cause_one_get(node, store, prefix):
 
     with ThreadPoolExecutor(64) as pool:
         assert set(pool.map(read, range(64))) == {data}
-    assert store.totals() == {"get": 1, "head": 1, "list": 0, "bytes": len(data)}
+    assert 1 <= store.totals()["get"] <= 1 + hedges(node) - earlier
+    assert store.totals()["head"] == 1
 
 
 def test_a_header_does_not_download_its_file(node, store, prefix):
@@ -94,6 +101,25 @@ def test_a_large_prefix_is_listed_exactly(node, store, prefix, name):
     store.configure(page_size=25)
     assert [info.url for info in node.connect().list(prefix)] == urls
     assert store.totals()["list"] <= 2 * 3000 // 25
+
+
+def test_bytes_on_their_way_are_not_yet_warm(node, store, prefix):
+    store.put(prefix + "a", b"data")
+    cache = node.connect()
+    cache.list(prefix)
+    check = protocol.Warm(protocol.Target(protocol.pack_ranges(Ranges.of([0], [0], [4])), urls=[prefix + "a"]), True)
+
+    def absent_bytes():
+        return control.ask(cache._connector, check, protocol.Warmed).absent_bytes
+
+    store.configure(down=True)
+    with ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(cache.read, prefix + "a")
+        until(lambda: gets(store))
+        meanwhile = absent_bytes()
+        store.configure(down=False)
+        assert reading.result() == b"data"
+    assert (meanwhile, absent_bytes()) == (4, 0)
 
 
 def test_a_404_and_a_403_name_the_key(node, store, prefix):

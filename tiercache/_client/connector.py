@@ -134,7 +134,7 @@ class Connector:
         """A channel to the daemon, or None where none runs."""
         try:
             connection = self.dial(patience_seconds)
-            return connection and Channel(connection, self._hello(job), patience_seconds)
+            return None if connection is None else Channel(connection, self._hello(job), patience_seconds)
         except HungError:
             raise
         except DisconnectedError:

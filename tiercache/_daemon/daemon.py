@@ -133,5 +133,5 @@ class _Daemon:
         except (OSError, TiercacheError) as error:
             self._server.engine.warn(f"cannot restore {self._settings.dir}: {error}")
         else:
-            if disk and disk.is_deleted():
-                await disk.start_over()
+            if disk:
+                await disk.mend()

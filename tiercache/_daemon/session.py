@@ -100,6 +100,8 @@ class Session:
         self._caller = Caller(stores, meter, hello.metadata_ttl, hello.retry_seconds, self.pid, self._on_listed)
         self._reading = Reading(engine, self._link, self._caller)
         engine.listeners.add(self._notices.append)
+        if engine.tiers.disk and engine.tiers.disk.problem:
+            self._link.send(protocol.Notice(engine.tiers.disk.problem))
         ram = engine.tiers.ram
         self._link.send(protocol.Welcome(protocol.VERSION, server.instance, ram.size_bytes), ram.fd)
 

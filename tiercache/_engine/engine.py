@@ -181,6 +181,7 @@ class Engine:
         tiers.ram.make_way(index_bytes * 3 // 2 + self.shelf.memory_bytes)  # merging copies half an index
         if tiers.disk and self.local_files:
             self.local_files.sweep()
+            tiers.disk.tend()
             tiers.disk.set_overhead("state", _state_bytes(self.settings.dir))
         await self._save_books()
 

@@ -21,8 +21,12 @@ _VERIFY_BYTES = 16 * MIB
 
 
 def absent(tiers: Hierarchy, source: Source, ranges: Ranges) -> Ranges:
-    """The GETs that it would take to have all of `ranges` in the cache."""
-    return tiers.missing(source, ranges.nonempty().coalesced()).cut(tiers.flights.max_bytes)
+    """The GETs that it would take to have all of `ranges` in the cache. What is on its way may yet fail."""
+    ranges = ranges.nonempty().coalesced()
+    found = source.find(tiers.ram.pool, source.find(tiers.disk.pool, ranges).holes if tiers.disk else ranges)
+    pending = tiers.flights.pending(found.extents)
+    holes = found.holes if pending is None else Ranges.join(found.holes, found.pieces[pending]).coalesced()
+    return holes.cut(tiers.flights.max_bytes)
 
 
 async def warm(tiers: Hierarchy, source: Source, ranges: Ranges) -> list[str]:

@@ -5,6 +5,8 @@ A failing disk costs speed only: writes pause for a while, and reads that fail a
 
 import asyncio
 import contextlib
+import errno
+import shutil
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -16,7 +18,7 @@ from typing import TypeVar
 import numpy as np
 
 from tiercache._base.units import KIB, MIB
-from tiercache._tiers.disk_index import RECORD, DiskIndex
+from tiercache._tiers.disk_index import RECORD, DiskIndex, Saved
 from tiercache._tiers.eviction import Claim
 from tiercache._tiers.extents import EXTENT, KEY
 from tiercache._tiers.pool import Pool, Space, segment_size
@@ -62,23 +64,36 @@ class DiskTier:
         self._paused_until = 0.0
         self._failed_at = float("-inf")
         self._overheads: dict[object, int] = {}
-        sizes = self._files.sizes()
+        self._spoilt: set[int] = set()
+        self._has_run_out = False
+        self.problem: str | None = None
+        """The warning, for as long as writes fail."""
+        sizes, saved = {}, []
+        try:
+            self._files.open()
+            sizes = self._files.sizes()
+            self._index.open()
+            saved = list(self._index.records())
+        except OSError as error:
+            self._index.close()
+            self.failed(error)
         segment_bytes = segment_size(limit_bytes, 16 * KIB, 64 * MIB)
         slots = limit_bytes // segment_bytes + len(sizes) + 1
         self.pool = Pool(tenants, slots, segment_bytes, STRIDE, footprint, self._delete)
-        self._restore(tenants, sizes)
+        self._restore(tenants, sizes, saved)
         # The margin is for what grows between two measurements: the index, the ledger and the log.
         self._overheads["margin"] = 64 * KIB + min(limit_bytes // 32, 4 * MIB)
         if sum(sizes.values()) + self._index.size_bytes() > limit_bytes:
             # The limit was lowered, and the index may be larger than all that is left of it.
             self.set_overhead("index", 0)
-            self._writer.submit(self._index.shrink).result()
+            with contextlib.suppress(OSError):
+                self._writer.submit(self._index.shrink).result()
         self.set_overhead("index", self._index.size_bytes())
 
-    def _restore(self, tenants: Tenants, sizes: dict[int, int]) -> None:
+    def _restore(self, tenants: Tenants, sizes: dict[int, int], saved: list[Saved]) -> None:
         slots: dict[int, int] = {}
         orphans, parts, serials = set(sizes), [], []
-        for serial, name, records in self._index.records():
+        for serial, name, records in saved:
             if serial not in sizes:
                 orphans.add(serial)
                 continue
@@ -103,6 +118,26 @@ class DiskTier:
         if not size_bytes:
             del self._overheads[what]
         self.pool.resize(self.limit_bytes - sum(self._overheads.values()))
+
+    def tend(self) -> None:
+        """Call this about once a second, to give back the room that failed writes took.
+
+        Once the disk has been full, the tier is as large as the disk lets it be, so that eviction works.
+        """
+        if self._spoilt:
+            self._free(list(self._spoilt))
+            self._spoilt &= set(self.pool.segments.serials.tolist())
+        if self._has_run_out:
+            with contextlib.suppress(OSError):
+                room_bytes = self.pool.used_bytes + shutil.disk_usage(self.directory).free
+                others_bytes = sum(self._overheads.values()) - self._overheads.get("shortfall", 0)
+                self.set_overhead("shortfall", max(0, self.limit_bytes - others_bytes - room_bytes))
+
+    def _free(self, serials: list[int]) -> None:
+        """Free those of these segments that nobody is using."""
+        segments = self.pool.segments
+        for slot in np.flatnonzero(np.isin(segments.serials, serials) & (segments.pins == 0)).tolist():
+            self.pool.free(slot)
 
     def in_order(self, work: Callable[[], T]) -> "asyncio.Future[T]":
         """Run `work` on the writing thread, after the deletions that are already queued."""
@@ -166,7 +201,9 @@ class DiskTier:
             index_bytes = await self.in_order(lambda: self._store(batch))
         except OSError as error:
             self.failed(error)
+            self._spoilt |= {write.space.serial for write in batch if not write.space.address % STRIDE}
         else:
+            self.problem = None if batch else self.problem
             rows = [(w.space.address, w.space.length, w.space.serial, w.mark, 0) for w in batch]
             self.pool.extents.insert(np.array([write.key for write in batch], KEY), np.array(rows, EXTENT))
             self._overheads["index"] = index_bytes
@@ -190,8 +227,10 @@ class DiskTier:
     def failed(self, error: OSError) -> None:
         now = time.monotonic()
         self._paused_until = max(self._paused_until, now + _PAUSE_SECONDS)
+        self._has_run_out |= error.errno == errno.ENOSPC
         if now - self._failed_at > _INCIDENT_SECONDS:
-            self._warn(f"the disk tier in {self.directory} failed ({error}); caching there resumes when it can")
+            self.problem = f"the disk tier in {self.directory} failed ({error}); caching there resumes when it can"
+            self._warn(self.problem)
         self._failed_at = now
 
     def _delete(self, serial: int) -> None:
@@ -213,13 +252,11 @@ class DiskTier:
         for error in errors.values():
             if not isinstance(error, FileNotFoundError):  # which an eviction causes too
                 self.failed(error)
-        segments, lost = self.pool.segments, list(errors)
+        segments = self.pool.segments
         failed = [read[0] for read, good in zip(reads, outcomes, strict=True) if not good]
         damaged = [where for where in failed if where.serial in segments.serials]
         self.pool.extents.discard(np.array([where.key for where in damaged], KEY))
-        lost += [where.serial for where in damaged if drop_segments]
-        for slot in np.flatnonzero(np.isin(segments.serials, lost) & (segments.pins == 0)).tolist():
-            self.pool.free(slot)
+        self._free([*errors, *(where.serial for where in damaged if drop_segments)])
         return outcomes, len(damaged)
 
     def _read(self, reads: Sequence[Read]) -> tuple[list[bool], dict[int, OSError]]:
@@ -235,22 +272,22 @@ class DiskTier:
                 errors[serial] = error.with_traceback(None)
         return outcomes, errors
 
-    def is_deleted(self) -> bool:
-        return self._files.is_deleted() or self._index.is_deleted()
-
-    async def start_over(self) -> None:
-        """Forget everything, and make the files anew."""
+    async def mend(self) -> None:
+        """If the files were deleted, or could never be made, forget everything and make them anew."""
 
         def reopen() -> None:
-            self._files, old = SegmentFiles(self.directory / "segments"), self._files
-            old.close()
+            self._files.open()
             self._index.clear()
 
+        def is_missing() -> bool:
+            return self._files.is_missing() or self._index.is_missing()
+
+        # The second look comes after a rewrite of the index that may be under way.
+        if not (is_missing() and await self.in_order(is_missing)):
+            return
         self.failed(FileNotFoundError("its files were deleted"))
         await self.flushed()
-        segments = self.pool.segments
-        for slot in np.flatnonzero((segments.serials > 0) & (segments.pins == 0)).tolist():
-            self.pool.free(slot)
+        self._free([serial for serial in self.pool.segments.serials.tolist() if serial])
         with contextlib.suppress(OSError):
             await self.in_order(reopen)
             self._paused_until = 0.0

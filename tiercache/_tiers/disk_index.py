@@ -6,7 +6,9 @@ The index is disposable: without it the segments are deleted and their data is f
 """
 
 import contextlib
+import errno
 import logging
+import os
 import struct
 import subprocess
 import sys
@@ -23,6 +25,7 @@ from tiercache._base.units import GIB
 log = logging.getLogger("tiercache")
 
 RECORD = np.dtype([("key", "S24"), ("position", "<u4"), ("length", "<u4")])
+Saved = tuple[int, str, NDArray[np.void]]
 _KEY = struct.Struct(">IQ")
 _MAP_BYTES = 64 * GIB
 _PROBE_SECONDS = 60
@@ -53,6 +56,8 @@ def _is_sound(path: Path) -> bool:
 def _as_os_error() -> Iterator[None]:
     try:
         yield
+    except lmdb.DiskError:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from None
     except lmdb.Error as error:
         raise OSError(f"the index failed: {error}") from None
 
@@ -62,15 +67,15 @@ class DiskIndex:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        if path.exists() and not _is_sound(path):
-            log.warning("the index %s is damaged, so the disk tier starts empty", path)
-            path.unlink()
-        self._environment = self._open()
+        self._environment: lmdb.Environment | None = None
         self._counter = 0
 
     @_as_os_error()
-    def _open(self) -> lmdb.Environment:
-        return lmdb.open(
+    def open(self) -> None:
+        if self._path.exists() and not _is_sound(self._path):
+            log.warning("the index %s is damaged, so the disk tier starts empty", self._path)
+            self._path.unlink()
+        self._environment = lmdb.open(
             str(self._path),
             subdir=False,
             lock=False,
@@ -81,17 +86,14 @@ class DiskIndex:
         )
 
     def close(self) -> None:
-        self._environment.close()
+        environment, self._environment = self._environment, None
+        if environment is not None:
+            environment.close()
 
     def clear(self) -> None:
-        """Start a new file. After a failure there is none, so `is_deleted` asks for another try."""
         self.close()
         self._path.unlink(missing_ok=True)
-        try:
-            self._environment = self._open()
-        except OSError:
-            self._path.unlink(missing_ok=True)
-            raise
+        self.open()
 
     def shrink(self) -> None:
         """LMDB never gives space back, so write the records to a new file."""
@@ -105,12 +107,12 @@ class DiskIndex:
         except OSError:
             return 0
 
-    def is_deleted(self) -> bool:
-        return not self._path.exists()
+    def is_missing(self) -> bool:
+        return self._environment is None or not os.path.exists(self._path)
 
-    def records(self) -> Iterator[tuple[int, str, NDArray[np.void]]]:
+    def records(self) -> Iterator[Saved]:
         """The serial, tenant and extents of every undamaged record."""
-        with _as_os_error(), self._environment.begin() as txn:
+        with self._transaction(write=False) as txn:
             for key, value in txn.cursor():
                 if len(key) == _KEY.size and xxhash.xxh3_64_digest(bytes(key) + value[8:]) == value[:8]:
                     serial, counter = _KEY.unpack(key)
@@ -120,12 +122,14 @@ class DiskIndex:
                     yield serial, tenant, np.frombuffer(value, RECORD, offset=end)
 
     @contextlib.contextmanager
-    def _writing(self) -> Iterator[lmdb.Transaction]:
-        with _as_os_error(), self._environment.begin(write=True) as txn:
+    def _transaction(self, write: bool = True) -> Iterator[lmdb.Transaction]:
+        if self._environment is None:
+            raise OSError("the index is not open")
+        with _as_os_error(), self._environment.begin(write=write) as txn:
             yield txn
 
-    def add(self, records: list[tuple[int, str, NDArray[np.void]]]) -> None:
-        with self._writing() as txn:
+    def add(self, records: list[Saved]) -> None:
+        with self._transaction() as txn:
             for serial, tenant, extents in records:
                 self._counter += 1
                 key, name = _KEY.pack(serial, self._counter), tenant.encode(errors="surrogateescape")
@@ -134,7 +138,7 @@ class DiskIndex:
 
     def delete(self, serial: int) -> None:
         prefix = _KEY.pack(serial, 0)[:4]
-        with self._writing() as txn:
+        with self._transaction() as txn:
             cursor = txn.cursor()
             cursor.set_range(prefix)
             while bytes(cursor.key()).startswith(prefix):

@@ -63,15 +63,25 @@ class SegmentFiles:
     """Paths are relative to the directory as it was opened, so a replaced one is never written."""
 
     def __init__(self, directory: Path) -> None:
-        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._directory = os.open(directory, os.O_DIRECTORY)
+        self._path, self._directory = directory, -1
+
+    def open(self) -> None:
+        """Make the directory if need be, and use it from now on."""
+        self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        directory, old = os.open(self._path, os.O_DIRECTORY), self._directory
+        if old < 0:
+            self._directory = directory
+        else:  # in place, since other threads may be reading
+            os.dup2(directory, old, inheritable=False)
+            os.close(directory)
 
     def close(self) -> None:
         directory, self._directory = self._directory, -1
-        os.close(directory)
+        if directory >= 0:
+            os.close(directory)
 
-    def is_deleted(self) -> bool:
-        return not os.fstat(self._directory).st_nlink
+    def is_missing(self) -> bool:
+        return self._directory < 0 or not os.fstat(self._directory).st_nlink
 
     def sizes(self) -> dict[int, int]:
         """The size of each segment, by serial. Files of other names are not ours."""

@@ -37,8 +37,8 @@ class Shelf:
         self._in_memory: OrderedDict[str, tuple[int, int]] = OrderedDict()
         if disk is not None:
             self._directory = disk.directory / "shelf"
-            self._directory.mkdir(mode=0o700, exist_ok=True)
-            ours = [entry for entry in os.scandir(self._directory) if _NAME.fullmatch(entry.name)]
+            entries = os.scandir(self._directory) if os.path.isdir(self._directory) else ()
+            ours = [entry for entry in entries if _NAME.fullmatch(entry.name)]
             for entry in sorted(ours, key=lambda entry: entry.stat().st_mtime):
                 self._on_disk[entry.name] = _blocks(entry.stat().st_size)
                 self._disk_bytes += self._on_disk[entry.name]
