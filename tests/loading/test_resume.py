@@ -111,6 +111,14 @@ def test_steps_are_one_stream_across_epochs(shards):
     assert indices(loader) == stream[17:34]
 
 
+def test_a_trainers_count_of_passes_finds_its_place_in_a_stream(shards):
+    loader = Loader(shards, 8, shuffle=True, steps=5)
+    stream = indices(Loader(shards, 8, shuffle=True, steps=20))
+    for number in (2, 3):
+        loader.sampler.set_epoch(number)
+        assert indices(loader) == stream[5 * number : 5 * number + 5]
+
+
 def test_steps_need_a_batch(files):
     with pytest.raises(ConfigError, match="no batch"):
         Loader(files, 64, drop_last=True, steps=1)

@@ -10,7 +10,7 @@ from PIL import Image
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, Subset, random_split
 
 from tests.loading.helpers import Own, eventually, fetched, indices
-from tests.samples import image_of, payload
+from tests.samples import image_of, payload, put_files
 from tiercache import ConfigError, SampleError, StateError
 from tiercache_adapters.torch import ImageFolder, Loader, PrefetchSampler, Sampler
 
@@ -135,6 +135,15 @@ def test_persistent_workers_read_each_object_once(files, store, prefix, method, 
         assert keys == [files.keys[index] for index in reference]
         assert [data for batch in batches for data in batch["data"]] == [payload(key, 100) for key in keys]
     assert len(fetched(store, prefix)) == 50
+
+
+def test_a_second_epoch_through_a_sampler_counts_as_hits(make_node, store, prefix):
+    put_files(store, prefix, 20, 100)
+    node = make_node()
+    data = node.dataset(prefix, format="files")
+    loader = DataLoader(data, 4, sampler=Sampler(data, 4))
+    assert len([*loader, *loader]) == 10
+    assert node.stats()["served_bytes"] == {"ram": 2000, "disk": 0, "origin": 2000}
 
 
 def test_image_folder_is_like_torchvisions(images, prefix):

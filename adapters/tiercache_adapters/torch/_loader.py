@@ -20,17 +20,13 @@ def _plain(data: Any) -> Any:
 
 
 class _Epochs:
-    """Hears a trainer's count of passes. Those of a stream of steps are not epochs of the data."""
+    """Hears a trainer's count of passes."""
 
     def __init__(self, loader: "Loader") -> None:
         self._loader = loader
 
     def set_epoch(self, epoch: int) -> None:
-        schedule = self._loader._settled()
-        if schedule.limit is None:
-            schedule.set_epoch(epoch)
-        else:
-            schedule.renew()
+        self._loader._settled().set_pass(epoch)
 
 
 class Loader(Distributed, BaseLoader):

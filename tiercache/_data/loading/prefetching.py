@@ -40,12 +40,15 @@ class Prefetcher:
         self._planner.pop()
         if self._stream:
             # Workers read an index some batches after it is handed out, so its bytes are kept a while longer.
+            # By the time an epoch begins, they have read all of the last.
             while self._handed and (
-                self._handed_bytes > self._planner.lookahead_bytes // 2 or len(self._handed) > _MAX_LAG_CHUNKS
+                self._handed_bytes > self._planner.lookahead_bytes // 2
+                or len(self._handed) > _MAX_LAG_CHUNKS
+                or self._handed[0].block.epoch < chunk.block.epoch
             ):
                 old = self._handed.popleft()
                 self._handed_bytes -= old.size_bytes
-                self._stream.passed(old.block.epoch, old.step)
+                self._stream.passed(chunk.block.epoch, old.step)
             self._handed.append(chunk)
             self._handed_bytes += chunk.size_bytes
             self._stream.ask()

@@ -161,7 +161,7 @@ class Pump:
             self._unpassed.append(chunk)
             while self._unpassed[0].step < self.place:
                 done = self._unpassed.popleft()
-                stream.passed(done.block.epoch, done.step)
+                stream.passed(self._unpassed[0].block.epoch, done.step)
             stream.ask()
         now, shares = time.monotonic(), (0.0, 0.0)
         if stream and before:

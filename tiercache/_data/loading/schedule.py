@@ -121,6 +121,19 @@ class Schedule:
         if self.limit is not None and not self.has_next:
             self.steps_done = 0
 
+    def set_pass(self, number: int) -> None:
+        """Follow a trainer's count of passes, which with a limit of steps are not epochs.
+
+        Lightning restores no state from a checkpoint at a pass's end, so the number alone must find the place.
+        """
+        if self.limit is None:
+            self.set_epoch(number)
+        elif self.place or self._is_restored:
+            self.renew()
+        else:
+            self.advance(whole_number(number, "epoch", 0) * self.limit)
+            self.steps_done = 0
+
     def advance(self, count: int = 1) -> None:
         """Pass so many batches. An epoch's end stays in that epoch, until a batch of the next is passed."""
         if count and self.order.steps:
