@@ -134,7 +134,7 @@ def _text(report: dict[str, Any], batch_size: int) -> str:
         "{samples:,} samples in {size}, shuffled, from cold. Epochs: {epochs:,}; nodes: {nodes:,}; "
         "batch on each: {batch:,}; network: {network}"
     ).format(size=format_size(report["size_bytes"]), batch=batch_size, **report)
-    headers = ["on each node", "requests", "fetched", "cost", "saved"]
+    headers = ["each node's cache", "requests in all", "fetched", "cost", "saved"]
     table = tabulate(rows, headers, colalign=("left", *["right"] * 4), disable_numparse=True)
     return "\n".join([heading, "", table, "", *report["notes"], *price_notes(report["prices_guessed"])])
 
