@@ -73,6 +73,7 @@ class Channel:
         self._buffer = memoryview(bytearray(128 * KIB))
         self._inbox: deque[tuple[protocol.Reply, bool]] = deque()
         self._fds: deque[int] = deque()
+        self._posted: list[bytes] = []
         self._tables: OrderedDict[int, None] = OrderedDict()
         self._arena: mmap.mmap | None = None
         self.is_embedded, self.daemon_pid = False, sockets.peer(connection)[0]
@@ -124,8 +125,18 @@ class Channel:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
-    def send(self, *messages: protocol.Message, fd: int | None = None) -> None:
-        data = memoryview(b"".join([protocol.frame(message, fd is not None) for message in messages]))
+    def post(self, message: protocol.Message) -> None:
+        """Have a message go out with the next one. Waking the daemon costs more than most messages do."""
+        self._posted.append(protocol.frame(message))
+
+    def flush(self) -> None:
+        self._write(b"", None)
+
+    def send(self, message: protocol.Message, fd: int | None = None) -> None:
+        self._write(protocol.frame(message, fd is not None), fd)
+
+    def _write(self, frame: bytes, fd: int | None) -> None:
+        data, self._posted = memoryview(b"".join([*self._posted, frame])), []
         try:
             while data:
                 data, fd = data[sockets.send(self._socket, data, fd) :], None

@@ -56,9 +56,9 @@ class Stream:
         self._progress: protocol.Progress | None = None
 
     @property
-    def lookahead_bytes(self) -> int:
-        """How far ahead the daemon stages, or 0 before it has said."""
-        return self._progress.lookahead_bytes if self._progress else 0
+    def lookahead_bytes(self) -> int | None:
+        """How far ahead the daemon stages: 0 while all of the data is in RAM, and None before it has said."""
+        return self._progress.lookahead_bytes if self._progress else None
 
     @property
     def spent(self) -> Spent:
@@ -95,7 +95,9 @@ class Stream:
         self._waited.append(protocol.Waited(seconds, waits))
 
     def flush(self) -> None:
-        self._run(lambda channel: None)
+        """Send what has been added to the plan."""
+        if self._unsent or self._expected:
+            self._run(Channel.flush)
 
     def ask(self) -> None:
         """Flush, and learn how the plan stands."""
@@ -139,15 +141,15 @@ class Stream:
 
     def _catch_up(self, channel: Channel) -> None:
         if not self._is_planning:
-            channel.send(self._begin)
+            channel.post(self._begin)
             self._is_planning = True
         if self._advance:
-            channel.send(self._advance)
+            channel.post(self._advance)
             self._advance = None
         while self._waited:
-            channel.send(self._waited.popleft())
+            channel.post(self._waited.popleft())
         while self._unsent:
             new = self._unsent.popleft()
             runs = b"" if new.runs is None else protocol.pack_ranges(new.runs) + protocol.pack(new.runs.tags)
             target = channel.target(new.wanted)
-            channel.send(protocol.Expect(target, new.epoch, new.step, new.epoch_bytes, runs, self._indexing))
+            channel.post(protocol.Expect(target, new.epoch, new.step, new.epoch_bytes, runs, self._indexing))

@@ -8,9 +8,10 @@ import numpy as np
 from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.objects import ObjectTable
 from tiercache._base.ranges import Ranges
+from tiercache._cost.usage import Usage
 from tiercache._daemon import protocol
 from tiercache._daemon.link import Link
-from tiercache._engine.context import Caller, Source
+from tiercache._engine.context import Caller, Source, Waits
 from tiercache._engine.engine import Engine
 from tiercache._engine.flights import Reason
 from tiercache._engine.lookahead import Lookahead
@@ -65,20 +66,22 @@ class Reading:
         lengths = protocol.pack(ranges.lengths) if request.target.urls else b""
         purpose, plan = "indexing" if request.indexing else "demand", self._plan
 
+        served, waits = Usage(), Waits()
+
         async def lend(part: Part) -> None:
             progress = None
             if part.last:
                 for planner in planners:
-                    planner.note_read(self._caller, ranges.total_bytes, reader.served, reader.waits)
+                    planner.note_read(self._caller, ranges.total_bytes, served, waits)
                 progress = self.progress() if request.step >= 0 else None
             pieces = protocol.pack(part.places, part.addresses, part.lengths)
             self._link.send(protocol.Pieces(pieces, part.last, lengths, progress))
             if not isinstance((await self._link.receive())[0], protocol.Release):
                 self._link.close()
 
-        reader = Reader(lend, self._link.close)
+        reader = Reader(lend, self._link.close, waits, served)
         if plan and request.step >= 0:
-            reason, planners = await plan.demand(request.epoch, request.step, purpose, reader.waits), [plan]
+            reason, planners = await plan.demand(request.epoch, request.step, purpose, waits), [plan]
         else:
             reason = Reason(Priority.DEMAND, purpose, self._engine.tiers.new_token(), Claim.DEMAND)
             # A sampler may have planned this read on another connection, and a prefetched miss is a miss.
@@ -121,6 +124,6 @@ class Reading:
             self._plan = None
 
     def progress(self) -> protocol.Progress:
-        lookahead_bytes = self._plan.budget_bytes if self._plan else 0
+        lookahead_bytes = self._plan.budget_bytes if self._plan and not self._plan.is_resident else 0
         tally, waits = self._caller.meter.tally, self._caller.waits
         return protocol.Progress(tally, waits.store, waits.disk, lookahead_bytes)

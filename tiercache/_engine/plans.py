@@ -26,6 +26,8 @@ from tiercache._tiers.pool import Holds, Pool
 from tiercache._tiers.tenants import UNPLANNED, Tenant
 
 _RETRY_SECONDS = 0.02
+_RESIDENT_PROOF_BYTES = 16 * MIB
+_RESIDENT_SHARE = 0.98
 _PATIENCE_SECONDS = 2.0
 _SLICE_BYTES = 16 * MIB
 _WINDOW_SHARE = 0.8
@@ -61,7 +63,7 @@ class Plan:
         self._staged_bytes = 0
         self._timer: asyncio.TimerHandle | None = None
         self._last_source: Source | None = None
-        self._fetched_bytes = self._missed_bytes = 0
+        self._fetched_bytes = self._missed_bytes = self._hit_bytes = 0
         self._was_backlogged = False
         peers.add(self)
 
@@ -74,6 +76,18 @@ class Plan:
         """How far ahead it may stage: what its waiting calls for, within its share of the RAM."""
         transit_bytes = min(map(self._tiers.transit_bytes, self.tenants), default=self._tiers.ram.size_bytes // 2)
         return self._lookahead.within(transit_bytes // len(self._peers))
+
+    @property
+    def is_resident(self) -> bool:
+        """Whether all that it reads seems to be in RAM, so that announcing reads would only cost time.
+
+        If that proves wrong, one read waits for the store, and the announcements start again.
+        """
+        pool = self._tiers.ram.pool
+        return self._hit_bytes >= _RESIDENT_PROOF_BYTES and all(
+            tenant.name != UNPLANNED and pool.bytes_of(tenant) >= _RESIDENT_SHARE * tenant.working_bytes
+            for tenant in self.tenants
+        )
 
     def add(self, steps: Steps, epoch_bytes: int) -> None:
         tenant = steps.source.tenant
@@ -127,6 +141,7 @@ class Plan:
         is_scan = not (served.ram_bytes or served.disk_bytes or served.origin_bytes)
         self._missed_bytes += size_bytes if is_scan else served.origin_bytes
         waited_seconds = waits.store + waits.disk
+        self._hit_bytes = 0 if waited_seconds else self._hit_bytes
         self._lookahead.note_read(size_bytes, waited_seconds, self._was_backlogged, time.monotonic())
         self._caller.waits.store += waits.store
         self._caller.waits.disk += waits.disk
@@ -208,6 +223,7 @@ class Plan:
         until = runs.tags if runs is not None and run_tier is tiers.ram.pool else None
         self._keep(found, reason, until[found.pieces.tags] if until is not None else steps.step)
         holes = found.holes
+        self._hit_bytes = 0 if len(holes) else self._hit_bytes + reads.total_bytes
         if not len(holes):
             return True
         if runs is None or run_tier is None:

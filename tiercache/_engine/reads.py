@@ -8,7 +8,7 @@ and a read larger than RAM simply takes more parts.
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -46,9 +46,9 @@ class Reader:
 
     lend: Callable[[Part], Awaitable[None]]
     revoke: Callable[[], None]
+    waits: Waits
+    served: Usage
     tokens: tuple[int, ...] = ()
-    waits: Waits = field(default_factory=Waits)
-    served: Usage = field(default_factory=Usage)
 
 
 class Reads:

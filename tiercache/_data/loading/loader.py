@@ -145,7 +145,7 @@ class BaseLoader(Scheduled):
         """The present or latest pass: hit rate by tier, time spent waiting and why, requests and dollars."""
         if pump := self._pump:
             pump.settle()
-        lookahead_bytes = pump.stream.lookahead_bytes if pump and pump.stream else 0
+        lookahead_bytes = (pump and pump.stream and pump.stream.lookahead_bytes) or 0
         threads = pump.workers.sizing.threads if pump and self._recipe.has_work else 0
         return report_of(self._tally, self._totals(), lookahead_bytes, threads, self._gpu_price)
 

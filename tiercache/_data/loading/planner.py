@@ -14,6 +14,7 @@ from tiercache._data.order.order import Block
 
 _FIRST_AHEAD_BYTES = 32 * MIB
 _CHUNK_BYTES = 16 * MIB
+_RESIDENT_CHUNK_BYTES = 32 * MIB  # more would outgrow the freed memory that the allocator keeps
 _CHUNK_SAMPLES = 4096
 _MAX_AHEAD_SAMPLES = 1 << 17
 _MAX_AHEAD_CHUNKS = 1024
@@ -36,16 +37,18 @@ class Planner:
         self._steps, self._epoch_bytes = steps, epoch_bytes
         self._block: Block | None = None
         self._chunks: deque[Chunk] = deque()
-        self._ahead_bytes = self._ahead_samples = 0
+        self._ahead_bytes = self._ahead_samples = self._sample_bytes = 0
         self._batches = 1
 
     @property
     def lookahead_bytes(self) -> int:
-        return (self._stream and self._stream.lookahead_bytes) or _FIRST_AHEAD_BYTES
+        """Nothing is announced while this is 0."""
+        said = self._stream.lookahead_bytes if self._stream else 0
+        return _FIRST_AHEAD_BYTES if said is None else said
 
     def peek(self) -> Chunk | None:
         """The next chunk, with the plan topped up behind it. The daemon hears of it with the next call."""
-        wanted_bytes = self.lookahead_bytes * 5 // 4 if self._stream else 0
+        wanted_bytes = self.lookahead_bytes * 5 // 4
         while not self._chunks or (
             self._ahead_bytes - self._chunks[0].size_bytes < wanted_bytes
             and self._ahead_samples < _MAX_AHEAD_SAMPLES
@@ -74,13 +77,14 @@ class Planner:
         self._ahead_bytes += chunk.size_bytes
         self._ahead_samples += block.indices.size
         # The first batch comes alone, and so soonest. Later ones share a message, which costs as much as a small batch.
-        by_bytes = min(_CHUNK_BYTES, self.lookahead_bytes // 2) * len(block) // max(1, chunk.size_bytes)
+        most_bytes = min(_CHUNK_BYTES, self.lookahead_bytes // 2) or _RESIDENT_CHUNK_BYTES
+        by_bytes = most_bytes * len(block) // max(1, chunk.size_bytes)
         self._batches = max(1, min(2 * self._batches, by_bytes, _CHUNK_SAMPLES // max(1, block.indices.shape[1])))
         return True
 
     def _announce(self, block: Block, step: int) -> int:
-        if self._stream is None:
-            return 0
+        if self._stream is None or not self.lookahead_bytes:
+            return block.indices.size * self._sample_bytes
         size_bytes, runs = 0, None if block.runs is None else block.runs.reshape(3, -1)
         for located in self._source._locate(block.indices.reshape(-1), None if runs is None else runs[:2]):
             ranges = located.wanted.ranges
@@ -88,4 +92,5 @@ class Planner:
             if runs is not None and located.runs is not None:
                 located.runs.tags = np.maximum(block.epoch * self._steps + runs[2, ranges.tags], step)
             self._stream.expect(Expected(located.wanted, block.epoch, step, located.runs, self._epoch_bytes))
+        self._sample_bytes = size_bytes // max(1, block.indices.size)
         return size_bytes
