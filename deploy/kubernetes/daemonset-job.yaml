@@ -8,7 +8,7 @@ spec:
   template:
     spec:
       restartPolicy: Never
-      # The daemon's user: it answers only its own.
+      # The daemon's user: without TIERCACHE_GROUP it answers only its own.
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001

@@ -11,6 +11,25 @@ from tiercache.errors import ConfigError
 _STORE_PREFIXES = ("AWS_", "GOOGLE_", "GCE_", "CLOUDSDK_", "AZURE_", "FSSPEC_", "STORAGE_EMULATOR_HOST", "NO_GCE_CHECK")
 _NETWORK = {"HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "NETRC"}
 _FILES = ("_FILE", "_CA_BUNDLE", "_APPLICATION_CREDENTIALS", "_CERTIFICATE_PATH", "_CONFIG_DIR", "SDK_CONFIG", "NETRC")
+# What origins read themselves: addresses and keys that are ready to use. None may name a file or a program.
+_OF_GUESTS = {
+    *("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "STORAGE_EMULATOR_HOST", "CLOUDSDK_API_ENDPOINT_OVERRIDES_STORAGE"),
+    *("GOOGLE_CLOUD_QUOTA_PROJECT", "GOOGLE_CLOUD_PROJECT", "AZURE_STORAGE_CONNECTION_STRING", "AZURE_STORAGE_ANON"),
+    *(f"AZURE_STORAGE_{name}" for name in ("ACCOUNT_NAME", "ACCOUNT", "ACCOUNT_KEY", "KEY", "SAS_TOKEN")),
+}
+
+CA_VARIABLES = ("REQUESTS_CA_BUNDLE", "SSL_CERT_FILE")
+CA_TEXT = "CA_CERTIFICATES"
+"""The entry of a guest's environment that has its CA bundle's contents, in place of a path."""
+
+
+class Guest(msgspec.Struct, frozen=True):
+    """How a client presents itself to another user's daemon."""
+
+    name: str
+    """Equal for those of a user's processes that resolve the same credentials."""
+    borrows: bool
+    """It names no store, and reads the daemon's own."""
 
 
 def is_store_variable(name: str) -> bool:
@@ -53,6 +72,11 @@ class Identity(msgspec.Struct, frozen=True):
         """Equal for clients that may share a session."""
         environment = {name: value for name, value in self.environment.items() if name != "PATH"}
         return msgspec.msgpack.encode(msgspec.structs.replace(self, environment=environment))
+
+    def as_guest(self) -> "Identity":
+        """The part that a daemon may take from another user."""
+        kept = {name: value for name, value in self.environment.items() if name.upper() in {*_OF_GUESTS, CA_TEXT}}
+        return Identity(kept, None, self.anonymous, self.requester_pays)
 
     def path(self, variable: str, in_home: str) -> str:
         """The file that a variable names, or else its default place in the home directory."""

@@ -46,6 +46,7 @@ class Settings(BaseModel):
     network: Literal["same-region", "cross-region", "nat", "internet"] = "same-region"
     prices: str | None = None
     socket: _Path | None = None
+    group: Annotated[str, BeforeValidator(str)] | None = None
     job: str | None = None
     listen: str | None = None
     log_format: Literal["text", "json"] = "text"

@@ -22,6 +22,7 @@ _SETTINGS: dict[str, tuple[list[str], str]] = {
     "config": (["--config"], "A TOML file of settings."),
     "dir": (["--cache-dir", "--dir"], "The directory of all state."),
     "socket": (["--socket"], "The daemon's socket."),
+    "group": (["--group"], "A Unix group whose members may use the daemon."),
     "ram_limit": (["--ram-limit"], "The RAM tier's size, such as 8GiB."),
     "disk_limit": (["--disk-limit"], "The disk tier's size; 0 turns it off."),
     "metadata_ttl": (["--metadata-ttl"], "Seconds for which a listing or a version is trusted."),
@@ -38,7 +39,7 @@ _SETTINGS: dict[str, tuple[list[str], str]] = {
     "requester_pays": (["--requester-pays"], "Accept the charges of a requester-pays bucket."),
 }
 _SWITCHES = ("no_sign_request", "requester_pays")
-_PLACE = ("config", "dir", "socket")
+_PLACE = ("config", "dir", "socket", "group")
 _NUMBER_OPTIONS = {
     "seq_len": "tokens: values in a sample.",
     "stride": "tokens: values from one sample to the next.",

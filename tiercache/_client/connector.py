@@ -1,6 +1,7 @@
 """Getting a channel: to the daemon, to one that it starts, or else to an engine in this process."""
 
 import contextlib
+import functools
 import os
 import socket
 import sys
@@ -9,13 +10,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from tiercache._base.identity import Identity
+from tiercache._base import machine
+from tiercache._base.identity import Guest, Identity
 from tiercache._base.settings import Settings
 from tiercache._client import autostart
 from tiercache._client.channel import SILENCE_SECONDS, Channel, DisconnectedError, HungError
 from tiercache._client.fallback import Fallback
 from tiercache._daemon import protocol, sockets
-from tiercache._daemon.home import prepare_directory
+from tiercache._daemon.home import is_anothers, prepare_directory
 from tiercache.errors import ConfigError, DaemonError
 
 T = TypeVar("T")
@@ -43,7 +45,12 @@ class Connector:
         self.job = (settings.job or _default_job()).encode(errors="replace").decode()
         self._has_connected = False
         self._idle: list[Channel] = []
-        self._fallback = Fallback.of(settings, is_permanent=in_process)
+        self._gid, self._was_guest = sockets.group_id(settings.group), False
+        is_shared = (settings.socket or settings.group) and is_anothers(settings.dir)
+        self.own_directory = machine.default_directory() if is_shared else settings.dir
+        """Where this process keeps its ledger while it reads by itself."""
+        own = settings.model_copy(update={"dir": self.own_directory, "socket": settings.socket_path})
+        self._fallback = Fallback.of(own, is_permanent=in_process)
 
     def run(self, work: Callable[[Channel], T]) -> T:
         """Do `work`, which must be safe to repeat, on one channel after another until it is done."""
@@ -120,46 +127,86 @@ class Connector:
             connection.settimeout(patience_seconds)
             with sockets.address(path) as name:
                 connection.connect(name)
-            # The greeting holds credentials, so it goes to no other user's process.
-            if sockets.peer(connection)[1] not in (os.geteuid(), 0) and not self.settings.socket:
-                raise DaemonError(f"{path} belongs to another user: give TIERCACHE_DIR a directory of your own")
+            if not self._trusts(sockets.peer(connection)):
+                raise DaemonError(
+                    f"{path} belongs to another user: give TIERCACHE_DIR a directory of your own, "
+                    "or set TIERCACHE_GROUP to a group that you share"
+                )
         except BaseException as error:
             connection.close()
             if isinstance(error, (FileNotFoundError, NotADirectoryError, ConnectionError)):
                 return None
+            if isinstance(error, PermissionError):
+                raise DaemonError(
+                    f"{path} is closed to this user: join the daemon's TIERCACHE_GROUP, or use a daemon of your own"
+                ) from None
             raise
         return connection
+
+    def _trusts(self, daemon: sockets.Peer) -> bool:
+        """A daemon is given keys, and decides what the job reads, so not just anyone who listens will do."""
+        if daemon.uid in (os.geteuid(), 0):
+            return True
+        if self._gid is not None:
+            return self._gid in daemon.groups
+        if self.settings.socket is None:
+            return False
+        gid = self.settings.socket.stat().st_gid
+        return gid in daemon.groups and (os.geteuid() == 0 or gid in (os.getegid(), *os.getgroups()))
 
     def find(self, job: str | None = None, patience_seconds: float = SILENCE_SECONDS) -> Channel | None:
         """A channel to the daemon, or None where none runs."""
         try:
-            connection = self.dial(patience_seconds)
-            return None if connection is None else Channel(connection, self._hello(job), patience_seconds)
+            if (connection := self.dial(patience_seconds)) is None:
+                return None
+            if sockets.peer(connection).uid == os.geteuid():
+                return Channel(connection, self._hello(job), patience_seconds)
+            from tiercache._client import lender  # it brings the origins, which other clients never load
+
+            channel = Channel(connection, self._hello(job, as_guest=True), patience_seconds)
+            self._was_guest = True
+            lender.lend(self.settings.socket_path, self._identity, self._lending_channel)
+            return channel
         except HungError:
             raise
         except DisconnectedError:
             return None
+
+    def _lending_channel(self) -> Channel | None:
+        if (connection := self.dial()) is None:
+            return None
+        return Channel(connection, self._hello(None, as_guest=True), SILENCE_SECONDS)
+
+    @functools.cached_property
+    def _introduction(self) -> tuple[Identity, Guest]:
+        from tiercache._origins.lending import introduce
+
+        return introduce(self._identity)
 
     def close(self) -> None:
         with contextlib.suppress(IndexError):
             while True:
                 self._idle.pop().close()
 
-    def _hello(self, job: str | None) -> protocol.Hello:
+    def _hello(self, job: str | None, as_guest: bool = False) -> protocol.Hello:
         chosen = self.settings
+        identity, guest = self._introduction if as_guest else (self._identity, None)
         return protocol.Hello(
             protocol.VERSION,
-            self._identity,
+            identity,
             job or self.job,
             chosen.metadata_ttl,
             chosen.retry_seconds,
             chosen.job_cap,
             chosen.day_cap,
+            guest,
         )
 
     def start(self, job: str | None = None) -> Channel:
         if not self.settings.autostart:
             raise DaemonError(f"no daemon listens at {self.settings.socket_path}, and TIERCACHE_AUTOSTART is off")
+        if self._is_anothers_place():
+            raise DaemonError(f"no daemon listens at {self.settings.socket_path}, where another user's belongs")
         self._fallback.started_at = time.monotonic()
         prepare_directory(self.settings.dir)
         with autostart.turn_to_start(self.settings):
@@ -174,6 +221,13 @@ class Connector:
                 autostart.start_daemon(self.settings)
                 tries += 1
             return channel
+
+    def _is_anothers_place(self) -> bool:
+        """A daemon that a guest started would keep the group's own from coming back."""
+        path = self.settings.socket
+        if self._was_guest or self.own_directory != self.settings.dir:
+            return True
+        return path is not None and (is_anothers(path) or is_anothers(path.parent))
 
     def _go_alone(self, cause: Exception) -> None:
         if self.needs_daemon:

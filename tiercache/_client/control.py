@@ -38,7 +38,7 @@ def require_daemon(connector: Connector) -> None:
 def entries(connector: Connector) -> list[Entry]:
     """The whole ledger: from the daemon, which knows the last second too, or else from its file."""
     reply = ask(connector, protocol.GetLedger(), protocol.Entries)
-    return reply.entries if reply else LedgerFile(connector.settings.dir).entries()
+    return reply.entries if reply else LedgerFile(connector.own_directory).entries()
 
 
 def _is_tiercache(pid: int) -> bool:
@@ -61,7 +61,9 @@ def stop(connector: Connector) -> bool:
     except OSError as error:
         raise DaemonError(f"cannot reach the daemon at {connector.settings.socket_path}: {error}") from None
     with connection, contextlib.ExitStack() as stack:
-        pid = sockets.peer(connection)[0]
+        pid, uid, _ = sockets.peer(connection)
+        if os.geteuid() not in (uid, 0):
+            raise DaemonError(f"this daemon is user {uid}'s: only that user or root can stop it")
         try:
             process = os.pidfd_open(pid)
         except OSError:  # it is in another container, where it can be neither watched nor signalled

@@ -18,7 +18,20 @@ class TakenError(DaemonError):
     """Another daemon has the directory."""
 
 
+def is_anothers(path: Path) -> bool:
+    """Root's directories are anyone's who can write there, as a container's volumes are."""
+    try:
+        owner = path.stat().st_uid
+    except PermissionError:
+        return True
+    except OSError:
+        return False
+    return os.geteuid() not in (owner, 0) and (owner != 0 or not os.access(path, os.W_OK))
+
+
 def prepare_directory(directory: Path) -> None:
+    if is_anothers(directory):
+        raise ConfigError(f"{directory} belongs to another user: set TIERCACHE_DIR to a directory of your own")
     if kind := machine.network_filesystem(directory):
         raise ConfigError(
             f"{directory} is on a network filesystem ({kind}), where locks and LMDB are not safe: "
@@ -43,6 +56,9 @@ class Home:
     """The kernel drops the lock when the process dies, so nothing needs cleaning up."""
 
     def __init__(self, settings: Settings) -> None:
+        self._directory, self._gid = settings.dir, sockets.group_id(settings.group)
+        if self._gid is not None and os.geteuid() != 0 and self._gid not in (os.getegid(), *os.getgroups()):
+            raise ConfigError(f"this user is not in the group {settings.group}: join it, or change TIERCACHE_GROUP")
         prepare_directory(settings.dir)
         self._lock_path, self._socket_path = settings.dir / "daemon.lock", settings.socket_path
         try:
@@ -63,6 +79,7 @@ class Home:
 
     def listen(self) -> None:
         path = self._socket_path
+        ours = [folder for folder in path.parents if folder == self._directory or not folder.exists()]
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with sockets.address(path) as name:
             if os.path.lexists(path):
@@ -76,6 +93,13 @@ class Home:
             self.listener = socket.socket(socket.AF_UNIX)
             self.listener.bind(name)
         path.chmod(0o600)
+        if self._gid is not None:
+            os.chown(path, -1, self._gid)
+            path.chmod(0o660)
+            for folder in ours:  # the group may pass through to the socket, and list or open nothing else
+                if not (found := folder.stat()).st_mode & stat.S_IXOTH and os.geteuid() in (found.st_uid, 0):
+                    folder.chmod(0o710)
+                    os.chown(folder, -1, self._gid)
         self.listener.listen(1024)
         self.listener.setblocking(False)
         self._socket_identity = _identity_of(path)

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tiercache import errors
-from tiercache._base.identity import Identity
+from tiercache._base.identity import Guest, Identity
 from tiercache._base.objects import ObjectInfo
 from tiercache._base.ranges import Ints, Ranges
 from tiercache._base.units import MIB
@@ -59,6 +59,7 @@ class Hello(Message):
     retry_seconds: float = 300
     job_cap_usd: float | None = None
     day_cap_usd: float | None = None
+    guest: Guest | None = None
 
 
 class Open(Message):
@@ -191,6 +192,12 @@ class GetStatus(Message):
     pass
 
 
+class Lend(Message):
+    """A guest's answer to the last `Question`, if there was one. The next comes when the daemon has one."""
+
+    answer: dict[str, Any] | None = None
+
+
 class Stop(Message):
     pass
 
@@ -266,17 +273,24 @@ class Entries(Message):
     entries: list[Entry]
 
 
+class Question(Message):
+    """What a guest is to resolve: `origins.lending.answer` has the meaning."""
+
+    topic: str
+    details: dict[str, Any]
+
+
 class Status(Message):
     facts: dict[str, Any]
 
 
 Request = (
     Hello | Open | Close | Read | Release | Begin | Expect | Advance | Waited | List | Stat | Claim | Put | Warm
-    | Evict | Verify | Reserve | GetProgress | GetLedger | GetStatus | GetEndpoints | Write | Stop
+    | Evict | Verify | Reserve | GetProgress | GetLedger | GetStatus | GetEndpoints | Write | Lend | Stop
 )  # fmt: skip
 Reply = (
     Welcome | Done | Counts | Failed | Broken | Working | Notice | Progress | Pieces | Objects | Warmed | Entries
-    | Status
+    | Status | Question
 )  # fmt: skip
 UNANSWERED = (Close, Release, Begin, Expect, Advance, Waited)
 

@@ -6,15 +6,18 @@ import os
 import secrets
 import socket
 import time
+import weakref
 from typing import Any
 
-from tiercache._base.identity import Identity
+from tiercache._base.identity import Guest, Identity
 from tiercache._base.settings import Settings
 from tiercache._base.version import __version__
-from tiercache._daemon import protocol
+from tiercache._daemon import protocol, sockets
 from tiercache._daemon.claims import Claims
+from tiercache._daemon.guests import Lenders
 from tiercache._daemon.session import Session
 from tiercache._engine.engine import Engine
+from tiercache._origins.registry import BorrowedStores, Stores
 
 log = logging.getLogger("tiercache")
 
@@ -28,6 +31,8 @@ class Server:
 
     def __init__(self, settings: Settings, identity: Identity, is_embedded: bool = False) -> None:
         self.engine, self.identity = Engine(settings, is_embedded), identity
+        self.gid = None if is_embedded else sockets.group_id(settings.group)
+        self._lenders: weakref.WeakValueDictionary[tuple[int, Guest], Lenders] = weakref.WeakValueDictionary()
         self.instance = secrets.token_hex(8)
         self.claims = Claims(self._is_stalled)
         self.stopping = asyncio.Event()
@@ -37,8 +42,12 @@ class Server:
         self._chores = [asyncio.create_task(self._beat()), asyncio.create_task(self._tend())]
 
     @property
+    def _readers(self) -> list[Session]:
+        return [session for session in self._sessions if not session.is_lender]
+
+    @property
     def idle_seconds(self) -> float:
-        return 0.0 if self._sessions else time.monotonic() - self._used_at
+        return 0.0 if self._readers else time.monotonic() - self._used_at
 
     @property
     def is_busy(self) -> bool:
@@ -46,6 +55,22 @@ class Server:
 
     def attach(self, connection: socket.socket) -> None:
         self._sessions.add(Session(self, connection))
+
+    def stores(self, identity: Identity) -> Stores:
+        """For a client of the daemon's own user."""
+        chosen = self.identity if identity.is_blank and not self.identity.is_blank else identity
+        return self.engine.stores(chosen.key, lambda: Stores(chosen))
+
+    def guest_stores(self, uid: int, guest: Guest, identity: Identity) -> tuple[Stores, Lenders]:
+        """The user is part of the key, so no guest can get at the keys that another has lent."""
+        lenders = self._lenders.setdefault((uid, guest), Lenders())
+
+        def make() -> Stores:
+            if guest.borrows:
+                return BorrowedStores(identity, lenders.ask, self.stores(self.identity))
+            return Stores(identity, lenders.ask)
+
+        return self.engine.stores((uid, guest, identity.key), make), lenders
 
     def forget(self, session: Session) -> None:
         self._sessions.discard(session)
@@ -61,10 +86,11 @@ class Server:
             "dashboard_url": self.dashboard_url,
             "dir": str(settings.dir),
             "socket": str(settings.socket_path),
+            "group": settings.group,
             "network": settings.network,
             "prices": settings.prices,
             "uptime_seconds": round(time.monotonic() - self._started_at, 1),
-            "clients": len({session.pid for session in self._sessions}),
+            "clients": len({session.pid for session in self._readers}),
             "ram": {"used_bytes": tiers.ram.pool.used_bytes, "limit_bytes": tiers.ram.limit_bytes},
             "disk": {
                 "used_bytes": tiers.disk.pool.used_bytes if tiers.disk else 0,
@@ -80,7 +106,7 @@ class Server:
         await self.engine.close()
 
     def _is_stalled(self, holder: Session) -> bool:
-        active_at = max(session.active_at for session in self._sessions if session.pid == holder.pid)
+        active_at = max(session.active_at for session in self._readers if session.pid == holder.pid)
         return time.monotonic() - active_at > _STALLED_SECONDS
 
     async def _beat(self) -> None:

@@ -9,7 +9,8 @@ from collections import deque
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tiercache._daemon import protocol, sockets
+from tiercache._base.identity import Identity
+from tiercache._daemon import guests, protocol, sockets
 from tiercache._daemon.link import Link
 from tiercache._daemon.reading import Reading
 from tiercache._engine import upkeep
@@ -27,14 +28,16 @@ _MAX_JOB_CHARACTERS = 128
 class Session:
     def __init__(self, server: "Server", connection: socket.socket) -> None:
         self._server, self._engine = server, server.engine
-        self.pid, self._uid = sockets.peer(connection)
+        self._peer = sockets.peer(connection)
+        self.pid, self._is_guest = self._peer.pid, self._peer.uid != os.geteuid()
+        self._lenders: guests.Lenders | None = None
         self.task = asyncio.create_task(self._run())
         self._link = Link(connection, self.task.cancel)
         self.task.add_done_callback(self._clean_up)
         self._notices: deque[str] = deque(maxlen=8)
         self._copies: list[Path] = []
         self._listed = 0
-        self.is_busy = False
+        self.is_busy = self.is_lender = False
         self.active_at = time.monotonic()
         self._caller: Caller
         self._reading: Reading | None = None
@@ -55,6 +58,8 @@ class Session:
         self._engine.listeners.discard(self._notices.append)
         if self._reading:
             self._reading.end()
+        if self._lenders:
+            self._lenders.forget(self)
         for lock in self._copies:
             assert self._engine.local_files is not None
             self._engine.local_files.take_back(lock)
@@ -89,13 +94,16 @@ class Session:
         self._link.close()
 
     def _greet(self, hello: protocol.Hello) -> None:
-        if self._uid not in (os.geteuid(), 0):
-            raise DaemonError("this daemon belongs to another user: give TIERCACHE_DIR a directory of your own")
+        engine, server = self._engine, self._server
+        guests.admit(self._peer, server.gid, engine.tiers.ram.fd)
         if hello.protocol != protocol.VERSION:
             raise protocol.mismatch(protocol.VERSION, hello.protocol)
-        engine, server = self._engine, self._server
-        identity = hello.identity or server.identity
-        stores = engine.stores(server.identity if identity.is_blank and not server.identity.is_blank else identity)
+        if hello.guest:
+            stores, self._lenders = server.guest_stores(self._peer.uid, hello.guest, hello.identity or Identity({}))
+        elif self._is_guest:
+            raise DaemonError("this daemon is another user's, and resolves no credentials for you: upgrade tiercache")
+        else:
+            stores = server.stores(hello.identity or server.identity)
         meter = engine.books.meter(hello.job[:_MAX_JOB_CHARACTERS], hello.job_cap_usd, hello.day_cap_usd)
         self._caller = Caller(stores, meter, hello.metadata_ttl, hello.retry_seconds, self.pid, self._on_listed)
         self._reading = Reading(engine, self._link, self._caller)
@@ -115,7 +123,12 @@ class Session:
                 self._greet(request)
             case _ if reading is None:
                 raise protocol.ProtocolError("a connection must start with Hello")
+            case protocol.Lend() if self._lenders:
+                self.is_lender = True
+                return await self._lenders.next_question(self, request.answer)
             case _:
+                if fd is not None and self._is_guest:
+                    guests.check_unchangeable(fd)
                 return await self._answer_reader(reading, request, fd)
         return None
 
@@ -156,8 +169,8 @@ class Session:
         match request:
             case protocol.Put():
                 if fd is not None:
-                    await engine.shelf.put(f"client {request.name}", fd)
-                self._server.claims.end(request.name, self)
+                    await engine.shelf.put(self._shelf_name(request.name), fd)
+                self._server.claims.end(self._shelf_name(request.name), self)
                 return protocol.Done()
             case protocol.GetEndpoints():
                 origins = [await self._caller.stores.origin(root) for root in request.roots]
@@ -172,7 +185,8 @@ class Session:
             case protocol.Verify():
                 return protocol.Counts(list(await upkeep.verify(engine.tiers)))
             case protocol.Reserve():
-                lock = await engine.local_files.lend(request.size_bytes) if engine.local_files else None
+                files = None if self._is_guest else engine.local_files  # a guest cannot enter the directory
+                lock = await files.lend(request.size_bytes) if files else None
                 self._copies += [lock] if lock else []
                 return protocol.Done(str(lock or ""))
             case protocol.GetLedger():
@@ -180,13 +194,20 @@ class Session:
             case protocol.GetStatus():
                 return protocol.Status(self._server.status())
             case protocol.Stop():
+                if self._is_guest and self._peer.uid != 0:
+                    raise DaemonError(f"this daemon is user {os.geteuid()}'s: only that user or root can stop it")
                 self._server.stopping.set()
                 return protocol.Done()
         raise protocol.ProtocolError(f"{type(request).__name__} is out of place, or lacks its descriptor")
 
+    def _shelf_name(self, name: str) -> str:
+        """A manifest says what its reader will open, so no user is given one that another made."""
+        return f"guest {self._peer.uid} {name}" if self._is_guest else f"client {name}"
+
     async def _claim(self, request: protocol.Claim) -> None:
-        while (fd := self._engine.shelf.get(f"client {request.name}")) is None and not request.only_look:
-            if await self._server.claims.take(request.name, self):
+        name = self._shelf_name(request.name)
+        while (fd := self._engine.shelf.get(name)) is None and not request.only_look:
+            if await self._server.claims.take(name, self):
                 break
         try:
             self._link.send(protocol.Done(), fd)

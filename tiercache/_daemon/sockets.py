@@ -2,12 +2,19 @@
 
 import array
 import contextlib
+import grp
 import os
+import pwd
 import socket
 import struct
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
+from tiercache.errors import ConfigError
+
+_SO_PEERGROUPS = 59
+_MAX_OPTION_BYTES = 1024  # Python's limit
 _MAX_PATH_BYTES = 100
 _ANCILLARY_BYTES = socket.CMSG_SPACE(4 * 4)
 
@@ -25,10 +32,36 @@ def address(path: Path) -> Iterator[str]:
         os.close(folder)
 
 
-def peer(connection: socket.socket) -> tuple[int, int]:
-    """The process and user at the other end."""
-    pid, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    return pid, uid
+class Peer(NamedTuple):
+    pid: int
+    uid: int
+    groups: frozenset[int]
+
+
+def peer(connection: socket.socket) -> Peer:
+    """The process at the other end, as it was when it connected or began to listen."""
+    pid, uid, gid = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    groups = {gid}
+    try:
+        groups.update(array.array("I", connection.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, _MAX_OPTION_BYTES)))
+    except OSError:  # over 256 groups, or a sandbox's kernel
+        with contextlib.suppress(KeyError):
+            groups.update(os.getgrouplist(pwd.getpwuid(uid).pw_name, gid) if uid != os.geteuid() else ())
+    return Peer(pid, uid, frozenset(groups))
+
+
+def group_id(group: str | None) -> int | None:
+    """A number needs no entry in /etc/group, which containers often lack."""
+    if group is None:
+        return None
+    if group.isdecimal() and int(group) < 2**32 - 1:
+        return int(group)
+    try:
+        return grp.getgrnam(group).gr_gid
+    except (KeyError, ValueError):
+        raise ConfigError(
+            f"there is no group {group!r}: set TIERCACHE_GROUP to a Unix group's name or number"
+        ) from None
 
 
 def send(connection: socket.socket, data: bytes | memoryview, fd: int | None) -> int:

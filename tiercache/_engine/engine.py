@@ -5,13 +5,12 @@ import logging
 import shutil
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from tiercache._base import machine
-from tiercache._base.identity import Identity
 from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import Ints
 from tiercache._base.settings import Settings
@@ -82,7 +81,7 @@ class Engine:
         self.tiers = Hierarchy(tenants, ram, disk, Flights(ram, disk, tenants, fetchers, self.catalog))
         self.reads = Reads(self.tiers, self.prices)
         self.plans: set[Plan] = set()
-        self._stores: OrderedDict[bytes, Stores] = OrderedDict()
+        self._stores: OrderedDict[Hashable, Stores] = OrderedDict()
 
     def warn(self, message: str) -> None:
         """Log a problem, and tell the clients, whose users would not see the log."""
@@ -95,10 +94,10 @@ class Engine:
             for listener in list(self.listeners):
                 listener(message)
 
-    def stores(self, identity: Identity) -> Stores:
-        key = identity.key
+    def stores(self, key: Hashable, make: Callable[[], Stores]) -> Stores:
+        """The stores that all clients with this key share."""
         if key not in self._stores:
-            self._stores[key] = Stores(identity)
+            self._stores[key] = make()
             if len(self._stores) > _IDENTITIES:
                 self._stores.popitem(last=False)[1].close()
         self._stores.move_to_end(key)
@@ -148,7 +147,7 @@ class Engine:
         root, key = split_url(url)
         if not key or key.endswith("/"):
             raise ConfigError(f"cannot write to {url}, which is a folder: add a name")
-        origin, meter = await caller.stores.origin(root), caller.meter.about("indexing", root + "/")
+        origin, meter = await caller.stores.origin_to_write(root), caller.meter.about("indexing", root + "/")
         await self._fetchers[origin].ask(
             origin, "put", url, lambda meter: origin.write(key, body, meter), meter, caller.patience_seconds
         )

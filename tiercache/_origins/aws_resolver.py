@@ -59,7 +59,7 @@ def _credentials(session: Any) -> dict[str, Any] | None:
 def main() -> None:
     import botocore.session
 
-    question = json.load(sys.stdin)
+    question = json.loads(sys.stdin.readline())
     answer: dict[str, Any] = {}
     try:
         session = botocore.session.Session(profile=question["profile"])

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from tiercache._base.identity import Identity
-from tiercache._origins.credentials import Secret, Session
+from tiercache._origins.credentials import Lender, Secret, Session
 from tiercache.errors import ConfigError
 
 # botocore addresses all such buckets alike. Dots, capitals and AWS's reserved suffixes get rules of their own.
@@ -20,6 +20,7 @@ class Location(msgspec.Struct):
     endpoint: str
     partition: str
     ca_bundle: str | None
+    ca_text: str | None = None
 
 
 class Keys(Secret, frozen=True):
@@ -32,9 +33,9 @@ class AwsSession(Session[Keys]):
     cloud = "AWS"
     remedy = "set AWS_PROFILE or AWS_ACCESS_KEY_ID"
 
-    def __init__(self, identity: Identity) -> None:
+    def __init__(self, identity: Identity, lender: Lender | None = None) -> None:
         files = {"AWS_SHARED_CREDENTIALS_FILE": ".aws/credentials", "AWS_CONFIG_FILE": ".aws/config"}
-        super().__init__(identity, Keys, [identity.path(*file) for file in files.items()])
+        super().__init__(identity, Keys, [identity.path(*file) for file in files.items()], lender)
         self._path_style: Location | None = None
 
     async def locate(self, bucket: str, region: str | None = None) -> Location:
@@ -47,6 +48,8 @@ class AwsSession(Session[Keys]):
             if "location" not in answer:
                 raise ConfigError(f"cannot reach s3://{bucket}: {answer['error']}. Check the URL and the AWS settings")
             location = msgspec.convert(answer["location"], Location)
+            if self._lender:  # no path of a guest's is opened
+                location.ca_bundle = None
             if plain and location.url == f"{location.endpoint.rstrip('/')}/{bucket}":
                 self._path_style = location
         return location
@@ -56,4 +59,4 @@ class AwsSession(Session[Keys]):
 
     async def _ask_botocore(self, bucket: str | None, region: str | None, credentials: bool) -> dict[str, Any]:
         question = {"bucket": bucket, "region": region, "credentials": credentials, "profile": self.identity.profile}
-        return await self._ask("aws_resolver.py", question, credentials)
+        return await self._ask("aws", question, credentials)

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -39,6 +39,8 @@ class Secret(msgspec.Struct, frozen=True, kw_only=True):
 
 
 S = TypeVar("S", bound=Secret)
+Lender = Callable[[str, Mapping[str, object]], Awaitable[dict[str, Any]]]
+"""Puts a question on a topic to a guest, which answers as `lending.answer` does."""
 
 
 class Session(ABC, Generic[S]):
@@ -48,9 +50,10 @@ class Session(ABC, Generic[S]):
     remedy: str
     """How to provide credentials."""
 
-    def __init__(self, identity: Identity, kind: type[S], files: Sequence[str]) -> None:
-        """A change to one of `files` makes it resolve again."""
-        self.identity, self._kind, self._files = identity, kind, files
+    def __init__(self, identity: Identity, kind: type[S], files: Sequence[str], lender: Lender | None) -> None:
+        """A change to one of `files` makes it resolve again. With a `lender`, it touches no file and runs nothing."""
+        self.identity, self._kind, self._lender = identity, kind, lender
+        self._files = () if lender else files
         self._keys: S | None = None
         self._problem: str | None = None
         self._lock = asyncio.Lock()
@@ -115,10 +118,15 @@ class Session(ABC, Generic[S]):
         except TransientError:  # home directories are often on NFS, which can hang
             return self._stamps
 
-    async def _ask(self, program: str, question: Mapping[str, object], credentials: bool = True) -> dict[str, Any]:
+    async def _ask(self, topic: str, question: Mapping[str, object], credentials: bool = True) -> dict[str, Any]:
         """Run a helper, with `_lock` held, and keep the credentials if they were asked for."""
         stamps = await self._file_stamps()
-        answer = await self._helpers.run(lambda: self._run(program, question), "the credential helper")
+        if self._lender:
+            answer = await self._lender(topic, question)
+        else:
+            answer = await self._helpers.run(
+                lambda: run_helper(self.identity, topic, question), "the credential helper"
+            )
         if credentials:
             self._asked_at, self._stamps, self._problem = time.monotonic(), stamps, answer.get("error")
             if self._problem and self._keys:
@@ -129,20 +137,22 @@ class Session(ABC, Generic[S]):
             self._renew_at = time.time() + max(left - _RENEW_EARLY_SECONDS, left * 0.75)
         return answer
 
-    def _run(self, program: str, question: Mapping[str, object]) -> dict[str, Any]:
-        try:
-            result = subprocess.run(
-                [sys.executable, "-P", str(Path(__file__).with_name(program))],
-                input=json.dumps(question).encode(),
-                capture_output=True,
-                env=self.identity.process_environment(),
-                timeout=_RESOLVE_SECONDS,
-            )
-            if result.returncode:
-                last_line = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-                return {"error": last_line or f"the helper ended with status {result.returncode}"}
-            return msgspec.json.decode(result.stdout.rpartition(b"\n")[2], type=dict[str, Any])
-        except subprocess.TimeoutExpired:
-            return {"error": f"resolving them took over {_RESOLVE_SECONDS} s"}
-        except (OSError, msgspec.DecodeError) as error:
-            return {"error": str(error)}
+
+def run_helper(identity: Identity, topic: str, question: Mapping[str, object]) -> dict[str, Any]:
+    """The answer of the program for `topic`, run as this process's user. It blocks."""
+    try:
+        result = subprocess.run(
+            [sys.executable, "-P", str(Path(__file__).with_name(f"{topic}_resolver.py"))],
+            input=f"{json.dumps(question)}\n".encode(),  # a line, since a fork meanwhile would keep the pipe open
+            capture_output=True,
+            env=identity.process_environment(),
+            timeout=_RESOLVE_SECONDS,
+        )
+        if result.returncode:
+            last_line = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            return {"error": last_line or f"the helper ended with status {result.returncode}"}
+        return msgspec.json.decode(result.stdout.rpartition(b"\n")[2], type=dict[str, Any])
+    except subprocess.TimeoutExpired:
+        return {"error": f"resolving them took over {_RESOLVE_SECONDS} s"}
+    except (OSError, msgspec.DecodeError) as error:
+        return {"error": str(error)}

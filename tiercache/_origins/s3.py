@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from urllib.parse import quote, unquote_plus, urlsplit
 from xml.etree import ElementTree
 
+from tiercache._base.identity import CA_TEXT
 from tiercache._base.objects import ObjectInfo
 from tiercache._cost.meter import Meter
 from tiercache._origins.aws_session import AwsSession, Keys, Location
@@ -75,7 +76,8 @@ class S3Origin(Origin):
 
     def _settle(self, location: Location) -> None:
         self._location, self._path = location, urlsplit(location.url).path
-        self._transport = Transport(location.url, self._session.identity.environment, location.ca_bundle)
+        environment = self._session.identity.environment | ({CA_TEXT: location.ca_text} if location.ca_text else {})
+        self._transport = Transport(location.url, environment, location.ca_bundle)
         self._signing: tuple[Keys, Signer] | None = None
 
     def close(self) -> None:

@@ -38,7 +38,7 @@ def _azure() -> dict[str, Any]:
 
 
 def main() -> None:
-    resolve, extra = {"Google": (_google, "gcs"), "Azure": (_azure, "azure")}[json.load(sys.stdin)["cloud"]]
+    resolve, extra = {"Google": (_google, "gcs"), "Azure": (_azure, "azure")}[json.loads(sys.stdin.readline())["cloud"]]
     answer: dict[str, Any]
     try:
         answer = {"credentials": resolve()}

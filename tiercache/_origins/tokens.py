@@ -1,7 +1,7 @@
 """One identity's OAuth tokens for Google Cloud and for Azure."""
 
 from tiercache._base.identity import Identity
-from tiercache._origins.credentials import Secret, Session
+from tiercache._origins.credentials import Lender, Secret, Session
 
 
 class Token(Secret, frozen=True):
@@ -11,22 +11,22 @@ class Token(Secret, frozen=True):
 
 class TokenSession(Session[Token]):
     async def _resolve(self) -> None:
-        await self._ask("token_resolver.py", {"cloud": self.cloud})
+        await self._ask("token", {"cloud": self.cloud})
 
 
 class GoogleSession(TokenSession):
     cloud = "Google"
     remedy = "set GOOGLE_APPLICATION_CREDENTIALS, or run `gcloud auth application-default login`"
 
-    def __init__(self, identity: Identity) -> None:
+    def __init__(self, identity: Identity, lender: Lender | None = None) -> None:
         gcloud = identity.path("CLOUDSDK_CONFIG", ".config/gcloud")
         file = identity.environment.get("GOOGLE_APPLICATION_CREDENTIALS")
-        super().__init__(identity, Token, [file or f"{gcloud}/application_default_credentials.json"])
+        super().__init__(identity, Token, [file or f"{gcloud}/application_default_credentials.json"], lender)
 
 
 class AzureSession(TokenSession):
     cloud = "Azure"
     remedy = "set AZURE_STORAGE_CONNECTION_STRING, AZURE_STORAGE_ACCOUNT_KEY or AZURE_STORAGE_SAS_TOKEN, run `az login`"
 
-    def __init__(self, identity: Identity) -> None:
-        super().__init__(identity, Token, [f"{identity.path('AZURE_CONFIG_DIR', '.azure')}/azureProfile.json"])
+    def __init__(self, identity: Identity, lender: Lender | None = None) -> None:
+        super().__init__(identity, Token, [f"{identity.path('AZURE_CONFIG_DIR', '.azure')}/azureProfile.json"], lender)

@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from typing import cast
 from urllib.parse import SplitResult, unquote, urlsplit
 
+from tiercache._base.identity import CA_TEXT, CA_VARIABLES
 from tiercache._base.version import __version__
 from tiercache._origins.base import TransientError
 from tiercache._origins.connection import Connection, Exchange
@@ -22,7 +23,6 @@ _CONNECT_SECONDS = 5
 _SILENCE_SECONDS = 10
 _KEEP_ALIVE_SECONDS = 15
 _ADDRESS_SECONDS = 2
-_CA_VARIABLES = ("REQUESTS_CA_BUNDLE", "SSL_CERT_FILE")
 
 
 @functools.lru_cache(maxsize=256)
@@ -32,13 +32,14 @@ def user_agent(job: str) -> str:
 
 
 @functools.lru_cache(maxsize=8)
-def _tls_context(ca_bundle: str | None) -> ssl.SSLContext:
+def _tls_context(ca_bundle: str | None, ca_text: str | None) -> ssl.SSLContext:
     try:
         if ca_bundle and os.path.isdir(ca_bundle):
             return ssl.create_default_context(capath=ca_bundle)
-        return ssl.create_default_context(cafile=ca_bundle)
+        return ssl.create_default_context(cafile=ca_bundle, cadata=ca_text)
     except OSError as error:
-        raise ConfigError(f"cannot load the CA bundle {ca_bundle} ({error}): name a file of PEM certificates") from None
+        name = ca_bundle or "of this job"
+        raise ConfigError(f"cannot load the CA bundle {name} ({error}): name a file of PEM certificates") from None
 
 
 def _address_of(url: str, what: str) -> SplitResult:
@@ -79,10 +80,11 @@ class Transport:
         self._url = _address_of(url, "the address")
         secure = self._url.scheme == "https"
         self.host = _authority(self._url).removesuffix(":443" if secure else ":80")
-        ca_bundle = ca_bundle or next(filter(None, map(environment.get, _CA_VARIABLES)), None)
-        self._tls = _tls_context(ca_bundle) if secure else None
+        ca_bundle = ca_bundle or next(filter(None, map(environment.get, CA_VARIABLES)), None)
+        trust = ca_bundle, environment.get(CA_TEXT)
+        self._tls = _tls_context(*trust) if secure else None
         self._proxy = _proxy_for(self._url, environment)
-        self._proxy_tls = _tls_context(ca_bundle) if self._proxy and self._proxy.scheme == "https" else None
+        self._proxy_tls = _tls_context(*trust) if self._proxy and self._proxy.scheme == "https" else None
         self._proxy_headers = ""
         if self._proxy and self._proxy.username:
             login = f"{unquote(self._proxy.username)}:{unquote(self._proxy.password or '')}"

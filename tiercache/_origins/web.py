@@ -13,6 +13,7 @@ from tiercache._base.text import decode_text
 from tiercache._cost.meter import Meter
 from tiercache._origins.base import Origin, Page, changed
 from tiercache._origins.connection import Exchange
+from tiercache._origins.credentials import Lender
 from tiercache._origins.replies import body_offset, byte_range, failure, header_version, refuse_transcoded
 from tiercache._origins.threads import Threads
 from tiercache._origins.transport import Transport, user_agent
@@ -26,7 +27,7 @@ _DENIED = "check that the link has not expired, or put the host's login in ~/.ne
 _UNKNOWN = "unknown "
 
 
-def _login(path: str, host: str) -> str:
+def netrc_login(path: str, host: str) -> str:
     """The header line for a host's entry in a netrc file, if there is one."""
     try:
         # netrc takes only a path, and would choke on a byte order mark.
@@ -70,7 +71,7 @@ class WebOrigin(Origin):
     price_profile = "free"
 
     @classmethod
-    async def open(cls, root: str, identity: Identity) -> "WebOrigin":
+    async def open(cls, root: str, identity: Identity, lender: Lender | None = None) -> "WebOrigin":
         if "@" in root:
             host = root.rpartition("@")[2]
             raise ConfigError(f"a login in a URL of {host} would be saved with the cache: put it in ~/.netrc")
@@ -78,8 +79,14 @@ class WebOrigin(Origin):
             raise ConfigError(f"{_shown(root)} has no path: put a slash after the host")
         origin, path = cls(root, identity), identity.path("NETRC", ".netrc")
         host = urlsplit(root).hostname or ""
-        if not identity.anonymous:
-            origin._login = await Threads(1, _NETRC_SECONDS).run(lambda: _login(path, host), path)
+        if identity.anonymous:
+            return origin
+        if lender is None:
+            origin._login = await Threads(1, _NETRC_SECONDS).run(lambda: netrc_login(path, host), path)
+        elif "error" in (answer := await lender("netrc", {"host": host})):
+            raise ConfigError(f"cannot look up the login for {host}: {answer['error']}")
+        else:
+            origin._login = str(answer["login"])
         return origin
 
     def __init__(self, root: str, identity: Identity) -> None:
