@@ -2,17 +2,20 @@
 
 import argparse
 
-from benchmarks import accelerators, ordering, soak, throughput
+from benchmarks import accelerators, money, ordering, resilience, soak, throughput
 from benchmarks.harness import Bench
 
-GROUPS = {module.__name__.rpartition(".")[2]: module.CASES for module in (throughput, accelerators, ordering, soak)}
+GROUPS = {
+    module.__name__.rpartition(".")[2]: module.CASES
+    for module in (throughput, accelerators, ordering, money, resilience, soak)
+}
 CASES = {case.__name__: case for cases in GROUPS.values() for case in cases}
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"groups ({', '.join(GROUPS)}) or cases; by default all but soak")
-    parser.add_argument("--data", default=".benchmark-data", help="where generated data is kept (10 GB at most)")
+    parser.add_argument("--data", default=".benchmark-data", help="where generated data is kept (it needs 15 GB)")
     arguments = parser.parse_args()
     names = arguments.names or [name for name in GROUPS if name != "soak"]
     if unknown := set(names) - GROUPS.keys() - CASES.keys():

@@ -8,19 +8,20 @@ from benchmarks import data
 from benchmarks.harness import IMAGES, MIB, Row, drain, in_processes
 from tiercache_adapters.torch import Loader
 
-_STEPS = 50
+_STEPS = 100
 _RESNET_BATCH, _RESNET_SECONDS, _RESNET_SAMPLE_BYTES = 400, 0.224, 115_000
 _LOOSE_BATCH, _LOOSE_SECONDS = 100, 0.1
 
 
 def _steps(loader, seconds, each=lambda step: None):
-    """When each step began and ended. The clock starts when the first batch has come."""
+    """When each step's compute began and ended. Oversleeping counts as idle time."""
     spans = []
     for step, _ in enumerate(loader):
-        each(step)
         began = time.perf_counter()
         time.sleep(seconds)
-        spans.append((began, time.perf_counter()))
+        each(step)
+        # The clock starts when every rank has finished its first step.
+        spans.append((began, began + seconds if step else time.perf_counter()))
     return spans
 
 
@@ -29,7 +30,7 @@ def _utilisation(spans):
 
 
 def _resnet(node, manifest, accelerators):
-    """The ranks of one node, which wait for each other at every step."""
+    """The ranks of one node, which wait for each other after every step."""
 
     def rank(number, barrier):
         os.environ.update(RANK=str(number), LOCAL_RANK=str(number))
@@ -72,7 +73,7 @@ def latency_jump(bench):
     jump = 50
 
     def slow_down(step):
-        if step == jump:
+        if step + 1 == jump:
             bench.store.configure(latency_seconds=0.15)
 
     with bench.node() as node, _loose(bench, node, 200) as loader:

@@ -25,6 +25,7 @@ def _isolated(tmp_path_factory):
             "NO_GCE_CHECK": "true",
             "AWS_CONFIG_FILE": home / "config",
             "AWS_SHARED_CREDENTIALS_FILE": home / "credentials",
+            "NETRC": home / "netrc",
             "XDG_CONFIG_HOME": home,
             "XDG_CACHE_HOME": home,
             "GLOO_SOCKET_IFNAME": "lo",

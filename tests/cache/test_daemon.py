@@ -98,7 +98,8 @@ def test_garbage_is_refused_and_the_daemon_serves_on(node, garbage):
 
 def test_a_failure_that_nobody_waits_for_answers_no_other_request(node):
     with contextlib.closing(node.connect()._connector.open()) as channel:
-        channel.send(protocol.Begin(), protocol.Expect(protocol.Target(b"odd", table=7), 0, 0))
+        channel.send(protocol.Begin())
+        channel.send(protocol.Expect(protocol.Target(b"odd", table=7), 0, 0))
         assert channel.call(protocol.GetStatus(), protocol.Status).facts["pid"]
         channel.send(protocol.Release())
         with pytest.raises(DisconnectedError):

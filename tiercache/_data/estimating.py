@@ -17,15 +17,13 @@ from typing import NamedTuple
 import numpy as np
 
 from tiercache._base.ranges import Ranges
-from tiercache._base.units import GIB, KIB, MIB
+from tiercache._base.units import KIB, MIB
 from tiercache._data.base import Located
 from tiercache._data.order.order import Order
 from tiercache._data.order.ranks import Ranks
 from tiercache._data.surveying import Survey
+from tiercache._engine.rules import MAX_GET_BYTES, SMALL_READ_BYTES, TIGHT_GAP_BYTES, WINDOW_SHARE, transit_bytes
 
-_MAX_GET_BYTES = 8 * MIB
-_TIGHT_GAP_BYTES = 3 * KIB
-_WINDOW_SHARE = 0.8
 _LOOKAHEAD_BYTES = 32 * MIB
 _CHUNK_BYTES, _CHUNK_SAMPLES = 16 * MIB, 4096
 _WALKED_SAMPLES, _WALKED_CHUNKS = 1 << 18, 2048
@@ -54,18 +52,21 @@ class CacheSize:
 
     @property
     def get_bytes(self) -> int:
-        return min(_MAX_GET_BYTES, self.ram_bytes // 8)
+        return min(MAX_GET_BYTES, self.ram_bytes // 8)
 
     def transit_bytes(self, working_bytes: float) -> int:
-        share = self.ram_bytes if working_bytes <= self.tier_bytes else (self.ram_bytes + self.disk_room_bytes) // 16
-        return min(GIB, self.ram_bytes // 2, share)
+        return transit_bytes(self.ram_bytes, self.disk_room_bytes, working_bytes <= self.tier_bytes)
 
-    def kept_bytes(self, working_bytes: float, window_bytes: int) -> float:
+    def kept_bytes(self, working_bytes: float, window_bytes: int, sample_bytes: float) -> float:
         """What is still there in the next epoch. `window_bytes` is the runs that wait in a tier meanwhile."""
         if working_bytes <= self.tier_bytes:
             return working_bytes
         passing_bytes = self.transit_bytes(working_bytes) + window_bytes
-        return max(0, min(working_bytes, self.ram_bytes + self.disk_room_bytes - passing_bytes))
+        kept_bytes: float = self.ram_bytes + self.disk_room_bytes - passing_bytes
+        waits_in_ram = 0 < window_bytes <= self.ram_bytes * WINDOW_SHARE
+        if waits_in_ram and (not self.disk_bytes or sample_bytes >= SMALL_READ_BYTES):
+            kept_bytes /= 1 - passing_bytes / working_bytes  # only the runs that are fetched wait
+        return max(0, min(working_bytes, kept_bytes))
 
 
 class Job:
@@ -128,7 +129,7 @@ class Job:
         for _, parts in self._chunks(lookahead_bytes // 2, in_runs):
             for part in parts:
                 if part.runs is None:
-                    fetched = part.wanted.ranges.nonempty().coalesced(_TIGHT_GAP_BYTES)
+                    fetched = part.wanted.ranges.nonempty().coalesced(TIGHT_GAP_BYTES)
                 else:
                     fetched = _unseen(part.runs, getattr(part.wanted.of, "number", 0), seen).coalesced()
                 gets, size_bytes = gets + len(fetched.cut(size.get_bytes)), size_bytes + fetched.total_bytes
@@ -139,7 +140,7 @@ class Job:
     def _scan(self, size: CacheSize) -> Traffic:
         """One node's, of every shard."""
         sizes = self.survey.scanned
-        pieces = -(-sizes // _MAX_GET_BYTES)
+        pieces = -(-sizes // MAX_GET_BYTES)
         gets = pieces * np.ceil(sizes / np.maximum(1, pieces) / size.get_bytes)
         return Traffic(float(gets.sum()), float(sizes.sum()))
 
@@ -151,14 +152,15 @@ class Job:
         """What indexing the shards fetches, and then what the epochs do."""
         order, survey = self._order, self.survey
         fits = self.size_bytes / self.nodes <= size.tier_bytes
-        in_runs = order._has_runs and (fits or order.window_bytes <= size.tier_bytes * _WINDOW_SHARE)
+        in_runs = order._has_runs and (fits or order.window_bytes <= size.tier_bytes * WINDOW_SHARE)
         lanes, taken = self._shares
         if in_runs:  # whoever wants a sample of a run fetches all of it
             taken = np.ones_like(taken)
         all_bytes = self.size_bytes if in_runs else self._reads.bytes
         reach_bytes = min(all_bytes, self.size_bytes) * lanes.sum() / self.nodes
         epoch_bytes = all_bytes * float((lanes * taken).sum())
-        kept = size.kept_bytes(reach_bytes, order.window_bytes * in_runs) / max(1, reach_bytes)
+        sample_bytes = self.size_bytes / self.samples
+        kept = size.kept_bytes(reach_bytes, order.window_bytes * in_runs, sample_bytes) / max(1, reach_bytes)
 
         scan, left_by_scan = Traffic(0, 0), 0.0
         # A shard that is scanned as it is read, and stays until it is used up, is fetched once for both.
@@ -167,7 +169,9 @@ class Job:
             one = self._scan(size)
             scans = float(lanes.sum()) if survey.source._prefers_whole_objects else self.nodes
             scan, scanned_bytes = Traffic(one.gets * scans, one.bytes * scans), one.bytes * scans / self.nodes
-            left_by_scan = size.kept_bytes(scanned_bytes, order.window_bytes * in_runs) / max(1, scanned_bytes)
+            left_by_scan = size.kept_bytes(scanned_bytes, order.window_bytes * in_runs, sample_bytes) / max(
+                1, scanned_bytes
+            )
 
         fetched_bytes, never_read = 0.0, (1 - left_by_scan) * lanes * taken * all_bytes
         for epoch in range(self.epochs):

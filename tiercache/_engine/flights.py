@@ -20,6 +20,7 @@ from tiercache._cost.usage import Usage
 from tiercache._engine.catalog import Catalog
 from tiercache._engine.context import Source
 from tiercache._engine.fetchers import Fetchers
+from tiercache._engine.rules import MAX_GET_BYTES
 from tiercache._fetch.gate import Gate, Priority, Ticket
 from tiercache._tiers.disk import STRIDE, DiskTier, Read, Write
 from tiercache._tiers.eviction import Claim
@@ -32,7 +33,6 @@ from tiercache.errors import NotFoundError, ObjectChangedError, TiercacheError
 
 log = logging.getLogger("tiercache")
 
-_MAX_GET_BYTES = 8 * MIB
 _DISK_FLIGHT_BYTES = 4 * MIB
 _DISK_BACKLOG = 32
 FROM_DISK = 1
@@ -95,7 +95,7 @@ class Flights:
         self._ram, self._disk, self._tenants = ram, disk, tenants
         self._fetchers, self._catalog = fetchers, catalog
         self.active: dict[int, Flight] = {}
-        self.max_bytes = min(_MAX_GET_BYTES, ram.size_bytes // 8)
+        self.max_bytes = min(MAX_GET_BYTES, ram.size_bytes // 8)
         self._ids = itertools.count()
         self._store_bytes = self._disk_flights = 0
         self._new_keys: list[bytes] = []

@@ -4,17 +4,13 @@ import itertools
 from collections.abc import Callable
 
 from tiercache._base.ranges import Ranges
-from tiercache._base.units import GIB, KIB
+from tiercache._engine import rules
 from tiercache._engine.context import Source
 from tiercache._engine.flights import Flights, Reason
 from tiercache._tiers.disk import DiskTier
 from tiercache._tiers.pool import Pool
 from tiercache._tiers.ram import RamTier
 from tiercache._tiers.tenants import UNPLANNED, Tenant, Tenants
-
-_MAX_TRANSIT_BYTES = GIB
-# Wide enough for the tar headers between two samples, and too narrow for a sample that is not wanted.
-TIGHT_GAP_BYTES = 3 * KIB
 
 
 class Hierarchy:
@@ -39,13 +35,8 @@ class Hierarchy:
         return tenant.working_bytes <= max(self.ram.pool.capacity_bytes, self.disk_bytes)
 
     def transit_bytes(self, tenant: Tenant) -> int:
-        """How much RAM a tenant may use for data on its way through.
-
-        That room is lost to data that could have stayed, so a dataset larger than the cache gets little.
-        """
-        ram_bytes = self.ram.pool.capacity_bytes
         roomy = self.fits(tenant) and tenant.name != UNPLANNED
-        return min(_MAX_TRANSIT_BYTES, ram_bytes // 2, ram_bytes if roomy else (ram_bytes + self.disk_bytes) // 16)
+        return rules.transit_bytes(self.ram.pool.capacity_bytes, self.disk_bytes, roomy)
 
     def missing(self, source: Source, ranges: Ranges) -> Ranges:
         """The parts of `ranges` that no tier holds or is loading."""

@@ -30,12 +30,16 @@ class Lookahead:
         self._limit_bytes = limit_bytes
         return min(self._bytes, limit_bytes)
 
+    def note_planned(self, size_bytes: int) -> None:
+        """It covers at least two such reads."""
+        if not self._fixed:
+            self._floor_bytes = max(self._floor_bytes, 2 * size_bytes)
+            self._bytes = max(self._bytes, self._floor_bytes)
+
     def note_read(self, size_bytes: int, waited_seconds: float, is_backlogged: bool, now: float) -> None:
         elapsed, self._last_read_at = now - self._last_read_at, now
         if self._fixed:
             return
-        self._floor_bytes = max(self._floor_bytes, 2 * size_bytes)
-        self._bytes = max(self._bytes, self._floor_bytes)
         self._settle_bytes -= size_bytes
         if waited_seconds > _WAIT_SHARE * elapsed:
             self._calm_since = now

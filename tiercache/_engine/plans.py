@@ -17,8 +17,9 @@ from tiercache._base.units import MIB
 from tiercache._cost.usage import Usage
 from tiercache._engine.context import Caller, Source, Waits
 from tiercache._engine.flights import Reason
-from tiercache._engine.hierarchy import TIGHT_GAP_BYTES, Hierarchy
+from tiercache._engine.hierarchy import Hierarchy
 from tiercache._engine.lookahead import Lookahead
+from tiercache._engine.rules import SMALL_READ_BYTES, TIGHT_GAP_BYTES, WINDOW_SHARE
 from tiercache._fetch.gate import Priority
 from tiercache._tiers.eviction import Claim
 from tiercache._tiers.extents import Found
@@ -30,7 +31,6 @@ _RESIDENT_PROOF_BYTES = 16 * MIB
 _RESIDENT_SHARE = 0.98
 _PATIENCE_SECONDS = 2.0
 _SLICE_BYTES = 16 * MIB
-_WINDOW_SHARE = 0.8
 
 
 @dataclass(slots=True)
@@ -96,6 +96,7 @@ class Plan:
             tenant.epoch_bytes[self] = epoch_bytes
         if steps.step >= self._holds[0].position and len(steps.reads):
             self._last_source = steps.source
+            self._lookahead.note_planned(steps.reads.total_bytes)
             self._queue.append(steps)
             self._stage()
 
@@ -211,7 +212,7 @@ class Plan:
             rivals = len({tenant for plan in self._peers if plan._queue or plan._staged for tenant in plan.tenants})
             for pool in self._tiers.pools:
                 room_bytes = pool.capacity_bytes // max(1, rivals - len(self.tenants) + 1)
-                if tenant.working_bytes <= room_bytes or self._window_bytes <= room_bytes * _WINDOW_SHARE:
+                if tenant.working_bytes <= room_bytes or self._window_bytes <= room_bytes * WINDOW_SHARE:
                     return pool
         return None
 
@@ -230,12 +231,15 @@ class Plan:
             return tiers.load(
                 source, holes.tagged(steps.step), reason, lambda missing: missing.coalesced(TIGHT_GAP_BYTES)
             )
-        if run_tier is tiers.ram.pool:
+        # Whole runs come from disk too where they will stay, or where their samples are too small to read singly.
+        stays = source.tenant.working_bytes <= tiers.ram.pool.capacity_bytes
+        if run_tier is tiers.ram.pool and (stays or not tiers.disk or reads.lengths.mean() < SMALL_READ_BYTES):
             holes = source.find(run_tier, runs[holes.tags].coalesced()).holes
             return tiers.load(source, holes, reason, lambda missing: missing.coalesced())
-        # The runs wait on disk, and each read is staged from there when its turn comes.
-        wanted = runs[source.find(run_tier, holes).holes.tags]
-        reason.disk_claim = Claim.RECYCLE
+        # Otherwise each read is staged from disk when its turn comes.
+        wanted = runs[source.find(tiers.pools[-1], holes).holes.tags]
+        if run_tier is not tiers.ram.pool:
+            reason.disk_claim = Claim.RECYCLE
         return tiers.load(source, holes.tagged(steps.step), reason, lambda missing: wanted.coalesced())
 
     def _keep(self, found: Found, reason: Reason, until: Ints | int) -> None:

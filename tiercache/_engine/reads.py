@@ -18,7 +18,8 @@ from tiercache._cost.prices import Prices
 from tiercache._cost.usage import Usage
 from tiercache._engine.context import Source, Waits
 from tiercache._engine.flights import FROM_DISK, Flight, Reason
-from tiercache._engine.hierarchy import TIGHT_GAP_BYTES, Hierarchy
+from tiercache._engine.hierarchy import Hierarchy
+from tiercache._engine.rules import TIGHT_GAP_BYTES
 from tiercache._tiers.extents import Found
 from tiercache._tiers.tenants import UNPLANNED
 

@@ -9,7 +9,8 @@ from tiercache._base.ranges import Ranges
 from tiercache._base.units import MIB
 from tiercache._engine.context import Source
 from tiercache._engine.flights import Reason
-from tiercache._engine.hierarchy import TIGHT_GAP_BYTES, Hierarchy
+from tiercache._engine.hierarchy import Hierarchy
+from tiercache._engine.rules import TIGHT_GAP_BYTES
 from tiercache._fetch.gate import Priority
 from tiercache._tiers.disk import STRIDE, Read
 from tiercache._tiers.eviction import Claim

@@ -1,6 +1,5 @@
 """The one loader. An adapter gives it a framework's tensors and ranks."""
 
-import ctypes
 import logging
 import os
 import time
@@ -9,7 +8,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, Self
 
 from tiercache._base.settings import load_settings
-from tiercache._base.units import MIB
 from tiercache._client.stream import InterruptedStreamError, Stream
 from tiercache._data.arguments import one_of, whole_number
 from tiercache._data.loading.batches import Recipe
@@ -27,15 +25,6 @@ _FREE_SKIPS = 100
 _SKIP_SHARE = 0.1
 _LOGGED_SKIPS = 3
 _TELL_EVERY_SECONDS = 1.0
-
-
-def _keep_freed_memory() -> None:
-    """glibc returns freed memory to the system until it has seen a larger block come and go. Without
-    that, each batch of `bytes` is faulted in anew, which takes several times as long as the copy.
-    """
-    libc = ctypes.CDLL(None)
-    libc.malloc.restype = ctypes.c_void_p
-    libc.free(ctypes.c_void_p(libc.malloc(ctypes.c_size_t(31 * MIB))))
 
 
 class BaseLoader(Scheduled):
@@ -122,7 +111,6 @@ class BaseLoader(Scheduled):
         pump = self._pump
         if pump is None or self._pump_key != key or pump.place != schedule.place:
             self._drop_pump()
-            _keep_freed_memory()
             stream = Stream(cache._connector, self._job) if cache else None
             if stream:
                 stream.begin(schedule.order.window_bytes, self._fixed_lookahead_bytes)

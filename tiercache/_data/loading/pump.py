@@ -11,16 +11,20 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from tiercache._base.units import MIB
 from tiercache._client.channel import Wanted
 from tiercache._client.sinks import Sink
 from tiercache._client.stream import InterruptedStreamError, Stream
 from tiercache._data.base import Dataset
+from tiercache._data.loading import allocator
 from tiercache._data.loading.batches import Batch, Recipe
 from tiercache._data.loading.planner import Chunk, Planner
 from tiercache._data.loading.workers import Workers
 from tiercache.errors import TiercacheError
 
 _READY_BATCHES = 3
+_LARGE_CHUNK_BYTES = 32 * MIB
+_HEAD_START_SECONDS = 0.02
 _TASK_ROWS = 8
 _CLOSE_SECONDS = 5.0
 _SETTLE_SECONDS = 1.0
@@ -109,7 +113,9 @@ class Pump:
     def _run(self) -> None:
         try:
             self._recipe.framework.adopt_thread()
+            allocator.keep_small_batches()
             while (chunk := self._planner.peek()) and self._wait_for_turn(chunk):
+                allocator.keep_batches_of(chunk.size_bytes)
                 self._load(chunk)
                 self._planner.pop()
         except BaseException as error:
@@ -136,12 +142,21 @@ class Pump:
                 )
 
     def _wait_for_turn(self, chunk: Chunk) -> bool:
-        def may_read() -> bool:
-            return chunk.step < self._allowed and len(self._deliveries) < max(_READY_BATCHES, len(chunk.block))
+        most = max(len(chunk.block), 2 if chunk.size_bytes > _LARGE_CHUNK_BYTES else _READY_BATCHES)
 
-        if self.stream and not may_read():
-            self.stream.flush()
-        self._wait_until(may_read)
+        def may_read() -> bool:
+            return chunk.step < self._allowed and len(self._deliveries) < most
+
+        if not may_read():
+            if self.stream:
+                self.stream.flush()
+            started = time.monotonic()
+            self._wait_until(may_read)
+            # The consumer has just taken a batch, and needs the GIL and a core to get its step going.
+            seconds = min(_HEAD_START_SECONDS, (time.monotonic() - started) / 8)
+            if seconds > 0.001:
+                with self._changed:
+                    self._changed.wait_for(lambda: self.is_closed or not self._deliveries, seconds)
         return not self.is_closed
 
     def _load(self, chunk: Chunk) -> None:

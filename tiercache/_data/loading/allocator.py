@@ -1,0 +1,35 @@
+"""Having glibc keep the memory that batches of `bytes` have used.
+
+It returns freed memory to the system early, and faulting that in again for each batch takes longer
+than copying the batch does. Other C libraries ignore all of this.
+"""
+
+import ctypes
+import functools
+
+from tiercache._base.units import MIB
+
+_LARGEST_THRESHOLD_BYTES = 32 * MIB
+_HEAP_BYTES = 64 * MIB
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+
+
+def keep_small_batches() -> None:
+    """Its thresholds follow the largest block that it has seen come and go, so this changes no setting."""
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype = ctypes.c_void_p
+    libc.free(ctypes.c_void_p(libc.malloc(ctypes.c_size_t(_LARGEST_THRESHOLD_BYTES - MIB))))
+
+
+def keep_batches_of(size_bytes: int) -> None:
+    """Large batches span several of a thread's heaps, which only padding of a whole heap keeps."""
+    if size_bytes > _LARGEST_THRESHOLD_BYTES:
+        _keep_heaps()
+
+
+@functools.cache
+def _keep_heaps() -> None:
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, _LARGEST_THRESHOLD_BYTES)
+        mallopt(_M_TRIM_THRESHOLD, 2 * _HEAP_BYTES)
+        mallopt(_M_TOP_PAD, _HEAP_BYTES)

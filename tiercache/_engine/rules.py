@@ -1,0 +1,19 @@
+"""The rules that decide what is fetched. Estimates follow them too."""
+
+from tiercache._base.units import GIB, KIB, MIB
+
+MAX_GET_BYTES = 8 * MIB
+# Wide enough for the tar headers between two samples, and too narrow for a sample that is not wanted.
+TIGHT_GAP_BYTES = 3 * KIB
+# Smaller samples cost too much to read from disk singly.
+SMALL_READ_BYTES = 32 * KIB
+# Whole runs are fetched where a shuffle window takes at most this much of a tier.
+WINDOW_SHARE = 0.8
+
+
+def transit_bytes(ram_bytes: int, disk_bytes: int, fits: bool) -> int:
+    """How much RAM a dataset may use for data on its way through.
+
+    That room is lost to data that could have stayed, so a dataset larger than the cache gets little.
+    """
+    return min(GIB, ram_bytes // 2, ram_bytes if fits else (ram_bytes + disk_bytes) // 16)
