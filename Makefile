@@ -2,6 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# One more than the cores, since the tests often wait for a server.
+TEST_PROCESSES ?= $(shell cores=$$(nproc); echo $$((cores < 8 ? cores + 1 : 8)))
 
 .PHONY: demo test lint benchmark clean
 
@@ -9,7 +11,7 @@ demo: $(VENV)/.torch
 	$(BIN)/tiercache demo
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n auto --maxprocesses 8
+	$(BIN)/pytest -q -n $(TEST_PROCESSES)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

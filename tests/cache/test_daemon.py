@@ -132,7 +132,7 @@ def test_stop_leaves_another_program_alone(node, tmp_path):
 
 def test_credentials_go_to_no_other_users_socket(node, monkeypatch):
     node.connect()
-    monkeypatch.setattr(sockets, "peer", lambda connection: (1, os.geteuid() + 1))
+    monkeypatch.setattr(sockets, "peer", lambda connection: sockets.Peer(1, os.geteuid() + 1, frozenset()))
     with pytest.raises(tiercache.DaemonError, match="belongs to another user"):
         node._connector().find()
 
