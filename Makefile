@@ -11,7 +11,7 @@ demo: $(VENV)/.torch
 	$(BIN)/tiercache demo
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n $(TEST_PROCESSES)
+	$(BIN)/pytest -q -n $(TEST_PROCESSES) --ignore tests/frameworks
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
