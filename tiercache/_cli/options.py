@@ -13,6 +13,7 @@ import click
 from tiercache._base.text import decode_text, read_text
 from tiercache._base.urls import is_url
 from tiercache._client.cache import Cache
+from tiercache._data.formats import registry
 from tiercache._data.opening import Request
 from tiercache.errors import ConfigError
 
@@ -103,6 +104,8 @@ def with_dataset(command: Command) -> Command:
     def wrapper(urls: tuple[str, ...], from_file: str | None, format: str, on_error: str, **arguments: Any) -> Any:
         options = {name: arguments.pop(name) for name in (*_NUMBER_OPTIONS, "dtype")}
         options["fields"] = _fields(arguments.pop("fields"))
+        options["columns"] = [name.strip() for text in arguments.pop("columns") for name in text.split(",")] or None
+        options["allow_pickle"] = arguments.pop("allow_pickle") or None
         named = [*urls, *(listed_urls(from_file) if from_file else [])]
         if from_file and not named:
             raise ConfigError(f"{from_file} has no URLs: write one on each line")
@@ -111,11 +114,13 @@ def with_dataset(command: Command) -> Command:
     decorators: list[Callable[[Command], Command]] = [
         click.argument("urls", metavar="URL...", nargs=-1),
         click.option("-f", "--from-file", metavar="FILE", help="More URLs, one a line; - is stdin."),
-        click.option("--format", default="auto", help="files, imagefolder, webdataset or tokens."),
+        click.option("--format", default="auto", help=f"auto, {', '.join(registry.NAMES)}."),
         click.option("--on-error", type=click.Choice(["raise", "skip"]), default="raise", help="For damaged shards."),
         click.option("--dtype", help="tokens: their NumPy type, such as uint16."),
         *(click.option(f"--{name.replace('_', '-')}", type=int, help=text) for name, text in _NUMBER_OPTIONS.items()),
         click.option("--fields", multiple=True, help="webdataset: such as 'image=jpg;png,label=cls'."),
+        click.option("--columns", multiple=True, help="Formats with columns: only these, such as 'text,label'."),
+        click.option("--allow-pickle", is_flag=True, help="Accept pickled fields, which can run any code."),
     ]
     decorated: Command = wrapper
     for decorator in reversed(decorators):

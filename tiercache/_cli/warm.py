@@ -57,7 +57,7 @@ def _all_of(cache: Cache, request: Request, missing: list[StoreError]) -> Work:
         if not len(objects := found.where()):
             raise DatasetError(f"{found.description} has no data, only markers and notes: check the prefix")
         return _with_counts(cache, request, found, objects)
-    if isinstance(found, Found) and format_of(request, found) is WebDataset:
+    if isinstance(found, Found) and format_of(cache, request, found) is WebDataset:
         return _with_counts(cache, request, found, shards_of(found))
     data = open_dataset(cache, request, found)
     if isinstance(data, Stored):

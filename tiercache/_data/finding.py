@@ -50,6 +50,10 @@ class Found:
             keep[row] = not objects.under(objects.urls[row] + "/")
         return objects.take(np.flatnonzero(keep))
 
+    def bare(self, key: str) -> str:
+        """A relative key without the query that it has over HTTP."""
+        return without_query(self.root + key)[len(self.root) :]
+
     def neighbour(self, url: str) -> ObjectInfo | None:
         return next(filter(None, (table.find(url) for table in [self.objects, *self.listings.values()])), None)
 

@@ -14,8 +14,8 @@ from tiercache._client.cache import Cache
 from tiercache._data import manifest, saving
 from tiercache._data.arguments import one_of
 from tiercache._data.base import Dataset
-from tiercache._data.finding import Found, find, is_named_like_a_manifest, local_path, without_query
-from tiercache._data.formats import registry
+from tiercache._data.finding import Found, find, is_named_like_a_manifest, local_path
+from tiercache._data.formats import detection, registry
 from tiercache._data.formats.base import Format, Indexing
 from tiercache._data.manifest import Index
 from tiercache._data.mixing import Mix
@@ -80,7 +80,7 @@ def locate(cache: Cache, request: Request, missing: list[StoreError] | None = No
         if manifests := [url for url in request.urls if url.endswith(".tiercache")]:
             raise ConfigError(f"{manifests[0]} is a manifest: open each by itself, and join them with tiercache.mix")
         return find(cache, request.urls, missing)
-    path, is_data = local_path(url), without_query(url).lower().endswith(registry.DATA_EXTENSIONS)
+    path, is_data = local_path(url), detection.is_named_like_data(url)
     is_expected = request.names_no_format and not is_data
     if path and os.path.isfile(path):
         return saving.read_local_manifest(path, is_expected) or find(cache, [url])
@@ -121,12 +121,13 @@ def _check_agreement(file: ArrayFile, request: Request) -> None:
         needed = {name: value for name, value in saved.items() if name != "fields"}
         asked = registry.checked_options(kind, needed | request.options)
         for name in request.options.keys() - {"samples_per_shard"}:
-            if asked[name] != saved.get(name, file.meta.get(name)):
+            if asked.get(name) != saved.get(name, file.meta.get(name)):
                 raise ConfigError(f"the manifest {request.urls[0]} was made with another {name}: index the data again")
 
 
-def format_of(request: Request, found: Found) -> type[Format]:
-    kind = registry.detect(found, request.options) if request.format == "auto" else registry.named(request.format)
+def format_of(cache: Cache, request: Request, found: Found) -> type[Format]:
+    is_named = request.format != "auto"
+    kind = registry.named(request.format if is_named else detection.detect(cache, found, request.options))
     registry.checked_options(kind, request.options)
     return kind
 
@@ -146,7 +147,7 @@ def with_samples(index: Index, description: str, format: str) -> Index:
 
 
 def _indexed(cache: Cache, request: Request, found: Found) -> tuple[str, ArrayFile]:
-    kind = format_of(request, found)
+    kind = format_of(cache, request, found)
     job = indexing_job(cache, request, found, kind)
 
     def build() -> ArrayFile:

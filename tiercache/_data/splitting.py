@@ -18,7 +18,7 @@ from tiercache.errors import ConfigError, DatasetError
 
 
 def index_part(cache: Cache, request: Request, found: Found, number: int, count: int) -> ArrayFile:
-    if format_of(request, found) is not WebDataset:
+    if format_of(cache, request, found) is not WebDataset:
         raise ConfigError("only tar shards take long enough to index in parts: leave --part out")
     shards = shards_of(found)
     if count > len(shards):

@@ -131,7 +131,7 @@ def _of_shards(cache: Cache, request: Request, found: Found) -> Survey:
 def survey(cache: Cache, request: Request) -> Survey:
     """`cache` must be new, and have an engine of its own, so that opening costs what it does on a cold node."""
     found = locate(cache, request)
-    if isinstance(found, Found) and format_of(request, found) is WebDataset:
+    if isinstance(found, Found) and format_of(cache, request, found) is WebDataset:
         return _of_shards(cache, request, found)
     data = open_dataset(cache, request, found)
     parts = list(stored_parts(data))

@@ -1,39 +1,69 @@
-"""The formats by name, and telling which one some objects are in."""
+"""The formats by name, and the names of their files. A format's module is imported when it is first used."""
 
 import difflib
-from typing import Any
+import importlib
+import re
+from typing import Any, NamedTuple
 
-from tiercache._data.finding import Found, without_query
+from tiercache._base.objects import ObjectTable
+from tiercache._data.finding import Found
 from tiercache._data.formats.base import Format
-from tiercache._data.formats.files import IMAGE_EXTENSIONS, Files, ImageFolder, is_classed_image
-from tiercache._data.formats.tokens import TOKEN_EXTENSIONS, Tokens
-from tiercache._data.formats.webdataset import SHARD_EXTENSIONS, WebDataset
+from tiercache._data.formats.files import is_classed_image
 from tiercache.errors import ConfigError
 
-FORMATS: dict[str, type[Format]] = {kind.name: kind for kind in (Files, ImageFolder, WebDataset, Tokens)}
-DATA_EXTENSIONS = (*IMAGE_EXTENSIONS, *SHARD_EXTENSIONS, ".npy")
+COMPRESSED = r"\.(?:gz|gzip|zst|zstd|bz2|xz)"
 
-_SIDE_FILES = (".json", ".txt", ".csv", ".md", ".yaml", ".yml", ".idx", ".log", "license", "licence", "notice")
-_CONTAINERS = (
-    ".parquet",
-    ".arrow",
-    ".jsonl",
-    ".tfrecord",
-    ".tfrecords",
-    ".mds",
-    ".h5",
-    ".hdf5",
-    ".zip",
-    ".mdb",
+
+class _Entry(NamedTuple):
+    """`ending` matches the end of a lower-case file name that is surely in this format."""
+
+    module: str
+    class_name: str
+    ending: str = "(?!)"
+
+
+_ENTRIES = {
+    "files": _Entry("files", "Files"),
+    "imagefolder": _Entry("files", "ImageFolder"),
+    "webdataset": _Entry("webdataset", "WebDataset", rf"\.(?:tgz|tar(?:{COMPRESSED})?)"),
+    "tokens": _Entry("tokens", "Tokens", r"\.(?:bin|npy)"),
+    "tfrecord": _Entry(
+        "tfrecord",
+        "TFRecord",
+        rf"(?:\.tfrec(?:ords?)?|(?:\.tfrec(?:ords?)?|^[^.]*)-\d+-of-\d+)(?:{COMPRESSED})?",
+    ),
+    "parquet": _Entry("parquet", "Parquet", r"\.(?:parquet|parq|pq)"),
+    "arrow": _Entry("arrow", "Arrow", r"\.(?:arrows?|feather|ipc)"),
+    "jsonl": _Entry(
+        "jsonl",
+        "JsonLines",
+        # Spark, Beam and Hugging Face call JSON Lines `.json` too, but only shards are numbered so.
+        rf"(?:\.(?:jsonl|ndjson|jsonlines)|(?:^part-\d{{5}}.*|\d-of-\d+)\.json)(?:{COMPRESSED})?",
+    ),
+    "text": _Entry("jsonl", "Text", rf"\.te?xt{COMPRESSED}|^part-\d{{5}}.*\.txt"),
+    "mds": _Entry("mds", "Mds", r"\.mds(?:\.\w+)?"),
+    "litdata": _Entry("litdata", "LitData"),
+    "hdf5": _Entry("hdf5", "Hdf5", r"\.(?:h5|hdf5|hdf)"),
+    "zip": _Entry("zip", "Zip", r"\.zip"),
+    "lmdb": _Entry("lmdb", "Lmdb", r"\.l?mdb"),
+}
+NAMES = tuple(_ENTRIES)
+_ENDINGS = re.compile("|".join(f"(?P<{name}>{entry.ending})$" for name, entry in _ENTRIES.items()))
+_COMPANION_ENDINGS = (
+    *(".json", ".txt", ".csv", ".md", ".yaml", ".yml", ".idx", ".index", ".log", ".py", ".md5", ".sha256"),
+    *("license", "licence", "notice", "db-lock", "/lock.mdb", "/_metadata", "/_common_metadata", "/metadata.jsonl"),
 )
+_COMPANION_FOLDERS = re.compile(r"/(?:_delta_log|_spark_metadata|\.cache/huggingface)/")
 
 
 def named(name: object) -> type[Format]:
-    if not isinstance(name, str) or name not in FORMATS:
-        close = difflib.get_close_matches(str(name), FORMATS, 1)
+    if not isinstance(name, str) or name not in _ENTRIES:
+        close = difflib.get_close_matches(str(name), NAMES, 1)
         hint = f"did you mean {close[0]!r}? The formats are" if close else "use one of"
-        raise ConfigError(f"there is no format {name!r}: {hint} auto, {', '.join(FORMATS)}")
-    return FORMATS[name]
+        raise ConfigError(f"there is no format {name!r}: {hint} auto, {', '.join(NAMES)}")
+    entry = _ENTRIES[name]
+    kind: type[Format] = getattr(importlib.import_module(f"{__package__}.{entry.module}"), entry.class_name)
+    return kind
 
 
 def checked_options(kind: type[Format], options: dict[str, Any]) -> dict[str, Any]:
@@ -44,29 +74,20 @@ def checked_options(kind: type[Format], options: dict[str, Any]) -> dict[str, An
     return kind.checked_options(options)
 
 
-def detect(found: Found, options: dict[str, Any]) -> type[Format]:
-    """The format, where only one makes sense."""
-    for kind in FORMATS.values():
-        if options.keys() & set(kind.option_names):
-            return kind
-    kinds = set()
-    for url in found.where().urls:
-        key = without_query(url)[len(found.root) :].lower()
-        if key.endswith(SHARD_EXTENSIONS):
-            kinds.add("webdataset")
-        elif is_classed_image(key):
-            kinds.add("imagefolder")
-        elif key.endswith(TOKEN_EXTENSIONS):
-            kinds.add("tokens")
-        elif key.endswith(_CONTAINERS):
-            kinds.add("containers")
-        elif not key.endswith(_SIDE_FILES):
-            kinds.add("files")
-    if kinds == {"webdataset", "containers"}:  # img2dataset leaves a Parquet file beside each shard
-        return WebDataset
-    if len(kinds) > 1 or kinds & {"tokens", "containers"}:
-        raise ConfigError(
-            f"cannot tell the format of {found.description}: pass format= as one of {', '.join(FORMATS)} "
-            "(tokens also needs seq_len)"
-        )
-    return FORMATS[kinds.pop()] if kinds else Files
+def by_name(key: str) -> str | None:
+    """The format that a key's ending says, if any."""
+    if is_classed_image(key):
+        return "imagefolder"
+    match = _ENDINGS.search(key.rpartition("/")[2].lower())
+    return match.lastgroup if match else None
+
+
+def is_companion(key: str) -> bool:
+    """Whether it is named like the notes and metadata that lie beside data."""
+    path = "/" + key.lower()
+    return path.endswith(_COMPANION_ENDINGS) or _COMPANION_FOLDERS.search(path) is not None
+
+
+def objects_of(found: Found, name: str) -> ObjectTable:
+    """The objects that are named like this format's, and those that the user named."""
+    return found.where(lambda key: found.root + key in found.named or by_name(found.bare(key)) == name)
