@@ -1,0 +1,38 @@
+"""What plans fetch, from the store's log."""
+
+import numpy as np
+
+from tests.samples import payload, put_files
+from tiercache._base.units import MIB
+from tiercache_adapters.torch import Loader
+
+
+def test_runs_are_fetched_whole_through_a_ram_tier_far_smaller_than_they_are(make_node, store, prefix):
+    raw = payload("tokens", 32 * MIB)
+    store.put(prefix + "all.bin", raw)
+    data = make_node(ram_limit="8MiB").dataset(prefix, "tokens", dtype="uint16", seq_len=2048)
+    with Loader(data, 256, shuffle=True, steps=2) as loader:
+        for batch in loader:
+            expected = np.frombuffer(raw, np.uint16).reshape(-1, 2048)[batch["__index__"]]
+            assert (batch["tokens"].numpy() == expected).all()
+    assert store.totals()["get"] <= 96  # 32 runs, which 64 lanes cut in two
+    assert store.totals()["bytes"] <= len(raw)
+
+
+def test_announcing_stops_while_all_is_in_ram_and_starts_again_when_it_is_not(make_node, store, prefix):
+    node, files = make_node(), put_files(store, prefix, 400, 100_000)
+    with Loader(node.dataset(prefix, "files"), 20, shuffle=True) as loader:
+
+        def lookaheads():
+            seen = []
+            for batch in loader:
+                assert batch["data"] == [files[key] for key in batch["__key__"]]
+                seen.append(loader.report()["lookahead_bytes"])
+            return seen
+
+        lookaheads()
+        assert lookaheads()[-1] == 0
+        assert node.run("evict", "--all").returncode == 0
+        store.clear_log()
+        assert max(lookaheads()) > 0
+        assert store.totals()["bytes"] == 400 * 100_000
