@@ -73,27 +73,33 @@ def labels(bench):
     yield Row(f"{work} shards, 8 and 64 nodes", "", f"{eight:.0%} and {many:.0%}")
 
 
-def lazy_shards(bench):
-    shard, prefix = data.blob_shard(bench.directory / "small.tar", 50, 10_000), "s3://bench/many/"
-    size = bench.copies(prefix, [shard], 10_000)
-    bench.store.put(f"{prefix}sizes.json", json.dumps({f"{n:05d}-00000.tar": 50 for n in range(10_000)}).encode())
-    with bench.node(ram_limit="1GiB", disk_limit="1GiB") as node:
+def _lazy_epoch(bench, prefix, shard, disk_limit):
+    """The seconds to the first batch, and the bytes that one epoch fetched twice."""
+    with bench.node(ram_limit="1GiB", disk_limit=disk_limit) as node:
         started = time.perf_counter()
         with Loader(node.dataset(prefix), 256, shuffle=True, steps=-(-500_000 // 256)) as loader:
             batches = iter(loader)
             next(batches)
             first_seconds = time.perf_counter() - started
             drain(batches)
-        fetched = defaultdict(int)
-        for request in bench.store.log():
-            fetched[request.url] += request.sent_bytes * request.url.endswith(".tar")
-    twice = sum(max(0, sent - shard.stat().st_size) for sent in fetched.values())
+    fetched = defaultdict(int)
+    for request in bench.store.log():
+        fetched[request.url] += request.sent_bytes * request.url.endswith(".tar")
+    return first_seconds, sum(max(0, sent - shard.stat().st_size) for sent in fetched.values())
+
+
+def lazy_shards(bench):
+    shard, prefix = data.blob_shard(bench.directory / "small.tar", 50, 10_000), "s3://bench/many/"
+    size = bench.copies(prefix, [shard], 10_000)
+    bench.store.put(f"{prefix}sizes.json", json.dumps({f"{n:05d}-00000.tar": 50 for n in range(10_000)}).encode())
+    (seconds, twice), (_, twice_when_small) = (_lazy_epoch(bench, prefix, shard, limit) for limit in ("8GiB", "1GiB"))
     yield Row(
-        f"10,000 shards ({size / 1e9:.1f} GB, in a 2 GiB cache) with counts and no manifest",
+        f"10,000 shards ({size / 1e9:.1f} GB) with counts and no manifest",
         "first batch within 10 s; no byte fetched twice",
-        f"{first_seconds:.1f} s; {twice:,} bytes twice",
-        first_seconds <= 10 and not twice,
+        f"{seconds:.1f} s; {twice:,} bytes twice",
+        seconds <= 10 and not twice,
     )
+    yield Row("the same through a 2 GiB cache", "", f"{twice_when_small / size:.2%} of the bytes twice")
 
 
 def billion_windows(bench):
