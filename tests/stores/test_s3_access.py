@@ -13,6 +13,7 @@ from botocore.credentials import Credentials
 
 import tiercache
 from tiercache._base.objects import ObjectInfo
+from tiercache._origins.body import sha256_of
 from tiercache._origins.sigv4 import Signer
 
 HELPER = """
@@ -69,7 +70,7 @@ def test_signatures_equal_botocores(method, path, query, body):
         now = calendar.timegm(time.strptime(request.headers["X-Amz-Date"], "%Y%m%dT%H%M%SZ"))
         signer = Signer("id", "se/cret", token, "eu-west-1", "s3")
         signer.headers("GET", "host", "/", "", False, now - 86400)  # yesterday's key must not be kept
-        lines = signer.headers(method, "127.0.0.1:9000", path, query, pays, now, body)
+        lines = signer.headers(method, "127.0.0.1:9000", path, query, pays, now, sha256_of(body))
         assert f"Authorization: {request.headers['Authorization']}\r\n" in lines
 
 

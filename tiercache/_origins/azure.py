@@ -10,6 +10,7 @@ from tiercache._base.objects import ObjectInfo
 from tiercache._cost.meter import Meter
 from tiercache._origins.azure_account import find_account
 from tiercache._origins.base import Page, TransientError, changed
+from tiercache._origins.body import Body
 from tiercache._origins.connection import Exchange
 from tiercache._origins.replies import bare_etag, body_offset, byte_range, failure, header_version
 from tiercache._origins.rest import Request, RestOrigin, escape
@@ -90,7 +91,7 @@ class AzureOrigin(RestOrigin):
         request = Request("get", info.url, "GET", path, {}, headers, storage_class=info.storage_class)
         await self._call(request, meter, lambda: Exchange(into, accept))
 
-    async def write(self, key: str, body: bytes, meter: Meter) -> None:
+    async def write(self, key: str, body: Body, meter: Meter) -> None:
         path, headers = f"{self._container}/{escape(key)}", {"x-ms-blob-type": "BlockBlob"}
         await self._call(Request("put", f"{self.root}/{key}", "PUT", path, {}, headers, body), meter)
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from tiercache._base.objects import ObjectInfo
 from tiercache._cost.meter import Meter
+from tiercache._origins.body import Body
 from tiercache.errors import ObjectChangedError, StoreError
 
 
@@ -71,8 +72,8 @@ class Origin(ABC):
         may be written once the call has ended or been cancelled.
         """
 
-    async def write(self, key: str, body: bytes, meter: Meter) -> None:
-        """Store a small object, such as a manifest."""
+    async def write(self, key: str, body: Body, meter: Meter) -> None:
+        """Store an object, so that readers see all of it or none."""
         raise StoreError(f"tiercache cannot write to {self.root}: save to a local file and copy that")
 
     def close(self) -> None:  # noqa: B027

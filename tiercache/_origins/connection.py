@@ -13,6 +13,7 @@ import httptools
 
 from tiercache._base.units import KIB, MIB
 from tiercache._origins.base import TransientError
+from tiercache._origins.body import PIECE_BYTES, Body
 
 _SCRATCH_BYTES = 16 * KIB
 _MAX_HEADER_BYTES = 64 * KIB
@@ -55,26 +56,51 @@ class Connection(asyncio.BufferedProtocol):
         self._left_bytes = -1
         self._direct = False
         self._keep_alive = False
+        self._body: Body = b""
+        self._sent_bytes = 0
+        self._is_paused = False
 
     @property
     def progress(self) -> int:
         """Grows while a reply arrives, or a long request leaves."""
         return self._events - (0 if self.transport.is_closing() else self.transport.get_write_buffer_size())
 
-    def send(self, request: bytes, exchange: Exchange) -> "asyncio.Future[None]":
+    def send(self, request: bytes, exchange: Exchange, body: Body = b"") -> "asyncio.Future[None]":
         self._exchange, self._head, self._targets = exchange, b"", None
         self._bodiless = request.startswith((b"HEAD", b"CONNECT"))
         self.reusable = False
         self._events += 1
-        self._done = asyncio.get_running_loop().create_future()
+        self._done = done = asyncio.get_running_loop().create_future()
         self.transport.write(request)
         exchange.sent = True
-        return self._done
+        if body:
+            self._body, self._sent_bytes = body, 0
+            self._send_body()
+        return done
+
+    def _send_body(self) -> None:
+        """One piece at each turn of the loop, and only as fast as the store takes them."""
+        if not self._body or self._is_paused or self.transport.is_closing():
+            return
+        piece = self._body[self._sent_bytes : self._sent_bytes + PIECE_BYTES]
+        self._sent_bytes += PIECE_BYTES
+        self._events += len(piece)
+        if self._sent_bytes >= len(self._body):
+            self._body = b""
+        self.transport.write(piece)
+        asyncio.get_running_loop().call_soon(self._send_body)
+
+    def pause_writing(self) -> None:
+        self._is_paused = True
+
+    def resume_writing(self) -> None:
+        self._is_paused = False
+        asyncio.get_running_loop().call_soon(self._send_body)
 
     def abort(self, error: Exception | None = None) -> None:
         """Close at once. Nothing is written to the caller's buffers after this."""
         done, self._done, self._targets, self._parser = self._done, None, None, None
-        self.reusable = False
+        self.reusable, self._body = False, b""
         self.transport.abort()
         if done is not None and not done.done() and error is not None:
             done.set_exception(error)
@@ -188,6 +214,6 @@ class Connection(asyncio.BufferedProtocol):
             self.abort(TransientError("the reply is shorter than the range that was asked for"))
             return
         done, self._done, self._targets, self._parser = self._done, None, None, None
-        self.reusable = self._keep_alive
+        self.reusable = self._keep_alive and not self._body  # a refusal may come before the body has left
         if not done.done():
             done.set_result(None)

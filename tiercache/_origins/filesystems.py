@@ -11,6 +11,7 @@ from tiercache._base.objects import ObjectInfo
 from tiercache._base.units import MIB
 from tiercache._cost.meter import Meter
 from tiercache._origins.base import Origin, Page, TransientError, changed, scatter
+from tiercache._origins.body import Body, pieces
 from tiercache._origins.threads import Threads
 from tiercache.errors import AccessError, ConfigError, NotFoundError, StoreError, TiercacheError
 
@@ -98,15 +99,17 @@ class FsspecOrigin(Origin):
                     raise TransientError(f"asked for {end - start} bytes, got {len(data)}")
                 scatter(data, into, at)
 
-    async def write(self, key: str, body: bytes, meter: Meter) -> None:
+    async def write(self, key: str, body: Body, meter: Meter) -> None:
         url = f"{self.root}/{key}"
 
         def write() -> None:
             self._filesystem.makedirs(self._filesystem._parent(self._path(url)), exist_ok=True)
-            self._filesystem.pipe_file(self._path(url), body)
+            with self._filesystem.open(self._path(url), "wb") as file:
+                for piece in pieces(body):
+                    file.write(piece)
 
         with self._counted("put", meter):
-            await self._run(write, url)
+            await self._run(write, url, len(body))
 
     def _path(self, url: str) -> str:
         return str(self._filesystem._strip_protocol(url))
@@ -138,9 +141,9 @@ class FsspecOrigin(Origin):
                 files += self._filesystem.find(entry["name"], detail=True).values() if is_folder else [entry]
         return sorted(ObjectInfo(url_of(file), int(file["size"]), _version(file)) for file in files)
 
-    async def _run(self, call: Callable[[], T], url: str) -> T:
+    async def _run(self, call: Callable[[], T], url: str, size_bytes: int = 0) -> T:
         try:
-            return await self._threads.run(call, url)
+            return await self._threads.run(call, url, size_bytes)
         except TiercacheError:
             raise
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError):

@@ -9,6 +9,7 @@ import msgspec
 from tiercache._base.objects import ObjectInfo
 from tiercache._cost.meter import Meter
 from tiercache._origins.base import Page, TransientError, changed
+from tiercache._origins.body import Body
 from tiercache._origins.connection import Exchange
 from tiercache._origins.replies import body_offset, byte_range, failure, refuse_transcoded
 from tiercache._origins.rest import Request, RestOrigin, escape
@@ -82,7 +83,7 @@ class GcsOrigin(RestOrigin):
         request = Request("get", info.url, "GET", path, query, headers, storage_class=info.storage_class)
         await self._call(request, meter, lambda: Exchange(into, accept))
 
-    async def write(self, key: str, body: bytes, meter: Meter) -> None:
+    async def write(self, key: str, body: Body, meter: Meter) -> None:
         query, headers = {"uploadType": "media", "name": key}, {"Content-Type": "application/octet-stream"}
         path = f"/upload{self._objects}"
         await self._call(Request("put", f"{self.root}/{key}", "POST", path, query, headers, body), meter)

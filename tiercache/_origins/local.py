@@ -16,6 +16,7 @@ from tiercache._base.objects import ObjectInfo
 from tiercache._base.units import MIB
 from tiercache._cost.meter import Meter
 from tiercache._origins.base import Origin, Page, TransientError, changed, scatter
+from tiercache._origins.body import Body, pieces
 from tiercache._origins.threads import Threads
 from tiercache.errors import AccessError, ConfigError, NotFoundError, StoreError
 
@@ -67,13 +68,13 @@ def _read(path: str, info: ObjectInfo, offset: int, length: int) -> bytes:
         os.close(fd)
 
 
-def _write(path: str, body: bytes) -> None:
+def _write(path: str, body: Body) -> None:
     folder = os.path.dirname(path)
     partial = os.path.join(folder, f".{secrets.token_hex(8)}.tiercache")
     try:
         os.makedirs(folder, exist_ok=True)
         with open(partial, "xb") as file:
-            file.write(body)
+            file.writelines(pieces(body))
             file.flush()
             os.fsync(file.fileno())
         os.replace(partial, path)
@@ -160,15 +161,15 @@ class LocalOrigin(Origin):
         finally:
             meter.request(self.price_profile, "STANDARD", "get", status, done)
 
-    async def write(self, key: str, body: bytes, meter: Meter) -> None:
+    async def write(self, key: str, body: Body, meter: Meter) -> None:
         with self._counted("put", meter):
-            await self._run(functools.partial(_write, f"/{key}", body), f"{self.root}/{key}")
+            await self._run(functools.partial(_write, f"/{key}", body), f"{self.root}/{key}", len(body))
 
-    async def _run(self, call: Callable[[], T], url: str) -> T:
+    async def _run(self, call: Callable[[], T], url: str, size_bytes: int = 0) -> T:
         if "\0" in url:
             raise ConfigError(f"{url!r} has a NUL character, which no path can: remove it")
         try:
-            return await self._threads.run(call, url)
+            return await self._threads.run(call, url, size_bytes)
         except StoreError:
             raise
         except OSError as error:

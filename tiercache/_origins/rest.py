@@ -8,6 +8,7 @@ from urllib.parse import quote, urlencode, urlsplit
 
 from tiercache._cost.meter import Meter
 from tiercache._origins.base import Origin
+from tiercache._origins.body import Body
 from tiercache._origins.connection import Exchange
 from tiercache._origins.tokens import Token, TokenSession
 from tiercache._origins.transport import Transport, user_agent
@@ -26,7 +27,7 @@ class Request:
     path: str
     query: dict[str, str] = field(default_factory=dict)
     headers: dict[str, str] = field(default_factory=dict)
-    body: bytes = b""
+    body: Body = b""
     storage_class: str = "STANDARD"
 
 

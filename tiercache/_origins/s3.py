@@ -13,9 +13,10 @@ from tiercache._base.objects import ObjectInfo
 from tiercache._cost.meter import Meter
 from tiercache._origins.aws_session import AwsSession, Keys, Location
 from tiercache._origins.base import Origin, Page, TransientError, changed
+from tiercache._origins.body import Body, sha256_of
 from tiercache._origins.connection import Exchange
 from tiercache._origins.replies import bare_etag, body_offset, failure, header_version, transcoded
-from tiercache._origins.sigv4 import Signer
+from tiercache._origins.sigv4 import EMPTY_SHA256, Signer
 from tiercache._origins.transport import Transport, user_agent
 from tiercache.errors import AccessError, ConfigError, NotFoundError, StoreError
 
@@ -142,7 +143,7 @@ class S3Origin(Origin):
         begin = functools.partial(Exchange, into, accept)
         await self._call("get", info.url, key, meter, headers=headers, begin=begin, kind=info.storage_class)
 
-    async def write(self, key: str, body: bytes, meter: Meter) -> None:
+    async def write(self, key: str, body: Body, meter: Meter) -> None:
         await self._call("put", f"{self.root}/{key}", key, meter, f"Content-Length: {len(body)}\r\n", body=body)
 
     async def _call(
@@ -155,11 +156,12 @@ class S3Origin(Origin):
         query: str = "",
         begin: "functools.partial[Exchange] | type[Exchange]" = Exchange,
         kind: str = "STANDARD",
-        body: bytes = b"",
+        body: Body = b"",
     ) -> Exchange:
         """One request, sent again only to follow a region or to use renewed keys."""
         method = "GET" if operation == "list" else operation.upper()
         identity = self._session.identity
+        payload = await asyncio.to_thread(sha256_of, body) if body else EMPTY_SHA256
         for _ in range(3):
             keys = None if identity.anonymous else await self._session.keys(url)
             location, transport = self._location, self._transport
@@ -167,7 +169,7 @@ class S3Origin(Origin):
             lines = f"{headers}User-Agent: {user_agent(meter.account.job)}\r\n"
             if keys is not None:
                 lines += self._signer(keys).headers(
-                    method, transport.host, path, query, identity.requester_pays, time.time(), body
+                    method, transport.host, path, query, identity.requester_pays, time.time(), payload
                 )
             reply = begin()
             try:

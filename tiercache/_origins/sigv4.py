@@ -36,12 +36,14 @@ class Signer:
         query: str,
         requester_pays: bool,
         now: float,
-        body: bytes = b"",
+        payload: str = EMPTY_SHA256,
     ) -> str:
-        """The header lines that authorise a request. `path` and the sorted `query` are already quoted."""
+        """The header lines that authorise a request.
+
+        `path` and the sorted `query` are already quoted, and `payload` is the body's SHA-256 in hex.
+        """
         if int(now) != self._second:
             self._set_time(int(now))
-        payload = hashlib.sha256(body).hexdigest() if body else EMPTY_SHA256
         names = "host;x-amz-content-sha256;x-amz-date"
         lines = f"x-amz-content-sha256:{payload}\nx-amz-date:{self._stamp}\n"
         if requester_pays:

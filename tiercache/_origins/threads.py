@@ -16,6 +16,7 @@ from tiercache._origins.base import TransientError
 T = TypeVar("T")
 
 _IDLE_SECONDS = 10
+_SLOWEST_BYTES_A_SECOND = 1_000_000
 
 
 class Threads:
@@ -25,8 +26,12 @@ class Threads:
         self._lock = threading.Lock()
         self._threads = self._unfinished = 0
 
-    async def run(self, call: Callable[[], T], url: str) -> T:
-        """A call that has begun runs on after a timeout or a cancellation, so it must own what it writes to."""
+    async def run(self, call: Callable[[], T], url: str, size_bytes: int = 0) -> T:
+        """A call that has begun runs on after a timeout or a cancellation, so it must own what it writes to.
+
+        One that moves `size_bytes` gets more time.
+        """
+        seconds = self._timeout_seconds + size_bytes // _SLOWEST_BYTES_A_SECOND
         future: Future[T] = Future()
         with self._lock:
             self._unfinished += 1
@@ -35,11 +40,11 @@ class Threads:
                 threading.Thread(target=self._work, name="tiercache-store", daemon=True).start()
                 self._threads += 1
         try:
-            async with asyncio.timeout(self._timeout_seconds) as timeout:
+            async with asyncio.timeout(seconds) as timeout:
                 return await asyncio.wrap_future(future)
         except TimeoutError:
             if timeout.expired():
-                raise TransientError(f"{url} gave no answer for {self._timeout_seconds:g} s") from None
+                raise TransientError(f"{url} gave no answer for {seconds:g} s") from None
             raise
 
     def _work(self) -> None:

@@ -16,6 +16,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 from tiercache._base.identity import CA_TEXT, CA_VARIABLES
 from tiercache._base.version import __version__
 from tiercache._origins.base import TransientError
+from tiercache._origins.body import Body
 from tiercache._origins.connection import Connection, Exchange
 from tiercache.errors import AccessError, ConfigError, StoreError
 
@@ -96,7 +97,7 @@ class Transport:
         self._looked_up_at = 0.0
         self._opened = 0
 
-    async def send(self, method: str, target: str, headers: str, exchange: Exchange, body: bytes = b"") -> None:
+    async def send(self, method: str, target: str, headers: str, exchange: Exchange, body: Body = b"") -> None:
         """Complete `exchange`. `target` is already quoted, and each header line ends in CRLF."""
         connection = self._take_idle() or await self._connect()
         if self._proxy and not self._tls:
@@ -106,7 +107,7 @@ class Transport:
         if self._watch is None:
             self._watch = asyncio.get_running_loop().call_later(1, self._sweep)
         try:
-            await connection.send(request + body, exchange)
+            await connection.send(request, exchange, body)
         finally:
             del self._busy[connection]
             if connection.reusable:
