@@ -6,9 +6,9 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from tiercache._data.decoder import Decoder
+from tiercache._data.decoder import Decoder, checked_bytes
 from tiercache._data.images.geometry import Geometry, Pair
-from tiercache.errors import ConfigError, SampleError
+from tiercache.errors import ConfigError
 
 _CHANNELS = {"RGB": 3, "L": 1, "P": 1}
 
@@ -76,9 +76,7 @@ class Image(Decoder):
         from tiercache._data.images.pixels import read
         from tiercache._data.images.resample import render
 
-        if not isinstance(data, bytes | bytearray | memoryview):
-            raise SampleError(f"an image must be a file's bytes, not {type(data).__name__}")
-        pixels, view = read(data, self._geometry, seed, self._mode, self._interpolation)
+        pixels, view = read(checked_bytes(data, "an image"), self._geometry, seed, self._mode, self._interpolation)
         result = render(pixels, view, self._interpolation)
         channels, rows, columns = result.shape
         height, width = self._geometry.size or (rows, columns)

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from tiercache._base.ranges import Flags, Ints, ints
 from tiercache._data.base import Dataset
 from tiercache._data.columns import ABSENT, Columns, samples_of
-from tiercache._data.decoder import Decoder
-from tiercache._data.loading.collation import Framework, Positional, collate, collate_field
+from tiercache._data.decoder import Decoder, decoded
+from tiercache._data.decoding.padding import paddings
+from tiercache._data.loading.collation import Collator, Framework, Positional
 from tiercache._data.loading.foreign import Foreign
 from tiercache._data.order.hashing import hash_of
 from tiercache.errors import ConfigError, DaemonError, SampleError, SpendingCapError, StoreError
@@ -56,6 +57,9 @@ class Recipe:
         for name, value in (named | {"transform": self.transform, "collate": self.collate}).items():
             if not callable(value) and (value is not None or name in named):
                 raise ConfigError(f"{name} cannot be {value!r}: it must be callable")
+            if isinstance(value, type) and issubclass(value, Decoder):
+                raise ConfigError(f"{name} is the class {value.__name__}: make one, like decoders.{value.__name__}()")
+        self.collator = Collator(self.framework, paddings(self.decode))
         self.with_rng = None if self.transform is None else _with_rng(self.transform)
         self.by_sample = self.transform is not None or self.collate is not None or isinstance(self.source, Foreign)
         self.has_work = self.by_sample or bool(self.decode)
@@ -99,11 +103,8 @@ class Batch:
             if not isinstance(sample, dict) or name not in sample:
                 has = ", ".join(map(str, sample)) if isinstance(sample, dict) else "no names"
                 raise SampleError(f"it has no field {name!r} to decode, only {has}")
-            if isinstance(decoder, Decoder):
-                out = self._buffers[name][1][row] if name in self._buffers else None
-                sample[name] = decoder._decode(sample[name], seed, out)
-            else:
-                sample[name] = decoder(sample[name])
+            out = self._buffers[name][1][row] if name in self._buffers else None
+            sample[name] = decoded(decoder, sample[name], seed, out)
         if recipe.transform is None:
             return sample
         key = sample.get("__key__", ABSENT) if isinstance(sample, dict) else ABSENT
@@ -124,9 +125,10 @@ class Batch:
         if recipe.collate is not None:
             batch = recipe.collate(self._samples)
         elif recipe.by_sample:
-            batch = collate(self._samples, framework)
+            batch = recipe.collator.samples(self._samples)
         else:
-            batch = {name: self._field(name) for name, column in self._columns.items() if _has_any(column)}
+            names = [name for name, column in self._columns.items() if _has_any(column)]
+            batch = {key: value for name in names for key, value in self._entries(name).items()}
         flags = {"__index__": framework.tensor(self._indices), "__valid__": framework.tensor(self._valid)}
         if isinstance(batch, MutableMapping):
             batch.update(flags)
@@ -134,19 +136,21 @@ class Batch:
             batch.flags = flags
         return batch
 
-    def _field(self, name: str) -> Any:
-        column, framework = self._columns[name], self._recipe.framework
+    def _entries(self, name: str) -> dict[str, Any]:
+        column, recipe = self._columns[name], self._recipe
         if name in self._buffers:
-            return self._buffers[name][0]
+            return {name: self._buffers[name][0]}
         is_numeric = isinstance(column, np.ndarray) and column.dtype.kind in "biufc"
-        if name in self._recipe.decode or self.failures:
+        if name in recipe.decode or self.failures:
             values = [sample.get(name, ABSENT) for sample in self._samples]
-            if name in self._recipe.decode or not is_numeric:
-                return collate_field(name, values, framework)
+            if name in recipe.decode or not is_numeric:
+                return recipe.collator.entries(name, values, self._columns)
             column = np.array(values, np.asarray(column).dtype)
         if isinstance(column, np.ndarray):
-            return framework.tensor(column) if is_numeric else collate_field(name, column.tolist(), framework)
-        return collate_field(name, column, framework)
+            if is_numeric:
+                return {name: recipe.framework.tensor(column)}
+            column = column.tolist()
+        return recipe.collator.entries(name, column, self._columns)
 
     def _named(self, row: int) -> Exception:
         error = self.failures[row]

@@ -1,0 +1,1 @@
+"""The built-in decoders other than the one for images."""
