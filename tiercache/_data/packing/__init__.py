@@ -1,0 +1,1 @@
+"""Turning small files into WebDataset shards."""
