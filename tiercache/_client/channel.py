@@ -56,10 +56,16 @@ class Table:
 
 @dataclass(slots=True)
 class Wanted:
-    """Ranges, and what their rows number: a table, exact versions, or URLs."""
+    """Ranges, and what their rows number: a table, exact versions, or URLs.
+
+    For a read that `is_exact`, no neighbouring bytes are fetched. One that only leads to another, such as of a
+    derived block's source, is not `is_served`: the ledger counts its requests, but no hit or miss.
+    """
 
     of: Table | Sequence[ObjectInfo] | Sequence[str]
     ranges: Ranges
+    is_exact: bool = False
+    is_served: bool = True
 
 
 class Channel:
@@ -174,7 +180,8 @@ class Channel:
         """Copy the ranges into `sink`. The daemon takes a lease back only by closing the connection,
         so a `Release` that could be sent proves that the copy was made from the right bytes.
         """
-        reply = self.call(protocol.Read(self.target(wanted), indexing, epoch, step), protocol.Pieces)
+        request = protocol.Read(self.target(wanted), indexing, epoch, step, wanted.is_exact, wanted.is_served)
+        reply = self.call(request, protocol.Pieces)
         try:
             if (arena := self._arena) is None:
                 raise DisconnectedError("the daemon closed the connection")

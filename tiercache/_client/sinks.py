@@ -18,7 +18,7 @@ class Sink(Protocol):
     def start(self, lengths: Ints) -> None:
         """A read of ranges this long begins, or begins again."""
 
-    def take(self, arena: mmap.mmap, places: Ints, addresses: Ints, lengths: Ints) -> None: ...
+    def take(self, arena: mmap.mmap | bytes, places: Ints, addresses: Ints, lengths: Ints) -> None: ...
 
 
 class Slices:
@@ -32,7 +32,7 @@ class Slices:
         self._values = [b""] * len(self._starts)
         self._fragments: defaultdict[int, list[tuple[int, bytes]]] = defaultdict(list)
 
-    def take(self, arena: mmap.mmap, places: Ints, addresses: Ints, lengths: Ints) -> None:
+    def take(self, arena: mmap.mmap | bytes, places: Ints, addresses: Ints, lengths: Ints) -> None:
         order = places.argsort()
         places, shifts, ends = places[order], (addresses - places)[order], (places + lengths)[order]
         starts, stops = self._starts, self._starts + self._lengths
@@ -67,7 +67,7 @@ class Flat:
         self._row_bytes = int(lengths[0]) if len(lengths) > 8 and (lengths == lengths[0]).all() else 0
         self._buffer = None if self._into is None else np.frombuffer(self._into, np.uint8)
 
-    def take(self, arena: mmap.mmap, places: Ints, addresses: Ints, lengths: Ints) -> None:
+    def take(self, arena: mmap.mmap | bytes, places: Ints, addresses: Ints, lengths: Ints) -> None:
         source, width = np.frombuffer(arena, np.uint8), self._row_bytes
         if 0 < width <= len(source):
             windows = np.ndarray((len(source) - width + 1, width), np.uint8, source, strides=(1, 1))

@@ -1,7 +1,7 @@
-"""Which client is making a shelved file, so that the others wait for it instead of making it too."""
+"""Which client is making a shelved file or a derived block, so that the others wait for it instead of making it too."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
 Holder = TypeVar("Holder")
@@ -18,10 +18,20 @@ class Claims(Generic[Holder]):
 
     async def take(self, name: str, holder: Holder) -> bool:
         """True if the claim is now the holder's. False after a wait: look for the file, and ask again."""
+        if self.take_now(name, holder):
+            return True
+        await self.wait([name])
+        return False
+
+    async def wait(self, names: Iterable[str]) -> None:
+        """Until one of these claims ends, or it is time to check on their holders."""
+        endings = [self._held[name][1] for name in names]
+        await asyncio.wait(endings, timeout=_CHECK_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+
+    def take_now(self, name: str, holder: Holder) -> bool:
         if name in self._held:
-            other, ended = self._held[name]
+            other = self._held[name][0]
             if other is not holder and not self._is_stalled(other):
-                await asyncio.wait([ended], timeout=_CHECK_SECONDS)
                 return False
             self.end(name, other)
         self._held[name] = holder, asyncio.get_running_loop().create_future()

@@ -20,9 +20,13 @@ from tiercache._base.ranges import Ints, Ranges
 from tiercache._base.units import MIB
 from tiercache._cost.ledger import Entry
 from tiercache._cost.usage import Usage
+from tiercache._engine.rules import BLOCK_SPAN_BYTES
 
 VERSION = 1
 MAX_FRAME_BYTES = 64 * MIB
+UNKNOWN_OFFSET = BLOCK_SPAN_BYTES // 2
+"""Past the end of any derived block. A plan puts a read there while its place in the block is not known."""
+YOURS, NOT_YOURS = -1, -2
 _HEADER = struct.Struct("<I?")
 
 T = TypeVar("T")
@@ -63,7 +67,10 @@ class Hello(Message):
 
 
 class Open(Message):
-    """Brings an array file with a table of objects, to be known by this number on this connection."""
+    """Brings an array file with a table of objects, to be known by this number on this connection.
+
+    The rows of a table that has `derived.*` arrays are blocks of its objects: see `engine.context.BlockSource`.
+    """
 
     table: int
     dataset: str
@@ -77,12 +84,17 @@ class Close(Message):
 
 
 class Read(Message):
-    """Answered by `Pieces`, each of which is met with `Release`. With a step, it follows the plan."""
+    """Answered by `Pieces`, each of which is met with `Release`. With a step, it follows the plan.
+
+    Of derived blocks only the cached parts come. `client.channel.Wanted` explains the flags.
+    """
 
     target: Target
     indexing: bool = False
     epoch: int = 0
     step: int = -1
+    is_exact: bool = False
+    is_served: bool = True
 
 
 class Release(Message):
@@ -156,6 +168,28 @@ class Put(Message):
     """Ends a claim, with the file or without."""
 
     name: str
+
+
+class Make(Message):
+    """Claims at most so many of these derived blocks. It waits until one of them is whole, or can be claimed.
+
+    Answered by `Counts`, for each block: its length where it is whole, else `YOURS` or `NOT_YOURS`.
+    """
+
+    table: int
+    blocks: list[_Count]
+    most: Annotated[int, msgspec.Meta(ge=1)]
+
+
+class Keep(Message):
+    """Ends the connection's claims, and brings a file: these blocks end to end, and then one byte.
+
+    Answered by `Counts`: the blocks that the cache has no room for.
+    """
+
+    table: int
+    blocks: list[_Count]
+    lengths: list[_Count]
 
 
 class Warm(Message):
@@ -286,7 +320,7 @@ class Status(Message):
 
 Request = (
     Hello | Open | Close | Read | Release | Begin | Expect | Advance | Waited | List | Stat | Claim | Put | Warm
-    | Evict | Verify | Reserve | GetProgress | GetLedger | GetStatus | GetEndpoints | Write | Lend | Stop
+    | Evict | Verify | Reserve | GetProgress | GetLedger | GetStatus | GetEndpoints | Write | Lend | Stop | Make | Keep
 )  # fmt: skip
 Reply = (
     Welcome | Done | Counts | Failed | Broken | Working | Notice | Progress | Pieces | Objects | Warmed | Entries

@@ -7,11 +7,11 @@ import numpy as np
 
 from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.objects import ObjectTable
-from tiercache._base.ranges import Ranges
+from tiercache._base.ranges import Ints, Ranges, ints
 from tiercache._cost.usage import Usage
 from tiercache._daemon import protocol
 from tiercache._daemon.link import Link
-from tiercache._engine.context import Caller, Source, Waits
+from tiercache._engine.context import BlockSource, Caller, Source, Waits
 from tiercache._engine.engine import Engine
 from tiercache._engine.flights import Reason
 from tiercache._engine.lookahead import Lookahead
@@ -22,6 +22,8 @@ from tiercache._tiers.eviction import Claim
 from tiercache._tiers.tenants import UNPLANNED
 from tiercache.errors import TiercacheError
 
+_EARLIER_TOKENS = 16
+
 
 class Reading:
     def __init__(self, engine: Engine, link: Link, caller: Caller) -> None:
@@ -30,10 +32,11 @@ class Reading:
         self._plan: Plan | None = None
 
     async def open(self, request: protocol.Open, fd: int) -> None:
-        table = ObjectTable.load(ArrayFile(fd, request.dataset, verify=False).arrays)
-        self._tables[request.table] = await self._engine.source(
-            table, request.dataset, self._caller, request.size_bytes
+        file = ArrayFile(fd, request.dataset, verify=False)
+        source = await self._engine.source(
+            ObjectTable.load(file.arrays), request.dataset, self._caller, request.size_bytes
         )
+        self._tables[request.table] = BlockSource(source, file) if "derived.names" in file.arrays else source
 
     def close_table(self, number: int) -> None:
         self._tables.pop(number, None)
@@ -42,6 +45,12 @@ class Reading:
         if number not in self._tables:
             raise protocol.ProtocolError(f"table {number} was never opened")
         return self._tables[number]
+
+    def blocks(self, request: protocol.Make | protocol.Keep) -> tuple[BlockSource, Ints]:
+        source = self.table(request.table)
+        if not isinstance(source, BlockSource) or max(request.blocks, default=0) >= len(source.sizes):
+            raise protocol.ProtocolError(f"table {request.table} does not have these blocks")
+        return source, ints(request.blocks)
 
     async def resolve(self, target: protocol.Target) -> tuple[Source, Ranges]:
         ranges = Ranges.of(*protocol.unpack(target.ranges, 3))
@@ -72,14 +81,14 @@ class Reading:
             progress = None
             if part.last:
                 for planner in planners:
-                    planner.note_read(self._caller, ranges.total_bytes, served, waits)
+                    planner.note_read(source, ranges.total_bytes, served, waits)
                 progress = self.progress() if request.step >= 0 else None
             pieces = protocol.pack(part.places, part.addresses, part.lengths)
             self._link.send(protocol.Pieces(pieces, part.last, lengths, progress))
             if not isinstance((await self._link.receive())[0], protocol.Release):
                 self._link.close()
 
-        reader = Reader(lend, self._link.close, waits, served)
+        reader = Reader(lend, self._link.close, waits, served, is_served=request.is_served)
         if plan and request.step >= 0:
             reason, planners = await plan.demand(request.epoch, request.step, purpose, waits), [plan]
         else:
@@ -87,11 +96,22 @@ class Reading:
             # A sampler may have planned this read on another connection, and a prefetched miss is a miss.
             planners = [other for other in self._engine.plans if other.is_for(source)]
             reader.tokens = tuple(token for other in planners for token in other.tokens)
+            reader.tokens += self._earlier_tokens(source, request, reason)
+        reason.is_exact = request.is_exact
         try:
             await self._engine.reads.read(source, ranges, reason, reader)
         except BaseException:
             self._engine.tiers.flights.cancel([reason])
             raise
+
+    def _earlier_tokens(self, source: Source, request: protocol.Read, reason: Reason) -> tuple[int, ...]:
+        """Without a plan, a block's source and then the block are separate reads, which make one miss together."""
+        tokens, pid = self._engine.keeper.tokens, self._caller.pid
+        if source.is_derived:
+            return tuple(tokens.pop(pid, ())) if request.is_served else ()
+        if not (request.is_served or request.indexing):
+            tokens[pid] = [*tokens.get(pid, ())[-_EARLIER_TOKENS:], reason.token]
+        return ()
 
     def begin(self, request: protocol.Begin) -> None:
         self.end()

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tiercache._base.identity import Identity
+from tiercache._base.ranges import ints
 from tiercache._daemon import guests, protocol, sockets
 from tiercache._daemon.link import Link
 from tiercache._daemon.reading import Reading
-from tiercache._engine import upkeep
-from tiercache._engine.context import Caller
+from tiercache._engine import blocks, upkeep
+from tiercache._engine.context import Caller, Source
 from tiercache.errors import DaemonError, TiercacheError
 
 if TYPE_CHECKING:
@@ -23,6 +24,12 @@ if TYPE_CHECKING:
 log = logging.getLogger("tiercache")
 
 _MAX_JOB_CHARACTERS = 128
+
+
+def _of_objects(source: Source) -> Source:
+    if source.is_derived:
+        raise protocol.ProtocolError("this request needs a table of objects, not of derived blocks")
+    return source
 
 
 class Session:
@@ -160,6 +167,10 @@ class Session:
                 return protocol.Objects(await self._engine.describe(request.urls, self._caller))
             case protocol.Claim():
                 await self._claim(request)
+            case protocol.Make():
+                return await self._make(reading, request)
+            case protocol.Keep() if fd is not None:
+                return await self._keep(reading, request, fd)
             case _:
                 return await self._answer_keeper(reading, request, fd)
         return None
@@ -181,7 +192,8 @@ class Session:
             case protocol.Warm():
                 return await self._warm(reading, request)
             case protocol.Evict():
-                return protocol.Counts([await engine.evict(reading.table(request.table) if request.table else None)])
+                source = _of_objects(reading.table(request.table)) if request.table else None
+                return protocol.Counts([await engine.evict(source)])
             case protocol.Verify():
                 return protocol.Counts(list(await upkeep.verify(engine.tiers)))
             case protocol.Reserve():
@@ -215,9 +227,37 @@ class Session:
             if fd is not None:
                 os.close(fd)
 
+    async def _make(self, reading: Reading, request: protocol.Make) -> protocol.Counts:
+        """A client waits only while it has no claim, so two of them cannot wait for each other."""
+        (source, wanted), claims = reading.blocks(request), self._server.claims
+        names = [f"block {name.hex()}" for name in source.names(wanted)]
+        for plan in self._engine.plans:
+            if plan.is_for(source):
+                plan.note_absent()
+        while True:
+            states, left = blocks.lengths_of(self._engine.tiers, source, wanted).tolist(), request.most
+            for at, name in enumerate(names):
+                if states[at] < 0:
+                    is_taken = left > 0 and claims.take_now(name, self)
+                    states[at], left = protocol.YOURS if is_taken else protocol.NOT_YOURS, left - is_taken
+            if set(states) != {protocol.NOT_YOURS}:
+                return protocol.Counts(states)
+            await claims.wait(names)
+
+    async def _keep(self, reading: Reading, request: protocol.Keep, fd: int) -> protocol.Counts:
+        try:
+            (source, given), lengths = reading.blocks(request), request.lengths
+            guests.check_unchangeable(fd)
+            if len(lengths) != len(given) or sum(lengths) + 1 != os.fstat(fd).st_size:
+                raise protocol.ProtocolError("the blocks' lengths do not add up to their file's")
+            return protocol.Counts((await self._engine.keeper.keep(source, given, ints(lengths), fd)).tolist())
+        finally:
+            self._server.claims.end_all(self)
+
     async def _warm(self, reading: Reading, request: protocol.Warm) -> protocol.Warmed:
         engine, tiers = self._engine, self._engine.tiers
         source, ranges = await reading.resolve(request.target)
+        _of_objects(source)
         if request.pin_seconds > 0:
             engine.pin(source.tenant, request.pin_seconds)
         errors = [] if request.only_check else await upkeep.warm(tiers, source, ranges)

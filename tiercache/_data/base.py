@@ -33,11 +33,24 @@ class NotAnIndexError(ConfigError, TypeError):
 
 
 @dataclass(slots=True)
+class BlockReads:
+    """Reads of derived blocks. Each has the tag of the located range at its anchor."""
+
+    wanted: Wanted
+    anchors: Ints
+    size_bytes: int
+
+
+@dataclass(slots=True)
 class Located:
-    """Reads, each tagged with its sample's position in the request, and the run of each where asked."""
+    """Reads, each tagged with its sample's position in the request, and the run of each where asked.
+
+    Where samples are in derived blocks, the reads are of those blocks' sources, and a plan announces `blocks`.
+    """
 
     wanted: Wanted
     runs: Ranges | None = None
+    blocks: BlockReads | None = None
 
     def reads(self) -> list[tuple[int, str, int, int | None]]:
         """Each read's position, URL, offset and length, which is None for all the rest."""

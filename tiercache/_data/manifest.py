@@ -1,7 +1,8 @@
 """A manifest: the exact objects of a dataset, and where its samples lie in them.
 
 It is an array file. Its arrays are a table of objects; `starts`, the first sample of each object,
-unless each object is one sample; and the format's own. docs/datasets.md lists its metadata.
+unless each object is one sample; `inflated`, if some objects are compressed whole; and the format's own.
+docs/datasets.md lists its metadata.
 """
 
 import json
@@ -51,7 +52,10 @@ def composite(kind: str, parts: Sequence[ArrayFile], arrays: Arrays) -> ArrayFil
 
 @dataclass
 class Index:
-    """What a format found. `identity` is whatever else, besides objects and counts, decides its samples."""
+    """What a format found. `identity` is whatever else, besides objects and counts, decides its samples.
+
+    `inflated` has each object's inflated size, or an estimate of it, and -1 for one that is not compressed whole.
+    """
 
     objects: ObjectTable
     counts: Ints | None = None
@@ -59,11 +63,14 @@ class Index:
     meta: dict[str, Any] = field(default_factory=dict)
     identity: object = None
     skipped: list[str] = field(default_factory=list)
+    inflated: Ints | None = None
 
     def to_file(self, format: str, options: dict[str, Any], root: str) -> ArrayFile:
         arrays = self.objects.store() | self.arrays
         if self.counts is not None:
             arrays["starts"] = starts_of(self.counts)
+        if self.inflated is not None and (self.inflated >= 0).any():
+            arrays["inflated"] = self.inflated
         meta = {
             "version": VERSION,
             "kind": "objects",
@@ -84,6 +91,9 @@ class Manifest:
         self.samples = len(objects) if self.starts is None else int(self.starts[-1])
         self.root: str = file.meta["root"]
         self.table = Table.of(file, objects)
+        inflated = file.arrays.get("inflated")
+        self.sizes: Ints = objects.sizes if inflated is None else np.where(inflated < 0, objects.sizes, inflated)
+        """What a format's offsets count in: for a compressed object, its inflated size."""
 
     def place(self, indices: Ints) -> tuple[Ints, Ints]:
         """Each sample's object, and its number within that."""

@@ -3,13 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.ranges import Ints
 from tiercache._base.units import GIB
 from tiercache._client.cache import Cache
-from tiercache._client.channel import Wanted
 from tiercache._data.base import Dataset, Located, Read
 from tiercache._data.columns import Columns
 from tiercache._data.formats import registry
@@ -53,17 +50,13 @@ class Stored(Dataset):
         return list(self._manifest.meta["skipped"])
 
     def _layout(self, whole_objects: bool) -> Layout:
-        manifest = self._manifest
-        if manifest.starts is None:
-            return Layout.of_singles(len(self), manifest.table.size_bytes)
-        return Layout.of_objects(np.diff(manifest.starts), manifest.objects.sizes, whole_objects)
+        return self._format.layout(whole_objects)
 
     def _locate(self, indices: Ints, run_ends: Ints | None = None, exact: bool = False) -> list[Located]:
-        runs = None if run_ends is None or self._manifest.starts is None else self._format.runs(*run_ends)
-        return [Located(Wanted(self._manifest.table, self._format.spans(indices, exact)), runs)]
+        return self._format.locate(indices, run_ends, exact)
 
     def _load(self, indices: Ints, read: Read) -> Columns:
-        return self._format.load(indices, read)
+        return self._format.load(indices, self._format.inflating(read))
 
     def _keys(self, indices: Ints) -> list[str]:
         return self._format.keys(indices)

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.objects import ObjectTable, digests_of
-from tiercache._base.ranges import Ints, Ranges
+from tiercache._base.ranges import Ints, Ranges, expand
 from tiercache._cost.meter import Meter
 from tiercache._cost.prices import Prices, Rate
+from tiercache._engine.rules import BLOCK_SPAN_BYTES
 from tiercache._origins.base import Origin
 from tiercache._origins.registry import Stores
 from tiercache._tiers.extents import Digests, Found
@@ -46,6 +48,8 @@ class Caller:
 class Source:
     """A table of objects as one caller reaches them. `buckets` has each bucket's origin and first row."""
 
+    is_derived = False
+
     def __init__(self, table: ObjectTable, tenant: Tenant, buckets: list[tuple[Origin, int]], caller: Caller):
         self.table, self.tenant, self.caller = table, tenant, caller
         self._origins = [origin for origin, _ in buckets]
@@ -75,12 +79,64 @@ class Source:
     def rate(self, prices: Prices, row: int) -> Rate:
         return prices.rate(self.origin(row).price_profile, self.table.classes[row] or "STANDARD")
 
+    @property
+    def sizes(self) -> Ints:
+        return self.table.sizes
+
     def check(self, ranges: Ranges) -> None:
         if not len(ranges):
             return
-        inside = ranges.rows.min() >= 0 and ranges.rows.max() < len(self.table)
+        inside = ranges.rows.min() >= 0 and ranges.rows.max() < len(self.sizes)
         if (
             not inside
-            or (ranges.offsets | ranges.lengths | (self.table.sizes[ranges.rows] - ranges.ends) | ranges.ends).min() < 0
+            or (ranges.offsets | ranges.lengths | (self.sizes[ranges.rows] - ranges.ends) | ranges.ends).min() < 0
         ):
             raise ConfigError("a range lies outside its object: the manifest is damaged, so index the data again")
+
+
+class BlockSource(Source):
+    """Its rows are blocks that clients derive from ranges of the `parent`'s objects. The store has none of them.
+
+    A block's digest shares its first half with its object's, so evicting the object finds the block too.
+    """
+
+    is_derived = True
+
+    def __init__(self, parent: Source, file: ArrayFile) -> None:
+        super().__init__(parent.table, parent.tenant, [], parent.caller)
+        self.parent = parent
+        self._names, self._rows, self._firsts, self._ranges = (
+            file.arrays[f"derived.{name}"] for name in ("names", "rows", "firsts", "ranges")
+        )
+        self._sizes = np.broadcast_to(np.int64(BLOCK_SPAN_BYTES), len(self._rows))
+        sources = self.sources(np.arange(len(self._rows)))
+        parent.check(sources)
+        self.tenant.expansion = 1 + file.meta["decoded_bytes"] / max(1, sources.total_bytes)
+
+    @property
+    def sizes(self) -> Ints:
+        return self._sizes
+
+    def digests(self, rows: Ints) -> Digests:
+        digests = self.parent.digests(self._rows[rows])
+        digests[:, 1] ^= self._names[rows]
+        return digests
+
+    def names(self, blocks: Ints) -> list[bytes]:
+        raw = self.digests(blocks).tobytes()
+        return [raw[at : at + 16] for at in range(0, len(raw), 16)]
+
+    def sources(self, blocks: Ints) -> Ranges:
+        """The parent's ranges that these blocks are made from, tagged with positions in `blocks`."""
+        owners, place = expand(self._firsts[blocks + 1] - self._firsts[blocks])
+        spans = self._ranges[self._firsts[blocks][owners] + place]
+        return Ranges(self._rows[blocks][owners], spans[:, 0], spans[:, 1], owners)
+
+    def origin(self, row: int) -> Origin:
+        return self.parent.origin(int(self._rows[row]))
+
+    def meter(self, purpose: str) -> Meter:
+        return self.parent.meter(purpose)
+
+    def rate(self, prices: Prices, row: int) -> Rate:
+        return self.parent.rate(prices, int(self._rows[row]))

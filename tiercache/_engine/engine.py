@@ -18,6 +18,7 @@ from tiercache._base.urls import split_url
 from tiercache._cost.books import Books
 from tiercache._engine import upkeep
 from tiercache._engine.activity import Activity
+from tiercache._engine.blocks import Keeper
 from tiercache._engine.catalog import Catalog
 from tiercache._engine.context import Caller, Source
 from tiercache._engine.fetchers import Fetchers
@@ -81,6 +82,7 @@ class Engine:
         self.tiers = Hierarchy(tenants, ram, disk, Flights(ram, disk, tenants, fetchers, self.catalog))
         self.reads = Reads(self.tiers, self.prices)
         self.plans: set[Plan] = set()
+        self.keeper = Keeper(self.tiers, lambda: (plan.needs for plan in self.plans))
         self._stores: OrderedDict[Hashable, Stores] = OrderedDict()
 
     def warn(self, message: str) -> None:

@@ -1,4 +1,4 @@
-"""Loads into RAM, from disk or from the store.
+"""Loads into RAM, from disk, from the store, or from a client that has derived the bytes.
 
 Room is taken, and its extents enter the RAM index, before a load starts. Whoever looks for those
 bytes meanwhile finds the flight and waits for it, so each range is loaded once however many ask.
@@ -54,6 +54,7 @@ class Reason:
     ram_holds: Holds | None = None
     disk_holds: Holds | None = None
     is_planned: bool = False
+    is_exact: bool = False
     fetched_bytes: int = 0
 
 
@@ -147,7 +148,7 @@ class Flights:
                 break
             if disk_spaces:
                 flight.disk_spaces = disk_spaces
-                _hold(reason.disk_holds, disk_spaces, until)
+                hold(reason.disk_holds, disk_spaces, until)
             if source.tenant.name == UNPLANNED:
                 self._tenants.note_miss(source.tenant, hash((digest, offset)))
             self._store_bytes += length
@@ -189,6 +190,27 @@ class Flights:
         self._publish()
         return fits
 
+    def from_memory(
+        self, source: Source, digest: bytes, holes: list[tuple[int, memoryview]], reason: Reason, copy: bool, mark: int
+    ) -> Flight:
+        """Start copying bytes to their offsets, which RAM may not hold, for as long as they find room."""
+        flight, pairs = self._flight(source, reason), []
+        for offset, view in holes:
+            had = len(flight.spaces)
+            if not self._take_room(flight, digest, offset, len(view), reason.ram_claim, copy, mark, 0):
+                break
+            targets = [self._ram.view(space) for space in flight.spaces[had:]]
+            pairs += zip(targets, itertools.chain(*_cut([view], list(map(len, targets)))), strict=True)
+
+        def fill() -> None:
+            for target, part in pairs:
+                np.asarray(target)[:] = np.asarray(part)  # NumPy releases the GIL
+            flight.landed = True
+
+        self._launch(flight, asyncio.to_thread(fill))
+        self._publish()
+        return flight
+
     def _flight(self, source: Source, reason: Reason) -> Flight:
         return Flight(next(self._ids) % 0xFFFFFFFF + 1, source, reason)
 
@@ -203,10 +225,10 @@ class Flights:
         mark: int,
         until: int,
     ) -> bool:
-        spaces = self._ram.append(flight.source.tenant, length, claim, copy)
+        spaces = self._ram.append(flight.source.tenant, length, claim, copy, flight.source.is_derived)
         if spaces is None:
             return False
-        _hold(flight.reason.ram_holds, spaces, until)
+        hold(flight.reason.ram_holds, spaces, until)
         flight.spaces += spaces
         for space in spaces:
             flight.keys.append(_key(digest, offset))
@@ -278,7 +300,7 @@ class Flights:
         flight.landed = True
 
 
-def _hold(holds: Holds | None, spaces: Sequence[Space], until: int) -> None:
+def hold(holds: Holds | None, spaces: Sequence[Space], until: int) -> None:
     if holds is not None:
         for space in spaces:
             holds.until[space.slot] = max(until, holds.until[space.slot])

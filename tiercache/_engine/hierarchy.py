@@ -54,7 +54,7 @@ class Hierarchy:
             if len(found.pieces) and not self.flights.from_disk(source, found, reason):
                 return False
             holes = found.holes
-        if not len(holes):
+        if not len(holes) or source.is_derived:
             return True
         gets = self.missing(source, widen(holes)).cut(self.flights.max_bytes)
         return self.flights.from_store(source, gets, reason) == len(gets)

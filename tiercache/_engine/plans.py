@@ -3,6 +3,8 @@
 Plans count in steps. Each read has the step at which it is due, and a run: the neighbouring bytes
 that the same reader will want by some later step. Whole runs are fetched only where a tier can
 hold them that long. Otherwise exact ranges are, so a small cache costs requests but no repeated bytes.
+
+The run of a read of derived data is its block. Where the block is absent, its source bytes are staged instead.
 """
 
 import asyncio
@@ -15,7 +17,8 @@ import numpy as np
 from tiercache._base.ranges import Ints, Ranges
 from tiercache._base.units import MIB
 from tiercache._cost.usage import Usage
-from tiercache._engine.context import Caller, Source, Waits
+from tiercache._engine.blocks import Needs, lengths_of
+from tiercache._engine.context import BlockSource, Caller, Source, Waits
 from tiercache._engine.flights import Reason
 from tiercache._engine.hierarchy import Hierarchy
 from tiercache._engine.lookahead import Lookahead
@@ -43,6 +46,15 @@ class Steps:
     reads: Ranges
     runs: Ranges | None
     purpose: str
+    has_sources: bool = False
+    """Whether the source bytes of its absent blocks have been put in the queue."""
+
+
+def _blocks_of(steps: Steps, reads: Ranges) -> tuple[Ints, Ints]:
+    """The blocks of some of the steps' reads, in the order of their first, and the step until which each is needed."""
+    until = steps.step if steps.runs is None else steps.runs.tags[reads.tags]
+    blocks = Ranges(reads.rows, 0 * reads.rows, 0 * reads.rows, reads.tags).tagged(until).coalesced()
+    return blocks.rows, blocks.tags
 
 
 class Plan:
@@ -57,6 +69,8 @@ class Plan:
         self._holds = [Holds(len(pool.segments.serials)) for pool in tiers.pools]
         for pool, holds in zip(tiers.pools, self._holds, strict=True):
             pool.holds.add(holds)
+        self.needs = Needs(tiers, self._holds)
+        self._sourced: dict[bytes, int] = {}
         self._reasons: dict[int, Reason] = {}
         self._queue: deque[Steps] = deque()
         self._staged: deque[tuple[int, int]] = deque()
@@ -97,6 +111,8 @@ class Plan:
         if steps.step >= self._holds[0].position and len(steps.reads):
             self._last_source = steps.source
             self._lookahead.note_planned(steps.reads.total_bytes)
+            if isinstance(steps.source, BlockSource):
+                self.needs.add(steps.source, *_blocks_of(steps, steps.reads))
             self._queue.append(steps)
             self._stage()
 
@@ -122,6 +138,8 @@ class Plan:
         """Everything due by `step` has been read."""
         for holds in self._holds:
             holds.position = step + 1
+        self.needs.passed(step)
+        self._sourced = {name: due for name, due in self._sourced.items() if due > step}
         while self._staged and self._staged[0][0] <= step:
             self._staged_bytes -= self._staged.popleft()[1]
         while self._queue and self._queue[0].step <= step:
@@ -137,17 +155,22 @@ class Plan:
             ours.meter.account.job == theirs.meter.account.job or ours.pid == theirs.pid
         )
 
-    def note_read(self, caller: Caller, size_bytes: int, served: Usage, waits: Waits) -> None:
+    def note_read(self, source: Source, size_bytes: int, served: Usage, waits: Waits) -> None:
         # A scan's reads are not counted as served, and it reads all that it fetches.
         is_scan = not (served.ram_bytes or served.disk_bytes or served.origin_bytes)
-        self._missed_bytes += size_bytes if is_scan else served.origin_bytes
+        if not source.is_derived:
+            self._missed_bytes += size_bytes if is_scan else served.origin_bytes
         waited_seconds = waits.store + waits.disk
         self._hit_bytes = 0 if waited_seconds else self._hit_bytes
         self._lookahead.note_read(size_bytes, waited_seconds, self._was_backlogged, time.monotonic())
         self._caller.waits.store += waits.store
         self._caller.waits.disk += waits.disk
-        if caller is not self._caller:
+        if source.caller is not self._caller:
             self._caller.meter.tally.add(served)
+
+    def note_absent(self) -> None:
+        """A block that it reads had to be made, so not all of its data is in RAM."""
+        self._hit_bytes = 0
 
     def close(self) -> None:
         self._peers.discard(self)
@@ -184,6 +207,10 @@ class Plan:
         budget_bytes = self.budget_bytes
         while self._queue:
             steps = self._queue[0]
+            if isinstance(steps.source, BlockSource) and not steps.has_sources:
+                self._queue_sources(steps, steps.source)
+                budget_bytes = self.budget_bytes
+                continue
             room_bytes = budget_bytes - self._staged_bytes
             if steps.step <= overdue and self._run_tier(steps) is not None:
                 room_bytes = steps.reads.total_bytes
@@ -201,6 +228,21 @@ class Plan:
             if not len(later):
                 self._queue.popleft()
 
+    def _queue_sources(self, steps: Steps, source: BlockSource) -> None:
+        """This waits for the steps' turn, since another rank may make the blocks meanwhile."""
+        steps.has_sources, blocks = True, _blocks_of(steps, steps.reads)[0]
+        blocks = blocks[lengths_of(self._tiers, source, blocks) < 0]
+        if not len(blocks):
+            return
+        self.note_absent()
+        names = source.names(blocks)
+        reads = source.sources(blocks[[name not in self._sourced for name in names]]).nonempty()
+        self._sourced = dict.fromkeys(names, steps.step) | self._sourced
+        if len(reads):
+            self._lookahead.note_planned(reads.total_bytes)
+            reads = reads.coalesced().cut(self._tiers.flights.max_bytes)
+            self._queue.appendleft(Steps(source.parent, steps.epoch, steps.step, reads, None, steps.purpose))
+
     def _retry(self) -> None:
         self._timer = None
         self._stage()
@@ -212,7 +254,8 @@ class Plan:
             rivals = len({tenant for plan in self._peers if plan._queue or plan._staged for tenant in plan.tenants})
             for pool in self._tiers.pools:
                 room_bytes = pool.capacity_bytes // max(1, rivals - len(self.tenants) + 1)
-                if tenant.working_bytes <= room_bytes or self._window_bytes <= room_bytes * WINDOW_SHARE:
+                window_bytes = self._window_bytes * tenant.expansion
+                if tenant.working_bytes <= room_bytes or window_bytes <= room_bytes * WINDOW_SHARE:
                     return pool
         return None
 
@@ -220,6 +263,8 @@ class Plan:
         tiers, source, runs = self._tiers, steps.source, steps.runs
         reason, run_tier = self._reason(steps.epoch, steps.purpose), self._run_tier(steps)
         tiers.tenants.note_use(source.tenant, 0, time.time())
+        if isinstance(source, BlockSource):
+            return self._start_blocks(steps, source, reads, reason, whole=run_tier is tiers.ram.pool)
         found = source.find(tiers.ram.pool, reads)
         until = runs.tags if runs is not None and run_tier is tiers.ram.pool else None
         self._keep(found, reason, until[found.pieces.tags] if until is not None else steps.step)
@@ -241,6 +286,18 @@ class Plan:
         if run_tier is not tiers.ram.pool:
             reason.disk_claim = Claim.RECYCLE
         return tiers.load(source, holes.tagged(steps.step), reason, lambda missing: wanted.coalesced())
+
+    def _start_blocks(self, steps: Steps, source: BlockSource, reads: Ranges, reason: Reason, whole: bool) -> bool:
+        """Bring from disk what is there: whole blocks where RAM can hold them, and otherwise the reads."""
+        ranges = reads.tagged(steps.step)
+        if whole:
+            blocks, until = _blocks_of(steps, reads)
+            lengths = lengths_of(self._tiers, source, blocks)
+            ranges = Ranges(blocks, 0 * blocks, lengths, until)[lengths > 0]
+        found = source.find(self._tiers.ram.pool, ranges)
+        self._keep(found, reason, found.pieces.tags)
+        self._hit_bytes = 0 if len(found.holes) or self._sourced else self._hit_bytes + reads.total_bytes
+        return not len(found.holes) or self._tiers.load(source, found.holes, reason, lambda missing: missing)
 
     def _keep(self, found: Found, reason: Reason, until: Ints | int) -> None:
         """Hold the RAM hits that are passing through. Holding settled ones too would hold everything."""

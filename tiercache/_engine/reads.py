@@ -43,6 +43,7 @@ class Reader:
 
     `lend` returns once the client has let go of the part. `revoke` cuts the client off, so that
     it knows not to trust what it copied. Bytes marked with one of `tokens` were loaded for it.
+    The ledger counts the read only if it `is_served`, and not if it is a step toward another.
     """
 
     lend: Callable[[Part], Awaitable[None]]
@@ -50,6 +51,7 @@ class Reader:
     waits: Waits
     served: Usage
     tokens: tuple[int, ...] = ()
+    is_served: bool = True
 
 
 class Reads:
@@ -58,7 +60,10 @@ class Reads:
         self._leases: dict[object, tuple[float, Reader]] = {}
 
     async def read(self, source: Source, request: Ranges, reason: Reason, reader: Reader) -> None:
-        """Lend every byte of `request`, whose tags are its positions. The final part says that it is."""
+        """Lend every byte of `request`, whose tags are its positions. The final part says that it is.
+
+        Of derived blocks it lends only what the tiers have.
+        """
         tiers, ram = self._tiers, self._tiers.ram
         places = starts_of(request.lengths)[:-1] - request.offsets
         todo = request.nonempty()
@@ -67,6 +72,12 @@ class Reads:
         while len(todo):
             tiers.tenants.note_use(source.tenant, 0, time.time())
             found = source.find(ram.pool, todo)
+            if source.is_derived and len(found.holes):
+                on_disk = source.find(tiers.disk.pool, found.holes).pieces if tiers.disk else todo[:0]
+                todo = Ranges.join(found.pieces, on_disk)
+                if not len(todo):
+                    await reader.lend(Part(places[:0], places[:0], places[:0], True))
+                found.holes = on_disk
             pending = tiers.flights.pending(found.extents)
             if len(found.holes) or pending is not None:
                 found = await self._load(source, todo, found, reason, reader)
@@ -142,6 +153,8 @@ class Reads:
 
     def _widen(self, source: Source, missing: Ranges, reason: Reason) -> Ranges:
         """Fetch a little more than was asked, unless the surplus would be evicted and fetched again."""
+        if reason.is_exact:
+            return missing.coalesced()
         gap_bytes = source.rate(self._prices, int(missing.rows[0])).gap_bytes
         if source.tenant.name != UNPLANNED and (reason.is_planned or not self._tiers.fits(source.tenant)):
             return missing.coalesced(min(gap_bytes, TIGHT_GAP_BYTES))
@@ -152,10 +165,10 @@ class Reads:
     def _count(self, source: Source, request: Ranges, found: Found, reason: Reason, reader: Reader) -> None:
         pieces, marks, tiers = found.pieces, found.extents["mark"], self._tiers
         size_bytes = pieces.total_bytes
-        source.tenant.clock += size_bytes
+        source.tenant.clock += size_bytes * reader.is_served
         tiers.tenants.note_use(source.tenant, size_bytes, time.time())
         tiers.ram.pool.touch(found.extents["address"] // tiers.ram.pool.stride, source.tenant)
-        if reason.purpose == "indexing":
+        if reason.purpose == "indexing" or not reader.is_served:
             return
         first = pieces.offsets == request.offsets[pieces.tags]
         reads = int(np.count_nonzero(first))

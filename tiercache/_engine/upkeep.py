@@ -14,6 +14,7 @@ from tiercache._engine.rules import TIGHT_GAP_BYTES
 from tiercache._fetch.gate import Priority
 from tiercache._tiers.disk import STRIDE, Read
 from tiercache._tiers.eviction import Claim
+from tiercache._tiers.extents import split_keys
 from tiercache._tiers.segment_files import Location
 from tiercache.errors import TiercacheError
 
@@ -68,7 +69,7 @@ async def warm(tiers: Hierarchy, source: Source, ranges: Ranges) -> list[str]:
 
 
 async def evict(tiers: Hierarchy, source: Source | None) -> int:
-    """Free every segment that holds any of the source's objects, or all of them. Returns their size."""
+    """Free every segment with the source's objects or blocks derived from them, or all. Returns their size."""
     freed = [0] * len(tiers.pools)
     for tenant in tiers.tenants.all if source is None else [source.tenant]:
         tenant.pinned_until = 0.0
@@ -78,9 +79,9 @@ async def evict(tiers: Hierarchy, source: Source | None) -> int:
         for number, pool in enumerate(tiers.pools):
             slots = np.flatnonzero(pool.segments.serials)
             if source is not None:
-                sizes = source.table.sizes
-                whole = Ranges.of(np.arange(len(sizes)), np.zeros_like(sizes), sizes).nonempty()
-                slots = np.unique(source.find(pool, whole).extents["address"] // pool.stride)
+                keys, extents = pool.extents.everything()
+                ours = np.isin(split_keys(keys)[0][:, 0], source.digests(np.arange(len(source.table)))[:, 0])
+                slots = np.unique(extents["address"][ours] // pool.stride)
             busy |= bool(pool.segments.pins[slots].any())
             slots = slots[pool.segments.pins[slots] == 0]
             freed[number] += int(pool.segments.sizes[slots].sum())

@@ -35,6 +35,8 @@ _STUCK_SECONDS = 5.0
 # Failures closer together than this are one incident, as on a disk that stays nearly full.
 _INCIDENT_SECONDS = 300.0
 _READERS = 8
+# In the index, this follows the tenant's name for a segment of derived data.
+_DERIVED = "\0derived"
 
 Read = tuple[Location, int, Sequence[memoryview]]
 
@@ -99,7 +101,8 @@ class DiskTier:
                 continue
             if serial not in slots:
                 orphans.discard(serial)
-                slots[serial] = self.pool.occupy(tenants.named(name), serial, -(-sizes[serial] // 4096) * 4096)
+                tenant, size_bytes = tenants.named(name.removesuffix(_DERIVED)), -(-sizes[serial] // 4096) * 4096
+                slots[serial] = self.pool.occupy(tenant, serial, size_bytes, derived=name.endswith(_DERIVED))
             parts.append(records.view(np.uint8))
             serials.append((serial, slots[serial], len(records)))
         for serial in orphans:
@@ -161,8 +164,8 @@ class DiskTier:
         now = time.monotonic()
         return now >= self._paused_until and now - (self._writing_since or now) < _STUCK_SECONDS
 
-    def append(self, tenant: Tenant, size_bytes: int, claim: Claim) -> list[Space] | None:
-        return self.pool.append(tenant, size_bytes, claim) if self.is_writable else None
+    def append(self, tenant: Tenant, size_bytes: int, claim: Claim, derived: bool = False) -> list[Space] | None:
+        return self.pool.append(tenant, size_bytes, claim, derived=derived) if self.is_writable else None
 
     def release(self, spaces: Sequence[Space]) -> None:
         for space in spaces:
@@ -220,7 +223,8 @@ class DiskTier:
             places = [Location(serial, w.space.address % STRIDE, w.space.length, w.key) for w in writes]
             self._files.write(serial, [(place, write.views) for place, write in zip(places, writes, strict=True)])
             rows = np.array([(place.key, place.position, place.length) for place in places], RECORD)
-            records.append((serial, writes[0].tenant.name, rows))
+            suffix = _DERIVED if self.pool.segments.derived[writes[0].space.slot] else ""
+            records.append((serial, writes[0].tenant.name + suffix, rows))
         self._index.add(records)
         return self._index.size_bytes()
 

@@ -23,17 +23,18 @@ class _Rank(enum.IntEnum):
     STALE = 1
     OWN_COPY = 2  # also on disk, when the newcomer will not be: the tiers' capacities add up
     OVER_SHARE = 3
-    OWN = 4
-    OTHER = 5
-    PINNED = 6
-    HELD_COPY = 7
-    HELD = 8
+    OWN_DERIVED = 4  # decoding it again costs no request
+    OWN = 5
+    OTHER = 6
+    PINNED = 7
+    HELD_COPY = 8
+    HELD = 9
 
 
 class Claim(enum.IntEnum):
     """How much a newcomer may displace: the highest rank that it can evict."""
 
-    KEEP = _Rank.OVER_SHARE
+    KEEP = _Rank.OWN_DERIVED
     RECYCLE = _Rank.OWN
     STAGE = _Rank.HELD_COPY
     DEMAND = _Rank.HELD
@@ -51,11 +52,13 @@ class Segments:
     """The tenant's clock when it was last read."""
     copies: Flags
     """Whether a slower tier holds the same bytes."""
+    derived: Flags
+    """Whether clients made its bytes from others."""
 
     @classmethod
     def empty(cls, count: int) -> "Segments":
         tenants, sizes, pins, touched = np.zeros((4, count), np.int64)
-        return cls(np.zeros(count, np.uint32), tenants, sizes, pins, touched, np.zeros(count, bool))
+        return cls(np.zeros(count, np.uint32), tenants, sizes, pins, touched, *np.zeros((2, count), bool))
 
 
 def victims(
@@ -85,9 +88,10 @@ def victims(
     group = -share[owners]
     rank[pinned[owners]] = _Rank.PINNED
     if newcomer is not None:
-        own = owners == newcomer.id
+        own, derived = owners == newcomer.id, segments.derived[slots]
         rank[~pinned[owners] & (share[owners] > share[newcomer.id] + 2 * segments.sizes[slots])] = _Rank.OVER_SHARE
-        rank[own], group[own] = _Rank.OWN, ~copies[own]
+        rank[own], group[own] = _Rank.OWN, 2 * ~copies[own] + derived[own]
+        rank[own & derived & ~copies] = _Rank.OWN_DERIVED
         if not copy:
             rank[own & copies] = _Rank.OWN_COPY
         if newcomer.name == UNPLANNED:

@@ -53,7 +53,7 @@ class Pool:
         self.holds: set[Holds] = set()
         self._tenants, self._footprint, self._on_free = tenants, footprint, on_free
         self._free = list(range(slots))
-        self._open: dict[tuple[int, bool], tuple[int, int, int]] = {}
+        self._open: dict[tuple[int, bool, bool], tuple[int, int, int]] = {}
         self._last_serial = 0
 
     def held(self) -> Flags:
@@ -68,9 +68,11 @@ class Pool:
     def touch(self, slots: Ints, tenant: Tenant) -> None:
         self.segments.touched[slots[self.segments.tenants[slots] == tenant.id]] = tenant.clock
 
-    def append(self, tenant: Tenant, size_bytes: int, claim: Claim, copy: bool = False) -> list[Space] | None:
+    def append(
+        self, tenant: Tenant, size_bytes: int, claim: Claim, copy: bool = False, derived: bool = False
+    ) -> list[Space] | None:
         """Room for all of `size_bytes`, in order, or None if `claim` cannot make it."""
-        slot, serial, fill = self._open.get((tenant.id, copy), (0, -1, 0))
+        slot, serial, fill = self._open.get((tenant.id, copy, derived), (0, -1, 0))
         is_open = self.segments.serials[slot] == serial
         length = min(size_bytes, self._fitting(self.segment_bytes - fill)) if is_open else 0
         spaces = []
@@ -84,29 +86,30 @@ class Pool:
             self.segments.pins[slot] -= len(spaces)
             return None
         while left:
-            slot = self.occupy(tenant, self._last_serial + 1, self.segment_bytes, copy)
+            slot = self.occupy(tenant, self._last_serial + 1, self.segment_bytes, copy, derived)
             serial, length = self._last_serial, min(left, whole)
             spaces.append(Space(slot, serial, slot * self.stride, length))
             self.segments.pins[slot] += 1
             left, fill = left - length, self._footprint(length)
-        self._open[tenant.id, copy] = slot, serial, fill
+        self._open[tenant.id, copy, derived] = slot, serial, fill
         return spaces
 
     def give_back(self, spaces: list[Space]) -> None:
         """Undo the last `append`."""
-        first = spaces[0]
-        stream = int(self.segments.tenants[first.slot]), bool(self.segments.copies[first.slot])
+        first, segments = spaces[0], self.segments
+        copy, derived = bool(segments.copies[first.slot]), bool(segments.derived[first.slot])
+        stream = int(segments.tenants[first.slot]), copy, derived
         self._open[stream] = first.slot, first.serial, first.address % self.stride
         for space in spaces:
             self.segments.pins[space.slot] -= 1
             if not space.address % self.stride:
                 self.free(space.slot)
 
-    def occupy(self, tenant: Tenant, serial: int, size_bytes: int, copy: bool = False) -> int:
+    def occupy(self, tenant: Tenant, serial: int, size_bytes: int, copy: bool = False, derived: bool = False) -> int:
         """Put a segment in the lowest free slot."""
         slot, segments = heapq.heappop(self._free), self.segments
         segments.serials[slot], segments.tenants[slot], segments.sizes[slot] = serial, tenant.id, size_bytes
-        segments.touched[slot], segments.copies[slot] = tenant.clock, copy
+        segments.touched[slot], segments.copies[slot], segments.derived[slot] = tenant.clock, copy, derived
         self.used_bytes += size_bytes
         self._last_serial = max(self._last_serial, serial)
         return slot

@@ -41,8 +41,8 @@ class RamTier:
         self._populator = ThreadPoolExecutor(1, "tiercache-populate")
         self._waiters: list[asyncio.Future[None]] = []
 
-    def append(self, tenant: Tenant, size_bytes: int, claim: Claim, copy: bool) -> list[Space] | None:
-        spaces = self.pool.append(tenant, size_bytes, claim, copy)
+    def append(self, tenant: Tenant, size_bytes: int, claim: Claim, copy: bool, derived: bool) -> list[Space] | None:
+        spaces = self.pool.append(tenant, size_bytes, claim, copy, derived)
         if spaces and spaces[-1].address + spaces[-1].length + _POPULATE_AHEAD_BYTES // 2 > self._populated_bytes:
             self._populate(spaces[-1].address + spaces[-1].length + _POPULATE_AHEAD_BYTES)
         return spaces

@@ -34,18 +34,20 @@ class Tenant:
     """How much the unplanned pool reads before it misses on the same thing again."""
     epoch_bytes: dict[object, int] = field(default_factory=dict)
     """What each of its open plans reads in an epoch."""
+    expansion: float = 1.0
+    """The room that each of its stored bytes takes, together with the blocks that are derived from it."""
 
     @property
     def working_bytes(self) -> int:
         """How much of it this node needs."""
-        return min(self.size_bytes, sum(self.epoch_bytes.values()) or self.size_bytes)
+        return int(self.expansion * min(self.size_bytes, sum(self.epoch_bytes.values()) or self.size_bytes))
 
     @property
     def stale_after_bytes(self) -> float:
         """What it has not read for this long, it no longer reads: an old version, or another node's share."""
         if self.name == UNPLANNED:
             return 2 * self.reuse_bytes
-        return 2.2 * (sum(self.epoch_bytes.values()) or self.size_bytes) or math.inf
+        return 2.2 * self.expansion * (sum(self.epoch_bytes.values()) or self.size_bytes) or math.inf
 
 
 class Tenants:

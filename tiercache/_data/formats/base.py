@@ -1,6 +1,7 @@
 """What a format provides: an index of some objects, and from it, byte ranges and samples."""
 
 import contextlib
+import functools
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -17,10 +18,12 @@ from tiercache._client.cache import Cache
 from tiercache._client.channel import Wanted
 from tiercache._client.connector import Connector
 from tiercache._client.sinks import Slices
-from tiercache._data.base import Read
+from tiercache._data.base import Located, Read
 from tiercache._data.columns import Columns
 from tiercache._data.finding import Found
+from tiercache._data.inflating import Inflated, by_magic
 from tiercache._data.manifest import Index, Manifest
+from tiercache._data.order.layout import Layout
 from tiercache.errors import AccessError, DatasetError, NotFoundError
 
 
@@ -80,13 +83,14 @@ class Indexing:
             raise DatasetError(f'{problem}. Mend it, or leave it out with on_error="skip"')
         self.skipped.append(problem)
 
-    def read(self, reads: Sequence[tuple[ObjectInfo, int, int]]) -> list[bytes]:
-        """The bytes at each offset and length, or fewer at the end of the object."""
+    def read(self, reads: Sequence[tuple[ObjectInfo, int, int]], exact: bool = False) -> list[bytes]:
+        """The bytes at each offset and length, or fewer at the object's end. If `exact`, no others are fetched."""
         if not reads:
             return []
         offsets = [min(offset, info.size) for info, offset, _ in reads]
         lengths = [min(length, info.size - at) for (info, _, length), at in zip(reads, offsets, strict=True)]
-        wanted, sink = Wanted([read[0] for read in reads], Ranges.of(np.arange(len(reads)), offsets, lengths)), Slices()
+        ranges, sink = Ranges.of(np.arange(len(reads)), offsets, lengths), Slices()
+        wanted = Wanted([read[0] for read in reads], ranges, is_exact=exact)
         self.connector.run(lambda channel: channel.read(wanted, sink, indexing=True))
         return sink.result()
 
@@ -97,6 +101,8 @@ class Indexing:
 
 
 class Format(ABC):
+    """In an object that its index calls compressed, a format's offsets count the inflated bytes."""
+
     name: ClassVar[str]
     option_names: ClassVar[tuple[str, ...]] = ()
     is_lazy = False
@@ -104,6 +110,12 @@ class Format(ABC):
 
     def __init__(self, manifest: Manifest, connector: Connector) -> None:
         self.manifest = manifest
+        self._inflated = Inflated(manifest, connector, self.inflate) if "inflated" in manifest.arrays else None
+
+    @classmethod
+    def inflate(cls, url: str, data: bytes) -> bytes:
+        """The contents of an object that is compressed whole, or a `CompressionError`."""
+        return by_magic(url, data)
 
     @classmethod
     def checked_options(cls, options: dict[str, Any]) -> dict[str, Any]:
@@ -128,6 +140,38 @@ class Format(ABC):
         starts = self.spans(first, exact=False)
         starts.lengths = self.spans(last, exact=False).ends - starts.offsets
         return starts
+
+    def locate(self, indices: Ints, run_ends: Ints | None, exact: bool) -> list[Located]:
+        """`Source._locate` has the contract. A sample may have any number of ranges."""
+        runs = None if run_ends is None or self.manifest.starts is None else self.runs(*run_ends)
+        located = Located(Wanted(self.manifest.table, self.spans(indices, exact)), runs)
+        return self._inflated.locate(located) if self._inflated else [located]
+
+    def layout(self, whole_objects: bool) -> Layout:
+        manifest = self.manifest
+        if manifest.starts is None:
+            return Layout.of_singles(manifest.samples, manifest.table.size_bytes)
+        layout = Layout.of_objects(np.diff(manifest.starts), manifest.objects.sizes, whole_objects)
+        if self._inflated:
+            layout.block_runs[self._inflated.is_compressed & (layout.block_runs > 0)] = 1
+        return layout
+
+    def stored_ranges(self) -> Ranges:
+        """What an epoch needs from the store, found with no work for each sample."""
+        manifest = self.manifest
+        if manifest.starts is None:
+            ranges = self.spans(np.arange(manifest.samples))
+        else:
+            rows = np.flatnonzero(np.diff(manifest.starts))
+            ranges = self.runs(manifest.starts[rows], manifest.starts[rows + 1] - 1)
+        if self._inflated is None:
+            return ranges
+        whole, sizes = self._inflated.is_compressed[ranges.rows], manifest.objects.sizes[ranges.rows]
+        return Ranges.of(ranges.rows, np.where(whole, 0, ranges.offsets), np.where(whole, sizes, ranges.lengths))
+
+    def inflating(self, read: Read) -> Read:
+        """What `load` is given: it reads compressed objects as if they were plain."""
+        return functools.partial(self._inflated.read, read) if self._inflated else read
 
     @abstractmethod
     def load(self, indices: Ints, read: Read) -> Columns: ...

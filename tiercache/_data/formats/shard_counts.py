@@ -7,6 +7,7 @@ from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.text import decode_text
 from tiercache._base.units import MIB
 from tiercache._data.formats.base import Indexing
+from tiercache._data.formats.compression import without_extension
 from tiercache.errors import DatasetError
 
 _MAX_FILE_BYTES = 64 * MIB
@@ -17,7 +18,7 @@ def _sizes_url(shard: str) -> str:
 
 
 def _stats_url(shard: str) -> str:
-    return shard.rpartition(".")[0] + "_stats.json"
+    return without_extension(shard).rpartition(".")[0] + "_stats.json"
 
 
 def count_files(job: Indexing, shards: ObjectTable) -> list[ObjectInfo]:
@@ -41,7 +42,8 @@ def stated_counts(job: Indexing, shards: ObjectTable) -> tuple[list[int | None],
     if "samples_per_shard" in job.options:
         # The last shard takes what was left over, so only reading it tells.
         return [job.options["samples_per_shard"]] * (len(shards) - 1) + [None], "samples_per_shard"
-    files = {url: _parsed(url, raw) for url, raw in job.heads(job.side_files, _MAX_FILE_BYTES).items()}
+    texts = job.heads([info for info in job.side_files if info.url.endswith(".json")], _MAX_FILE_BYTES)
+    files = {url: _parsed(url, raw) for url, raw in texts.items()}
     counts: list[int | None] = []
     sources = set()
     for shard in shards.urls:

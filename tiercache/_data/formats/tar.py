@@ -7,7 +7,7 @@ silently lose samples. Tests hold this reader to `tarfile`'s results on whole ar
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from tiercache._base.units import MIB
+from tiercache._base.units import GIB, MIB
 
 BLOCK = 512
 _RECORD = 20 * BLOCK
@@ -45,6 +45,15 @@ def _is_header(block: bytes) -> bool:
     summed = (block[:148] + block[156:]).translate(None, b"\0")
     # Some old programs summed signed bytes.
     return stated == sum(summed) + 256 or stated == sum(byte - (byte & 128) * 2 for byte in summed) + 256
+
+
+def is_header_of(block: bytes, key: str, size: int) -> bool:
+    """Whether this can be the header of a member of this size, whose name is the key and an extension."""
+    if block[124:135] == b"%011o" % size and block.startswith(f"{key}.".encode(errors="surrogateescape")):
+        return True
+    # A name that is long or not ASCII, or a size of 8 GiB, may be in an extended header instead.
+    is_named = len(key) > 64 or not key.isascii() or f"{key.rpartition('/')[2]}.".encode() in block[:100]
+    return _is_header(block) and is_named and (_number(block[124:136]) == size or size >= 8 * GIB)
 
 
 def _pax_records(data: bytes) -> dict[bytes, bytes]:

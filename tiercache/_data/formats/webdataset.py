@@ -1,6 +1,10 @@
-"""Tar shards in WebDataset's convention, indexed at once or, where counts are known, as they are read."""
+"""Tar shards in WebDataset's convention, indexed at once or, where counts are known, as they are read.
+
+A shard may be compressed whole.
+"""
 
 import contextlib
+import itertools
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
@@ -16,11 +20,12 @@ from tiercache._client.sinks import Slices
 from tiercache._data.arguments import whole_number
 from tiercache._data.base import Read
 from tiercache._data.columns import ABSENT, Columns
-from tiercache._data.finding import Found
-from tiercache._data.formats import shard_counts
+from tiercache._data.finding import Found, without_query
+from tiercache._data.formats import compression, shard_counts, tar, tar_idx
 from tiercache._data.formats.base import Format, Indexing, NotIndexedError
 from tiercache._data.formats.scanning import Scanner
 from tiercache._data.formats.shard_index import ShardIndex
+from tiercache._data.inflating import guessed_sizes
 from tiercache._data.manifest import Index, Manifest
 from tiercache.errors import ConfigError, DatasetError
 
@@ -58,6 +63,8 @@ class WebDataset(Format):
         super().__init__(manifest, connector)
         self.is_lazy = "members" not in manifest.arrays
         self._index = _LazyIndex(manifest, connector) if self.is_lazy else ShardIndex.load(manifest.arrays)
+        # Offsets from an `.idx` file are held to the header before each member.
+        self._header_bytes = tar.BLOCK if manifest.meta.get("from_idx") else 0
 
     @classmethod
     def checked_options(cls, options: dict[str, Any]) -> dict[str, Any]:
@@ -80,16 +87,25 @@ class WebDataset(Format):
 
     @classmethod
     def side_files(cls, job: Indexing) -> list[ObjectInfo]:
-        if job.thorough or job.skips or "samples_per_shard" in job.options:
+        if job.skips or "samples_per_shard" in job.options:
             return []
-        return shard_counts.count_files(job, shards_of(job.found))
+        shards = shards_of(job.found)
+        return tar_idx.files(job, shards) + ([] if job.thorough else shard_counts.count_files(job, shards))
 
     @classmethod
     def index(cls, job: Indexing) -> Index:
         shards = shards_of(job.found)
         stated, source = shard_counts.stated_counts(job, shards)
+        listed: dict[int, ShardIndex] = {}
+        for row, told in tar_idx.indexes(job, shards):
+            if isinstance(told, ShardIndex):
+                listed[row] = told
+            elif not stated[row]:
+                stated[row], source = told, source or "its .idx file"
         # What is skipped must be known before samples can be numbered.
-        unknown = [row for row, count in enumerate(stated) if count is None or job.thorough or job.skips]
+        unknown = [
+            row for row, count in enumerate(stated) if row not in listed and (not count or job.thorough or job.skips)
+        ]
         scanner = Scanner(job.connector, Table.of(ArrayFile.build({}, shards.store()), shards), shards)
         if not job.may_scan and not all(map(scanner.has_scanned, unknown)):
             raise NotIndexedError(f"{job.found.description} is not indexed yet: make a manifest with `tiercache index`")
@@ -97,7 +113,7 @@ class WebDataset(Format):
         problems: dict[int, list[str]] = {}
         # Closed at once on an error, so that the daemon stops fetching ahead.
         with contextlib.closing(scanner.indexes(unknown, announces=True)) as scanned:
-            for row, index in scanned:
+            for row, index in itertools.chain(listed.items(), scanned):
                 if isinstance(index, str):
                     problems[row] = [index]
                 else:
@@ -110,13 +126,17 @@ class WebDataset(Format):
         for problem in (problem for row in sorted(problems) for problem in problems[row]):
             job.damaged(problem)
         identity = cls.identity(job.options)
-        if len(unknown) < len(shards):
-            counts = ints([count or len(indexes[row]) for row, count in enumerate(stated)])
-            return Index(shards, counts, meta={"counted_by": source}, identity=identity)
+        is_compressed = [compression.by_extension(without_query(url)) is not None for url in shards.urls]
+        inflated = np.where(is_compressed, guessed_sizes(shards.sizes), -1)
+        inflated[list(scanner.inflated)] = list(scanner.inflated.values())
+        if len(unknown) + len(listed) < len(shards):
+            counts = ints([len(indexes[row]) if row in indexes else count for row, count in enumerate(stated)])
+            return Index(shards, counts, meta={"counted_by": source}, identity=identity, inflated=inflated)
         rows = sorted(indexes)
         joined = ShardIndex.join([indexes[row] for row in rows] or [ShardIndex.of([])])
         counts = ints([len(indexes[row]) for row in rows])
-        return Index(shards.take(ints(rows)), counts, joined.store(), identity=identity)
+        meta = {"from_idx": True} if listed else {}
+        return Index(shards.take(ints(rows)), counts, joined.store(), meta, identity, inflated=inflated[rows])
 
     def _members(self, indices: Ints) -> tuple[ShardIndex, Ints, Ints, Ranges]:
         """An index that has these samples; each of their members' sample, and the members; and their spans."""
@@ -127,7 +147,7 @@ class WebDataset(Format):
         counts = index.firsts[indices + 1] - index.firsts[indices]
         owners, place = expand(counts)
         members, groups = index.members[index.firsts[indices][owners] + place], starts_of(counts)[:-1]
-        starts = np.minimum.reduceat(members[:, 1], groups)
+        starts = np.minimum.reduceat(members[:, 1], groups) - self._header_bytes
         ends = np.maximum.reduceat(members[:, 1] + members[:, 2], groups)
         return index, owners, members, Ranges.of(rows, starts, ends - starts)
 
@@ -135,7 +155,7 @@ class WebDataset(Format):
         if exact or not isinstance(self._index, _LazyIndex):
             return self._members(indices)[3]
         rows, numbers = self.manifest.place(indices)
-        lengths = self.manifest.objects.sizes[rows] // self._index.counts[rows]
+        lengths = self.manifest.sizes[rows] // self._index.counts[rows]
         spans = Ranges.of(rows, numbers * lengths, lengths)
         if len(known := np.flatnonzero(self._index.knows(rows))):
             true = self._members(indices[known])[3]
@@ -156,13 +176,26 @@ class WebDataset(Format):
 
     def load(self, indices: Ints, read: Read) -> Columns:
         index, owners, members, spans = self._members(indices)
-        sink = Slices(((starts_of(spans.lengths)[:-1] - spans.offsets)[owners] + members[:, 1], members[:, 2]))
-        read(Wanted(self.manifest.table, spans), sink)
-        columns: Columns = {"__key__": list(index.keys) if self.is_lazy else index.keys.pick(indices)}
+        starts, lengths = (starts_of(spans.lengths)[:-1] - spans.offsets)[owners] + members[:, 1], members[:, 2]
+        if self._header_bytes:
+            starts, lengths = np.append(starts, starts - tar.BLOCK), np.append(lengths, 0 * lengths + tar.BLOCK)
+        read(Wanted(self.manifest.table, spans), sink := Slices((starts, lengths)))
+        keys, contents = list(index.keys) if self.is_lazy else index.keys.pick(indices), sink.result()
+        if self._header_bytes:
+            self._check_headers(contents[len(members) :], keys, owners, members, spans.rows)
+        columns: Columns = {"__key__": keys}
         fields = {field: [ABSENT] * len(indices) for field in np.unique(members[:, 0]).tolist()}
-        for owner, field, value in zip(owners.tolist(), members[:, 0].tolist(), sink.result(), strict=True):
+        for owner, field, value in zip(owners.tolist(), members[:, 0].tolist(), contents, strict=False):
             fields[field][owner] = value
         return columns | {index.fields[field]: values for field, values in fields.items()}
+
+    def _check_headers(self, headers: list[bytes], keys: list[str], owners: Ints, members: Ints, rows: Ints) -> None:
+        for header, owner, (_, offset, size) in zip(headers, owners.tolist(), members.tolist(), strict=True):
+            if not tar.is_header_of(header, keys[owner], size):
+                raise DatasetError(
+                    f"{self.manifest.objects.urls[int(rows[owner])]} has no member of {keys[owner]} with {size} bytes "
+                    f"at byte {offset}, as its .idx file says: run wds2idx again, or remove that file"
+                )
 
     def keys(self, indices: Ints) -> list[str]:
         if isinstance(self._index, _LazyIndex):
@@ -201,6 +234,13 @@ class _LazyIndex:
     def _checked(self, row: int, scanned: ShardIndex | str) -> ShardIndex:
         url, meta = self._manifest.objects.urls[row], self._manifest.meta
         index, problems = (None, [scanned]) if isinstance(scanned, str) else _with_fields(scanned, url, meta["options"])
+        if self._scanner.inflated.get(row, -1) >= 0 and compression.by_extension(without_query(url)) is None:
+            stated = self._manifest.arrays.get("inflated")
+            if stated is None or stated[row] < 0:
+                raise DatasetError(
+                    f"{url} is compressed, but its name does not say so: rename it, or open the manifest that "
+                    "`tiercache index` makes"
+                )
         if index is None or problems:
             raise DatasetError(f'{problems[0]}. Mend it, or open the dataset with on_error="skip"')
         if len(index) != self.counts[row]:

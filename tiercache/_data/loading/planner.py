@@ -87,10 +87,17 @@ class Planner:
             return block.indices.size * self._sample_bytes
         size_bytes, runs = 0, None if block.runs is None else block.runs.reshape(3, -1)
         for located in self._source._locate(block.indices.reshape(-1), None if runs is None else runs[:2]):
-            ranges = located.wanted.ranges
-            size_bytes += int(np.where(ranges.lengths < 0, GUESSED_READ_BYTES, ranges.lengths).sum())
-            if runs is not None and located.runs is not None:
-                located.runs.tags = np.maximum(block.epoch * self._steps + runs[2, ranges.tags], step)
-            self._stream.expect(Expected(located.wanted, block.epoch, step, located.runs, self._epoch_bytes))
+            wanted, ranges, their_runs = located.wanted, located.wanted.ranges, located.runs
+            positions = ranges.tags
+            if derived := located.blocks:
+                wanted, positions, their_runs = derived.wanted, positions[derived.anchors], derived.wanted.ranges
+                size_bytes += derived.size_bytes
+            else:
+                size_bytes += int(np.where(ranges.lengths < 0, GUESSED_READ_BYTES, ranges.lengths).sum())
+            if runs is None or their_runs is None:
+                their_runs = None
+            else:
+                their_runs = their_runs.tagged(np.maximum(block.epoch * self._steps + runs[2, positions], step))
+            self._stream.expect(Expected(wanted, block.epoch, step, their_runs, self._epoch_bytes))
         self._sample_bytes = size_bytes // max(1, block.indices.size)
         return size_bytes
