@@ -1,11 +1,13 @@
 """Filling the cache, and emptying it."""
 
+import contextlib
 from dataclasses import fields, replace
 from typing import Any
 
 import click
 
 from tiercache._base.arrayfile import ArrayFile
+from tiercache._base.extras import MissingExtraError
 from tiercache._base.objects import ObjectTable
 from tiercache._base.progress import progress
 from tiercache._base.units import format_size, format_usd, parse_duration, parse_size
@@ -16,50 +18,75 @@ from tiercache._client.cache import Cache
 from tiercache._client.channel import Table
 from tiercache._daemon import protocol
 from tiercache._data import warming
+from tiercache._data.base import Dataset
 from tiercache._data.finding import Found
+from tiercache._data.formats import detection, registry
 from tiercache._data.formats.base import NotIndexedError
-from tiercache._data.formats.files import is_classed_image
-from tiercache._data.formats.tokens import TOKEN_EXTENSIONS
-from tiercache._data.formats.webdataset import SHARD_EXTENSIONS, WebDataset, shards_of
-from tiercache._data.opening import Request, format_of, indexing_job, locate, open_dataset, stored_parts
+from tiercache._data.formats.scanned import ScannedFormat
+from tiercache._data.formats.webdataset import WebDataset
+from tiercache._data.opening import (
+    Request,
+    format_of,
+    indexing_job,
+    locate,
+    objects_to_scan,
+    open_dataset,
+    stored_parts,
+)
 from tiercache._data.stored import Stored
 from tiercache._data.warming import Outcome, Work
 from tiercache.errors import DatasetError, StoreError
 
 _SHOWN_ERRORS = 10
 _SEPARATE_URLS = 16
+_HAVE_SIDE_FILES = {"webdataset", "tfrecord"}
 _IN_FILE_ORDER = JobShape(batch_size=4096, shuffle="false")
 
 
 def _each(request: Request) -> list[Request]:
     """A few URLs are likely as many datasets, which the cache should tell apart."""
     urls = dict.fromkeys(request.urls)
-    is_one_dataset = len(urls) > _SEPARATE_URLS or request.format == "imagefolder" or "seq_len" in request.options
+    is_one_dataset = (
+        len(urls) > _SEPARATE_URLS or request.format == "imagefolder" or request.options.keys() & {"seq_len", "columns"}
+    )
     return [request] if is_one_dataset else [replace(request, urls=(url,)) for url in urls]
 
 
-def _is_shard(key: str) -> bool:
-    return key.lower().endswith(SHARD_EXTENSIONS)
+def _named_formats(found: Found) -> set[str]:
+    return {name for url in found.objects.urls if (name := registry.by_name(found.bare(url[len(found.root) :])))}
 
 
-def _with_counts(cache: Cache, request: Request, found: Found, objects: ObjectTable) -> Work:
-    """The objects, and the files of sample counts that a job reads when it opens them."""
-    has_shards = request.format == WebDataset.name or len(found.where(_is_shard))
-    counts = indexing_job(cache, request, found, WebDataset).side_files if has_shards else []
-    others = sorted(info for info in counts if not objects.find(info.url))
+def _whole(cache: Cache, request: Request, found: Found, objects: ObjectTable, formats: set[str]) -> Work:
+    """The objects, and the files of counts and offsets that a job reads when it opens them in these formats."""
+    beside = {info for name in formats for info in indexing_job(cache, request, found, registry.named(name)).side_files}
+    others = sorted(info for info in beside if not objects.find(info.url))
     return [*(warming.whole_objects(ObjectTable.of(others)) if others else []), *warming.whole_objects(objects)]
 
 
+def _every_object(cache: Cache, request: Request, found: Found) -> Work:
+    if not len(objects := found.where()):
+        raise DatasetError(f"{found.description} has no data, only markers and notes: check the prefix")
+    formats = _named_formats(found) & _HAVE_SIDE_FILES
+    try:
+        return _whole(cache, request, found, objects, formats)
+    except MissingExtraError:  # whoever warms a node need not be able to read the data
+        return warming.whole_objects(objects)
+
+
 def _all_of(cache: Cache, request: Request, missing: list[StoreError]) -> Work:
-    """It reads no shard, so that checking and forecasting cost nothing."""
+    """Unless the request may scan, it reads no shard, so that checking and forecasting cost next to nothing."""
     found = locate(cache, request, missing)
-    if isinstance(found, Found) and request.names_no_format:
-        if not len(objects := found.where()):
-            raise DatasetError(f"{found.description} has no data, only markers and notes: check the prefix")
-        return _with_counts(cache, request, found, objects)
-    if isinstance(found, Found) and format_of(cache, request, found) is WebDataset:
-        return _with_counts(cache, request, found, shards_of(found))
-    data = open_dataset(cache, request, found)
+    if not isinstance(found, Found):
+        return _samples(open_dataset(cache, request, found))
+    if request.names_no_format and not detection.is_only_indexes(found):
+        return _every_object(cache, request, found)
+    if not issubclass(kind := format_of(cache, request, found), WebDataset | ScannedFormat):
+        with contextlib.suppress(NotIndexedError):
+            return _samples(open_dataset(cache, request, found))
+    return _whole(cache, request, found, objects_to_scan(found, kind), {kind.name})
+
+
+def _samples(data: Dataset) -> Work:
     if isinstance(data, Stored):
         return warming.all_samples(data)
     return warming.scheduled(data, _IN_FILE_ORDER.schedule(data), None)
@@ -164,8 +191,10 @@ def _tables(cache: Cache, request: Request) -> list[Table]:
     if isinstance(found, ArrayFile):
         return [part._manifest.table for part in stored_parts(open_dataset(cache, request, found))]
     # Pins go by the name of what was warmed, which is the folder of the objects that its format takes.
-    kinds = (bool, _is_shard, is_classed_image, lambda key: key.lower().endswith(TOKEN_EXTENSIONS))
-    choices = (objects for objects in (*map(found.where, kinds), found.objects) if len(objects))
+    choices = [found.where(), found.objects, *(registry.objects_of(found, name) for name in _named_formats(found))]
+    if request.format != "auto" and issubclass(kind := registry.named(request.format), ScannedFormat):
+        choices.append(kind.objects_of(found))
+    choices = [objects for objects in choices if len(objects)]
     return list({table.dataset: table for objects in choices for table, _ in warming.whole_objects(objects)}.values())
 
 

@@ -58,6 +58,11 @@ class Found:
         return next(filter(None, (table.find(url) for table in [self.objects, *self.listings.values()])), None)
 
 
+def is_clutter(key: str) -> bool:
+    """Whether tools leave such things beside data."""
+    return _CLUTTER.search(key) is not None
+
+
 def local_path(url: str) -> str | None:
     return url.removeprefix("file://") if url.startswith("file:///") else None
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from tiercache._base.arrayfile import ArrayFile, sealed_memfd
+from tiercache._base.objects import ObjectTable
 from tiercache._base.urls import as_url
 from tiercache._base.version import __version__
 from tiercache._client import shelved
@@ -17,6 +18,8 @@ from tiercache._data.base import Dataset
 from tiercache._data.finding import Found, find, is_named_like_a_manifest, local_path
 from tiercache._data.formats import detection, registry
 from tiercache._data.formats.base import Format, Indexing
+from tiercache._data.formats.scanned import ScannedFormat
+from tiercache._data.formats.webdataset import WebDataset, shards_of
 from tiercache._data.manifest import Index
 from tiercache._data.mixing import Mix
 from tiercache._data.selection import Selection
@@ -68,7 +71,7 @@ def dataset(
     """Open a prefix, an object, a glob, a brace pattern, a list of those, or a saved manifest.
 
     Each is a URL or a local path. The dataset keeps to the versions that it finds now.
-    docs/datasets.md has the formats and their options.
+    docs/formats.md has the formats and their options.
     """
     return open_dataset(cache or Cache({}), Request.of(url, format, on_error, options))
 
@@ -106,6 +109,12 @@ def open_dataset(cache: Cache, request: Request, found: Found | ArrayFile | None
     else:
         name, file = _indexed(cache, request, found)
     data = _from_file(cache, file, (_reopen, (cache, request, name)))
+    unpickles = any(part._manifest.meta["options"].get("allow_pickle") for part in stored_parts(data))
+    if unpickles and request.options.get("allow_pickle") is not True:  # a file must not consent for its reader
+        raise ConfigError(
+            f"the manifest {request.urls[0]} was made with allow_pickle, and pickles can run any code: "
+            "pass allow_pickle=True if you trust the data"
+        )
     if skipped := data.skipped:
         log.warning("tiercache: left %d damaged parts out (see .skipped), first: %s", len(skipped), skipped[0])
     return data
@@ -120,7 +129,7 @@ def _check_agreement(file: ArrayFile, request: Request) -> None:
     if request.options:
         needed = {name: value for name, value in saved.items() if name != "fields"}
         asked = registry.checked_options(kind, needed | request.options)
-        for name in request.options.keys() - {"samples_per_shard"}:
+        for name in request.options.keys() - {"samples_per_shard", "allow_pickle"}:
             if asked.get(name) != saved.get(name, file.meta.get(name)):
                 raise ConfigError(f"the manifest {request.urls[0]} was made with another {name}: index the data again")
 
@@ -137,6 +146,13 @@ def indexing_job(cache: Cache, request: Request, found: Found, kind: type[Format
     job = Indexing(cache, found, options, request.on_error == "skip", request.thorough, request.may_scan)
     job.side_files = kind.side_files(job)
     return job
+
+
+def objects_to_scan(found: Found, kind: type[Format]) -> ObjectTable:
+    """What indexing reads whole, for a format that has raised `NotIndexedError`, or would."""
+    if kind is WebDataset:
+        return shards_of(found)
+    return kind.objects_of(found) if issubclass(kind, ScannedFormat) else found.where()
 
 
 def with_samples(index: Index, description: str, format: str) -> Index:

@@ -1,4 +1,4 @@
-"""Indexing tar shards on several machines: each makes a part, and the parts are merged."""
+"""Scanning shards on several machines: each makes a part, and the parts are merged."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,24 +10,27 @@ from tiercache._base.objects import ObjectTable
 from tiercache._client.cache import Cache
 from tiercache._data import manifest
 from tiercache._data.finding import Found
+from tiercache._data.formats import registry, scanned
+from tiercache._data.formats.scanned import ScannedFormat
 from tiercache._data.formats.shard_index import ShardIndex
-from tiercache._data.formats.webdataset import WebDataset, shards_of
+from tiercache._data.formats.webdataset import WebDataset
 from tiercache._data.manifest import Index
-from tiercache._data.opening import Request, format_of, indexing_job, with_samples
+from tiercache._data.opening import Request, format_of, indexing_job, objects_to_scan, with_samples
 from tiercache.errors import ConfigError, DatasetError
 
 
 def index_part(cache: Cache, request: Request, found: Found, number: int, count: int) -> ArrayFile:
-    if format_of(cache, request, found) is not WebDataset:
-        raise ConfigError("only tar shards take long enough to index in parts: leave --part out")
-    shards = shards_of(found)
+    if not issubclass(kind := format_of(cache, request, found), WebDataset | ScannedFormat):
+        raise ConfigError("only tar shards, TFRecords and lines of text are indexed in parts: leave --part out")
+    shards = objects_to_scan(found, kind)
     if count > len(shards):
         raise ConfigError(f"{len(shards)} shards cannot make {count} parts: use fewer")
     rows = np.arange(number * len(shards) // count, (number + 1) * len(shards) // count)
-    job = indexing_job(cache, request, replace(found, objects=shards.take(rows)), WebDataset)
-    part = [number, count, manifest.digest(shards.digests, job.options, count)]
-    index = replace(WebDataset.index(job), meta={"part": part}, skipped=job.skipped)
-    return index.to_file(WebDataset.name, job.options, found.root)
+    job = indexing_job(cache, request, replace(found, objects=shards.take(rows)), kind)
+    part = [number, count, manifest.digest(kind.name, shards.digests, job.options, count)]
+    index = kind.index(job)
+    index = replace(index, meta=index.meta | {"part": part}, skipped=job.skipped)
+    return index.to_file(kind.name, job.options, found.root)
 
 
 def merged(named: Sequence[tuple[str, ArrayFile]]) -> ArrayFile:
@@ -43,11 +46,20 @@ def merged(named: Sequence[tuple[str, ArrayFile]]) -> ArrayFile:
     if missing := [str(number) for number in range(meta["part"][1]) if number not in by_number]:
         raise DatasetError(f"of the {meta['part'][1]} parts, {', '.join(missing)} are missing: name them all")
     parts = [by_number[number] for number in sorted(by_number)]
+    kind = registry.named(meta["format"])
+    if issubclass(kind, ScannedFormat):
+        arrays, identity = scanned.joined([part.arrays for part in parts]), kind.identity(meta["options"])
+    else:
+        arrays = ShardIndex.join([ShardIndex.load(part.arrays) for part in parts]).store()
+        identity = WebDataset.identity(meta["options"])
+    inflated = [part.arrays.get("inflated", np.full_like(part.arrays["sizes"], -1)) for part in parts]
     index = Index(
         ObjectTable.join([ObjectTable.load(part.arrays) for part in parts]),
         np.concatenate([np.diff(part.arrays["starts"]) for part in parts]),
-        ShardIndex.join([ShardIndex.load(part.arrays) for part in parts]).store(),
-        identity=WebDataset.identity(meta["options"]),
+        arrays,
+        {"from_idx": True} if any("from_idx" in part.meta for part in parts) else {},
+        identity=identity,
+        inflated=np.concatenate(inflated),
         skipped=[problem for part in parts for problem in part.meta["skipped"]],
     )
-    return with_samples(index, meta["root"], WebDataset.name).to_file(WebDataset.name, meta["options"], meta["root"])
+    return with_samples(index, meta["root"], kind.name).to_file(kind.name, meta["options"], meta["root"])

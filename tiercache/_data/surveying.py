@@ -1,31 +1,37 @@
 """What an estimate needs to know of a dataset, learned without fetching it."""
 
 import contextlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from tiercache._base.objects import ObjectInfo, ObjectTable
+from tiercache._base.objects import ObjectTable
 from tiercache._base.ranges import Ints, Ranges, ints, starts_of
-from tiercache._base.units import GIB, KIB, MIB, format_size
+from tiercache._base.units import GIB, KIB, format_size
 from tiercache._client.cache import Cache
 from tiercache._client.channel import Wanted
 from tiercache._cost.usage import Usage
 from tiercache._daemon import protocol
-from tiercache._data.base import Located, Source
-from tiercache._data.finding import Found
-from tiercache._data.formats import shard_counts, tar
-from tiercache._data.formats.base import Indexing
-from tiercache._data.formats.shard_index import grouped
+from tiercache._data.base import Dataset, Located, Source
+from tiercache._data.finding import Found, without_query
+from tiercache._data.formats import compression, shard_counts, tar
+from tiercache._data.formats.base import Format, Indexing, NotIndexedError
+from tiercache._data.formats.scanned import ScannedFormat
+from tiercache._data.formats.scanning import Method, TarMethod
 from tiercache._data.formats.webdataset import WebDataset, shards_of
-from tiercache._data.opening import Request, format_of, indexing_job, locate, open_dataset, stored_parts
+from tiercache._data.opening import (
+    Request,
+    format_of,
+    indexing_job,
+    locate,
+    objects_to_scan,
+    open_dataset,
+    stored_parts,
+)
 from tiercache._data.order.layout import Layout
-from tiercache.errors import DatasetError
+from tiercache._data.sampling import sampled
 
-_SAMPLED_SHARDS = 4
-_SAMPLED_SHARE = 0.04
-_SAMPLED_BYTES = (64 * KIB, 16 * MIB)
-_FEWEST_SAMPLES = 3
+_ASSUMED_SAMPLE_BYTES = 64 * KIB
 # Between two samples lie a header, and the padding of the member before it.
 _SAMPLE_GAP_BYTES = 2 * tar.BLOCK
 
@@ -47,26 +53,27 @@ class Survey:
 class _EvenShards(Source):
     """Shards that nobody has indexed, as if all samples of each were one size."""
 
-    def __init__(self, shards: ObjectTable, counts: Ints, is_lazy: bool) -> None:
-        self._shards, self._counts, self._starts, self._is_lazy = shards, counts, starts_of(counts), is_lazy
+    def __init__(self, shards: ObjectTable, counts: Ints, is_lazy: bool, is_packed: bool, gap_bytes: int) -> None:
+        self._shards, self._counts, self._starts, self._gap_bytes = shards, counts, starts_of(counts), gap_bytes
+        self._is_packed, self._is_fetched_whole = is_packed, is_lazy or is_packed
         self._prefers_whole_objects = is_lazy and int(shards.sizes.sum()) > GIB
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
     def _layout(self, whole_objects: bool) -> Layout:
-        return Layout.of_objects(self._counts, self._shards.sizes, whole_objects)
+        return Layout.of_objects(self._counts, self._shards.sizes, whole_objects or self._is_packed)
 
     def _spans(self, first: Ints, last: Ints) -> Ranges:
         rows = self._starts.searchsorted(first, "right") - 1
         stride = self._shards.sizes[rows] // self._counts[rows]
-        lengths = (last - first + 1) * stride - np.minimum(_SAMPLE_GAP_BYTES, stride // 2)
+        lengths = (last - first + 1) * stride - np.minimum(self._gap_bytes, stride // 2)
         return Ranges.of(rows, (first - self._starts[rows]) * stride, lengths)
 
     def _locate(self, indices: Ints, run_ends: Ints | None = None, exact: bool = False) -> list[Located]:
         reads = self._spans(indices, indices)
         runs = None if run_ends is None else self._spans(*run_ends)
-        if runs is not None and self._is_lazy:
+        if runs is not None and self._is_fetched_whole:
             runs = Ranges.of(runs.rows, np.zeros_like(runs.rows), self._shards.sizes[runs.rows])
         return [Located(Wanted([], reads), runs)]
 
@@ -74,37 +81,30 @@ class _EvenShards(Source):
         return list(map(str, indices.tolist()))
 
 
-def _first_samples(job: Indexing, shard: ObjectInfo, head_bytes: int) -> tuple[int, int]:
-    """How many samples start a shard, and the bytes that they take. Past the head only headers are read."""
-    (head,) = job.read([(shard, 0, head_bytes)])
+class _SharedBlocks(Source):
+    """A dataset in which the samples of a derived block share its bytes, since it is fetched once for them all."""
 
-    def read(offset: int, length: int) -> bytes:
-        inside = offset + length <= len(head)
-        return head[offset : offset + length] if inside else job.read([(shard, offset, length)])[0]
+    def __init__(self, data: Source) -> None:
+        self._data, self._prefers_whole_objects = data, data._prefers_whole_objects
+        self._sample_bytes = data._layout(False).size_bytes / len(data)
 
-    count = 0
-    try:
-        for count, (_, fields) in enumerate(grouped(tar.members(read, shard.size)), start=1):
-            end = max(offset + size for offset, size in fields.values())
-            if end >= head_bytes and count >= _FEWEST_SAMPLES:
-                return count, -(-end // tar.BLOCK) * tar.BLOCK
-    except tar.TarError as error:
-        job.damaged(f"cannot read the shard {shard.url}: {error}")
-        return 0, 0
-    return count, shard.size
+    def __len__(self) -> int:
+        return len(self._data)
 
+    def _layout(self, whole_objects: bool) -> Layout:
+        return self._data._layout(whole_objects)
 
-def _sample_bytes(job: Indexing, shards: ObjectTable, notes: list[str]) -> float:
-    rows = np.unique(np.linspace(0, len(shards) - 1, _SAMPLED_SHARDS).astype(int)).tolist()
-    head_bytes = int(np.clip(shards.sizes.sum() * _SAMPLED_SHARE, *_SAMPLED_BYTES)) // len(rows)
-    count, size_bytes = map(sum, zip(*(_first_samples(job, shards[row], head_bytes) for row in rows), strict=True))
-    if not count:
-        raise DatasetError(f"the first shards of {job.found.description} have no samples: check the format")
-    notes.append(
-        f"The shards' counts are not stated, so they are judged from {count:,} samples ({format_size(size_bytes)}) "
-        f"at the start of {len(rows)} of them. A manifest from `tiercache index` makes them exact, and saves the scan."
-    )
-    return float(size_bytes / count)
+    def _locate(self, indices: Ints, run_ends: Ints | None = None, exact: bool = False) -> list[Located]:
+        return [self._shared(part) if part.blocks else part for part in self._data._locate(indices, run_ends, exact)]
+
+    def _shared(self, located: Located) -> Located:
+        reads = located.wanted.ranges
+        share = min(1.0, self._sample_bytes * len(np.unique(reads.tags)) / max(1, reads.total_bytes))
+        shares = replace(reads, lengths=ints(np.ceil(reads.lengths * share)))
+        return Located(Wanted(located.wanted.of, shares), located.runs)
+
+    def _keys(self, indices: Ints) -> list[str]:
+        return self._data._keys(indices)
 
 
 def _spent(cache: Cache) -> Usage:
@@ -114,27 +114,76 @@ def _spent(cache: Cache) -> Usage:
         return Usage.sum(channel.call(protocol.GetProgress(), protocol.Progress).usage for channel in channels)
 
 
-def _of_shards(cache: Cache, request: Request, found: Found) -> Survey:
-    job, shards, notes = indexing_job(cache, request, found, WebDataset), shards_of(found), list[str]()
+def _inflation_note(size_bytes: float) -> str:
+    return (
+        f"Inflated, the data takes about {format_size(int(size_bytes))}, and the cache needs room for that. "
+        "This forecast goes by the stored size, so it is too low for a cache that lacks that room."
+    )
+
+
+def _judged(job: Indexing, shards: ObjectTable, method: Method, notes: list[str]) -> tuple[float, bool]:
+    """The stored bytes of a sample, and whether the shards are compressed."""
+    found = sampled(job, shards, method)
+    notes.append(
+        f"The shards' counts are not stated, so they are judged from {found.samples:,} samples "
+        f"({format_size(int(found.stored_bytes))}) at the start of {found.shards} of them. "
+        "A manifest from `tiercache index` makes them exact, and saves the scan."
+    )
+    if is_packed := found.inflated_bytes != found.stored_bytes:
+        notes.append(_inflation_note(shards.sizes.sum() * found.inflated_bytes / found.stored_bytes))
+    return found.stored_bytes / found.samples, is_packed
+
+
+def _counts(shards: ObjectTable, sample_bytes: float) -> Ints:
+    return ints(np.maximum(1, np.rint(shards.sizes / sample_bytes)))
+
+
+def _of_tars(job: Indexing) -> Survey:
+    shards, notes = shards_of(job.found), list[str]()
     stated = shard_counts.stated_counts(job, shards)[0]
-    opening, known = _spent(cache), np.array([count is not None for count in stated])
+    opening, known = _spent(job.cache), np.array([count is not None for count in stated])
     if known.any():
         sample_bytes = shards.sizes[known].sum() / sum(filter(None, stated))
+        is_packed = compression.by_extension(without_query(shards.urls[0])) is not None
     else:
-        sample_bytes = _sample_bytes(job, shards, notes)
-    guesses = np.maximum(1, np.rint(shards.sizes / sample_bytes)).tolist()
-    counts = ints([count or guess for count, guess in zip(stated, guesses, strict=True)])
+        sample_bytes, is_packed = _judged(job, shards, TarMethod(), notes)
+    counts = ints([count or guess for count, guess in zip(stated, _counts(shards, sample_bytes), strict=True)])
     is_lazy = bool(known.any()) and not job.skips
-    return Survey(_EvenShards(shards, counts, is_lazy), shards, opening, shards.sizes, is_lazy, notes)
+    source = _EvenShards(shards, counts, is_lazy, is_packed, 0 if is_packed else _SAMPLE_GAP_BYTES)
+    return Survey(source, shards, opening, shards.sizes, is_lazy, notes)
+
+
+def _of_unindexed(job: Indexing, kind: type[Format]) -> Survey:
+    shards, opening, notes = objects_to_scan(job.found, kind), _spent(job.cache), list[str]()
+    if issubclass(kind, ScannedFormat):
+        sample_bytes, is_packed = _judged(job, shards, kind.method, notes)
+    else:
+        sample_bytes, is_packed = _ASSUMED_SAMPLE_BYTES, False
+        notes.append(
+            f"Only reading all of the data would count its samples, so each is taken to have "
+            f"{format_size(_ASSUMED_SAMPLE_BYTES)}. A manifest from `tiercache index` makes them exact."
+        )
+    source = _EvenShards(shards, _counts(shards, sample_bytes), False, is_packed, 0)
+    return Survey(source, shards, opening, shards.sizes, False, notes)
 
 
 def survey(cache: Cache, request: Request) -> Survey:
     """`cache` must be new, and have an engine of its own, so that opening costs what it does on a cold node."""
-    found = locate(cache, request)
-    if isinstance(found, Found) and format_of(cache, request, found) is WebDataset:
-        return _of_shards(cache, request, found)
-    data = open_dataset(cache, request, found)
+    request, found = replace(request, may_scan=False), locate(cache, request)
+    if not isinstance(found, Found):
+        return _of_dataset(cache, open_dataset(cache, request, found))
+    if (kind := format_of(cache, request, found)) is WebDataset:
+        return _of_tars(indexing_job(cache, request, found, kind))
+    try:
+        return _of_dataset(cache, open_dataset(cache, replace(request, format=kind.name), found))
+    except NotIndexedError:
+        return _of_unindexed(indexing_job(cache, request, found, kind), kind)
+
+
+def _of_dataset(cache: Cache, data: Dataset) -> Survey:
     parts = list(stored_parts(data))
     objects = ObjectTable.join([part._manifest.objects for part in parts])
     is_lazy = any(part._format.is_lazy for part in parts)
-    return Survey(data, objects, _spent(cache), objects.sizes[: len(objects) * is_lazy], is_lazy)
+    inflated_bytes = sum(int(part._manifest.sizes.sum()) for part in parts)
+    notes = [_inflation_note(inflated_bytes)] if inflated_bytes > objects.sizes.sum() else []
+    return Survey(_SharedBlocks(data), objects, _spent(cache), objects.sizes[: len(objects) * is_lazy], is_lazy, notes)

@@ -30,12 +30,7 @@ def whole_objects(objects: ObjectTable) -> Work:
 
 
 def all_samples(data: Stored) -> Work:
-    """Each object from its first sample to its last, with no work for each sample."""
-    manifest = data._manifest
-    if manifest.starts is None:
-        return [(manifest.table, data._format.spans(np.arange(len(data))))]
-    rows = np.flatnonzero(np.diff(manifest.starts))
-    return [(manifest.table, data._format.runs(manifest.starts[rows], manifest.starts[rows + 1] - 1))]
+    return [(data._manifest.table, data._format.stored_ranges())]
 
 
 def _merged(ranges: Ranges) -> Ranges:

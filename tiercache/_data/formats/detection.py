@@ -23,6 +23,11 @@ def is_named_like_data(url: str) -> bool:
     return name == "/" + _INDEX or (registry.by_name(name) is not None and not name.lower().endswith(".bin"))
 
 
+def is_only_indexes(found: Found) -> bool:
+    """Whether the objects are not data, but say where some is."""
+    return all(without_query(url).endswith("/" + _INDEX) for url in found.objects.urls)
+
+
 def _by_names(keys: Iterable[str]) -> set[str]:
     names, companions = set(), set()
     for key in keys:
@@ -54,11 +59,10 @@ def detect(cache: Cache, found: Found, options: dict[str, Any]) -> str:
     for name in _BY_OPTIONS:
         if options.keys() & set(registry.named(name).option_names):
             return name
-    objects = found.where()
-    if len(objects) and all(without_query(url).endswith("/" + _INDEX) for url in objects.urls):
-        names = _by_index(cache, found, objects[0])
+    if is_only_indexes(found):
+        names = _by_index(cache, found, found.objects[0])
     else:
-        names = _by_names(without_query(url)[len(found.root) :] for url in objects.urls)
+        names = _by_names(without_query(url)[len(found.root) :] for url in found.where().urls)
     if len(names) > 1 or "tokens" in names:
         raise ConfigError(
             f"cannot tell the format of {found.description}: pass format= as one of {', '.join(registry.NAMES)} "

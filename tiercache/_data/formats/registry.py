@@ -11,7 +11,7 @@ from tiercache._data.formats.base import Format
 from tiercache._data.formats.files import is_classed_image
 from tiercache.errors import ConfigError
 
-COMPRESSED = r"\.(?:gz|gzip|zst|zstd|bz2|xz)"
+_COMPRESSED = r"\.(?:gz|gzip|zst|zstd|bz2|xz)"
 
 
 class _Entry(NamedTuple):
@@ -25,22 +25,22 @@ class _Entry(NamedTuple):
 _ENTRIES = {
     "files": _Entry("files", "Files"),
     "imagefolder": _Entry("files", "ImageFolder"),
-    "webdataset": _Entry("webdataset", "WebDataset", rf"\.(?:tgz|tar(?:{COMPRESSED})?)"),
+    "webdataset": _Entry("webdataset", "WebDataset", rf"\.(?:tgz|tar(?:{_COMPRESSED})?)"),
     "tokens": _Entry("tokens", "Tokens", r"\.(?:bin|npy)"),
     "tfrecord": _Entry(
         "tfrecord",
         "TFRecord",
-        rf"(?:\.tfrec(?:ords?)?|(?:\.tfrec(?:ords?)?|^[^.]*)-\d+-of-\d+)(?:{COMPRESSED})?",
+        rf"(?:\.(?:tfr|tfrec|tfrecords?)(?:-\d+-of-\d+)?|(?:\.records?|^[^.]*)-\d+-of-\d+)(?:{_COMPRESSED}|\.zlib)?",
     ),
     "parquet": _Entry("parquet", "Parquet", r"\.(?:parquet|parq|pq)"),
     "arrow": _Entry("arrow", "Arrow", r"\.(?:arrows?|feather|ipc)"),
     "jsonl": _Entry(
         "jsonl",
         "JsonLines",
-        # Spark, Beam and Hugging Face call JSON Lines `.json` too, but only shards are numbered so.
-        rf"(?:\.(?:jsonl|ndjson|jsonlines)|(?:^part-\d{{5}}.*|\d-of-\d+)\.json)(?:{COMPRESSED})?",
+        # Spark, Beam and Hugging Face call JSON Lines `.json` too, but notes are not numbered or compressed.
+        rf"\.(?:jsonl|ndjson|jsonlines)(?:{_COMPRESSED})?|(?:^part-\d{{5}}.*|\d-of-\d+)\.json|\.json{_COMPRESSED}",
     ),
-    "text": _Entry("jsonl", "Text", rf"\.te?xt{COMPRESSED}|^part-\d{{5}}.*\.txt"),
+    "text": _Entry("jsonl", "Text", rf"\.te?xt{_COMPRESSED}|^part-\d{{5}}.*\.txt"),
     "mds": _Entry("mds", "Mds", r"\.mds(?:\.\w+)?"),
     "litdata": _Entry("litdata", "LitData"),
     "hdf5": _Entry("hdf5", "Hdf5", r"\.(?:h5|hdf5|hdf)"),
