@@ -74,7 +74,7 @@ def test_the_lookahead_follows_waiting_within_its_limit():
 
 
 def test_the_lookahead_does_not_grow_behind_a_backlog():
-    assert read_for(Lookahead(0), 0, 10, waited_seconds=0.05, is_backlogged=True) == 32
+    assert read_for(Lookahead(0), 0, 10, waited_seconds=0.05, is_backlogged=True) == 64
 
 
 def test_a_slow_job_is_not_idle_between_its_reads_but_is_once_it_stops():

@@ -64,6 +64,10 @@ class Ranges:
     def total_bytes(self) -> int:
         return int(self.lengths.sum())
 
+    def equals(self, other: "Ranges") -> bool:
+        """Whatever their tags."""
+        return all(np.array_equal(getattr(self, name), getattr(other, name)) for name in ("rows", "offsets", "lengths"))
+
     def tagged(self, tags: Ints | int) -> "Ranges":
         return Ranges(self.rows, self.offsets, self.lengths, np.zeros_like(self.rows) + tags)
 

@@ -180,8 +180,15 @@ class Channel:
         """Copy the ranges into `sink`. The daemon takes a lease back only by closing the connection,
         so a `Release` that could be sent proves that the copy was made from the right bytes.
         """
-        request = protocol.Read(self.target(wanted), indexing, epoch, step, wanted.is_exact, wanted.is_served)
-        reply = self.call(request, protocol.Pieces)
+        self.start_read(wanted, indexing, epoch, step)
+        return self.finish_read(wanted, sink)
+
+    def start_read(self, wanted: Wanted, indexing: bool, epoch: int, step: int) -> None:
+        """The first half of `read`. Nothing else may be asked until `finish_read`."""
+        self.send(protocol.Read(self.target(wanted), indexing, epoch, step, wanted.is_exact, wanted.is_served))
+
+    def finish_read(self, wanted: Wanted, sink: Sink) -> protocol.Progress | None:
+        reply = self._receive(protocol.Pieces)[0]
         try:
             if (arena := self._arena) is None:
                 raise DisconnectedError("the daemon closed the connection")

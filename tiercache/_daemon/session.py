@@ -16,6 +16,7 @@ from tiercache._daemon.link import Link
 from tiercache._daemon.reading import Reading
 from tiercache._engine import blocks, upkeep
 from tiercache._engine.context import Caller, Source
+from tiercache._origins.body import FileBody
 from tiercache.errors import DaemonError, TiercacheError
 
 if TYPE_CHECKING:
@@ -187,7 +188,7 @@ class Session:
                 origins = [await self._caller.stores.origin(root) for root in request.roots]
                 return protocol.Done(" ".join(origin.endpoint for origin in origins))
             case protocol.Write() if fd is not None:
-                await engine.write(request.url, os.pread(fd, os.fstat(fd).st_size, 0), self._caller)
+                await engine.write(request.url, FileBody(fd), self._caller)
                 return protocol.Done()
             case protocol.Warm():
                 return await self._warm(reading, request)

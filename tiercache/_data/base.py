@@ -92,6 +92,8 @@ class Source(ABC):
     _fingerprint: str
     """Equal for sources with the same samples in the same order."""
     _prefers_whole_objects = False
+    _loads_what_it_locates = False
+    """Whether loading samples is one read, of the very ranges that `_locate` gives."""
 
     @abstractmethod
     def __len__(self) -> int: ...

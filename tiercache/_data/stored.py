@@ -27,6 +27,7 @@ class Stored(Dataset):
         self._manifest = manifest = Manifest(file)
         self._format = registry.named(file.meta["format"])(manifest, cache._connector)
         self._fingerprint = file.meta["fingerprint"]
+        self._loads_what_it_locates = self._format.loads_what_it_locates
         # A shard that is fetched whole for its scan should be used up while it is here.
         self._prefers_whole_objects = self._format.is_lazy and manifest.table.size_bytes > _SMALL_BYTES
 

@@ -26,6 +26,7 @@ from tiercache._engine.flights import Flights
 from tiercache._engine.hierarchy import Hierarchy
 from tiercache._engine.plans import Plan
 from tiercache._engine.reads import Reads
+from tiercache._origins.body import Body
 from tiercache._origins.registry import Stores
 from tiercache._tiers import pins
 from tiercache._tiers.disk import DiskTier
@@ -144,8 +145,8 @@ class Engine:
         source = await self.source(ObjectTable.of(list(rows)), name, caller)
         return source, np.fromiter(map(rows.__getitem__, objects), np.int64, len(objects))
 
-    async def write(self, url: str, body: bytes, caller: Caller) -> None:
-        """Store a manifest."""
+    async def write(self, url: str, body: Body, caller: Caller) -> None:
+        """Store a manifest or a shard."""
         root, key = split_url(url)
         if not key or key.endswith("/"):
             raise ConfigError(f"cannot write to {url}, which is a folder: add a name")

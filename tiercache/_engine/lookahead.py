@@ -17,7 +17,7 @@ class Lookahead:
     """With `fixed_bytes` it does not adapt, which the benchmark uses for comparison."""
 
     def __init__(self, now: float, fixed_bytes: int = 0) -> None:
-        self._bytes = fixed_bytes or 2 * _FLOOR_BYTES
+        self._bytes = fixed_bytes or 4 * _FLOOR_BYTES
         self._fixed = fixed_bytes > 0
         self._floor_bytes = _FLOOR_BYTES
         self._limit_bytes = self._bytes

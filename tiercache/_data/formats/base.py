@@ -107,6 +107,8 @@ class Format(ABC):
     option_names: ClassVar[tuple[str, ...]] = ()
     is_lazy = False
     """Whether some offsets are only learned by reading."""
+    loads_what_it_locates = False
+    """Whether `load` is one read, of the very ranges that `locate` gives."""
 
     def __init__(self, manifest: Manifest, connector: Connector) -> None:
         self.manifest = manifest

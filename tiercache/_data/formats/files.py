@@ -18,6 +18,7 @@ IMAGE_EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".t
 
 class Files(Format):
     name = "files"
+    loads_what_it_locates = True
     _field = "data"
 
     @classmethod

@@ -63,6 +63,7 @@ class WebDataset(Format):
         super().__init__(manifest, connector)
         self.is_lazy = "members" not in manifest.arrays
         self._index = _LazyIndex(manifest, connector) if self.is_lazy else ShardIndex.load(manifest.arrays)
+        self.loads_what_it_locates = not self.is_lazy and self._inflated is None
         # Offsets from an `.idx` file are held to the header before each member.
         self._header_bytes = tar.BLOCK if manifest.meta.get("from_idx") else 0
 

@@ -59,6 +59,9 @@ class Planner:
                 break
         return self._chunks[0] if self._chunks else None
 
+    def peek_second(self) -> Chunk | None:
+        return self._chunks[1] if len(self._chunks) > 1 or self._plan_one() else None
+
     def pop(self) -> None:
         chunk = self._chunks.popleft()
         self._ahead_bytes -= chunk.size_bytes
@@ -99,5 +102,7 @@ class Planner:
             else:
                 their_runs = their_runs.tagged(np.maximum(block.epoch * self._steps + runs[2, positions], step))
             self._stream.expect(Expected(wanted, block.epoch, step, their_runs, self._epoch_bytes))
+            if derived and self._stream.lookahead_bytes is None:
+                self._stream.ask()  # a chunk needs all of its blocks at once, so its size must suit the cache
         self._sample_bytes = size_bytes // max(1, block.indices.size)
         return size_bytes

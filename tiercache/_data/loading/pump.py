@@ -64,7 +64,7 @@ class Pump:
         self._pid = os.getpid()
         self._deliveries: deque[Delivery] = deque()
         self._unpassed: deque[Chunk] = deque()
-        self.is_closed = False
+        self.is_closed = self._is_starved = False
         self._news = self._news_told = 0
         self._thread = threading.Thread(target=self._run, name="tiercache-pump", daemon=True)
         self._thread.start()
@@ -75,6 +75,7 @@ class Pump:
             if allowed != self._allowed:
                 self._allowed = allowed
                 self._changed.notify_all()
+            self._is_starved = self._is_starved or not self._deliveries
             self._changed.wait_for(lambda: self.is_closed or (self._deliveries and self._deliveries[0].is_done))
             if self.is_closed:
                 raise InterruptedStreamError
@@ -114,9 +115,13 @@ class Pump:
         try:
             self._recipe.framework.adopt_thread()
             allocator.keep_small_batches()
-            while (chunk := self._planner.peek()) and self._wait_for_turn(chunk):
+            requested: Stream | None = None
+            # A requested chunk is under a lease, so it does not wait for its turn.
+            while (chunk := self._planner.peek()) and (requested or self._wait_for_turn(chunk)):
                 allocator.keep_batches_of(chunk.size_bytes)
-                self._load(chunk)
+                stream = requested or self.stream
+                is_requested, requested = requested is not None, self._request_next(stream)
+                self._load(chunk, stream, is_requested)
                 self._planner.pop()
         except BaseException as error:
             self._add(Delivery(time.monotonic(), error=error, is_done=True))
@@ -159,8 +164,27 @@ class Pump:
                     self._changed.wait_for(lambda: self.is_closed or not self._deliveries, seconds)
         return not self.is_closed
 
-    def _load(self, chunk: Chunk) -> None:
-        source, stream, block = self._recipe.source, self.stream, chunk.block
+    def _request_next(self, busy: Stream | None) -> Stream | None:
+        """Where copying from RAM is all that holds the consumer up, have the daemon look up the next chunk
+        meanwhile, on whichever of two connections is free. Returns that one.
+        """
+        stream, source = self.stream, self._recipe.source
+        if stream is None or self._recipe.has_work or not source._loads_what_it_locates:
+            return None
+        if stream.lookahead_bytes != 0:
+            if busy is stream:
+                stream.rest_twin()
+            return None
+        is_starved, self._is_starved = self._is_starved, False
+        if not is_starved or not (chunk := self._planner.peek_second()) or chunk.step >= self._allowed:
+            return None
+        free = stream.twin() if busy is stream else stream
+        (located,) = source._locate(chunk.block.indices.reshape(-1))
+        free.request(located.wanted, chunk.block.epoch, chunk.step)
+        return free
+
+    def _load(self, chunk: Chunk, stream: Stream | None, is_requested: bool) -> None:
+        source, block = self._recipe.source, chunk.block
         started, before, columns = time.monotonic(), stream and stream.spent, {}
         cpu_started = time.thread_time()
         if stream and isinstance(source, Dataset):
@@ -168,7 +192,8 @@ class Pump:
             def read(wanted: Wanted, sink: Sink) -> None:
                 stream.read(wanted, sink, block.epoch, chunk.step)
 
-            stream.flush()  # a shard that must be scanned first is then already on its way
+            if not is_requested:
+                stream.flush()  # a shard that must be scanned first is then already on its way
             columns = source._load(block.indices.reshape(-1), read)
             stream.passed(block.epoch, chunk.step)
         elif stream:
