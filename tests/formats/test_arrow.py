@@ -111,6 +111,8 @@ def test_a_damaged_file_is_named_or_skipped(store, prefix, writer):
         b"some text, and no table",
         bytes(99),
     ]
+    rows = file.index(struct.pack("<q", 10))
+    damaged.append(file[:rows] + bytes(8) + file[rows + 8 :])
     if writer is pa.ipc.new_stream:
         damaged.append(file + file)
     put(store, prefix, {f"{number}.arrow": data for number, data in enumerate([file, *damaged])})

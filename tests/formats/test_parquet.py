@@ -167,6 +167,18 @@ def test_a_damaged_file_is_named_or_skipped(store, prefix, damage):
     assert (len(data), len(data.skipped), data[10]) == (20, 1, {"id": 20})
 
 
+def test_a_footer_that_would_abort_pyarrow_raises(store, prefix):
+    file, optional, required = (
+        parquet_of(pa.table({"l": [[1, None]]})),
+        b"%\x02\x18\x07element",
+        b"%\x00\x18\x07element",
+    )
+    assert optional in file
+    store.put(prefix + "a.parquet", file.replace(optional, required))
+    with pytest.raises(DatasetError, match=r"a\.parquet: its footer at byte \d+ is damaged"):
+        tiercache.dataset(prefix)
+
+
 def test_a_damaged_page_is_named_when_it_is_read(store, prefix):
     file = bytearray(_numbers(0, 200, row_group_size=100, write_page_checksum=True, compression="none"))
     at = pq.read_metadata(io.BytesIO(file)).row_group(1).column(0).dictionary_page_offset

@@ -112,18 +112,18 @@ def _parts(messages: list[Message], schema: Message, chosen: set[int]) -> Iterat
                 number, adds = message.dictionary
                 earlier = dictionaries[number] if adds and number in dictionaries else []
                 dictionaries[number] = [*earlier, (message.offset, message.end - message.offset)]
-            elif message.kind != BATCH or message.rows < 0:
+            elif message.kind != BATCH:
                 raise ValueError("it is not a record batch")
-            elif message.rows:
+            elif rows := message.rows:
                 buffers = tabular.joined(message.buffers(counts, chosen), _PADDING_BYTES)
                 # pyarrow wants the start of every dictionary before any addition.
                 context = [spans[0] for spans in dictionaries.values()]
                 context += [span for spans in dictionaries.values() for span in spans[1:]]
                 size_bytes = sum(length for _, length in buffers) * (2 if message.is_compressed else 1)
-                size_bytes += message.rows * (8 + len(chosen))
+                size_bytes += rows * (8 + len(chosen))
                 check_block_size(size_bytes, f"the batch at byte {message.offset}")
                 first, header = ((it.offset, it.body - it.offset) for it in (schema, message))
-                yield message.rows, size_bytes, [first, *context, header, *buffers]
+                yield rows, size_bytes, [first, *context, header, *buffers]
 
 
 def _read_headers(columns: list[str] | None, info: ObjectInfo) -> Walk[tuple[Fields, list[Part]]]:

@@ -12,6 +12,7 @@ from tiercache._data.formats.tabular import Span
 
 SCHEMA, DICTIONARY, BATCH = 1, 2, 3
 CONTINUATION = b"\xff" * 4
+_MAX_PADDING_BYTES = 64
 _UNION, _VIEWS, _FIFTH_VERSION = 14, (23, 24), 4
 # The buffers of a type's own, by its number, where they are not two.
 _BUFFERS = {1: 0, 4: 3, 5: 3, 13: 1, 16: 1, 19: 3, 20: 3, 22: 0, 25: 3, 26: 3}
@@ -95,7 +96,13 @@ class Message:
 
     @property
     def rows(self) -> int:
-        return self._content.number(0, "q")
+        """A batch's. Nothing else would notice a count or a length that hides rows, so both are checked."""
+        rows, nodes = self._content.number(0, "q"), self._content.structs(1, "<qq")
+        if rows < 0 or (nodes and nodes[0][0] != rows):
+            raise ValueError(f"its columns do not have the {rows} rows that it states")
+        if self.end - self.body - max(map(sum, self._content.structs(2, "<qq")), default=0) > _MAX_PADDING_BYTES:
+            raise ValueError("its body is longer than its buffers")
+        return rows
 
     @property
     def dictionary(self) -> tuple[int, bool]:

@@ -1,5 +1,6 @@
 """Parquet files, with Hive partitions as columns. A block is the chosen columns of one row group."""
 
+import contextlib
 import functools
 import logging
 import re
@@ -103,6 +104,29 @@ def _leaves(file: Any, columns: list[str] | None) -> list[int]:
     return [number for number, path in enumerate(file.reader.column_paths) if columns is None or path[0] in columns]
 
 
+class _WouldReadError(Exception):
+    """pyarrow has got as far as the data."""
+
+
+def _stop_reading(offset: int, length: int) -> bytes:
+    raise _WouldReadError
+
+
+def _rehearse(metadata: Any, leaves: list[int], file_bytes: int) -> None:
+    """Start to read each row group, and stop at its first byte.
+
+    `RowGroupMetaData.column` aborts the process where a column's metadata is damaged or encrypted.
+    A reader looks at the same metadata first, and raises.
+    """
+    file = pq.ParquetFile(
+        SparseFile(file_bytes, [], _stop_reading), metadata=metadata, pre_buffer=False, buffer_size=64
+    )
+    for number in range(metadata.num_row_groups if leaves else 0):
+        if metadata.row_group(number).num_rows:
+            with contextlib.suppress(_WouldReadError):
+                next(file.reader.iter_batches(1, [number], leaves, use_threads=False), None)
+
+
 def _part(group: Any, leaves: list[int], footer: Span) -> Part:
     spans, size_bytes = [], 0
     for chunk in map(group.column, leaves):
@@ -144,10 +168,11 @@ def _read_footer(columns: list[str] | None, info: ObjectInfo) -> Walk[tuple[Fiel
             raise ValueError(f"it counts {metadata.num_rows} rows, but {sum(counts)} in the row groups")
         if any(group.num_columns != metadata.num_columns for group in groups):
             raise ValueError("a row group's columns are not those of the schema")
+        _rehearse(metadata, leaves, info.size)
         fields = [(field.name, field.type) for field in file.schema_arrow]
         return fields, [_part(group, leaves, span) for group in groups if group.num_rows], span
     except FAILURES as error:
-        raise DamageError(f"its footer at byte {span[0]} is damaged ({str(error).strip()})") from None
+        raise DamageError(f"its footer at byte {span[0]} is damaged or unsupported ({str(error).strip()})") from None
 
 
 class Parquet(ArrowTables):
