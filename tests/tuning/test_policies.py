@@ -55,6 +55,15 @@ def test_only_a_request_that_is_slow_by_itself_is_hedged():
     assert hedging_after(100, running=1).try_spend(started=100, waited_seconds=5, size_bytes=1000)
 
 
+def test_the_last_of_a_slow_crowd_is_not_hedged():
+    hedging = hedging_after(100, running=50)
+    assert not any(hedging.try_spend(90 + number / 100, 0.2, 1000) for number in range(40))
+    for number in range(1, 40):
+        hedging.ended(90 + number / 100, 90.5, succeeded=False)
+    assert not hedging.try_spend(90, 1, 1000)
+    assert hedging.try_spend(90, 9, 1000)
+
+
 def test_hedges_add_at_most_three_in_a_hundred():
     hedging = hedging_after(310, running=1)
     assert sum(hedging.try_spend(0, 5, 1000) for _ in range(100)) == 9
