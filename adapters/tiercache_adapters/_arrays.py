@@ -53,9 +53,13 @@ def fields_of(batch: Any) -> Mapping[Any, Any]:
 
 
 def field_of(fields: Mapping[Any, Any], name: object) -> Any:
-    if name not in fields:
-        raise ConfigError(f"the batch has no field {name!r}: choose from {', '.join(map(repr, fields))}")
-    return fields[name]
+    """A name like `data/label` reaches into a field that is itself a dict."""
+    if name in fields:
+        return fields[name]
+    outer, _, inner = str(name).partition("/")
+    if isinstance(fields.get(outer), Mapping):
+        return field_of(fields[outer], inner)
+    raise ConfigError(f"the batch has no field {name!r}: choose from {', '.join(map(repr, fields))}")
 
 
 class PipelineFeeder(BaseLoader):

@@ -1,0 +1,54 @@
+"""tiercache for NVIDIA DALI: an external source of encoded samples."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tiercache._base.extras import require
+from tiercache.errors import ConfigError, SampleError
+from tiercache_adapters import numpy
+from tiercache_adapters._arrays import PipelineFeeder, field_of, fields_of, is_numeric
+
+__all__ = ["Loader"]
+
+_dali = require("nvidia.dali", "dali")
+
+
+def _samples(name: object, value: Any) -> Any:
+    """A field as DALI takes it: one array, or an array of bytes for each sample."""
+    if is_numeric(value):
+        return value
+    if isinstance(value, list) and all(isinstance(item, bytes | str) for item in value):
+        return [np.frombuffer(item.encode() if isinstance(item, str) else item, np.uint8) for item in value]
+    held = {type(item).__name__ for item in value} if isinstance(value, list) else {type(value).__name__}
+    raise SampleError(
+        f"DALI cannot take the field {name!r}, which holds {' and '.join(sorted(held))}: "
+        "make it numbers or bytes in a transform"
+    )
+
+
+class Loader(PipelineFeeder, numpy.Loader):
+    """The NumPy loader, with `external_source`. docs/frameworks.md has the rest."""
+
+    def external_source(self, *fields: str | int, **options: Any) -> Any:
+        """Within a pipeline's definition: a list with a node for each field.
+
+        The pipeline raises `StopIteration` after each pass, and `reset()` starts the next. `options` go to
+        `fn.external_source`.
+        """
+        pipeline, batch_size = _dali.Pipeline.current(), self._schedule.order.batch_size
+        if pipeline is None or not fields:
+            raise ConfigError('call external_source in a pipeline_def, with the fields it gives: ("image", "label")')
+        if pipeline.max_batch_size < batch_size:
+            raise ConfigError(
+                f"the pipeline's batch_size is {pipeline.max_batch_size}, and the loader's {batch_size}: give both one"
+            )
+        if options.get("parallel"):
+            raise ConfigError("parallel=True would hide the loader in another process: leave it out, it has threads")
+
+        def batches() -> Iterator[list[Any]]:
+            for batch in map(fields_of, self):
+                yield [_samples(name, field_of(batch, name)) for name in fields]
+
+        return _dali.fn.external_source(batches, len(fields), batch=True, **{"cycle": "raise"} | options)

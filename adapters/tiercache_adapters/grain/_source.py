@@ -1,0 +1,100 @@
+"""Samples by position, with the daemon's prefetch while they are read in order."""
+
+import contextlib
+import math
+import operator
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any, SupportsIndex
+
+import numpy as np
+
+from tiercache._base.units import MIB
+from tiercache._data.base import Dataset, checked_indices
+from tiercache._data.loading.prefetching import Prefetcher
+from tiercache._data.order.order import Block
+from tiercache.errors import ConfigError, TiercacheError
+
+_BLOCK_SAMPLES = 64
+_BLOCK_BYTES = 8 * MIB
+# Grain's threads read up to 500 elements out of turn, and each worker takes only its share of the positions.
+_NEAR = 4096
+_STREAK = 16
+_NEVER = 1 << 40
+
+
+class Source:
+    """A Grain `RandomAccessDataSource`, whose element `i` is `data[order[i]]`. It pickles to Grain's workers.
+
+    `order` is a sequence of indices, such as a shuffled `grain.MapDataset.range`. By default it is the dataset's own.
+    """
+
+    def __init__(self, data: Dataset, order: Sequence[int] | None = None) -> None:
+        if not isinstance(data, Dataset):
+            raise ConfigError(f"cannot make a Grain source of {data!r}: pass a tiercache.dataset")
+        if order is not None and not (hasattr(order, "__len__") and hasattr(order, "__getitem__")):
+            raise ConfigError(f"order cannot be {order!r}: pass indices with len and [i], such as a grain.MapDataset")
+        self._data, self._order = data, range(len(data)) if order is None else order
+        self._lock = threading.Lock()
+        self._size_bytes, self._last = data._layout(False).size_bytes, 0
+        self._forget()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Source, (self._data, self._order)
+
+    def __repr__(self) -> str:
+        """Grain's `DataLoader` refuses a checkpoint whose source had another."""
+        return f"tiercache.Source({self._data._fingerprint}, {len(self)})"
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    def __getitem__(self, position: SupportsIndex) -> dict[str, Any]:
+        position = operator.index(position)
+        with self._lock:
+            if self._is_in_order(position) and position >= self._read_to:
+                self._read_ahead(position)
+            sample = self._ready.pop(position, None)
+        return self._data[self._order[position]] if sample is None else sample
+
+    def _is_in_order(self, position: int) -> bool:
+        """Whether the reader has proved to move along the order. A worker takes every `_stride`th position."""
+        jump, self._last = abs(position - self._last), position
+        if jump > _NEAR or not 0 <= position < len(self._order):
+            self._forget()
+        else:
+            self._stride = math.gcd(self._stride, jump) if self._streak else 0
+            self._streak += 1
+        return self._streak >= _STREAK
+
+    def _forget(self) -> None:
+        self._prefetcher: Prefetcher | None = None
+        self._ready: dict[int, dict[str, Any]] = {}
+        self._streak = self._stride = self._planned = self._read_to = 0
+
+    def _read_ahead(self, position: int) -> None:
+        """Keep the daemon's plan ahead, and read the next samples in one round trip, which costs as much as many."""
+        if self._prefetcher is None:
+            blocks, size_bytes = _blocks(self._data, self._order, position), self._size_bytes
+            self._prefetcher = Prefetcher(self._data, blocks, 0, size_bytes, size_bytes, None)
+            self._planned = position
+        count = max(1, min(_BLOCK_SAMPLES, _BLOCK_BYTES * len(self._data) // max(1, self._size_bytes)))
+        positions = range(position, len(self._order), self._stride or 1)[:count]
+        self._read_to = positions[-1] + 1
+        self._ready = dict(list(self._ready.items())[-count:])
+        with contextlib.suppress(TiercacheError):  # a bad sample fails when its own turn comes
+            while self._planned < self._read_to and (block := next(self._prefetcher, None)):
+                self._planned += block.indices.size
+            samples = self._data.__getitems__([self._order[position] for position in positions])
+            self._ready.update(zip(positions, samples, strict=True))
+
+
+def _blocks(data: Dataset, order: Sequence[int], first: int) -> Iterator[Block]:
+    layout = data._layout(False)
+    for step, start in enumerate(range(first, len(order), _BLOCK_SAMPLES)):
+        positions = range(start, min(start + _BLOCK_SAMPLES, len(order)))
+        indices = checked_indices([order[position] for position in positions], len(data))[None]
+        runs = None
+        if layout.dense and not layout.is_singles:  # fetched whole only where the whole dataset fits
+            runs = np.stack([*layout.run_ends(indices[0]), np.full(len(positions), _NEVER)])[:, None]
+        yield Block(0, step, indices, np.ones(indices.shape, bool), runs)
