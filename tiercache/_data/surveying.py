@@ -116,8 +116,8 @@ def _spent(cache: Cache) -> Usage:
 
 def _inflation_note(size_bytes: float) -> str:
     return (
-        f"Inflated, the data takes about {format_size(int(size_bytes))}, and the cache needs room for that. "
-        "This forecast goes by the stored size, so it is too low for a cache that lacks that room."
+        f"This forecast goes by the stored size. Inflated, the data takes about {format_size(int(size_bytes))} more, "
+        "and a cache without room for that inflates it again in each epoch."
     )
 
 
@@ -172,12 +172,12 @@ def survey(cache: Cache, request: Request) -> Survey:
     request, found = replace(request, may_scan=False), locate(cache, request)
     if not isinstance(found, Found):
         return _of_dataset(cache, open_dataset(cache, request, found))
-    if (kind := format_of(cache, request, found)) is WebDataset:
-        return _of_tars(indexing_job(cache, request, found, kind))
-    try:
-        return _of_dataset(cache, open_dataset(cache, replace(request, format=kind.name), found))
-    except NotIndexedError:
-        return _of_unindexed(indexing_job(cache, request, found, kind), kind)
+    kind = format_of(cache, request, found)
+    job = indexing_job(cache, request, found, kind)
+    if kind is not WebDataset or any(info.url.endswith(".idx") for info in job.side_files):
+        with contextlib.suppress(NotIndexedError):
+            return _of_dataset(cache, open_dataset(cache, replace(request, format=kind.name), found))
+    return _of_tars(job) if kind is WebDataset else _of_unindexed(job, kind)
 
 
 def _of_dataset(cache: Cache, data: Dataset) -> Survey:

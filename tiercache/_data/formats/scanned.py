@@ -44,8 +44,8 @@ class Places:
 
     def store(self) -> Arrays:
         rest = [f"{self._unnamed_flaws:,} more records are damaged"] if self._unnamed_flaws else []
-        places = {"offsets": ints(self.offsets), "lengths": np.asarray(self.lengths, np.uint32)}
-        return places | Strings.of(self._flaws + rest).store("flaws")
+        flaws = Strings.of(self._flaws + rest).store("flaws")
+        return {"offsets": ints(self.offsets), "lengths": np.asarray(self.lengths, np.uint32), **flaws}
 
 
 class RecordMethod(Method):
