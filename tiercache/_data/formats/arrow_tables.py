@@ -8,9 +8,11 @@ import numpy as np
 
 from tiercache._base.arrayfile import Arrays
 from tiercache._base.objects import ObjectTable
-from tiercache._base.ranges import Ints, ints, starts_of
+from tiercache._base.ranges import Ints, Ranges, ints, starts_of
 from tiercache._base.units import GIB, format_size
 from tiercache._client.connector import Connector
+from tiercache._client.sinks import Flat
+from tiercache._data.base import Located, Read
 from tiercache._data.blocks import Block, Blocks, Records
 from tiercache._data.columns import Columns
 from tiercache._data.formats import arrow_rows, tabular
@@ -146,3 +148,24 @@ class ArrowTables(BlockFormat):
     def parse(self, records: list[bytes], indices: Ints) -> Columns:
         lengths = np.fromiter(map(len, records), np.int64, len(records))
         return self._parser.columns(np.frombuffer(b"".join(records), np.uint8), starts_of(lengths))
+
+    def _payload(self, block: int, parts: list[bytes]) -> bytes:
+        """Records of one size need no offsets, and are read in one round trip with no loop over them."""
+        if self._parser.record_bytes is None:
+            return super()._payload(block, parts)
+        return bytes(self.decode(block, parts).data)
+
+    def _even_records(self, indices: Ints, record_bytes: int) -> Ranges:
+        blocks, numbers = self.blocks.place(indices)
+        return Ranges.of(blocks, numbers * record_bytes, np.full_like(numbers, record_bytes))
+
+    def locate(self, indices: Ints, run_ends: Ints | None, exact: bool) -> list[Located]:
+        if (record_bytes := self._parser.record_bytes) is None:
+            return super().locate(indices, run_ends, exact)
+        return [self._derived.locate(self._even_records(indices, record_bytes))]
+
+    def load(self, indices: Ints, read: Read) -> Columns:
+        if (record_bytes := self._parser.record_bytes) is None:
+            return super().load(indices, read)
+        self._derived.read(self._even_records(indices, record_bytes), sink := Flat(), read)
+        return self._parser.columns(sink.result(), np.arange(len(indices) + 1) * record_bytes)
