@@ -59,13 +59,15 @@ class Wanted:
     """Ranges, and what their rows number: a table, exact versions, or URLs.
 
     For a read that `is_exact`, no neighbouring bytes are fetched. One that only leads to another, such as of a
-    derived block's source, is not `is_served`: the ledger counts its requests, but no hit or miss.
+    derived block's source, is not `is_served`: the ledger counts its requests, but no hit or miss. A read that
+    `is_elsewhere` brings nothing: it has the ledger count as misses the ranges that the reader has got by itself.
     """
 
     of: Table | Sequence[ObjectInfo] | Sequence[str]
     ranges: Ranges
     is_exact: bool = False
     is_served: bool = True
+    is_elsewhere: bool = False
 
 
 class Channel:
@@ -185,7 +187,8 @@ class Channel:
 
     def start_read(self, wanted: Wanted, indexing: bool, epoch: int, step: int) -> None:
         """The first half of `read`. Nothing else may be asked until `finish_read`."""
-        self.send(protocol.Read(self.target(wanted), indexing, epoch, step, wanted.is_exact, wanted.is_served))
+        flags = wanted.is_exact, wanted.is_served, wanted.is_elsewhere
+        self.send(protocol.Read(self.target(wanted), indexing, epoch, step, *flags))
 
     def finish_read(self, wanted: Wanted, sink: Sink) -> protocol.Progress | None:
         reply = self._receive(protocol.Pieces)[0]

@@ -95,6 +95,7 @@ class Read(Message):
     step: int = -1
     is_exact: bool = False
     is_served: bool = True
+    is_elsewhere: bool = False
 
 
 class Release(Message):

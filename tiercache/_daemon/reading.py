@@ -98,6 +98,10 @@ class Reading:
             reader.tokens = tuple(token for other in planners for token in other.tokens)
             reader.tokens += self._earlier_tokens(source, request, reason)
         reason.is_exact = request.is_exact
+        if request.is_elsewhere:
+            served.add(Usage(origin_bytes=ranges.total_bytes, origin_reads=len(ranges)))
+            source.meter("demand").add(served)
+            ranges = ranges[:0]
         try:
             await self._engine.reads.read(source, ranges, reason, reader)
         except BaseException:

@@ -86,16 +86,24 @@ class Derived:
     """The `blocks` of the objects in `table`. Safe across threads and forks.
 
     `decode` makes a block from its source ranges' bytes. For one `recipe`, which is JSON, it must always give
-    the same bytes: the cache may join the parts of a block that different processes made.
+    the same bytes: the cache may join the parts of a block that different processes made. `plain_bytes` is how much
+    of the dataset is read with no decoding.
     """
 
     def __init__(
-        self, table: Table, objects: ObjectTable, connector: Connector, blocks: Blocks, recipe: object, decode: Decode
+        self,
+        table: Table,
+        objects: ObjectTable,
+        connector: Connector,
+        blocks: Blocks,
+        recipe: object,
+        decode: Decode,
+        plain_bytes: int = 0,
     ) -> None:
         self._sources, self._objects, self._connector = table, objects, connector
         self._blocks, self._recipe, self._decode = blocks, recipe, decode
         self._own: OrderedDict[int, bytes] = OrderedDict()
-        self._has_warned = False
+        self._plain_bytes, self._has_warned = plain_bytes, False
 
     @cached_property
     def table(self) -> Table:
@@ -106,7 +114,7 @@ class Derived:
         np.add.at(names, sources.tags, hash_of(sources.offsets, sources.lengths))
         arrays = {"names": names, "rows": blocks.rows, "firsts": blocks.firsts, "ranges": blocks.ranges}
         file = ArrayFile.build(
-            {"decoded_bytes": int(blocks.sizes.sum())},
+            {"expansion": 1 + int(blocks.sizes.sum()) / max(1, sources.total_bytes + self._plain_bytes)},
             self._objects.store() | {f"derived.{name}": array for name, array in arrays.items()},
         )
         return Table(file, self._sources.dataset, self._sources.size_bytes)
@@ -128,7 +136,8 @@ class Derived:
         todo, watched, fruitless = placed(ranges), _Watched(sink), 0
         read(Wanted(self.table, todo, is_served=is_served), watched)
         todo = watched.absent(todo)
-        while len(todo := self._from_memory(todo, self._own, sink)):
+        own: list[Ranges] = []
+        while len(todo := self._from_memory(todo, self._own, sink, own)):
             left_bytes = todo.total_bytes
             blocks = ints(list(dict.fromkeys(todo.rows.tolist())))
             _, outcomes, unkept = self._make(blocks, read, insists=fruitless >= _FRUITLESS_ROUNDS)
@@ -138,12 +147,14 @@ class Derived:
                     raise outcome
                 made[block] = outcome
             self._hold_on_to({block: made[block] for block in unkept})
-            # The maker asks the cache too, which keeps the ledger's count of what was served in one place.
+            # The maker asks the cache too, which knows whether the source bytes were a hit or a miss.
             values, absent = self._from_cache(todo, read, is_served)
             whole = np.flatnonzero(~absent)
             pour(todo[whole], [values[at] for at in whole.tolist()], sink)
-            todo = self._from_memory(todo[absent], made, sink)
+            todo = self._from_memory(todo[absent], made, sink, own)
             fruitless = fruitless + 1 if todo.total_bytes == left_bytes else 0
+        if own and is_served:
+            read(Wanted(self.table, Ranges.join(*own), is_elsewhere=True), Slices())
 
     def whole(self, blocks: Ints, read: Read) -> Made:
         """Some of these blocks, at least one: each in full, or what is wrong with it."""
@@ -170,8 +181,8 @@ class Derived:
         absent[watched.absent(ranges.tagged(np.arange(len(ranges)))).tags] = True
         return sink.result(), absent
 
-    def _from_memory(self, todo: Ranges, payloads: Mapping[int, bytes], sink: Sink) -> Ranges:
-        """Serve what `payloads` has, and return the rest."""
+    def _from_memory(self, todo: Ranges, payloads: Mapping[int, bytes], sink: Sink, served: list[Ranges]) -> Ranges:
+        """Serve what `payloads` has, add that to `served`, and return the rest."""
         if not payloads or not len(todo):
             return todo
         order, left = todo.rows.argsort(kind="stable"), np.ones(len(todo), bool)
@@ -186,6 +197,7 @@ class Derived:
                     f"at {part.ends.max()}: index the data again"
                 )
             sink.take(payload, part.tags + part.offsets, part.offsets, part.lengths)
+            served.append(part)
             with contextlib.suppress(KeyError):
                 self._own.move_to_end(block)
         return todo[left]

@@ -39,7 +39,13 @@ def guessed_sizes(stored_sizes: Ints) -> Ints:
 
 
 def _derived(
-    connector: Connector, table: Table, objects: ObjectTable, rows: Ints, sizes: Ints, inflate: Inflate
+    connector: Connector,
+    table: Table,
+    objects: ObjectTable,
+    rows: Ints,
+    sizes: Ints,
+    inflate: Inflate,
+    plain_bytes: int = 0,
 ) -> Derived:
     """A block for each of the rising `rows`."""
     count = np.arange(len(rows) + 1)
@@ -48,7 +54,7 @@ def _derived(
     def decode(block: int, parts: list[bytes]) -> bytes:
         return inflate(objects.urls[int(rows[block])], parts[0])
 
-    return Derived(table, objects, connector, blocks, "inflated", decode)
+    return Derived(table, objects, connector, blocks, "inflated", decode, plain_bytes)
 
 
 def payloads(
@@ -86,7 +92,8 @@ class Inflated:
         self.is_compressed = manifest.arrays["inflated"] >= 0
         rows = np.flatnonzero(self.is_compressed)
         self._block_of = self.is_compressed.cumsum() - 1
-        self._derived = _derived(connector, manifest.table, manifest.objects, rows, manifest.sizes[rows], inflate)
+        sizes, plain_bytes = manifest.sizes[rows], int(manifest.sizes[~self.is_compressed].sum())
+        self._derived = _derived(connector, manifest.table, manifest.objects, rows, sizes, inflate, plain_bytes)
 
     def _in_blocks(self, ranges: Ranges) -> Ranges:
         return Ranges(self._block_of[ranges.rows], ranges.offsets, ranges.lengths, ranges.tags)

@@ -6,7 +6,7 @@ import functools
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from tiercache._base.arrayfile import ArrayFile
@@ -24,6 +24,7 @@ T = TypeVar("T")
 
 _OPEN_LISTINGS = 16
 _HEADS = 50_000
+_REMEMBERED_LOOKUPS = 4096
 _CHEAP_LISTING_OBJECTS = 10_000
 _REST_SECONDS = 2.0
 _RECHECK_SECONDS = 0.5
@@ -34,6 +35,10 @@ class Listing:
     file: ArrayFile
     table: ObjectTable
     stale_lookups: int = 0
+    find: Callable[[str], ObjectInfo | None] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.find = functools.lru_cache(_REMEMBERED_LOOKUPS)(self.table.find)  # a search costs more than a hit does
 
     def is_fresh(self, ttl_seconds: float) -> bool:
         return bool(0 <= time.time() - self.file.meta["listed_at"] < ttl_seconds)
@@ -75,7 +80,7 @@ class Catalog:
         if head and time.monotonic() - head[1] < ttl_seconds:
             return head[0]
         covering = (listing for _, listing in self._covering(origin, url) if listing.is_fresh(ttl_seconds))
-        return next(filter(None, (listing.table.find(url) for listing in covering)), None)
+        return next(filter(None, (listing.find(url) for listing in covering)), None)
 
     async def stat(self, origin: Origin, url: str, caller: Caller) -> ObjectInfo:
         if not self._covering(origin, url):

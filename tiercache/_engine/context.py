@@ -109,9 +109,8 @@ class BlockSource(Source):
             file.arrays[f"derived.{name}"] for name in ("names", "rows", "firsts", "ranges")
         )
         self._sizes = np.broadcast_to(np.int64(BLOCK_SPAN_BYTES), len(self._rows))
-        sources = self.sources(np.arange(len(self._rows)))
-        parent.check(sources)
-        self.tenant.expansion = 1 + file.meta["decoded_bytes"] / max(1, sources.total_bytes)
+        parent.check(self.sources(np.arange(len(self._rows))))
+        self.tenant.expansion = float(file.meta["expansion"])
 
     @property
     def sizes(self) -> Ints:

@@ -194,7 +194,7 @@ class Flights:
         self, source: Source, digest: bytes, holes: list[tuple[int, memoryview]], reason: Reason, copy: bool, mark: int
     ) -> Flight:
         """Start copying bytes to their offsets, which RAM may not hold, for as long as they find room."""
-        flight, pairs = self._flight(source, reason), []
+        flight, pairs = self._flight(source, reason), list[tuple[memoryview, memoryview]]()
         for offset, view in holes:
             had = len(flight.spaces)
             if not self._take_room(flight, digest, offset, len(view), reason.ram_claim, copy, mark, 0):

@@ -230,14 +230,15 @@ class Plan:
 
     def _queue_sources(self, steps: Steps, source: BlockSource) -> None:
         """This waits for the steps' turn, since another rank may make the blocks meanwhile."""
-        steps.has_sources, blocks = True, _blocks_of(steps, steps.reads)[0]
-        blocks = blocks[lengths_of(self._tiers, source, blocks) < 0]
-        if not len(blocks):
+        steps.has_sources, (blocks, until) = True, _blocks_of(steps, steps.reads)
+        if not (absent := lengths_of(self._tiers, source, blocks) < 0).any():
             return
+        blocks, until = blocks[absent], until[absent]
         self.note_absent()
         names = source.names(blocks)
         reads = source.sources(blocks[[name not in self._sourced for name in names]]).nonempty()
-        self._sourced = dict.fromkeys(names, steps.step) | self._sourced
+        # Once for as long as it is needed: a block that stays absent is in its maker's own memory.
+        self._sourced.update(zip(names, until.tolist(), strict=True))
         if len(reads):
             self._lookahead.note_planned(reads.total_bytes)
             reads = reads.coalesced().cut(self._tiers.flights.max_bytes)

@@ -131,7 +131,7 @@ class WebDataset(Format):
         inflated = np.where(is_compressed, guessed_sizes(shards.sizes), -1)
         inflated[list(scanner.inflated)] = list(scanner.inflated.values())
         if len(unknown) + len(listed) < len(shards):
-            counts = ints([len(indexes[row]) if row in indexes else count for row, count in enumerate(stated)])
+            counts = ints([len(indexes[row]) if row in indexes else count or 0 for row, count in enumerate(stated)])
             return Index(shards, counts, meta={"counted_by": source}, identity=identity, inflated=inflated)
         rows = sorted(indexes)
         joined = ShardIndex.join([indexes[row] for row in rows] or [ShardIndex.of([])])
