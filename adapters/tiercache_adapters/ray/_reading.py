@@ -1,0 +1,82 @@
+"""The datasource. Ray gives all tasks of one read the same placement, so each node has a read of its own."""
+
+import functools
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import ray.data
+from ray.data.block import BlockAccessor, BlockMetadata
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from tiercache._base.ranges import Ints
+from tiercache._base.units import MIB
+from tiercache_adapters.numpy import Loader
+from tiercache_adapters.ray._cluster import Parcel, Share, deal
+
+_BATCH_BYTES = 16 * MIB
+_BATCH_SAMPLES = 4096
+_TASK_BYTES = 128 * MIB
+
+
+def _columns(samples: list[dict[str, Any]]) -> dict[str, Any]:
+    """Unlike a loader's own collation, it leaves arrays of different shapes to Ray, which can hold them."""
+    names = dict.fromkeys(name for sample in samples for name in sample)
+    return {name: [sample.get(name) for sample in samples] for name in names}
+
+
+def _blocks(parcel: Parcel, parts: Ints, batch_size: int) -> Iterator[Any]:
+    data, indices = parcel.open(parts)
+    steps = -(-len(indices) // batch_size)
+    with Loader(data, batch_size, steps=steps, collate=_columns, rank=0, world_size=1) as loader:
+        for batch in loader:
+            del batch["__valid__"]
+            yield BlockAccessor.batch_to_block(batch | {"__index__": indices[batch["__index__"]]})
+
+
+class TiercacheDatasource(ray.data.Datasource):  # type: ignore[misc]
+    """One node's share. Any node can run its tasks, through its own daemon."""
+
+    def __init__(self, share: Share) -> None:
+        super().__init__()
+        self._share = share
+        self.tasks = min(len(share.parts), max(1, share.cpus, self.estimate_inmemory_data_size() // _TASK_BYTES))
+
+    def _metadata(self, parts: Ints) -> Any:
+        samples = int(np.diff(parts).sum())
+        size_bytes = int(samples * self._share.sample_bytes)
+        return BlockMetadata(num_rows=samples, size_bytes=size_bytes, input_files=None, exec_stats=None)
+
+    def estimate_inmemory_data_size(self) -> int:
+        return int(self._metadata(self._share.parts).size_bytes)
+
+    def get_read_tasks(self, parallelism: int, per_task_row_limit: int | None = None, **_: Any) -> list[Any]:
+        share = self._share
+        batch_size = max(1, min(_BATCH_SAMPLES, int(_BATCH_BYTES / max(1, share.sample_bytes))))
+        return [
+            ray.data.ReadTask(
+                functools.update_wrapper(functools.partial(_blocks, share.parcel, parts, batch_size), _blocks),
+                self._metadata(parts),
+                per_task_row_limit=per_task_row_limit,
+            )
+            for parts in np.array_split(share.parts, min(parallelism, len(share.parts)))
+        ]
+
+
+def _read_share(share: Share) -> Any:
+    source = TiercacheDatasource(share)
+    placement = {"scheduling_strategy": NodeAffinitySchedulingStrategy(share.node_id, soft=True)}
+    with warnings.catch_warnings():  # Ray's named parameters have no soft affinity
+        warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
+        return ray.data.read_datasource(source, override_num_blocks=source.tasks, ray_remote_args=placement)
+
+
+def read(data: Any, **options: Any) -> Any:
+    """A `ray.data.Dataset` with a row for each sample, and its `__index__`, in no set order.
+
+    `data` is a `tiercache.Dataset`, or else it and `options` are given to `tiercache.dataset`.
+    Each task waits for the node that holds its samples, and runs on another only if that one has gone.
+    """
+    first, *others = [_read_share(share) for share in deal(data, options)] or [ray.data.from_items([])]
+    return first.union(*others) if others else first

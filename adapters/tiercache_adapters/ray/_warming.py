@@ -1,0 +1,70 @@
+"""Filling every node's cache with the share that its tasks will read."""
+
+from typing import Any
+
+import numpy as np
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from tiercache import ConfigError, StoreError, TiercacheError
+from tiercache._base.units import format_size, parse_duration
+from tiercache._client import control
+from tiercache._data import warming
+from tiercache._data.loading.schedule import Schedule
+from tiercache._data.order.ranks import Ranks
+from tiercache_adapters.ray._cluster import Share, deal
+
+_BATCH_SAMPLES = 4096
+_SELECTED_SAMPLES = 1 << 22  # bounds the memory that indices take
+
+
+def _warm_share(share: Share, pin_seconds: float) -> int:
+    work: warming.Work = []
+    pieces = min(len(share.parts), 1 + int(np.diff(share.parts).sum()) // _SELECTED_SAMPLES)
+    for parts in np.array_split(share.parts, pieces):
+        data, _ = share.parcel.open(parts)
+        work += warming.scheduled(data, Schedule(data, Ranks.given(0, 1), _BATCH_SAMPLES, False, 0, False), None)
+    connector = data._cache._connector
+    control.require_daemon(connector)
+    outcome = warming.warm(connector, work, only_check=True)
+    if outcome.fits:
+        if errors := warming.warm(connector, work, False, pin_seconds).errors:
+            raise StoreError(f"{errors[0]}{f' (and {len(errors) - 1} more errors)' if errors[1:] else ''}")
+        outcome = warming.warm(connector, work, only_check=True)
+    if outcome.absent_bytes:
+        raise ConfigError(
+            f"its share of {format_size(outcome.total_bytes)} does not fit "
+            f"{'beside what is in use or pinned ' if outcome.fits else ''}in its cache of "
+            f"{format_size(outcome.capacity_bytes)}: raise TIERCACHE_DISK_LIMIT there, or add nodes"
+        )
+    return outcome.total_bytes
+
+
+@ray.remote(num_cpus=0)  # type: ignore[untyped-decorator]
+def _try_to_warm(share: Share, pin_seconds: float) -> int | TiercacheError:
+    """An error is returned, since Ray would wrap one that is raised."""
+    try:
+        return _warm_share(share, pin_seconds)
+    except TiercacheError as error:
+        return error
+
+
+def warm(data: Any, *, pin: str | None = None, **options: Any) -> dict[str, int]:
+    """Have every node fetch the share that `read` gives it, and wait. Returns the bytes cached, by Ray's node ID.
+
+    `data` and `options` are as for `read`. `pin`, such as "12h", keeps it from giving way to other data.
+    If a node fails, or lacks room, the others finish before the error is raised.
+    """
+    pin_seconds, shares = parse_duration(pin) if pin else 0.0, deal(data, options)
+    tasks = [
+        _try_to_warm.options(scheduling_strategy=NodeAffinitySchedulingStrategy(share.node_id, soft=False)).remote(
+            share, pin_seconds
+        )
+        for share in shares
+    ]
+    ray.wait(tasks, num_returns=len(tasks))
+    results = list(zip(shares, ray.get(tasks), strict=True))
+    if failures := [(share, result) for share, result in results if isinstance(result, TiercacheError)]:
+        share, error = failures[0]
+        raise type(error)(f"cannot warm {len(failures)} of {len(shares)} nodes, first {share.node_name}: {error}")
+    return {share.node_id: result for share, result in results}

@@ -1,0 +1,142 @@
+"""Ray Data on one cluster of two nodes, each with a cache of its own. The driver has a third."""
+
+import contextlib
+import json
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import tiercache
+from benchmarks.node import Node
+from benchmarks.ray_cluster import ray_cluster
+from tests.frameworks.examples import run_example
+from tests.samples import payload, put_files, put_shards
+
+pytestmark = pytest.mark.timeout(600)  # the first test waits for the cluster
+
+
+@pytest.fixture(scope="module")
+def _cluster(_store, tmp_path_factory):
+    with contextlib.ExitStack() as stack:
+        patch = stack.enter_context(pytest.MonkeyPatch.context())
+        for name, value in _store.environment().items():
+            patch.setenv(name, value)
+        limits = {"ram_limit": "64MiB", "disk_limit": "128MiB", "idle_seconds": 300}
+        nodes = [stack.enter_context(Node(tmp_path_factory.mktemp("ray"), **limits)) for _ in range(2)]
+        ids = stack.enter_context(ray_cluster(nodes))
+        from tiercache_adapters.ray import read, warm
+
+        yield SimpleNamespace(nodes=nodes, ids=ids, read=read, warm=warm)
+
+
+@pytest.fixture
+def cluster(_cluster, node):
+    return _cluster
+
+
+def fetched_bytes(cluster):
+    return np.array([node.stats()["origin"]["bytes"] for node in cluster.nodes])
+
+
+def rows_of(dataset):
+    return sorted(dataset.take_all(), key=lambda row: row["__index__"])
+
+
+def test_the_example_makes_no_get_after_warming(store, cluster, prefix):
+    files = put_files(store, prefix, 100)
+    before = fetched_bytes(cluster)
+    result = run_example("integrations.md", "Ray Data", {"s3://bucket/train/": prefix})
+    assert (result["count"], store.totals()["get"]) == (100, 100)
+    shares = [result["cached"][node_id] for node_id in cluster.ids]
+    assert shares == (fetched_bytes(cluster) - before).tolist()
+    assert sum(shares) == 100_000
+    assert max(shares) <= 53_000
+    assert [(row["__key__"], row["data"]) for row in rows_of(result["rows"])] == list(files.items())
+    assert store.totals()["get"] == 100
+
+
+def test_nodes_fetch_only_their_shares_and_a_second_epoch_nothing(store, cluster, node, prefix):
+    keys = put_shards(store, prefix, [40, 50, 45], size=100_000)
+    data = node.dataset(prefix)  # whose directory must not become the other nodes'
+    size_bytes, before = store.totals()["bytes"], fetched_bytes(cluster)
+    rows = rows_of(cluster.read(data))
+    assert [(row["__key__"], row["bin"]) for row in rows] == [(key, payload(key, 100_000)) for key in keys]
+    assert [row["__index__"] for row in rows] == list(range(len(keys)))
+    shares = (fetched_bytes(cluster) - before) / size_bytes
+    assert shares.min() > 0.3
+    assert shares.sum() <= 1.1
+    store.clear_log()
+    assert rows_of(cluster.read(prefix)) == rows
+    assert store.totals()["get"] == 0
+
+
+def test_shards_that_are_indexed_as_they_are_read(store, cluster, prefix):
+    keys = put_shards(store, prefix, [30] * 4, size=100_000)
+    data = tiercache.dataset(prefix, samples_per_shard=30)
+    store.clear_log()
+    cached = cluster.warm(data, pin="1s")
+    assert sum(cached.values()) == store.totals()["bytes"] <= 1.1 * 120 * 100_000
+    store.clear_log()
+    assert [row["__key__"] for row in rows_of(cluster.read(data))] == keys
+    assert store.totals()["get"] == 0
+
+
+def test_a_selection_of_arrays(store, cluster, prefix):
+    tokens = np.arange(2_000_000, dtype="<u4")
+    store.put(prefix + "tokens.bin", tokens.tobytes())
+    data = tiercache.dataset(prefix, format="tokens", dtype="uint32", seq_len=1000).select(range(1999, 0, -7))
+    cluster.warm(data)
+    store.clear_log()
+    rows = rows_of(cluster.read(data))
+    assert np.array_equal([row["tokens"] for row in rows], tokens.reshape(-1, 1000)[1999:0:-7])
+    assert store.totals()["get"] == 0
+    assert cluster.read(data.select([])).count() == 0
+
+
+def test_columns_of_ragged_rows(store, cluster, prefix):
+    rows = [{"ids": list(range(number % 5 + 1)), "text": f"row {number}"} for number in range(60)]
+    store.put_many({f"{prefix}{n}.jsonl": "\n".join(map(json.dumps, rows[n * 30 :][:30])).encode() for n in range(2)})
+    found = rows_of(cluster.read(prefix, format="jsonl"))
+    assert [{"ids": list(row["ids"]), "text": row["text"]} for row in found] == rows
+
+
+def test_warming_names_what_went_wrong(store, cluster, prefix, tmp_path):
+    put_files(store, prefix + "files/", 10)
+    data = tiercache.dataset(prefix + "files/")
+    store.delete(prefix + "files/00003.dat")
+    with pytest.raises(tiercache.StoreError, match=r"cannot warm 1 of 2 nodes.*00003\.dat"):
+        cluster.warm(data)
+    with open(tmp_path / "large", "wb") as file:
+        file.truncate(1 << 30)
+    store.mount_files({prefix + "large.bin": tmp_path / "large"})
+    with pytest.raises(tiercache.ConfigError, match="does not fit"):
+        cluster.warm(prefix + "large.bin", format="tokens", dtype="uint16", seq_len=2048)
+    with pytest.raises(tiercache.ConfigError, match="format cannot apply"):
+        cluster.warm(data, format="files")
+
+
+def test_a_node_that_joins_moves_little_but_its_own_share(cluster):
+    from tiercache._data.order.layout import Layout
+    from tiercache_adapters.ray._placing import shares
+
+    def owners(names):
+        parts = shares(Layout.of_singles(4000, 1), names)
+        assert max(map(len, parts)) <= 1.05 * 4000 / len(names)
+        return {first: name for name, rows in zip(names, parts, strict=True) for first, _ in rows.tolist()}
+
+    names = [f"host{number}" for number in range(9)]
+    before, after = owners(names), owners(["new", *names[::-1]])
+    assert sorted(before) == sorted(after) == list(range(4000))
+    assert sum(before[part] != after[part] for part in before) < 0.15 * 4000
+
+
+def test_tasks_for_a_node_that_is_not_there_run_elsewhere(store, cluster, prefix):
+    import ray
+
+    from tiercache_adapters.ray import _cluster, _reading
+
+    put_files(store, prefix, 60)
+    share = replace(_cluster.deal(prefix, {})[0], node_id=ray.NodeID.from_random().hex())
+    assert [row["__index__"] for row in rows_of(_reading._read_share(share))] == share.parts[:, 0].tolist()
