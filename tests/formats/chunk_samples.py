@@ -93,6 +93,10 @@ def pair(n):
     return bytes(range(n)), n
 
 
+def arrayed(n):
+    return {"id": n, "values": np.arange(n, dtype=np.int16)}
+
+
 def document(n):
     return np.arange(10 * n, 10 * n + 3 + n, dtype=np.uint16)
 
@@ -132,11 +136,12 @@ def write_all(root):
     write_litdata(root / "litdata-tree", each(lambda n: tree(n, torch.from_numpy)), chunk_size=COUNT)
     write_litdata(root / "litdata-pickled", each(pickled), chunk_size=COUNT)
     write_litdata(root / "litdata-plain", each(pair))
-    write_litdata(root / "litdata-batch", each(pair), chunk_size=3, compression="zstd", compression_batch_size=2)
-    for level in ("chunk", "sample"):
-        write_litdata(root / f"litdata-{level}", each(pair), chunk_size=3, compression="zstd", compression_level=level)
+    for level in ("chunk", "sample", "batch"):
+        options = {"compression": "zstd", "compression_level": level, "compression_batch_size": 2}
+        write_litdata(root / f"litdata-{level}", each(arrayed), chunk_size=3, **options)
+    write_litdata(root / "litdata-misstated", each(pair), chunk_size=3, compression="zstd", compression_level="sample")
     write_litdata(root / "litdata-rows", each(row), chunk_size=4, compression="zstd")
-    write_litdata(root / "litdata-tokens", each(document), chunk_size=3, item_loader=TokensLoader())
+    write_litdata(root / "litdata-tokens", each(document), chunk_size=13, item_loader=TokensLoader())
 
 
 def comparable(value, like=None):

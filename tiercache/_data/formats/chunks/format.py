@@ -20,7 +20,7 @@ from tiercache._client.channel import Wanted
 from tiercache._client.connector import Connector
 from tiercache._client.sinks import Sink, Slices
 from tiercache._data.base import Located, Read
-from tiercache._data.blocks import Block, Blocks
+from tiercache._data.blocks import Block, Blocks, layout_of
 from tiercache._data.columns import Columns, scattered
 from tiercache._data.derived import Derived
 from tiercache._data.formats.base import Format, Indexing
@@ -244,7 +244,7 @@ class Chunked(Format):
     def layout(self, whole_objects: bool) -> Layout:
         if self._derived is None:
             return super().layout(whole_objects)
-        return Layout.of_objects(self._counts, self._plain_bytes, whole=True)
+        return layout_of(self._counts, self.manifest.table.size_bytes)
 
     def stored_ranges(self) -> Ranges:
         rows = np.flatnonzero(self._counts)

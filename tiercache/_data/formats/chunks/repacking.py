@@ -27,7 +27,9 @@ def plain(data: bytes, has_item_frames: bool) -> bytes:
         return _from_frames(data)
     if data.endswith(ARROW_MAGIC) and len(data) >= _ARROW_TRAILER.size:
         return _from_arrow(data)
-    return _from_item_frames(data) if has_item_frames else data
+    # The writer leaves tuples of plain values uncompressed, though its index says otherwise.
+    first = int.from_bytes(data[4:8], "little")
+    return _from_item_frames(data) if has_item_frames and compression.by_magic(data[first : first + 10]) else data
 
 
 def _inflated(data: bytes, start: int, end: int, limit_bytes: int) -> bytes:
