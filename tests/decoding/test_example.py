@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.formats.records import tfrecord_of
 from tests.samples import corpus, image_of
 from tiercache import SampleError, decoders
 from tiercache_adapters.torch import Loader
@@ -78,10 +79,10 @@ def test_features_collate_into_tensors(node, store, prefix, flattens):
         example_of(image=[image_of(n)], label=[n], score=[n / 2], name=[b"n%d" % n], ids=[7] * n, boxes=[0.5] * (n + 1))
         for n in range(3)
     ]
-    store.put_many({f"{prefix}{n}.pb": record for n, record in enumerate(records)})
+    store.put(f"{prefix}a.tfrecord", tfrecord_of(records))
     decoder = decoders.Example({"image": decoders.Image(16), "name": decoders.Text(), "ids": decoders.Pad(value=-1)})
     transform = (lambda sample: {**sample["data"], "boxes": None}) if flattens else None
-    with Loader(node.dataset(prefix, "files"), 3, decode={"data": decoder}, transform=transform) as loader:
+    with Loader(node.dataset(prefix), 3, decode={"data": decoder}, transform=transform) as loader:
         (batch,) = loader
     features = batch if flattens else batch["data"]
     assert np.array_equal(features["image"], [decoders.Image(16)(image_of(n)) for n in range(3)])

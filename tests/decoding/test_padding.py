@@ -1,8 +1,10 @@
 """Ragged batches."""
 
 import numpy as np
+import pyarrow
 import pytest
 import torch
+from pyarrow import parquet
 
 from tests.decoding.test_values import noise, npy_of, sound_of
 from tests.samples import tar_of
@@ -51,6 +53,14 @@ def test_lists_with_empty_and_missing_ones():
     assert (tensor.dtype, lengths) == (torch.int64, [0, 2, 0, 1])
     assert tensor.tolist() == [[-100, -100], [1, 2], [-100, -100], [3, -100]]
     assert padded([[], []], Pad())[0].shape == (2, 0)
+
+
+def test_list_columns(node, tmp_path):
+    table = pyarrow.table({"ids": [[1, 2, 3], None, [4]], "points": [[[1.0, 2.0]], [], [[3.0, 4.0], [5.0, 6.0]]]})
+    parquet.write_table(table, tmp_path / "a.parquet")
+    batch = batch_of(node.dataset(tmp_path), {"ids": Pad(), "points": Pad()})
+    assert (batch["ids"].tolist(), batch["ids_length"].tolist()) == ([[1, 2, 3], [0, 0, 0], [4, 0, 0]], [3, 0, 1])
+    assert batch["points"].tolist() == [[[1, 2], [0, 0]], [[0, 0], [0, 0]], [[3, 4], [5, 6]]]
 
 
 def test_a_fixed_length_pads_and_cuts():

@@ -141,6 +141,13 @@ def test_damaged_json_is_refused(data):
         decoders.Json()(data)
 
 
+def test_a_file_may_come_as_a_flat_array_of_bytes():
+    data = image_of(1)
+    assert np.array_equal(decoders.Image(8)(np.frombuffer(data, np.uint8)), decoders.Image(8)(data))
+    with pytest.raises(SampleError, match="a file's bytes, not ndarray"):
+        decoders.Image(8)(np.zeros((8, 8, 3), np.uint8))
+
+
 def test_text():
     assert decoders.Text()("\ufeffé\r\nb".encode()) == decoders.Text()("é\nb".encode("utf-16")) == "é\nb"
     with pytest.raises(SampleError, match=r"not UTF-8 text \(byte 3\)"):

@@ -1,7 +1,6 @@
 """Padding for fields whose lengths vary."""
 
 from collections.abc import Callable, Mapping, Sequence
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -49,7 +48,7 @@ class Pad(Decoder):
     ) -> None:
         if isinstance(decoder, type) or not (decoder is None or callable(decoder)):
             raise ConfigError(f"Pad cannot take {decoder!r}: pass a decoder, like Pad(Npy()), and options by name")
-        if not isinstance(value, Real):
+        if not isinstance(value, int | float | np.integer | np.floating):
             raise ConfigError(f"value cannot be {value!r}: Pad pads with a number")
         self._decoder, self._value = decoder, value
         self._length = None if length is None else whole_number(length, "length", 1)
