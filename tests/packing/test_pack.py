@@ -165,6 +165,12 @@ def test_a_destination_inside_the_source_is_refused(node, store, prefix, tmp_pat
     assert (os.listdir(source), requested(store, "put", prefix)) == (["a.txt"], [])
 
 
+def test_one_file_is_no_source(node, store, prefix, tmp_path):
+    store.put(f"{prefix}train.tiercache", b"a")
+    with pytest.raises(tiercache.ConfigError, match="is one file"):
+        pack(f"{prefix}train.tiercache", tmp_path)
+
+
 @pytest.mark.parametrize("arguments", [[], ["a", "-o", "b"], ["a", "--shard-size", "0"], ["a", "--format", "tokens"]])
 def test_misuse(node, prefix, arguments):
     assert CliRunner().invoke(cli, ["pack", prefix, *arguments]).exit_code == 2

@@ -102,7 +102,7 @@ def test_what_is_written_reads_back(place, direct, kind, folder):
         with pytest.raises(StoreError, match="cannot write"):
             direct.write(url, b"data")
         return
-    for data in (payload(1, 100_000), b"second"):
+    for data in (payload(1, 2_500_000), b"second"):
         direct.write(url, data)
         assert direct.read(url) == data
 

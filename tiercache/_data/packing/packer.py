@@ -118,6 +118,8 @@ def pack(cache: Cache, source: str, url: str, options: Options) -> Packed:
     cache = Cache(cache._overrides | {"metadata_ttl": 0})  # an old listing would hide a change, or a finished shard
     request = Request.of(source, options.format, "raise", {})
     found = find(cache, request.urls)
+    if found.named == set(request.urls):
+        raise ConfigError(f"{source} is one file: name a folder, a prefix or a pattern of small files")
     destination = Destination(cache, url, found)
     data, format, left_out = _opened(cache, request, found)
     options, is_classed = replace(options, format=format), format == "imagefolder"
