@@ -9,7 +9,10 @@ from tiercache._base.identity import Identity
 from tiercache._base.settings import Settings, load_settings
 
 # What libraries pass to every filesystem, and what has no bearing on a read through the daemon.
-_IGNORED = {"asynchronous", "loop", "use_listings_cache", "listings_expiry_time", "max_paths", "trust_env"}
+_IGNORED = {
+    *("asynchronous", "loop", "use_listings_cache", "listings_expiry_time", "max_paths"),
+    *("trust_env", "requote_redirect_url"),
+}
 
 
 def cache_for(options: Mapping[str, Any]) -> Cache:
