@@ -60,5 +60,10 @@ def test_an_index_alone_is_told_by_its_content(store, prefix):
     assert [detected(f"{prefix}{folder}/index.json") for folder in "ab"] == ["mds", "litdata"]
 
 
+def test_seq_len_means_tokens_but_for_litdata(store, prefix):
+    put(store, prefix, dict.fromkeys(["a/index.json", "a/chunk-0-0.bin", "b/chunk-0-0.bin"], b"unread"))
+    assert [detected(f"{prefix}{folder}/", seq_len=4) for folder in "ab"] == ["litdata", "tokens"]
+
+
 def test_every_format_loads_under_its_own_name():
     assert tuple(registry.named(name).name for name in registry.NAMES) == registry.NAMES

@@ -57,12 +57,14 @@ def _by_index(cache: Cache, found: Found, index: ObjectInfo) -> set[str]:
 def detect(cache: Cache, found: Found, options: dict[str, Any]) -> str:
     """The name of the format, where only one makes sense."""
     for name in _BY_OPTIONS:
-        if options.keys() & set(registry.named(name).option_names):
+        if (options.keys() - {"seq_len"}) & set(registry.named(name).option_names):
             return name
     if is_only_indexes(found):
         names = _by_index(cache, found, found.objects[0])
     else:
         names = _by_names(without_query(url)[len(found.root) :] for url in found.where().urls)
+    if "seq_len" in options and names != {"litdata"}:  # whose chunks may hold tokens too
+        return "tokens"
     if len(names) > 1 or "tokens" in names:
         raise ConfigError(
             f"cannot tell the format of {found.description}: pass format= as one of {', '.join(registry.NAMES)} "
