@@ -4,6 +4,7 @@ peer_loaders.py write KIND DIRECTORY JPEGS   writes shards of the JPEGs' bytes a
 peer_loaders.py time KIND DIRECTORY          prints the samples a second for each number of workers, as JSON
 """
 
+import gc
 import json
 import statistics
 import sys
@@ -65,6 +66,7 @@ def time_loaders(kind, directory):
         _rate(loader)
         rates[workers] = statistics.median(_rate(loader) for _ in range(_ROUNDS))
         del loader
+        gc.collect()  # ending its workers can take seconds, which must not count against the next loader
     print(json.dumps(rates))
 
 

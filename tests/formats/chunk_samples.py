@@ -155,6 +155,8 @@ def comparable(value, like=None):
     if isinstance(value, list | tuple):
         likes = like if like and len(like) == len(value) else [None] * len(value)
         return type(value), list(map(comparable, value, likes))
+    if like is None and isinstance(value, memoryview):  # LitData lends bytes from its mapped chunk
+        value = bytes(value)
     if isinstance(value, np.generic):
         value = value.item()
     if hasattr(value, "shape"):
@@ -164,7 +166,8 @@ def comparable(value, like=None):
 
 def assert_same(samples, expected):
     for sample, other in zip(samples, expected, strict=True):
-        assert comparable(sample, other) == comparable(other)
+        ours, theirs = comparable(sample, other), comparable(other)
+        assert ours == theirs, f"{ours} is not {theirs}"
 
 
 if __name__ == "__main__":
