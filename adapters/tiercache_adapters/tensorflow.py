@@ -43,6 +43,14 @@ def _element(batch: Any, fields: Any) -> Any:
     return _tf.nest.map_structure(lambda name: _array(name, field_of(named, name)), fields)
 
 
+def _leaves(value: Any, path: str = "batch") -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _leaves(item, f"{path}[{key!r}]")
+    else:
+        yield path, value
+
+
 def _open_axes(fields: Mapping[Any, Any], pads: Mapping[str, Pad]) -> Iterator[tuple[int, int]]:
     """The id of each array that is padded to its batch's longest, and the axis."""
     for name, value in fields.items():
@@ -68,8 +76,8 @@ class _Passes:
     """
 
     def __init__(self, loader: "Loader", fields: Any, spec: Any) -> None:
-        self._loader, self._fields, self._spec = loader, fields, spec
-        self._specs = _tf.nest.flatten_with_joined_string_paths(spec)
+        self._loader, self._fields = loader, fields
+        self._specs = dict(_leaves(spec))
         self._has_run_out = False
 
     def __call__(self) -> Iterator[Any]:
@@ -82,16 +90,17 @@ class _Passes:
 
     def _checked(self, element: Any) -> Any:
         """TensorFlow's own complaint would print the whole batch, and name neither field nor remedy."""
-        arrays = dict(_tf.nest.flatten_with_joined_string_paths(element))
-        if list(arrays) != [path for path, _ in self._specs]:
+        arrays = dict(_leaves(element))
+        if arrays.keys() != self._specs.keys():
             raise SampleError(
-                f"a batch has the fields {list(arrays)}, and the element spec {[path for path, _ in self._specs]}: "
+                f"a batch has the fields {list(arrays)}, and the element spec {list(self._specs)}: "
                 "give every sample the same fields, or name those that all have in to_dataset"
             )
-        for (path, spec), array in zip(self._specs, arrays.values(), strict=True):
+        for path, spec in self._specs.items():
+            array = arrays[path]
             if not spec.shape.is_compatible_with(array.shape) or not _fits(array, spec.dtype):
                 raise SampleError(
-                    f"the field {path!r} is {array.dtype} of shape {array.shape}, which does not fit {spec}: "
+                    f"{path} is {array.dtype} of shape {array.shape}, which does not fit {spec}: "
                     "pass to_dataset a spec with the widest dtype, and None for the sizes that vary"
                 )
         return element

@@ -39,6 +39,13 @@ class Source:
         self._size_bytes, self._last = data._layout(False).size_bytes, 0
         self._forget()
 
+    def _forget(self) -> None:
+        self._prefetcher: Prefetcher | None = None
+        self._ready: dict[int, dict[str, Any]] = {}
+        self._indices: list[int] = []
+        """The order from `_first` on, as far as the prefetcher has handed it out."""
+        self._streak = self._stride = self._first = self._read_to = 0
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Source, (self._data, self._order)
 
@@ -60,32 +67,31 @@ class Source:
     def _is_in_order(self, position: int) -> bool:
         """Whether the reader has proved to move along the order. A worker takes every `_stride`th position."""
         jump, self._last = abs(position - self._last), position
-        if jump > _NEAR or not 0 <= position < len(self._order):
+        is_used_up = not self._ready and self._read_to + self._stride > len(self._order)
+        if jump > _NEAR or is_used_up or not 0 <= position < len(self._order):
             self._forget()
         else:
             self._stride = math.gcd(self._stride, jump) if self._streak else 0
             self._streak += 1
         return self._streak >= _STREAK
 
-    def _forget(self) -> None:
-        self._prefetcher: Prefetcher | None = None
-        self._ready: dict[int, dict[str, Any]] = {}
-        self._streak = self._stride = self._planned = self._read_to = 0
-
     def _read_ahead(self, position: int) -> None:
         """Keep the daemon's plan ahead, and read the next samples in one round trip, which costs as much as many."""
         if self._prefetcher is None:
             blocks, size_bytes = _blocks(self._data, self._order, position), self._size_bytes
             self._prefetcher = Prefetcher(self._data, blocks, 0, size_bytes, size_bytes, None)
-            self._planned = position
+            self._first = position
         count = max(1, min(_BLOCK_SAMPLES, _BLOCK_BYTES * len(self._data) // max(1, self._size_bytes)))
         positions = range(position, len(self._order), self._stride or 1)[:count]
         self._read_to = positions[-1] + 1
         self._ready = dict(list(self._ready.items())[-count:])
         with contextlib.suppress(TiercacheError):  # a bad sample fails when its own turn comes
-            while self._planned < self._read_to and (block := next(self._prefetcher, None)):
-                self._planned += block.indices.size
-            samples = self._data.__getitems__([self._order[position] for position in positions])
+            while self._first + len(self._indices) < self._read_to and (block := next(self._prefetcher, None)):
+                self._indices += block.indices.reshape(-1).tolist()
+            if self._first + len(self._indices) < self._read_to:  # the order has a bad index, which ended the plan
+                return
+            self._indices, self._first = self._indices[position - self._first :], position
+            samples = self._data.__getitems__(self._indices[:: positions.step][: len(positions)])
             self._ready.update(zip(positions, samples, strict=True))
 
 
@@ -97,4 +103,5 @@ def _blocks(data: Dataset, order: Sequence[int], first: int) -> Iterator[Block]:
         runs = None
         if layout.dense and not layout.is_singles:  # fetched whole only where the whole dataset fits
             runs = np.stack([*layout.run_ends(indices[0]), np.full(len(positions), _NEVER)])[:, None]
-        yield Block(0, step, indices, np.ones(indices.shape, bool), runs)
+        # A plan goes no further than the next epoch, which bounds it where the order repeats for ever.
+        yield Block(start // len(data), step, indices, np.ones(indices.shape, bool), runs)

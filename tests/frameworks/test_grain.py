@@ -1,0 +1,114 @@
+"""Grain's pipelines over the loader and over the source."""
+
+import pickle
+
+import grain
+import numpy as np
+import pytest
+
+import tiercache
+from tests.frameworks.examples import run_example
+from tests.loading.helpers import eventually, fetched
+from tests.samples import payload, put_files, put_shards
+from tiercache_adapters.grain import Loader, Source
+
+ONE_THREAD = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
+
+
+def test_the_loaders_example(images_url):
+    made = run_example("frameworks.md", "Grain", {"s3://bucket/train/": images_url})
+    assert made["first"].shape == (8, 3, 32, 32)
+    rest = list(made["batches"])
+    made["batches"].set_state(made["state"])
+    assert len(rest) == 9
+    np.testing.assert_equal(list(made["batches"]), rest)
+
+
+def test_the_sources_example_with_its_workers_fetches_each_image_once(images_url, store):
+    made = run_example("frameworks.md", "Grain's own order and workers", {"s3://bucket/train/": images_url})
+    assert made["count"] == 52
+    assert len(fetched(store, images_url)) == 26
+
+
+def test_an_iterator_resumes_from_every_step(windows):
+    dataset = Loader(windows, 12, shuffle=True).to_dataset().map(lambda batch: batch["tokens"].tolist())
+    list(dataset)
+    iterator = iter(dataset)
+    states, batches = [iterator.get_state()], []
+    for batch in iterator:
+        batches.append(batch)
+        states.append(iterator.get_state())
+    assert [state["epoch"] for state in states] == [1] * 6
+    for step, state in enumerate(states):
+        iterator = iter(dataset)
+        iterator.set_state(state)
+        assert list(iterator) == batches[step:]
+
+
+def test_a_source_gives_the_orders_samples_also_when_pickled(node, store, prefix):
+    keys = put_shards(store, prefix, [30, 7, 20], 100)
+    order = grain.MapDataset.range(57).shuffle(seed=1).repeat(2)
+    source = Source(tiercache.dataset(prefix), order)
+    source[0]
+    pickled = pickle.dumps(source)
+    assert len(pickled) < 10_000
+    samples = list(grain.MapDataset.source(pickle.loads(pickled)).to_iter_dataset())
+    assert [(s["__key__"], s["bin"]) for s in samples] == [(keys[i], payload(keys[i], 100)) for i in order]
+
+
+def test_a_source_that_is_read_in_order_is_prefetched(node, store, prefix):
+    put_files(store, prefix, 300, 100)
+    order = grain.MapDataset.range(300).shuffle(seed=1).repeat()
+    samples = iter(grain.MapDataset.source(Source(tiercache.dataset(prefix), order)).to_iter_dataset(ONE_THREAD))
+    for _ in range(20):
+        next(samples)
+    eventually(lambda: len(fetched(store, prefix)) == 300)
+
+
+def test_a_source_that_is_read_at_random_fetches_nothing_else(node, store, prefix):
+    put_files(store, prefix, 300, 100)
+    source = Source(tiercache.dataset(prefix), np.arange(100_000) % 300)
+    positions = [number * 5_003 % 100_000 for number in range(40)]
+    assert [source[position]["__key__"] for position in positions] == [f"{p % 300:05d}.dat" for p in positions]
+    assert len(fetched(store, prefix)) == len({position % 300 for position in positions})
+
+
+def test_grains_data_loader_resumes_on_the_dataset_opened_anew(windows, prefix):
+    def iterator():
+        data = tiercache.dataset(f"{prefix}tokens/", format="tokens", dtype="int32", seq_len=4)
+        sampler = grain.samplers.IndexSampler(50, grain.sharding.NoSharding(), shuffle=True, num_epochs=1, seed=2)
+        return iter(grain.DataLoader(data_source=Source(data), sampler=sampler))
+
+    first, second = iterator(), iterator()
+    seen = [next(first) for _ in range(20)]
+    second.set_state(first.get_state())
+    assert sorted(int(sample["tokens"][0]) for sample in seen + list(second)) == list(range(0, 200, 4))
+
+
+def test_bad_arguments_are_named(windows):
+    with pytest.raises(tiercache.ConfigError, match=r"pass a tiercache\.dataset"):
+        Source("s3://bucket/train/")
+    with pytest.raises(tiercache.ConfigError, match="order cannot be"):
+        Source(windows, iter(range(3)))
+    with pytest.raises(tiercache.ConfigError, match="no sample 50"):
+        Source(windows, [50])[0]
+
+
+def test_a_worker_reads_its_own_positions_and_fails_only_at_a_missing_one(node, store, prefix):
+    files = put_files(store, prefix, 120, 100)
+    source, keys = Source(tiercache.dataset(prefix, format="files")), list(files)
+    store.delete(prefix + keys[100])
+    assert [source[position]["data"] for position in range(1, 100, 3)] == [files[key] for key in keys[1:100:3]]
+    with pytest.raises(tiercache.StoreError, match=keys[100]):
+        source[100]
+    assert source[103]["data"] == files[keys[103]]
+
+
+def test_every_pass_over_a_source_reads_in_blocks(windows, monkeypatch):
+    source, sizes, read = Source(windows), [], windows.__getitems__
+    monkeypatch.setattr(windows, "__getitems__", lambda indices: sizes.append(len(indices)) or read(indices))
+    for _ in range(2):
+        sizes.clear()
+        assert [source[position]["tokens"][0] for position in range(50)] == list(range(0, 200, 4))
+        assert sum(sizes) == 50
+        assert max(sizes) > 30
