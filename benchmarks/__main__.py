@@ -2,12 +2,12 @@
 
 import argparse
 
-from benchmarks import accelerators, money, ordering, resilience, soak, throughput
+from benchmarks import accelerators, formats, money, ordering, peers, resilience, soak, tables, throughput
 from benchmarks.harness import Bench
 
 GROUPS = {
     module.__name__.rpartition(".")[2]: module.CASES
-    for module in (throughput, accelerators, ordering, money, resilience, soak)
+    for module in (throughput, accelerators, ordering, money, resilience, formats, tables, peers, soak)
 }
 CASES = {case.__name__: case for cases in GROUPS.values() for case in cases}
 

@@ -167,7 +167,7 @@ def test_a_message_over_the_limit_is_refused_before_it_is_sent():
 
 
 def test_a_damaged_array_file_is_never_misread(rng):
-    raw = b"".join(arrayfile.encode({"n": 1}, {"a": np.arange(20), "b": np.ones((2, 3), np.uint8)}))
+    raw = bytes(arrayfile.ArrayFile.build({"n": 1}, {"a": np.arange(20), "b": np.ones((2, 3), np.uint8)}).data)
     assert arrayfile.decode(memoryview(raw), "file")[2]["a"].tolist() == list(range(20))
     for wrong in {*(damaged(raw, rng) for _ in range(500)), *(raw[:end] for end in range(len(raw)))} - {raw}:
         with pytest.raises(DatasetError, match="my-file"):

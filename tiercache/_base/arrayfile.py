@@ -5,13 +5,15 @@ then each array at a multiple of 64 bytes.
 """
 
 import fcntl
+import itertools
 import json
+import math
 import mmap
 import os
 import struct
 import weakref
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import xxhash
@@ -31,33 +33,51 @@ def _padded(size: int) -> int:
     return -(-size // 64) * 64
 
 
-def encode(meta: Mapping[str, Any], arrays: Arrays) -> list[bytes | memoryview]:
-    """The file's contents, in parts that share the arrays' memory."""
+class Column(NamedTuple):
+    """An array that comes in consecutive pieces."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    pieces: Iterable[NDArray[Any]]
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def _write(file: BinaryIO, meta: Mapping[str, Any], columns: Mapping[str, Column]) -> None:
     layout, offset = {}, 0
-    body: list[bytes | memoryview] = []
-    for name, array in sorted(arrays.items()):
-        layout[name] = (array.dtype.str, array.shape, offset)
-        body += [np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, bytes(-array.nbytes % 64)]
-        offset += _padded(array.nbytes)
+    for name, column in sorted(columns.items()):
+        layout[name] = (column.dtype.str, column.shape, offset)
+        offset += _padded(column.size_bytes)
     header = json.dumps({"meta": meta, "arrays": layout}, sort_keys=True).encode()
     header = header.ljust(_padded(_PREAMBLE.size + len(header)) - _PREAMBLE.size)
     digest = xxhash.xxh3_128(header)
-    for part in body:
-        digest.update(part)
-    return [_PREAMBLE.pack(MAGIC, _VERSION, len(header), digest.digest()), header, *body]
+    file.write(bytes(_PREAMBLE.size) + header)
+    for name in layout:
+        pieces = (np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data for piece in columns[name].pieces)
+        for data in itertools.chain(pieces, [memoryview(bytes(-columns[name].size_bytes % 64))]):
+            digest.update(data)
+            file.write(data)
+    file.seek(0)
+    file.write(_PREAMBLE.pack(MAGIC, _VERSION, len(header), digest.digest()))
 
 
-def sealed_memfd(parts: Iterable[bytes | memoryview]) -> int:
-    """A descriptor of these bytes, which nobody can change any more. The caller owns it."""
+def _sealed(fill: Callable[[BinaryIO], object]) -> int:
     fd = os.memfd_create("tiercache-blob", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
     try:
         with open(fd, "wb", closefd=False) as file:
-            file.writelines(parts)
+            fill(file)
         fcntl.fcntl(fd, fcntl.F_ADD_SEALS, _SEALS)
     except BaseException:
         os.close(fd)
         raise
     return fd
+
+
+def sealed_memfd(parts: Iterable[bytes | memoryview]) -> int:
+    """A descriptor of these bytes, which nobody can change any more. The caller owns it."""
+    return _sealed(lambda file: file.writelines(parts))
 
 
 def decode(data: memoryview, name: str, verify: bool = True) -> tuple[str, dict[str, Any], dict[str, NDArray[Any]]]:
@@ -93,9 +113,16 @@ class ArrayFile:
         self.fd = fd
         weakref.finalize(self, os.close, fd)
         size = os.fstat(fd).st_size
-        self.data = memoryview(mmap.mmap(fd, size, prot=mmap.PROT_READ) if size else b"")
+        mapped = mmap.mmap(fd, size, prot=mmap.PROT_READ) if size else None
+        self.data = memoryview(mapped or b"")
         self.digest, self.meta, self.arrays = decode(self.data, name, verify)
+        if mapped and verify:  # checking touched every page, and most readers want few
+            mapped.madvise(mmap.MADV_DONTNEED)
 
     @classmethod
     def build(cls, meta: Mapping[str, Any], arrays: Arrays) -> "ArrayFile":
-        return cls(sealed_memfd(encode(meta, arrays)), "in memory", verify=False)
+        return cls.stream(meta, {name: Column(array.dtype, array.shape, [array]) for name, array in arrays.items()})
+
+    @classmethod
+    def stream(cls, meta: Mapping[str, Any], columns: Mapping[str, Column]) -> "ArrayFile":
+        return cls(_sealed(lambda file: _write(file, meta, columns)), "in memory", verify=False)

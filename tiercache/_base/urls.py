@@ -39,5 +39,14 @@ def common_folder(first: str, last: str) -> str:
 
 
 def dataset_name(first: str, last: str) -> str:
-    """What the cache and the ledger call the objects between these URLs, however they were asked for."""
-    return max(common_folder(first, last), split_url(first)[0] + "/", key=len)
+    """What eviction calls the objects between these URLs, however they were asked for.
+
+    It tells `train-*.tar` from `val-*.tar` in one folder, but not two ranges of numbered shards.
+    """
+    shared = shared_start(first, last).partition("?")[0]
+    return max(shared if first == last else shared.rstrip("0123456789"), split_url(first)[0] + "/", key=len)
+
+
+def folder_of(name: str) -> str:
+    """What the ledger and the dashboard call a dataset."""
+    return name[: name.rfind("/") + 1]

@@ -125,8 +125,12 @@ class Cache:
             values += sink.result()
         return values
 
-    def open(self, url: Location) -> io.BufferedReader:
+    def open(self, url: Location, mode: str = "rb") -> io.BufferedReader:
         """A seekable binary file of the object's present version, which reads ahead."""
+        if mode != "rb":
+            raise ConfigError(
+                f'cannot open {url} with mode {mode!r}: only "rb" works; for text, wrap it in io.TextIOWrapper'
+            )
         return io.BufferedReader(ObjectFile(self._connector, self._stat([url])[0]), BUFFER_BYTES)
 
     def list(self, prefix: Location) -> builtins.list[ObjectInfo]:

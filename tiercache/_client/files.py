@@ -83,7 +83,7 @@ class ObjectFile(io.RawIOBase):
         return length
 
     def _plan_ahead(self, stream: Stream, start: int, end: int) -> None:
-        ahead_bytes = min(8 * self._streak_bytes, _MAX_AHEAD_BYTES)
+        ahead_bytes = min((2 if self._streak_bytes < 4 * MIB else 8) * self._streak_bytes, _MAX_AHEAD_BYTES)
         self._planned_end = max(self._planned_end, start)
         while self._planned_end < min(end + ahead_bytes, self._info.size):
             length = min(_STEP_BYTES, self._info.size - self._planned_end)

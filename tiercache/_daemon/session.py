@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from tiercache._base.identity import Identity
 from tiercache._base.ranges import ints
+from tiercache._base.urls import folder_of
 from tiercache._daemon import guests, protocol, sockets
 from tiercache._daemon.link import Link
 from tiercache._daemon.reading import Reading
@@ -261,9 +262,13 @@ class Session:
         _of_objects(source)
         if request.pin_seconds > 0:
             engine.pin(source.tenant, request.pin_seconds)
+        if request.total_bytes and request.done_bytes == ranges.total_bytes:
+            upkeep.begin_warming(source)
         errors = [] if request.only_check else await upkeep.warm(tiers, source, ranges)
         if request.total_bytes:
-            engine.activity.note_warming(source.tenant.name, request.done_bytes, request.total_bytes, id(self))
+            engine.activity.note_warming(
+                folder_of(source.tenant.name), request.done_bytes, request.total_bytes, id(self)
+            )
         gets = upkeep.absent(tiers, source, ranges)
         rates = [source.rate(engine.prices, row) for row in gets.rows.tolist()]
         sizes = gets.lengths.tolist()

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tiercache._base.urls import folder_of
 from tiercache._cost.usage import Usage
 from tiercache._dashboard.observer import Observer
 from tiercache._dashboard.sizing import hit_curve
@@ -78,25 +79,29 @@ def _cached_bytes(engine: Engine, tenant: Tenant, fetched_bytes: int) -> int:
 
 def _datasets(engine: Engine, observer: Observer, now: float) -> tuple[list[Json], int]:
     """The rows of those read last, then of the largest in the cache, then of the dearest; and how many there are."""
-    tenants = {tenant.name: tenant for tenant in engine.tiers.tenants.all if tenant.name != UNPLANNED}
+    tenants: dict[str, list[Tenant]] = {}
+    for tenant in engine.tiers.tenants.all:
+        if tenant.name != UNPLANNED:
+            tenants.setdefault(folder_of(tenant.name), []).append(tenant)
     ledger = observer.totals.by_dataset
     held = sum(
         np.bincount(pool.segments.tenants, pool.segments.sizes, len(engine.tiers.tenants.all))
         for pool in engine.tiers.pools
     )
     ranks = {name: (0.0, 0.0, usage.cost_usd) for name, usage in ledger.items() if name}
-    for name, tenant in tenants.items():
-        if tenant.size_bytes or name in ranks:
-            ranks[name] = (max(0.0, tenant.seen_at), float(np.asarray(held)[tenant.id]), 0.0)
+    for name, found in tenants.items():
+        if any(tenant.size_bytes for tenant in found) or name in ranks:
+            seen_at = max(0.0, *(tenant.seen_at for tenant in found))
+            ranks[name] = (seen_at, float(np.asarray(held)[[tenant.id for tenant in found]].sum()), 0.0)
     rows = []
     for name in sorted(heapq.nlargest(MAX_ROWS, ranks, ranks.__getitem__)):
-        found, usage = tenants.get(name), ledger.get(name, Usage())
+        found, usage = tenants.get(name, []), ledger.get(name, Usage())
         rows.append(
             {
                 "name": name,
-                "size_bytes": (found and found.size_bytes) or None,
-                "cached_bytes": found and _cached_bytes(engine, found, usage.bytes),
-                "is_pinned": bool(found and found.pinned_until > now),
+                "size_bytes": sum(tenant.size_bytes for tenant in found) or None,
+                "cached_bytes": sum(_cached_bytes(engine, tenant, usage.bytes) for tenant in found) if found else None,
+                "is_pinned": any(tenant.pinned_until > now for tenant in found),
                 "usage": usage.summary(),
             }
         )

@@ -91,7 +91,8 @@ class Catalog:
             if listing.table.find(url):
                 # One read is no reason to list millions of keys again, but many reads are.
                 listing.stale_lookups += 1
-                if len(listing.table) <= _CHEAP_LISTING_OBJECTS + 100 * listing.stale_lookups:
+                # With no time to live, the new listing would serve this one read, which a HEAD does for less.
+                if caller.metadata_ttl and len(listing.table) <= _CHEAP_LISTING_OBJECTS + 100 * listing.stale_lookups:
                     with contextlib.suppress(AccessError):  # the listing may be another identity's
                         if info := (await self.listing(prefix, caller)).table.find(url):
                             return info
@@ -148,7 +149,7 @@ class Catalog:
         """Open the listing of the nearest folder that has one on the shelf, as after a restart."""
         end = len(url)
         while (end := url.rfind("/", len(origin.root), end)) >= 0:
-            if self._saved(origin.endpoint, url[: end + 1]):
+            if self._saved(origin.endpoint, url[: end + 1]) or self._saved(origin.endpoint, url[:end]):
                 return
 
     def _saved(self, endpoint: str, prefix: str) -> Listing | None:
@@ -179,18 +180,19 @@ class Catalog:
                 waiter.on_listed(count)
 
         meter = caller.meter.about("listing", prefix[: prefix.rfind("/") + 1])
-        table = await list_prefix(self._fetchers[origin], origin, split_url(prefix)[1], meter, patience, found)
-        file = await asyncio.to_thread(ArrayFile.build, {"listed_at": time.time()}, table.store())
+        spool = await list_prefix(self._fetchers[origin], origin, split_url(prefix)[1], meter, patience, found)
+        file = await asyncio.to_thread(spool.joined, {"listed_at": time.time()})
+        table = ObjectTable.load(file.arrays)
+        del spool
         name = _shelf_name(origin.endpoint, prefix)
         self._listings.pop((origin.endpoint, prefix), None)
         if not len(table):  # not kept: the user's next step is to put something there
             self._shelf.discard(name)
             return Listing(file, table)
-        del table
         await self._shelf.put(name, file.fd)
         for key in [key for key in self._heads if key[1].startswith(prefix)]:
             del self._heads[key]
-        listing = self._saved(origin.endpoint, prefix) or Listing(file, ObjectTable.load(file.arrays))
+        listing = self._saved(origin.endpoint, prefix) or Listing(file, table)
         self._keep(origin.endpoint, prefix, listing)
         return listing
 

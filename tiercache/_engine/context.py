@@ -9,6 +9,7 @@ import numpy as np
 from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.objects import ObjectTable, digests_of
 from tiercache._base.ranges import Ints, Ranges, expand
+from tiercache._base.urls import folder_of
 from tiercache._cost.meter import Meter
 from tiercache._cost.prices import Prices, Rate
 from tiercache._engine.rules import BLOCK_SPAN_BYTES
@@ -72,7 +73,7 @@ class Source:
 
     def meter(self, purpose: str) -> Meter:
         if purpose not in self._meters:
-            dataset = self.tenant.name or (self._origins[0].root + "/" if self._origins else "")
+            dataset = folder_of(self.tenant.name) or (self._origins[0].root + "/" if self._origins else "")
             self._meters[purpose] = self.caller.meter.about(purpose, dataset)
         return self._meters[purpose]
 

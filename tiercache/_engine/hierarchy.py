@@ -1,9 +1,10 @@
 """RAM over disk over the store: what each lacks, and how much may pass through."""
 
 import itertools
+import time
 from collections.abc import Callable
 
-from tiercache._base.ranges import Ranges
+from tiercache._base.ranges import Ints, Ranges
 from tiercache._engine import rules
 from tiercache._engine.context import Source
 from tiercache._engine.flights import Flights, Reason
@@ -37,6 +38,10 @@ class Hierarchy:
     def transit_bytes(self, tenant: Tenant) -> int:
         roomy = self.fits(tenant) and tenant.name != UNPLANNED
         return rules.transit_bytes(self.ram.pool.capacity_bytes, self.disk_bytes, roomy)
+
+    def note_borrowing(self, ram_slots: Ints) -> None:
+        for owner in set(self.ram.pool.segments.tenants[ram_slots].tolist()):
+            self.tenants.note_use(self.tenants.all[owner], 0, time.time())
 
     def missing(self, source: Source, ranges: Ranges) -> Ranges:
         """The parts of `ranges` that no tier holds or is loading."""

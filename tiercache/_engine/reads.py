@@ -168,6 +168,8 @@ class Reads:
         source.tenant.clock += size_bytes * reader.is_served
         tiers.tenants.note_use(source.tenant, size_bytes, time.time())
         tiers.ram.pool.touch(found.extents["address"] // tiers.ram.pool.stride, source.tenant)
+        if source.tenant.name == UNPLANNED:  # such as of a warmed dataset, which is then in use
+            tiers.note_borrowing(found.extents["address"] // tiers.ram.pool.stride)
         if reason.purpose == "indexing" or not reader.is_served:
             return
         first = pieces.offsets == request.offsets[pieces.tags]

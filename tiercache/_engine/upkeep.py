@@ -31,6 +31,12 @@ def absent(tiers: Hierarchy, source: Source, ranges: Ranges) -> Ranges:
     return holes.cut(tiers.flights.max_bytes)
 
 
+def begin_warming(source: Source) -> None:
+    """Let what a dataset has, and this warming does not touch, give way to it: old versions, or another share."""
+    if not source.tenant.epoch_bytes and source.tenant.size_bytes:
+        source.tenant.clock += int(source.tenant.stale_after_bytes) + 1
+
+
 async def warm(tiers: Hierarchy, source: Source, ranges: Ranges) -> list[str]:
     """Fetch what is absent, for as long as it can be kept. Returns the errors met."""
     flights, errors = tiers.flights, dict[str, None]()
@@ -71,8 +77,9 @@ async def warm(tiers: Hierarchy, source: Source, ranges: Ranges) -> list[str]:
 async def evict(tiers: Hierarchy, source: Source | None) -> int:
     """Free every segment with the source's objects or blocks derived from them, or all. Returns their size."""
     freed = [0] * len(tiers.pools)
-    for tenant in tiers.tenants.all if source is None else [source.tenant]:
-        tenant.pinned_until = 0.0
+    for tenant in tiers.tenants.all:
+        if source is None or tenant.name.startswith(source.tenant.name):
+            tenant.pinned_until = 0.0
     deadline = time.monotonic() + _DRAIN_SECONDS
     while True:
         busy = False

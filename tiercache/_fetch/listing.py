@@ -9,9 +9,9 @@ import asyncio
 import bisect
 import string
 from collections.abc import Callable, Sequence
-from itertools import pairwise
 
 from tiercache._base.objects import ObjectTable
+from tiercache._base.spool import Spool
 from tiercache._cost.meter import Meter
 from tiercache._fetch.fetcher import Fetcher
 from tiercache._origins.base import Origin
@@ -58,9 +58,9 @@ def split_key(page: Sequence[str], upper: str | None, stride_pages: int) -> str 
 
 async def list_prefix(
     fetcher: Fetcher, origin: Origin, prefix: str, meter: Meter, patience: float, found: Callable[[int], None]
-) -> ObjectTable:
-    """Every object under `prefix` but folder markers, sorted. `found` is told of each page's count."""
-    parts: list[ObjectTable] = []
+) -> Spool:
+    """Every object under `prefix` but folder markers. `found` is told of each page's count."""
+    spool = Spool()
     walks = pages = 0
     skip = len(origin.root) + 1
 
@@ -85,7 +85,7 @@ async def list_prefix(
                 and (info.size or not info.url.endswith("/"))
             ]
             if objects:
-                parts.append(ObjectTable.of(sorted(objects)))
+                spool.add(ObjectTable.of(sorted(objects)))
                 found(len(objects))
             token, pages = page.token, pages + 1
             if token is None or (keys and upper is not None and keys[-1] >= upper):
@@ -103,12 +103,4 @@ async def list_prefix(
             group.create_task(walk(None, None))
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
-    parts.sort(key=lambda part: part.urls[0])
-    return await asyncio.to_thread(_joined, parts)
-
-
-def _joined(parts: list[ObjectTable]) -> ObjectTable:
-    table = ObjectTable.join(parts)
-    if all(low.urls[len(low) - 1] < high.urls[0] for low, high in pairwise(parts)):
-        return table
-    return table.sorted()  # a store that lists in no order
+    return spool

@@ -5,6 +5,12 @@ copies that a general client makes are most of the cost of a GET.
 """
 
 import asyncio
+import contextlib
+import fcntl
+import socket
+import struct
+import termios
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import cast
@@ -15,6 +21,7 @@ from tiercache._base.units import KIB, MIB
 from tiercache._origins.base import TransientError
 from tiercache._origins.body import PIECE_BYTES, Body
 
+_ACKNOWLEDGED_SECONDS = 0.25
 _SCRATCH_BYTES = 16 * KIB
 _MAX_HEADER_BYTES = 64 * KIB
 _MAX_DOCUMENT_BYTES = 32 * MIB
@@ -46,7 +53,7 @@ class Connection(asyncio.BufferedProtocol):
         self.reusable = False
         self._events = 0
         self._scratch = memoryview(bytearray(_SCRATCH_BYTES))
-        self._exchange = Exchange()
+        self._exchange, self._sent_at = Exchange(), 0.0
         self._done: asyncio.Future[None] | None = None
         self._head: bytes | None = None
         self._bodiless = False
@@ -72,7 +79,7 @@ class Connection(asyncio.BufferedProtocol):
         self._events += 1
         self._done = done = asyncio.get_running_loop().create_future()
         self.transport.write(request)
-        exchange.sent = True
+        exchange.sent, self._sent_at = True, time.monotonic()
         if body:
             self._body, self._sent_bytes = body, 0
             self._send_body()
@@ -101,9 +108,19 @@ class Connection(asyncio.BufferedProtocol):
         """Close at once. Nothing is written to the caller's buffers after this."""
         done, self._done, self._targets, self._parser = self._done, None, None, None
         self.reusable, self._body = False, b""
+        if done is not None and self._head == b"" and time.monotonic() - self._sent_at > _ACKNOWLEDGED_SECONDS:
+            self._withdraw()
         self.transport.abort()
         if done is not None and not done.done() and error is not None:
             done.set_exception(error)
+
+    def _withdraw(self) -> None:
+        """A request that the store's kernel never took is reset, so that it never arrives, and is not counted."""
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            raw = self.transport.get_extra_info("socket")
+            if struct.unpack("i", fcntl.ioctl(raw.fileno(), termios.TIOCOUTQ, bytes(4)))[0]:
+                raw.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                self._exchange.sent = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)

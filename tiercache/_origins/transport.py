@@ -22,6 +22,8 @@ from tiercache.errors import AccessError, ConfigError, StoreError
 
 _CONNECT_SECONDS = 5
 _SILENCE_SECONDS = 10
+_QUEUED_SECONDS = 40
+_FEW_REQUESTS = 6
 _KEEP_ALIVE_SECONDS = 15
 _ADDRESS_SECONDS = 2
 
@@ -94,7 +96,7 @@ class Transport:
         self._busy: dict[Connection, tuple[int | None, float]] = {}
         self._watch: asyncio.TimerHandle | None = None
         self._lookup: asyncio.Future[list[str]] | None = None
-        self._looked_up_at = 0.0
+        self._looked_up_at = self._answered_at = self._queueing_until = 0.0
         self._opened = 0
 
     async def send(self, method: str, target: str, headers: str, exchange: Exchange, body: Body = b"") -> None:
@@ -108,6 +110,7 @@ class Transport:
             self._watch = asyncio.get_running_loop().call_later(1, self._sweep)
         try:
             await connection.send(request, exchange, body)
+            self._answered_at = time.monotonic()
         finally:
             del self._busy[connection]
             if connection.reusable:
@@ -129,11 +132,17 @@ class Transport:
     def _sweep(self) -> None:
         """One timer for all connections: end the silent ones, and those idle for too long."""
         now = time.monotonic()
-        for connection, (progress, since) in self._busy.items():
+        for connection, (progress, _) in self._busy.items():
             if connection.progress != progress:
                 self._busy[connection] = (connection.progress, now)
-            elif now - since > _SILENCE_SECONDS:
-                connection.abort(TransientError(f"{self.host} sent nothing for {_SILENCE_SECONDS} s"))
+        silent = {connection: now - since for connection, (_, since) in self._busy.items() if now - since > 2}
+        # A store that answers some while many wait is working through a queue, which retrying would lengthen.
+        if len(silent) > _FEW_REQUESTS and now - self._answered_at < 2:
+            self._queueing_until = now + _QUEUED_SECONDS
+        limit_seconds = _QUEUED_SECONDS if now < self._queueing_until else _SILENCE_SECONDS
+        for connection, seconds in silent.items():
+            if seconds > limit_seconds:
+                connection.abort(TransientError(f"{self.host} sent nothing for {limit_seconds} s"))
         while self._idle and now - self._idle[0][1] > _KEEP_ALIVE_SECONDS:
             self._idle.pop(0)[0].abort()
         active = self._busy or self._idle

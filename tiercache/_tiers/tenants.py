@@ -32,6 +32,8 @@ class Tenant:
     pinned_until: float = 0.0
     reuse_bytes: float = math.inf
     """How much the unplanned pool reads before it misses on the same thing again."""
+    is_missing_again: bool = False
+    """Whether its last miss was on something that it had before. A scan's never is, so it displaces nothing."""
     epoch_bytes: dict[object, int] = field(default_factory=dict)
     """What each of its open plans reads in an epoch."""
     expansion: float = 1.0
@@ -46,7 +48,7 @@ class Tenant:
     def stale_after_bytes(self) -> float:
         """What it has not read for this long, it no longer reads: an old version, or another node's share."""
         if self.name == UNPLANNED:
-            return 2 * self.reuse_bytes
+            return 2 * self.reuse_bytes if self.is_missing_again else math.inf
         return 2.2 * self.expansion * (sum(self.epoch_bytes.values()) or self.size_bytes) or math.inf
 
 
@@ -76,6 +78,7 @@ class Tenants:
     def note_miss(self, tenant: Tenant, name_hash: int) -> None:
         """Learn the unplanned pool's reuse distance from what it fetches twice."""
         before = self._ghosts.pop(name_hash, None)
+        tenant.is_missing_again = before is not None
         if before is not None:
             distance = tenant.clock - before
             # Quick to grow and slow to shrink: too short a guess would make shuffled epochs thrash.

@@ -25,6 +25,7 @@ class Ranks:
 
     @classmethod
     def given(cls, rank: object, world_size: object) -> "Ranks":
+        rank = 0 if rank is None and world_size == 1 else rank
         if rank is None or world_size is None:
             raise ConfigError("rank and world_size go together: give both, or neither")
         size, number = whole_number(world_size, "world_size", 1), whole_number(rank, "rank", 0)

@@ -1,0 +1,51 @@
+"""Who gives way to whom in a full cache, and what listings hold."""
+
+import random
+
+import pytest
+
+from tests.samples import payload, put_files
+from tiercache._base.objects import ObjectInfo, ObjectTable
+from tiercache._base.spool import Spool
+from tiercache._base.units import MIB
+from tiercache._base.urls import dataset_name
+
+
+def test_warming_displaces_a_neighbour_in_the_folder_and_an_old_version(make_node, store, prefix):
+    node = make_node(ram_limit="2MiB", disk_limit="10MiB", metadata_ttl=0)
+    for version, name in enumerate(("a.bin", "b.bin", "b.bin")):
+        store.put(prefix + name, payload(version, 8 * MIB))
+        result = node.run("warm", prefix + name)
+        assert result.returncode == 0, result.stderr
+    store.clear_log()
+    assert node.connect().read(prefix + "b.bin") == payload(2, 8 * MIB)
+    assert store.totals()["get"] == 0
+
+
+def test_splits_in_one_folder_are_two_datasets_and_ranges_of_shards_are_one():
+    train = dataset_name("s3://b/d/train-000.tar", "s3://b/d/train-099.tar")
+    assert train == dataset_name("s3://b/d/train-100.tar", "s3://b/d/train-104.tar")
+    assert train != dataset_name("s3://b/d/val-000.tar", "s3://b/d/val-009.tar")
+
+
+def test_with_no_time_to_live_a_read_costs_a_head_and_no_listing(node, store, prefix):
+    files, cache = put_files(store, prefix, 5), node.connect(metadata_ttl=0)
+    cache.list(prefix)
+    store.clear_log()
+    assert cache.read(prefix + "00001.dat") == files["00001.dat"]
+    assert (store.totals()["list"], store.totals()["head"]) == (0, 1)
+
+
+@pytest.mark.parametrize("is_ordered", [True, False])
+@pytest.mark.parametrize("count", [0, 1, 95])
+def test_spooled_pages_join_into_the_sorted_table(count, is_ordered):
+    objects = [
+        ObjectInfo(f"s3://b/{n:03d}{'é' * (n % 3)}", n, f"v{n}", "COLD" if n % 7 else "STANDARD") for n in range(count)
+    ]
+    listed = objects if is_ordered else random.Random(0).sample(objects, count)
+    spool = Spool()
+    for first in reversed(range(0, count, 10)):
+        spool.add(ObjectTable.of(sorted(listed[first : first + 10])))
+    table = ObjectTable.load(spool.joined({}).arrays)
+    assert table.rows() == objects
+    assert (table.digests == ObjectTable.of(objects).digests).all()
