@@ -117,7 +117,7 @@ def _spent(cache: Cache) -> Usage:
 def _inflation_note(size_bytes: float) -> str:
     return (
         f"This forecast goes by the stored size. Inflated, the data takes about {format_size(int(size_bytes))} more, "
-        "and a cache without room for that inflates it again in each epoch."
+        "and a cache without room for that inflates it again in each epoch, and may fetch more."
     )
 
 
