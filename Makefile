@@ -5,13 +5,17 @@ BIN := $(VENV)/bin
 # One more than the cores, since the tests often wait for a server.
 TEST_PROCESSES ?= $(shell cores=$$(nproc); echo $$((cores < 8 ? cores + 1 : 8)))
 
-.PHONY: demo test lint benchmark clean
+.PHONY: demo test test-frameworks lint benchmark clean
 
 demo: $(VENV)/.torch
 	$(BIN)/tiercache demo
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -q -n $(TEST_PROCESSES) --ignore tests/frameworks
+
+test-frameworks:
+	$(MAKE) VENV=$(VENV)-frameworks $(VENV)-frameworks/.dev-frameworks
+	$(VENV)-frameworks/bin/pytest -q tests/frameworks
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -23,7 +27,7 @@ benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ONLY)
 
 clean:
-	rm -rf $(VENV) .benchmark-data
+	rm -rf $(VENV) $(VENV)-frameworks .benchmark-data
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -26,7 +26,7 @@ class Concurrency:
     def note(self, began: float, now: float, in_flight: int, is_queued: bool) -> None:
         """A request has ended. Only those that began under the present limit say anything about it."""
         self._peak, self._was_queued = max(self._peak, in_flight), self._was_queued or is_queued
-        if began >= self._round_began:
+        if began > self._round_began:
             self._seconds.append(now - began)
         if len(self._seconds) >= max(1, self._peak // 2) and now - self._round_began >= _ROUND_SECONDS:
             self._end_round(statistics.median(self._seconds), now)
