@@ -1,23 +1,23 @@
 """Run the benchmarks, and print each target beside what was measured. Nothing else should be running."""
 
 import argparse
+import importlib
 
-from benchmarks import accelerators, formats, money, ordering, peers, resilience, soak, tables, throughput
 from benchmarks.harness import Bench
 
-GROUPS = {
-    module.__name__.rpartition(".")[2]: module.CASES
-    for module in (throughput, accelerators, ordering, money, resilience, formats, tables, peers, soak)
-}
+DEFAULT_GROUPS = ("throughput", "accelerators", "ordering", "money", "resilience", "formats", "tables", "peers")
+# The first is long. The others need the environment of `make test-frameworks`.
+OTHER_GROUPS = ("soak", "adapters", "integrations")
+GROUPS = {name: importlib.import_module(f"benchmarks.{name}").CASES for name in DEFAULT_GROUPS + OTHER_GROUPS}
 CASES = {case.__name__: case for cases in GROUPS.values() for case in cases}
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"groups ({', '.join(GROUPS)}) or cases; by default all but soak")
+    parser.add_argument("names", nargs="*", help=f"groups ({', '.join(GROUPS)}) or cases")
     parser.add_argument("--data", default=".benchmark-data", help="where generated data is kept (it needs 15 GB)")
     arguments = parser.parse_args()
-    names = arguments.names or [name for name in GROUPS if name != "soak"]
+    names = arguments.names or DEFAULT_GROUPS
     if unknown := set(names) - GROUPS.keys() - CASES.keys():
         parser.error(f"there is no {', '.join(unknown)}: the cases are {', '.join(CASES)}")
     print("| work | target | measured | met |\n|---|---|---|---|")
