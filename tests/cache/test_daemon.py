@@ -21,7 +21,7 @@ from tests.samples import put_files
 from tiercache._base import machine
 from tiercache._client import autostart, control
 from tiercache._client.channel import DisconnectedError
-from tiercache._daemon import protocol, sockets
+from tiercache._daemon import framing, protocol, sockets
 
 _kept = []
 
@@ -81,8 +81,8 @@ def test_a_client_of_another_version_says_why_and_can_stop_the_daemon(make_node,
         b"GET / HTTP/1.1\r\n\r\n",
         struct.pack("<I?", 3, False) + b"\xc1\xc1\xc1",
         struct.pack("<I?", 1000, True) + random.Random(0).randbytes(1000),
-        protocol.frame(protocol.GetStatus()),
-        protocol.frame(protocol.Done()),
+        framing.frame(protocol.GetStatus()),
+        framing.frame(protocol.Done()),
     ],
     ids=["http", "not msgpack", "noise", "no greeting", "a reply"],
 )
@@ -91,7 +91,7 @@ def test_garbage_is_refused_and_the_daemon_serves_on(node, garbage):
     pid = node.status()["pid"]
     with node._connector().dial() as connection:
         connection.sendall(garbage)
-        ((reply, _),) = protocol.Frames(protocol.REPLIES).feed(connection.recv(65536))
+        ((reply, _),) = framing.Frames(protocol.REPLIES).feed(connection.recv(65536))
     assert isinstance(reply, protocol.Failed)
     assert node.status()["pid"] == pid
 

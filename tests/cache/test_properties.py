@@ -12,7 +12,7 @@ from tiercache._base.identity import Identity
 from tiercache._base.objects import ObjectInfo, digests_of
 from tiercache._base.ranges import Ranges, ints
 from tiercache._client.sinks import Flat, Slices
-from tiercache._daemon import protocol
+from tiercache._daemon import framing, protocol
 from tiercache._tiers.extents import EXTENT, ExtentMap, make_keys
 from tiercache.errors import ConfigError, DatasetError
 
@@ -143,7 +143,7 @@ def damaged(raw, rng):
 
 
 def test_frames_arrive_in_any_pieces(rng):
-    stream, frames, received = b"".join(map(protocol.frame, MESSAGES)), protocol.Frames(protocol.REQUESTS), []
+    stream, frames, received = b"".join(map(framing.frame, MESSAGES)), framing.Frames(protocol.REQUESTS), []
     while stream:
         count = rng.randint(1, 20)
         received += frames.feed(stream[:count])
@@ -155,7 +155,7 @@ def test_damaged_frames_raise_one_known_error(rng):
     refused = 0
     for _ in range(1000):
         try:
-            list(protocol.Frames(protocol.REQUESTS).feed(damaged(b"".join(map(protocol.frame, MESSAGES)), rng)))
+            list(framing.Frames(protocol.REQUESTS).feed(damaged(b"".join(map(framing.frame, MESSAGES)), rng)))
         except protocol.ProtocolError:
             refused += 1
     assert refused > 500
@@ -163,7 +163,7 @@ def test_damaged_frames_raise_one_known_error(rng):
 
 def test_a_message_over_the_limit_is_refused_before_it_is_sent():
     with pytest.raises(ConfigError, match="64 MiB"):
-        protocol.frame(protocol.Read(protocol.Target(bytes(protocol.MAX_FRAME_BYTES))))
+        framing.frame(protocol.Read(protocol.Target(bytes(framing.MAX_FRAME_BYTES))))
 
 
 def test_a_damaged_array_file_is_never_misread(rng):

@@ -8,7 +8,7 @@ import os
 import pytest
 
 from tiercache._base.identity import Identity
-from tiercache._daemon import protocol, sockets
+from tiercache._daemon import framing, protocol, sockets
 from tiercache._origins.registry import Stores
 
 
@@ -16,7 +16,7 @@ from tiercache._origins.registry import Stores
 def _arena(node):
     """The descriptor that every client is given, and its size."""
     with node.connect()._connector.dial() as connection:
-        connection.sendall(protocol.frame(protocol.Hello(protocol.VERSION)))
+        connection.sendall(framing.frame(protocol.Hello(protocol.VERSION)))
         _, (fd,) = sockets.receive(connection, memoryview(bytearray(4096)))
     with open(fd, "rb", buffering=0):
         yield fd, os.fstat(fd).st_size

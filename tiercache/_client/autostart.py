@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tiercache._base.identity import is_store_variable
 from tiercache._base.settings import Settings, variable
-from tiercache._daemon import protocol
+from tiercache._daemon import framing, protocol
 from tiercache.errors import DaemonError
 
 _START_SECONDS = 120
@@ -77,7 +77,7 @@ def start_daemon(settings: Settings) -> None:
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise DaemonError(f"cannot start a daemon: {error}") from None
-    for reply, _ in protocol.Frames(protocol.REPLIES).feed(result.stdout):
+    for reply, _ in framing.Frames(protocol.REPLIES).feed(result.stdout):
         if isinstance(reply, protocol.Failed):
             raise protocol.raised(reply)
     if b"Traceback" in result.stderr:

@@ -20,7 +20,7 @@ from tiercache._base.ranges import Ranges
 from tiercache._base.units import KIB
 from tiercache._base.urls import dataset_name
 from tiercache._client.sinks import Sink
-from tiercache._daemon import protocol, sockets
+from tiercache._daemon import framing, protocol, sockets
 from tiercache.errors import DaemonError
 
 log = logging.getLogger("tiercache")
@@ -77,7 +77,7 @@ class Channel:
         self._socket = connection
         self._finalizer = weakref.finalize(self, connection.close)
         _channels[next(_numbers)] = self
-        self._frames = protocol.Frames(protocol.REPLIES)
+        self._frames = framing.Frames(protocol.REPLIES)
         self._buffer = memoryview(bytearray(128 * KIB))
         self._inbox: deque[tuple[protocol.Reply, bool]] = deque()
         self._fds: deque[int] = deque()
@@ -135,13 +135,13 @@ class Channel:
 
     def post(self, message: protocol.Message) -> None:
         """Have a message go out with the next one. Waking the daemon costs more than most messages do."""
-        self._posted.append(protocol.frame(message))
+        self._posted.append(framing.frame(message))
 
     def flush(self) -> None:
         self._write(b"", None)
 
     def send(self, message: protocol.Message, fd: int | None = None) -> None:
-        self._write(protocol.frame(message, fd is not None), fd)
+        self._write(framing.frame(message, fd is not None), fd)
 
     def _write(self, frame: bytes, fd: int | None) -> None:
         data, self._posted = memoryview(b"".join([*self._posted, frame])), []

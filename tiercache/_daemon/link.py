@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 
 from tiercache._base.units import KIB
-from tiercache._daemon import protocol, sockets
+from tiercache._daemon import framing, protocol, sockets
 
 _MAX_WAITING_MESSAGES = 1024
 _MAX_WAITING_FDS = 16
@@ -21,7 +21,7 @@ class Link:
         connection.setblocking(False)
         self._socket, self._on_close = connection, on_close
         self._loop = asyncio.get_running_loop()
-        self._frames = protocol.Frames(protocol.REQUESTS)
+        self._frames = framing.Frames(protocol.REQUESTS)
         self._buffer = memoryview(bytearray(64 * KIB))
         self._inbox: deque[tuple[protocol.Request, bool]] = deque()
         self._fds: deque[int] = deque()
@@ -51,7 +51,7 @@ class Link:
         if len(self._outbox) > _MAX_WAITING_MESSAGES:  # it asks and asks, and reads no answer
             self.close()
         if not self.closed:
-            data = memoryview(protocol.frame(message, fd is not None))
+            data = memoryview(framing.frame(message, fd is not None))
             self._outbox.append((data, None if fd is None else os.dup(fd)))
             self._write()
 

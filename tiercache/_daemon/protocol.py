@@ -1,13 +1,10 @@
 """What clients and the daemon say to each other. No I/O.
 
-A frame is a u32 length, a byte that says whether a descriptor travels with it, and a MessagePack map.
 Fields that a side does not know are ignored, so adding one with a default needs no new version.
 A client has one request open at a time. `Working` and `Notice` may come before any reply.
 """
 
-import struct
-from collections.abc import Iterator
-from typing import Annotated, Any, Generic, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -17,19 +14,15 @@ from tiercache import errors
 from tiercache._base.identity import Guest, Identity
 from tiercache._base.objects import ObjectInfo
 from tiercache._base.ranges import Ints, Ranges
-from tiercache._base.units import MIB
 from tiercache._cost.ledger import Entry
 from tiercache._cost.usage import Usage
 from tiercache._engine.rules import BLOCK_SPAN_BYTES
 
 VERSION = 1
-MAX_FRAME_BYTES = 64 * MIB
 UNKNOWN_OFFSET = BLOCK_SPAN_BYTES // 2
 """Past the end of any derived block. A plan puts a read there while its place in the block is not known."""
 YOURS, NOT_YOURS = -1, -2
-_HEADER = struct.Struct("<I?")
 
-T = TypeVar("T")
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
@@ -329,45 +322,8 @@ Reply = (
 )  # fmt: skip
 UNANSWERED = (Close, Release, Begin, Expect, Advance, Waited)
 
-_ENCODER = msgspec.msgpack.Encoder()
 REQUESTS: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
 REPLIES: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
-
-
-def frame(message: Message, has_fd: bool = False) -> bytes:
-    try:
-        body = _ENCODER.encode(message)
-    except UnicodeEncodeError as error:
-        raise errors.ConfigError(f"{error.object!r} is not valid Unicode, as keys and names must be") from None
-    if len(body) > MAX_FRAME_BYTES:
-        raise errors.ConfigError("a request is over 64 MiB: ask for fewer ranges in one call")
-    return _HEADER.pack(len(body), has_fd) + body
-
-
-class Frames(Generic[T]):
-    """Turns a stream of bytes into messages."""
-
-    def __init__(self, decoder: "msgspec.msgpack.Decoder[T]") -> None:
-        self._decoder = decoder
-        self._buffer = bytearray()
-
-    def feed(self, data: bytes | memoryview) -> Iterator[tuple[T, bool]]:
-        """Each message that is now whole, and whether a descriptor goes with it."""
-        buffer = self._buffer
-        buffer += data
-        while len(buffer) >= _HEADER.size:
-            length, has_fd = _HEADER.unpack_from(buffer)
-            if length > MAX_FRAME_BYTES:
-                raise ProtocolError(f"a message of {length} bytes is over the limit of 64 MiB")
-            end = _HEADER.size + length
-            if len(buffer) < end:
-                return
-            try:
-                message = self._decoder.decode(buffer[_HEADER.size : end])
-            except (ValueError, RecursionError, msgspec.MsgspecError) as error:
-                raise ProtocolError(f"a message is not of protocol {VERSION}: {error}") from None
-            del buffer[:end]
-            yield message, has_fd
 
 
 def pack(*columns: NDArray[Any]) -> bytes:
