@@ -11,6 +11,7 @@ demo: $(VENV)/.torch
 	$(BIN)/tiercache demo
 
 test: $(VENV)/.dev
+	$(BIN)/python -m compileall -q tiercache adapters benchmarks
 	$(BIN)/pytest -q -n $(TEST_PROCESSES) --ignore tests/frameworks
 
 test-frameworks:

@@ -1,5 +1,6 @@
 """`tiercache warm` and `tiercache evict`."""
 
+import functools
 import json
 import os
 import signal
@@ -203,7 +204,9 @@ def test_an_interrupted_run_goes_on_where_it_stopped(store, prefix, cli):
     tiercache.connect().list(prefix)
     store.configure(stall_share=0.5, stall_seconds=60, seed=1)
     command = [sys.executable, "-m", "tiercache", "warm", prefix]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    # A shell that runs the tests in the background makes them ignore SIGINT.
+    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed) as process:
         while store.totals()["bytes"] < 1000 and process.poll() is None:
             time.sleep(0.01)
         os.kill(process.pid, signal.SIGINT)

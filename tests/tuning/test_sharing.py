@@ -28,8 +28,8 @@ def test_splits_in_one_folder_are_two_datasets_and_ranges_of_shards_are_one():
     assert train != dataset_name("s3://b/d/val-000.tar", "s3://b/d/val-009.tar")
 
 
-def test_with_no_time_to_live_a_read_costs_a_head_and_no_listing(node, store, prefix):
-    files, cache = put_files(store, prefix, 5), node.connect(metadata_ttl=0)
+def test_with_no_time_to_live_a_read_does_not_list_many_pages_again(node, store, prefix):
+    files, cache = put_files(store, prefix, 1100, 10), node.connect(metadata_ttl=0)
     cache.list(prefix)
     store.clear_log()
     assert cache.read(prefix + "00001.dat") == files["00001.dat"]

@@ -26,6 +26,7 @@ _OPEN_LISTINGS = 16
 _HEADS = 50_000
 _REMEMBERED_LOOKUPS = 4096
 _CHEAP_LISTING_OBJECTS = 10_000
+_PAGE_OBJECTS = 1000
 _REST_SECONDS = 2.0
 _RECHECK_SECONDS = 0.5
 
@@ -91,8 +92,9 @@ class Catalog:
             if listing.table.find(url):
                 # One read is no reason to list millions of keys again, but many reads are.
                 listing.stale_lookups += 1
-                # With no time to live, the new listing would serve this one read, which a HEAD does for less.
-                if caller.metadata_ttl and len(listing.table) <= _CHEAP_LISTING_OBJECTS + 100 * listing.stale_lookups:
+                # With no time to live, a new listing serves only this read.
+                most = _CHEAP_LISTING_OBJECTS + 100 * listing.stale_lookups if caller.metadata_ttl else _PAGE_OBJECTS
+                if len(listing.table) <= most:
                     with contextlib.suppress(AccessError):  # the listing may be another identity's
                         if info := (await self.listing(prefix, caller)).table.find(url):
                             return info

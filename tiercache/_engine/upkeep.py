@@ -39,6 +39,11 @@ def begin_warming(source: Source) -> None:
 
 async def warm(tiers: Hierarchy, source: Source, ranges: Ranges) -> list[str]:
     """Fetch what is absent, for as long as it can be kept. Returns the errors met."""
+    # A part that another reader had cached may give way during the first pass.
+    return await _warm_once(tiers, source, ranges) or await _warm_once(tiers, source, ranges)
+
+
+async def _warm_once(tiers: Hierarchy, source: Source, ranges: Ranges) -> list[str]:
     flights, errors = tiers.flights, dict[str, None]()
     reason = Reason(Priority.WARM, "warm", tiers.new_token(), Claim.KEEP)
     todo = ranges.nonempty().coalesced()
