@@ -64,3 +64,11 @@ def test_warm_epochs_read_on_two_connections_are_exact_and_outlive_the_daemon(ma
         assert requests
         assert loader.report()["served_bytes"] == len(raw)
         epoch(kill_at=20)
+
+
+def test_more_small_objects_than_may_be_in_flight_are_each_fetched_once(node, store, prefix):
+    files = put_files(store, prefix, 9000, 10)
+    with Loader(node.dataset(prefix, "files"), 4500, shuffle=True) as loader:
+        read = {key: data for batch in loader for key, data in zip(batch["__key__"], batch["data"], strict=True)}
+    assert read == files
+    assert store.totals()["bytes"] == 90_000

@@ -35,6 +35,8 @@ log = logging.getLogger("tiercache")
 
 _DISK_FLIGHT_BYTES = 4 * MIB
 _DISK_BACKLOG = 32
+# Each takes a few KB of the interpreter's allowance, however small its range is.
+_MAX_FLIGHTS = 4096
 FROM_DISK = 1
 
 
@@ -110,6 +112,10 @@ class Flights:
         loading = [number for number in set(ids.tolist()) if number in self.active]
         return np.isin(ids, loading) if loading else None
 
+    @property
+    def is_crowded(self) -> bool:
+        return len(self.active) > _MAX_FLIGHTS // 2
+
     def is_backlogged(self, source: Source) -> bool:
         """Whether far more loads have been started than the store or the disk is working on."""
         return self._disk_flights > _DISK_BACKLOG or self._fetchers[source.origin(0)].gate.is_backlogged
@@ -131,10 +137,10 @@ class Flights:
         digests, started = source.digests(gets.rows).tobytes(), 0
         # Leave room for disk reads while a store hangs, and for demand while prefetch queues.
         limit_bytes = self._ram.pool.capacity_bytes * (3 if reason.priority is Priority.DEMAND else 2) // 4
-        disk = self._disk
+        disk, most = self._disk, _MAX_FLIGHTS * (2 if reason.priority is Priority.DEMAND else 1)
         columns = (gets.rows.tolist(), gets.offsets.tolist(), gets.lengths.tolist(), gets.tags.tolist())
         for row, offset, length, until in zip(*columns, strict=True):
-            if self._store_bytes and self._store_bytes + length > limit_bytes:
+            if len(self.active) >= most or (self._store_bytes and self._store_bytes + length > limit_bytes):
                 break
             flight = self._flight(source, reason)
             disk_spaces = disk.append(source.tenant, length, reason.disk_claim) if disk else None

@@ -246,7 +246,10 @@ class Plan:
 
     def _retry(self) -> None:
         self._timer = None
-        self._stage()
+        if self._tiers.flights.is_crowded:
+            self._timer = asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._retry)
+        else:
+            self._stage()
 
     def _run_tier(self, steps: Steps) -> Pool | None:
         """The fastest tier that can hold whole runs for as long as they are needed."""
