@@ -1,6 +1,8 @@
 """Who gives way to whom in a full cache, and what listings hold."""
 
+import os
 import random
+from pathlib import Path
 
 import pytest
 
@@ -49,3 +51,15 @@ def test_spooled_pages_join_into_the_sorted_table(count, is_ordered):
     table = ObjectTable.load(spool.joined({}).arrays)
     assert table.rows() == objects
     assert (table.digests == ObjectTable.of(objects).digests).all()
+
+
+def test_a_local_copy_that_is_still_being_written_keeps_its_room_across_a_restart(make_node, store, prefix):
+    node, files = make_node(ram_limit="4MiB", disk_limit="12MiB"), put_files(store, prefix, 12, 2 * MIB)
+    cache = node.connect()
+    with cache.local(prefix + "00000.dat") as path:
+        os.truncate(path, 0)
+        node.kill()
+        assert [cache.read(prefix + key) for key in files] == list(files.values())
+        node.stop()
+        Path(path).write_bytes(files["00000.dat"])
+        assert node.disk_bytes() <= 12 * MIB

@@ -9,12 +9,15 @@ from pathlib import Path
 
 from tiercache._tiers.disk import DiskTier
 
-_NAME = re.compile(r"copy-[0-9a-f]{16}")
+_NAME = re.compile(r"copy-[0-9a-f]{16}-([0-9]+)")
 _OWNER = ".owner"
 
 
 class LocalFiles:
-    """Each copy has a folder of its own. The client locks a file there for as long as it uses it."""
+    """Each copy has a folder of its own. The client locks a file there for as long as it uses it.
+
+    The folder's name has the room that was lent, since the next daemon may find the copy half written.
+    """
 
     def __init__(self, disk: DiskTier) -> None:
         self._disk, self._directory = disk, disk.directory / "local"
@@ -22,21 +25,24 @@ class LocalFiles:
         self._lent: set[Path] = set()
         with contextlib.suppress(OSError):
             for folder in self._directory.iterdir():
-                if _NAME.fullmatch(folder.name):
-                    self._sizes[folder] = sum(file.stat().st_size for file in folder.iterdir())
+                if named := _NAME.fullmatch(folder.name):
+                    self._sizes[folder] = int(named[1])
         self.sweep()
 
     async def lend(self, size_bytes: int) -> Path | None:
         """The file to lock, in an empty folder with room for a copy; or None where there is no room."""
         if sum(self._sizes.values()) + size_bytes > self._disk.limit_bytes // 2 or not self._disk.is_writable:
             return None
-        folder = self._directory / f"copy-{secrets.token_hex(8)}"
-        self._sizes[folder] = size_bytes + 3 * 4096
+        room_bytes = size_bytes + 3 * 4096
+        folder = self._directory / f"copy-{secrets.token_hex(8)}-{room_bytes}"
+        self._sizes[folder] = room_bytes
         self._lent.add(folder)
         self._disk.set_overhead("local", sum(self._sizes.values()))
         try:
             await self._disk.flushed()
             self._disk.set_overhead("local", sum(self._sizes.values()))
+            if self._disk.pool.used_bytes > self._disk.pool.capacity_bytes:
+                raise OSError("segments that are being written cannot give way yet")
             await self._disk.in_order(lambda: folder.mkdir(mode=0o700, parents=True))
             (folder / _OWNER).touch(0o600)
         except BaseException as error:
