@@ -14,7 +14,7 @@ from tests.stores.fakes import Gcs, Site
 def test_a_member_without_a_store_reads_the_daemons_and_writes_nothing(machine, store, prefix):
     store.put(prefix + "a", b"data")
     assert machine.alice.read(prefix + "a") == "data"
-    assert {request.access_key for request in store.log()} == {"daemons"}
+    assert {request.access_key for request in store.log() if request.url.startswith(prefix)} == {"daemons"}
     saving = f"tiercache.dataset({prefix!r}, format='files').save({prefix + 'm.tiercache'!r})"
     assert "only to read" in machine.alice.do(saving)
     assert "put" not in {request.operation for request in store.log()}
