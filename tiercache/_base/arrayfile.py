@@ -24,7 +24,7 @@ from tiercache.errors import DatasetError
 MAGIC = b"TIERCACH"
 _VERSION = 1
 _PREAMBLE = struct.Struct("<8sII16s")
-_SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_WRITE
+SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_WRITE
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -68,7 +68,7 @@ def _sealed(fill: Callable[[BinaryIO], object]) -> int:
     try:
         with open(fd, "wb", closefd=False) as file:
             fill(file)
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, _SEALS)
+        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, SEALS)
     except BaseException:
         os.close(fd)
         raise

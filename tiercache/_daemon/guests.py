@@ -8,12 +8,13 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from tiercache._base.arrayfile import SEALS
 from tiercache._daemon import protocol
 from tiercache._daemon.sockets import Peer
+from tiercache._tiers.ram import F_SEAL_FUTURE_WRITE
 from tiercache.errors import DaemonError
 
-_SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_WRITE
-_ARENA_SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | 0x10  # F_SEAL_FUTURE_WRITE
+_ARENA_SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | F_SEAL_FUTURE_WRITE
 _ANSWER_SECONDS = 75.0
 _NEXT_LENDER_SECONDS = 10.0
 _POLL_SECONDS = 0.05
@@ -52,7 +53,7 @@ def check_unchangeable(fd: int) -> None:
         and not found.st_mode & 0o022
         and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
     )
-    if not (is_from_shelf or _has_seals(fd, _SEALS)):
+    if not (is_from_shelf or _has_seals(fd, SEALS)):
         raise DaemonError("a file from another user must be a sealed memfd")
 
 

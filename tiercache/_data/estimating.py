@@ -19,13 +19,13 @@ import numpy as np
 from tiercache._base.ranges import Ranges
 from tiercache._base.units import KIB, MIB
 from tiercache._data.base import Located
+from tiercache._data.loading.planner import CHUNK_BYTES, CHUNK_SAMPLES
 from tiercache._data.order.order import Order
 from tiercache._data.order.ranks import Ranks
 from tiercache._data.surveying import Survey
 from tiercache._engine.rules import MAX_GET_BYTES, SMALL_READ_BYTES, TIGHT_GAP_BYTES, WINDOW_SHARE, transit_bytes
 
 _LOOKAHEAD_BYTES = 32 * MIB
-_CHUNK_BYTES, _CHUNK_SAMPLES = 16 * MIB, 4096
 _WALKED_SAMPLES, _WALKED_CHUNKS = 1 << 18, 2048
 
 
@@ -97,7 +97,7 @@ class Job:
         """The start of a node's first epoch, in the messages that its loader sends: their samples, and where."""
         order, batches, walked, chunks = self._order, 1, 0, 0
         batch_bytes = max(1, self.size_bytes * order.batch_size // self.samples)
-        most = max(1, min(chunk_bytes // batch_bytes, _CHUNK_SAMPLES // order.batch_size))
+        most = max(1, min(chunk_bytes // batch_bytes, CHUNK_SAMPLES // order.batch_size))
         for block in order.blocks(0, whole_node=True):
             while len(block) and walked < _WALKED_SAMPLES and chunks < _WALKED_CHUNKS:
                 chunk = block.part(0, batches)
@@ -113,7 +113,7 @@ class Job:
     def _reads(self) -> Traffic:
         """One epoch's reads."""
         count = reads = size_bytes = 0
-        for samples, parts in self._chunks(_CHUNK_BYTES, with_runs=False):
+        for samples, parts in self._chunks(CHUNK_BYTES, with_runs=False):
             count += samples
             reads += sum(len(part.wanted.ranges.nonempty()) for part in parts)
             size_bytes += sum(part.wanted.ranges.total_bytes for part in parts)

@@ -14,7 +14,7 @@ from tiercache._data.manifest import Manifest
 from tiercache._data.order.layout import Layout
 
 # Up to here the whole of a lazily indexed dataset is about one shuffle window.
-_SMALL_BYTES = GIB
+SMALL_DATASET_BYTES = GIB
 
 Recipe = tuple[Callable[..., Dataset], tuple[Any, ...]]
 
@@ -29,7 +29,7 @@ class Stored(Dataset):
         self._fingerprint = file.meta["fingerprint"]
         self._loads_what_it_locates = self._format.loads_what_it_locates
         # A shard that is fetched whole for its scan should be used up while it is here.
-        self._prefers_whole_objects = self._format.is_lazy and manifest.table.size_bytes > _SMALL_BYTES
+        self._prefers_whole_objects = self._format.is_lazy and manifest.table.size_bytes > SMALL_DATASET_BYTES
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._recipe[0], (*self._recipe[1], self._fingerprint)

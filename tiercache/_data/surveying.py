@@ -7,7 +7,7 @@ import numpy as np
 
 from tiercache._base.objects import ObjectTable
 from tiercache._base.ranges import Ints, Ranges, ints, starts_of
-from tiercache._base.units import GIB, KIB, format_size
+from tiercache._base.units import KIB, format_size
 from tiercache._client.cache import Cache
 from tiercache._client.channel import Wanted
 from tiercache._cost.usage import Usage
@@ -30,6 +30,7 @@ from tiercache._data.opening import (
 )
 from tiercache._data.order.layout import Layout
 from tiercache._data.sampling import sampled
+from tiercache._data.stored import SMALL_DATASET_BYTES
 
 _ASSUMED_SAMPLE_BYTES = 64 * KIB
 # Between two samples lie a header, and the padding of the member before it.
@@ -56,7 +57,7 @@ class _EvenShards(Source):
     def __init__(self, shards: ObjectTable, counts: Ints, is_lazy: bool, is_packed: bool, gap_bytes: int) -> None:
         self._shards, self._counts, self._starts, self._gap_bytes = shards, counts, starts_of(counts), gap_bytes
         self._is_packed, self._is_fetched_whole = is_packed, is_lazy or is_packed
-        self._prefers_whole_objects = is_lazy and int(shards.sizes.sum()) > GIB
+        self._prefers_whole_objects = is_lazy and int(shards.sizes.sum()) > SMALL_DATASET_BYTES
 
     def __len__(self) -> int:
         return int(self._starts[-1])

@@ -15,7 +15,7 @@ from tiercache._tiers.eviction import Claim
 from tiercache._tiers.pool import Pool, Space, segment_size
 from tiercache._tiers.tenants import Tenant, Tenants
 
-_F_SEAL_FUTURE_WRITE = 0x10
+F_SEAL_FUTURE_WRITE = 0x10
 _MADV_POPULATE_WRITE = 23
 _POPULATE_AHEAD_BYTES = 16 * MIB
 # This much of the indexes is part of the interpreter's allowance; the arena gives way to the rest.
@@ -33,7 +33,7 @@ class RamTier:
         self._map = mmap.mmap(self.fd, self.size_bytes)
         fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
         with contextlib.suppress(OSError):  # before Linux 5.1
-            fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, _F_SEAL_FUTURE_WRITE)
+            fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, F_SEAL_FUTURE_WRITE)
         self._view = memoryview(self._map)
         self._base = ctypes.addressof(ctypes.c_char.from_buffer(self._map))
         self._madvise = ctypes.CDLL(None).madvise

@@ -13,9 +13,9 @@ from tiercache._data.loading.foreign import GUESSED_READ_BYTES
 from tiercache._data.order.order import Block
 
 _FIRST_AHEAD_BYTES = 32 * MIB
-_CHUNK_BYTES = 16 * MIB
+CHUNK_BYTES = 16 * MIB
 _RESIDENT_CHUNK_BYTES = 32 * MIB  # more would outgrow the freed memory that the allocator keeps
-_CHUNK_SAMPLES = 4096
+CHUNK_SAMPLES = 4096
 _MAX_AHEAD_SAMPLES = 1 << 17
 _MAX_AHEAD_CHUNKS = 1024
 
@@ -80,9 +80,9 @@ class Planner:
         self._ahead_bytes += chunk.size_bytes
         self._ahead_samples += block.indices.size
         # The first batch comes alone, and so soonest. Later ones share a message, which costs as much as a small batch.
-        most_bytes = min(_CHUNK_BYTES, self.lookahead_bytes // 2) or _RESIDENT_CHUNK_BYTES
+        most_bytes = min(CHUNK_BYTES, self.lookahead_bytes // 2) or _RESIDENT_CHUNK_BYTES
         by_bytes = most_bytes * len(block) // max(1, chunk.size_bytes)
-        self._batches = max(1, min(2 * self._batches, by_bytes, _CHUNK_SAMPLES // max(1, block.indices.shape[1])))
+        self._batches = max(1, min(2 * self._batches, by_bytes, CHUNK_SAMPLES // max(1, block.indices.shape[1])))
         return True
 
     def _announce(self, block: Block, step: int) -> int:
