@@ -87,6 +87,10 @@ class Batch:
             if isinstance(decoder, Decoder) and (layout := decoder._layout()):
                 self._buffers[name] = recipe.framework.empty((self.size, *layout[0]), layout[1])
 
+    def device_seeds(self) -> NDArray[np.uint64]:
+        """For choices made on the device, apart from those of decoders and transforms."""
+        return hash_of(self._recipe.seed, 11, self._epoch, self._indices)
+
     def work(self, rows: Iterable[int]) -> None:
         for row in rows:
             try:

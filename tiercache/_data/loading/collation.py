@@ -1,7 +1,7 @@
 """From samples to a batch, in the arrays of whichever framework is given."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,10 @@ class Framework(ABC):
     @abstractmethod
     def send(self, batch: Any) -> Any:
         """Start the batch on its way to the device. The result is given to `receive`."""
+
+    def deliver(self, batch: Any, seeds: Callable[[], NDArray[np.uint64]]) -> Any:
+        """As `send`, for a framework that makes random choices. `seeds` gives one for each sample."""
+        return self.send(batch)
 
     @abstractmethod
     def receive(self, sent: Any) -> Any:

@@ -250,7 +250,7 @@ class Pump:
                 made = batch.finish()
                 delivery.decoded_at = time.monotonic() if self._recipe.has_work else delivery.read_at
                 delivery.samples, delivery.skipped = batch.samples, batch.skipped
-                delivery.sent = self._recipe.framework.send(made)
+                delivery.sent = self._recipe.framework.deliver(made, batch.device_seeds)
         except BaseException as error:
             delivery.error = error
         delivery.is_done = True
