@@ -1,7 +1,7 @@
 """Batches as torch tensors: pinned, and copied on a side stream, when they are bound for a GPU."""
 
 import copy
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -101,8 +101,10 @@ class CudaTensors(Tensors):
         return batch
 
 
-def tensors_for(device: torch.device | str | int | None) -> Tensors:
+def tensors_for(device: torch.device | str | int | None, augment: Mapping[str, Any] | None = None) -> Tensors:
     """Call it in the thread that makes the loader: a bare "cuda" means that thread's current device."""
+    if augment is not None:
+        raise ConfigError("augment is not available yet: leave it out")
     try:
         chosen = torch.device("cpu" if device is None else device)
         if chosen.type != "cuda":
