@@ -48,13 +48,14 @@ class Loader(Distributed, BaseLoader):
         transform: Callable[..., Any] | None = None,
         collate: Callable[[list[Any]], Any] | None = None,
         device: torch.device | str | int | None = None,
+        augment: Mapping[str, Any] | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         on_error: Literal["raise", "skip"] = "raise",
         job: str | None = None,
     ) -> None:
         super().__init__(_plain(data), batch_size, shuffle, seed, drop_last, steps, rank, world_size, job)
-        self._set_up(tensors_for(device), decode, transform, collate, on_error)
+        self._set_up(tensors_for(device, augment), decode, transform, collate, on_error)
         self.dataset = data
 
     @property
