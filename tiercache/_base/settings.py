@@ -39,6 +39,7 @@ class Settings(BaseModel):
     dir: _Path = Field(default_factory=machine.default_directory)
     ram_limit: Annotated[_Size, AfterValidator(_ram_size)] | None = None
     disk_limit: _Size | None = None
+    fetch_processes: Annotated[int, Field(ge=0, le=64)] | None = None
     metadata_ttl: _Seconds = 60
     retry_seconds: _Seconds = 300
     autostart: bool = True

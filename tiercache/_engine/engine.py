@@ -62,8 +62,8 @@ class Engine:
         self.prices = self.books.prices
         self._warned: dict[str, float] = {}
         tenants = Tenants()
-        self._fetchers = fetchers = Fetchers(self.warn)
         ram = RamTier(tenants, settings.ram_limit or machine.memory_bytes() // 4)
+        self._fetchers = fetchers = Fetchers(self.warn, ram, 0 if is_embedded else settings.fetch_processes)
         disk, self.local_files = None, None
         try:
             limit_bytes = _default_disk_bytes(settings.dir) if settings.disk_limit is None else settings.disk_limit
@@ -180,7 +180,8 @@ class Engine:
         """Call this about once a second."""
         tiers = self.tiers
         index_bytes = sum(pool.extents.memory_bytes for pool in tiers.pools)
-        tiers.ram.make_way(index_bytes * 3 // 2 + self.shelf.memory_bytes)  # merging copies half an index
+        index_bytes += index_bytes // 2  # merging copies half an index
+        tiers.ram.make_way(index_bytes + self.shelf.memory_bytes + self._fetchers.memory_bytes)
         if tiers.disk and self.local_files:
             self.local_files.sweep()
             tiers.disk.tend()
@@ -202,6 +203,7 @@ class Engine:
             await self.tiers.disk.close()
         for stores in self._stores.values():
             stores.close()
+        self._fetchers.close()
         self.shelf.close()
         self.tiers.ram.close()
 

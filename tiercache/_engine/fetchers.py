@@ -1,21 +1,41 @@
-"""The node's fetchers: one for each endpoint, whoever asks."""
+"""The node's fetchers: one for each endpoint, whoever asks. They share the fetch workers."""
 
 import resource
 from collections.abc import Callable
 
+from tiercache._base import machine
 from tiercache._fetch.fetcher import Fetcher
+from tiercache._fetch.workers import Workers, default_count
 from tiercache._origins.base import Origin
+from tiercache._tiers.ram import RamTier
+from tiercache._tiers.segment_files import _checksums
 
 _MAX_REQUESTS = 512
 
 
 class Fetchers:
-    def __init__(self, warn: Callable[[str], None]) -> None:
+    """With any `processes` it forks, so make it before there are threads. None lets the machine decide."""
+
+    def __init__(self, warn: Callable[[str], None], ram: RamTier, processes: int | None) -> None:
         self._warn = warn
         self._by_endpoint: dict[str, Fetcher] = {}
         self._max_requests = max(8, min(_MAX_REQUESTS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4))
+        self.workers: Workers | None = None
+        if processes := default_count(machine.core_count(), ram.limit_bytes) if processes is None else processes:
+            try:
+                self.workers = Workers(processes, ram.map, lambda key, views: _checksums(key, 0, views), warn)
+            except OSError as error:
+                warn(f"cannot start fetch workers ({error}), so the daemon fetches by itself")
 
     def __getitem__(self, origin: Origin) -> Fetcher:
         if origin.endpoint not in self._by_endpoint:
-            self._by_endpoint[origin.endpoint] = Fetcher(self._max_requests, self._warn)
+            self._by_endpoint[origin.endpoint] = Fetcher(self._max_requests, self._warn, self.workers)
         return self._by_endpoint[origin.endpoint]
+
+    @property
+    def memory_bytes(self) -> int:
+        return self.workers.memory_bytes if self.workers else 0
+
+    def close(self) -> None:
+        if self.workers:
+            self.workers.close()

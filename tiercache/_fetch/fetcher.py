@@ -10,8 +10,10 @@ from typing import TypeVar
 from tiercache._base.objects import ObjectInfo
 from tiercache._cost.meter import Meter
 from tiercache._fetch.gate import Gate, Priority, Ticket
-from tiercache._fetch.hedging import Hedging
+from tiercache._fetch.races import Races
+from tiercache._fetch.workers import Workers
 from tiercache._origins.base import Origin, TransientError
+from tiercache._origins.transport import SharedBuffers
 from tiercache.errors import StoreError
 
 T = TypeVar("T")
@@ -19,8 +21,6 @@ T = TypeVar("T")
 _FIRST_BACKOFF_SECONDS = 0.05
 _MAX_BACKOFF_SECONDS = 2.0
 _WARN_SECONDS = 5.0
-_TICK_SECONDS = 0.1
-_MAX_TWINS = 2
 # A store that has never answered is more likely a wrong address than an outage.
 FIRST_CONTACT_SECONDS = 4.0
 
@@ -36,10 +36,10 @@ async def _within_cap(
 
 
 class Fetcher:
-    def __init__(self, max_requests: int, warn: Callable[[str], None]) -> None:
+    def __init__(self, max_requests: int, warn: Callable[[str], None], workers: Workers | None) -> None:
         self.gate = Gate(max_requests)
-        self._warn = warn
-        self._hedging = Hedging()
+        self._warn, self._workers = warn, workers
+        self._races = Races()
         self._has_answered = False
         self._warned_at = 0.0
 
@@ -67,10 +67,12 @@ class Fetcher:
         meter: Meter,
         patience: float,
     ) -> None:
-        """Fill `into`. Nothing writes to it once this has returned or raised."""
+        """Fill `into`, which is in the arena. Nothing writes to it once this has returned or raised."""
+        if self._workers:
+            into = SharedBuffers(into, self._workers.get)
         price = origin.price_profile, info.storage_class, "get", ticket.size_bytes
         get = functools.partial(_within_cap, functools.partial(origin.read, info, offset, into), price)
-        await self._retry(info.url, functools.partial(self._hedged, get, ticket.size_bytes), ticket, meter, patience)
+        await self._retry(info.url, functools.partial(self._races.run, get, ticket.size_bytes), ticket, meter, patience)
 
     async def _retry(
         self, url: str, call: Callable[[Meter], Awaitable[T]], ticket: Ticket, meter: Meter, patience: float
@@ -102,43 +104,3 @@ class Fetcher:
             await asyncio.sleep(random.uniform(0, backoff_seconds))
             backoff_seconds = min(2 * backoff_seconds, _MAX_BACKOFF_SECONDS)
             meter = meter.about("retry")
-
-    async def _hedged(self, call: Callable[[Meter], Awaitable[None]], size_bytes: int, meter: Meter) -> None:
-        """Run `call` in this task, and if it is slow twins in others; the first success ends them all."""
-        loop, me, started = asyncio.get_running_loop(), asyncio.current_task(), time.monotonic()
-        assert me is not None
-        twins: list[asyncio.Task[None]] = []
-        timer: asyncio.TimerHandle
-        won = False
-
-        async def run_twin() -> None:
-            nonlocal won
-            try:
-                await call(meter.about("hedge"))
-            except Exception:
-                return  # the first attempt decides what the failure means
-            if not won and not timer.cancelled():
-                won = True
-                me.cancel()
-
-        def consider(ticks: int) -> None:
-            """It counts ticks, not the clock: time for which this process was held up is not the store's."""
-            nonlocal timer
-            if len(twins) < _MAX_TWINS and self._hedging.try_spend(started, ticks * _TICK_SECONDS, size_bytes):
-                twins.append(loop.create_task(run_twin()))
-                ticks = 0
-            timer = loop.call_later(_TICK_SECONDS, consider, ticks + 1)
-
-        timer, succeeded = loop.call_later(_TICK_SECONDS, consider, 1), False
-        self._hedging.began()
-        try:
-            await call(meter)
-            succeeded = True
-        except asyncio.CancelledError:
-            if not won or me.uncancel():
-                raise
-        finally:
-            timer.cancel()
-            self._hedging.ended(started, time.monotonic(), succeeded)
-            if running := [twin for twin in twins if twin.cancel()]:
-                await asyncio.wait(running)

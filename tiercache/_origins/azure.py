@@ -12,7 +12,7 @@ from tiercache._origins.azure_account import find_account
 from tiercache._origins.base import Page, TransientError, changed
 from tiercache._origins.body import Body
 from tiercache._origins.connection import Exchange
-from tiercache._origins.replies import bare_etag, body_offset, byte_range, failure, header_version
+from tiercache._origins.replies import Wanted, bare_etag, byte_range, failure, header_version
 from tiercache._origins.rest import Request, RestOrigin, escape
 from tiercache._origins.tokens import AzureSession, Token
 from tiercache.errors import ConfigError, NotFoundError, StoreError
@@ -23,6 +23,14 @@ _DENIED = "check the key or the SAS token and its expiry, or that the login has 
 
 def _storage_class(tier: str | None) -> str:
     return "STANDARD" if not tier or tier == "Hot" else tier.upper()
+
+
+class AzureWanted(Wanted):
+    def __call__(self, reply: Exchange) -> int | None:
+        info = self.info
+        if reply.status < 300 and bare_etag(reply.header(b"etag")) not in ("", info.version):
+            raise changed(info.url)
+        return Wanted.__call__(self, reply)
 
 
 class AzureOrigin(RestOrigin):
@@ -80,12 +88,7 @@ class AzureOrigin(RestOrigin):
 
     async def read(self, info: ObjectInfo, offset: int, into: Sequence[memoryview], meter: Meter) -> None:
         wanted, length = byte_range(offset, into)
-
-        def accept(reply: Exchange) -> int | None:
-            if reply.status < 300 and bare_etag(reply.header(b"etag")) not in ("", info.version):
-                raise changed(info.url)
-            return body_offset(reply, info, offset, length)
-
+        accept = AzureWanted(info, offset, length)
         path = f"{self._container}/{escape(info.url[len(self.root) + 1 :])}"
         headers = {"x-ms-range": wanted, "If-Match": f'"{header_version(info)}"', "Accept-Encoding": "identity"}
         request = Request("get", info.url, "GET", path, {}, headers, storage_class=info.storage_class)

@@ -11,7 +11,7 @@ from tiercache._cost.meter import Meter
 from tiercache._origins.base import Page, TransientError, changed
 from tiercache._origins.body import Body
 from tiercache._origins.connection import Exchange
-from tiercache._origins.replies import body_offset, byte_range, failure, refuse_transcoded
+from tiercache._origins.replies import Wanted, byte_range, failure, refuse_transcoded
 from tiercache._origins.rest import Request, RestOrigin, escape
 from tiercache._origins.tokens import GoogleSession, Token
 from tiercache.errors import AccessError, ConfigError, NotFoundError, StoreError
@@ -33,6 +33,15 @@ class _Object(msgspec.Struct, rename="camel"):
 class _Listing(msgspec.Struct, rename="camel"):
     items: list[_Object] = []
     next_page_token: str | None = None
+
+
+class GcsWanted(Wanted):
+    def __call__(self, reply: Exchange) -> int | None:
+        info = self.info
+        if reply.status < 300 and reply.header(b"x-goog-generation") not in ("", info.version):
+            raise changed(info.url)
+        refuse_transcoded(reply, info.url)
+        return Wanted.__call__(self, reply)
 
 
 class GcsOrigin(RestOrigin):
@@ -70,13 +79,7 @@ class GcsOrigin(RestOrigin):
 
     async def read(self, info: ObjectInfo, offset: int, into: Sequence[memoryview], meter: Meter) -> None:
         wanted, length = byte_range(offset, into)
-
-        def accept(reply: Exchange) -> int | None:
-            if reply.status < 300 and reply.header(b"x-goog-generation") not in ("", info.version):
-                raise changed(info.url)
-            refuse_transcoded(reply, info.url)
-            return body_offset(reply, info, offset, length)
-
+        accept = GcsWanted(info, offset, length)
         path = f"/download{self._objects}/{escape(info.url[len(self.root) + 1 :], safe='')}"
         query = {"alt": "media", "ifGenerationMatch": info.version}
         headers = {"Range": wanted, "Accept-Encoding": "gzip"}  # or an object stored with gzip arrives inflated

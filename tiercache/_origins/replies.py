@@ -2,10 +2,41 @@
 
 from collections.abc import Sequence
 
+import msgspec
+
 from tiercache._base.objects import ObjectInfo
 from tiercache._origins.base import TransientError, changed
 from tiercache._origins.connection import Exchange
 from tiercache.errors import AccessError, DatasetError, NotFoundError, StoreError
+
+
+class Wanted(msgspec.Struct, array_like=True, tag=True):
+    """A range of one version, as an exchange's `accept`. It is plain data, so that a fetch worker can apply it.
+
+    Each store's subclass first refuses the replies that are of another version.
+    """
+
+    info: ObjectInfo
+    offset: int
+    length: int
+
+    def __call__(self, reply: Exchange) -> int | None:
+        """Where the range starts in a reply's body, or None if the reply is not the object."""
+        info, offset, length = self.info, self.offset, self.length
+        if reply.status == 206:
+            span, _, size = reply.header(b"content-range").partition("/")
+            if size.isdecimal() and int(size) != info.size:
+                raise changed(info.url)
+            if span != f"bytes {offset}-{offset + length - 1}":
+                raise TransientError(f"asked for bytes {offset}-{offset + length - 1}, got {span!r}")
+            declared, skip_bytes = length, 0
+        elif reply.status == 200:  # the server ignored the range
+            declared, skip_bytes = info.size, offset
+        else:
+            return None
+        if int(reply.headers.get(b"content-length", declared)) != declared:
+            raise TransientError(f"expected {declared} bytes, got {reply.header(b'content-length')}")
+        return skip_bytes
 
 
 def byte_range(offset: int, into: Sequence[memoryview]) -> tuple[str, int]:
@@ -23,24 +54,6 @@ def header_version(info: ObjectInfo) -> str:
 
 def bare_etag(etag: str) -> str:
     return etag.removeprefix("W/").strip('"')
-
-
-def body_offset(reply: Exchange, info: ObjectInfo, offset: int, length: int) -> int | None:
-    """Where the range starts in a reply's body, or None if the reply is not the object."""
-    if reply.status == 206:
-        span, _, size = reply.header(b"content-range").partition("/")
-        if size.isdecimal() and int(size) != info.size:
-            raise changed(info.url)
-        if span != f"bytes {offset}-{offset + length - 1}":
-            raise TransientError(f"asked for bytes {offset}-{offset + length - 1}, got {span!r}")
-        declared, skip_bytes = length, 0
-    elif reply.status == 200:  # the server ignored the range
-        declared, skip_bytes = info.size, offset
-    else:
-        return None
-    if int(reply.headers.get(b"content-length", declared)) != declared:
-        raise TransientError(f"expected {declared} bytes, got {reply.header(b'content-length')}")
-    return skip_bytes
 
 
 def transcoded(url: str) -> StoreError:

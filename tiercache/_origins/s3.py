@@ -15,7 +15,7 @@ from tiercache._origins.aws_session import AwsSession, Keys, Location
 from tiercache._origins.base import Origin, Page, TransientError, changed
 from tiercache._origins.body import Body, sha256_of
 from tiercache._origins.connection import Exchange
-from tiercache._origins.replies import bare_etag, body_offset, failure, header_version, transcoded
+from tiercache._origins.replies import Wanted, bare_etag, failure, header_version, transcoded
 from tiercache._origins.sigv4 import EMPTY_SHA256, Signer
 from tiercache._origins.transport import Transport, user_agent
 from tiercache.errors import AccessError, ConfigError, NotFoundError, StoreError
@@ -49,6 +49,17 @@ _PRICES = {
 def _tag(reply: Exchange, name: str) -> str:
     match = re.search(f"<{name}>([^<]*)<".encode(), reply.body)
     return match[1].decode(errors="replace") if match else ""
+
+
+class S3Wanted(Wanted):
+    def __call__(self, reply: Exchange) -> int | None:
+        info = self.info
+        etag = reply.header(b"etag")
+        if reply.status < 300 and etag and info.version and bare_etag(etag) != info.version:
+            raise changed(info.url)  # the store ignored If-Match
+        if reply.status == 200 and b"content-length" not in reply.headers and not etag.startswith('"'):
+            raise transcoded(info.url)  # R2 and Google inflate gzip objects, with a weak ETag and no length
+        return Wanted.__call__(self, reply)
 
 
 class S3Origin(Origin):
@@ -128,15 +139,7 @@ class S3Origin(Origin):
 
     async def read(self, info: ObjectInfo, offset: int, into: Sequence[memoryview], meter: Meter) -> None:
         length = sum(map(len, into))
-
-        def accept(reply: Exchange) -> int | None:
-            etag = reply.header(b"etag")
-            if reply.status < 300 and etag and info.version and bare_etag(etag) != info.version:
-                raise changed(info.url)  # the store ignored If-Match
-            if reply.status == 200 and b"content-length" not in reply.headers and not etag.startswith('"'):
-                raise transcoded(info.url)  # R2 and Google inflate gzip objects, with a weak ETag and no length
-            return body_offset(reply, info, offset, length)
-
+        accept = S3Wanted(info, offset, length)
         headers = f"Range: bytes={offset}-{offset + length - 1}\r\nAccept-Encoding: {self._encoding}\r\n"
         headers += f'If-Match: "{header_version(info)}"\r\n' if info.version else ""
         key = info.url[len(self.root) + 1 :]

@@ -9,8 +9,8 @@ import socket
 import ssl
 import time
 import urllib.request
-from collections.abc import Mapping
-from typing import cast
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import NamedTuple, cast
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from tiercache._base.identity import CA_TEXT, CA_VARIABLES
@@ -26,6 +26,30 @@ _QUEUED_SECONDS = 40
 _FEW_REQUESTS = 6
 _KEEP_ALIVE_SECONDS = 15
 _ADDRESS_SECONDS = 2
+_VARIABLES = {"HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", CA_TEXT, *CA_VARIABLES}
+
+
+class Route(NamedTuple):
+    """All that it takes to make a transport again in another process. A proxy's URL may hold a password."""
+
+    url: str
+    environment: tuple[tuple[str, str], ...]
+    ca_bundle: str | None
+
+
+class SharedBuffers(list[memoryview]):
+    """Buffers that other processes can fill too.
+
+    `delegate` completes a GET in one of them, as `Transport.send` would, or returns False with nothing sent.
+    """
+
+    __slots__ = ("delegate",)
+
+    def __init__(
+        self, views: Iterable[memoryview], delegate: Callable[[Route, str, str, Exchange], Awaitable[bool]]
+    ) -> None:
+        super().__init__(views)
+        self.delegate = delegate
 
 
 @functools.lru_cache(maxsize=256)
@@ -81,6 +105,9 @@ class Transport:
 
     def __init__(self, url: str, environment: Mapping[str, str], ca_bundle: str | None = None) -> None:
         self._url = _address_of(url, "the address")
+        self._route = Route(
+            url, tuple(item for item in environment.items() if item[0].upper() in _VARIABLES), ca_bundle
+        )
         secure = self._url.scheme == "https"
         self.host = _authority(self._url).removesuffix(":443" if secure else ":80")
         ca_bundle = ca_bundle or next(filter(None, map(environment.get, CA_VARIABLES)), None)
@@ -101,6 +128,9 @@ class Transport:
 
     async def send(self, method: str, target: str, headers: str, exchange: Exchange, body: Body = b"") -> None:
         """Complete `exchange`. `target` is already quoted, and each header line ends in CRLF."""
+        into = exchange.into
+        if isinstance(into, SharedBuffers) and await into.delegate(self._route, target, headers, exchange):
+            return
         connection = self._take_idle() or await self._connect()
         if self._proxy and not self._tls:
             target, headers = f"http://{self.host}{target}", headers + self._proxy_headers

@@ -14,7 +14,7 @@ from tiercache._cost.meter import Meter
 from tiercache._origins.base import Origin, Page, changed
 from tiercache._origins.connection import Exchange
 from tiercache._origins.credentials import Lender
-from tiercache._origins.replies import body_offset, byte_range, failure, header_version, refuse_transcoded
+from tiercache._origins.replies import Wanted, byte_range, failure, header_version, refuse_transcoded
 from tiercache._origins.threads import Threads
 from tiercache._origins.transport import Transport, user_agent
 from tiercache.errors import AccessError, ConfigError, NotFoundError, StoreError
@@ -65,6 +65,17 @@ def _size(reply: Exchange) -> int | None:
 def _shown(url: str) -> str:
     """Without the query, which may be a signature."""
     return url.partition("?")[0]
+
+
+class WebWanted(Wanted):
+    def __call__(self, reply: Exchange) -> int | None:
+        info = self.info
+        if reply.status in (200, 206):
+            other = not info.version.startswith(_UNKNOWN) and _version(reply) not in ("", info.version)
+            if other or _size(reply) not in (None, info.size):
+                raise changed(_shown(info.url))
+        refuse_transcoded(reply, _shown(info.url))
+        return Wanted.__call__(self, reply)
 
 
 class WebOrigin(Origin):
@@ -132,15 +143,7 @@ class WebOrigin(Origin):
 
     async def read(self, info: ObjectInfo, offset: int, into: Sequence[memoryview], meter: Meter) -> None:
         wanted, length = byte_range(offset, into)
-
-        def accept(reply: Exchange) -> int | None:
-            if reply.status in (200, 206):
-                other = not info.version.startswith(_UNKNOWN) and _version(reply) not in ("", info.version)
-                if other or _size(reply) not in (None, info.size):
-                    raise changed(_shown(info.url))
-            refuse_transcoded(reply, _shown(info.url))
-            return body_offset(reply, info, offset, length)
-
+        accept = WebWanted(info, offset, length)
         headers = f"Range: {wanted}\r\n{_condition(header_version(info))}"
         reply = await self._follow("GET", info.url, headers, meter, lambda: Exchange(into, accept))
         if reply.status not in (200, 206):

@@ -30,12 +30,12 @@ class RamTier:
         self.size_bytes = self.pool.capacity_bytes
         self.fd = os.memfd_create("tiercache-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         os.ftruncate(self.fd, self.size_bytes)
-        self._map = mmap.mmap(self.fd, self.size_bytes)
+        self.map = mmap.mmap(self.fd, self.size_bytes)
         fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
         with contextlib.suppress(OSError):  # before Linux 5.1
             fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, F_SEAL_FUTURE_WRITE)
-        self._view = memoryview(self._map)
-        self._base = ctypes.addressof(ctypes.c_char.from_buffer(self._map))
+        self._view = memoryview(self.map)
+        self._base = ctypes.addressof(ctypes.c_char.from_buffer(self.map))
         self._madvise = ctypes.CDLL(None).madvise
         self._populated_bytes = 0
         self._populator = ThreadPoolExecutor(1, "tiercache-populate")
@@ -96,7 +96,7 @@ class RamTier:
         kept = max(self.size_bytes // 2, self.size_bytes - excess)
         for slot in self.pool.resize(kept // self.pool.segment_bytes * self.pool.segment_bytes):
             # The write seal forbids punching holes, so this only unmaps; the slot is simply not reused.
-            self._map.madvise(mmap.MADV_DONTNEED, slot * self.pool.stride, self.pool.segment_bytes)
+            self.map.madvise(mmap.MADV_DONTNEED, slot * self.pool.stride, self.pool.segment_bytes)
 
     def close(self) -> None:
         self._populator.shutdown(cancel_futures=True)

@@ -1,0 +1,118 @@
+"""What the daemon and a fetch worker say to each other. Both are forks of one program, so it has no version."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar, cast
+
+import msgspec
+
+from tiercache._origins.azure import AzureWanted
+from tiercache._origins.gcs import GcsWanted
+from tiercache._origins.s3 import S3Wanted
+from tiercache._origins.transport import Route
+from tiercache._origins.web import WebWanted
+
+AnyWanted = S3Wanted | GcsWanted | AzureWanted | WebWanted
+Spans = list[tuple[int, int]]
+"""Addresses in the arena, and lengths."""
+
+
+class _Message(msgspec.Struct, array_like=True, tag=True, gc=False):
+    pass
+
+
+class Open(_Message):
+    """From now on, this number means this route."""
+
+    number: int
+    route: Route
+
+
+class Get(_Message):
+    """`number` is the job's, and is not used again before its `Done`."""
+
+    number: int
+    route: int
+    target: str
+    headers: str
+    wanted: AnyWanted
+    spans: Spans
+
+
+class Sum(_Message):
+    """Checksum these extents, each with its key. The results are the `Done`'s body, end to end."""
+
+    number: int
+    extents: list[tuple[bytes, Spans]]
+
+
+class Cancel(_Message):
+    number: int
+
+
+class Ping(_Message):
+    pass
+
+
+class Alive(_Message):
+    """A worker's first word, and its answer to a `Ping`."""
+
+    pid: int
+
+
+class Done(_Message):
+    """The worker has finished with a job's spans. `error` is a class's name and a message.
+
+    Only a reply that is not the object comes with its headers and body.
+    """
+
+    number: int
+    status: int = 0
+    body_bytes: int = 0
+    error: tuple[str, str] | None = None
+    headers: dict[bytes, bytes] | None = None
+    body: bytes = b""
+
+
+Order = Open | Get | Sum | Cancel | Ping
+Report = Alive | Done
+M = TypeVar("M", Order, Report)
+
+_encode = msgspec.msgpack.Encoder().encode
+
+
+class Channel(asyncio.Protocol, Generic[M]):
+    """All that is posted in one turn of the loop leaves in one write."""
+
+    def __init__(self, incoming: Any, on_message: Callable[[M], None], on_end: Callable[[], None]) -> None:
+        self._decode = msgspec.msgpack.Decoder(list[incoming]).decode
+        self._on_message: Callable[[M], None] = on_message
+        self._on_end = on_end
+        self._received = bytearray()
+        self._posted: list[msgspec.Raw] = []
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._on_end()
+
+    def post(self, message: _Message) -> None:
+        """Raises UnicodeEncodeError, with nothing posted, for a name that is not valid Unicode."""
+        self._posted.append(msgspec.Raw(_encode(message)))
+        if len(self._posted) == 1:
+            asyncio.get_running_loop().call_soon(self._flush)
+
+    def _flush(self) -> None:
+        batch, self._posted = _encode(self._posted), []
+        if not self._transport.is_closing():
+            self._transport.write(len(batch).to_bytes(4) + batch)
+
+    def data_received(self, data: bytes) -> None:
+        received = self._received
+        received += data
+        while len(received) >= (end := 4 + int.from_bytes(received[:4])):
+            batch = self._decode(received[4:end])
+            del received[:end]
+            for message in batch:
+                self._on_message(message)

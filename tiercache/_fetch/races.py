@@ -1,0 +1,88 @@
+"""GETs under way. A slow one gets twins, and the first success ends them all."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tiercache._cost.meter import Meter
+from tiercache._fetch.hedging import Hedging
+
+_TICK_SECONDS = 0.05
+_MAX_TWINS = 2
+
+
+@dataclass(slots=True, eq=False)
+class _Race:
+    task: "asyncio.Task[Any]"
+    call: Callable[[Meter], Awaitable[None]]
+    size_bytes: int
+    meter: Meter
+    started: float
+    ticks: int = 0
+    twins: "tuple[asyncio.Task[None], ...]" = ()
+    is_won: bool = False
+
+
+class Races:
+    """One timer serves them all. It counts ticks, since time for which this process was held up is not the store's."""
+
+    def __init__(self) -> None:
+        self._hedging = Hedging()
+        self._running: set[_Race] = set()
+        self._is_ticking = False
+
+    async def run(self, call: Callable[[Meter], Awaitable[None]], size_bytes: int, meter: Meter) -> None:
+        """Run `call` in this task, and its twins in others. They have all ended when this returns or raises."""
+        me = asyncio.current_task()
+        assert me is not None
+        race, succeeded = _Race(me, call, size_bytes, meter, time.monotonic()), False
+        self._running.add(race)
+        if not self._is_ticking:
+            self._tick()
+        self._hedging.began()
+        try:
+            await call(meter)
+            succeeded = True
+        except asyncio.CancelledError:
+            if not race.is_won or me.uncancel():
+                raise
+        finally:
+            self._running.remove(race)
+            self._hedging.ended(race.started, time.monotonic(), succeeded)
+            if race.twins:
+                await _end(race.twins)
+
+    def _tick(self) -> None:
+        for race in self._running:
+            waited_seconds, race.ticks = race.ticks * _TICK_SECONDS, race.ticks + 1
+            may_have_twin = waited_seconds and len(race.twins) < _MAX_TWINS and not race.is_won
+            if may_have_twin and self._hedging.try_spend(race.started, waited_seconds, race.size_bytes):
+                race.twins += (asyncio.create_task(self._run_twin(race)),)
+                race.ticks = 1
+        self._is_ticking = bool(self._running)
+        if self._is_ticking:
+            asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
+
+    async def _run_twin(self, race: _Race) -> None:
+        try:
+            await race.call(race.meter.about("hedge"))
+        except Exception:
+            return  # the first attempt decides what the failure means
+        if not race.is_won and race in self._running:
+            race.is_won = True
+            race.task.cancel()
+
+
+async def _end(twins: "tuple[asyncio.Task[None], ...]") -> None:
+    """A twin in a fetch worker takes a while to stop, so a cancellation meanwhile is put off until it has."""
+    running = [twin for twin in twins if twin.cancel()]
+    try:
+        if running:
+            await asyncio.wait(running)
+    finally:
+        while not all(twin.done() for twin in running):
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.wait(running)

@@ -1,0 +1,114 @@
+"""Inside a fetch worker: sockets, TLS, parsing and checksums. It decides nothing, and never repeats a request."""
+
+import asyncio
+import contextlib
+import functools
+import mmap
+import os
+import socket
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import uvloop
+
+from tiercache._base.units import KIB
+from tiercache._fetch.channel import Alive, Cancel, Channel, Done, Get, Open, Order, Ping, Spans, Sum
+from tiercache._origins.base import TransientError
+from tiercache._origins.connection import Exchange
+from tiercache._origins.transport import Route, Transport
+from tiercache.errors import TiercacheError
+
+Checksums = Callable[[bytes, Sequence[memoryview]], bytes]
+
+_MADV_POPULATE_READ = 22
+_ERROR_PAGE_BYTES = 64 * KIB
+
+
+class Inheritance(NamedTuple):
+    """What workers share with the daemon. `sent` has a byte for each job: whether its request has left."""
+
+    arena: mmap.mmap
+    sent: mmap.mmap
+    checksums: Checksums
+
+
+class _Witnessed(Exchange):
+    """It notes that it was sent in shared memory, where the ledger finds that even if this process is killed."""
+
+    __slots__ = ("_board", "_number")
+
+    def __init__(self, board: mmap.mmap, order: Get, into: Sequence[memoryview]) -> None:
+        self._board, self._number = board, order.number
+        super().__init__(into, order.wanted)
+
+    @property
+    def sent(self) -> bool:
+        return bool(self._board[self._number])
+
+    @sent.setter
+    def sent(self, value: bool) -> None:
+        self._board[self._number] = value
+
+
+class _Worker:
+    def __init__(self, shared: Inheritance) -> None:
+        self._shared, self._arena = shared, memoryview(shared.arena)
+        self._routes: dict[int, Route] = {}
+        self._transports: dict[Route, Transport] = {}
+        self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._channel: Channel[Order] = Channel(Order, self._obey, lambda: os._exit(0))
+
+    async def run(self, end: socket.socket) -> None:
+        # The daemon takes the socket's closing as proof that nothing more is written, so the loop gets only a copy.
+        await asyncio.get_running_loop().connect_accepted_socket(lambda: self._channel, end.dup())
+        self._channel.post(Alive(os.getpid()))
+        await asyncio.Event().wait()
+
+    def _obey(self, order: Order) -> None:
+        match order:
+            case Get():
+                exchange = _Witnessed(self._shared.sent, order, self._views(order.spans))
+                task = asyncio.create_task(self._get(self._routes[order.route], order, exchange))
+                task.add_done_callback(functools.partial(self._report, order.number, exchange))
+                self._tasks[order.number] = task
+            case Sum():
+                sums = (self._shared.checksums(key, self._views(spans)) for key, spans in order.extents)
+                self._channel.post(Done(order.number, body=b"".join(sums)))
+            case Cancel() if order.number in self._tasks:
+                self._tasks[order.number].cancel()
+            case Open():
+                if order.number in self._routes:
+                    self._transports.pop(self._routes[order.number], None)  # its idle connections time out
+                self._routes[order.number] = order.route
+            case Ping():
+                self._channel.post(Alive(os.getpid()))
+
+    def _views(self, spans: Spans) -> list[memoryview]:
+        for address, length in spans:
+            # Mapping pages one fault at a time costs several times as much. An old kernel just refuses.
+            with contextlib.suppress(OSError):
+                skew = address % mmap.PAGESIZE
+                self._shared.arena.madvise(_MADV_POPULATE_READ, address - skew, length + skew)
+        return [self._arena[address : address + length] for address, length in spans]
+
+    async def _get(self, route: Route, order: Get, exchange: Exchange) -> None:
+        transport = self._transports.get(route)
+        if transport is None:
+            transport = self._transports[route] = Transport(route.url, dict(route.environment), route.ca_bundle)
+        await transport.send("GET", order.target, order.headers, exchange)
+
+    def _report(self, number: int, exchange: Exchange, task: "asyncio.Task[None]") -> None:
+        del self._tasks[number]
+        done = Done(number, exchange.status, exchange.body_bytes)
+        if not task.cancelled() and (error := task.exception()):
+            if not isinstance(error, TiercacheError):
+                error = TransientError(f"a fetch worker met {type(error).__name__}")
+            done.error = type(error).__name__, str(error)
+        elif exchange.status not in (200, 206):
+            done.headers, done.body = exchange.headers, bytes(exchange.body[:_ERROR_PAGE_BYTES])
+        self._channel.post(done)
+
+
+def work(shared: Inheritance, end: socket.socket) -> None:
+    """Serve the daemon at the other end of the socket, until that closes."""
+    uvloop.new_event_loop().run_until_complete(_Worker(shared).run(end))

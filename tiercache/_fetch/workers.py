@@ -1,0 +1,221 @@
+"""The daemon's side of its fetch workers: it hands them single attempts, watches them, and replaces them.
+
+A job ends only when its worker has said that it is done, or has died. Until then the job's room may be written,
+so not even cancelling ends it sooner. A worker that stays silent is killed, which bounds that wait.
+"""
+
+import asyncio
+import contextlib
+import ctypes
+import functools
+import logging
+import mmap
+import os
+import signal
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tiercache import errors
+from tiercache._base.units import GIB, KIB, MIB
+from tiercache._fetch.channel import AnyWanted, Cancel, Channel, Done, Get, Open, Ping, Report, Spans, Sum
+from tiercache._fetch.nursery import Nursery
+from tiercache._fetch.worker import Checksums, Inheritance, work
+from tiercache._origins.base import TransientError
+from tiercache._origins.connection import Exchange
+from tiercache._origins.transport import Route
+
+log = logging.getLogger("tiercache")
+
+_MAX_JOBS = 8192
+_MAX_ROUTES = 256
+_TICK_SECONDS = 0.5
+_SILENT_TICKS = 8
+# A worker that dies younger than this is replaced only after it, so that one that cannot live is no busy loop.
+_RESPAWN_SECONDS = 1.0
+# A request costs a worker about as much as so many bytes of its body do.
+_REQUEST_BYTES = 100 * KIB
+_PROCESS_BYTES = 32 * MIB
+_PAGE_TABLE_SHARE = 8 / mmap.PAGESIZE
+
+
+def default_count(cores: int, ram_bytes: int) -> int:
+    """One loop keeps up with a small machine's network, and there its workers would only take the jobs' cores."""
+    return min(8, cores // 16, ram_bytes // (2 * GIB))
+
+
+def _address(buffer: memoryview | mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+
+
+@dataclass(slots=True)
+class _Job:
+    weight: int
+    ended: "asyncio.Future[None]"
+    done: Done | None = None
+
+
+class _Process:
+    """One worker. It gets no job before it has given its pid, since it could not be killed."""
+
+    def __init__(self) -> None:
+        self.channel: Channel[Report] = Channel(Report, self._hear, self._gone)
+        self.pid = self.load = 0
+        self.ended = asyncio.Event()
+        self._routes: dict[Route, int] = {}
+        self._jobs: dict[int, _Job] = {}
+        self._silent_ticks = 0
+
+    def number_of(self, route: Route) -> int:
+        number = self._routes.get(route)
+        if number is None:
+            if len(self._routes) >= _MAX_ROUTES:
+                self._routes.clear()
+            self.channel.post(Open(len(self._routes), route))
+            number = self._routes[route] = len(self._routes)
+        return number
+
+    def start(self, order: Get | Sum, weight: int) -> _Job:
+        self.channel.post(order)
+        job = self._jobs[order.number] = _Job(weight, asyncio.get_running_loop().create_future())
+        self.load += weight
+        return job
+
+    async def call_off(self, number: int, job: _Job) -> None:
+        """Wait until the job has ended, whatever cancels this meanwhile."""
+        self.channel.post(Cancel(number))
+        while job.done is None:
+            job.ended = asyncio.get_running_loop().create_future()
+            with contextlib.suppress(asyncio.CancelledError):
+                await job.ended
+
+    async def watch(self) -> None:
+        """Return when it has died. It counts ticks, not the clock, since the daemon may be held up with it."""
+        while not self.ended.is_set():
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.ended.wait(), _TICK_SECONDS)
+            self._silent_ticks = self._silent_ticks + 1 if self._jobs else 0
+            if self._silent_ticks > _SILENT_TICKS:
+                self.kill()
+            elif self._silent_ticks:
+                self.channel.post(Ping())
+
+    def kill(self) -> None:
+        pid, self.pid = self.pid, 0
+        if pid:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
+    def _hear(self, report: Report) -> None:
+        self._silent_ticks = 0
+        if isinstance(report, Done):
+            job = self._jobs.pop(report.number)
+            self.load -= job.weight
+            job.done = report
+            if not job.ended.done():
+                job.ended.set_result(None)
+        else:
+            self.pid = report.pid
+
+    def _gone(self) -> None:
+        """The kernel closes a process's socket after it has taken away its memory."""
+        self.pid = 0
+        self.ended.set()
+        for number in list(self._jobs):
+            self._hear(Done(number, error=(TransientError.__name__, "a fetch worker died")))
+
+
+class Workers:
+    """Make it in the event loop, on the main thread, before there are other threads."""
+
+    def __init__(self, count: int, arena: mmap.mmap, checksums: Checksums, warn: Callable[[str], None]) -> None:
+        self.memory_bytes = _PROCESS_BYTES + count * int(_PROCESS_BYTES + len(arena) * _PAGE_TABLE_SHARE)
+        """What they may take beside the arena, with the process that forks them."""
+        self._warn, self._base = warn, _address(arena)
+        self._sent = mmap.mmap(-1, _MAX_JOBS)
+        self._nursery = Nursery(functools.partial(work, Inheritance(arena, self._sent, checksums)))
+        self._numbers = list(range(_MAX_JOBS))
+        self._processes: list[_Process] = []
+        self._keepers = [asyncio.create_task(self._keep_one()) for _ in range(count)]
+
+    async def get(self, route: Route, target: str, headers: str, exchange: Exchange) -> bool:
+        """Complete an exchange whose buffers are in the arena. False means that the caller must send it itself."""
+        process, wanted = self._least_busy(), exchange.accept
+        if process is None or not isinstance(wanted, AnyWanted):
+            return False
+        number = self._numbers[-1]
+        self._sent[number] = False
+        try:
+            order = Get(number, process.number_of(route), target, headers, wanted, self._spans(exchange.into))
+            job = process.start(order, wanted.length + _REQUEST_BYTES)
+        except UnicodeEncodeError:
+            return False
+        try:
+            done = await self._finish(process, job)
+        finally:
+            assert job.done is not None
+            exchange.sent = bool(self._sent[number])
+            exchange.status, exchange.body_bytes = job.done.status, job.done.body_bytes
+        if done.error:
+            name, message = done.error
+            if name == errors.ConfigError.__name__:  # the CA bundle has gone since the daemon loaded it
+                return False
+            raise getattr(errors, name, TransientError)(message)
+        if done.headers is not None:
+            exchange.headers, exchange.body = done.headers, bytearray(done.body)
+        return True
+
+    async def checksums(self, extents: Sequence[tuple[bytes, Sequence[memoryview]]]) -> bytes | None:
+        """Those of each key's bytes in the arena, end to end. None means that the caller must work them out."""
+        process = self._least_busy()
+        if process is None:
+            return None
+        order = Sum(self._numbers[-1], [(key, self._spans(views)) for key, views in extents])
+        done = await self._finish(process, process.start(order, _REQUEST_BYTES))
+        return None if done.error else done.body
+
+    def close(self) -> None:
+        for keeper in self._keepers:
+            keeper.cancel()
+        self._nursery.close()
+
+    def _least_busy(self) -> _Process | None:
+        best = None
+        for process in self._processes:
+            if process.pid and (best is None or process.load < best.load):
+                best = process
+        return best if self._numbers else None
+
+    def _spans(self, views: Sequence[memoryview]) -> Spans:
+        return [(_address(view) - self._base, len(view)) for view in views]
+
+    async def _finish(self, process: _Process, job: _Job) -> Done:
+        """Wait for the job that has just been started under the last free number."""
+        number = self._numbers.pop()
+        try:
+            await job.ended
+        except asyncio.CancelledError:
+            await process.call_off(number, job)
+            raise
+        finally:
+            self._numbers.append(number)
+        assert job.done is not None
+        return job.done
+
+    async def _keep_one(self) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            process, born_at = _Process(), loop.time()
+            self._processes.append(process)
+            try:
+                await loop.connect_accepted_socket(lambda process=process: process.channel, self._nursery.spawn())
+                await process.watch()
+                self._warn("a fetch worker died or hung; its requests are sent again")
+            except ConnectionError:
+                self._warn("no fetch worker can be started, so the daemon fetches by itself until it is restarted")
+                return
+            except OSError as error:
+                self._warn(f"cannot start a fetch worker ({error}), so the daemon fetches by itself meanwhile")
+            finally:
+                process.kill()
+                self._processes.remove(process)
+            await asyncio.sleep(born_at + _RESPAWN_SECONDS - loop.time())
