@@ -14,8 +14,10 @@ import pytest
 
 from tests.cache.helpers import KIB, MIB, segments, stored_bytes, until, wait_until_on_disk, warnings_in, whole
 from tests.samples import payload, put_files
-from tiercache._tiers.disk import STRIDE, DiskTier, Write
+from tiercache._base.ranges import ints
+from tiercache._tiers.disk import DiskTier, Write
 from tiercache._tiers.disk_index import RECORD, DiskIndex
+from tiercache._tiers.disk_reads import DiskReads
 from tiercache._tiers.eviction import Claim
 from tiercache._tiers.segment_files import Location, SegmentFiles, footprint
 from tiercache._tiers.tenants import Tenants
@@ -106,10 +108,15 @@ def test_a_read_error_is_a_miss_and_one_warning(tmp_path, monkeypatch):
         (space,) = disk.append(tenants.named("a"), 4, Claim.KEEP)
         disk.write([Write(key, space, [memoryview(b"data")], tenants.named("a"), 0)])
         await disk.flushed()
-        read = Location(space.serial, space.address % STRIDE, 4, key), 0, [memoryview(bytearray(4))]
-        assert await disk.read([read]) == ([True], 0)
+        reads = DiskReads(*disk.pool.extents.everything(), ints([0]), ints([4]), ints([0]), memoryview(bytearray(4)))
+
+        async def read():
+            outcomes, damaged = await disk.read(reads)
+            return outcomes.tolist(), damaged
+
+        assert (await read(), reads.buffer) == (([True], 0), b"data")
         monkeypatch.setattr(os, "preadv", fail)
-        assert [await disk.read([read]) for _ in range(2)] == [([False], 1), ([False], 0)]
+        assert [await read(), await read()] == [([False], 1), ([False], 0)]
         await disk.close()
         return warnings
 

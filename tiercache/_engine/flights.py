@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tiercache._base.ranges import Flags, Ranges
+from tiercache._base.ranges import Flags, Ints, Ranges, ints, starts_of
 from tiercache._base.units import MIB
 from tiercache._cost.usage import Usage
 from tiercache._engine.catalog import Catalog
@@ -22,12 +22,13 @@ from tiercache._engine.context import Source
 from tiercache._engine.fetchers import Fetchers
 from tiercache._engine.rules import MAX_GET_BYTES
 from tiercache._fetch.gate import Gate, Priority, Ticket
-from tiercache._tiers.disk import STRIDE, DiskTier, Read, Write
+from tiercache._tiers.disk import DiskTier, Write
+from tiercache._tiers.disk_reads import STRIDE, DiskReads
 from tiercache._tiers.eviction import Claim
-from tiercache._tiers.extents import EXTENT, KEY, Extents, Found, make_keys
+from tiercache._tiers.extents import EXTENT, KEY, Extents, Found, make_keys, pack_extent
 from tiercache._tiers.pool import Holds, Space
 from tiercache._tiers.ram import RamTier
-from tiercache._tiers.segment_files import Location
+from tiercache._tiers.segment_files import PAGE_BYTES
 from tiercache._tiers.tenants import UNPLANNED, Tenants
 from tiercache.errors import NotFoundError, ObjectChangedError, TiercacheError
 
@@ -65,7 +66,8 @@ class Flight:
     id: int
     source: Source
     reason: Reason
-    keys: list[bytes] = field(default_factory=list)
+    keys: bytearray = field(default_factory=bytearray)
+    """Those of its extents in RAM, end to end."""
     spaces: list[Space] = field(default_factory=list)
     disk_spaces: list[Space] = field(default_factory=list)
     queue: tuple[Gate, Ticket] | None = None
@@ -93,6 +95,18 @@ def _cut(views: Sequence[memoryview], lengths: Sequence[int]) -> Iterator[list[m
         yield part
 
 
+def _laid_into(spaces: Sequence[Space], lengths: Ints) -> tuple[Ints, Ints, Ints, Ints]:
+    """Lay pieces end to end into spaces of the same total length, and cut them where the spaces end.
+
+    Gives each part's piece, how far into that it starts, its length and its address.
+    """
+    starts, edges = starts_of(lengths), starts_of(ints([space.length for space in spaces]))
+    cuts = np.union1d(starts, edges)
+    which, space = starts.searchsorted(cuts[:-1], "right") - 1, edges.searchsorted(cuts[:-1], "right") - 1
+    addresses = ints([space.address for space in spaces])[space] + cuts[:-1] - edges[space]
+    return which, cuts[:-1] - starts[which], np.diff(cuts), addresses
+
+
 class Flights:
     def __init__(self, ram: RamTier, disk: DiskTier | None, tenants: Tenants, fetchers: Fetchers, catalog: Catalog):
         self._ram, self._disk, self._tenants = ram, disk, tenants
@@ -101,8 +115,7 @@ class Flights:
         self.max_bytes = min(MAX_GET_BYTES, ram.size_bytes // 8)
         self._ids = itertools.count()
         self._store_bytes = self._disk_flights = 0
-        self._new_keys: list[bytes] = []
-        self._new_extents: list[tuple[int, int, int, int, int]] = []
+        self._new_keys, self._new_extents = bytearray(), bytearray()
 
     def pending(self, extents: Extents) -> Flags | None:
         """Which of these RAM extents are still loading, or None if none is."""
@@ -167,34 +180,42 @@ class Flights:
     def from_disk(self, source: Source, found: Found, reason: Reason) -> bool:
         """Start reading the pieces found on disk, which RAM may not hold. False if some found no room."""
         assert self._disk is not None
-        pieces, extents = found.pieces, found.extents
-        self._disk.pool.touch(extents["address"] // STRIDE, source.tenant)
-        keys = make_keys(source.digests(pieces.rows), pieces.offsets - found.skipped).tobytes()
-        flight, size_bytes, fits = self._flight(source, reason), 0, True
-        reads: list[Read] = []
-        columns = (
-            pieces.offsets.tolist(),
-            pieces.lengths.tolist(),
-            pieces.tags.tolist(),
-            found.skipped.tolist(),
-        )
-        for number, (offset, length, until, skip, extent) in enumerate(zip(*columns, extents.tolist(), strict=True)):
-            address, extent_length, serial, mark, _ = extent
-            key, had = keys[24 * number : 24 * number + 24], len(flight.spaces)
-            # Bytes fetched for this same reader are still a miss after a detour over the disk.
-            mark = mark if mark >> 1 == reason.token else reason.token << 1 | FROM_DISK
-            if not (fits := self._take_room(flight, key[:16], offset, length, reason.ram_claim, True, mark, until)):
+        self._disk.pool.touch(found.extents["address"] // STRIDE, source.tenant)
+        # Small pieces cost a page each to read, but no more room than they have.
+        costs, sizes = starts_of(found.pieces.lengths + PAGE_BYTES), starts_of(found.pieces.lengths)
+        first = 0
+        while first < len(found.pieces):
+            by_cost = costs.searchsorted(costs[first] + _DISK_FLIGHT_BYTES, "right")
+            by_size = sizes.searchsorted(sizes[first] + self.max_bytes, "right")
+            end = max(first + 1, int(min(by_cost, by_size)) - 1)
+            if not self._start_reading(source, found.only(slice(first, end)), reason):
                 break
-            views = [self._ram.view(space) for space in flight.spaces[had:]]
-            reads.append((Location(serial, address % STRIDE, extent_length, key), skip, views))
-            size_bytes += length + 16384
-            if size_bytes >= _DISK_FLIGHT_BYTES:
-                self._launch(flight, self._read(flight, reads))
-                flight, size_bytes, reads = self._flight(source, reason), 0, []
-        if reads:
-            self._launch(flight, self._read(flight, reads))
+            first = end
         self._publish()
-        return fits
+        return first == len(found.pieces)
+
+    def _start_reading(self, source: Source, found: Found, reason: Reason) -> bool:
+        pieces, stride = found.pieces, self._ram.pool.stride
+        spaces = self._ram.append(source.tenant, pieces.total_bytes, reason.ram_claim, True, source.is_derived)
+        if spaces is None:
+            return False
+        which, inside, lengths, addresses = _laid_into(spaces, pieces.lengths)
+        digests, offsets = source.digests(pieces.rows[which]), pieces.offsets[which] + inside
+        on_disk, skipped = found.extents.take(which), found.skipped[which] + inside
+        flight, extents = self._flight(source, reason), np.empty(len(which), EXTENT)
+        extents["address"], extents["length"], extents["flight"] = addresses, lengths, flight.id
+        extents["serial"] = self._ram.pool.segments.serials[addresses // stride]
+        # Bytes fetched for this same reader are still a miss after a detour over the disk.
+        marks = on_disk["mark"]
+        extents["mark"] = np.where(marks >> 1 == reason.token, marks, reason.token << 1 | FROM_DISK)
+        if reason.ram_holds is not None:
+            np.maximum.at(reason.ram_holds.until, addresses // stride, pieces.tags[which])
+        flight.spaces, flight.keys = spaces, bytearray(make_keys(digests, offsets).tobytes())
+        self._new_keys += flight.keys
+        self._new_extents += extents.tobytes()
+        disk_keys, arena = make_keys(digests, offsets - skipped), memoryview(self._ram.map)
+        self._launch(flight, self._read(flight, DiskReads(disk_keys, on_disk, skipped, lengths, addresses, arena)))
+        return True
 
     def from_memory(
         self, source: Source, digest: bytes, holes: list[tuple[int, memoryview]], reason: Reason, copy: bool, mark: int
@@ -237,16 +258,17 @@ class Flights:
         hold(flight.reason.ram_holds, spaces, until)
         flight.spaces += spaces
         for space in spaces:
-            flight.keys.append(_key(digest, offset))
-            self._new_keys.append(flight.keys[-1])
-            self._new_extents.append((space.address, space.length, space.serial, mark, flight.id))
+            key = _key(digest, offset)
+            flight.keys += key
+            self._new_keys += key
+            self._new_extents += pack_extent(space.address, space.length, space.serial, mark, flight.id)
             offset += space.length
         return True
 
     def _publish(self) -> None:
         if self._new_keys:
-            self._ram.pool.extents.insert(np.array(self._new_keys, KEY), np.array(self._new_extents, EXTENT))
-            self._new_keys, self._new_extents = [], []
+            self._ram.pool.extents.insert(np.frombuffer(self._new_keys, KEY), np.frombuffer(self._new_extents, EXTENT))
+            self._new_keys, self._new_extents = bytearray(), bytearray()
 
     def _launch(self, flight: Flight, work: Coroutine[None, None, None]) -> None:
         self.active[flight.id] = flight
@@ -266,7 +288,7 @@ class Flights:
             if not isinstance(error, TiercacheError):
                 log.error("a load failed unexpectedly", exc_info=error)
         if not flight.landed:
-            self._ram.pool.extents.discard(np.array(flight.keys, KEY))
+            self._ram.pool.extents.discard(np.frombuffer(flight.keys, KEY))
             if self._disk:
                 self._disk.release(flight.disk_spaces)
         if not (flight.landed and flight.disk_spaces):
@@ -294,14 +316,12 @@ class Flights:
             writes[-1].done = functools.partial(self._ram.release, flight.spaces)
             self._disk.write(writes)
 
-    async def _read(self, flight: Flight, reads: list[Read]) -> None:
+    async def _read(self, flight: Flight, reads: DiskReads) -> None:
         """A read that fails leaves a hole in both tiers, which its reader then fetches."""
         assert self._disk is not None
         outcomes, damaged = await self._disk.read(reads)
-        if not all(outcomes):
-            good = [outcome for read, outcome in zip(reads, outcomes, strict=True) for _ in read[2]]
-            lost = [key for key, outcome in zip(flight.keys, good, strict=True) if not outcome]
-            self._ram.pool.extents.discard(np.array(lost, KEY))
+        if not outcomes.all():
+            self._ram.pool.extents.discard(np.frombuffer(flight.keys, KEY)[~outcomes])
             flight.source.meter(flight.reason.purpose).add(Usage(corrupt_reads=damaged))
         flight.landed = True
 

@@ -12,10 +12,9 @@ from tiercache._engine.flights import Reason
 from tiercache._engine.hierarchy import Hierarchy
 from tiercache._engine.rules import TIGHT_GAP_BYTES
 from tiercache._fetch.gate import Priority
-from tiercache._tiers.disk import STRIDE, Read
+from tiercache._tiers.disk_reads import DiskReads
 from tiercache._tiers.eviction import Claim
 from tiercache._tiers.extents import split_keys
-from tiercache._tiers.segment_files import Location
 from tiercache.errors import TiercacheError
 
 _DRAIN_SECONDS = 5.0
@@ -116,14 +115,11 @@ async def verify(tiers: Hierarchy) -> tuple[int, int]:
     await tiers.disk.flushed()
     keys, extents = tiers.disk.pool.extents.everything()
     order = extents["address"].argsort()
-    raw, extents = keys[order].tobytes(), extents.take(order)
+    keys, extents = keys[order], extents.take(order)
     scratch = memoryview(bytearray(int(extents["length"].max(initial=0))))
     todo, damaged = Ranges.of(np.arange(len(order)), order, extents["length"]), 0
     while len(todo):
         now, todo = todo.split_at(_VERIFY_BYTES)
-        reads: list[Read] = [
-            (Location(serial, address % STRIDE, length, raw[24 * row : 24 * row + 24]), 0, [scratch[:length]])
-            for row, (address, length, serial, _, _) in zip(now.rows.tolist(), extents[now.rows].tolist(), strict=True)
-        ]
+        reads = DiskReads(keys[now.rows], extents[now.rows], 0 * now.rows, now.lengths, 0 * now.rows, scratch)
         damaged += (await tiers.disk.read(reads, drop_segments=True))[1]
     return int(extents["length"].sum()), damaged

@@ -17,8 +17,10 @@ from typing import TypeVar
 
 import numpy as np
 
+from tiercache._base.ranges import Flags
 from tiercache._base.units import KIB, MIB
 from tiercache._tiers.disk_index import RECORD, DiskIndex, Saved
+from tiercache._tiers.disk_reads import STRIDE, DiskReads
 from tiercache._tiers.eviction import Claim
 from tiercache._tiers.extents import EXTENT, KEY
 from tiercache._tiers.pool import Pool, Space, segment_size
@@ -27,7 +29,6 @@ from tiercache._tiers.tenants import Tenant, Tenants
 
 T = TypeVar("T")
 
-STRIDE = 1 << 32
 _BATCH_SECONDS = 0.005
 _BATCH_EXTENTS = 1024
 _PAUSE_SECONDS = 2.0
@@ -37,8 +38,6 @@ _INCIDENT_SECONDS = 300.0
 _READERS = 8
 # In the index, this follows the tenant's name for a segment of derived data.
 _DERIVED = "\0derived"
-
-Read = tuple[Location, int, Sequence[memoryview]]
 
 
 @dataclass(slots=True)
@@ -245,36 +244,22 @@ class DiskTier:
 
         self._writer.submit(delete)
 
-    async def read(self, reads: Sequence[Read], drop_segments: bool = False) -> tuple[list[bool], int]:
+    async def read(self, reads: DiskReads, drop_segments: bool = False) -> tuple[Flags, int]:
         """Say of each read whether it was filled, and how many met damage rather than an eviction.
 
         Damaged extents are forgotten. Dropping their segments too keeps them from coming back at a restart.
         """
-        outcomes, errors = await asyncio.wrap_future(self._readers.submit(self._read, reads))
-        if all(outcomes):
+        outcomes, errors = await asyncio.wrap_future(self._readers.submit(reads.run, self._files))
+        if outcomes.all():
             return outcomes, 0
         for error in errors.values():
             if not isinstance(error, FileNotFoundError):  # which an eviction causes too
                 self.failed(error)
-        segments = self.pool.segments
-        failed = [read[0] for read, good in zip(reads, outcomes, strict=True) if not good]
-        damaged = [where for where in failed if where.serial in segments.serials]
-        self.pool.extents.discard(np.array([where.key for where in damaged], KEY))
-        self._free([*errors, *(where.serial for where in damaged if drop_segments)])
-        return outcomes, len(damaged)
-
-    def _read(self, reads: Sequence[Read]) -> tuple[list[bool], dict[int, OSError]]:
-        by_segment: defaultdict[int, list[int]] = defaultdict(list)
-        for number, read in enumerate(reads):
-            by_segment[read[0].serial].append(number)
-        outcomes, errors = [False] * len(reads), {}
-        for serial, numbers in by_segment.items():
-            try:
-                for number, good in zip(numbers, self._files.read(serial, [reads[n] for n in numbers]), strict=True):
-                    outcomes[number] = good
-            except OSError as error:
-                errors[serial] = error.with_traceback(None)
-        return outcomes, errors
+        serials = reads.extents["serial"]
+        damaged = ~outcomes & np.isin(serials, self.pool.segments.serials)
+        self.pool.extents.discard(reads.keys[damaged])
+        self._free([*errors, *(serials[damaged].tolist() if drop_segments else ())])
+        return outcomes, len(np.unique(reads.keys[damaged]))
 
     async def mend(self) -> None:
         """If the files were deleted, or could never be made, forget everything and make them anew."""

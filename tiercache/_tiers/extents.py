@@ -6,6 +6,7 @@ and then. Freeing a segment touches neither: an extent is alive only while its s
 serial number that it was written under. Callers insert only holes, so live extents never overlap.
 """
 
+import struct
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from tiercache._base.ranges import Flags, Ints, Ranges, expand
 
 KEY = np.dtype("S24")
 EXTENT = np.dtype([("address", "<i8"), ("length", "<u4"), ("serial", "<u4"), ("mark", "<u4"), ("flight", "<u4")])
+pack_extent = struct.Struct("<q4I").pack
 _DEAD = 0xFFFFFFFF
 _QUIET_LOOKUPS = 64
 
@@ -56,7 +58,7 @@ class Found:
         addresses: Ints = self.extents["address"] + self.skipped
         return addresses
 
-    def only(self, which: NDArray[Any]) -> "Found":
+    def only(self, which: NDArray[Any] | slice) -> "Found":
         return Found(self.pieces[which], self.extents[which], self.skipped[which], self.holes)
 
 

@@ -1,0 +1,45 @@
+"""Many reads of the disk tier, as columns, so that those which wait their turn take no Python objects."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tiercache._base.ranges import Flags, Ints
+from tiercache._tiers.extents import KEY, Extents, Keys
+from tiercache._tiers.segment_files import Location, SegmentFiles
+
+STRIDE = 1 << 32
+"""An extent's address is its segment's slot times this, plus its position in the file."""
+
+
+@dataclass(slots=True)
+class DiskReads:
+    """For each read: its extent, how far into that it starts, its length, and its address in `buffer`."""
+
+    keys: Keys
+    extents: Extents
+    skipped: Ints
+    lengths: Ints
+    addresses: Ints
+    buffer: memoryview
+
+    def run(self, files: SegmentFiles) -> tuple[Flags, dict[int, OSError]]:
+        """Whether each was filled with bytes that verify, and the errors of segments by serial. It blocks."""
+        order = self.extents["address"].argsort()
+        extents, raw, buffer = self.extents.take(order), self.keys[order].tobytes(), self.buffer
+        columns = (extents["serial"], extents["address"] % STRIDE, extents["length"], self.skipped[order])
+        columns += (self.addresses[order], (self.addresses + self.lengths)[order])
+        rows = zip(range(0, len(raw), KEY.itemsize), *(column.tolist() for column in columns), strict=True)
+        reads = [
+            (Location(serial, position, length, raw[at : at + KEY.itemsize]), skip, (buffer[start:end],))
+            for at, serial, position, length, skip, start, end in rows
+        ]
+        outcomes, errors = np.zeros(len(reads), bool), {}
+        firsts = np.flatnonzero(np.diff(extents["serial"], prepend=0)).tolist()
+        for first, end in zip(firsts, [*firsts[1:], len(reads)], strict=True):
+            serial = reads[first][0].serial
+            try:
+                outcomes[order[first:end]] = files.read(serial, reads[first:end])
+            except OSError as error:
+                errors[serial] = error.with_traceback(None)
+        return outcomes, errors
