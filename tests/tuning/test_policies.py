@@ -69,17 +69,18 @@ def test_hedges_add_at_most_three_in_a_hundred():
     assert sum(hedging.try_spend(0, 5, 1000) for _ in range(100)) == 9
 
 
-def read_for(lookahead, start, seconds, waited_seconds, is_backlogged=False, limit_bytes=GIB):
+def read_for(lookahead, start, seconds, waited_seconds, is_backlogged=False, limit_bytes=GIB, read_bytes=10 * MIB):
     for tick in range(1, seconds * 10 + 1):
         lookahead.within(limit_bytes)
-        lookahead.note_read(10 * MIB, waited_seconds, is_backlogged, start + tick / 10)
+        lookahead.note_read(read_bytes, waited_seconds, is_backlogged, start + tick / 10)
     return lookahead.within(limit_bytes) // MIB
 
 
 def test_the_lookahead_follows_waiting_within_its_limit():
     lookahead = Lookahead(0)
     assert read_for(lookahead, 0, 10, waited_seconds=0.05, limit_bytes=256 * MIB) == 256
-    assert read_for(lookahead, 10, 60, waited_seconds=0) == 16
+    assert read_for(lookahead, 10, 60, waited_seconds=0) == 128  # a second of reading
+    assert read_for(lookahead, 70, 60, waited_seconds=0, read_bytes=MIB) == 16
 
 
 def test_the_lookahead_does_not_grow_behind_a_backlog():
