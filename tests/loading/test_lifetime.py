@@ -100,3 +100,14 @@ print(os.wait()[1])
     command = [sys.executable, "-W", "ignore", "-c", program]
     result = subprocess.run(command, capture_output=True, text=True, timeout=150, check=False)
     assert (result.returncode, result.stdout, result.stderr) == (0, "0\n", "")
+
+
+def test_an_exit_handler_can_still_read(files, prefix):
+    program = f"""
+import atexit
+atexit.register(lambda: print(data[3]["__key__"], len(data[3]["data"])))
+import tiercache
+data = tiercache.dataset("{prefix}files/", format="files")
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=150, check=False)
+    assert (result.stdout, result.stderr) == (f"{files[3]['__key__']} {len(files[3]['data'])}\n", "")

@@ -111,7 +111,7 @@ class ArrayFile:
 
     def __init__(self, fd: int, name: str, verify: bool = True) -> None:
         self.fd = fd
-        weakref.finalize(self, os.close, fd)
+        weakref.finalize(self, os.close, fd).atexit = False  # threads and exit handlers may still use it
         size = os.fstat(fd).st_size
         mapped = mmap.mmap(fd, size, prot=mmap.PROT_READ) if size else None
         self.data = memoryview(mapped or b"")

@@ -25,7 +25,7 @@ class _Part:
 class Spool:
     def __init__(self) -> None:
         self._fd, self._size_bytes = os.memfd_create("tiercache-spool", os.MFD_CLOEXEC), 0
-        weakref.finalize(self, os.close, self._fd)
+        weakref.finalize(self, os.close, self._fd).atexit = False  # threads and exit handlers may still use it
         self._parts: list[_Part] = []
         self._empty = ObjectTable.of([]).store()
 

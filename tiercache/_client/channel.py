@@ -76,6 +76,7 @@ class Channel:
     def __init__(self, connection: socket.socket, hello: protocol.Hello, patience_seconds: float) -> None:
         self._socket = connection
         self._finalizer = weakref.finalize(self, connection.close)
+        self._finalizer.atexit = False  # threads and exit handlers may still use it
         _channels[next(_numbers)] = self
         self._frames = framing.Frames(protocol.REPLIES)
         self._buffer = memoryview(bytearray(128 * KIB))
