@@ -66,7 +66,9 @@ def test_subtracting(rng):
         assert sorted(bytes_of(ranges.without(pieces.tags, pieces)) + bytes_of(pieces)) == sorted(bytes_of(ranges))
 
 
-def test_the_extent_map_agrees_with_a_dict(rng):
+@pytest.mark.parametrize("many", [1, 1000])
+def test_the_extent_map_agrees_with_a_dict(rng, monkeypatch, many):
+    monkeypatch.setattr("tiercache._tiers.extents._MANY_EXTENTS", many)
     stride, serials, next_serial = 1 << 20, np.arange(1, 7, dtype=np.uint32), itertools.count(7)
     extents, digests, base = ExtentMap(serials, stride), digests_of(["a", "b", "c"]), rng.choice([0, 2**32 - 150])
     model, fill = {}, 0  # (row, byte) -> (address, the start of its extent)

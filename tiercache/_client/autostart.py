@@ -54,7 +54,7 @@ def start_daemon(settings: Settings) -> None:
 
     It gets none of this job's credentials: every client brings its own.
     """
-    environment = os.environ | settings.to_environment() | {"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "2"}
+    environment = os.environ | settings.to_environment() | {"OPENBLAS_NUM_THREADS": "1"}
     private = {variable(name) for name in _CLIENT_SETTINGS} | {"TIERCACHE_CONFIG"}
     environment = {
         name: value

@@ -20,6 +20,7 @@ EXTENT = np.dtype([("address", "<i8"), ("length", "<u4"), ("serial", "<u4"), ("m
 pack_extent = struct.Struct("<q4I").pack
 _DEAD = 0xFFFFFFFF
 _QUIET_LOOKUPS = 64
+_MANY_EXTENTS = 1 << 15
 
 Keys = NDArray[np.bytes_]
 Extents = NDArray[np.void]
@@ -66,10 +67,32 @@ class Found:
 class _Level:
     keys: Keys
     extents: Extents
+    heads: NDArray[np.uint32] | None = None
 
     @classmethod
     def empty(cls) -> "_Level":
         return cls(np.empty(0, KEY), np.empty(0, EXTENT))
+
+    def after(self, keys: Keys) -> Ints:
+        """How many of its keys are at most each of these.
+
+        Searching many whole keys misses the CPU's cache at each step. Where objects have one extent each,
+        a search of their first four bytes, in order, nearly always gives the same place.
+        """
+        if len(self.keys) < _MANY_EXTENTS:
+            return self.keys.searchsorted(keys, "right")
+        if self.heads is None:
+            self.heads = _heads(self.keys)
+        heads, places = _heads(keys), np.empty(len(keys), np.int64)
+        order = heads.argsort()
+        places[order] = self.heads.searchsorted(heads[order], "right")
+        wrong = np.flatnonzero(self.keys.take(places - 1) > keys)
+        places[wrong] = self.keys.searchsorted(keys[wrong], "right")
+        return places
+
+
+def _heads(keys: Keys) -> NDArray[np.uint32]:
+    return keys.view(">u4")[:: KEY.itemsize // 4].astype(np.uint32)
 
 
 class ExtentMap:
@@ -82,7 +105,7 @@ class ExtentMap:
 
     @property
     def memory_bytes(self) -> int:
-        return (len(self._large.keys) + len(self._small.keys)) * (KEY.itemsize + EXTENT.itemsize)
+        return (len(self._large.keys) + len(self._small.keys)) * (KEY.itemsize + EXTENT.itemsize + 4)
 
     def _alive(self, extents: Extents) -> Flags:
         alive: Flags = self._serials[extents["address"] // self._stride] == extents["serial"]
@@ -90,6 +113,7 @@ class ExtentMap:
 
     def _merge(self, level: _Level, keys: Keys, extents: Extents) -> None:
         """Add sorted extents to a level, one column at a time to keep the peak low."""
+        level.heads = None
         if not (alive := self._alive(level.extents)).all():
             level.keys = level.keys[alive]
             level.extents = level.extents.compress(alive)
@@ -163,8 +187,8 @@ class ExtentMap:
         self, level: _Level, keys: Keys, digests: Digests, offsets: Ints, ends: Ints
     ) -> tuple[Ints, Extents, Ints]:
         """Each live extent that overlaps a range: the range's position, the extent, and its offset."""
-        first = level.keys.searchsorted(keys, "right")
-        found_digests, starts = split_keys(level.keys[first - 1])
+        first = level.after(keys)
+        found_digests, starts = split_keys(level.keys.take(first - 1))
         extents = level.extents.take(first - 1)
         reach = starts + extents["length"]
         hit = (first > 0) & _same(found_digests, digests) & (reach > offsets) & self._alive(extents)
@@ -172,7 +196,7 @@ class ExtentMap:
         unfinished = np.flatnonzero(~hit | (reach < ends))
         if not len(unfinished):
             return parents, extents, starts
-        last = level.keys.searchsorted(make_keys(digests[unfinished], ends[unfinished]))
+        last = level.after(make_keys(digests[unfinished], ends[unfinished] - 1))
         which, place = expand(last - first[unfinished])
         later = first[unfinished][which] + place
         more = level.extents.take(later)
