@@ -135,11 +135,12 @@ class Loader(BaseLoader):
         world_size: int | None = None,
         on_error: Literal["raise", "skip"] = "raise",
         job: str | None = None,
+        processes: int = 0,
     ) -> None:
         super().__init__(data, batch_size, shuffle, seed, drop_last, steps, rank, world_size, job)
         order = self._schedule.order
         arrays = _DeviceArrays(_checked(device), order.batch_size, order.ranks.world_size)
-        self._set_up(arrays, decode, transform, collate, on_error)
+        self._set_up(arrays, decode, transform, collate, on_error, processes)
         self.dataset = data
 
     def _group(self) -> tuple[int, int] | None:

@@ -31,7 +31,8 @@ class Loader(BaseLoader):
         world_size: int | None = None,
         on_error: Literal["raise", "skip"] = "raise",
         job: str | None = None,
+        processes: int = 0,
     ) -> None:
         super().__init__(data, batch_size, shuffle, seed, drop_last, steps, rank, world_size, job)
-        self._set_up(Arrays(), decode, transform, collate, on_error)
+        self._set_up(Arrays(), decode, transform, collate, on_error, processes)
         self.dataset = data

@@ -53,9 +53,10 @@ class Loader(Distributed, BaseLoader):
         world_size: int | None = None,
         on_error: Literal["raise", "skip"] = "raise",
         job: str | None = None,
+        processes: int = 0,
     ) -> None:
         super().__init__(_plain(data), batch_size, shuffle, seed, drop_last, steps, rank, world_size, job)
-        self._set_up(tensors_for(device, augment), decode, transform, collate, on_error)
+        self._set_up(tensors_for(device, augment), decode, transform, collate, on_error, processes)
         self.dataset = data
 
     @property

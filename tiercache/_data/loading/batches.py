@@ -1,8 +1,6 @@
 """Making one batch: decode, transform, mend and collate. Many threads may work on its rows at once."""
 
-import inspect
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
-from dataclasses import dataclass, fields
+from collections.abc import Iterable, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -11,26 +9,15 @@ from numpy.typing import NDArray
 from tiercache._base.ranges import Flags, Ints, ints
 from tiercache._data.base import Dataset
 from tiercache._data.columns import ABSENT, Columns, samples_of
-from tiercache._data.decoder import Decoder, decoded
-from tiercache._data.decoding.padding import paddings
-from tiercache._data.loading.collation import Collator, Framework, Positional
-from tiercache._data.loading.foreign import Foreign
+from tiercache._data.decoder import Decoder
+from tiercache._data.loading.collation import Positional
+from tiercache._data.loading.processes import Processes
+from tiercache._data.loading.processes_lane import Failure, Job
+from tiercache._data.loading.recipe import Recipe
 from tiercache._data.order.hashing import hash_of
-from tiercache.errors import ConfigError, DaemonError, SampleError, SpendingCapError, StoreError
+from tiercache.errors import DaemonError, SampleError, SpendingCapError, StoreError
 
 _SUBSTITUTES = 32
-
-
-def _with_rng(transform: Callable[..., Any]) -> Callable[[Any, np.random.Generator], Any] | None:
-    """The transform as a function of a sample and a generator, or None if it takes no generator."""
-    try:
-        parameters = inspect.signature(getattr(transform, "forward", transform)).parameters.values()
-    except (TypeError, ValueError):
-        return None
-    if any(p.name == "rng" and p.kind != p.POSITIONAL_ONLY for p in list(parameters)[1:]):
-        return lambda sample, rng: transform(sample, rng=rng)
-    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    return transform if len(positional) > 1 and positional[1].default is positional[1].empty else None
 
 
 def _has_any(column: list[Any] | NDArray[Any]) -> bool:
@@ -38,44 +25,16 @@ def _has_any(column: list[Any] | NDArray[Any]) -> bool:
     return column[0] is not ABSENT or any(value is not ABSENT for value in column)
 
 
-@dataclass
-class Recipe:
-    """What the user wants done to samples."""
-
-    source: Dataset | Foreign
-    framework: Framework
-    seed: int
-    decode: Mapping[str, Callable[[Any], Any]]
-    transform: Callable[..., Any] | None
-    collate: Callable[[list[Any]], Any] | None
-    skips: bool
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.decode, Mapping):
-            raise ConfigError('decode must map fields to decoders, like {"image": decoders.Image(224)}')
-        named = {f"decode[{name!r}]": value for name, value in self.decode.items()}
-        for name, value in (named | {"transform": self.transform, "collate": self.collate}).items():
-            if not callable(value) and (value is not None or name in named):
-                raise ConfigError(f"{name} cannot be {value!r}: it must be callable")
-            if isinstance(value, type) and issubclass(value, Decoder):
-                raise ConfigError(f"{name} is the class {value.__name__}: make one, like decoders.{value.__name__}()")
-        self.collator = Collator(self.framework, paddings(self.decode))
-        self.with_rng = None if self.transform is None else _with_rng(self.transform)
-        self.by_sample = self.transform is not None or self.collate is not None or isinstance(self.source, Foreign)
-        self.has_work = self.by_sample or bool(self.decode)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Recipe, tuple(getattr(self, field.name) for field in fields(self))
-
-
 class Batch:
-    """Call `work` for every row, on any threads, and then `finish`."""
+    """Call `work` for every row, on any threads, and then `finish`. With `processes`, the threads wait for those."""
 
-    def __init__(self, recipe: Recipe, epoch: int, indices: Ints, valid: Flags, columns: Columns) -> None:
-        self._recipe, self._epoch, self._columns = recipe, epoch, columns
+    def __init__(
+        self, recipe: Recipe, epoch: int, indices: Ints, valid: Flags, columns: Columns, processes: Processes | None
+    ) -> None:
+        self._recipe, self._epoch, self._columns, self._processes = recipe, epoch, columns, processes
         self._indices, self._valid = indices.copy(), valid.copy()
         self.size, self.samples = len(indices), int(valid.sum())
-        self.failures: dict[int, Exception] = {}
+        self.failures: dict[int, BaseException] = {}
         self.skipped: list[Exception] = []
         self._samples: list[Any] = []
         self._buffers: dict[str, tuple[Any, NDArray[Any]]] = {}
@@ -83,7 +42,7 @@ class Batch:
             return
         self._seeds: list[int] = hash_of(recipe.seed, 5, epoch, indices).tolist()
         self._samples = samples_of(columns, self.size)
-        for name, decoder in () if recipe.by_sample else recipe.decode.items():
+        for name, decoder in () if recipe.by_sample or processes else recipe.decode.items():
             if isinstance(decoder, Decoder) and (layout := decoder._layout()):
                 self._buffers[name] = recipe.framework.empty((self.size, *layout[0]), layout[1])
 
@@ -92,35 +51,25 @@ class Batch:
         return hash_of(self._recipe.seed, 11, self._epoch, self._indices)
 
     def work(self, rows: Iterable[int]) -> None:
+        if self._processes:
+            self._hand_over(self._processes, list(rows))
+            return
         for row in rows:
+            outs = {name: array[row] for name, (_, array) in self._buffers.items()}
             try:
-                self._samples[row] = self._made(row)
+                self._samples[row] = self._recipe.made(*self._job(row), outs)
             except Exception as error:
                 self.failures[row] = error
 
-    def _made(self, row: int) -> Any:
-        recipe, seed, sample = self._recipe, self._seeds[row], self._samples[row]
-        if isinstance(recipe.source, Foreign):
-            sample = recipe.source.data[int(self._indices[row])]
-            sample = dict(sample) if isinstance(sample, Mapping) else sample  # the user's own stays as it is
-        for name, decoder in recipe.decode.items():
-            if not isinstance(sample, dict) or name not in sample:
-                has = ", ".join(map(str, sample)) if isinstance(sample, dict) else "no names"
-                raise SampleError(f"it has no field {name!r} to decode, only {has}")
-            out = self._buffers[name][1][row] if name in self._buffers else None
-            sample[name] = decoded(decoder, sample[name], seed, out)
-        if recipe.transform is None:
-            return sample
-        key = sample.get("__key__", ABSENT) if isinstance(sample, dict) else ABSENT
-        if recipe.with_rng is None:
-            sample = recipe.transform(sample)
-        else:
-            sample = recipe.with_rng(sample, np.random.Generator(np.random.PCG64(seed)))
-        if sample is None:
-            raise SampleError("transform returned None: it must return the sample")
-        if key is not ABSENT and isinstance(sample, dict) and "__key__" not in sample and recipe.collate is None:
-            return {"__key__": key, **sample}
-        return sample
+    def _job(self, row: int) -> Job:
+        return Job(self._samples[row], int(self._indices[row]), self._seeds[row])
+
+    def _hand_over(self, processes: Processes, rows: list[int]) -> None:
+        for row, result in zip(rows, processes.made([self._job(row) for row in rows]), strict=True):
+            if isinstance(result, Failure):
+                self.failures[row] = result.error
+            else:
+                self._samples[row] = result
 
     def finish(self) -> Any:
         recipe, framework = self._recipe, self._recipe.framework
@@ -193,7 +142,7 @@ class Batch:
         for word in hash_of(int(self._indices[0]), np.arange(_SUBSTITUTES)).tolist():
             index = ints([word % len(source)])
             columns = source._load(index, source._read_now) if isinstance(source, Dataset) else {}
-            batch = Batch(self._recipe, self._epoch, index, np.zeros(1, bool), columns)
+            batch = Batch(self._recipe, self._epoch, index, np.zeros(1, bool), columns, self._processes)
             batch.work(range(1))
             if not batch.failures:
                 return batch

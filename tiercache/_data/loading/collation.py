@@ -18,6 +18,9 @@ _NUMBERS = (bool, int, float, complex, np.bool_, np.number)
 class Framework(ABC):
     """How a batch's arrays are made and delivered. All but `receive` run on the loader's own threads."""
 
+    computes_in_delivery = False
+    """Whether `deliver` does work of its own, whose time counts as decoding."""
+
     @abstractmethod
     def adopt_thread(self) -> None:
         """Prepare the calling thread, which is new, before it touches a batch."""
@@ -98,6 +101,9 @@ class Collator:
         first, framework = values[0], self._framework
         if isinstance(first, _NUMBERS) and all(isinstance(value, _NUMBERS) for value in values):
             array = np.array(values)
+            if array.dtype.kind == "f" and all(isinstance(value, int | np.integer) for value in values):
+                whole = list(map(int, values))  # NumPy rounds a mix of signed and unsigned 64-bit numbers
+                array = np.array(whole, np.int64 if max(whole) < 1 << 63 else np.uint64 if min(whole) >= 0 else object)
             return list(values) if array.dtype == object else framework.tensor(array)
         if all(isinstance(value, Features) for value in values):
             return self._mappings(values)

@@ -10,11 +10,12 @@ from typing import Any, Literal, Self
 from tiercache._base.settings import load_settings
 from tiercache._client.stream import InterruptedStreamError, Stream
 from tiercache._data.arguments import one_of, whole_number
-from tiercache._data.loading.batches import Recipe
 from tiercache._data.loading.collation import Framework
 from tiercache._data.loading.foreign import Foreign
 from tiercache._data.loading.planner import Planner
+from tiercache._data.loading.processes import Processes
 from tiercache._data.loading.pump import Delivery, Pump
+from tiercache._data.loading.recipe import Recipe
 from tiercache._data.loading.report import Report, Tally, Totals, report_of
 from tiercache._data.loading.scheduled import Scheduled
 from tiercache.errors import ConfigError, SampleError
@@ -38,10 +39,15 @@ class BaseLoader(Scheduled):
         transform: Callable[..., Any] | None,
         collate: Callable[[list[Any]], Any] | None,
         on_error: Literal["raise", "skip"],
+        processes: int,
     ) -> None:
         skips = one_of(on_error, "on_error", ("raise", "skip")) == "skip"
         decode = {} if decode is None else decode
         self._recipe = Recipe(self._source, framework, self._schedule.order.seed, decode, transform, collate, skips)
+        processes = whole_number(processes, "processes", 0)
+        self._process_count = processes if self._recipe.changes_samples else 0
+        self._processes: Processes | None = None
+        self._stop_processes: Callable[[], object] | None = None
         self._pump: Pump | None = None
         self._pump_key: object = None
         self._stop_pump: Callable[[], object] | None = None
@@ -53,7 +59,8 @@ class BaseLoader(Scheduled):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the place, and starts threads of its own. Trainers that spawn their ranks need one."""
-        return self.__dict__ | {"_pump": None, "_stop_pump": None, "_earlier": self._totals()}
+        running = dict.fromkeys(("_pump", "_stop_pump", "_processes", "_stop_processes"))
+        return self.__dict__ | running | {"_earlier": self._totals()}
 
     def __len__(self) -> int:
         """The batches of a whole pass, which is the same on every rank."""
@@ -73,6 +80,7 @@ class BaseLoader(Scheduled):
             pump = self._running_pump()
             if self._passes != this_pass:  # another thread closed it meanwhile
                 self._drop_pump()
+                self._drop_processes()
                 return
             left = len(schedule) - (schedule.step if schedule.limit is None else schedule.steps_done)
             try:
@@ -111,13 +119,29 @@ class BaseLoader(Scheduled):
         pump = self._pump
         if pump is None or self._pump_key != key or pump.place != schedule.place:
             self._drop_pump()
+            processes = self._running_processes()
             stream = Stream(cache._connector, self._job) if cache else None
             if stream:
                 stream.begin(schedule.order.window_bytes, self._fixed_lookahead_bytes)
             planner = Planner(self._source, stream, schedule.blocks(), schedule.order.steps, schedule.epoch_bytes)
-            pump = Pump(self._recipe, planner, stream, schedule.place)
+            pump = Pump(self._recipe, planner, stream, schedule.place, processes)
             self._stop_pump, self._pump, self._pump_key = weakref.finalize(self, pump.close), pump, key
         return pump
+
+    def _running_processes(self) -> Processes | None:
+        """They outlast pumps. Call it while none runs, so that none of this loader's threads holds a lock."""
+        processes = self._processes
+        if self._process_count and not (processes and processes.is_ready):
+            self._drop_processes()
+            processes = Processes(self._recipe, self._process_count, self._job)
+            self._stop_processes, self._processes = weakref.finalize(self, processes.close), processes
+            processes.start()
+        return processes
+
+    def _drop_processes(self) -> None:
+        stop, self._processes = self._stop_processes, None
+        if stop:
+            stop()
 
     def _drop_pump(self) -> None:
         pump, stop = self._pump, self._stop_pump
@@ -134,8 +158,8 @@ class BaseLoader(Scheduled):
         if pump := self._pump:
             pump.settle()
         lookahead_bytes = (pump and pump.stream and pump.stream.lookahead_bytes) or 0
-        threads = pump.workers.sizing.threads if pump and self._recipe.has_work else 0
-        return report_of(self._tally, self._totals(), lookahead_bytes, threads, self._gpu_price)
+        threads = pump.workers.width if pump and self._recipe.has_work else 0
+        return report_of(self._tally, self._totals(), lookahead_bytes, threads, self._process_count, self._gpu_price)
 
     def skip(self, steps: int) -> None:
         """Pass over the next `steps` batches without reading them. Call it on every rank."""
@@ -161,9 +185,10 @@ class BaseLoader(Scheduled):
         ] or facts
 
     def close(self) -> None:
-        """Stop the threads and drop the plan. Iterating again starts them anew."""
+        """Stop the threads and processes, and drop the plan. Iterating again starts them anew."""
         self._passes += 1
         self._drop_pump()
+        self._drop_processes()
 
     def __enter__(self) -> Self:
         return self

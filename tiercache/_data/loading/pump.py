@@ -12,20 +12,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tiercache._base.units import MIB
-from tiercache._client.channel import Wanted
-from tiercache._client.sinks import Sink
 from tiercache._client.stream import InterruptedStreamError, Stream
-from tiercache._data.base import Dataset
 from tiercache._data.loading import allocator
-from tiercache._data.loading.batches import Batch, Recipe
+from tiercache._data.loading.batches import Batch
 from tiercache._data.loading.planner import Chunk, Planner
-from tiercache._data.loading.workers import Workers
+from tiercache._data.loading.processes import Processes
+from tiercache._data.loading.reader import Loaded, Reader, Request
+from tiercache._data.loading.recipe import Recipe
+from tiercache._data.loading.workers import Workers, is_own_thread
 from tiercache.errors import TiercacheError
 
 _READY_BATCHES = 3
 _LARGE_CHUNK_BYTES = 32 * MIB
 _HEAD_START_SECONDS = 0.02
-_TASK_ROWS = 8
 _CLOSE_SECONDS = 5.0
 _SETTLE_SECONDS = 1.0
 _RECHECK_SECONDS = 1.0
@@ -46,24 +45,22 @@ class Delivery:
     is_done: bool = False
 
 
-def _is_own_thread() -> bool:
-    return threading.current_thread().name in ("tiercache-pump", "tiercache-decode")
-
-
 class Pump:
     """It plans as far as its planner goes, but reads only up to the place that it is allowed.
 
     `place` is the next batch to be taken, counted across epochs.
     """
 
-    def __init__(self, recipe: Recipe, planner: Planner, stream: Stream | None, place: int) -> None:
-        self._recipe, self._planner, self.stream = recipe, planner, stream
+    def __init__(
+        self, recipe: Recipe, planner: Planner, stream: Stream | None, place: int, processes: Processes | None
+    ) -> None:
+        self._recipe, self._planner, self.stream, self._processes = recipe, planner, stream, processes
         self.place = self._allowed = place
-        self.workers = Workers(recipe.framework.adopt_thread)
+        self.workers = Workers(recipe.framework.adopt_thread, processes.count if processes else 0)
+        self._reader = Reader(recipe.source, stream)
         self._changed = threading.Condition()  # re-entrant: the collector may call `close` at any point
         self._pid = os.getpid()
         self._deliveries: deque[Delivery] = deque()
-        self._unpassed: deque[Chunk] = deque()
         self.is_closed = self._is_starved = False
         self._news = self._news_told = 0
         self._thread = threading.Thread(target=self._run, name="tiercache-pump", daemon=True)
@@ -92,7 +89,7 @@ class Pump:
 
     def settle(self) -> None:
         """Between passes, give the last `tell` a moment to reach the daemon."""
-        if self.place == self._allowed and self._pid == os.getpid() and not _is_own_thread():
+        if self.place == self._allowed and self._pid == os.getpid() and not is_own_thread():
             with self._changed:
                 self._changed.wait_for(lambda: self.is_closed or self._news_told == self._news, _SETTLE_SECONDS)
 
@@ -103,8 +100,10 @@ class Pump:
         self.is_closed = True
         if self.stream:
             self.stream.interrupt()
+        if self._processes:
+            self._processes.abandon()
         self._wake()
-        if not _is_own_thread():
+        if not is_own_thread():
             self._thread.join(_CLOSE_SECONDS)
 
     def _wake(self) -> None:
@@ -115,13 +114,12 @@ class Pump:
         try:
             self._recipe.framework.adopt_thread()
             allocator.keep_small_batches()
-            requested: Stream | None = None
+            request: Request | None = None
             # A requested chunk is under a lease, so it does not wait for its turn.
-            while (chunk := self._planner.peek()) and (requested or self._wait_for_turn(chunk)):
+            while (chunk := self._planner.peek()) and (request or self._wait_for_turn(chunk)):
                 allocator.keep_batches_of(chunk.size_bytes)
-                stream = requested or self.stream
-                is_requested, requested = requested is not None, self._request_next(stream)
-                self._load(chunk, stream, is_requested)
+                pending, request = request, self._request_next(request)
+                self._cut(chunk, self._reader.load(chunk, pending, self.place))
                 self._planner.pop()
         except BaseException as error:
             self._add(Delivery(time.monotonic(), error=error, is_done=True))
@@ -147,7 +145,8 @@ class Pump:
                 )
 
     def _wait_for_turn(self, chunk: Chunk) -> bool:
-        most = max(len(chunk.block), 2 if chunk.size_bytes > _LARGE_CHUNK_BYTES else _READY_BATCHES)
+        ready = 2 if chunk.size_bytes > _LARGE_CHUNK_BYTES else _READY_BATCHES
+        most = max(len(chunk.block), ready, self.workers.batches_to_fill(chunk.block.indices.shape[1]))
 
         def may_read() -> bool:
             return chunk.step < self._allowed and len(self._deliveries) < most
@@ -164,62 +163,27 @@ class Pump:
                     self._changed.wait_for(lambda: self.is_closed or not self._deliveries, seconds)
         return not self.is_closed
 
-    def _request_next(self, busy: Stream | None) -> Stream | None:
-        """Where copying from RAM is all that holds the consumer up, have the daemon look up the next chunk
-        meanwhile, on whichever of two connections is free. Returns that one.
-        """
-        stream, source = self.stream, self._recipe.source
-        if stream is None or self._recipe.has_work or not source._loads_what_it_locates:
-            return None
-        if stream.lookahead_bytes != 0:
-            if busy is stream:
-                stream.rest_twin()
+    def _request_next(self, pending: Request | None) -> Request | None:
+        """Where copying from RAM is all that holds the consumer up, have the daemon look up the next chunk too."""
+        if self._recipe.has_work or not (free := self._reader.free_stream(pending)):
             return None
         is_starved, self._is_starved = self._is_starved, False
         if not is_starved or not (chunk := self._planner.peek_second()) or chunk.step >= self._allowed:
             return None
-        free = stream.twin() if busy is stream else stream
-        (located,) = source._locate(chunk.block.indices.reshape(-1))
-        free.request(located.wanted, chunk.block.epoch, chunk.step)
-        return free
+        return self._reader.request(chunk, free)
 
-    def _load(self, chunk: Chunk, stream: Stream | None, is_requested: bool) -> None:
-        source, block = self._recipe.source, chunk.block
-        started, before, columns = time.monotonic(), stream and stream.spent, {}
-        cpu_started = time.thread_time()
-        if stream and isinstance(source, Dataset):
-
-            def read(wanted: Wanted, sink: Sink) -> None:
-                stream.read(wanted, sink, block.epoch, chunk.step)
-
-            if not is_requested:
-                stream.flush()  # a shard that must be scanned first is then already on its way
-            columns = source._load(block.indices.reshape(-1), read)
-            stream.passed(block.epoch, chunk.step)
-        elif stream:
-            # The user's dataset reads for itself, some time before its batch is taken.
-            self._unpassed.append(chunk)
-            while self._unpassed[0].step < self.place:
-                done = self._unpassed.popleft()
-                stream.passed(self._unpassed[0].block.epoch, done.step)
-            stream.ask()
-        now, shares = time.monotonic(), (0.0, 0.0)
-        if stream and before:
-            after, seconds = stream.spent, max(now - started, 1e-9)
-            store, disk = after.store_seconds - before.store_seconds, after.disk_seconds - before.disk_seconds
-            if after.usage.get > before.usage.get:  # a daemon that is busy fetching also answers late
-                store = max(store, seconds - disk - (time.thread_time() - cpu_started))
-            shares = store / seconds, disk / seconds
-        width = block.indices.shape[1]
+    def _cut(self, chunk: Chunk, loaded: Loaded) -> None:
+        block, width = chunk.block, chunk.block.indices.shape[1]
+        most = max(_READY_BATCHES, self.workers.batches_to_fill(width))
         for row in range(len(block)):
-            part = {name: column[row * width : (row + 1) * width] for name, column in columns.items()}
+            part = {name: column[row * width : (row + 1) * width] for name, column in loaded.columns.items()}
             if self._recipe.has_work:  # decoded batches are large, so few are made ahead
-                self._wait_until(lambda: len(self._deliveries) < _READY_BATCHES)
+                self._wait_until(lambda: len(self._deliveries) < most)
             if self.is_closed:
                 return
             self._start(
-                Batch(self._recipe, block.epoch, block.indices[row], block.valid[row], part),
-                Delivery(now, *shares),
+                Batch(self._recipe, block.epoch, block.indices[row], block.valid[row], part, self._processes),
+                Delivery(loaded.read_at, loaded.store_share, loaded.disk_share),
             )
 
     def _start(self, batch: Batch, delivery: Delivery) -> None:
@@ -228,14 +192,14 @@ class Pump:
             self._add(delivery)
             return
         self._add(delivery)
-        rows = max(1, min(_TASK_ROWS, batch.size // self.workers.sizing.threads))
+        rows = self.workers.task_rows(batch.size)
         firsts = range(0, batch.size, rows)
         finished = itertools.count(1)
 
         def work(first: int) -> None:
             try:
                 batch.work(row for row in range(first, min(first + rows, batch.size)) if not self.is_closed)
-            except BaseException as error:  # such as SystemExit from a transform
+            except BaseException as error:  # such as SystemExit from a transform, or a worker's death
                 delivery.error = error
             if next(finished) == len(firsts) and not self.is_closed:
                 self._finish(batch, delivery)
@@ -251,6 +215,8 @@ class Pump:
                 delivery.decoded_at = time.monotonic() if self._recipe.has_work else delivery.read_at
                 delivery.samples, delivery.skipped = batch.samples, batch.skipped
                 delivery.sent = self._recipe.framework.deliver(made, batch.device_seeds)
+                if self._recipe.framework.computes_in_delivery:
+                    delivery.decoded_at = time.monotonic()
         except BaseException as error:
             delivery.error = error
         delivery.is_done = True

@@ -4,8 +4,10 @@ import time
 from dataclasses import dataclass, field
 
 from tiercache._base.units import format_size, format_usd
+from tiercache._client.stream import Spent
 from tiercache._cost.usage import Usage
 from tiercache._data.loading.pump import Delivery, Pump
+from tiercache._data.loading.workers import core_share
 
 _CAUSES = ("store", "disk", "decode", "copy")
 _NEGLIGIBLE_SHARE = 0.05
@@ -16,6 +18,9 @@ _ADVICE = {
     "copy": "the data comes as fast as memory moves it; read fewer fields, or keep batches as uint8",
     "none": "the loader keeps up",
 }
+_IN_PROCESSES_ADVICE = "raise processes if cores are idle, give the job more cores, or make the transform lighter"
+_ONE_CORE = (0.4, 1.25)
+_STANDING_BY = 1.4
 
 
 @dataclass(frozen=True)
@@ -26,17 +31,19 @@ class Totals:
     store_seconds: float = 0.0
     disk_seconds: float = 0.0
     busy_seconds: float = 0.0
+    cpu_seconds: float = 0.0
 
     def plus(self, pump: Pump | None) -> "Totals":
-        if pump is None or pump.stream is None:
+        if pump is None:
             return self
-        spent = pump.stream.spent
+        spent = pump.stream.spent if pump.stream else Spent()
         spent.usage.add(self.usage)
         return Totals(
             spent.usage,
             self.store_seconds + spent.store_seconds,
             self.disk_seconds + spent.disk_seconds,
             self.busy_seconds + pump.workers.all_busy_seconds,
+            self.cpu_seconds + pump.workers.all_cpu_seconds,
         )
 
 
@@ -96,6 +103,13 @@ class Tally:
     def startup_seconds(self, totals: Totals) -> float:
         return max(0.0, sum(self._waits) - sum(self.waits(totals).values()))
 
+    def is_held_to_one_core(self, totals: Totals) -> bool:
+        """Whether several threads had work, yet computed on about one core between them, as under the GIL."""
+        cpu_seconds = totals.cpu_seconds - self.at_start.cpu_seconds
+        busy_seconds = totals.busy_seconds - self.at_start.busy_seconds
+        cores = cpu_seconds / max(self.seconds, 1e-9)
+        return _ONE_CORE[0] < cores < _ONE_CORE[1] and busy_seconds > _STANDING_BY * cpu_seconds
+
     def news(self, totals: Totals) -> tuple[float, dict[str, float]]:
         """The seconds that have passed since the last call, and those waited in them."""
         seconds, self.told_seconds = self.seconds - self.told_seconds, self.seconds
@@ -106,6 +120,8 @@ class Tally:
 class Report(dict[str, float]):
     """A flat dict of numbers, ready for an experiment tracker, that prints as a summary."""
 
+    _decode_advice = _ADVICE["decode"]
+
     @property
     def bottleneck(self) -> str:
         """What the consumer waited for most: "store", "disk", "decode" or "copy"; or "none"."""
@@ -115,7 +131,7 @@ class Report(dict[str, float]):
 
     @property
     def advice(self) -> str:
-        return _ADVICE[self.bottleneck]
+        return self._decode_advice if self.bottleneck == "decode" else _ADVICE[self.bottleneck]
 
     def __str__(self) -> str:
         waits = ", ".join(f"{cause} {self[f'wait_{cause}_seconds']:.2f} s" for cause in _CAUSES)
@@ -132,11 +148,21 @@ class Report(dict[str, float]):
         )
 
 
-def report_of(tally: Tally, totals: Totals, lookahead_bytes: int, threads: int, gpu_price: float | None) -> Report:
+def _decode_advice(tally: Tally, totals: Totals, processes: int) -> str:
+    if processes:
+        return _IN_PROCESSES_ADVICE
+    if (cores := core_share()) > 1 and tally.is_held_to_one_core(totals):
+        return f"the threads share one core, as when a transform holds the GIL; pass processes={cores} to the loader"
+    return _ADVICE["decode"]
+
+
+def report_of(
+    tally: Tally, totals: Totals, lookahead_bytes: int, threads: int, processes: int, gpu_price: float | None
+) -> Report:
     usage, waits = totals.usage.since(tally.at_start.usage), tally.waits(totals)
     served_bytes = usage.ram_bytes + usage.disk_bytes + usage.origin_bytes
     wait_seconds, startup_seconds = sum(waits.values()), tally.startup_seconds(totals)
-    return Report(
+    report = Report(
         epoch=tally.epoch,
         batches=tally.batches,
         samples=tally.samples,
@@ -158,3 +184,5 @@ def report_of(tally: Tally, totals: Totals, lookahead_bytes: int, threads: int, 
         lookahead_bytes=lookahead_bytes,
         decode_threads=threads,
     )
+    report._decode_advice = _decode_advice(tally, totals, processes)
+    return report

@@ -13,9 +13,17 @@ _WAIT_SHARE = 0.02
 _CALM_PERIODS = 8
 _SPARE = 0.7
 _MAX_BLOCKED_THREADS = 32
+_TASK_ROWS = 8
+_PROCESS_TASK_ROWS = 16
+LANES = 2
+"""The threads that feed one worker process, so that its next task is there when it finishes one."""
 
 
-def _core_share() -> int:
+def is_own_thread() -> bool:
+    return threading.current_thread().name in ("tiercache-pump", "tiercache-decode", "tiercache-processes")
+
+
+def core_share() -> int:
     local_ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
     return -(-machine.core_count() // max(1, int(local_ranks) if local_ranks.isdecimal() else 1))
 
@@ -45,17 +53,32 @@ class Sizing:
 
 
 class Workers:
-    """Runs tasks in the order given. One thread submits and closes; another may call `note_wait`."""
+    """Runs tasks in the order given. One thread submits and closes; another may call `note_wait`.
 
-    def __init__(self, adopt_thread: Callable[[], None]) -> None:
-        self._adopt_thread = adopt_thread
-        self.sizing = Sizing(_core_share())
+    Where the tasks are for so many `processes`, the number of threads is fixed.
+    """
+
+    def __init__(self, adopt_thread: Callable[[], None], processes: int) -> None:
+        self._adopt_thread, self._processes = adopt_thread, processes
+        self.sizing = Sizing(LANES * processes or core_share())
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._count = 0
         self._closed = False
-        self.all_busy_seconds = self._busy_seconds = self._waited_seconds = 0.0
+        self.all_busy_seconds = self.all_cpu_seconds = self._busy_seconds = self._waited_seconds = 0.0
         self._since, self._cpu_since = time.monotonic(), time.process_time()
+
+    @property
+    def width(self) -> int:
+        """How many samples are made at once."""
+        return self._processes or self.sizing.threads
+
+    def task_rows(self, batch_size: int) -> int:
+        return max(1, min(_PROCESS_TASK_ROWS if self._processes else _TASK_ROWS, batch_size // self.width))
+
+    def batches_to_fill(self, batch_size: int) -> int:
+        """How many batches must be under way to keep the processes busy."""
+        return 1 + -(-LANES * self._processes * self.task_rows(batch_size) // max(1, batch_size))
 
     def submit(self, task: Callable[[], None]) -> None:
         while self._count < self.sizing.threads:
@@ -71,7 +94,7 @@ class Workers:
     def note_wait(self, seconds: float) -> None:
         self._waited_seconds += seconds
         now = time.monotonic()
-        if now - self._since >= _PERIOD_SECONDS:
+        if now - self._since >= _PERIOD_SECONDS and not self._processes:
             cpu = time.process_time()
             self.sizing.note(now - self._since, self._waited_seconds, self._busy_seconds, cpu - self._cpu_since)
             self._since, self._cpu_since, self._waited_seconds, self._busy_seconds = now, cpu, 0.0, 0.0
@@ -87,9 +110,10 @@ class Workers:
     def _work(self) -> None:
         self._adopt_thread()
         while (task := self._tasks.get()) is not None and not self._closed:
-            started = time.monotonic()
+            started, cpu_started = time.monotonic(), time.thread_time()
             task()
             del task  # an idle thread must not keep a batch alive
             elapsed = time.monotonic() - started
             self._busy_seconds += elapsed
-            self.all_busy_seconds += elapsed
+            self.all_busy_seconds += elapsed / (LANES if self._processes else 1)
+            self.all_cpu_seconds += time.thread_time() - cpu_started

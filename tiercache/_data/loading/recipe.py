@@ -1,0 +1,81 @@
+"""What the user wants done to samples, and doing it to one of them."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tiercache._data.base import Dataset
+from tiercache._data.columns import ABSENT
+from tiercache._data.decoder import Decoder, decoded
+from tiercache._data.decoding.padding import paddings
+from tiercache._data.loading.collation import Collator, Framework
+from tiercache._data.loading.foreign import Foreign
+from tiercache.errors import ConfigError, SampleError
+
+
+def _with_rng(transform: Callable[..., Any]) -> Callable[[Any, np.random.Generator], Any] | None:
+    """The transform as a function of a sample and a generator, or None if it takes no generator."""
+    try:
+        parameters = inspect.signature(getattr(transform, "forward", transform)).parameters.values()
+    except (TypeError, ValueError):
+        return None
+    if any(p.name == "rng" and p.kind != p.POSITIONAL_ONLY for p in list(parameters)[1:]):
+        return lambda sample, rng: transform(sample, rng=rng)
+    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return transform if len(positional) > 1 and positional[1].default is positional[1].empty else None
+
+
+@dataclass
+class Recipe:
+    source: Dataset | Foreign
+    framework: Framework
+    seed: int
+    decode: Mapping[str, Callable[[Any], Any]]
+    transform: Callable[..., Any] | None
+    collate: Callable[[list[Any]], Any] | None
+    skips: bool
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.decode, Mapping):
+            raise ConfigError('decode must map fields to decoders, like {"image": decoders.Image(224)}')
+        named = {f"decode[{name!r}]": value for name, value in self.decode.items()}
+        for name, value in (named | {"transform": self.transform, "collate": self.collate}).items():
+            if not callable(value) and (value is not None or name in named):
+                raise ConfigError(f"{name} cannot be {value!r}: it must be callable")
+            if isinstance(value, type) and issubclass(value, Decoder):
+                raise ConfigError(f"{name} is the class {value.__name__}: make one, like decoders.{value.__name__}()")
+        self.collator = Collator(self.framework, paddings(self.decode))
+        self._with_rng = None if self.transform is None else _with_rng(self.transform)
+        self.changes_samples = self.transform is not None or bool(self.decode) or isinstance(self.source, Foreign)
+        self.by_sample = self.transform is not None or self.collate is not None or isinstance(self.source, Foreign)
+        self.has_work = self.changes_samples or self.by_sample
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Recipe, tuple(getattr(self, field.name) for field in fields(self))
+
+    def made(self, sample: Any, index: int, seed: int, outs: Mapping[str, NDArray[Any]]) -> Any:
+        """The sample, decoded and transformed. The fields that `outs` names are decoded into its arrays."""
+        if isinstance(self.source, Foreign):
+            sample = self.source.data[index]
+            sample = dict(sample) if isinstance(sample, Mapping) else sample  # the user's own stays as it is
+        for name, decoder in self.decode.items():
+            if not isinstance(sample, dict) or name not in sample:
+                has = ", ".join(map(str, sample)) if isinstance(sample, dict) else "no names"
+                raise SampleError(f"it has no field {name!r} to decode, only {has}")
+            sample[name] = decoded(decoder, sample[name], seed, outs.get(name))
+        if self.transform is None:
+            return sample
+        key = sample.get("__key__", ABSENT) if isinstance(sample, dict) else ABSENT
+        if self._with_rng is None:
+            sample = self.transform(sample)
+        else:
+            sample = self._with_rng(sample, np.random.Generator(np.random.PCG64(seed)))
+        if sample is None:
+            raise SampleError("transform returned None: it must return the sample")
+        if key is not ABSENT and isinstance(sample, dict) and "__key__" not in sample and self.collate is None:
+            return {"__key__": key, **sample}
+        return sample
