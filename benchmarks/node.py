@@ -75,10 +75,18 @@ class Node:
                     select.select([process], [], [])
 
     def disk_bytes(self):
-        """The blocks allocated under the directory."""
-        total = 0
-        for folder, _, names in os.walk(self.dir):
-            for name in names:
-                with contextlib.suppress(FileNotFoundError):
-                    total += os.lstat(os.path.join(folder, name)).st_blocks * 512
-        return total
+        """The blocks allocated under the directory.
+
+        A single pass over a busy cache could count both a file and the one that took its room. So each file is
+        looked at twice, and the lesser sizes were all there together between the passes.
+        """
+        paths = [os.path.join(folder, name) for folder, _, names in os.walk(self.dir) for name in names]
+        first = list(map(_allocated_bytes, paths))
+        return sum(map(min, first, map(_allocated_bytes, paths)))
+
+
+def _allocated_bytes(path):
+    try:
+        return os.lstat(path).st_blocks * 512
+    except FileNotFoundError:
+        return 0

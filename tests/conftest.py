@@ -1,8 +1,11 @@
 """Every test runs against real processes on loopback, and sees nothing of the user's settings or keys."""
 
 import contextlib
+import gc
 import itertools
 import os
+import random
+import sys
 import uuid
 
 import pytest
@@ -10,6 +13,31 @@ import pytest
 from benchmarks.node import Node
 from benchmarks.store import Store
 from tiercache._base.identity import is_store_variable
+from tiercache._client import autostart
+
+_LAUNCHER, _RUN = autostart._LAUNCHER, "runpy.run_module("
+_NO_HEDGES = "from tiercache._fetch import hedging; assert hedging._MAX_CREDIT; hedging._MAX_CREDIT = 0; "
+_finished_prefixes = set()
+
+
+def pytest_configure(config):
+    if config.pluginmanager.has_plugin("hypothesispytest"):
+        from hypothesis import HealthCheck, settings
+
+        steady = {"derandomize": True, "database": None, "deadline": None}
+        settings.register_profile("steady", suppress_health_check=[HealthCheck.too_slow], **steady)
+        settings.load_profile("steady")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The frameworks make millions of objects that never die, and each full collection would stop every thread."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -31,12 +59,40 @@ def _isolated(tmp_path_factory):
             "GLOO_SOCKET_IFNAME": "lo",
         }.items():
             patch.setenv(name, str(value))
+        # A busy machine makes any GET slow, and its twin would spoil the tests' exact counts.
+        assert _RUN in _LAUNCHER
+        patch.setattr(autostart, "_LAUNCHER", _LAUNCHER.replace(_RUN, _NO_HEDGES + _RUN))
         yield
+
+
+@pytest.fixture
+def hedging(monkeypatch):
+    """The daemons that this test starts hedge slow GETs, as a user's do. Other tests' daemons never do."""
+    monkeypatch.setattr(autostart, "_LAUNCHER", _LAUNCHER)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    random.seed(0)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
+
+
+class _SharedStore(Store):
+    """A daemon may go on fetching for a test that has ended. The log and the totals leave that out."""
+
+    def log(self):
+        return [row for row in super().log() if "/".join(row.url.split("/", 4)[:4]) + "/" not in _finished_prefixes]
+
+    def totals(self):
+        log = self.log()
+        counts = {name: sum(row.operation == name for row in log) for name in ("get", "head", "list")}
+        return counts | {"bytes": sum(row.sent_bytes for row in log)}
 
 
 @pytest.fixture(scope="session")
 def _store():
-    with Store() as store:
+    with _SharedStore() as store:
         yield store
 
 
@@ -53,12 +109,15 @@ def store(_store, monkeypatch):
 @pytest.fixture
 def prefix():
     """A place in the store that no other test uses."""
-    return f"s3://data/{uuid.uuid4().hex[:12]}/"
+    prefix = f"s3://data/{uuid.uuid4().hex[:12]}/"
+    yield prefix
+    _finished_prefixes.add(prefix)
 
 
 @pytest.fixture(scope="session")
 def _node(tmp_path_factory):
-    with Node(tmp_path_factory.mktemp("node"), idle_seconds=300) as node:
+    """Its daemon starts now, so in no test's environment, and this client keeps it from leaving when idle."""
+    with Node(tmp_path_factory.mktemp("node")) as node, node.connect():
         yield node
 
 

@@ -14,6 +14,7 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, ReadTimeoutError
 
 from benchmarks.store import Store
+from tests.cache.helpers import until
 from tiercache._demo.store import EmbeddedStore
 
 DATA = random.Random(0).randbytes(100_000)
@@ -183,6 +184,7 @@ def test_a_stall_outlasts_the_client(store):
     store.configure(stall_share=1, stall_seconds=600)
     with pytest.raises(ReadTimeoutError):
         read(connect(store, read_timeout=0.1))
+    until(store.log)  # or a slow store would log it in the next test
 
 
 def test_ignoring_ranges(store, s3):

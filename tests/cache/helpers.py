@@ -24,11 +24,6 @@ def gets(store):
     return [request for request in store.log() if request.operation == "get"]
 
 
-def hedges(node):
-    """The second GETs that the node has sent for slow ones, as it may on a loaded machine."""
-    return sum(usage.get for _, account, usage in control.entries(node._connector()) if account.purpose == "hedge")
-
-
 def whole(prefix, files):
     return [(prefix + key, 0, None) for key in files]
 

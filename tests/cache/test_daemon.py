@@ -23,20 +23,22 @@ from tiercache._client import autostart, control
 from tiercache._client.channel import DisconnectedError
 from tiercache._daemon import framing, protocol, sockets
 
-_kept = []
-
 
 def _daemon_pid():
-    """The connection stays open until the pool ends, so the daemon does not leave between two clients."""
-    _kept.append(tiercache.connect())
-    return _kept[-1]._connector.run(lambda channel: channel.daemon_pid)
+    return tiercache.connect()._connector.run(lambda channel: channel.daemon_pid)
 
 
-def test_racing_clients_start_one_daemon_which_leaves_when_idle(make_node):
-    node = make_node(idle_seconds=1)
-    assert len(set(in_processes(_daemon_pid, [()] * 8))) == 1
-    until(lambda: not (node.dir / "daemon.sock").exists())
+def test_racing_clients_start_one_daemon(make_node):
+    node = make_node()
+    assert set(in_processes(_daemon_pid, [()] * 8)) == {node.status()["pid"]}
     assert (node.dir / "daemon.log").read_text().count("serving at") == 1
+
+
+def test_a_daemon_leaves_when_idle(make_node):
+    node = make_node(idle_seconds=0.1)
+    node.connect().close()
+    until(lambda: not (node.dir / "daemon.sock").exists())
+    assert "serving at" in (node.dir / "daemon.log").read_text()
 
 
 def test_serve_status_and_sigterm(make_node, store, prefix):

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import tiercache
-from tests.cache.helpers import KIB, MIB, gets, hedges, until, warnings_in, whole
+from tests.cache.helpers import KIB, MIB, gets, until, warnings_in, whole
 from tests.samples import payload, put_files
 from tiercache._base.ranges import Ranges
 from tiercache._client import control
@@ -15,18 +15,15 @@ from tiercache._daemon import protocol
 
 
 def fetched(store):
-    """The distinct ranges asked for. A slow machine may cause a hedge, which repeats one."""
-    return sorted({(request.url, request.offset, request.length) for request in gets(store)})
+    return sorted((request.url, request.offset, request.length) for request in gets(store))
 
 
 def test_listed_objects_cost_one_get_each_and_then_nothing(node, store, prefix):
     files, cache = put_files(store, prefix, 50), node.connect()
     cache.list(prefix)
-    earlier = hedges(node)
     for _ in range(2):
         assert cache.read_many(whole(prefix, files)) == list(files.values())
-    assert 50 <= store.totals()["get"] <= 50 + hedges(node) - earlier
-    assert (store.totals()["head"], store.totals()["list"]) == (0, 1)
+    assert store.totals() == {"get": 50, "head": 0, "list": 1, "bytes": 50_000}
 
 
 def test_neighbouring_ranges_share_a_request(node, store, prefix):
@@ -41,7 +38,6 @@ def test_64_staggered_readers_cause_one_get(node, store, prefix):
     data, cache = payload(prefix, 200 * KIB), node.connect()
     store.put(prefix + "a", data)
     store.configure(latency_seconds=0.04)
-    earlier = hedges(node)
 
     def read(number):
         time.sleep(number * 0.002)
@@ -49,8 +45,7 @@ def test_64_staggered_readers_cause_one_get(node, store, prefix):
 
     with ThreadPoolExecutor(64) as pool:
         assert set(pool.map(read, range(64))) == {data}
-    assert 1 <= store.totals()["get"] <= 1 + hedges(node) - earlier
-    assert store.totals()["head"] == 1
+    assert (store.totals()["get"], store.totals()["head"]) == (1, 1)
 
 
 def test_a_header_does_not_download_its_file(node, store, prefix):

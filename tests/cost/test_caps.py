@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from tests.cache.helpers import until
 from tests.samples import put_files
 from tiercache._base.settings import Settings
 from tiercache._cost import ledger
@@ -54,7 +55,9 @@ def test_hundreds_in_flight_stop_short_and_the_rest_goes_on(store, prefix, make_
 
     with pytest.raises(SpendingCapError):  # a new daemon knows what was spent
         node.connect(job="big", job_cap=cap).read_many(reads)
-    assert 0.9 * cap < billed(store) <= cap
+    until(lambda: billed(store) > 0.9 * cap)  # the error does not wait for the requests under way
+    node.stop()
+    assert billed(store) <= cap
     assert node.connect(job="small", job_cap=cap).read(*reads[-1]) == files["00899.dat"]
     assert node.connect(job="big", job_cap=1).read_many(reads) == list(files.values())
 

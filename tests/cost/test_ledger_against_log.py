@@ -1,11 +1,12 @@
 """The ledger equals the store's log, and outlives the daemon and the cache."""
 
-import time
+import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import tiercache
-from benchmarks.accounting import ledger_against_log
+from tests.cache.helpers import gets, until
 from tests.samples import put_files, put_shards
 from tiercache._client import control
 from tiercache._cost.ledger import LedgerFile, total
@@ -18,24 +19,43 @@ def by_purpose(node, job):
     return grouped(entries, lambda day, account: account.purpose)
 
 
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+def test_faults_and_hedges_are_all_counted(store, prefix, make_node, hedging):
+    node, folders = make_node(job=prefix, disk_limit=0), (f"{prefix}{number}/" for number in itertools.count())
+    put_files(store, faulty := next(folders), 200, 100_000)
+    store.configure(error_share=0.1, cut_share=0.1, seed=1)
+    with Loader(node.dataset(faulty, "files"), 50, shuffle=True) as loader:
+        assert len(list(loader)) == 4
+    store.configure(error_share=0, cut_share=0)
 
+    def stall_one_among_quick_ones():
+        folder, cache = next(folders), node.connect()
+        *quick, stalled = (folder + key for key in put_files(store, folder, 50, 100_000))
+        cache.list(folder)
+        for url in quick:
+            cache.read(url)
+        store.configure(stall_share=1, stall_seconds=600)
+        with ThreadPoolExecutor(1) as pool:
+            reading = pool.submit(cache.read, stalled)
+            until(lambda: gets(store)[-1].url == stalled)
+            store.configure(stall_share=0)
+            reading.result()
+        return "hedge" in by_purpose(node, prefix)
 
-def test_faults_and_hedges_are_all_counted(tmp_path):
-    result = ledger_against_log(tmp_path, scale=0.1)
-    assert min(result["log_503s"], result["log_cuts"], result["retry_requests"], result["hedge_requests"]) > 0
-    for name in ("get", "head", "list"):
-        assert result[f"ledger_{name}"] == result[f"log_{name}"]
-    assert 0 <= result["log_bytes"] - result["ledger_bytes"] <= result["abandoned_bytes_at_most"]
+    until(stall_one_among_quick_ones)
+    node.stop()
+    used, counted = by_purpose(node, prefix), node.stats()["origin"]
+    assert any(request.status == 503 for request in gets(store))
+    assert any(0 < request.sent_bytes < request.length for request in gets(store))
+    assert min(used["retry"].get, used["hedge"].get) > 0
+    until(lambda: store.totals()["get"] >= counted["get"])  # the store may not have read an abandoned one yet
+    logged = store.totals()
+    assert 0 <= logged.pop("bytes") - counted.pop("bytes") <= used["hedge"].get * 100_000
+    assert counted == logged
 
 
 def test_cut_bodies_and_503s_leave_the_very_same_bytes(store, prefix, node):
-    files = put_files(store, prefix, 25, 20_000)  # too few requests to earn a hedge, on a fetcher of their own
-    cache = node.connect(job=prefix, endpoint_url=store.endpoint.replace("127.0.0.1", "localhost"))
+    files = put_files(store, prefix, 25, 20_000)
+    cache = node.connect(job=prefix)
     store.configure(error_share=0.2, cut_share=0.3, seed=1)
     assert cache.read_many([(prefix + key, 0, None) for key in files]) == list(files.values())
     used = by_purpose(node, prefix)

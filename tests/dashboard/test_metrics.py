@@ -58,13 +58,17 @@ def test_promtool_accepts_the_metrics(node):
 def test_a_loaders_waits_reach_the_metrics(node, store, prefix):
     from tiercache_adapters.torch import Loader
 
-    put_files(store, prefix, 16)
     url, job = url_of(node), uuid.uuid4().hex
-    loader = Loader(node.dataset(prefix, format="files"), batch_size=4, job=job)
-    store.configure(latency_seconds=0.2)
-    assert len(list(loader)) == 4
-    loader.close()
-    eventually(lambda: scrape(url).get(("tiercache_job_wait_seconds_total", "store", job)))
+    store.configure(latency_seconds=0.1)
+
+    def has_waited():
+        """A consumer that the machine holds up for as long as the store takes does not wait for it."""
+        put_files(store, folder := f"{prefix}{uuid.uuid4().hex}/", 16)
+        with Loader(node.dataset(folder, format="files"), batch_size=4, job=job) as loader:
+            assert len(list(loader)) == 4
+        return scrape(url).get(("tiercache_job_wait_seconds_total", "store", job))
+
+    eventually(has_waited)
 
 
 def test_a_datasets_cached_share_follows_warming_and_eviction(node, store, prefix):

@@ -7,6 +7,7 @@ from urllib.parse import unquote
 
 import pytest
 
+from tests.ports import own_port
 from tiercache._cli.main import main
 
 
@@ -56,7 +57,7 @@ class _Unlisted(BaseHTTPRequestHandler):
 @pytest.fixture
 def unlisted():
     """A server of `objects` by path. Like S3 to one who may not list, it answers all else with 403."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), _Unlisted) as server:
+    with ThreadingHTTPServer(("127.0.0.1", own_port()), _Unlisted) as server:
         server.objects, server.endpoint = {}, f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server

@@ -200,9 +200,9 @@ def test_bad_input_gets_a_remedy_and_an_exit_code(store, prefix, cli, arguments,
 
 
 def test_an_interrupted_run_goes_on_where_it_stopped(store, prefix, cli):
-    put_files(store, prefix, 1500, 100)
+    put_files(store, prefix, 300, 100)
     tiercache.connect().list(prefix)
-    store.configure(stall_share=0.5, stall_seconds=60, seed=1)
+    store.configure(error_share=0.95, seed=1)
     command = [sys.executable, "-m", "tiercache", "warm", prefix]
     # A shell that runs the tests in the background makes them ignore SIGINT.
     heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
@@ -215,7 +215,7 @@ def test_an_interrupted_run_goes_on_where_it_stopped(store, prefix, cli):
     arrived = {request.url for request in gets(store) if request.sent_bytes}
     store.reset()
     assert cli("warm", prefix).code == cli("warm", prefix, "--check").code == 0
-    assert len(arrived) < 1500
+    assert len(arrived) < 300
     assert arrived - {request.url for request in gets(store)}
 
 

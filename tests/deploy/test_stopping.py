@@ -5,8 +5,9 @@ import os
 import signal
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 
+from tests.cache.helpers import gets
 from tests.dashboard.web import eventually, get
 from tests.deploy.programs import DEPLOY, SEARCH_PATH, program
 from tests.samples import put_files
@@ -41,10 +42,11 @@ def test_a_read_in_flight_outlives_sigterm(make_node, store, prefix):
     cache = node.connect()
     cache.list(prefix)
     pid = node.status()["pid"]
-    store.configure(latency_seconds=1)
+    store.configure(latency_seconds=600)
     with ThreadPoolExecutor(1) as pool:
         reading = pool.submit(cache.read, prefix + "key")
-        wait([reading], timeout=0.3)
+        eventually(lambda: gets(store))
+        store.configure(latency_seconds=0)
         os.kill(pid, signal.SIGTERM)
         assert reading.result() == b"data"
 

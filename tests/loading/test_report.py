@@ -1,4 +1,4 @@
-"""The report, and what the dashboard is told. Delays are so long that no load can change the answer."""
+"""The report, and what the dashboard is told."""
 
 import json
 import time
@@ -16,7 +16,7 @@ SLOW_DISK = """
 import os, time
 
 def preadv(*arguments, real=os.preadv):
-    time.sleep(0.7)
+    time.sleep({seconds})
     return real(*arguments)
 
 os.preadv = preadv
@@ -27,6 +27,20 @@ def report_of(data, batch_size, **options):
     with Loader(data, batch_size, **options) as loader:
         list(loader)
         return loader.report()
+
+
+@pytest.fixture(autouse=True)
+def _patient(monkeypatch):
+    """A report goes without the last figures of a daemon that takes a second to give them."""
+    monkeypatch.setattr("tiercache._data.loading.pump._SETTLE_SECONDS", 60)
+
+
+def once_slow_enough(report_with, holds):
+    """The first report that `holds`, of passes with ever longer delays: a busy machine adds waits of its own."""
+    for seconds in (0.2, 0.6, 2, 6):
+        if holds(report := report_with(seconds)):
+            return report
+    return pytest.fail(f"even with {seconds} s of delay: {report}")
 
 
 def test_requests_hits_and_dollars_agree_with_the_store(files, store):
@@ -54,11 +68,15 @@ def test_an_own_datasets_reads_count_in_their_own_epoch(files, prefix):
 
 
 @pytest.mark.parametrize("is_own", [False, True])
-def test_a_slow_store_is_named(files, store, prefix, is_own):
-    data = Own(prefix) if is_own else files
-    store.configure(latency_seconds=0.7)
-    report = report_of(data, 8, decode={"data": len})
-    assert report.bottleneck == "store", report
+def test_a_slow_store_is_named(node, store, prefix, is_own):
+    def report_with(seconds):
+        store.configure(latency_seconds=0)
+        put_files(store, folder := f"{prefix}{seconds}/", 50, 100)
+        data = Own(folder) if is_own else tiercache.dataset(folder, format="files")
+        store.configure(latency_seconds=seconds)
+        return report_of(data, 8, decode={"data": len})
+
+    report = once_slow_enough(report_with, lambda report: report.bottleneck == "store")
     assert "tiercache warm" in str(report)
 
 
@@ -67,8 +85,11 @@ def test_a_slow_decoder_is_named_and_priced(files, monkeypatch, prefix):
     monkeypatch.setenv("TIERCACHE_GPU_PRICE", "36")
     data = tiercache.dataset(f"{prefix}files/", format="files")
     slow = files[40]["data"]
-    report = report_of(data, 8, decode={"data": lambda data: time.sleep(1 if data == slow else 0)})
-    assert report.bottleneck == "decode", report
+
+    def report_with(seconds):
+        return report_of(data, 8, decode={"data": lambda data: time.sleep(seconds if data == slow else 0)})
+
+    report = once_slow_enough(report_with, lambda report: report.bottleneck == "decode")
     assert report["wait_usd"] == pytest.approx(report["wait_seconds"] / 100)
     assert "of GPU time" in str(report)
 
@@ -76,21 +97,26 @@ def test_a_slow_decoder_is_named_and_priced(files, monkeypatch, prefix):
 def test_a_slow_disk_is_named(make_node, store, prefix, tmp_path, monkeypatch):
     put_files(store, prefix, 2, 100_000)
     node = make_node()
-    assert node.run("warm", prefix, "--format", "files").returncode == 0
-    node.stop()
-    (tmp_path / "sitecustomize.py").write_text(SLOW_DISK)
+    list(node.dataset(prefix, format="files"))
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    report = report_of(node.dataset(prefix, format="files"), 1, decode={"data": len})
-    assert (report.bottleneck, report["disk_hit_rate"]) == ("disk", 1), report
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+
+    def report_with(seconds):
+        node.stop()
+        (tmp_path / "sitecustomize.py").write_text(SLOW_DISK.format(seconds=seconds))
+        return report_of(node.dataset(prefix, format="files"), 1, decode={"data": len})
+
+    assert once_slow_enough(report_with, lambda report: report.bottleneck == "disk")["disk_hit_rate"] == 1
 
 
 def test_a_decoders_first_use_is_start_up():
-    def transform(number):
-        time.sleep(1 if number == 0 else 0)
-        return number
+    def report_with(seconds):
+        report = report_of(range(8), 2, transform=lambda number: time.sleep(seconds if number == 0 else 0) or number)
+        return report | {"half": seconds / 2}
 
-    report = report_of(range(8), 2, transform=transform)
-    assert report["startup_seconds"] > 0.5 > report["wait_decode_seconds"]
+    once_slow_enough(
+        report_with, lambda report: report["startup_seconds"] > report["half"] > report["wait_decode_seconds"]
+    )
 
 
 def test_the_daemon_is_told_each_second_and_at_the_end(files, monkeypatch):

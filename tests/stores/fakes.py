@@ -13,6 +13,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+from tests.ports import own_port
+
 
 class Seen(NamedTuple):
     method: str
@@ -68,7 +70,7 @@ class Server(ThreadingHTTPServer):
     request_queue_size = 128
 
     def __init__(self, answer, tls=None):
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(("127.0.0.1", own_port()), _Handler)
         self.answer, self.log = answer, []
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         if tls:

@@ -7,13 +7,14 @@ import json
 import logging
 import os
 import shutil
-import socket
 import subprocess
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import pytest
+
+from tests.ports import own_port
 
 AZURE_KEY = base64.b64encode(b"a key for tests").decode()
 
@@ -26,11 +27,6 @@ class Place:
     put: Callable
     environment: dict = field(default_factory=dict)
     client: object = None
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def _program(variable, name):
@@ -85,7 +81,7 @@ def moto(folder):
     from moto.server import ThreadedMotoServer
 
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server = ThreadedMotoServer("127.0.0.1", own_port(), verbose=False)
     server.start()
     try:
         yield _s3_place(server.get_host_and_port()[1], "testing", "testing")
@@ -95,7 +91,7 @@ def moto(folder):
 
 @contextlib.contextmanager
 def minio(folder):
-    port = free_port()
+    port = own_port()
     command = [_program("MINIO_BINARY", "minio"), "server", "--quiet", "--address", f"127.0.0.1:{port}"]
     variables = dict.fromkeys(("MINIO_UPDATE", "MINIO_CALLHOME_ENABLE", "MINIO_BROWSER"), "off")
     variables |= {"MINIO_ROOT_USER": "tester", "MINIO_ROOT_PASSWORD": "a secret/for+tests"}
@@ -106,7 +102,7 @@ def minio(folder):
 
 @contextlib.contextmanager
 def azurite(folder):
-    port = free_port()
+    port = own_port()
     command = [_program("AZURITE_BINARY", "azurite-blob"), "--blobHost", "127.0.0.1", "--blobPort", str(port)]
     command += ["--disableTelemetry", "--inMemoryPersistence", "--skipApiVersionCheck", "--silent"]
     from azure.storage.blob import BlobServiceClient
@@ -128,7 +124,7 @@ def gcs_emulator(folder):
     import requests
     from gcp_storage_emulator.server import create_server
 
-    port = free_port()
+    port = own_port()
     endpoint = f"http://127.0.0.1:{port}"
 
     def put(key, data):
