@@ -70,8 +70,11 @@ class Fetcher:
         """Fill `into`, which is in the arena. Nothing writes to it once this has returned or raised."""
         if self._workers:
             into = SharedBuffers(into, self._workers.get)
-        price = origin.price_profile, info.storage_class, "get", ticket.size_bytes
-        get = functools.partial(_within_cap, functools.partial(origin.read, info, offset, into), price)
+        get = functools.partial(origin.read, info, offset, into)
+        if meter.caps:
+            get = functools.partial(
+                _within_cap, get, (origin.price_profile, info.storage_class, "get", ticket.size_bytes)
+            )
         await self._retry(info.url, functools.partial(self._races.run, get, ticket.size_bytes), ticket, meter, patience)
 
     async def _retry(

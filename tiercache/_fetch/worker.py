@@ -1,7 +1,6 @@
 """Inside a fetch worker: sockets, TLS, parsing and checksums. It decides nothing, and never repeats a request."""
 
 import asyncio
-import contextlib
 import functools
 import mmap
 import os
@@ -11,6 +10,7 @@ from typing import NamedTuple
 
 import uvloop
 
+from tiercache._base.mapping import MADV_POPULATE_READ, address_of, advise
 from tiercache._base.units import KIB
 from tiercache._fetch.channel import Alive, Cancel, Channel, Done, Get, Open, Order, Ping, Spans, Sum
 from tiercache._origins.base import TransientError
@@ -20,14 +20,13 @@ from tiercache.errors import TiercacheError
 
 Checksums = Callable[[bytes, Sequence[memoryview]], bytes]
 
-_MADV_POPULATE_READ = 22
 _ERROR_PAGE_BYTES = 64 * KIB
 
 
 class Inheritance(NamedTuple):
     """What workers share with the daemon. `sent` has a byte for each job: whether its request has left."""
 
-    arena: mmap.mmap
+    arena: memoryview
     sent: mmap.mmap
     checksums: Checksums
 
@@ -52,7 +51,7 @@ class _Witnessed(Exchange):
 
 class _Worker:
     def __init__(self, shared: Inheritance) -> None:
-        self._shared, self._arena = shared, memoryview(shared.arena)
+        self._shared, self._arena, self._base = shared, shared.arena, address_of(shared.arena)
         self._routes: dict[int, Route] = {}
         self._transports: dict[Route, Transport] = {}
         self._tasks: dict[int, asyncio.Task[None]] = {}
@@ -86,9 +85,7 @@ class _Worker:
     def _views(self, spans: Spans) -> list[memoryview]:
         for address, length in spans:
             # Mapping pages one fault at a time costs several times as much. An old kernel just refuses.
-            with contextlib.suppress(OSError):
-                skew = address % mmap.PAGESIZE
-                self._shared.arena.madvise(_MADV_POPULATE_READ, address - skew, length + skew)
+            advise(self._base + address, length, MADV_POPULATE_READ)
         return [self._arena[address : address + length] for address, length in spans]
 
     async def _get(self, route: Route, order: Get, exchange: Exchange) -> None:

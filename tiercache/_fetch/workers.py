@@ -6,16 +6,16 @@ so not even cancelling ends it sooner. A worker that stays silent is killed, whi
 
 import asyncio
 import contextlib
-import ctypes
 import functools
-import logging
 import mmap
 import os
 import signal
+import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tiercache import errors
+from tiercache._base.mapping import address_of
 from tiercache._base.units import GIB, KIB, MIB
 from tiercache._fetch.channel import AnyWanted, Cancel, Channel, Done, Get, Open, Ping, Report, Spans, Sum
 from tiercache._fetch.nursery import Nursery
@@ -23,8 +23,6 @@ from tiercache._fetch.worker import Checksums, Inheritance, work
 from tiercache._origins.base import TransientError
 from tiercache._origins.connection import Exchange
 from tiercache._origins.transport import Route
-
-log = logging.getLogger("tiercache")
 
 _MAX_JOBS = 8192
 _MAX_ROUTES = 256
@@ -41,10 +39,6 @@ _PAGE_TABLE_SHARE = 8 / mmap.PAGESIZE
 def default_count(cores: int, ram_bytes: int) -> int:
     """One loop keeps up with a small machine's network, and there its workers would only take the jobs' cores."""
     return min(8, cores // 16, ram_bytes // (2 * GIB))
-
-
-def _address(buffer: memoryview | mmap.mmap) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
 
 
 @dataclass(slots=True)
@@ -88,8 +82,9 @@ class _Process:
             with contextlib.suppress(asyncio.CancelledError):
                 await job.ended
 
-    async def watch(self) -> None:
+    async def watch(self, end: socket.socket) -> None:
         """Return when it has died. It counts ticks, not the clock, since the daemon may be held up with it."""
+        await asyncio.get_running_loop().connect_accepted_socket(lambda: self.channel, end)
         while not self.ended.is_set():
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self.ended.wait(), _TICK_SECONDS)
@@ -127,10 +122,10 @@ class _Process:
 class Workers:
     """Make it in the event loop, on the main thread, before there are other threads."""
 
-    def __init__(self, count: int, arena: mmap.mmap, checksums: Checksums, warn: Callable[[str], None]) -> None:
+    def __init__(self, count: int, arena: memoryview, checksums: Checksums, warn: Callable[[str], None]) -> None:
         self.memory_bytes = _PROCESS_BYTES + count * int(_PROCESS_BYTES + len(arena) * _PAGE_TABLE_SHARE)
         """What they may take beside the arena, with the process that forks them."""
-        self._warn, self._base = warn, _address(arena)
+        self._warn, self._base = warn, address_of(arena)
         self._sent = mmap.mmap(-1, _MAX_JOBS)
         self._nursery = Nursery(functools.partial(work, Inheritance(arena, self._sent, checksums)))
         self._numbers = list(range(_MAX_JOBS))
@@ -186,7 +181,7 @@ class Workers:
         return best if self._numbers else None
 
     def _spans(self, views: Sequence[memoryview]) -> Spans:
-        return [(_address(view) - self._base, len(view)) for view in views]
+        return [(address_of(view) - self._base, len(view)) for view in views]
 
     async def _finish(self, process: _Process, job: _Job) -> Done:
         """Wait for the job that has just been started under the last free number."""
@@ -207,8 +202,7 @@ class Workers:
             process, born_at = _Process(), loop.time()
             self._processes.append(process)
             try:
-                await loop.connect_accepted_socket(lambda process=process: process.channel, self._nursery.spawn())
-                await process.watch()
+                await process.watch(self._nursery.spawn())
                 self._warn("a fetch worker died or hung; its requests are sent again")
             except ConnectionError:
                 self._warn("no fetch worker can be started, so the daemon fetches by itself until it is restarted")

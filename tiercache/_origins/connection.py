@@ -23,6 +23,7 @@ from tiercache._origins.body import PIECE_BYTES, Body
 
 _ACKNOWLEDGED_SECONDS = 0.25
 _SCRATCH_BYTES = 16 * KIB
+_HEAD_BYTES = 2 * KIB
 _MAX_HEADER_BYTES = 64 * KIB
 _MAX_DOCUMENT_BYTES = 32 * MIB
 
@@ -52,7 +53,7 @@ class Connection(asyncio.BufferedProtocol):
         self.transport: asyncio.Transport
         self.reusable = False
         self._events = 0
-        self._scratch = memoryview(bytearray(_SCRATCH_BYTES))
+        self._scratch = self._head_room = memoryview(bytearray(_SCRATCH_BYTES))
         self._exchange, self._sent_at = Exchange(), 0.0
         self._done: asyncio.Future[None] | None = None
         self._head: bytes | None = None
@@ -75,6 +76,9 @@ class Connection(asyncio.BufferedProtocol):
     def send(self, request: bytes, exchange: Exchange, body: Body = b"") -> "asyncio.Future[None]":
         self._exchange, self._head, self._targets = exchange, b"", None
         self._bodiless = request.startswith((b"HEAD", b"CONNECT"))
+        # What comes with the head is copied, so that is kept short unless it saves a system call.
+        is_long = exchange.into and len(exchange.into[0]) > _SCRATCH_BYTES
+        self._head_room = self._scratch[:_HEAD_BYTES] if is_long else self._scratch
         self.reusable = False
         self._events += 1
         self._done = done = asyncio.get_running_loop().create_future()
@@ -132,8 +136,11 @@ class Connection(asyncio.BufferedProtocol):
         self.abort(TransientError(f"the connection closed before the reply was whole{f' ({exc})' if exc else ''}"))
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        self._direct = bool(self._targets) and not self._skip_bytes and self._left_bytes > 0
-        return self._targets[-1] if self._targets and self._direct else self._scratch
+        if self._targets and not self._skip_bytes and self._left_bytes > 0:
+            self._direct = True
+            return self._targets[-1]
+        self._direct = False
+        return self._scratch if self._head is None else self._head_room
 
     def buffer_updated(self, nbytes: int) -> None:
         self._events += 1

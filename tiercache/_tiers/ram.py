@@ -7,17 +7,16 @@ import fcntl
 import mmap
 import os
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 
+from tiercache._base.mapping import address_of, advise, map_aligned
 from tiercache._base.ranges import Ints
 from tiercache._base.units import KIB, MIB
 from tiercache._tiers.eviction import Claim
 from tiercache._tiers.pool import Pool, Space, segment_size
+from tiercache._tiers.populating import Populator
 from tiercache._tiers.tenants import Tenant, Tenants
 
 F_SEAL_FUTURE_WRITE = 0x10
-_MADV_POPULATE_WRITE = 23
-_POPULATE_AHEAD_BYTES = 16 * MIB
 # This much of the indexes is part of the interpreter's allowance; the arena gives way to the rest.
 _FREE_OVERHEAD_BYTES = 48 * MIB
 
@@ -30,36 +29,22 @@ class RamTier:
         self.size_bytes = self.pool.capacity_bytes
         self.fd = os.memfd_create("tiercache-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         os.ftruncate(self.fd, self.size_bytes)
-        self.map = mmap.mmap(self.fd, self.size_bytes)
+        self.map = map_aligned(self.fd, self.size_bytes)
         fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
         with contextlib.suppress(OSError):  # before Linux 5.1
             fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, F_SEAL_FUTURE_WRITE)
-        self._view = memoryview(self.map)
-        self._base = ctypes.addressof(ctypes.c_char.from_buffer(self.map))
-        self._madvise = ctypes.CDLL(None).madvise
-        self._populated_bytes = 0
-        self._populator = ThreadPoolExecutor(1, "tiercache-populate")
+        self._base = address_of(self.map)
+        self._populator = Populator(self._base)
         self._waiters: list[asyncio.Future[None]] = []
 
     def append(self, tenant: Tenant, size_bytes: int, claim: Claim, copy: bool, derived: bool) -> list[Space] | None:
         spaces = self.pool.append(tenant, size_bytes, claim, copy, derived)
-        if spaces and spaces[-1].address + spaces[-1].length + _POPULATE_AHEAD_BYTES // 2 > self._populated_bytes:
-            self._populate(spaces[-1].address + spaces[-1].length + _POPULATE_AHEAD_BYTES)
+        if spaces:
+            self._populator.stay_ahead(spaces[-1].address + spaces[-1].length, self.pool.capacity_bytes)
         return spaces
 
-    def _populate(self, end: int) -> None:
-        """Fault pages in ahead of the writes, in bulk and without the GIL. An old kernel just refuses."""
-        start, end = (
-            self._populated_bytes,
-            min(end // mmap.PAGESIZE * mmap.PAGESIZE, self.pool.capacity_bytes),
-        )
-        if end > start:
-            self._populated_bytes = end
-            span = ctypes.c_void_p(self._base + start), ctypes.c_size_t(end - start)
-            self._populator.submit(self._madvise, *span, _MADV_POPULATE_WRITE)
-
     def view(self, space: Space) -> memoryview:
-        return self._view[space.address : space.address + space.length]
+        return self.map[space.address : space.address + space.length]
 
     def wipe(self, slots: Iterable[int]) -> None:
         """Overwrite freed segments, so that evicted bytes are gone from memory too."""
@@ -96,8 +81,8 @@ class RamTier:
         kept = max(self.size_bytes // 2, self.size_bytes - excess)
         for slot in self.pool.resize(kept // self.pool.segment_bytes * self.pool.segment_bytes):
             # The write seal forbids punching holes, so this only unmaps; the slot is simply not reused.
-            self.map.madvise(mmap.MADV_DONTNEED, slot * self.pool.stride, self.pool.segment_bytes)
+            advise(self._base + slot * self.pool.stride, self.pool.segment_bytes, mmap.MADV_DONTNEED)
 
     def close(self) -> None:
-        self._populator.shutdown(cancel_futures=True)
+        self._populator.close()
         os.close(self.fd)

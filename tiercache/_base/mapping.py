@@ -1,0 +1,50 @@
+"""Mapping a memory file so that it can use huge pages, which need an aligned address."""
+
+import ctypes
+import mmap
+import os
+import weakref
+
+from tiercache._base.units import MIB
+
+HUGE_PAGE_BYTES = 2 * MIB
+MADV_POPULATE_READ = 22
+MADV_POPULATE_WRITE = 23
+MADV_COLLAPSE = 25
+
+_MAP_FIXED = 0x10
+_MAP_FAILED = ctypes.c_void_p(-1).value
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long
+_libc.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
+_libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+
+def _map(address: int | None, size_bytes: int, protection: int, flags: int, fd: int) -> int:
+    found: int = _libc.mmap(address, size_bytes, protection, flags, fd, 0)
+    if found == _MAP_FAILED:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return found
+
+
+def map_aligned(fd: int, size_bytes: int) -> memoryview:
+    """A shared, writable mapping, which lasts for as long as any view of it. The descriptor may be closed."""
+    room_bytes = size_bytes + HUGE_PAGE_BYTES
+    room = _map(None, room_bytes, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+    address = room + -room % HUGE_PAGE_BYTES
+    memory = (ctypes.c_ubyte * size_bytes).from_address(address)
+    weakref.finalize(memory, _libc.munmap, room, room_bytes).atexit = False
+    _map(address, size_bytes, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED, fd)
+    return memoryview(memory).cast("B")
+
+
+def address_of(view: memoryview) -> int:
+    """Where a writable view starts."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(view))
+
+
+def advise(address: int, size_bytes: int, advice: int) -> None:
+    """`madvise` on the pages that hold these bytes, without the GIL. The kernel may refuse."""
+    skew = address % mmap.PAGESIZE
+    _libc.madvise(address - skew, size_bytes + skew, advice)
