@@ -27,14 +27,17 @@ class FileBytes:
 
 
 class PillowCrops(FileBytes):
-    """A random resized crop to 224 and a flip, as uint8."""
-
     def __getitem__(self, index):
-        image = Image.open(self.paths[index]).convert("RGB")
-        image = image.resize((224, 224), Image.Resampling.BILINEAR, _random_box(*image.size))
-        if random.random() < 0.5:
-            image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-        return torch.from_numpy(np.array(image)).permute(2, 0, 1)
+        return crop(self.paths[index])
+
+
+def crop(file):
+    """A random resized crop to 224 and a flip, as uint8."""
+    image = Image.open(file).convert("RGB")
+    image = image.resize((224, 224), Image.Resampling.BILINEAR, _random_box(*image.size))
+    if random.random() < 0.5:
+        image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+    return torch.from_numpy(np.array(image)).permute(2, 0, 1)
 
 
 def _random_box(width, height):

@@ -1,0 +1,119 @@
+"""Finds each peer's best worker count, then has the contenders take turns."""
+
+import contextlib
+import json
+import os
+import sys
+import time
+
+from benchmarks.peers.remote import ContenderError, Host
+from benchmarks.peers.runner import Runner
+from benchmarks.peers.works import MODULES
+
+WORKER_COUNTS = (0, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
+_CUT_SECONDS = {"cold": 4, "first": None, "warm": 2.5, "dropped": 4}
+_SWEEP_CUT_SECONDS = {"cold": 2.5, "first": None, "warm": 1, "dropped": 2}
+
+
+def sweep(seconds_with, start):
+    """The seconds taken with each worker count tried: from `start`, until both neighbours of the best are slower."""
+    tried = {start: seconds_with(start)}
+    while True:
+        at = WORKER_COUNTS.index(min(tried, key=tried.get))
+        untried = [count for count in WORKER_COUNTS[max(at - 1, 0) : at + 2] if count not in tried]
+        if not untried:
+            return tried
+        tried[untried[-1]] = seconds_with(untried[-1])
+
+
+def _say(text):
+    print(text, file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def _blaming(name):
+    try:
+        yield
+    except ContenderError as error:
+        raise ContenderError(f"{name}: {error}") from None
+
+
+class Race(contextlib.ExitStack):
+    """`whole` cuts no epoch short, `every` checks every sample, and `sweep_again` forgets the best worker counts."""
+
+    def __init__(self, stage, python=sys.executable, *, whole=False, every=False, sweep_again=False, rounds=None):
+        super().__init__()
+        self._stage, self._python, self._hosts = stage, python, {}
+        self._whole, self._every, self._sweep_again, self._rounds = whole, every, sweep_again, rounds
+        self._sweeps = stage.kept / f"workers-on-{len(os.sched_getaffinity(0))}-cores.json"
+
+    def _host(self, name):
+        if name not in self._hosts:
+            home = self.enter_context(self._stage.scratch())
+            self.callback(self._close_hosts)  # before its home goes
+            self._hosts[name] = Host(self._python, MODULES[name], home, self._stage.store.environment())
+        return self._hosts[name]
+
+    def _close_hosts(self):
+        while self._hosts:
+            self._hosts.popitem()[1].close()
+
+    def _writer(self, module):
+        return self._host(next(name for name in MODULES if MODULES[name] == module))
+
+    def _runners(self, work, contenders, stack):
+        hosts = [self._host(contender.name) for contender in contenders]  # they import at the same time
+        runners = {}
+        for contender, host in zip(contenders, hosts, strict=True):
+            with _blaming(contender.name):
+                place = self._stage.serve(contender.source, self._writer)
+                runner = stack.enter_context(Runner(self._stage, work, contender, host, place, self._every))
+                host.wait_until_ready()
+                runner.prepare()
+                runners[contender.name] = runner
+        return runners
+
+    def _sweep(self, work, contender, runner):
+        """Seconds by worker count, which are remembered."""
+        known = json.loads(self._sweeps.read_text()) if self._sweeps.exists() else {}
+        key, cut = f"{work.name}: {contender.name}", _SWEEP_CUT_SECONDS[work.state]
+        if self._sweep_again or key not in known:
+            known[key] = sweep(lambda workers: runner.run(workers, cut)["seconds"], contender.workers)
+            self._sweeps.write_text(json.dumps(known, indent=1))
+            _say(f"  {contender.name}: " + ", ".join(f"{n} workers {s:.2f} s" for n, s in sorted(known[key].items())))
+        return {int(workers): seconds for workers, seconds in known[key].items()}
+
+    @contextlib.contextmanager
+    def _ready(self, work, contenders):
+        """Each contender's runner, by its name."""
+        _say(f"{work.name}...")
+        started = time.monotonic()
+        with contextlib.ExitStack() as stack:
+            try:
+                yield self._runners(work, contenders, stack)
+                for host in self._hosts.values():
+                    host.end()
+            except BaseException:
+                self._close_hosts()  # their state is unknown
+                raise
+        _say(f"{work.name} took {time.monotonic() - started:.0f} s")
+
+    def prepare(self, work):
+        """Makes all that the work keeps in the data directory, but for the worker counts."""
+        with self._ready(work, [contender for contender in work.contenders if not contender.ours]):
+            pass
+
+    def measure(self, work, contenders):
+        """Each contender's worker count and runs, by its name."""
+        results, cut = {}, None if self._whole else _CUT_SECONDS[work.state]
+        with self._ready(work, contenders) as runners:
+            for contender in contenders:
+                with _blaming(contender.name):
+                    tried = {} if contender.workers is None else self._sweep(work, contender, runners[contender.name])
+                workers = min(tried, key=tried.get, default=None)
+                results[contender.name] = {"workers": workers, "sweep": tried, "runs": []}
+            for number in range(self._rounds or work.rounds):
+                for name in reversed(results) if number % 2 else results:
+                    with _blaming(name):
+                        results[name]["runs"].append(runners[name].run(results[name]["workers"], cut))
+        return results

@@ -1,0 +1,97 @@
+"""Starts a contender's process, and gives it jobs."""
+
+import contextlib
+import multiprocessing
+import os
+import select
+import signal
+import subprocess
+from pathlib import Path
+
+from benchmarks.peers import usage
+
+_PATIENCE_SECONDS = 150
+# Nothing but these and the store's variables reaches a peer, so it knows no proxy and no real credentials.
+_OFFLINE = {
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_REQUEST_CHECKSUM_CALCULATION": "when_required",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_OFFLINE": "1",
+    "LITDATA_DISABLE_VERSION_CHECK": "1",
+    "TIERCACHE_CONFIG": os.devnull,
+}
+
+
+class ContenderError(Exception):
+    """A contender failed, hung, or delivered the wrong samples."""
+
+
+class Host:
+    """It has at most one job at a time. `home` takes its log, and whatever its library leaves about."""
+
+    def __init__(self, python, module, home, environment):
+        self._log, self._ready, self.busy = home / "log", False, False
+        self._channel, theirs = multiprocessing.Pipe()
+        with theirs, self._log.open("w") as log:
+            self._process = subprocess.Popen(
+                [python, "-m", "benchmarks.peers.host", module, str(theirs.fileno())],
+                cwd=Path(__file__).parents[2],
+                env=_OFFLINE | environment | {"PATH": os.environ["PATH"], "HOME": str(home), "TMPDIR": str(home)},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        self.pid = self._process.pid
+
+    def wait_until_ready(self):
+        if not self._ready:
+            self._reply()
+            self._ready = True
+
+    def begin(self):
+        self.wait_until_ready()
+        self._channel.send(True)
+        self._reply()
+        self.busy = True
+
+    def ask(self, name, *arguments, **options):
+        self._channel.send((name, arguments, options))
+        return self._reply()
+
+    def end(self):
+        """Ends the job, if there is one, and waits for all that it started."""
+        if not self.busy:
+            return
+        self.busy = False
+        with contextlib.ExitStack() as stack:
+            members = []
+            for process in usage.family([self.pid]):
+                with contextlib.suppress(ProcessLookupError):
+                    if process.pid != self.pid:
+                        members.append(stack.enter_context(open(os.pidfd_open(process.pid), "rb", buffering=0)))
+            self._channel.send(None)
+            self._reply()
+            for member in members:
+                if not select.select([member], [], [], 2)[0]:
+                    with contextlib.suppress(ProcessLookupError):
+                        signal.pidfd_send_signal(member.fileno(), signal.SIGKILL)
+
+    def close(self):
+        """Ends everything, in whatever state. A job that can still hear first removes its shared memory."""
+        self._channel.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(3 if self.busy else 0)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+        self._process.wait()
+
+    def _reply(self):
+        try:
+            error, value = self._channel.recv() if self._channel.poll(_PATIENCE_SECONDS) else ("it hangs", None)
+        except (EOFError, OSError):
+            error = "its process ended"
+        if error:
+            raise ContenderError(f"{error}\nThe end of its output:\n{self._log.read_text(errors='replace')[-2000:]}")
+        return value

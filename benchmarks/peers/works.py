@@ -1,0 +1,115 @@
+"""Each work, and who takes part in it."""
+
+from dataclasses import dataclass, field, replace
+
+OURS, OURS_PIXELS, LOCAL = "tiercache", "tiercache, cache=True", "local DataLoader"
+LITDATA, LITDATA_TUPLES, LITDATA_RAW = "LitData", "LitData, tuples", "LitData raw"
+MOSAIC, WEBDATASET, CONNECTOR, BOTO = "MosaicML Streaming", "WebDataset", "S3 Connector", "boto3 + diskcache"
+MODULES = {
+    OURS: "ours",
+    OURS_PIXELS: "ours",
+    LOCAL: "local_files",
+    LITDATA: "lit",
+    LITDATA_TUPLES: "lit",
+    LITDATA_RAW: "lit",
+    MOSAIC: "mosaic",
+    WEBDATASET: "wds",
+    CONNECTOR: "connector",
+    BOTO: "boto",
+}
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    source: str
+    workers: int | None = None  # where the search for its best count starts; None if it takes no such number
+    ram_share: float = 3  # tiercache's RAM limit, as a multiple of the data's size
+    decoder: dict = field(default_factory=dict)
+
+    @property
+    def ours(self):
+        return MODULES[self.name] == "ours"
+
+
+@dataclass(frozen=True)
+class Work:
+    name: str
+    title: str
+    samples: str  # as in `Job`
+    state: str  # "cold"; "first", which is cold and ends at the first batch; "warm"; or "dropped" from the page cache
+    rounds: int
+    contenders: tuple[Contender, ...]
+
+    @property
+    def warm(self):
+        return self.state in ("warm", "dropped")
+
+
+def _loose(raw, others):
+    return (
+        Contender(OURS, "jpegs"),
+        Contender(LITDATA_RAW, "raw-jpegs", raw),
+        Contender(CONNECTOR, "jpegs", others),
+        Contender(BOTO, "jpegs", others),
+    )
+
+
+def _tokens(workers):
+    return (
+        Contender(OURS, "tokens"),
+        Contender(LITDATA, "litdata-tokens", workers),
+        Contender(MOSAIC, "mds-tokens", workers),
+    )
+
+
+def _warm_images(workers):
+    return (
+        Contender(OURS, "jpegs"),
+        Contender(LOCAL, "jpegs", workers),
+        Contender(LITDATA, "litdata-dicts", workers),
+        Contender(LITDATA_RAW, "raw-jpegs", workers),
+        Contender(MOSAIC, "mds", workers),
+        Contender(WEBDATASET, "shards", workers),
+        Contender(BOTO, "jpegs", workers),
+    )
+
+
+def _own_loader(name, title, peer, source):
+    return Work(name, f"{title}, warm", "bytes", "warm", 3, (Contender(OURS, source), Contender(peer, source, 2)))
+
+
+_SHARDS = (
+    Contender(OURS, "shards"),
+    Contender(LITDATA, "litdata-dicts", 2),
+    Contender(MOSAIC, "mds", 4),
+    Contender(WEBDATASET, "shards", 6),
+    Contender(CONNECTOR, "shards", 3),
+)
+_PIXELS = Contender(OURS_PIXELS, "jpegs", ram_share=10, decoder={"cache": True})
+_FROM_DISK = Contender(OURS, "jpegs", ram_share=0.1), Contender(LOCAL, "jpegs", 2)
+_DROPPED = _FROM_DISK[0], replace(_FROM_DISK[1], workers=8)
+_ONE_FILE = Contender(OURS, "one-file"), Contender(CONNECTOR, "one-file")
+
+OWN_LOADERS = (
+    _own_loader("mds", "MDS shards of JPEG bytes", MOSAIC, "mds"),
+    _own_loader("litdata_dicts", "LitData chunks of JPEG bytes in dicts (Arrow rows)", LITDATA, "litdata-dicts"),
+    _own_loader("litdata_tuples", "LitData chunks of JPEG bytes in tuples", LITDATA, "litdata-tuples"),
+)
+WORKS = {
+    work.name: work
+    for work in (
+        Work("cold_files", "loose JPEG files, cold", "bytes", "cold", 3, _loose(4, 32)),
+        Work("cold_shards", "JPEGs in shards, cold", "bytes", "cold", 3, _SHARDS),
+        Work("cold_tokens", "token windows, cold", "windows", "cold", 3, _tokens(3)),
+        Work("warm_bytes", "JPEG bytes, warm", "bytes", "warm", 5, _warm_images(2)),
+        Work("warm_tokens", "token windows, warm", "windows", "warm", 3, (*_tokens(2), Contender(LOCAL, "tokens", 0))),
+        Work("disk", "JPEG bytes from disk, in the page cache", "bytes", "warm", 5, _FROM_DISK),
+        Work("disk_dropped", "JPEG bytes from disk, not in the page cache", "bytes", "dropped", 3, _DROPPED),
+        Work("crops", "decoded 224 crops, warm", "crops", "warm", 3, (_PIXELS, *_warm_images(2))),
+        Work("first_files", "first batch of loose files, cold", "bytes", "first", 3, _loose(0, 0)),
+        Work("first_tokens", "first batch of tokens, cold", "windows", "first", 3, _tokens(0)),
+        Work("open_file", "one file read through, cold", "pieces", "cold", 3, _ONE_FILE),
+        *OWN_LOADERS,
+    )
+}
