@@ -72,6 +72,7 @@ class Engine:
             pins.load(tenants, settings.dir / _DISK_FOLDER)
             if disk:
                 self.local_files = LocalFiles(disk)
+                disk.summer = fetchers.workers.checksums if fetchers.workers else None
                 disk.set_overhead("state", _state_bytes(settings.dir))
                 disk.wait_for_deletions()
             elif not is_embedded:

@@ -8,7 +8,7 @@ from tiercache._fetch.fetcher import Fetcher
 from tiercache._fetch.workers import Workers, default_count
 from tiercache._origins.base import Origin
 from tiercache._tiers.ram import RamTier
-from tiercache._tiers.segment_files import _checksums
+from tiercache._tiers.segment_files import checksums_of
 
 _MAX_REQUESTS = 512
 
@@ -23,7 +23,8 @@ class Fetchers:
         self.workers: Workers | None = None
         if processes := default_count(machine.core_count(), ram.limit_bytes) if processes is None else processes:
             try:
-                self.workers = Workers(processes, ram.map, lambda key, views: _checksums(key, 0, views), warn)
+                self.workers = Workers(processes, ram.map, checksums_of, warn)
+                ram.make_way(self.memory_bytes)
             except OSError as error:
                 warn(f"cannot start fetch workers ({error}), so the daemon fetches by itself")
 

@@ -40,7 +40,7 @@ class Get(_Message):
 
 
 class Sum(_Message):
-    """Checksum these extents, each with its key. The results are the `Done`'s body, end to end."""
+    """Checksum these extents, each with its key."""
 
     number: int
     extents: list[tuple[bytes, Spans]]
@@ -72,6 +72,7 @@ class Done(_Message):
     error: tuple[str, str] | None = None
     headers: dict[bytes, bytes] | None = None
     body: bytes = b""
+    sums: tuple[bytes, ...] = ()
 
 
 Order = Open | Get | Sum | Cancel | Ping

@@ -71,8 +71,8 @@ class _Worker:
                 task.add_done_callback(functools.partial(self._report, order.number, exchange))
                 self._tasks[order.number] = task
             case Sum():
-                sums = (self._shared.checksums(key, self._views(spans)) for key, spans in order.extents)
-                self._channel.post(Done(order.number, body=b"".join(sums)))
+                sums = tuple(self._shared.checksums(key, self._views(spans)) for key, spans in order.extents)
+                self._channel.post(Done(order.number, sums=sums))
             case Cancel() if order.number in self._tasks:
                 self._tasks[order.number].cancel()
             case Open():

@@ -11,6 +11,7 @@ import mmap
 import os
 import signal
 import socket
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -32,6 +33,7 @@ _SILENT_TICKS = 8
 _RESPAWN_SECONDS = 1.0
 # A request costs a worker about as much as so many bytes of its body do.
 _REQUEST_BYTES = 100 * KIB
+_SUM_BYTES = 8 * MIB
 _PROCESS_BYTES = 32 * MIB
 _PAGE_TABLE_SHARE = 8 / mmap.PAGESIZE
 
@@ -125,7 +127,7 @@ class Workers:
     def __init__(self, count: int, arena: memoryview, checksums: Checksums, warn: Callable[[str], None]) -> None:
         self.memory_bytes = _PROCESS_BYTES + count * int(_PROCESS_BYTES + len(arena) * _PAGE_TABLE_SHARE)
         """What they may take beside the arena, with the process that forks them."""
-        self._warn, self._base = warn, address_of(arena)
+        self._warn, self._arena, self._base = warn, arena, address_of(arena)
         self._sent = mmap.mmap(-1, _MAX_JOBS)
         self._nursery = Nursery(functools.partial(work, Inheritance(arena, self._sent, checksums)))
         self._numbers = list(range(_MAX_JOBS))
@@ -159,14 +161,25 @@ class Workers:
             exchange.headers, exchange.body = done.headers, bytearray(done.body)
         return True
 
-    async def checksums(self, extents: Sequence[tuple[bytes, Sequence[memoryview]]]) -> bytes | None:
-        """Those of each key's bytes in the arena, end to end. None means that the caller must work them out."""
-        process = self._least_busy()
-        if process is None:
-            return None
-        order = Sum(self._numbers[-1], [(key, self._spans(views)) for key, views in extents])
-        done = await self._finish(process, process.start(order, _REQUEST_BYTES))
-        return None if done.error else done.body
+    async def checksums(self, extents: Sequence[tuple[bytes, Sequence[memoryview]]]) -> list[bytes | None]:
+        """Those of each key's bytes. None is for the caller to work out, as for bytes outside the arena."""
+        found: list[bytes | None] = [None] * len(extents)
+
+        async def ask(rows: list[int]) -> None:
+            if process := self._least_busy():
+                order = Sum(self._numbers[-1], [(extents[row][0], self._spans(extents[row][1])) for row in rows])
+                done = await self._finish(process, process.start(order, _REQUEST_BYTES))
+                for row, sums in zip(rows, done.sums, strict=False):  # a dead worker gives none
+                    found[row] = sums
+
+        groups: defaultdict[int, list[int]] = defaultdict(list)
+        size_bytes = 0
+        for row, (_, views) in enumerate(extents):
+            if all(view.obj is self._arena.obj for view in views):
+                groups[size_bytes // _SUM_BYTES].append(row)
+                size_bytes += sum(map(len, views))
+        await asyncio.gather(*map(ask, groups.values()))
+        return found
 
     def close(self) -> None:
         for keeper in self._keepers:

@@ -9,7 +9,7 @@ import errno
 import shutil
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,6 +39,8 @@ _READERS = 8
 # In the index, this follows the tenant's name for a segment of derived data.
 _DERIVED = "\0derived"
 
+Summer = Callable[[Sequence[tuple[bytes, Sequence[memoryview]]]], Awaitable[list[bytes | None]]]
+
 
 @dataclass(slots=True)
 class Write:
@@ -50,6 +52,7 @@ class Write:
     tenant: Tenant
     mark: int
     done: Callable[[], None] | None = None
+    sums: bytes | None = None
 
 
 class DiskTier:
@@ -69,6 +72,8 @@ class DiskTier:
         self._has_run_out = False
         self.problem: str | None = None
         """The warning, for as long as writes fail."""
+        self.summer: Summer | None = None
+        """Works out checksums in other processes. The writing thread holds the GIL for those that it is left."""
         sizes, saved = {}, []
         try:
             self._files.open()
@@ -199,6 +204,9 @@ class DiskTier:
 
     async def _write_batch(self, batch: list[Write]) -> None:
         self._writing_since = time.monotonic()
+        if self.summer:
+            for write, sums in zip(batch, await self.summer([(w.key, w.views) for w in batch]), strict=True):
+                write.sums = sums
         try:
             index_bytes = await self.in_order(lambda: self._store(batch))
         except OSError as error:
@@ -220,7 +228,7 @@ class DiskTier:
         records = []
         for serial, writes in by_segment.items():
             places = [Location(serial, w.space.address % STRIDE, w.space.length, w.key) for w in writes]
-            self._files.write(serial, [(place, write.views) for place, write in zip(places, writes, strict=True)])
+            self._files.write(serial, [(place, w.views, w.sums) for place, w in zip(places, writes, strict=True)])
             rows = np.array([(place.key, place.position, place.length) for place in places], RECORD)
             suffix = _DERIVED if self.pool.segments.derived[writes[0].space.slot] else ""
             records.append((serial, writes[0].tenant.name + suffix, rows))

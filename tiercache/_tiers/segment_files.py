@@ -59,6 +59,11 @@ def _checksums(key: bytes, first_page: int, views: Sequence[memoryview]) -> byte
     return struct.pack(f"<{len(sums)}Q", *sums)
 
 
+def checksums_of(key: bytes, views: Sequence[memoryview]) -> bytes:
+    """What follows an extent's bytes."""
+    return _checksums(key, 0, views)
+
+
 class SegmentFiles:
     """Paths are relative to the directory as it was opened, so a replaced one is never written."""
 
@@ -96,17 +101,17 @@ class SegmentFiles:
     def _open(self, serial: int, flags: int) -> int:
         return os.open(f"{serial:08x}.segment", flags | os.O_NOFOLLOW, 0o600, dir_fd=self._directory)
 
-    def write(self, serial: int, extents: Sequence[tuple[Location, Sequence[memoryview]]]) -> None:
+    def write(self, serial: int, extents: Sequence[tuple[Location, Sequence[memoryview], bytes | None]]) -> None:
         """Write one segment's extents, which are sorted by position; neighbours share a system call."""
         fd = self._open(serial, os.O_WRONLY | os.O_CREAT)
         try:
             buffers: list[bytes | memoryview] = []
             start = end = 0
-            for where, views in extents:
+            for where, views, sums in extents:
                 if where.position != end or len(buffers) + len(views) >= _MAX_BUFFERS:
                     _write_all(fd, buffers, start)
                     buffers, start = [], where.position
-                buffers += [*views, _checksums(where.key, 0, views)]
+                buffers += [*views, sums or checksums_of(where.key, views)]
                 end = where.position + footprint(where.length)
             _write_all(fd, buffers, start)
         finally:
