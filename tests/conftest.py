@@ -6,21 +6,24 @@ import itertools
 import os
 import random
 import sys
+import threading
 import uuid
 
 import pytest
 
 from benchmarks.node import Node
 from benchmarks.store import Store
+from tests import launcher
 from tiercache._base.identity import is_store_variable
 from tiercache._client import autostart
+from tiercache._origins import credentials
 
-_LAUNCHER, _RUN = autostart._LAUNCHER, "runpy.run_module("
-_NO_HEDGES = "from tiercache._fetch import hedging; assert hedging._MAX_CREDIT; hedging._MAX_CREDIT = 0; "
+_REAL_LAUNCHER = autostart._LAUNCHER
 _finished_prefixes = set()
 
 
 def pytest_configure(config):
+    os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # or torch's idle threads spin, on cores that other tests need
     if config.pluginmanager.has_plugin("hypothesispytest"):
         from hypothesis import HealthCheck, settings
 
@@ -43,10 +46,10 @@ def pytest_collection():
 @pytest.fixture(scope="session", autouse=True)
 def _isolated(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
-    launcher = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
+    ranks = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
-            if is_store_variable(name) or name.startswith("TIERCACHE_") or name in launcher:
+            if is_store_variable(name) or name.startswith("TIERCACHE_") or name in ranks:
                 patch.delenv(name)
         for name, value in {
             "AWS_EC2_METADATA_DISABLED": "true",
@@ -59,20 +62,28 @@ def _isolated(tmp_path_factory):
             "GLOO_SOCKET_IFNAME": "lo",
         }.items():
             patch.setenv(name, str(value))
-        # A busy machine makes any GET slow, and its twin would spoil the tests' exact counts.
-        assert _RUN in _LAUNCHER
-        patch.setattr(autostart, "_LAUNCHER", _LAUNCHER.replace(_RUN, _NO_HEDGES + _RUN))
+        folder = tmp_path_factory.mktemp("launcher")
+        patch.setattr(autostart, "_LAUNCHER", launcher.program(folder))
+        patch.setattr(credentials, "run_helper", launcher.remembering(credentials.run_helper, folder))
         yield
 
 
 @pytest.fixture
-def hedging(monkeypatch):
-    """The daemons that this test starts hedge slow GETs, as a user's do. Other tests' daemons never do."""
-    monkeypatch.setattr(autostart, "_LAUNCHER", _LAUNCHER)
+def real_launcher(monkeypatch):
+    """This test's own daemons start exactly as a user's do, and not through `tests.launcher`."""
+    monkeypatch.setattr(autostart, "_LAUNCHER", _REAL_LAUNCHER)
+
+
+@pytest.fixture
+def hedging(real_launcher):
+    """This test's own daemons hedge slow GETs."""
 
 
 @pytest.fixture(autouse=True)
-def _seeded():
+def _same_start():
+    """The same random numbers for each test, and no loader that an earlier one left in a cycle."""
+    if any(thread.name == "tiercache-pump" for thread in threading.enumerate()):
+        gc.collect()
     random.seed(0)
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(0)

@@ -28,7 +28,7 @@ def _daemon_pid():
     return tiercache.connect()._connector.run(lambda channel: channel.daemon_pid)
 
 
-def test_racing_clients_start_one_daemon(make_node):
+def test_racing_clients_start_one_daemon(make_node, real_launcher):
     node = make_node()
     assert set(in_processes(_daemon_pid, [()] * 8)) == {node.status()["pid"]}
     assert (node.dir / "daemon.log").read_text().count("serving at") == 1
@@ -61,6 +61,7 @@ def test_serve_status_and_sigterm(make_node, store, prefix):
     assert (result.returncode, "tiercache serve" in result.stderr) == (1, True)
 
 
+@pytest.mark.usefixtures("real_launcher")
 def test_a_client_of_another_version_says_why_and_can_stop_the_daemon(make_node, store, prefix, monkeypatch, caplog):
     node = make_node()
     node.dir.mkdir()
@@ -153,7 +154,7 @@ def test_a_directory_that_is_a_file_is_refused(make_node, tmp_path):
     assert (tmp_path / "file").read_text() == "mine"
 
 
-def test_state_is_private_and_holds_no_secret(make_node, store, prefix, monkeypatch, caplog):
+def test_state_is_private_and_holds_no_secret(make_node, real_launcher, store, prefix, monkeypatch, caplog):
     for name in ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "WANDB_API_KEY", "HF_TOKEN", "DB_PASSWORD"):
         monkeypatch.setenv(name, "hush-hush")
     node, files = make_node(), put_files(store, prefix, 3)

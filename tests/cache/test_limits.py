@@ -138,7 +138,7 @@ def test_chaos_payloads_show_every_kind_of_wrong_byte():
         assert not chaos.is_right(number, 13, 100, wrong)
 
 
-def test_a_short_chaos_run(hedging):
+def test_a_short_chaos_run():
     seen = chaos.run(reads=3000, seed=1, readers=2, kills=2)
     assert seen["passed"], seen
     assert (seen["daemon_kills"], seen["reader_kills"], seen["overwrites"]) == (2, 1, 30)

@@ -233,10 +233,10 @@ def test_what_does_not_fit_is_refused_unless_best_effort(store, prefix, cli, mak
 
 
 def test_a_pin_outlasts_pressure_and_a_restart_until_it_is_evicted(store, prefix, cli, make_node):
-    node = make_node(ram_limit="16MiB", disk_limit="48MiB")
+    node = make_node(ram_limit="4MiB", disk_limit="12MiB")
     pinned, other = prefix + "pinned/", prefix + "other/"
-    put_files(store, pinned, 16, MIB)
-    put_files(store, other, 64, MIB)
+    put_files(store, pinned, 16, MIB // 4)
+    put_files(store, other, 64, MIB // 4)
 
     def press():
         data = tiercache.dataset(other)
@@ -250,7 +250,7 @@ def test_a_pin_outlasts_pressure_and_a_restart_until_it_is_evicted(store, prefix
     assert len(everything(tiercache.dataset(pinned))) == 16
     assert gets(store) == []
 
-    assert cli("evict", pinned).out.startswith("freed 1")
+    assert cli("evict", pinned).out.startswith("freed 4")
     assert json.loads(cli("warm", pinned, "--check", "--json").out)["cached_bytes"] == 0
     assert cli("warm", pinned).code == 0
     press()

@@ -16,7 +16,7 @@ SLOW_DISK = """
 import os, time
 
 def preadv(*arguments, real=os.preadv):
-    time.sleep({seconds})
+    time.sleep(float(os.environ["DISK_SECONDS"]))
     return real(*arguments)
 
 os.preadv = preadv
@@ -98,12 +98,12 @@ def test_a_slow_disk_is_named(make_node, store, prefix, tmp_path, monkeypatch):
     put_files(store, prefix, 2, 100_000)
     node = make_node()
     list(node.dataset(prefix, format="files"))
+    (tmp_path / "sitecustomize.py").write_text(SLOW_DISK)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
 
     def report_with(seconds):
         node.stop()
-        (tmp_path / "sitecustomize.py").write_text(SLOW_DISK.format(seconds=seconds))
+        monkeypatch.setenv("DISK_SECONDS", str(seconds))
         return report_of(node.dataset(prefix, format="files"), 1, decode={"data": len})
 
     assert once_slow_enough(report_with, lambda report: report.bottleneck == "disk")["disk_hit_rate"] == 1
