@@ -1,11 +1,12 @@
 """Telling glibc which freed memory to keep. Other C libraries ignore all of this.
 
-It returns a loader's memory too early: faulting that in again for each batch of `bytes` takes longer than
-copying the batch does. And it keeps too much of a daemon's, whose indexes are large arrays that are often replaced.
+It returns a loader's memory too early: faulting that in again for each batch takes longer than copying the
+batch does. And it keeps too much of a daemon's, whose indexes are large arrays that are often replaced.
 """
 
 import ctypes
 import functools
+import os
 
 from tiercache._base.units import MIB
 
@@ -13,30 +14,26 @@ _LARGEST_THRESHOLD_BYTES = 32 * MIB
 _HEAP_BYTES = 64 * MIB
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -2, -3, -8
 
-
-def _set(options: dict[int, int]) -> None:
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        for option, value in options.items():
-            mallopt(option, value)
+_mallopt = getattr(ctypes.PyDLL(None), "mallopt", lambda *_: 0)
 
 
 def return_large_arrays() -> None:
-    _set({_M_MMAP_THRESHOLD: MIB, _M_TRIM_THRESHOLD: 8 * MIB, _M_ARENA_MAX: 2})
-
-
-def keep_small_batches() -> None:
-    """Its thresholds follow the largest block that it has seen come and go, so this changes no setting."""
-    libc = ctypes.CDLL(None)
-    libc.malloc.restype = ctypes.c_void_p
-    libc.free(ctypes.c_void_p(libc.malloc(ctypes.c_size_t(_LARGEST_THRESHOLD_BYTES - MIB))))
+    _mallopt(_M_MMAP_THRESHOLD, MIB)
+    _mallopt(_M_TRIM_THRESHOLD, 8 * MIB)
+    _mallopt(_M_ARENA_MAX, 2)
 
 
 def keep_batches_of(size_bytes: int) -> None:
-    """Large batches span several of a thread's heaps, which only padding of a whole heap keeps."""
-    if size_bytes > _LARGEST_THRESHOLD_BYTES:
-        _keep_heaps()
+    """Call it for each read, since others change the settings: `tf.data` has every block over 128 KiB mapped anew."""
+    if "MALLOC_MMAP_THRESHOLD_" in os.environ or "MALLOC_TRIM_THRESHOLD_" in os.environ:  # the user has chosen
+        return
+    _mallopt(_M_MMAP_THRESHOLD, _LARGEST_THRESHOLD_BYTES)
+    _keep_freed(size_bytes > _LARGEST_THRESHOLD_BYTES)
 
 
 @functools.cache
-def _keep_heaps() -> None:
-    _set({_M_MMAP_THRESHOLD: _LARGEST_THRESHOLD_BYTES, _M_TRIM_THRESHOLD: 2 * _HEAP_BYTES, _M_TOP_PAD: _HEAP_BYTES})
+def _keep_freed(is_large: bool) -> None:
+    """Large batches span several of a thread's heaps, which only padding of a whole heap keeps."""
+    _mallopt(_M_TRIM_THRESHOLD, 2 * _HEAP_BYTES)
+    if is_large:
+        _mallopt(_M_TOP_PAD, _HEAP_BYTES)

@@ -213,7 +213,7 @@ class Flights:
         flight.spaces, flight.keys = spaces, bytearray(make_keys(digests, offsets).tobytes())
         self._new_keys += flight.keys
         self._new_extents += extents.tobytes()
-        disk_keys, arena = make_keys(digests, offsets - skipped), memoryview(self._ram.map)
+        disk_keys, arena = make_keys(digests, offsets - skipped), self._ram.map
         self._launch(flight, self._read(flight, DiskReads(disk_keys, on_disk, skipped, lengths, addresses, arena)))
         return True
 

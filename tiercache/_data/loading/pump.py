@@ -11,9 +11,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from tiercache._base import allocator
 from tiercache._base.units import MIB
 from tiercache._client.stream import InterruptedStreamError, Stream
-from tiercache._data.loading import allocator
 from tiercache._data.loading.batches import Batch
 from tiercache._data.loading.planner import Chunk, Planner
 from tiercache._data.loading.processes import Processes
@@ -113,7 +113,6 @@ class Pump:
     def _run(self) -> None:
         try:
             self._recipe.framework.adopt_thread()
-            allocator.keep_small_batches()
             request: Request | None = None
             # A requested chunk is under a lease, so it does not wait for its turn.
             while (chunk := self._planner.peek()) and (request or self._wait_for_turn(chunk)):
