@@ -1,0 +1,18 @@
+import pytest
+
+from benchmarks.node import Node
+from tests.stores.conftest import authority, serve
+
+__all__ = ["authority", "serve"]
+
+
+@pytest.fixture(scope="package")
+def _crewed(tmp_path_factory):
+    with Node(tmp_path_factory.mktemp("crewed"), fetch_processes=2) as node, node.connect():
+        yield node
+
+
+@pytest.fixture
+def crewed(_crewed, store):
+    """A node with two fetch workers, which tests share. No test may harm them."""
+    return _crewed
