@@ -37,14 +37,17 @@ class Store:
     endpoint: str
     pid: int
 
-    def __init__(self, latency_seconds: float = 0, bytes_per_second: float = 0) -> None:
+    def __init__(self, latency_seconds: float = 0, bytes_per_second: float = 0, certificate: str | None = None) -> None:
+        """With `certificate`, a PEM file that has the key too, it speaks HTTPS."""
+        self._certificate = certificate
         self._initial = {"latency_seconds": latency_seconds, "bytes_per_second": bytes_per_second}
         self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
         self._channel, theirs = multiprocessing.Pipe()
         with theirs:
-            program = f"from benchmarks.store.server import main; main({theirs.fileno()}, {os.getpid()})"
+            arguments = theirs.fileno(), os.getpid(), self._certificate
+            program = f"from benchmarks.store.server import main; main{arguments!r}"
             self._process = subprocess.Popen(
                 [sys.executable, "-c", program],
                 cwd=Path(__file__).parents[2],
@@ -55,7 +58,7 @@ class Store:
             )
         self.pid = self._process.pid
         try:
-            self.endpoint = f"http://127.0.0.1:{self._channel.recv()}"
+            self.endpoint = f"{'https' if self._certificate else 'http'}://127.0.0.1:{self._channel.recv()}"
             self.configure(**self._initial)
         except BaseException:
             self.__exit__()

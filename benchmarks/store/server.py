@@ -4,6 +4,7 @@ import asyncio
 import os
 import resource
 import socket
+import ssl
 import time
 from multiprocessing.connection import Connection as Channel
 
@@ -127,7 +128,33 @@ class PacedConnection(Connection):
         self.transport.abort()
 
 
-async def _serve(channel: Channel, parent_pid: int) -> None:
+class SecureConnection(PacedConnection):
+    """Sends through the loop's TLS, which takes each burst whole however slow the client is."""
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport, self.loop = transport, asyncio.get_running_loop()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._release()
+
+    def _send(self, plan: Plan) -> None:
+        content, count = plan.reply.content, self._due_bytes - self._sent_bytes
+        offset = plan.reply.offset + self._sent_bytes
+        if isinstance(content, bytes):
+            burst = content[offset : offset + count]
+        else:
+            if self._file is None:
+                self._file = os.open(content, os.O_RDONLY)
+            burst = os.pread(self._file, count, offset)
+        if len(burst) < count or self.transport.is_closing():
+            raise EOFError(content)
+        self.transport.writelines([self._head, burst])
+        self._head, self._sent_bytes = b"", self._due_bytes
+        if plan.log:
+            plan.log.count(plan.row, count)
+
+
+async def _serve(channel: Channel, parent_pid: int, certificate: str | None) -> None:
     loop, service = asyncio.get_running_loop(), FaultyService()
 
     def obey() -> None:
@@ -137,7 +164,11 @@ async def _serve(channel: Channel, parent_pid: int) -> None:
         except (EOFError, OSError):
             os._exit(0)
 
-    server = await loop.create_server(lambda: PacedConnection(service), "127.0.0.1", 0, backlog=4096)
+    kind, tls = PacedConnection, None
+    if certificate:
+        kind, tls = SecureConnection, ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        tls.load_cert_chain(certificate)
+    server = await loop.create_server(lambda: kind(service), "127.0.0.1", 0, backlog=4096, ssl=tls)
     channel.send(server.sockets[0].getsockname()[1])
     loop.add_reader(channel.fileno(), obey)
     os.set_blocking(channel.fileno(), True)  # watching it changed that, but messages are read whole
@@ -147,7 +178,7 @@ async def _serve(channel: Channel, parent_pid: int) -> None:
     os._exit(0)
 
 
-def main(channel_fd: int, parent_pid: int) -> None:
+def main(channel_fd: int, parent_pid: int, certificate: str | None) -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    uvloop.run(_serve(Channel(channel_fd), parent_pid))
+    uvloop.run(_serve(Channel(channel_fd), parent_pid, certificate))
