@@ -8,6 +8,7 @@ from torch.utils.data import Subset
 
 import tiercache
 from tiercache._data.loading.loader import BaseLoader
+from tiercache_adapters.torch._augment import Augment
 from tiercache_adapters.torch._ranks import Distributed
 from tiercache_adapters.torch._tensors import tensors_for
 
@@ -48,7 +49,7 @@ class Loader(Distributed, BaseLoader):
         transform: Callable[..., Any] | None = None,
         collate: Callable[[list[Any]], Any] | None = None,
         device: torch.device | str | int | None = None,
-        augment: Mapping[str, Any] | None = None,
+        augment: Mapping[Any, Augment] | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         on_error: Literal["raise", "skip"] = "raise",
@@ -56,7 +57,10 @@ class Loader(Distributed, BaseLoader):
         processes: int = 0,
     ) -> None:
         super().__init__(_plain(data), batch_size, shuffle, seed, drop_last, steps, rank, world_size, job)
-        self._set_up(tensors_for(device, augment), decode, transform, collate, on_error, processes)
+        tensors = tensors_for(device, augment)
+        if transform is None and collate is None and isinstance(self._source, tiercache.Dataset):
+            decode = tensors.with_screens(decode)  # so that on_error covers files that are decoded on the device
+        self._set_up(tensors, decode, transform, collate, on_error, processes)
         self.dataset = data
 
     @property

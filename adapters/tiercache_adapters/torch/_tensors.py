@@ -1,15 +1,19 @@
-"""Batches as torch tensors: pinned, and copied on a side stream, when they are bound for a GPU."""
+"""Batches as torch tensors: pinned, and copied and augmented on a side stream, when they are bound for a GPU."""
 
 import copy
+import operator
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn.utils.rnn import PackedSequence
 
 from tiercache._data.loading.collation import Framework, Positional
-from tiercache.errors import ConfigError
+from tiercache._data.order.hashing import Words
+from tiercache_adapters.torch._augmenting import Augmenter
+from tiercache_adapters.torch._devices import Accelerator, Device, device_for
 
 
 def _mapped(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
@@ -24,8 +28,12 @@ def _mapped(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
         fields = Positional(_mapped(item, change) for item in value)
         fields.flags = _mapped(value.flags, change)
         return fields
-    if isinstance(value, tuple | list) and value and not isinstance(value[0], str | bytes):
+    if isinstance(value, PackedSequence):  # its batch sizes must stay on the CPU
+        return PackedSequence(change(value.data), value.batch_sizes, *_mapped(value[2:], change))
+    if isinstance(value, tuple) or (isinstance(value, list) and value and not isinstance(value[0], str | bytes)):
         items = [_mapped(item, change) for item in value]
+        if all(map(operator.is_, items, value)):
+            return value
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     return value
 
@@ -33,8 +41,15 @@ def _mapped(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
 class Tensors(Framework):
     """Tensors in ordinary memory, moved to `device` if one is given."""
 
-    def __init__(self, device: torch.device | None) -> None:
-        self._device = device
+    def __init__(self, device: Device | None, augmenter: Augmenter | None) -> None:
+        self._device, self._augmenter = device, augmenter
+        self.computes_in_delivery = augmenter is not None
+
+    def with_screens(self, decode: Any) -> Any:
+        """`decode`, and for each augmented field that it leaves as it is, a decoder that finds bad files."""
+        if self._augmenter is None or not isinstance(decode, Mapping | None):
+            return decode
+        return self._augmenter.screens | dict(decode or {})
 
     def adopt_thread(self) -> None:
         pass
@@ -52,67 +67,50 @@ class Tensors(Framework):
         return torch.stack(list(values)) if all(isinstance(value, torch.Tensor) for value in values) else None
 
     def send(self, batch: Any) -> Any:
-        return batch if self._device is None else _mapped(batch, lambda tensor: tensor.to(self._device))
+        return batch if self._device is None else _mapped(batch, self._device.put)
+
+    def deliver(self, batch: Any, seeds: Callable[[], Words]) -> Any:
+        batch = self.send(batch)
+        if self._augmenter is None:
+            return batch
+        return self._augmenter.apply(batch, seeds(), self._device or Device(torch.device("cpu")))
 
     def receive(self, sent: Any) -> Any:
         return sent
 
 
-class CudaTensors(Tensors):
-    """Every pinned buffer is new, and torch's host allocator reuses none until its copy has finished.
+class StreamedTensors(Tensors):
+    """Every pinned buffer is new, and torch's host allocator reuses none until its copy has finished."""
 
-    Each thread is set to the device first, or it, or a transform on it, would make a context on GPU 0.
-    """
-
-    def __init__(self, device: torch.device) -> None:
-        super().__init__(device)
-        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return CudaTensors, (self._device,)
+    _device: Accelerator
 
     def adopt_thread(self) -> None:
-        torch.cuda.set_device(self._device)
+        self._device.adopt_thread()
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[torch.Tensor, NDArray[Any]]:
-        tensor = torch.empty(shape, dtype=super().empty((0,), dtype)[0].dtype, pin_memory=True)
+        tensor = torch.empty(shape, dtype=super().empty((0,), dtype)[0].dtype, device="cpu", pin_memory=True)
         return tensor, tensor.numpy()
 
-    def send(self, batch: Any) -> tuple[Any, torch.cuda.Event, list[torch.Tensor]]:
-        copies, producer = [], torch.cuda.current_stream(self._device)
+    def deliver(self, batch: Any, seeds: Callable[[], Words]) -> tuple[Any, Any]:
+        with self._device.side_stream() as stream:
+            return super().deliver(batch, seeds), stream.record_event()
 
-        def start(tensor: torch.Tensor) -> torch.Tensor:
-            if tensor.is_cuda:  # a transform made it, and its kernels may still be queued
-                self._stream.wait_stream(producer)
-            elif not tensor.is_pinned():
-                tensor = tensor.pin_memory()
-            copies.append(tensor.to(self._device, non_blocking=True))
-            return copies[-1]
+    def receive(self, sent: tuple[Any, Any]) -> Any:
+        batch, done = sent
+        consumer = self._device.current_stream()
+        consumer.wait_event(done)
 
-        with torch.cuda.stream(self._stream):
-            return _mapped(batch, start), self._stream.record_event(), copies
-
-    def receive(self, sent: tuple[Any, torch.cuda.Event, list[torch.Tensor]]) -> Any:
-        batch, copied, copies = sent
-        consumer = torch.cuda.current_stream(self._device)
-        consumer.wait_event(copied)
-        for tensor in copies:
+        def lend(tensor: torch.Tensor) -> torch.Tensor:
             tensor.record_stream(consumer)  # or the side stream could reuse it while the consumer computes
-        return batch
+            return tensor
+
+        return _mapped(batch, lend)
 
 
-def tensors_for(device: torch.device | str | int | None, augment: Mapping[str, Any] | None = None) -> Tensors:
+def tensors_for(device: torch.device | str | int | None, augment: Mapping[Any, Any] | None = None) -> Tensors:
     """Call it in the thread that makes the loader: a bare "cuda" means that thread's current device."""
-    if augment is not None:
-        raise ConfigError("augment is not available yet: leave it out")
-    try:
-        chosen = torch.device("cpu" if device is None else device)
-        if chosen.type != "cuda":
-            torch.empty(0, device=chosen)
-    except (RuntimeError, TypeError, AssertionError, ImportError) as error:
-        raise ConfigError(f"device cannot be {device!r}: {str(error).splitlines()[0]}") from None
-    if chosen.type != "cuda":
-        return Tensors(None if chosen.type == "cpu" else chosen)
-    if not torch.cuda.is_available() or (chosen.index or 0) >= torch.cuda.device_count():
-        raise ConfigError(f"there is no CUDA device {device!r} here: leave device out to keep batches on the CPU")
-    return CudaTensors(torch.device("cuda", torch.cuda.current_device() if chosen.index is None else chosen.index))
+    augmenter = None if augment is None or augment == {} else Augmenter(augment)
+    chosen = None if device is None else device_for(device)
+    if isinstance(chosen, Accelerator):
+        return StreamedTensors(chosen, augmenter)
+    return Tensors(None if chosen is None or chosen.device.type == "cpu" else chosen, augmenter)
