@@ -189,10 +189,10 @@ def test_a_bad_count_is_refused(processes):
     ("busy_seconds", "cpu_seconds", "cores", "processes", "advice"),
     [
         (40, 10, 4, 0, "pass processes=4"),
-        (40, 38, 4, 0, "more cores, use the built-in"),
-        (40, 0.1, 4, 0, "more cores, use the built-in"),
-        (10, 10, 4, 0, "more cores, use the built-in"),
-        (20, 10, 1, 0, "more cores, use the built-in"),
+        (40, 38, 4, 0, "give the job more cores, use"),
+        (40, 0.1, 4, 0, "give the job more cores, use"),
+        (10, 10, 4, 0, "give the job more cores, use"),
+        (20, 10, 1, 0, "give the job more cores, use"),
         (40, 10, 4, 2, "raise processes"),
     ],
 )

@@ -2,12 +2,15 @@
 
 import contextlib
 import gc
+import importlib
 import multiprocessing
 import os
 import signal
 import subprocess
 import sys
+import threading
 import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -152,6 +155,43 @@ def test_a_daemonic_process_is_told_what_to_do(monkeypatch):
     monkeypatch.setitem(multiprocessing.current_process()._config, "daemon", True)
     with pytest.raises(ConfigError, match="make the loader in an ordinary process"):
         list(loader_of_pids())
+
+
+@pytest.fixture
+def module(tmp_path, monkeypatch):
+    """The file of a module that no test has imported, `scratch_module`."""
+    monkeypatch.syspath_prepend(tmp_path)
+    yield tmp_path / "scratch_module.py"
+    sys.modules.pop("scratch_module", None)
+
+
+def test_a_fork_waits_for_another_threads_import(module, monkeypatch):
+    gate = types.SimpleNamespace(entered=threading.Event(), opened=threading.Event())
+    monkeypatch.setitem(sys.modules, "scratch_gate", gate)
+    module.write_text("import scratch_gate as gate\ngate.entered.set()\ngate.opened.wait(60)\nVALUE = 7")
+
+    def import_mark(thread, real=processes.import_mark):
+        mark = real(thread)
+        gate.opened.set()
+        return mark
+
+    def value(_):
+        return importlib.import_module("scratch_module").VALUE
+
+    monkeypatch.setattr(processes, "import_mark", import_mark)
+    with ThreadPoolExecutor(1) as pool, Loader(range(2), 2, transform=value, processes=1) as loader:
+        pool.submit(value, None)
+        assert gate.entered.wait(60)
+        assert [batch.tolist() for batch in loader] == [[7, 7]]
+
+
+def test_a_module_may_load_its_own_classes_while_it_is_imported(module):
+    module.write_text(
+        "import collections\nfrom tiercache_adapters.numpy import Loader\n"
+        "Point = collections.namedtuple('Point', 'x')\n"
+        "with Loader(range(2), 2, transform=Point, collate=list, processes=1) as loader:\n    (points,) = loader"
+    )
+    assert [point.x for point in importlib.import_module("scratch_module").points] == [0, 1]
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import contextlib
 import multiprocessing
+import multiprocessing.popen_fork  # or the first fork would count as one beside an import
 import os
 import queue
 import signal
@@ -14,6 +15,7 @@ from typing import Any
 from tiercache._base.ranges import ints
 from tiercache._client.stream import InterruptedStreamError
 from tiercache._data.loading.processes_child import Board, live, unsendable
+from tiercache._data.loading.processes_imports import import_mark
 from tiercache._data.loading.processes_lane import Failure, Job, Lane
 from tiercache._data.loading.recipe import Recipe
 from tiercache._data.loading.workers import LANES, is_own_thread
@@ -21,6 +23,8 @@ from tiercache.errors import ConfigError, TiercacheError
 
 _RECHECK_SECONDS = 0.5
 _GRACE_SECONDS = 2.0
+_IMPORT_SECONDS = 30.0
+_IMPORT_POLL_SECONDS = 0.01
 
 
 class _Worker:
@@ -52,6 +56,17 @@ class _Worker:
             self.process.join(patience_seconds)
             return self.process.exitcode
 
+    def kill(self) -> None:
+        self.process.kill()
+        self.status(None)
+
+    def close(self) -> None:
+        """Once it has ended, and no thread uses its lanes."""
+        for lane in self.lanes:
+            lane.close()
+        with contextlib.suppress(ValueError):  # where SIGCHLD is ignored, it seems to run on
+            self.process.close()
+
     def ending(self) -> str:
         if (code := self.status(_GRACE_SECONDS)) is None:
             return "ended"
@@ -80,7 +95,9 @@ class Processes:
         self._idle: queue.SimpleQueue[tuple[_Worker, Lane]] = queue.SimpleQueue()
         self._forked, self._closing = threading.Event(), threading.Event()
         self._error: BaseException | None = None
-        self._thread = threading.Thread(target=self._keep, name="tiercache-processes", daemon=True)
+        self._thread = threading.Thread(
+            target=self._keep, args=(threading.get_ident(),), name="tiercache-processes", daemon=True
+        )
 
     def start(self) -> None:
         self._thread.start()
@@ -146,11 +163,10 @@ class Processes:
             if self._thread.is_alive() and not is_own_thread():  # the collector may call it on any thread
                 self._thread.join()
 
-    def _keep(self) -> None:
+    def _keep(self, starting_thread: int) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # until a worker has its own handlers
         try:
-            while len(self._workers) < self.count and not self._closing.is_set():
-                self._workers.append(_Worker(self._recipe, self._job))
+            self._fork_workers(starting_thread)
         except BaseException as error:
             self._error = error
             self._closing.set()
@@ -160,13 +176,27 @@ class Processes:
         self._forked.set()
         self._closing.wait()
         self._end_workers()
-        for _, lane in [self._idle.get() for _ in lanes]:  # a descriptor must not close under a thread
-            lane.close()
-        for pair in lanes:
-            self._idle.put(pair)
+        for _ in lanes:  # a descriptor must not close under a thread
+            self._idle.get()
         for worker in self._workers:
-            with contextlib.suppress(ValueError):  # where SIGCHLD is ignored, it seems to run on
-                worker.process.close()
+            worker.close()
+        for pair in lanes:  # threads that still wait for one then learn of the end
+            self._idle.put(pair)
+
+    def _fork_workers(self, starting_thread: int) -> None:
+        """Between other threads' imports, unless one lasts so long that it must be waiting for this loader."""
+        deadline = time.monotonic() + _IMPORT_SECONDS
+        while len(self._workers) < self.count and not self._closing.is_set():
+            mark, is_late = import_mark(starting_thread), time.monotonic() > deadline
+            if mark is None and not is_late:
+                time.sleep(_IMPORT_POLL_SECONDS)
+                continue
+            worker = _Worker(self._recipe, self._job)
+            if is_late or import_mark(starting_thread) == mark:
+                self._workers.append(worker)
+            else:
+                worker.kill()
+                worker.close()
 
     def _end_workers(self) -> None:
         self.abandon()
@@ -176,6 +206,4 @@ class Processes:
         deadline = time.monotonic() + _GRACE_SECONDS
         for worker in self._workers:
             worker.status(max(0.0, deadline - time.monotonic()))
-            worker.process.kill()
-        for worker in self._workers:
-            worker.status(None)
+            worker.kill()

@@ -14,6 +14,7 @@ import traceback
 
 import numpy as np
 
+from tiercache._data.loading.processes_imports import forget_locks
 from tiercache._data.loading.processes_lane import Failure, Job, Lane
 from tiercache._data.loading.recipe import Recipe
 from tiercache.errors import ConfigError, SampleError
@@ -54,6 +55,7 @@ def live(recipe: Recipe, job: str | None, lanes: list[Lane], board: Board, paren
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != parent_pid:
         return
+    forget_locks()
     _leave_signals_to_parent()
     _use_one_thread()
     if job and recipe.source._cache:

@@ -6,6 +6,7 @@ Each unpickles only what the other wrote. The memory file is private to them, an
 import contextlib
 import copyreg
 import importlib
+import operator
 import os
 import pickle
 import socket
@@ -50,6 +51,15 @@ def _reduced_array(array: NDArray[Any]) -> Any:
     return (array if array.flags.forc else np.ascontiguousarray(array)).__reduce_ex__(5)
 
 
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        """Importing would wait for ever for a script that trains while it is being imported."""
+        try:
+            return operator.attrgetter(name)(sys.modules[module])
+        except (KeyError, AttributeError):
+            return super().find_class(module, name)
+
+
 class Lane:
     """Carries one message at a time, each way in turn. Make it before the fork.
 
@@ -91,7 +101,7 @@ class Lane:
     def read(self) -> Any:
         with open(self._file.fileno(), "rb", _BUFFER_BYTES, closefd=False) as file:
             file.seek(0)
-            return pickle.load(file)
+            return _Unpickler(file).load()
 
     def hang_up(self) -> None:
         """End the waiting on both sides. Closing would not, since later forks have copies of the socket."""
