@@ -13,11 +13,19 @@ from benchmarks.peers.works import MODULES
 WORKER_COUNTS = (0, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
 _CUT_SECONDS = {"cold": 4, "first": None, "warm": 2.5, "dropped": 4}
 _SWEEP_CUT_SECONDS = {"cold": 2.5, "first": None, "warm": 1, "dropped": 2}
+# Nothing but these and the store's variables reaches a peer, so it knows no proxy and no real credentials.
+_OFFLINE = {
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_REQUEST_CHECKSUM_CALCULATION": "when_required",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_OFFLINE": "1",
+    "LITDATA_DISABLE_VERSION_CHECK": "1",
+}
 
 
-def sweep(seconds_with, start):
-    """The seconds taken with each worker count tried: from `start`, until both neighbours of the best are slower."""
-    tried = {start: seconds_with(start)}
+def sweep(seconds_with, starts):
+    """The seconds taken with each worker count tried: `starts`, then more until both neighbours of the best are slower."""
+    tried = {count: seconds_with(count) for count in starts}
     while True:
         at = WORKER_COUNTS.index(min(tried, key=tried.get))
         untried = [count for count in WORKER_COUNTS[max(at - 1, 0) : at + 2] if count not in tried]
@@ -51,8 +59,14 @@ class Race(contextlib.ExitStack):
         if name not in self._hosts:
             home = self.enter_context(self._stage.scratch())
             self.callback(self._close_hosts)  # before its home goes
-            self._hosts[name] = Host(self._python, MODULES[name], home, self._stage.store.environment())
+            self._hosts[name] = Host(self._python, MODULES[name], home, self._environment(name, home))
         return self._hosts[name]
+
+    def _environment(self, name, home):
+        if MODULES[name] == "ours":
+            return os.environ  # the running daemon has found the credentials for these very variables
+        own = {"PATH": os.environ["PATH"], "HOME": str(home), "TMPDIR": str(home)}
+        return _OFFLINE | self._stage.store.environment() | own
 
     def _close_hosts(self):
         while self._hosts:
@@ -78,7 +92,9 @@ class Race(contextlib.ExitStack):
         known = json.loads(self._sweeps.read_text()) if self._sweeps.exists() else {}
         key, cut = f"{work.name}: {contender.name}", _SWEEP_CUT_SECONDS[work.state]
         if self._sweep_again or key not in known:
-            known[key] = sweep(lambda workers: runner.run(workers, cut)["seconds"], contender.workers)
+            # Where a sample costs little, no workers can beat a few, and yet lose to more.
+            starts = {contender.workers} | ({0} if work.state == "warm" and work.samples != "crops" else set())
+            known[key] = sweep(lambda workers: runner.run(workers, cut)["seconds"], starts)
             self._sweeps.write_text(json.dumps(known, indent=1))
             _say(f"  {contender.name}: " + ", ".join(f"{n} workers {s:.2f} s" for n, s in sorted(known[key].items())))
         return {int(workers): seconds for workers, seconds in known[key].items()}

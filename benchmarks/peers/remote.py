@@ -11,15 +11,6 @@ from pathlib import Path
 from benchmarks.peers import usage
 
 _PATIENCE_SECONDS = 150
-# Nothing but these and the store's variables reaches a peer, so it knows no proxy and no real credentials.
-_OFFLINE = {
-    "AWS_CONFIG_FILE": os.devnull,
-    "AWS_REQUEST_CHECKSUM_CALCULATION": "when_required",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "HF_HUB_OFFLINE": "1",
-    "LITDATA_DISABLE_VERSION_CHECK": "1",
-    "TIERCACHE_CONFIG": os.devnull,
-}
 
 
 class ContenderError(Exception):
@@ -27,7 +18,7 @@ class ContenderError(Exception):
 
 
 class Host:
-    """It has at most one job at a time. `home` takes its log, and whatever its library leaves about."""
+    """It has at most one job at a time. Its output goes to a file in `home`."""
 
     def __init__(self, python, module, home, environment):
         self._log, self._ready, self.busy = home / "log", False, False
@@ -36,7 +27,7 @@ class Host:
             self._process = subprocess.Popen(
                 [python, "-m", "benchmarks.peers.host", module, str(theirs.fileno())],
                 cwd=Path(__file__).parents[2],
-                env=_OFFLINE | environment | {"PATH": os.environ["PATH"], "HOME": str(home), "TMPDIR": str(home)},
+                env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -8,12 +8,13 @@ from dataclasses import replace
 from benchmarks.harness import MIB
 from benchmarks.peers.job import Job
 from benchmarks.peers.remote import ContenderError
-from benchmarks.peers.stage import drop_pages, read_pages
+from benchmarks.peers.stage import back_memory, drop_pages, read_pages
 from benchmarks.peers.usage import Usage
 from benchmarks.peers.works import BOTO, LITDATA_RAW
 
 _SHORTEST_WARM_RUN_SECONDS = 0.5
 _FILLING_WORKERS = 24
+_RUN_BYTES = 1536 * MIB  # about the most that a cold run takes, with the page cache
 
 
 def check(epoch, truth, total, whole):
@@ -112,6 +113,8 @@ class Runner(contextlib.ExitStack):
             self._host.begin()
         if state == "dropped":
             drop_pages(self._job.cache if self._contender.ours else self._job.directory)
+        if state != "warm":
+            back_memory(round(_RUN_BYTES * self._stage.scale))
         store.clear_log()
         with Usage([self._host.pid, *self._daemon]) as usage:
             epochs = [self._epoch(self._job, **limits)]

@@ -1,6 +1,8 @@
 """The data, in each contender's format: made once, kept in the data directory, and served by the store."""
 
+import contextlib
 import functools
+import mmap
 import os
 import shutil
 from pathlib import Path
@@ -40,6 +42,17 @@ def drop_pages(directory):
         with path.open("rb") as file:
             os.fdatasync(file.fileno())  # a dirty page would stay
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def back_memory(size):
+    """Uses and frees memory. A virtual machine's host takes idle pages back, and the next to touch them pays dearly.
+
+    Without this, a run would be faster or slower by how lately the one before it had freed its own.
+    """
+    with mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) as memory:
+        with contextlib.suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        np.frombuffer(memory, np.uint8)[:: mmap.PAGESIZE] = 1
 
 
 class Stage(Bench):

@@ -1,5 +1,6 @@
 """LitData: `StreamingDataset` on its own chunks, and `StreamingRawDataset` on loose files."""
 
+import boto3.s3.transfer  # noqa: F401
 import obstore.store  # noqa: F401
 import pyarrow.ipc  # noqa: F401
 import s3fs  # noqa: F401
