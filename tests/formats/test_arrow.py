@@ -39,12 +39,13 @@ def test_every_type_equals_pyarrow(store, prefix, writer, compression):
         assert_rows(tiercache.dataset(prefix, columns=names), table.select(names).to_pylist())
 
 
-def test_old_streams_empty_batches_and_a_missing_end_marker(store, prefix):
+def test_old_streams_empty_batches_and_a_missing_end_marker(store, prefix, caplog):
     table = tables.wide(10)
     batches = [*table.to_batches(4), table.to_batches()[0].slice(0, 0)]
     old = _written(pa.ipc.new_stream, batches, use_legacy_format=True, metadata_version=pa.ipc.MetadataVersion.V4)
     put(store, prefix, {"a.arrow": old, "b.arrows": _written(pa.ipc.new_stream, batches)[:-8], "state.json": b"{}"})
     assert_rows(tiercache.dataset(prefix), table.to_pylist() * 2)
+    assert caplog.text.count("no end marker") == caplog.text.count(f"{prefix}b.arrows has no end marker at byte") == 1
 
 
 @pytest.mark.parametrize(

@@ -203,3 +203,11 @@ for name in ("parquet", "arrow", "hdf5"):
 """
     printed = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert printed == ["'tiercache[parquet]'", "'tiercache[parquet]'", "'tiercache[hdf5]'"]
+
+
+def test_a_type_that_one_writer_could_not_tell_is_the_other_s(store, prefix):
+    untold = [{"tags": [], "image": {"bytes": b"a", "path": None}}, {"tags": [None], "image": None}]
+    told = [{"tags": ["a"], "image": {"bytes": None, "path": "b.jpg"}}]
+    files = [parquet_of(pa.Table.from_pylist(rows)) for rows in (untold, told, untold)]
+    store.put_many({f"{prefix}{number}.parquet": file for number, file in enumerate(files)})
+    assert_rows(tiercache.dataset(prefix), untold + told + untold)

@@ -61,6 +61,15 @@ def test_folders_links_and_clutter_are_left_out(store, prefix):
     assert members(prefix) == MEMBERS
 
 
+@pytest.mark.parametrize("method", [zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_the_other_methods_of_zipfile(store, prefix, method):
+    archive = zip_of(MEMBERS, method)
+    put(store, prefix, {"whole/a.zip": archive, "damaged/a.zip": flipped(archive, 100)})
+    assert members(prefix + "whole/") == MEMBERS
+    with pytest.raises(tiercache.DatasetError, match=r"a\.zip, the member b/é\.bin at byte 0"):
+        members(prefix + "damaged/")
+
+
 def test_only_the_directory_is_fetched_to_index(store, prefix):
     store.put(prefix + "a.zip", zip_of((str(number), payload(number, 100_000)) for number in range(50)))
     assert len(tiercache.dataset(prefix)) == 50
@@ -95,7 +104,7 @@ def test_a_damaged_member_raises_when_read(store, prefix, content, message):
         (flipped(STORED, DIRECTORY + 33), "has 1 entries .* but promises 3", []),
         (flipped(STORED, DIRECTORY + 8), "b/é.bin at byte 0 is encrypted", MEMBERS[1:]),
         (flipped(STORED, DIRECTORY + 22), "b/é.bin at byte 0 overlaps", MEMBERS[1:]),
-        (zip_of(MEMBERS[:1], zipfile.ZIP_LZMA), "compression method 14", []),
+        (flipped(STORED, DIRECTORY + 10), "compression method 1 ", MEMBERS[1:]),
     ],
     ids=range(7),
 )

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import tarfile
@@ -11,9 +12,18 @@ import webdataset
 from click.testing import CliRunner
 
 import tiercache
-from tests.loading.helpers import eventually
 from tests.samples import image_of, payload, put_files
 from tiercache._cli.main import cli
+
+DIES_IN_THE_FOURTH_SHARD = """
+import os, sys
+from tiercache._cli.main import cli
+from tiercache._data.packing.shards import Member
+
+headers, header = iter(range(7)), Member.header
+Member.header = lambda self: os.kill(os.getpid(), 9) if next(headers, None) is None else header(self)
+cli(["pack", *sys.argv[1:]])
+"""
 
 
 def pack(*arguments):
@@ -92,19 +102,14 @@ def test_after_kill_9_only_the_rest_is_done(make_node, store, prefix):
     node, out = make_node(disk_limit="0"), f"{prefix}out/"
     files = put_files(store, f"{prefix}in/", 24)
     arguments = [f"{prefix}in/", out, "--samples-per-shard", "2"]
-    store.configure(latency_seconds=0.1)
-    with subprocess.Popen([sys.executable, "-m", "tiercache", "pack", *arguments], env=os.environ) as process:
-        try:
-            eventually(lambda: "shard-000002.tar" in requested(store, "put", out))
-        finally:
-            process.kill()
+    assert subprocess.run([sys.executable, "-c", DIES_IN_THE_FOURTH_SHARD, *arguments]).returncode == -signal.SIGKILL
     node.kill()
     store.reset()
     done = shards_in(node, out)
-    assert 2 <= len(done) < 12
+    assert len(done) == 3
     pack(*arguments)
     assert not done.keys() & requested(store, "put", out)
-    assert len(requested(store, "get", f"{prefix}in/")) <= 24 - 2 * len(done)
+    assert len(requested(store, "get", f"{prefix}in/")) == 24 - 2 * len(done)
     assert {s["__key__"] + ".dat": s["dat"] for s in tiercache.dataset(out + "manifest.tiercache")} == files
     store.clear_log()
     assert "0 of them written now" in pack(*arguments)

@@ -14,17 +14,19 @@ from tiercache._base.ranges import ints
 from tiercache._base.urls import common_folder, shared_start, split_url
 from tiercache._client import shelved
 from tiercache._client.cache import Cache
+from tiercache._data import signatures
 from tiercache.errors import AccessError, ConfigError, NotFoundError, StoreError
 
 _MAGIC = re.compile(r"[*?\[{]")
+_BRACE = re.compile(r"\{")
 _GLOB_PART = re.compile(r"\*\*/|\*\*|\*|\?|\[!?[^/\]]+\]|.", re.DOTALL)
 _WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 _CLUTTER = re.compile(
-    r"(?:^|/)(?:\.git|\.ipynb_checkpoints|__MACOSX|_temporary)/"
-    r"|(?:^|/)(?:\._[^/]*|\.DS_Store|\.git\w+|\.keep|_SUCCESS|_committed_\d+|_started_\d+|Thumbs\.db|desktop\.ini"
-    r"|(?i:readme(?:\.(?:md|markdown|txt|rst|html))?))$"
-    r"|(?:\.crc|_\$folder\$|\.tiercache)$"
+    r"/(?:(?:\.git|\.ipynb_checkpoints|__MACOSX|_temporary)/"
+    r"|(?:\._[^/]*|\.DS_Store|\.git\w+|\.keep|_SUCCESS|_committed_\d+|_started_\d+|Thumbs\.db|desktop\.ini"
+    r"|(?i:readme(?:\.(?:md|markdown|txt|rst|html))?))$)"
 )
+_CLUTTER_ENDINGS = (".crc", "_$folder$", ".tiercache")
 _LIST_INSTEAD_OF_HEADS = 32
 _MAPPED_LISTINGS = 16
 _MAX_EXPANSIONS = 1_000_000
@@ -44,7 +46,7 @@ class Found:
     def where(self, wanted: Callable[[str], object] = bool) -> ObjectTable:
         """The objects whose relative keys are wanted, less what tools leave in buckets."""
         skip, named, objects = len(self.root), self.named, self.objects
-        chosen = (wanted(url[skip:]) and (url in named or not _CLUTTER.search(url[skip:])) for url in objects.urls)
+        chosen = (wanted(url[skip:]) and (url in named or not is_clutter(url[skip:])) for url in objects.urls)
         keep = np.fromiter(map(bool, chosen), bool, len(objects))
         for row in np.flatnonzero(keep & (objects.sizes == 0)).tolist():  # some folder markers lack their slash
             keep[row] = not objects.under(objects.urls[row] + "/")
@@ -60,16 +62,20 @@ class Found:
 
 def is_clutter(key: str) -> bool:
     """Whether tools leave such things beside data."""
-    return _CLUTTER.search(key) is not None
+    return key.endswith(_CLUTTER_ENDINGS) or _CLUTTER.search("/" + key) is not None
 
 
 def local_path(url: str) -> str | None:
     return url.removeprefix("file://") if url.startswith("file:///") else None
 
 
+def _is_web(url: str) -> bool:
+    return url.startswith(("http://", "https://"))
+
+
 def without_query(url: str) -> str:
     """What follows `?` in an HTTP URL, such as a signature, says nothing of the file's kind."""
-    return url.partition("?")[0] if url.startswith(("http://", "https://")) else url
+    return url.partition("?")[0] if _is_web(url) else url
 
 
 def is_named_like_a_manifest(url: str) -> bool:
@@ -79,7 +85,7 @@ def is_named_like_a_manifest(url: str) -> bool:
 
 def _pattern_start(url: str) -> int | None:
     root, key = split_url(url)
-    magic = _MAGIC.search(key)
+    magic = (_BRACE if _is_web(url) else _MAGIC).search(key)  # a glob needs a listing
     if magic is None or os.path.exists(local_path(url) or ""):  # spares a walk of everything beside it
         return None
     return len(root) + 1 + magic.start()
@@ -143,7 +149,7 @@ class _Finder:
 
     def _add_object(self, info: ObjectInfo) -> None:
         self.named.append(info)
-        self.roots.append(info.url[: info.url.rfind("/") + 1])
+        self.roots.append(info.url[: without_query(info.url).rfind("/") + 1])
 
     def _add_folder(self, folder: str, listing: ObjectTable) -> bool:
         if rows := listing.under(folder):
@@ -259,6 +265,6 @@ def find(cache: Cache, urls: Sequence[str], missing: list[StoreError] | None = N
     objects = tables[0] if len(tables) == 1 else ObjectTable.join(tables).sorted()
     if missing and not len(objects):
         raise missing.pop()
-    description = urls[0] if len(urls) == 1 else f"{urls[0]} and {len(urls) - 1} more"
+    description = signatures.hidden(urls[0]) + (f" and {len(urls) - 1} more" if len(urls) > 1 else "")
     root = common_folder(min(finder.roots), max(finder.roots))
     return Found(description, objects, root, finder.folders, {info.url for info in finder.named}, finder.listings)

@@ -17,6 +17,7 @@ from tiercache._daemon import protocol
 from tiercache._data.base import Located, Read
 from tiercache._data.blocks import Blocks
 from tiercache._data.derived import Derived, Made, placed, pour
+from tiercache._data.finding import without_query
 from tiercache._data.formats import compression
 from tiercache._data.manifest import Manifest
 from tiercache.errors import DatasetError
@@ -29,8 +30,9 @@ Inflate = Callable[[str, bytes], bytes]
 """From an object's URL and bytes to its inflated bytes, or a `CompressionError`."""
 
 
-def by_magic(url: str, data: bytes) -> bytes:
-    return compression.inflate(data)
+def inflated(url: str, data: bytes) -> bytes:
+    """The content decides, unless there is too little of it to tell."""
+    return compression.inflate(data, compression.if_cut_in_magic(without_query(url), data))
 
 
 def guessed_sizes(stored_sizes: Ints) -> Ints:
@@ -58,7 +60,7 @@ def _derived(
 
 
 def payloads(
-    connector: Connector, table: Table, objects: ObjectTable, rows: Sequence[int], inflate: Inflate = by_magic
+    connector: Connector, table: Table, objects: ObjectTable, rows: Sequence[int], inflate: Inflate = inflated
 ) -> Generator[tuple[int, bytes | str]]:
     """Each row with its object inflated, or with what is wrong with it. The cache keeps them for the epoch."""
     chosen, order = np.unique(ints(rows), return_inverse=True)
@@ -113,8 +115,8 @@ class Inflated:
         elif ours.all():
             self._derived.read(self._in_blocks(ranges), sink, read, wanted.is_served)
         else:
-            ranges, plain, inflated = placed(ranges), Slices(), Slices()
+            ranges, plain, unpacked = placed(ranges), Slices(), Slices()
             read(Wanted(self._table, ranges[~ours], wanted.is_exact, wanted.is_served), plain)
-            self._derived.read(self._in_blocks(ranges[ours]), inflated, read, wanted.is_served)
+            self._derived.read(self._in_blocks(ranges[ours]), unpacked, read, wanted.is_served)
             sink.start(ranges.lengths)
-            pour(Ranges.join(ranges[~ours], ranges[ours]), plain.result() + inflated.result(), sink)
+            pour(Ranges.join(ranges[~ours], ranges[ours]), plain.result() + unpacked.result(), sink)

@@ -8,16 +8,18 @@ docs/datasets.md lists its metadata.
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from tiercache._base.arrayfile import ArrayFile, Arrays
+from tiercache._base.arrayfile import ArrayFile, Arrays, sealed_memfd
 from tiercache._base.objects import ObjectTable
 from tiercache._base.ranges import Ints, starts_of
 from tiercache._client.channel import Table
+from tiercache._data import signatures
 from tiercache.errors import DatasetError
 
 VERSION = 1
@@ -48,6 +50,12 @@ def composite(kind: str, parts: Sequence[ArrayFile], arrays: Arrays) -> ArrayFil
     """The manifest of a selection or a mix, which holds its parts' manifests whole."""
     inner = {f"part{number}": np.frombuffer(part.data, np.uint8) for number, part in enumerate(parts)}
     return ArrayFile.build({"version": VERSION, "kind": kind, "parts": len(parts)}, {**arrays, **inner})
+
+
+def parts_of(file: ArrayFile) -> list[ArrayFile]:
+    """The manifests inside a `composite`."""
+    inner = (file.arrays[f"part{number}"].data for number in range(file.meta["parts"]))
+    return [ArrayFile(sealed_memfd([data]), "inside another") for data in inner]
 
 
 @dataclass
@@ -102,4 +110,10 @@ class Manifest:
         return rows, indices - self.starts[rows]
 
     def relative_keys(self, rows: Ints) -> list[str]:
-        return self.objects.urls.pick(rows, len(self.root.encode()))
+        if not self.is_signed:
+            return self.objects.urls.pick(rows, len(self.root.encode()))
+        return [signatures.unsigned(url)[len(self.root) :] for url in self.objects.urls.pick(rows)]
+
+    @cached_property
+    def is_signed(self) -> bool:
+        return signatures.first_signed(self.objects) is not None

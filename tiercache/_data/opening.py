@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from tiercache._base.arrayfile import ArrayFile, sealed_memfd
+from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.objects import ObjectTable
 from tiercache._base.urls import as_url
 from tiercache._base.version import __version__
 from tiercache._client import shelved
 from tiercache._client.cache import Cache
-from tiercache._data import manifest, saving
+from tiercache._data import manifest, saving, signatures
 from tiercache._data.arguments import one_of
 from tiercache._data.base import Dataset
 from tiercache._data.finding import Found, find, is_named_like_a_manifest, local_path
@@ -59,6 +59,12 @@ class Request:
     def names_no_format(self) -> bool:
         return self.format == "auto" and not self.options
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"urls": tuple(map(signatures.for_pickle, self.urls))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, urls=tuple(map(signatures.from_pickle, state["urls"])))
+
 
 def dataset(
     url: _Url | Iterable[_Url],
@@ -76,6 +82,7 @@ def dataset(
     return open_dataset(cache or Cache({}), Request.of(url, format, on_error, options))
 
 
+@signatures.hiding()
 def locate(cache: Cache, request: Request, missing: list[StoreError] | None = None) -> Found | ArrayFile:
     """The objects that the URLs mean, or the manifest that they name. `missing` is as `find` has it."""
     url = request.urls[0]
@@ -95,6 +102,7 @@ def locate(cache: Cache, request: Request, missing: list[StoreError] | None = No
     return saving.read_stored_manifest(cache, found.objects[0], is_expected and is_named_like_a_manifest(url)) or found
 
 
+@signatures.hiding()
 def open_dataset(cache: Cache, request: Request, found: Found | ArrayFile | None = None) -> Dataset:
     found = found or locate(cache, request)
     if isinstance(found, ArrayFile):
@@ -167,22 +175,22 @@ def _indexed(cache: Cache, request: Request, found: Found) -> tuple[str, ArrayFi
     job = indexing_job(cache, request, found, kind)
 
     def build() -> ArrayFile:
+        registry.warn_of_strays(found, kind.name)
         index = with_samples(replace(kind.index(job), skipped=job.skipped), found.description, kind.name)
         return index.to_file(kind.name, job.options, found.root)
 
     where = shelved.endpoints(cache._connector, found.objects), found.objects.digests, job.side_files
     how = kind.name, job.options, job.skips, job.thorough, found.root, found.folders, sorted(found.named)
     name = f"manifest {__version__} {manifest.digest(*where, *how)}"
+    if signatures.first_signed(found.objects):  # the shelf is on the disk
+        return name, build()
     return name, shelved.once(cache._connector, name, build)
 
 
 def _from_file(cache: Cache, file: ArrayFile, recipe: Recipe) -> Dataset:
     if file.meta["kind"] == "objects":
         return Stored(cache, file, recipe)
-    parts = [
-        _from_file(cache, ArrayFile(sealed_memfd([file.arrays[f"part{number}"].data]), "inside another"), recipe)
-        for number in range(file.meta["parts"])
-    ]
+    parts = [_from_file(cache, part, recipe) for part in manifest.parts_of(file)]
     if file.meta["kind"] == "selection":
         return Selection(parts[0], file.arrays["indices"])
     return Mix(parts, file.arrays["draws"].tolist())

@@ -5,7 +5,7 @@ import secrets
 from pathlib import Path
 
 from tiercache._base.arrayfile import MAGIC, ArrayFile, sealed_memfd
-from tiercache._base.objects import ObjectInfo
+from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import Ranges
 from tiercache._base.units import KIB
 from tiercache._base.urls import is_url
@@ -13,7 +13,9 @@ from tiercache._client.cache import Cache
 from tiercache._client.channel import Wanted
 from tiercache._client.sinks import Slices
 from tiercache._daemon import protocol
+from tiercache._data import signatures
 from tiercache._data.finding import local_path
+from tiercache._data.manifest import parts_of
 from tiercache.errors import ConfigError, DatasetError
 
 _HEAD_BYTES = 4 * KIB
@@ -21,8 +23,20 @@ _HEAD_BYTES = 4 * KIB
 _MARKS = (b'{"arrays": {"', b'"urls.starts": ["<i8", [', b'"part0": ["|u1", [')
 
 
+def _refuse_secrets(file: ArrayFile) -> None:
+    if file.meta["kind"] != "objects":
+        for part in parts_of(file):
+            _refuse_secrets(part)
+    elif signed := signatures.first_signed(ObjectTable.load(file.arrays)):
+        raise ConfigError(
+            f"cannot save a manifest of {signed}, since a signature is a secret, and expires: "
+            "use the store's own URLs, like s3://, or put the host's login in ~/.netrc"
+        )
+
+
 def write_manifest(cache: Cache, file: ArrayFile, url: str) -> None:
     """Readers see the old file or the new one, also when every rank saves at once."""
+    _refuse_secrets(file)
     if is_url(url) and not local_path(url):
         cache._connector.run(lambda channel: channel.call(protocol.Write(url), protocol.Done, file.fd))
         return

@@ -6,6 +6,7 @@ the chosen buffers. Put together again, with zeros for the other buffers, they a
 
 import contextlib
 import functools
+import logging
 import struct
 from collections.abc import Iterator
 from typing import Any
@@ -30,6 +31,8 @@ from tiercache._data.formats.base import Indexing
 from tiercache._data.formats.tabular import DamageError, Span, Walk
 from tiercache._data.manifest import Index
 
+log = logging.getLogger("tiercache")
+
 _MAGIC = b"ARROW1"
 _TAIL = struct.Struct("<I6s")
 _PADDING_BYTES = 64
@@ -50,7 +53,7 @@ class _Messages:
     """Finds the messages of one object."""
 
     def __init__(self, info: ObjectInfo) -> None:
-        self._size = info.size
+        self._url, self._size = info.url, info.size
         self._held_at, self._held = 0, b""
 
     def read(self, offset: int, length: int, ahead: int = 0) -> Walk[bytes]:
@@ -86,6 +89,8 @@ class _Messages:
             offset, ahead = last.end, _AHEAD_BYTES if is_small else len(header)
         if self._size - offset > 8:
             raise DamageError(f"its stream ends at byte {offset}, but the file goes on to byte {self._size}")
+        if offset == self._size:  # which the format allows, though every writer that is closed leaves one
+            log.warning("tiercache: %s has no end marker at byte %d, so it may be cut short", self._url, offset)
         return messages
 
     def of_file(self) -> Walk[list[Message]]:

@@ -1,5 +1,6 @@
 """What Parquet and Arrow files share: one schema for all files, and blocks that pyarrow decodes."""
 
+import contextlib
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -72,12 +73,9 @@ class Gathered:
             raise DatasetError(f"{url} has no columns: leave it out")
         if not self._rows:
             self._types = types
-        # A writer that saw only nulls could not tell the column's type.
         for name in types.keys() & self._types.keys():
-            if self._types[name] == pa.null():
-                self._types[name] = types[name]
-            elif types[name] == pa.null():
-                types[name] = self._types[name]
+            if (known := _told(self._types[name], types[name])) is not None:
+                self._types[name] = types[name] = known
         if self._rows:
             tabular.check_alike(_signatures(types), url, _signatures(self._types), self._objects.urls[self._rows[0]])
 
@@ -88,6 +86,14 @@ class Gathered:
         return Index(
             objects, blocks.counts(len(objects)), {**blocks.store(), **arrays, "schema": schema}, meta, identity
         )
+
+
+def _told(kind: Any, other: Any) -> Any:
+    """A writer that saw only nulls or empty lists could not tell their type. The other may, or else this is None."""
+    if any("null" in arrow_rows.signature(each) for each in (kind, other)):
+        with contextlib.suppress(pa.ArrowException):
+            return pa.unify_schemas([pa.schema([("", each)]) for each in (kind, other)]).types[0]
+    return None
 
 
 def _signatures(types: Mapping[str, Any]) -> dict[str, str]:
@@ -142,8 +148,11 @@ class ArrowTables(BlockFormat):
         """Where a block starts, as an error should say it."""
 
     def _typed(self, batch: Any) -> list[Any]:
-        pairs = zip(batch.columns, self._schema.types, strict=True)
-        return [pa.nulls(len(array), kind) if array.type == pa.null() else array for array, kind in pairs]
+        arrays = batch.columns
+        for at, (array, kind) in enumerate(zip(arrays, self._schema.types, strict=True)):
+            if arrow_rows.signature(array.type) != arrow_rows.signature(kind):
+                arrays[at] = pa.nulls(len(array), kind) if array.type == pa.null() else array.cast(kind)
+        return list(arrays)
 
     def parse(self, records: list[bytes], indices: Ints) -> Columns:
         lengths = np.fromiter(map(len, records), np.int64, len(records))

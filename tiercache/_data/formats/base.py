@@ -15,13 +15,14 @@ from tiercache._base.objects import ObjectInfo
 from tiercache._base.ranges import Ints, Ranges
 from tiercache._client import shelved
 from tiercache._client.cache import Cache
-from tiercache._client.channel import Wanted
+from tiercache._client.channel import Table, Wanted
 from tiercache._client.connector import Connector
 from tiercache._client.sinks import Slices
+from tiercache._data import signatures
 from tiercache._data.base import Located, Read
 from tiercache._data.columns import Columns
 from tiercache._data.finding import Found
-from tiercache._data.inflating import Inflated, by_magic
+from tiercache._data.inflating import Inflated, inflated
 from tiercache._data.manifest import Index, Manifest
 from tiercache._data.order.layout import Layout
 from tiercache.errors import AccessError, DatasetError, NotFoundError
@@ -81,7 +82,7 @@ class Indexing:
         """Raise, or where the user chose to skip, record what is left out."""
         if not self.skips:
             raise DatasetError(f'{problem}. Mend it, or leave it out with on_error="skip"')
-        self.skipped.append(problem)
+        self.skipped.append(signatures.hidden(problem))
 
     def read(self, reads: Sequence[tuple[ObjectInfo, int, int]], exact: bool = False) -> list[bytes]:
         """The bytes at each offset and length, or fewer at the object's end. If `exact`, no others are fetched."""
@@ -100,6 +101,13 @@ class Indexing:
         return {info.url: head for info, head in zip(objects, heads, strict=True)}
 
 
+def fetched(connector: Connector, table: Table, ranges: Ranges) -> list[bytes]:
+    """Exactly these ranges, which a decoder needs besides its block's. They do not count as served."""
+    wanted, sink = Wanted(table, ranges, is_exact=True, is_served=False), Slices()
+    connector.run(lambda channel: channel.read(wanted, sink))
+    return sink.result()
+
+
 class Format(ABC):
     """In an object that its index calls compressed, a format's offsets count the inflated bytes."""
 
@@ -111,13 +119,16 @@ class Format(ABC):
     """Whether `load` is one read, of the very ranges that `locate` gives."""
 
     def __init__(self, manifest: Manifest, connector: Connector) -> None:
-        self.manifest = manifest
+        self.manifest, self._connector = manifest, connector
         self._inflated = Inflated(manifest, connector, self.inflate) if "inflated" in manifest.arrays else None
+        if manifest.is_signed:
+            for name in ("load", "locate", "keys"):  # whose errors name objects
+                setattr(self, name, signatures.hiding()(getattr(self, name)))
 
     @classmethod
     def inflate(cls, url: str, data: bytes) -> bytes:
         """The contents of an object that is compressed whole, or a `CompressionError`."""
-        return by_magic(url, data)
+        return inflated(url, data)
 
     @classmethod
     def checked_options(cls, options: dict[str, Any]) -> dict[str, Any]:
@@ -178,5 +189,8 @@ class Format(ABC):
     @abstractmethod
     def load(self, indices: Ints, read: Read) -> Columns: ...
 
-    @abstractmethod
-    def keys(self, indices: Ints) -> list[str]: ...
+    def keys(self, indices: Ints) -> list[str]:
+        """Where samples have no names: their object, and their number in it."""
+        rows, numbers = self.manifest.place(indices)
+        names = self.manifest.relative_keys(rows)
+        return [f"{name}:{number}" for name, number in zip(names, numbers.tolist(), strict=True)]

@@ -32,7 +32,7 @@ class BlockFormat(Format):
 
     def __init__(self, manifest: Manifest, connector: Connector) -> None:
         super().__init__(manifest, connector)
-        self.blocks, self._connector = Blocks.load(manifest.arrays), connector
+        self.blocks = Blocks.load(manifest.arrays)
         self._block_samples = np.diff(self.blocks.starts)
 
     @abstractmethod
@@ -94,8 +94,3 @@ class BlockFormat(Format):
         starts = ends.copy()
         np.minimum.at(starts, sources.tags, sources.offsets)
         return Ranges.of(self.blocks.rows[blocks], starts, ends - starts)
-
-    def keys(self, indices: Ints) -> list[str]:
-        rows, numbers = self.manifest.place(indices)
-        names = self.manifest.relative_keys(rows)
-        return [f"{name}:{number}" for name, number in zip(names, numbers.tolist(), strict=True)]

@@ -22,7 +22,6 @@ _CODECS = {
     ".bz2": "bzip2",
     ".xz": "xz",
 }
-EXTENSIONS = tuple(_CODECS)
 
 _MAGICS = {
     "gzip": re.compile(rb"\x1f\x8b\x08"),
@@ -30,6 +29,8 @@ _MAGICS = {
     "bzip2": re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"),
     "xz": re.compile(rb"\xfd7zXZ\x00"),
 }
+_STARTS = {"gzip": b"\x1f\x8b\x08", "zstd": b"\x28\xb5\x2f", "bzip2": b"BZh", "xz": b"\xfd7z"}
+_MAGIC_BYTES = 10
 _PADDING = re.compile(rb"\x00*")
 _STEP_BYTES = 256 * KIB
 # zstd takes no bound on its output, so its steps are short enough to overshoot the limit by 512 MiB at most.
@@ -48,6 +49,12 @@ def by_extension(url: str) -> str | None:
 def by_magic(head: bytes) -> str | None:
     """The codec of the stream that starts with these ten or more bytes."""
     return next((codec for codec, magic in _MAGICS.items() if magic.match(head)), None)
+
+
+def if_cut_in_magic(url: str, data: bytes) -> str | None:
+    """The codec that the name says, if the data is only the start of its magic, or nothing."""
+    codec = by_extension(url)
+    return codec if codec and len(data) < _MAGIC_BYTES and _STARTS[codec].startswith(data[:3]) else None
 
 
 def without_extension(name: str) -> str:

@@ -24,7 +24,7 @@ from tiercache._data.blocks import Block, Blocks
 from tiercache._data.columns import Columns, scattered
 from tiercache._data.derived import Derived
 from tiercache._data.formats import hdf5_files, registry, tabular
-from tiercache._data.formats.base import Format, Indexing
+from tiercache._data.formats.base import Format, Indexing, fetched
 from tiercache._data.formats.hdf5_files import Column, Kind, Reader
 from tiercache._data.formats.tabular import DamageError, Span
 from tiercache._data.manifest import Index, Manifest
@@ -73,10 +73,7 @@ class _Column:
         self._derived = Derived(manifest.table, manifest.objects, connector, self._blocks, recipe, self._decode)
 
     def _fetch(self, row: int, spans: list[Span]) -> list[bytes]:
-        ranges, sink = Ranges.of([row] * len(spans), *ints(spans).T), Slices()
-        wanted = Wanted(self._manifest.table, ranges, is_exact=True, is_served=False)
-        self._connector.run(lambda channel: channel.read(wanted, sink))
-        return sink.result()
+        return fetched(self._connector, self._manifest.table, Ranges.of([row] * len(spans), *ints(spans).T))
 
     def _decode(self, block: int, parts: list[bytes]) -> bytes:
         row, offsets = int(self._blocks.rows[block]), self._blocks.sources(ints([block])).offsets.tolist()
@@ -227,8 +224,3 @@ class Hdf5(Format):
 
     def load(self, indices: Ints, read: Read) -> Columns:
         return {column.name: column.load(indices, read) for column in self._columns}
-
-    def keys(self, indices: Ints) -> list[str]:
-        rows, numbers = self.manifest.place(indices)
-        names = self.manifest.relative_keys(rows)
-        return [f"{name}:{number}" for name, number in zip(names, numbers.tolist(), strict=True)]

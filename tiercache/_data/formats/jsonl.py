@@ -1,9 +1,7 @@
 """Formats with one sample a line: JSON Lines, and plain text."""
 
 import codecs
-import difflib
 import json
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -15,21 +13,16 @@ from tiercache._base.strings import Strings
 from tiercache._base.units import MIB
 from tiercache._data.base import Read
 from tiercache._data.columns import ABSENT, Columns
-from tiercache._data.formats import compression
+from tiercache._data.formats import compression, tabular
 from tiercache._data.formats.base import Indexing
 from tiercache._data.formats.scanned import Places, RecordMethod, ScannedFormat
 from tiercache._data.formats.scanning import ReadAt, Scan, ScanError
 from tiercache._data.manifest import Index
-from tiercache.errors import ConfigError
 
 _BLOCK_BYTES = 8 * MIB
 _MAX_LINE_BYTES = 256 * MIB
 _MAX_NAMES = 4096
-_SHOWN_NAMES = 20
 _UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-_NOTES = re.compile(
-    r"(?:^|/)(?:(?:licen[cs]e|notice)\.txt|(?:dataset_infos?|dataset_dict|state|index|sizes|metadata)\.json)$", re.I
-)
 
 _decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 
@@ -112,18 +105,9 @@ def _text_names(line: bytes) -> tuple[()]:
     return ()
 
 
-def _is_named(key: str, *endings: str) -> bool:
-    return key.lower().endswith(endings) and not _NOTES.search(key)
-
-
 class Text(ScannedFormat):
     name = "text"
     method = _LineMethod("text 1", _text_names)
-
-    @classmethod
-    def choices(cls) -> list[Callable[[str], object]]:
-        is_named, is_data = super().choices()
-        return [lambda key: is_named(key) or _is_named(key, ".txt", ".text"), is_data, bool]
 
     @classmethod
     def index(cls, job: Indexing) -> Index:
@@ -141,18 +125,7 @@ class JsonLines(ScannedFormat):
 
     @classmethod
     def checked_options(cls, options: dict[str, Any]) -> dict[str, Any]:
-        if "columns" not in options:
-            return {}
-        given = options["columns"]
-        columns = [given] if isinstance(given, str) else list(given) if isinstance(given, Iterable) else []
-        if not columns or not all(isinstance(name, str) for name in columns):
-            raise ConfigError(f'columns cannot be {given!r}: list their names, like ["text", "label"]')
-        return {"columns": list(dict.fromkeys(columns))}
-
-    @classmethod
-    def choices(cls) -> list[Callable[[str], object]]:
-        is_named, is_data = super().choices()
-        return [is_named, lambda key: _is_named(key, ".json"), is_data]
+        return tabular.checked_columns(options)
 
     @classmethod
     def index(cls, job: Indexing) -> Index:
@@ -174,9 +147,5 @@ def _check_columns(job: Indexing, scans: Sequence[Scan]) -> None:
     found = [Strings.load(scan.arrays, "names") for scan in scans]
     if "columns" not in job.options or any(len(names) >= _MAX_NAMES for names in found):
         return
-    known = sorted(map(json.loads, {name for names in found for name in names}))
-    for name in job.options["columns"]:
-        if known and name not in known:
-            close = difflib.get_close_matches(name, known, 1)
-            hint = f"did you mean {close[0]!r}?" if close else f"it has {', '.join(known[:_SHOWN_NAMES])}"
-            raise ConfigError(f"{job.found.description} has no column {name!r}: {hint}")
+    if known := sorted(map(json.loads, {name for names in found for name in names})):
+        tabular.check_known(job.options["columns"], known, job.found.description)

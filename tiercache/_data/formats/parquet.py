@@ -15,10 +15,8 @@ from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import Ints, Ranges, ints
 from tiercache._base.units import KIB
 from tiercache._base.urls import split_url
-from tiercache._client.channel import Wanted
-from tiercache._client.sinks import Slices
 from tiercache._data.finding import Found, without_query
-from tiercache._data.formats import tabular
+from tiercache._data.formats import registry, tabular
 from tiercache._data.formats.arrow_rows import pa
 from tiercache._data.formats.arrow_tables import (
     FAILURES,
@@ -29,7 +27,7 @@ from tiercache._data.formats.arrow_tables import (
     Part,
     check_block_size,
 )
-from tiercache._data.formats.base import Indexing
+from tiercache._data.formats.base import Indexing, fetched
 from tiercache._data.formats.sparse_file import SparseFile
 from tiercache._data.formats.tabular import DamageError, Span, Walk
 from tiercache._data.manifest import Index
@@ -38,9 +36,6 @@ from tiercache.errors import DatasetError
 pq = require("pyarrow.parquet", "parquet")
 log = logging.getLogger("tiercache")
 
-_EXTENSIONS = (".parquet", ".parq", ".pq")
-# As in Spark: `_metadata`, `_delta_log/` and `.hoodie/` are not data, but `_col=1/` is a partition.
-_HIDDEN = re.compile(r"(?:^|/)(?:\.[^/]*|_[^/=]*)(?:/|$)")
 _MAGIC = b"PAR1"
 _TAIL = struct.Struct("<I4s")
 _LIGHT_FOOTER_BYTES = 32 * KIB
@@ -49,12 +44,7 @@ _WHOLE_NUMBER = re.compile(r"-?[0-9]{1,18}")
 
 
 def _data_files(found: Found) -> ObjectTable:
-    def with_ending(key: str) -> bool:
-        return found.root + key in found.named or (key.lower().endswith(_EXTENSIONS) and not _HIDDEN.search(key))
-
-    files = found.where(with_ending)
-    if not len(files):  # Hive and Athena write no extension
-        files = found.where(lambda key: "." not in key.rpartition("/")[2] and not _HIDDEN.search(key))
+    files = registry.objects_of(found, "parquet")
     if not len(files):
         raise DatasetError(f"{found.description} has no .parquet files: check the prefix and the format")
     if found.objects.under(found.root + "_delta_log/"):
@@ -202,9 +192,7 @@ class Parquet(ArrowTables):
         span = self._footers(ints([row]))
         if parts and parts[-1][0] == span.offsets[0]:
             return parts[-1][1]
-        wanted, sink = Wanted(self.manifest.table, span, is_exact=True, is_served=False), Slices()
-        self._connector.run(lambda channel: channel.read(wanted, sink))
-        return sink.result()[0]
+        return fetched(self._connector, self.manifest.table, span)[0]
 
     def recipe(self) -> object:
         return [super().recipe(), self.manifest.meta["partitions_below"]]

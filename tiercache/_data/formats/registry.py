@@ -2,8 +2,13 @@
 
 import difflib
 import importlib
+import logging
 import re
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from tiercache._base.objects import ObjectTable
 from tiercache._data.finding import Found
@@ -11,46 +16,76 @@ from tiercache._data.formats.base import Format
 from tiercache._data.formats.files import is_classed_image
 from tiercache.errors import ConfigError
 
+log = logging.getLogger("tiercache")
+
 _COMPRESSED = r"\.(?:gz|gzip|zst|zstd|bz2|xz)"
+_NEVER = "(?!)"
+# As in Spark: `_metadata`, `_delta_log/` and `.hoodie/` are not data, but `_col=1/` is a partition.
+_HIDDEN = r"(?:^|/)(?:\.[^/]*|_[^/=]*)(?:/|$)"
+_NOTES = r"(?:^|/)(?:(?:licen[cs]e|notice)\.txt|(?:dataset_infos?|dataset_dict|state|index|sizes|metadata)\.json)$"
 
 
 class _Entry(NamedTuple):
-    """`ending` matches the end of a lower-case file name that is surely in this format."""
+    """The patterns are of lower-case names.
+
+    A file is surely in this format if it has the `extension`, or all of its name is `numbered` so. Where the format
+    is known, keys that have a match of `also` are taken too, and those that have one of `never` are not. `last` is
+    for where that leaves nothing.
+    """
 
     module: str
     class_name: str
-    ending: str = "(?!)"
+    extension: str = _NEVER
+    numbered: str = _NEVER
+    also: str = _NEVER
+    never: str = _NEVER
+    last: str = _NEVER
 
 
 _ENTRIES = {
     "files": _Entry("files", "Files"),
     "imagefolder": _Entry("files", "ImageFolder"),
-    "webdataset": _Entry("webdataset", "WebDataset", rf"\.(?:tgz|tar(?:{_COMPRESSED})?)"),
-    "tokens": _Entry("tokens", "Tokens", r"\.(?:bin|npy)"),
+    "webdataset": _Entry("webdataset", "WebDataset", rf"tgz|tar(?:{_COMPRESSED})?"),
+    "tokens": _Entry("tokens", "Tokens", "bin|npy"),
     "tfrecord": _Entry(
         "tfrecord",
         "TFRecord",
-        rf"(?:\.(?:tfr|tfrec|tfrecords?)(?:-\d+-of-\d+)?|(?:\.records?|^[^.]*)-\d+-of-\d+)(?:{_COMPRESSED}|\.zlib)?",
+        rf"(?:tfr|tfrec|(?:tf)?records?)(?:-\d+-of-\d+)?(?:{_COMPRESSED}|\.zlib)?",
+        numbered=rf"[^.]*-\d+-of-\d+(?:{_COMPRESSED}|\.zlib)?",
+        also=r"(?:^|/)part-(?:[mr]-)?\d{5}[^./]*(?:\.gz)?$",
     ),
-    "parquet": _Entry("parquet", "Parquet", r"\.(?:parquet|parq|pq)"),
-    "arrow": _Entry("arrow", "Arrow", r"\.(?:arrows?|feather|ipc)"),
+    "parquet": _Entry(
+        "parquet",
+        "Parquet",
+        r"(?:parquet|parq|pq)(?:\.(?:gz|gzip|snappy|zst|zstd|br|lz4))?",  # pandas' manual names the pages' codec so
+        also=r"(?:^|/)(?:\d{6}_\d|\d{8}_\d{6}_\d|part-\d{5})[^./]*(?:\.c\d{3})?$",  # Hive, Athena and Spark
+        never=_HIDDEN,
+    ),
+    # Hugging Face's `map` and `filter` leave their results beside the data.
+    "arrow": _Entry("arrow", "Arrow", "arrows?|feather|ipc", never=r"(?:^|/)cache-[0-9a-f]{16}[^/]*\.arrow$"),
     "jsonl": _Entry(
         "jsonl",
         "JsonLines",
         # Spark, Beam and Hugging Face call JSON Lines `.json` too, but notes are not numbered or compressed.
-        rf"\.(?:jsonl|ndjson|jsonlines)(?:{_COMPRESSED})?|(?:^part-\d{{5}}.*|\d-of-\d+)\.json|\.json{_COMPRESSED}",
+        rf"(?:jsonl|ndjson|jsonlines)(?:{_COMPRESSED})?|json{_COMPRESSED}",
+        numbered=r"(?:part-\d{5}.*|.*\d-of-\d+)\.json",
+        never=_NOTES,
+        last=r"\.json$",
     ),
-    "text": _Entry("jsonl", "Text", rf"\.te?xt{_COMPRESSED}|^part-\d{{5}}.*\.txt"),
-    "mds": _Entry("mds", "Mds", r"\.mds(?:\.\w+)?"),
+    "text": _Entry("jsonl", "Text", f"te?xt{_COMPRESSED}", r"part-\d{5}.*\.txt", also=r"\.te?xt$", never=_NOTES),
+    "mds": _Entry("mds", "Mds", r"mds(?:\.\w+)?"),
     "litdata": _Entry("litdata", "LitData"),
-    "hdf5": _Entry("hdf5", "Hdf5", r"\.(?:h5|hdf5|hdf)"),
-    "zip": _Entry("zip", "Zip", r"\.zip"),
-    "lmdb": _Entry("lmdb", "Lmdb", r"\.l?mdb"),
+    "hdf5": _Entry("hdf5", "Hdf5", "h5|hdf5|hdf"),
+    "zip": _Entry("zip", "Zip", "zip"),
+    "lmdb": _Entry("lmdb", "Lmdb", "l?mdb", never=r"(?:^|/)lock\.mdb$"),
 }
 NAMES = tuple(_ENTRIES)
-_ENDINGS = re.compile("|".join(f"(?P<{name}>{entry.ending})$" for name, entry in _ENTRIES.items()))
+_CHOSEN_BY_NAME = set(NAMES) - {"files", "imagefolder", "tokens", "mds", "litdata"}
+_EXTENSIONS = re.compile(rf"\.(?:{'|'.join(f'(?P<{name}>{entry.extension})' for name, entry in _ENTRIES.items())})$")
+_NUMBERED = re.compile("|".join(f"(?P<{name}>{entry.numbered})" for name, entry in _ENTRIES.items()))
 _COMPANION_ENDINGS = (
-    *(".json", ".txt", ".csv", ".md", ".yaml", ".yml", ".idx", ".index", ".log", ".py", ".md5", ".sha256"),
+    *(".json", ".txt", ".csv", ".md", ".yaml", ".yml", ".log", ".py", ".md5", ".sha256"),
+    *(".idx", ".index", ".tfindex"),
     *("license", "licence", "notice", "db-lock", "/lock.mdb", "/_metadata", "/_common_metadata", "/metadata.jsonl"),
 )
 _COMPANION_FOLDERS = re.compile(r"/(?:_delta_log|_spark_metadata|\.cache/huggingface)/")
@@ -78,7 +113,8 @@ def by_name(key: str) -> str | None:
     """The format that a key's ending says, if any."""
     if is_classed_image(key):
         return "imagefolder"
-    match = _ENDINGS.search(key.rpartition("/")[2].lower())
+    name = key.rpartition("/")[2].lower()
+    match = _EXTENSIONS.search(name) or (("-of-" in name or name.startswith("part-")) and _NUMBERED.fullmatch(name))
     return match.lastgroup if match else None
 
 
@@ -89,5 +125,35 @@ def is_companion(key: str) -> bool:
 
 
 def objects_of(found: Found, name: str) -> ObjectTable:
-    """The objects that are named like this format's, and those that the user named."""
-    return found.where(lambda key: found.root + key in found.named or by_name(found.bare(key)) == name)
+    """Those that the user named, and those that are named like this format's, or else that could be."""
+    entry = _ENTRIES[name]
+    also, never, last = (re.compile(pattern, re.I).search for pattern in (entry.also, entry.never, entry.last))
+
+    def passing(test: Callable[[str], object]) -> ObjectTable:
+        return found.where(lambda key: found.root + key in found.named or (not never(key) and test(key)))
+
+    tests: list[Callable[[str], object]] = [
+        lambda key: by_name(key) == name or also(key),
+        last,
+        lambda key: not is_companion(key) and by_name(key) in (None, "tokens"),
+        lambda _: name == "text",
+    ]
+    for objects in map(passing, tests):
+        if len(objects) > len(found.named) or len(objects) == len(found.objects):
+            break
+    return objects
+
+
+def warn_of_strays(found: Found, name: str) -> None:
+    """Objects that no format would take by their names may be data all the same."""
+    if name not in _CHOSEN_BY_NAME:
+        return
+    is_left = ~np.isin(found.objects.digests[:, 0], objects_of(found, name).digests[:, 0]) & (found.objects.sizes > 0)
+    left = replace(found, objects=found.objects.take(np.flatnonzero(is_left)))
+    strays = left.where(lambda key: not (is_companion(key) or by_name(key) or re.search(_HIDDEN, key)))
+    if len(strays):
+        log.warning(
+            "tiercache: %d objects are not named like %s files, and are left out, first: %s. "
+            "If they are data, pass a list of all the objects",
+            *(len(strays), name, strays.urls[0]),
+        )

@@ -3,7 +3,7 @@
 import contextlib
 from abc import abstractmethod
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -66,19 +66,8 @@ class ScannedFormat(Format):
     method: ClassVar[RecordMethod]
 
     @classmethod
-    def choices(cls) -> list[Callable[[str], object]]:
-        """Tests of relative keys. The first that any object passes says which objects hold samples."""
-        return [lambda key: registry.by_name(key) == cls.name, lambda key: not registry.is_companion(key)]
-
-    @classmethod
     def objects_of(cls, found: Found) -> ObjectTable:
-        def passing(test: Callable[[str], object]) -> ObjectTable:
-            return found.where(lambda key: found.root + key in found.named or test(found.bare(key)))
-
-        for objects in map(passing, cls.choices()):
-            if len(objects) > len(found.named) or len(objects) == len(found.objects):
-                return objects
-        if not found.named:
+        if not len(objects := registry.objects_of(found, cls.name)):
             raise DatasetError(f"{found.description} has no {cls.name} files: check the prefix and the format")
         return objects
 
@@ -128,11 +117,6 @@ class ScannedFormat(Format):
     def spans(self, indices: Ints, exact: bool = True) -> Ranges:
         arrays = self.manifest.arrays
         return Ranges.of(self.manifest.place(indices)[0], arrays["offsets"][indices], arrays["lengths"][indices])
-
-    def keys(self, indices: Ints) -> list[str]:
-        rows, numbers = self.manifest.place(indices)
-        names = self.manifest.relative_keys(rows)
-        return [f"{name}:{number}" for name, number in zip(names, numbers.tolist(), strict=True)]
 
     def records(self, indices: Ints, read: Read) -> list[bytes]:
         sink = Slices()

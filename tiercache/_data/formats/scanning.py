@@ -18,10 +18,11 @@ from tiercache._client.connector import Connector
 from tiercache._client.sinks import Flat
 from tiercache._client.stream import Expected, Stream
 from tiercache._daemon import protocol
+from tiercache._data import signatures
 from tiercache._data.finding import without_query
 from tiercache._data.formats import compression, tar
 from tiercache._data.formats.shard_index import ShardIndex, grouped
-from tiercache._data.inflating import payloads
+from tiercache._data.inflating import inflated, payloads
 from tiercache._data.manifest import digest
 
 log = logging.getLogger("tiercache")
@@ -54,7 +55,7 @@ class Method(ABC):
         return compression.by_magic(head) is not None
 
     def inflate(self, url: str, data: bytes) -> bytes:
-        return compression.inflate(data)
+        return inflated(url, data)
 
 
 class Scan(NamedTuple):
@@ -121,7 +122,7 @@ class Scanning:
 
     def _save(self, row: int, result: Scan | str) -> None:
         if isinstance(result, str):
-            file = ArrayFile.build({"problem": result}, {})
+            file = ArrayFile.build({"problem": signatures.hidden(result)}, {})
         else:
             file = ArrayFile.build({"inflated_bytes": result.inflated_bytes}, result.arrays)
         shelved.put(self._connector, self._name(row), file)
@@ -169,9 +170,9 @@ class Scanning:
                 yield row, result
 
     def _packed(self, rows: list[int]) -> Generator[tuple[int, Scan | str]]:
-        inflated = payloads(self._connector, self._table, self._objects, rows, self._method.inflate)
-        with contextlib.closing(inflated):
-            for row, payload in inflated:
+        unpacked = payloads(self._connector, self._table, self._objects, rows, self._method.inflate)
+        with contextlib.closing(unpacked):
+            for row, payload in unpacked:
                 if isinstance(payload, str):
                     yield row, payload
                 else:

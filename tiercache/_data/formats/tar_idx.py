@@ -17,6 +17,7 @@ import numpy as np
 from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import ints
 from tiercache._base.units import KIB, MIB
+from tiercache._data.finding import without_query
 from tiercache._data.formats import compression, tar
 from tiercache._data.formats.base import Indexing
 from tiercache._data.formats.shard_index import ShardIndex, grouped
@@ -43,7 +44,9 @@ class _Gap(NamedTuple):
 
 
 def _urls(shard: str) -> list[str]:
-    return [] if compression.by_extension(shard) else [shard.removesuffix(".tar") + ".idx", shard + ".idx"]
+    if compression.by_extension(shard) or without_query(shard) != shard:
+        return []
+    return [shard.removesuffix(".tar") + ".idx", shard + ".idx"]
 
 
 def files(job: Indexing, shards: ObjectTable) -> list[ObjectInfo]:

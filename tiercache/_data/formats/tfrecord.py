@@ -67,7 +67,9 @@ class _Method(RecordMethod):
         return _record_bytes(head) is None and (super().is_packed(head) or _is_zlib(head))
 
     def inflate(self, url: str, data: bytes) -> bytes:
-        return compression.inflate(data, "zlib" if _is_zlib(data) else None) if self.is_packed(data) else data
+        if _record_bytes(data):
+            return data
+        return compression.inflate(data, "zlib") if _is_zlib(data) else super().inflate(url, data)
 
     def scan(self, read: ReadAt, size: int) -> Arrays:
         places, at = Places(), 0

@@ -21,7 +21,7 @@ from tiercache._data.arguments import whole_number
 from tiercache._data.base import Read
 from tiercache._data.columns import ABSENT, Columns
 from tiercache._data.finding import Found, without_query
-from tiercache._data.formats import compression, shard_counts, tar, tar_idx
+from tiercache._data.formats import compression, registry, shard_counts, tar, tar_idx
 from tiercache._data.formats.base import Format, Indexing, NotIndexedError
 from tiercache._data.formats.scanning import Scanner
 from tiercache._data.formats.shard_index import ShardIndex
@@ -29,14 +29,12 @@ from tiercache._data.inflating import guessed_sizes
 from tiercache._data.manifest import Index, Manifest
 from tiercache.errors import ConfigError, DatasetError
 
-SHARD_EXTENSIONS = (".tar", ".tgz", ".tar.gz", ".tar.zst", ".tar.bz2", ".tar.xz")
 _REMEMBERED_SAMPLES = 1 << 20
 _REMEMBERED_SHARDS = (256, 4096)
 
 
 def shards_of(found: Found) -> ObjectTable:
-    shards = found.where(lambda key: key.lower().endswith(SHARD_EXTENSIONS) or found.root + key in found.named)
-    if not len(shards):
+    if not len(shards := registry.objects_of(found, "webdataset")):
         raise DatasetError(f"{found.description} has no .tar shards: check the prefix and the format")
     return shards
 

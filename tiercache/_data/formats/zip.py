@@ -1,10 +1,13 @@
 """The members of zip archives. `zipfile` reads the directory; a member is then one range, checked as it is read."""
 
+import bz2
 import io
+import lzma
 import stat
 import struct
 import zipfile
 import zlib
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -34,6 +37,14 @@ _MAX_FRAMING_BYTES = _LOCAL_HEADER.size + 2 * 0xFFFF + 24
 _ZIP64_END_BYTES = 76
 _MAX_END_BYTES = _ZIP64_END_BYTES + 22 + 0x10000
 _ENCRYPTED, _UTF8 = 1 << 0, 1 << 11
+# Each stops at about `most` bytes. Zip's LZMA has four bytes before its five of settings, and no size.
+_INFLATERS: dict[int, Callable[[bytes, int], bytes]] = {
+    zipfile.ZIP_DEFLATED: lambda data, most: zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, most + 1),
+    zipfile.ZIP_BZIP2: lambda data, most: bz2.BZ2Decompressor().decompress(data, most + 1),
+    zipfile.ZIP_LZMA: lambda data, most: lzma.LZMADecompressor(lzma.FORMAT_ALONE).decompress(
+        data[4:9] + b"\xff" * 8 + data[9:], most
+    ),
+}
 
 
 class _Member(NamedTuple):
@@ -95,7 +106,7 @@ def _check_count(file: _File, size: int, archive: zipfile.ZipFile) -> None:
 def _refusal(entry: zipfile.ZipInfo, end: int) -> str | None:
     if entry.flag_bits & _ENCRYPTED:
         return "is encrypted (pack it without a password)"
-    if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+    if entry.compress_type not in (zipfile.ZIP_STORED, *_INFLATERS):
         return f"has compression method {entry.compress_type} (pack it stored or deflated)"
     if entry.file_size > _MAX_MEMBER_BYTES:
         return "is over 8 GiB"
@@ -142,10 +153,10 @@ def _content(member: _Member, raw: bytes) -> bytes:
     if magic != b"PK\3\4" or zlib.crc32(raw[_LOCAL_HEADER.size : start]) != member.name_crc:
         raise ValueError("has a header that disagrees with the directory")
     data = raw[start + extra_bytes : start + extra_bytes + member.stored_bytes]
-    if member.method == zipfile.ZIP_DEFLATED:
+    if member.method != zipfile.ZIP_STORED:
         try:
-            data = zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, member.plain_bytes + 1)
-        except zlib.error as error:
+            data = _INFLATERS[member.method](data, member.plain_bytes)
+        except (zlib.error, OSError, lzma.LZMAError) as error:
             raise ValueError(f"cannot be inflated ({error})") from None
     if len(data) != member.plain_bytes or zlib.crc32(data) != member.crc:
         raise ValueError("fails its checksum")

@@ -77,7 +77,7 @@ class Chunked(Format):
 
     def __init__(self, manifest: Manifest, connector: Connector) -> None:
         super().__init__(manifest, connector)
-        self._connector, self._options = connector, manifest.meta["options"]
+        self._options = manifest.meta["options"]
         self._kinds = msgspec.json.decode(manifest.meta["kinds"], type=list[tuple[Schema, str]])
         self._items, self._plain_bytes = manifest.arrays["items"], manifest.arrays["plain_bytes"]
         assert manifest.starts is not None
@@ -269,7 +269,3 @@ class Chunked(Format):
             url, offset = self.manifest.objects.urls[int(spans.rows[error.position])], spans.offsets[error.position]
             place = f"byte {offset}{' once unpacked' if self._derived else ''}"
             raise DatasetError(f"the sample of {url} at {place} is damaged: {error}. Mend the shard") from error
-
-    def keys(self, indices: Ints) -> list[str]:
-        rows, numbers = self.manifest.place(indices)
-        return [f"{key}:{n}" for key, n in zip(self.manifest.relative_keys(rows), numbers.tolist(), strict=True)]
