@@ -24,6 +24,7 @@ from tiercache._data.formats import detection, registry
 from tiercache._data.formats.base import NotIndexedError
 from tiercache._data.formats.scanned import ScannedFormat
 from tiercache._data.formats.webdataset import WebDataset
+from tiercache._data.images.image import Image
 from tiercache._data.opening import (
     Request,
     format_of,
@@ -115,14 +116,39 @@ def _work(cache: Cache, request: Request, shape: JobShape, limit_bytes: int | No
     )
 
 
-def _show(outcome: Outcome, as_json: bool) -> None:
+def _image_decoders(pixels: tuple[str, ...], max_side: int | None) -> dict[str, Image]:
+    decoders = {}
+    for text in pixels:
+        name, mode = (text[:-2], text[-1]) if text.endswith((":L", ":P")) else (text.removesuffix(":RGB"), "RGB")
+        decoders[name] = Image(mode=mode, max_side=max_side)  # type: ignore[arg-type]
+    return decoders
+
+
+def _warm_pixels(
+    cache: Cache, request: Request, shape: JobShape, decoders: dict[str, Image], only_check: bool
+) -> dict[str, int]:
+    from tiercache._data.images.warming import warm_pixels  # it loads the codecs
+
+    datasets = [open_dataset(cache, one) for one in ([request] if shape else _each(request))]
+    with progress("checking pixels" if only_check else "decoding", None, " samples") as bar:
+        parts = [
+            warm_pixels(data, (shape or _IN_FILE_ORDER).schedule(data), decoders, only_check, bar.update)
+            for data in datasets
+        ]
+    return {name: sum(getattr(part, name) for part in parts) for name in parts[0]._fields}
+
+
+def _show(outcome: Outcome, images: dict[str, int], as_json: bool) -> None:
     cached_bytes = outcome.total_bytes - outcome.absent_bytes
     if as_json:
         sizes = {"total_bytes": outcome.total_bytes, "cached_bytes": cached_bytes, "bytes": outcome.absent_bytes}
         rest = {"requests": outcome.requests, "cost_usd": outcome.cost_usd, "capacity_bytes": outcome.capacity_bytes}
-        print_json(sizes | rest | {"fits": outcome.fits, "errors": outcome.errors})
+        print_json(sizes | rest | {"fits": outcome.fits, "errors": outcome.errors} | images)
         return
     click.echo(f"{format_size(cached_bytes)} of {format_size(outcome.total_bytes)} is cached")
+    if images:
+        bad = f"; {images['bad_images']:,} more do not decode" if images["bad_images"] else ""
+        click.echo(f"{images['cached_images']:,} of {images['images']:,} images have their pixels cached{bad}")
     if outcome.absent_bytes:
         click.echo(
             f"the other {format_size(outcome.absent_bytes)} takes {outcome.requests:,} requests and "
@@ -137,6 +163,8 @@ def _show(outcome: Outcome, as_json: bool) -> None:
 @click.option("--best-effort", is_flag=True, help="Fetch what fits and can be read, and exit 0.")
 @click.option("--pin", metavar="DURATION", help="Keep it from giving way to other data, such as for 12h.")
 @click.option("--bytes", "limit", metavar="SIZE", help="Only the first so many bytes, such as 50GiB.")
+@click.option("--pixels", metavar="FIELD[:MODE]", multiple=True, help="Decode this field, for Image(cache=True).")
+@click.option("--max-side", type=int, help="As that decoder has it.")
 @json_option
 @job_options
 @with_dataset
@@ -149,6 +177,8 @@ def warm(
     best_effort: bool,
     pin: str | None,
     limit: str | None,
+    pixels: tuple[str, ...],
+    max_side: int | None,
     as_json: bool,
     **job: Any,
 ) -> int:
@@ -158,7 +188,11 @@ def warm(
     """
     request, shape = required(request), JobShape(**{field.name: job[field.name] for field in fields(JobShape)})
     pin_seconds, limit_bytes = parse_duration(pin) if pin else 0.0, parse_size(limit) if limit else None
-    connector = cache._connector
+    if max_side is not None and not pixels:
+        raise click.UsageError("--max-side needs --pixels")
+    if pixels and (limit or dry_run):
+        raise click.UsageError("--pixels goes with neither --bytes nor --dry-run: use --steps, or --check")
+    decoders, connector = _image_decoders(pixels, max_side), cache._connector
     control.require_daemon(connector)
     missing: list[StoreError] = []
     work = _work(cache, replace(request, may_scan=not (check or dry_run)), shape, limit_bytes, missing)
@@ -169,8 +203,10 @@ def warm(
         outcome = replace(warming.warm(connector, work, only_check=True), errors=errors)
     lacks_room = not (check or dry_run or outcome.errors) and outcome.absent_bytes
     outcome.errors = list(dict.fromkeys([*map(str, missing), *outcome.errors]))
+    is_whole = not (missing or outcome.absent_bytes)
+    images = _warm_pixels(cache, request, shape, decoders, check) if decoders and is_whole else {}
     if work or as_json or not missing:
-        _show(outcome, as_json)
+        _show(outcome, images, as_json)
     for error in outcome.errors[:_SHOWN_ERRORS]:
         click.echo(f"tiercache: {error}", err=True)
     if len(outcome.errors) > _SHOWN_ERRORS:
@@ -183,6 +219,14 @@ def warm(
             "TIERCACHE_DISK_LIMIT, warm less with --steps or --bytes, or pass --best-effort",
             err=True,
         )
+    if images and (not images["images"] or images["cached_images"] < images["images"]):
+        if not check and images["images"]:
+            click.echo(
+                "tiercache: the pixels do not fit in the room to spare: raise TIERCACHE_DISK_LIMIT, evict other data, "
+                "or pass --max-side or --best-effort",
+                err=True,
+            )
+        return 1
     return 1 if missing or (outcome.absent_bytes and not dry_run) else 0
 
 
@@ -190,12 +234,8 @@ def _tables(cache: Cache, request: Request) -> list[Table]:
     found = locate(cache, request)
     if isinstance(found, ArrayFile):
         return [part._manifest.table for part in stored_parts(open_dataset(cache, request, found))]
-    # Pins go by the name of what was warmed, which is the folder of the objects that its format takes.
-    choices = [found.where(), found.objects, *(registry.objects_of(found, name) for name in _named_formats(found))]
-    if request.format != "auto" and issubclass(kind := registry.named(request.format), ScannedFormat):
-        choices.append(kind.objects_of(found))
-    choices = [objects for objects in choices if len(objects)]
-    return list({table.dataset: table for objects in choices for table, _ in warming.whole_objects(objects)}.values())
+    # Any dataset among these objects has a name that starts with theirs, and so loses its pin too.
+    return [table for table, _ in warming.whole_objects(found.objects)] if len(found.objects) else []
 
 
 @click.command()

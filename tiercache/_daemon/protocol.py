@@ -21,7 +21,7 @@ from tiercache._engine.rules import BLOCK_SPAN_BYTES
 VERSION = 1
 UNKNOWN_OFFSET = BLOCK_SPAN_BYTES // 2
 """Past the end of any derived block. A plan puts a read there while its place in the block is not known."""
-YOURS, NOT_YOURS = -1, -2
+YOURS, NOT_YOURS, UNSTAGED = -1, -2, -3
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -186,6 +186,28 @@ class Keep(Message):
     lengths: list[_Count]
 
 
+class Recall(Message):
+    """Asks for `spans` (packed offsets and lengths) of `spares` (packed rows of the table's objects, names and sizes).
+
+    Answered like `Read`. The reply's `lengths` has for each spare: its span's length where that comes; `UNSTAGED`
+    where it is cached, but does not come now; `YOURS` where the cache would keep it; and otherwise `NOT_YOURS`.
+    Without spans, it only looks for the whole of each.
+    """
+
+    table: int
+    recipe: str
+    spares: bytes
+    spans: bytes = b""
+
+
+class Offer(Message):
+    """Brings a file with these spares end to end. The cache keeps those that it has room for."""
+
+    table: int
+    recipe: str
+    spares: bytes
+
+
 class Warm(Message):
     """`done_bytes` of `total_bytes` is how far the whole warming is once this part of it is."""
 
@@ -315,6 +337,7 @@ class Status(Message):
 Request = (
     Hello | Open | Close | Read | Release | Begin | Expect | Advance | Waited | List | Stat | Claim | Put | Warm
     | Evict | Verify | Reserve | GetProgress | GetLedger | GetStatus | GetEndpoints | Write | Lend | Stop | Make | Keep
+    | Recall | Offer
 )  # fmt: skip
 Reply = (
     Welcome | Done | Counts | Failed | Broken | Working | Notice | Progress | Pieces | Objects | Warmed | Entries

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from tiercache._base.identity import Identity
 from tiercache._base.ranges import ints
 from tiercache._base.urls import folder_of
-from tiercache._daemon import guests, protocol, sockets
+from tiercache._daemon import guests, protocol, sockets, sparing
 from tiercache._daemon.link import Link
 from tiercache._daemon.reading import Reading
 from tiercache._engine import blocks, upkeep
@@ -173,6 +173,10 @@ class Session:
                 return await self._make(reading, request)
             case protocol.Keep() if fd is not None:
                 return await self._keep(reading, request, fd)
+            case protocol.Recall():
+                await sparing.recall(self._engine, self._link, _of_objects(reading.table(request.table)), request)
+            case protocol.Offer() if fd is not None:
+                return await sparing.offer(self._engine, _of_objects(reading.table(request.table)), request, fd)
             case _:
                 return await self._answer_keeper(reading, request, fd)
         return None

@@ -48,6 +48,8 @@ def decoded(decoder: Callable[[Any], Any], data: Any, seed: int, out: NDArray[An
 
 
 def checked_bytes(data: object, what: str) -> bytes:
+    if isinstance(data, dict) and isinstance(data.get("bytes"), bytes):  # as Hugging Face keeps files
+        data = data["bytes"]
     if isinstance(data, np.ndarray) and data.dtype == np.uint8 and data.ndim == 1:  # as HDF5 keeps files
         return data.tobytes()
     if not isinstance(data, bytes | bytearray | memoryview):

@@ -15,6 +15,7 @@ from tiercache._client.connector import Connector
 from tiercache._daemon import protocol
 from tiercache._data.base import Dataset
 from tiercache._data.loading.schedule import Schedule
+from tiercache._data.order.order import Block
 from tiercache._data.stored import Stored
 
 _MESSAGE_BYTES = 512 * MIB
@@ -46,14 +47,20 @@ def _distinct(ranges: Ranges) -> Ranges:
     return ranges[np.sort(order[is_new])]
 
 
-def scheduled(data: Dataset, schedule: Schedule, limit_bytes: int | None) -> Work:
-    """What the node's ranks will fetch in the schedule's steps, or else in the rest of its epoch."""
-    parts: dict[Table, list[Ranges]] = {}
+def upcoming(schedule: Schedule) -> Iterator[Block]:
+    """What the node's ranks will read in the schedule's steps, or else in the rest of its epoch."""
     schedule.begin_pass()
-    passed = total_bytes = 0
     for block in schedule.blocks(whole_node=True):
         if schedule.limit is None and block.epoch > schedule.epoch:
             break
+        yield block
+
+
+def scheduled(data: Dataset, schedule: Schedule, limit_bytes: int | None) -> Work:
+    """What the node's ranks will fetch for the `upcoming` samples."""
+    parts: dict[Table, list[Ranges]] = {}
+    passed = total_bytes = 0
+    for block in upcoming(schedule):
         indices = block.indices.reshape(-1)
         ends = np.stack([indices, indices]) if block.runs is None else block.runs[:2].reshape(2, -1)
         for located in data._locate(indices, ends) if len(indices) else []:

@@ -18,6 +18,7 @@ from tiercache._engine.context import BlockSource
 from tiercache._engine.flights import Reason, hold
 from tiercache._engine.hierarchy import Hierarchy
 from tiercache._engine.rules import BLOCK_SPAN_BYTES
+from tiercache._engine.spares import Spares
 from tiercache._fetch.gate import Priority
 from tiercache._tiers.disk import Write
 from tiercache._tiers.eviction import Claim
@@ -95,7 +96,7 @@ class _Gift:
 
 
 class Keeper:
-    """Takes blocks in. `needs` gives those of the open plans."""
+    """Takes blocks in, and has the spares. `needs` gives those of the open plans."""
 
     def __init__(self, tiers: Hierarchy, needs: Callable[[], Iterable[Needs]]) -> None:
         self._tiers, self._needs = tiers, needs
@@ -103,6 +104,7 @@ class Keeper:
         for pool, holds in zip(tiers.pools, self._recent, strict=True):
             pool.holds.add(holds)
         self._writing: set[bytes] = set()
+        self.spares = Spares(tiers)
         self.tokens: dict[int, list[int]] = {}
         """For each process, the tokens of the source bytes that it read without a plan since it was last served."""
 

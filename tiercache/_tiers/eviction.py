@@ -4,6 +4,8 @@ Epochs read everything once, so LRU evicts exactly what is needed next. Here a d
 has: when it must reuse its own space it takes its newest segments, so the same few are recycled as
 staging and all the others hit in every epoch. Reads without a plan recycle their newest tenth in
 LRU order, which keeps recent data a while and lets no scan flush the rest.
+
+Spares give way to everything, and displace nothing that would have to be fetched again.
 """
 
 import enum
@@ -15,10 +17,14 @@ from numpy.typing import NDArray
 from tiercache._base.ranges import Flags, Ints
 from tiercache._tiers.tenants import UNPLANNED, Tenant, Tenants
 
+SPARE_PREFIX = "\0spare "
+"""The name of a tenant of spares starts with this."""
+
 
 class _Rank(enum.IntEnum):
     """Lower ranks go first."""
 
+    SPARE = -1
     IDLE = 0
     STALE = 1
     OWN_COPY = 2  # also on disk, when the newcomer will not be: the tiers' capacities add up
@@ -75,11 +81,11 @@ def victims(
     slots = np.flatnonzero(used & (segments.pins == 0))
     owners, held, copies = segments.tenants[slots], held[slots], segments.copies[slots]
     share = np.bincount(segments.tenants[used], segments.sizes[used], len(tenants.all))
-    idle, pinned = np.zeros((2, len(tenants.all)), bool)
+    idle, pinned, spare = np.zeros((3, len(tenants.all)), bool)
     seen = np.zeros(len(tenants.all))
     for number in np.flatnonzero(share).tolist():
         tenant = tenants.all[number]
-        pinned[number] = tenant.pinned_until > now
+        pinned[number], spare[number] = tenant.pinned_until > now, tenant.name.startswith(SPARE_PREFIX)
         idle[number] = tenant is not newcomer and not pinned[number] and tenants.is_idle(tenant, now)
         seen[number] = max(0.0, tenant.seen_at)
 
@@ -105,5 +111,13 @@ def victims(
     age[held & copies] = segments.serials[slots[held & copies]]
     gone = idle[owners]
     rank[gone], group[gone] = _Rank.IDLE, seen[owners[gone]] + held[gone] * now
+    spares, allowed = spare[owners], np.ones(len(slots), bool)
+    if newcomer is not None and newcomer.name.startswith(SPARE_PREFIX):
+        # A spare on its way from disk needs RAM for a moment, and takes it from bytes that the disk has too.
+        allowed = spares | (copy & copies & ~held)
+        rank[~spares & ~gone], rank[rank == _Rank.OWN_DERIVED] = _Rank.PINNED, _Rank.OTHER
+        rank[rank == _Rank.OWN_COPY] = _Rank.OWN
+    else:
+        rank[spares], group[spares] = _Rank.SPARE, 2 * ~gone[spares] + ~copies[spares]
     order = np.lexsort((age, group, rank))
-    return slots[order[rank[order] <= claim]]
+    return slots[order[allowed[order] & (rank[order] <= claim)]]

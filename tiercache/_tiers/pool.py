@@ -65,6 +65,12 @@ class Pool:
     def bytes_of(self, tenant: Tenant) -> int:
         return int(self.segments.sizes[self.segments.tenants == tenant.id].sum())
 
+    def room_bytes(self, tenant: Tenant, claim: Claim, copy: bool, owed_bytes: int) -> int:
+        """How much `append` would take in new segments, if it had to leave `owed_bytes` for others."""
+        takeable_bytes = int(self.segments.sizes[self._victims(tenant, copy, claim)].sum())
+        count = (self.capacity_bytes - self.used_bytes + takeable_bytes - owed_bytes) // self.segment_bytes
+        return max(0, count) * self._fitting(self.segment_bytes)
+
     def touch(self, slots: Ints, tenant: Tenant) -> None:
         self.segments.touched[slots[self.segments.tenants[slots] == tenant.id]] = tenant.clock
 

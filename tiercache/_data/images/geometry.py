@@ -51,6 +51,24 @@ class View(NamedTuple):
     columns: Span
     mirrored: bool
 
+    def from_row(self, row: int) -> "View":
+        """The same view, of an image that lacks the rows above this one."""
+        return View(Span(self.rows.start - row, *self.rows[1:]), self.columns, self.mirrored)
+
+
+class Form(NamedTuple):
+    """The options that shape an image's pixels before a view is taken of them."""
+
+    mode: str | None
+    is_nearest: bool
+    max_side: int | None
+
+    def sides(self, height: int, width: int) -> Pair:
+        longest = max(height, width)
+        if self.max_side is None or longest <= self.max_side:
+            return height, width
+        return max(1, round(height * self.max_side / longest)), max(1, round(width * self.max_side / longest))
+
 
 @dataclass(frozen=True)
 class Geometry:

@@ -1,14 +1,19 @@
 """The public image decoder and its options."""
 
+import functools
+import logging
 from numbers import Integral, Real
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tiercache._data.arguments import whole_number
 from tiercache._data.decoder import Decoder, checked_bytes
-from tiercache._data.images.geometry import Geometry, Pair
+from tiercache._data.images.geometry import Form, Geometry, Pair, View
 from tiercache.errors import ConfigError
+
+log = logging.getLogger("tiercache")
 
 _CHANNELS = {"RGB": 3, "L": 1, "P": 1}
 
@@ -30,6 +35,9 @@ class Image(Decoder):
         interpolation: "bilinear" or "bicubic", both antialiased, or "nearest".
         mode: "RGB", "L" for grey, "P" for a mask's class numbers, or None for the channels as stored.
             "P" and None imply "nearest". "L" with "nearest" keeps palette indices too.
+        max_side: Before all else, shrink an image whose longer side is over this, with the bilinear filter
+            or "nearest".
+        cache: Have a loader keep the decoded pixels in the cache's spare room. It changes no result.
     """
 
     def __init__(
@@ -42,9 +50,12 @@ class Image(Decoder):
         flip: bool = False,
         interpolation: Literal["bilinear", "bicubic", "nearest"] = "bilinear",
         mode: Literal["RGB", "L", "P"] | None = "RGB",
+        max_side: int | None = None,
+        cache: bool = False,
     ) -> None:
         _check_choice("crop", crop, ("center", "random"))
         _check_choice("flip", flip, (False, True))
+        _check_choice("cache", cache, (False, True))
         _check_choice("interpolation", interpolation, ("bilinear", "bicubic", "nearest"))
         _check_choice("mode", mode, (*_CHANNELS, None))
         sides, resized = _sides("size", size), _sides("resize", resize)
@@ -55,14 +66,22 @@ class Image(Decoder):
         shorter_side = resized[0] if resized and isinstance(resize, Integral) else None
         self._geometry = Geometry(sides, crop == "random", shorter_side or resized, _shares(scale), bool(flip))
         self._interpolation = "nearest" if mode in ("P", None) else interpolation
-        self._mode = mode
+        max_side = None if max_side is None else whole_number(max_side, "max_side", 1)
+        self._mode, self._form = mode, Form(mode, self._interpolation == "nearest", max_side)
+        self._caches = bool(cache)
+
+    def __call__(self, data: bytes) -> Any:
+        if self._caches:
+            say_uncached("when it is called outside a loader's decode")
+        return super().__call__(data)
 
     def __repr__(self) -> str:
         geometry = self._geometry
         return (
             f"Image({geometry.size}, crop={'random' if geometry.random else 'center'!r}, "
             f"resize={geometry.resize}, scale={geometry.scale}, flip={geometry.flip}, "
-            f"interpolation={self._interpolation!r}, mode={self._mode!r})"
+            f"interpolation={self._interpolation!r}, mode={self._mode!r}, max_side={self._form.max_side}, "
+            f"cache={self._caches})"
         )
 
     def _layout(self) -> tuple[tuple[int, ...], np.dtype[Any]] | None:
@@ -74,10 +93,16 @@ class Image(Decoder):
     def _decode(self, data: bytes, seed: int, out: NDArray[Any] | None = None) -> NDArray[np.uint8]:
         # Imported late, so that jobs without images never load the codecs.
         from tiercache._data.images.pixels import read
+
+        pixels, view = read(checked_bytes(data, "an image"), self._geometry, seed, self._form, self._interpolation)
+        return self._render(pixels, view, out)
+
+    def _render(self, pixels: NDArray[np.uint8], view: View, out: NDArray[Any] | None) -> NDArray[np.uint8]:
+        """The result, which shares no memory with `pixels`."""
         from tiercache._data.images.resample import render
 
-        pixels, view = read(checked_bytes(data, "an image"), self._geometry, seed, self._mode, self._interpolation)
-        result = render(pixels, view, self._interpolation)
+        if (result := render(pixels, view, self._interpolation, out)) is out:
+            return result
         channels, rows, columns = result.shape
         height, width = self._geometry.size or (rows, columns)
         if out is None:
@@ -87,6 +112,11 @@ class Image(Decoder):
         top, left = (height - rows) // 2, (width - columns + view.mirrored) // 2
         out[:, top : top + rows, left : left + columns] = result
         return out
+
+
+@functools.cache
+def say_uncached(where: str) -> None:
+    log.warning("tiercache: Image(cache=True) keeps no pixels %s, so it decodes as usual", where)
 
 
 def _check_choice(name: str, value: object, allowed: tuple[object, ...]) -> None:

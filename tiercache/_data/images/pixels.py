@@ -4,37 +4,72 @@ import io
 
 import numpy as np
 import PIL.Image
+import simplejpeg
 from numpy.typing import NDArray
 
 from tiercache._data.images import jpeg, resample
-from tiercache._data.images.geometry import Geometry, View
+from tiercache._data.images.geometry import Form, Geometry, View
 from tiercache.errors import SampleError
 
+Shape = tuple[int, int, int]
 
-def read(
-    data: bytes, geometry: Geometry, seed: int, mode: str | None, interpolation: str
-) -> tuple[NDArray[np.uint8], View]:
-    """The image as [H, W, C], and its view. Rows below the view may be missing, and grey has one channel."""
-    head = jpeg.header(data)
-    limit = PIL.Image.MAX_IMAGE_PIXELS
-    if (
-        head is not None
-        and (head.channels == 1 or mode in ("RGB", None))
-        and (limit is None or head.height * head.width <= limit)
-    ):
+_VERSION = 1
+
+
+def recipe(form: Form) -> str:
+    """All that decides what `whole` makes of a file. Raise `_VERSION` with any change to its pixels."""
+    is_nearest = form.is_nearest and (form.max_side is not None or form.mode == "L")
+    return f"pixels {_VERSION} {form._replace(is_nearest=is_nearest)} {PIL.__version__} {simplejpeg.__version__}"
+
+
+def read(data: bytes, geometry: Geometry, seed: int, form: Form, interpolation: str) -> tuple[NDArray[np.uint8], View]:
+    """The pixels of `whole`, and their view. Rows below the view may be missing."""
+    head = _ordinary_header(data, form)
+    if head is not None and form.sides(head.height, head.width) == (head.height, head.width):
         view = geometry.view(head.height, head.width, seed)
         pixels = jpeg.top_rows(data, head, resample.reach(view.rows, interpolation)[1])
         if pixels is not None:
             return pixels, view
-    pixels = _with_pillow(data, mode, interpolation)
+        pixels = _with_pillow(data, form)
+    else:
+        pixels = whole(data, form)
     return pixels, geometry.view(pixels.shape[0], pixels.shape[1], seed)
 
 
-def _with_pillow(data: bytes, mode: str | None, interpolation: str) -> NDArray[np.uint8]:
+def whole(data: bytes, form: Form) -> NDArray[np.uint8]:
+    """The image as [H, W, C]. Grey has one channel."""
+    head = _ordinary_header(data, form)
+    pixels = None if head is None else jpeg.top_rows(data, head, head.height)
+    if pixels is None:
+        pixels = _with_pillow(data, form)
+    return resample.reduced(pixels, form.sides(*pixels.shape[:2]), form.is_nearest)
+
+
+def shape_of(data: bytes, form: Form) -> Shape | None:
+    """The shape that the file's header promises for `whole`, or None where Pillow refuses the header."""
+    if head := _ordinary_header(data, form):
+        return *form.sides(head.height, head.width), head.channels
+    try:
+        with PIL.Image.open(io.BytesIO(data)) as image:
+            is_single = form.mode in ("L", "P") or image.mode == "L"
+            channels = 1 if is_single else 3 if form.mode else len(image.getbands())
+            return (*form.sides(image.height, image.width), channels) if image.height and image.width else None
+    except Exception:  # Pillow's readers report damage with many unrelated types
+        return None
+
+
+def _ordinary_header(data: bytes, form: Form) -> jpeg.Header | None:
+    head, limit = jpeg.header(data), PIL.Image.MAX_IMAGE_PIXELS
+    if head is None or (head.channels == 3 and form.mode not in ("RGB", None)):
+        return None
+    return head if limit is None or head.height * head.width <= limit else None
+
+
+def _with_pillow(data: bytes, form: Form) -> NDArray[np.uint8]:
     try:
         with PIL.Image.open(io.BytesIO(data)) as image:
             image.load()
-            return np.atleast_3d(_convert(image, mode, interpolation))
+            return np.atleast_3d(_convert(image, form.mode, form.is_nearest))
     except (SampleError, MemoryError):
         raise
     except PIL.UnidentifiedImageError as error:
@@ -47,10 +82,10 @@ def _with_pillow(data: bytes, mode: str | None, interpolation: str) -> NDArray[n
         raise SampleError(f"the image is cut short or damaged: {error}") from error
 
 
-def _convert(image: PIL.Image.Image, mode: str | None, interpolation: str) -> NDArray[np.uint8]:
+def _convert(image: PIL.Image.Image, mode: str | None, is_nearest: bool) -> NDArray[np.uint8]:
     if mode is None or mode == "P":
         return _as_stored(image) if mode is None else _class_numbers(image)
-    if mode == "L" and interpolation == "nearest" and image.getbands()[0] in ("P", "I", "F"):
+    if mode == "L" and is_nearest and image.getbands()[0] in ("P", "I", "F"):
         return _class_numbers(image)
     if image.mode not in (mode, "L"):
         # Alpha is dropped anyway, and Pillow would warn about dropping a palette's.

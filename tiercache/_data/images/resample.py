@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from tiercache._data.images import shortcut
 from tiercache._data.images.fork_gate import ForkGate
-from tiercache._data.images.geometry import Span, View
+from tiercache._data.images.geometry import Pair, Span, View
 
 _RADIUS = {"nearest": 1, "bilinear": 1, "bicubic": 2}
 _BLOCK_PIXELS = (4, 8, 12)
@@ -78,8 +78,21 @@ def reach(span: Span, interpolation: str) -> tuple[int, int]:
     return span.start + max(first, 0), span.start + min(end, span.length)
 
 
-def render(pixels: NDArray[np.uint8], view: View, interpolation: str) -> NDArray[np.uint8]:
-    """The view of `pixels`, [H, W, C], as [C, H, W] with any strides. It may share their memory."""
+def reduced(pixels: NDArray[np.uint8], sides: Pair, is_nearest: bool) -> NDArray[np.uint8]:
+    """All of `pixels`, [H, W, C], at another size. It takes no shortcut, whose error would add to that of a view."""
+    if pixels.shape[:2] == sides:
+        return pixels
+    rows, columns = (Span(0, length, side, 0, side) for length, side in zip(pixels.shape, sides, strict=False))
+    if is_nearest:
+        return pixels.take(_nearest(rows), 0).take(_nearest(columns), 1)
+    with _native:
+        return np.ascontiguousarray(_bilinear(pixels, View(rows, columns, False)).transpose(1, 2, 0))
+
+
+def render(
+    pixels: NDArray[np.uint8], view: View, interpolation: str, out: NDArray[np.uint8] | None
+) -> NDArray[np.uint8]:
+    """The view of `pixels`, [H, W, C], as [C, H, W] with any strides. It may share their memory, or be `out`."""
     rows, columns = view.rows, view.columns
     direction = -1 if view.mirrored else 1
     if rows.length == rows.resized and columns.length == columns.resized:
@@ -91,7 +104,7 @@ def render(pixels: NDArray[np.uint8], view: View, interpolation: str) -> NDArray
     if interpolation == "bicubic":
         return _bicubic(source, view)
     with _native:
-        result = shortcut.resize(pixels, view)
+        result = shortcut.resize(pixels, view, out)
         return _bilinear(source, view) if result is None else result
 
 

@@ -31,8 +31,8 @@ class _Axis(NamedTuple):
     weights: NDArray[np.float32]
 
 
-def resize(pixels: NDArray[np.uint8], view: View) -> NDArray[np.uint8] | None:
-    """The view of `pixels`, [H, W, C], as [C, H, W]; None where that needs the exact filter."""
+def resize(pixels: NDArray[np.uint8], view: View, out: NDArray[np.uint8] | None) -> NDArray[np.uint8] | None:
+    """The view of `pixels`, [H, W, C], as [C, H, W], in `out` if that suits; None where that needs the exact filter."""
     rows, columns = view.rows, view.columns
     if any(span.kept != span.resized or span.length > span.kept * _MAX_RATIO for span in (rows, columns)):
         return None
@@ -44,7 +44,8 @@ def resize(pixels: NDArray[np.uint8], view: View) -> NDArray[np.uint8] | None:
             return None
         crop = cv2.sepFilter2D(crop, -1, across.blur, down.blur, borderType=cv2.BORDER_REPLICATE)
     crop = cv2.resize(crop, (columns.kept, rows.kept), interpolation=cv2.INTER_LINEAR)
-    result = np.empty((pixels.shape[2], rows.kept, columns.kept), np.uint8)
+    shape = pixels.shape[2], rows.kept, columns.kept
+    result = out if out is not None and out.shape == shape else np.empty(shape, np.uint8)
     cv2.split(crop, list(result))
     if view.mirrored:
         lines = result.reshape(-1, columns.kept)

@@ -1,6 +1,7 @@
 """Making one batch: decode, transform, mend and collate. Many threads may work on its rows at once."""
 
-from collections.abc import Iterable, MutableMapping
+import contextlib
+from collections.abc import Callable, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,12 @@ from tiercache._data.base import Dataset
 from tiercache._data.columns import ABSENT, Columns, samples_of
 from tiercache._data.decoder import Decoder
 from tiercache._data.loading.collation import Positional
+from tiercache._data.loading.foreign import Foreign
 from tiercache._data.loading.processes import Processes
 from tiercache._data.loading.processes_lane import Failure, Job
 from tiercache._data.loading.recipe import Recipe
 from tiercache._data.order.hashing import hash_of
-from tiercache.errors import DaemonError, SampleError, SpendingCapError, StoreError
+from tiercache.errors import DaemonError, DatasetError, SampleError, SpendingCapError, StoreError
 
 _SUBSTITUTES = 32
 
@@ -36,6 +38,7 @@ class Batch:
         self.size, self.samples = len(indices), int(valid.sum())
         self.failures: dict[int, BaseException] = {}
         self.skipped: list[Exception] = []
+        self._pixel_hits: list[int] = []
         self._samples: list[Any] = []
         self._buffers: dict[str, tuple[Any, NDArray[Any]]] = {}
         if not recipe.has_work:
@@ -50,16 +53,32 @@ class Batch:
         """For choices made on the device, apart from those of decoders and transforms."""
         return hash_of(self._recipe.seed, 11, self._epoch, self._indices)
 
-    def work(self, rows: Iterable[int]) -> None:
+    @property
+    def pixel_reads(self) -> tuple[int, int]:
+        """How many images came from cached pixels, and how many could have."""
+        return sum(self._pixel_hits), self.size * len(self._recipe.cached)
+
+    def work(self, rows: range, is_wanted: Callable[[], bool] = lambda: True) -> None:
+        outs = [{name: array[row] for name, (_, array) in self._buffers.items()} for row in rows]
+        if self._recipe.cached and is_wanted():
+            self._render_cached(slice(rows.start, rows.stop), outs)
         if self._processes:
-            self._hand_over(self._processes, list(rows))
+            self._hand_over(self._processes, list(rows) if is_wanted() else [])
             return
-        for row in rows:
-            outs = {name: array[row] for name, (_, array) in self._buffers.items()}
+        for row, out in zip(rows, outs, strict=True):
+            if not is_wanted():
+                return
             try:
-                self._samples[row] = self._recipe.made(*self._job(row), outs)
+                self._samples[row] = self._recipe.made(*self._job(row), out)
             except Exception as error:
                 self.failures[row] = error
+
+    def _render_cached(self, rows: slice, outs: list[dict[str, NDArray[Any]]]) -> None:
+        source, indices = self._recipe.source, self._indices[rows]
+        if isinstance(source, Foreign) and source.equal is not None:
+            with contextlib.suppress(DatasetError, SampleError):  # each is then read alone, and the bad one named
+                self._samples[rows] = source.equal.__getitems__(indices)
+        self._pixel_hits.append(self._recipe.cached.prepare(self._samples[rows], indices, self._seeds[rows], outs))
 
     def _job(self, row: int) -> Job:
         return Job(self._samples[row], int(self._indices[row]), self._seeds[row])

@@ -35,6 +35,12 @@ def _wrapped(data: Any) -> Dataset | None:
     return inner if inner is not None and len(inner) == len(data) else None
 
 
+def _is_unchanged(data: Any) -> bool:
+    """Whether its samples are those of a dataset of ours, with none of the user's code between."""
+    subset = _subset_of(data)
+    return isinstance(data, Dataset) or bool(subset and type(data).__name__ == "Subset" and _is_unchanged(subset[0]))
+
+
 def _stated_reads(data: Any) -> tuple[Callable[[int], Iterable[Read]], Cache] | None:
     """What each sample reads, and the cache that it reads through."""
     if subset := _subset_of(data):
@@ -58,6 +64,8 @@ class Foreign(Source):
         self.data = data
         self._inner = None if "reads" in dir(data) else _wrapped(data)
         self._length = len(data)
+        self.equal = self._inner if _is_unchanged(data) else None
+        """The dataset of ours that has the very same samples."""
         if self._inner is not None:
             self._cache, self._fingerprint = self._inner._cache, self._inner._fingerprint
             return

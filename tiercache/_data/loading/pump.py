@@ -19,12 +19,14 @@ from tiercache._data.loading.planner import Chunk, Planner
 from tiercache._data.loading.processes import Processes
 from tiercache._data.loading.reader import Loaded, Reader, Request
 from tiercache._data.loading.recipe import Recipe
-from tiercache._data.loading.workers import Workers, is_own_thread
+from tiercache._data.loading.workers import Workers, core_share, is_own_thread
 from tiercache.errors import TiercacheError
 
 _READY_BATCHES = 3
 _LARGE_CHUNK_BYTES = 32 * MIB
 _HEAD_START_SECONDS = 0.02
+# Asking for cached pixels costs about as much as rendering two images, however many are asked for.
+_CACHED_TASK_ROWS = 32
 _CLOSE_SECONDS = 5.0
 _SETTLE_SECONDS = 1.0
 _RECHECK_SECONDS = 1.0
@@ -40,6 +42,7 @@ class Delivery:
     decoded_at: float = 0.0
     samples: int = 0
     skipped: list[Exception] = field(default_factory=list)
+    pixel_reads: tuple[int, int] = (0, 0)
     sent: Any = None
     error: BaseException | None = None
     is_done: bool = False
@@ -59,7 +62,7 @@ class Pump:
         self.workers = Workers(recipe.framework.adopt_thread, processes.count if processes else 0)
         self._reader = Reader(recipe.source, stream)
         self._changed = threading.Condition()  # re-entrant: the collector may call `close` at any point
-        self._pid = os.getpid()
+        self._pid, self._cores = os.getpid(), core_share()
         self._deliveries: deque[Delivery] = deque()
         self.is_closed = self._is_starved = False
         self._news = self._news_told = 0
@@ -192,12 +195,14 @@ class Pump:
             return
         self._add(delivery)
         rows = self.workers.task_rows(batch.size)
+        if self._recipe.cached and not self._processes:
+            rows = max(rows, min(_CACHED_TASK_ROWS, batch.size // self._cores))
         firsts = range(0, batch.size, rows)
         finished = itertools.count(1)
 
         def work(first: int) -> None:
             try:
-                batch.work(row for row in range(first, min(first + rows, batch.size)) if not self.is_closed)
+                batch.work(range(first, min(first + rows, batch.size)), lambda: not self.is_closed)
             except BaseException as error:  # such as SystemExit from a transform, or a worker's death
                 delivery.error = error
             if next(finished) == len(firsts) and not self.is_closed:
@@ -213,6 +218,7 @@ class Pump:
                 made = batch.finish()
                 delivery.decoded_at = time.monotonic() if self._recipe.has_work else delivery.read_at
                 delivery.samples, delivery.skipped = batch.samples, batch.skipped
+                delivery.pixel_reads = batch.pixel_reads
                 delivery.sent = self._recipe.framework.deliver(made, batch.device_seeds)
                 if self._recipe.framework.computes_in_delivery:
                     delivery.decoded_at = time.monotonic()

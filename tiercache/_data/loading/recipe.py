@@ -12,6 +12,7 @@ from tiercache._data.base import Dataset
 from tiercache._data.columns import ABSENT
 from tiercache._data.decoder import Decoder, decoded
 from tiercache._data.decoding.padding import paddings
+from tiercache._data.images.fields import CachedFields, Prepared
 from tiercache._data.loading.collation import Collator, Framework
 from tiercache._data.loading.foreign import Foreign
 from tiercache.errors import ConfigError, SampleError
@@ -49,6 +50,7 @@ class Recipe:
             if isinstance(value, type) and issubclass(value, Decoder):
                 raise ConfigError(f"{name} is the class {value.__name__}: make one, like decoders.{value.__name__}()")
         self.collator = Collator(self.framework, paddings(self.decode))
+        self.cached = CachedFields(self.source.equal if isinstance(self.source, Foreign) else self.source, self.decode)
         self._with_rng = None if self.transform is None else _with_rng(self.transform)
         self.changes_samples = self.transform is not None or bool(self.decode) or isinstance(self.source, Foreign)
         self.by_sample = self.transform is not None or self.collate is not None or isinstance(self.source, Foreign)
@@ -59,14 +61,17 @@ class Recipe:
 
     def made(self, sample: Any, index: int, seed: int, outs: Mapping[str, NDArray[Any]]) -> Any:
         """The sample, decoded and transformed. The fields that `outs` names are decoded into its arrays."""
-        if isinstance(self.source, Foreign):
+        if isinstance(self.source, Foreign) and not sample:
             sample = self.source.data[index]
             sample = dict(sample) if isinstance(sample, Mapping) else sample  # the user's own stays as it is
         for name, decoder in self.decode.items():
             if not isinstance(sample, dict) or name not in sample:
                 has = ", ".join(map(str, sample)) if isinstance(sample, dict) else "no names"
                 raise SampleError(f"it has no field {name!r} to decode, only {has}")
-            sample[name] = decoded(decoder, sample[name], seed, outs.get(name))
+            if isinstance(value := sample[name], Prepared):
+                sample[name] = value.finished(decoder, seed)
+            else:
+                sample[name] = decoded(decoder, value, seed, outs.get(name))
         if self.transform is None:
             return sample
         key = sample.get("__key__", ABSENT) if isinstance(sample, dict) else ABSENT

@@ -14,7 +14,7 @@ _NEGLIGIBLE_SHARE = 0.05
 _ADVICE = {
     "store": "warm the data with `tiercache warm`, or raise TIERCACHE_DISK_LIMIT until it fits",
     "disk": "raise TIERCACHE_RAM_LIMIT, or put TIERCACHE_DIR on a faster disk",
-    "decode": "give the job more cores, use the built-in decoders, or make the transform lighter",
+    "decode": "give the job more cores, use the built-in decoders and cache=True, or make the transform lighter",
     "copy": "the data comes as fast as memory moves it; read fewer fields, or keep batches as uint8",
     "none": "the loader keeps up",
 }
@@ -64,6 +64,8 @@ class Tally:
     batches: int = 0
     samples: int = 0
     skipped: int = 0
+    pixel_hits: int = 0
+    pixel_reads: int = 0
     told_seconds: float = 0.0
     _waits: list[float] = field(default_factory=lambda: [0.0] * len(_CAUSES))
     _first_decode_seconds: float = 0.0
@@ -85,6 +87,8 @@ class Tally:
         self.batches += 1
         self.samples += delivery.samples - len(delivery.skipped)
         self.skipped += len(delivery.skipped)
+        self.pixel_hits += delivery.pixel_reads[0]
+        self.pixel_reads += delivery.pixel_reads[1]
         return decode
 
     def waits(self, totals: Totals) -> dict[str, float]:
@@ -138,9 +142,11 @@ class Report(dict[str, float]):
         if "wait_usd" in self:
             waits += f"; {format_usd(self['wait_usd'])} of GPU time"
         skipped = f", {self['skipped']:,} skipped" if self["skipped"] else ""
+        pixels = f"; decoded pixels {self['pixel_hit_rate']:.0%}" if "pixel_hit_rate" in self else ""
         return (
             f"epoch {self['epoch']}: {self['samples']:,} samples in {self['seconds']:.2f} s{skipped}\n"
-            f"  hit rate    {self['hit_rate']:.0%} (RAM {self['ram_hit_rate']:.0%}, disk {self['disk_hit_rate']:.0%})\n"
+            f"  hit rate    {self['hit_rate']:.0%} (RAM {self['ram_hit_rate']:.0%}, disk {self['disk_hit_rate']:.0%})"
+            f"{pixels}\n"
             f"  waiting     {self['wait_seconds']:.2f} s, {self['wait_share']:.0%} of the time ({waits})\n"
             f"  requests    {self['requests']:,}, for {format_size(self['fetched_bytes'])}\n"
             f"  cost        {format_usd(self['cost_usd'])}, saved {format_usd(self['saved_usd'])}\n"
@@ -171,6 +177,7 @@ def report_of(
         hit_rate=(usage.ram_bytes + usage.disk_bytes) / max(1, served_bytes),
         ram_hit_rate=usage.ram_bytes / max(1, served_bytes),
         disk_hit_rate=usage.disk_bytes / max(1, served_bytes),
+        **({"pixel_hit_rate": tally.pixel_hits / tally.pixel_reads} if tally.pixel_reads else {}),
         served_bytes=served_bytes,
         wait_seconds=wait_seconds,
         wait_share=min(1.0, wait_seconds / max(tally.seconds - startup_seconds, 1e-9)),
