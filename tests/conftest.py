@@ -8,6 +8,7 @@ import random
 import sys
 import threading
 import uuid
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,6 +16,7 @@ from benchmarks.node import Node
 from benchmarks.store import Store
 from tests import launcher
 from tiercache._base.identity import is_store_variable
+from tiercache._cli.main import main
 from tiercache._client import autostart
 from tiercache._origins import credentials
 
@@ -153,3 +155,18 @@ def make_node(store, tmp_path, monkeypatch):
             return node
 
         yield make
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Runs the `tiercache` command in this process. An exception that would be a traceback fails the test."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["tiercache", *map(str, arguments)])
+        with pytest.raises(SystemExit) as end:
+            main()
+        out, err = capsys.readouterr()
+        return SimpleNamespace(code=end.value.code or 0, out=out, err=err)
+
+    return run

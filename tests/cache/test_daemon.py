@@ -62,7 +62,9 @@ def test_serve_status_and_sigterm(make_node, store, prefix):
 
 
 @pytest.mark.usefixtures("real_launcher")
-def test_a_client_of_another_version_says_why_and_can_stop_the_daemon(make_node, store, prefix, monkeypatch, caplog):
+def test_a_client_of_another_version_says_why_and_can_stop_the_daemon(
+    make_node, store, prefix, monkeypatch, caplog, cli
+):
     node = make_node()
     node.dir.mkdir()
     monkeypatch.setattr(autostart, "_TURN_SECONDS", 0.05)
@@ -75,7 +77,7 @@ def test_a_client_of_another_version_says_why_and_can_stop_the_daemon(make_node,
         (warning,) = warnings_in(caplog)
         assert "protocol 1, and this client 99: run `tiercache stop`" in warning
         node.stop()
-    assert node.run("stop").stdout == "no daemon was running\n"
+    assert cli("stop").out == "no daemon was running\n"
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def flip(path, position):
         os.pwrite(file.fileno(), bytes([byte ^ 1]), position)
 
 
-def test_restarts_and_damage(make_node, store, prefix):
+def test_restarts_and_damage(make_node, store, prefix, cli):
     node, files = make_node(disk_limit="64MiB", metadata_ttl="inf"), put_files(store, prefix, 40, 50 * KIB)
     cache = node.connect()
     cache.list(prefix)
@@ -52,8 +52,8 @@ def test_restarts_and_damage(make_node, store, prefix):
     assert node.stats()["corrupt_reads"] >= 2
 
     flip(segments(node)[-1], 100)
-    found = node.run("verify", "--json")
-    assert (found.returncode, '"damaged": 1' in found.stdout) == (1, True)
+    found = cli("verify", "--json")
+    assert (found.code, '"damaged": 1' in found.out) == (1, True)
 
     node.stop()
     index = next(node.dir.rglob("index.lmdb"))
@@ -61,7 +61,7 @@ def test_restarts_and_damage(make_node, store, prefix):
     assert requests_of_an_epoch() == 40
     assert sum(path.stat().st_size for path in segments(node)) < 1.1 * 40 * 50 * KIB
 
-    assert node.run("evict", "--all").returncode == 0
+    assert cli("evict", "--all").code == 0
     left = stored_bytes(node)
     assert not [key for key, data in files.items() if data[:32] in left or key.encode() in left]
     assert requests_of_an_epoch() >= 40
@@ -168,7 +168,7 @@ def test_any_part_of_an_extent_verifies_and_any_flipped_bit_does_not(tmp_path):
     for serial in range(1, 150):
         data = payload(serial, rng.choice([1, 16 * KIB, 32 * KIB, rng.randrange(1, 70_000)]))
         where = Location(serial, rng.randrange(100), len(data), payload(-serial, 24))
-        files.write(serial, [(where, split(memoryview(data), rng))])
+        files.write(serial, [(where, split(memoryview(data), rng), None)])
         skip = rng.randrange(len(data))
         into = memoryview(bytearray(rng.randint(1, len(data) - skip)))
         assert files.read(serial, [(where, skip, split(into, rng))]) == [True]

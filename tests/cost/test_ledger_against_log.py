@@ -65,7 +65,7 @@ def test_cut_bodies_and_503s_leave_the_very_same_bytes(store, prefix, node):
     assert sum(usage.cost_usd for usage in used.values()) == pytest.approx(billed * 0.0004 / 1000)
 
 
-def test_each_purpose_has_its_row_and_the_job_is_in_the_user_agent(store, prefix, node):
+def test_each_purpose_has_its_row_and_the_job_is_in_the_user_agent(store, prefix, node, cli):
     put_shards(store, prefix + "tar/", [5, 5])
     put_files(store, prefix + "files/", 4)
     store.put(prefix + "one", b"x" * 10)
@@ -73,7 +73,7 @@ def test_each_purpose_has_its_row_and_the_job_is_in_the_user_agent(store, prefix
     cache = node.connect(job=job)
     cache.read(prefix + "one")
     tiercache.dataset(prefix + "tar/", cache=cache).save(prefix + "manifest.tiercache")
-    assert node.run("warm", prefix + "files/", "--job", job).returncode == 0
+    assert cli("warm", prefix + "files/", "--job", job).code == 0
     used = by_purpose(node, job)
     assert {name: usage.get for name, usage in used.items()} == {"demand": 1, "indexing": 2, "warm": 4, "listing": 0}
     assert used["indexing"].put == 1
@@ -104,7 +104,7 @@ def test_prefetched_bytes_that_nobody_read_are_counted(store, prefix, node):
     assert used["prefetch"].unread_bytes == 200_000 - used["demand"].origin_bytes
 
 
-def test_it_survives_a_restart_an_eviction_and_a_kill(store, prefix, make_node):
+def test_it_survives_a_restart_an_eviction_and_a_kill(store, prefix, make_node, cli):
     node, reads = make_node(), [(prefix + key, 0, None) for key in put_files(store, prefix, 10)]
     node.connect().read_many(reads)
     node.stop()
@@ -115,7 +115,7 @@ def test_it_survives_a_restart_an_eviction_and_a_kill(store, prefix, make_node):
     cache.read_many(reads)
     assert node.stats()["served_bytes"] == {"ram": 10_000, "disk": 10_000, "origin": 10_000}
 
-    assert node.run("evict", "--all").returncode == 0
+    assert cli("evict", "--all").code == 0
     cache.read_many(reads)
     until(lambda: total(LedgerFile(node.dir).entries()).summary()["origin"] == store.totals())  # with nobody asking
     node.kill()

@@ -71,15 +71,15 @@ def test_a_loaders_waits_reach_the_metrics(node, store, prefix):
     eventually(has_waited)
 
 
-def test_a_datasets_cached_share_follows_warming_and_eviction(node, store, prefix):
+def test_a_datasets_cached_share_follows_warming_and_eviction(node, store, prefix, cli):
     def row():
         return next(dataset for dataset in state(url)["datasets"] if dataset["name"].startswith(prefix))
 
     put_files(store, prefix, 20, 10_000)
     url = url_of(node)
-    assert node.run("warm", prefix, "--bytes", "50000B").returncode == 0
+    assert cli("warm", prefix, "--bytes", "50000B").code == 0
     assert (row()["cached_bytes"], row()["size_bytes"]) == (50_000, 200_000)
     warming = state(url)["warmings"][-1]
     assert (warming["datasets"], warming["done_bytes"], warming["total_bytes"]) == ([row()["name"]], 50_000, 50_000)
-    assert node.run("evict", prefix).returncode == 0
+    assert cli("evict", prefix).code == 0
     assert row()["cached_bytes"] == 0

@@ -92,10 +92,10 @@ def test_from_empty_through_a_job_to_a_daemon_that_has_gone(page, make_node, sto
     expect(row(page, "resnet")).to_be_visible()
 
 
-def test_names_stay_text_and_every_look_is_readable(page, node, store, prefix):
+def test_names_stay_text_and_every_look_is_readable(page, node, store, prefix, cli):
     folder = f"{prefix}{MARKUP}{'long' * 40}/"
     put_files(store, folder, 3)
-    assert node.run("warm", folder, "--job", MARKUP).returncode == 0
+    assert cli("warm", folder, "--job", MARKUP).code == 0
     report_waits(node, MARKUP, 10.0, store=5.0)
     page.goto(url_of(node))
     for section in ("#jobs", "#datasets", "#warmings"):

@@ -1,29 +1,12 @@
 import hashlib
-import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from types import SimpleNamespace
 from urllib.parse import unquote
 
 import pytest
 
+from tests.conftest import cli  # noqa: F401
 from tests.ports import own_port
-from tiercache._cli.main import main
-
-
-@pytest.fixture
-def cli(monkeypatch, capsys):
-    """Runs the `tiercache` command in this process. An exception that would be a traceback fails the test."""
-
-    def run(*arguments):
-        capsys.readouterr()
-        monkeypatch.setattr(sys, "argv", ["tiercache", *map(str, arguments)])
-        with pytest.raises(SystemExit) as end:
-            main()
-        out, err = capsys.readouterr()
-        return SimpleNamespace(code=end.value.code or 0, out=out, err=err)
-
-    return run
 
 
 class _Unlisted(BaseHTTPRequestHandler):

@@ -39,7 +39,7 @@ def test_a_client_cannot_write_the_arena(node):
         assert libc.munmap(address, page) == 0
 
 
-def test_evicting_all_leaves_no_byte_in_ram_or_on_disk(make_node, store, prefix):
+def test_evicting_all_leaves_no_byte_in_ram_or_on_disk(make_node, store, prefix, cli):
     node, mark = make_node(ram_limit="1MiB"), os.urandom(16)
     store.put_many({f"{prefix}{number}": mark * 8192 for number in range(24)})  # three times the RAM tier
     cache = node.connect()
@@ -53,7 +53,7 @@ def test_evicting_all_leaves_no_byte_in_ram_or_on_disk(make_node, store, prefix)
 
     with _arena(node) as (fd, size):
         assert found() == (True, True)
-        assert node.run("evict", "--all").returncode == 0
+        assert cli("evict", "--all").code == 0
         assert found() == (False, False)
 
 

@@ -20,7 +20,7 @@ def test_runs_are_fetched_whole_through_a_ram_tier_far_smaller_than_they_are(mak
     assert store.totals()["bytes"] <= len(raw)
 
 
-def test_announcing_stops_while_all_is_in_ram_and_starts_again_when_it_is_not(make_node, store, prefix):
+def test_announcing_stops_while_all_is_in_ram_and_starts_again_when_it_is_not(make_node, store, prefix, cli):
     node, files = make_node(), put_files(store, prefix, 400, 100_000)
     with Loader(node.dataset(prefix, "files"), 20, shuffle=True) as loader:
 
@@ -33,7 +33,7 @@ def test_announcing_stops_while_all_is_in_ram_and_starts_again_when_it_is_not(ma
 
         lookaheads()
         assert lookaheads()[-1] == 0
-        assert node.run("evict", "--all").returncode == 0
+        assert cli("evict", "--all").code == 0
         store.clear_log()
         assert max(lookaheads()) > 0
         assert store.totals()["bytes"] == 400 * 100_000

@@ -13,12 +13,12 @@ from tiercache._base.units import MIB
 from tiercache._base.urls import dataset_name
 
 
-def test_warming_displaces_a_neighbour_in_the_folder_and_an_old_version(make_node, store, prefix):
+def test_warming_displaces_a_neighbour_in_the_folder_and_an_old_version(make_node, store, prefix, cli):
     node = make_node(ram_limit="2MiB", disk_limit="10MiB", metadata_ttl=0)
     for version, name in enumerate(("a.bin", "b.bin", "b.bin")):
         store.put(prefix + name, payload(version, 8 * MIB))
-        result = node.run("warm", prefix + name)
-        assert result.returncode == 0, result.stderr
+        result = cli("warm", prefix + name)
+        assert result.code == 0, result.err
     store.clear_log()
     assert node.connect().read(prefix + "b.bin") == payload(2, 8 * MIB)
     assert store.totals()["get"] == 0
