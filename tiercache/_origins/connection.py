@@ -52,6 +52,7 @@ class Connection(asyncio.BufferedProtocol):
     def __init__(self) -> None:
         self.transport: asyncio.Transport
         self.reusable = False
+        self._loop = asyncio.get_running_loop()  # asking for it is a system call
         self._events = 0
         self._scratch = self._head_room = memoryview(bytearray(_SCRATCH_BYTES))
         self._exchange, self._sent_at = Exchange(), 0.0
@@ -81,7 +82,7 @@ class Connection(asyncio.BufferedProtocol):
         self._head_room = self._scratch[:_HEAD_BYTES] if is_long else self._scratch
         self.reusable = False
         self._events += 1
-        self._done = done = asyncio.get_running_loop().create_future()
+        self._done = done = self._loop.create_future()
         self.transport.write(request)
         exchange.sent, self._sent_at = True, time.monotonic()
         if body:
@@ -99,14 +100,14 @@ class Connection(asyncio.BufferedProtocol):
         if self._sent_bytes >= len(self._body):
             self._body = b""
         self.transport.write(piece)
-        asyncio.get_running_loop().call_soon(self._send_body)
+        self._loop.call_soon(self._send_body)
 
     def pause_writing(self) -> None:
         self._is_paused = True
 
     def resume_writing(self) -> None:
         self._is_paused = False
-        asyncio.get_running_loop().call_soon(self._send_body)
+        self._loop.call_soon(self._send_body)
 
     def abort(self, error: Exception | None = None) -> None:
         """Close at once. Nothing is written to the caller's buffers after this."""

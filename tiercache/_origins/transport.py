@@ -10,7 +10,7 @@ import ssl
 import time
 import urllib.request
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import NamedTuple, cast
+from typing import NamedTuple
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from tiercache._base.identity import CA_TEXT, CA_VARIABLES
@@ -18,6 +18,7 @@ from tiercache._base.version import __version__
 from tiercache._origins.base import TransientError
 from tiercache._origins.body import Body
 from tiercache._origins.connection import Connection, Exchange
+from tiercache._origins.secure import secured
 from tiercache.errors import AccessError, ConfigError, StoreError
 
 _CONNECT_SECONDS = 5
@@ -210,20 +211,15 @@ class Transport:
 
     async def _dial(self) -> Connection:
         host = self._url.hostname or ""
-        dial = functools.partial(
-            asyncio.get_running_loop().create_connection,
-            Connection,
-            port=_port_of(self._url),
-            ssl=self._tls,
-            server_hostname=host if self._tls else None,
-        )
+        dial = functools.partial(asyncio.get_running_loop().create_connection, Connection, port=_port_of(self._url))
+        connection: Connection
         try:
             _, connection = await dial(host=await self._address(host))
         except OSError as error:
-            if isinstance(error, ssl.SSLError | socket.gaierror):
+            if isinstance(error, socket.gaierror):
                 raise
             _, connection = await dial(host=host)  # tries every address, such as both of `localhost`
-        return cast(Connection, connection)
+        return await secured(connection, self._tls, host) if self._tls else connection
 
     async def _tunnel(self, proxy: SplitResult) -> Connection:
         loop = asyncio.get_running_loop()
@@ -243,11 +239,13 @@ class Transport:
                 )
             if reply.status != 200:
                 raise OSError(f"it answered {reply.status}")
-            secured = await loop.start_tls(
+            if self._proxy_tls is None:
+                return await secured(connection, self._tls, self._url.hostname or "")
+            nested = await loop.start_tls(
                 connection.transport, connection, self._tls, server_hostname=self._url.hostname
             )
-            assert secured is not None
-            connection.transport = secured
+            assert nested is not None
+            connection.transport = nested
         except BaseException:
             connection.abort()
             raise
