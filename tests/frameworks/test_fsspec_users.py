@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from tests.frameworks.examples import run_example
+from tests.samples import tar_of
 
 
 @pytest.fixture
 def publish(store, node, prefix, tmp_path):
     """Serves `tmp_path` at the prefix, runs `read` twice and gives its second result."""
-    import tiercache_adapters.fsspec  # noqa: F401
 
     def twice(read):
         store.mount(prefix, tmp_path)
@@ -42,7 +42,7 @@ def datasets(monkeypatch, tmp_path_factory):
 
 
 def example(heading, prefix):
-    return lambda: run_example("integrations.md", heading, {"s3/bucket/": prefix.replace("://", "/")})
+    return lambda: run_example("integrations.md", heading, {"bucket/": prefix.removeprefix("s3://")})
 
 
 def test_pandas_and_pyarrow(publish, prefix, tmp_path):
@@ -103,12 +103,28 @@ def test_datasets_streams_parquet(datasets, publish, prefix, tmp_path):
     assert publish(example("Hugging Face datasets", prefix))["rows"] == [row for n in range(3) for row in rows_of(n)]
 
 
-def test_datasets_streams_compressed_json_lines(datasets, publish, prefix, tmp_path):
-    for file in range(2):
-        (tmp_path / f"{file}.jsonl.gz").write_bytes(gzip.compress("\n".join(map(json.dumps, rows_of(file))).encode()))
+def lines_of(rows):
+    return "".join(f"{row['text']}\n" for row in rows).encode()
+
+
+BUILDERS = {
+    "json": ("jsonl.gz", "text", lambda rows: gzip.compress("\n".join(map(json.dumps, rows)).encode())),
+    "csv": ("csv", "text", lambda rows: b"text\n" + lines_of(rows)),
+    "text": ("txt", "text", lines_of),
+    "webdataset": ("tar", "txt", lambda rows: tar_of([(f"{n}.txt", r["text"].encode()) for n, r in enumerate(rows)])),
+}
+
+
+@pytest.mark.parametrize("start", ["tiercache::s3://", "tiercache://s3/"])
+@pytest.mark.parametrize("builder", BUILDERS)
+def test_datasets_streams_other_formats(datasets, publish, prefix, tmp_path, builder, start):
+    extension, column, encode = BUILDERS[builder]
+    for file in ("a0", "a1", "b"):
+        (tmp_path / f"{file}.{extension}").write_bytes(encode(rows_of(file)))
 
     def read():
-        files = f"tiercache://{prefix.replace('://', '/')}*.jsonl.gz"
-        return list(datasets.load_dataset("json", data_files=files, streaming=True)["train"])
+        files = [f"{start}{prefix.removeprefix('s3://')}{name}.{extension}" for name in ("a*", "b")]
+        stream = datasets.load_dataset(builder, data_files=files, streaming=True)["train"]
+        return [{"text": row[column]} for row in stream]
 
-    assert publish(read) == rows_of(0) + rows_of(1)
+    assert publish(read) == rows_of("a0") + rows_of("a1") + rows_of("b")

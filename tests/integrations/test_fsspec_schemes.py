@@ -1,13 +1,14 @@
 """Which URLs work in a new process, and with which stores."""
 
+import runpy
 import subprocess
 import sys
 
 import fsspec
 import pytest
 
-import tiercache_adapters.fsspec  # noqa: F401
 from tests.stores import fakes
+from tiercache_adapters import _fsspec_schemes
 
 READ = "import fsspec; print(fsspec.open({!r}, 'rt').open().read())"
 NO_S3FS = "import sys; sys.modules['s3fs'] = None\n"
@@ -30,19 +31,44 @@ def url(store, node, prefix):
     return prefix + "a"
 
 
-def test_without_s3fs_the_plain_form_needs_no_import(url):
-    program = READ.format(f"tiercache://{url.replace('://', '/')}") + "\n" + READ.format(f"tiercache::{url}")
-    output, errors = run(NO_S3FS + program + "\nfsspec.filesystem('s3')")
-    assert output == ["hello", "hello"]
-    assert "ImportError: Install s3fs" in errors
-
-
-def test_with_s3fs_the_chained_form_needs_no_import_and_s3fs_keeps_its_scheme(url, tmp_path):
+def test_without_s3fs_both_forms_need_no_import_and_plain_urls_fail_until_it_is_installed(url, tmp_path):
     (tmp_path / "s3fs.py").write_text(S3FS)
-    program = (
-        READ.format(f"tiercache::{url}") + "; print(*(type(fsspec.filesystem(s)).__module__ for s in ('s3', 's3a')))"
-    )
-    assert run(program, tmp_path)[0] == ["hello", "s3fs", "s3fs"]
+    reads = (READ.format(form) for form in (f"tiercache::{url}", f"tiercache://{url.replace('://', '/')}"))
+    program = f"""{NO_S3FS}{"; ".join(reads)}
+try:
+    fsspec.open({url!r})
+except ImportError as error:
+    print(error, file=sys.stderr)
+del sys.modules["s3fs"]
+print(type(fsspec.filesystem("s3")).__module__, fsspec.get_filesystem_class("s3").__module__)
+"""
+    output, errors = run(program, tmp_path)
+    assert output == ["hello", "hello", "s3fs", "s3fs"]
+    assert errors.startswith("Install s3fs")
+
+
+def test_with_s3fs_plain_urls_get_its_own_class_and_load_nothing_of_tiercache(url, tmp_path):
+    (tmp_path / "s3fs.py").write_text(S3FS)
+    program = f"""import fsspec, s3fs, sys
+print(*(fsspec.get_filesystem_class(s) is s3fs.S3FileSystem for s in ("s3", "s3a")), "tiercache" in sys.modules)
+{READ.format(f"tiercache::{url}")}
+"""
+    assert run(program, tmp_path)[0] == ["True", "True", "False", "hello"]
+
+
+def test_another_packages_entry_point_keeps_its_scheme(tmp_path):
+    (tmp_path / "other.py").write_text(S3FS)
+    (tmp_path / "other-1.dist-info").mkdir()
+    (tmp_path / "other-1.dist-info/entry_points.txt").write_text("[fsspec.specs]\ns3 = other.S3FileSystem\n")
+    # Last on the path, where fsspec prefers our entry point to it.
+    program = f"import sys; sys.path.append({str(tmp_path)!r}); import fsspec; print(type(fsspec.filesystem('s3')))"
+    assert run(program)[0] == ["<class", "'other.S3FileSystem'>"]
+
+
+def test_the_schemes_classes_are_fsspecs_own_defaults():
+    defaults = runpy.run_path(sys.modules["fsspec.registry"].__file__)["known_implementations"]
+    for scheme, name in _fsspec_schemes._CLASSES.items():
+        assert defaults["abfs" if scheme == "abfss" else scheme]["class"] == name
 
 
 def test_gcs(node, monkeypatch):

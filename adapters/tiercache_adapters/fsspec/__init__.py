@@ -7,9 +7,6 @@ from tiercache._base.extras import require
 if not TYPE_CHECKING:
     require("fsspec", "fsspec")
 
-from tiercache_adapters.fsspec import _schemes
 from tiercache_adapters.fsspec._filesystem import TiercacheFileSystem
 
 __all__ = ["TiercacheFileSystem"]
-
-_schemes.register()

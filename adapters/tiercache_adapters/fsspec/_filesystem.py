@@ -50,7 +50,7 @@ class TiercacheFileSystem(ChainedFileSystem):  # type: ignore[misc]
         super().__init__()
         if "target_protocol" in (target_options or {}):
             raise ConfigError(f"tiercache cannot read through {target_protocol}::, so put it last: zip::tiercache::s3")
-        self._scheme = target_protocol
+        self._scheme, self._last_link = target_protocol, fo
         self._cache = cache_for({**(target_options or {}), **settings})
         self._strip_protocol = self._name  # type: ignore[method-assign,assignment]
 
@@ -78,11 +78,13 @@ class TiercacheFileSystem(ChainedFileSystem):  # type: ignore[misc]
         return f"tiercache://{self._url(name).replace('://', '/', 1)}"
 
     def _url(self, path: Any) -> str:
-        name = self._name(path)
+        return self._url_of(self._name(path))
+
+    def _url_of(self, name: str) -> str:
         scheme, _, rest = (self._scheme, "", name) if self._scheme else name.partition("/")
-        if not rest or not is_url(f"{scheme}://{rest}"):
-            raise ConfigError(f"{path!r} names no bucket: write it like s3://bucket/key or tiercache://s3/bucket/key")
-        return f"{scheme}://{rest}"
+        if not rest or not is_url(url := f"{scheme}://{rest}"):
+            raise ConfigError(f"{name!r} names no bucket: write it like s3://bucket/key or tiercache://s3/bucket/key")
+        return url
 
     def _details(self, info: ObjectInfo) -> Details:
         name = info.url.partition("://")[2] if self._scheme else info.url.replace("://", "/", 1)
@@ -171,7 +173,14 @@ class TiercacheFileSystem(ChainedFileSystem):  # type: ignore[misc]
 
     def glob(self, path: Any, maxdepth: int | None = None, **options: Any) -> Any:
         """It lists only from the text before the first wildcard. An object of exactly this name is the one match."""
-        path, url = stringify_path(path), self._url(path)
+        matches = self._matches(stringify_path(path), maxdepth, **options)
+        if options.get("detail") and path == self._last_link:
+            # Hugging Face `datasets` makes each key a chain's first link, and takes a bare `tiercache` for a file.
+            return {f"tiercache://{name}": details for name, details in matches.items()}
+        return matches
+
+    def _matches(self, path: str, maxdepth: int | None, **options: Any) -> Any:
+        url = self._url(path)
         if wildcard := _WILDCARD.search(url):
             if wildcard.start() < len(split_url(url)[0]):
                 raise ConfigError(f"{url} has a wildcard in its bucket: name one bucket")
@@ -245,7 +254,8 @@ class TiercacheFileSystem(ChainedFileSystem):  # type: ignore[misc]
             names = [name for name in names if name not in folders]
         if not is_many and names == [self._name(path)]:
             return self.cat_file(names[0], start, end)
-        values = self.cat_ranges(names, start, end, on_error="raise" if on_error == "raise" else "return")
+        ranges = [(self._url_of(name), start, end) for name in names]
+        values = self._read(ranges) if on_error == "raise" else self._read_or_errors(ranges)
         pairs = zip(names, values, strict=True)
         return {name: value for name, value in pairs if on_error != "omit" or isinstance(value, bytes)}
 

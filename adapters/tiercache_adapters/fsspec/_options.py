@@ -11,7 +11,8 @@ from tiercache._base.settings import Settings, load_settings
 # What libraries pass to every filesystem, and what has no bearing on a read through the daemon.
 _IGNORED = {
     *("asynchronous", "loop", "use_listings_cache", "listings_expiry_time", "max_paths"),
-    *("trust_env", "requote_redirect_url"),
+    *("block_size", "cache_type", "default_block_size", "default_cache_type", "default_fill_cache"),
+    *("trust_env", "requote_redirect_url", "encoding", "errors", "newline"),
 }
 
 
