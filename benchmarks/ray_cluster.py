@@ -22,7 +22,8 @@ class _Sink(http.server.BaseHTTPRequestHandler):
 @contextlib.contextmanager
 def _on_loopback():
     """By default Ray aims at a public address to find its own, probes clouds' metadata servers and reports usage."""
-    assert "ray" not in sys.modules, "Ray reads these variables when it is imported"
+    if constants := sys.modules.get("ray._private.ray_constants"):
+        assert not constants.ENABLE_RAY_CLUSTER, "Ray reads these variables when it is imported, and that was earlier"
     with (
         tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True) as home,
         http.server.HTTPServer(("127.0.0.1", 0), _Sink) as sink,
@@ -37,7 +38,11 @@ def _on_loopback():
             # On a loaded machine Ray's processes are slow to start, and slow to answer.
             "RAY_agent_register_timeout_ms": "300000",
             "RAY_worker_register_timeout_seconds": "300",
+            "RAY_gcs_server_port_wait_time_s": "300",
+            "RAY_gcs_server_request_timeout_seconds": "300",
+            "RAY_raylet_start_wait_time_s": "300",
             "RAY_health_check_failure_threshold": "100",
+            "RAY_memory_monitor_refresh_ms": "0",  # or others' use of the machine's memory gets its workers killed
             "HOME": home,
             "AWS_EC2_METADATA_DISABLED": "true",
             "NO_GCE_CHECK": "true",

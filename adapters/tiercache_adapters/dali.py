@@ -1,9 +1,8 @@
 """tiercache for NVIDIA DALI: an external source of encoded samples."""
 
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
-
-import numpy as np
 
 from tiercache._base.extras import require
 from tiercache.errors import ConfigError, SampleError
@@ -16,11 +15,12 @@ _dali = require("nvidia.dali", "dali")
 
 
 def _samples(name: object, value: Any) -> Any:
-    """A field as DALI takes it: one array, or an array of bytes for each sample."""
+    """A field as DALI takes it: one array, or a view of each sample's bytes."""
     if is_numeric(value):
         return value
     if isinstance(value, list) and all(isinstance(item, bytes | str) for item in value):
-        return [np.frombuffer(item.encode() if isinstance(item, str) else item, np.uint8) for item in value]
+        tensors = [_dali.tensors.TensorCPU(item.encode() if isinstance(item, str) else item) for item in value]
+        return _dali.tensors.TensorListCPU(tensors, contiguous=False)  # DALI would check a list item by item
     held = {type(item).__name__ for item in value} if isinstance(value, list) else {type(value).__name__}
     raise SampleError(
         f"DALI cannot take the field {name!r}, which holds {' and '.join(sorted(held))}: "
@@ -47,8 +47,13 @@ class Loader(PipelineFeeder, numpy.Loader):
         if options.get("parallel"):
             raise ConfigError("parallel=True would hide the loader in another process: leave it out, it has threads")
 
+        # DALI would copy each batch on the training thread, holding the GIL. So it borrows those that it has queued.
+        lent: deque[list[Any]] = deque(maxlen=pipeline.cpu_queue_size * pipeline.gpu_queue_size + 1)
+        defaults = {"cycle": "raise", "batch": True, "no_copy": options.get("device", "cpu") == "cpu"}
+
         def batches() -> Iterator[list[Any]]:
             for batch in map(fields_of, self):
-                yield [_samples(name, field_of(batch, name)) for name in fields]
+                lent.append([_samples(name, field_of(batch, name)) for name in fields])
+                yield lent[-1]
 
-        return _dali.fn.external_source(batches, len(fields), batch=True, **{"cycle": "raise"} | options)
+        return _dali.fn.external_source(batches, len(fields), **defaults | options)

@@ -65,10 +65,10 @@ class _DeviceArrays(Arrays):
     """`device` is a device, a sharding, or None for JAX's default."""
 
     def __init__(self, device: Any, batch_size: int, world_size: int) -> None:
-        self._device, self._batch_size, self._world_size = device, batch_size, world_size
-        is_sharding = isinstance(device, _jax.sharding.Sharding)
-        self._is_split = is_sharding and not device.is_fully_replicated
-        self._is_global = is_sharding and not device.is_fully_addressable
+        self._batch_size, self._world_size = batch_size, world_size
+        device = _jax.devices()[0] if device is None and _jax.device_count() == 1 else device
+        self._sharding = _jax.sharding.SingleDeviceSharding(device) if isinstance(device, _jax.Device) else device
+        self._is_split = device is not None and not self._sharding.is_fully_replicated
 
     def send(self, batch: Any) -> Any:
         return _mapped(_padded(batch, self._batch_size) if self._is_split else batch, self._put)
@@ -78,10 +78,12 @@ class _DeviceArrays(Arrays):
             return value
         array = _narrowed(name, value)
         try:
-            if not self._is_global:
-                return _jax.device_put(array, self._device)
+            if self._sharding is None:  # uncommitted, so that it goes wherever a computation is
+                return _jax.device_put(array)
+            if self._sharding.is_fully_addressable:  # in under half of `device_put`'s time
+                return _jax.make_array_from_callback(array.shape, self._sharding, array.__getitem__)
             shape = (len(array) * self._world_size, *array.shape[1:]) if array.ndim else ()
-            made = _jax.make_array_from_process_local_data(self._device, array)
+            made = _jax.make_array_from_process_local_data(self._sharding, array)
         except ValueError as error:
             raise ConfigError(
                 f"the field {name!r} of shape {array.shape} does not fit the sharding ({error}): "

@@ -19,7 +19,7 @@ else:
 
 __all__ = ["WebDataset", "tarfile_to_samples"]
 
-_BUFFER_BYTES = 4 * MIB  # tarfile reads 10 KiB at a time, and each refill is a round trip
+_BUFFER_BYTES = 16 * MIB  # tarfile reads 10 KiB at a time, and each refill waits about a millisecond for the daemon
 _EXTENSIONS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 
 Handler = Callable[[Exception], bool]

@@ -9,11 +9,12 @@ from PIL import Image
 
 import tiercache
 from tests.frameworks.examples import run_example
+from tests.samples import payload
 from tiercache_adapters.dali import Loader
 
 
-def pipeline_of(define, batch_size=8):
-    return pipeline_def(batch_size=batch_size, num_threads=1, device_id=None)(define)()
+def pipeline_of(define, batch_size=8, **options):
+    return pipeline_def(batch_size=batch_size, num_threads=1, device_id=None, **options)(define)()
 
 
 def test_the_example(images_url):
@@ -37,6 +38,22 @@ def test_dali_gets_the_stored_bytes_and_decodes_them_as_pillow_does(images):
             assert np.abs(pixels - np.array(Image.open(io.BytesIO(sample["image"])), int)).mean() < 2
             seen.append(int(index))
     assert sorted(seen) == list(range(26))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"prefetch_queue_depth": 5}, {"exec_dynamic": False, "prefetch_queue_depth": {"cpu_size": 3, "gpu_size": 2}}],
+)
+def test_lent_batches_stay_whole_however_deep_the_queue(windows, options):
+    def transform(sample):
+        return sample | {"data": payload(int(sample["tokens"][0]), 1000 * int(sample["tokens"][0]))}
+
+    loader = Loader(windows, 2, transform=transform)
+    pipeline = pipeline_of(lambda: tuple(loader.external_source("tokens", "data")), 2, **options)
+    for first in range(0, 200, 8):
+        tokens, data = pipeline.run()
+        assert tokens.as_array().ravel().tolist() == list(range(first, first + 8))
+        assert [np.array(one).tobytes() for one in data] == [payload(n, 1000 * n) for n in (first, first + 4)]
 
 
 def test_dalis_torch_iterator_runs_epochs_that_differ(windows):

@@ -1,7 +1,6 @@
 """Batches on JAX's devices."""
 
 import json
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import tiercache
 from tests.frameworks.examples import run_example
 from tests.loading.helpers import eventually
+from tests.ports import own_port
 from tiercache import decoders
 from tiercache_adapters.jax import Loader
 
@@ -43,6 +43,20 @@ def test_the_default_device_is_that_of_the_thread_that_made_it(windows):
         loader = Loader(windows, 4)
     assert next(iter(loader))["tokens"].devices() == {jax.devices()[1]}
     assert next(iter(Loader(windows, 4, device="cpu")))["tokens"].devices() == {jax.devices()[0]}
+
+
+def test_with_no_device_named_a_batch_goes_to_the_models(windows):
+    weights = jax.device_put(np.ones(4), jax.devices()[3])
+    assert (next(iter(Loader(windows, 2)))["tokens"] @ weights).tolist() == [6, 22]
+
+
+def test_a_batch_may_be_donated_and_may_hold_a_single_number(windows):
+    def collate(samples):
+        return {"tokens": np.stack([sample["tokens"] for sample in samples]), "count": np.array(len(samples))}
+
+    step = jax.jit(lambda tokens, count: tokens + count, donate_argnums=0)
+    loader = Loader(windows, 10, collate=collate, device="cpu")
+    assert np.ravel([step(batch["tokens"], batch["count"]) for batch in loader]).tolist() == list(range(10, 210))
 
 
 def test_later_batches_are_on_the_device_before_they_are_asked_for(windows):
@@ -87,8 +101,7 @@ def test_an_integer_that_would_wrap_is_refused(windows):
 
 def test_processes_are_ranks_and_make_global_arrays(windows, tmp_path):
     windows.save(tmp_path / "manifest")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = own_port()
     command = [sys.executable, "-m", "tests.frameworks.jax_process", tmp_path / "manifest", f"127.0.0.1:{port}"]
     root = Path(__file__).parents[2]
     processes = [subprocess.Popen([*command, str(rank)], cwd=root, stdout=subprocess.PIPE) for rank in range(2)]

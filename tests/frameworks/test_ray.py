@@ -12,7 +12,7 @@ import tiercache
 from benchmarks.node import Node
 from benchmarks.ray_cluster import ray_cluster
 from tests.frameworks.examples import run_example
-from tests.samples import payload, put_files, put_shards
+from tests.samples import payload, put_files, put_shards, tar_of
 
 pytestmark = pytest.mark.timeout(600)  # the first test waits for the cluster
 
@@ -23,7 +23,7 @@ def _cluster(_store, tmp_path_factory):
         patch = stack.enter_context(pytest.MonkeyPatch.context())
         for name, value in _store.environment().items():
             patch.setenv(name, value)
-        limits = {"ram_limit": "64MiB", "disk_limit": "128MiB", "idle_seconds": 300}
+        limits = {"ram_limit": "64MiB", "disk_limit": "128MiB", "idle_seconds": 900}
         nodes = [stack.enter_context(Node(tmp_path_factory.mktemp("ray"), **limits)) for _ in range(2)]
         ids = stack.enter_context(ray_cluster(nodes))
         from tiercache_adapters.ray import read, warm
@@ -33,6 +33,8 @@ def _cluster(_store, tmp_path_factory):
 
 @pytest.fixture
 def cluster(_cluster, node):
+    for one in _cluster.nodes:
+        one.connect()  # a daemon that a task started would hedge, and so make more GETs on a loaded machine
     return _cluster
 
 
@@ -100,6 +102,24 @@ def test_columns_of_ragged_rows(store, cluster, prefix):
     store.put_many({f"{prefix}{n}.jsonl": "\n".join(map(json.dumps, rows[n * 30 :][:30])).encode() for n in range(2)})
     found = rows_of(cluster.read(prefix, format="jsonl"))
     assert [{"ids": list(row["ids"]), "text": row["text"]} for row in found] == rows
+
+
+def test_bytes_that_are_empty_or_absent(store, cluster, prefix):
+    members = [("a.bin", b""), ("a.txt", b"\0"), ("b.bin", b"b\0")]
+    store.put(prefix + "shard.tar", tar_of(members))
+    assert [(row["bin"], row["txt"]) for row in rows_of(cluster.read(prefix))] == [(b"", b"\0"), (b"b\0", None)]
+
+
+def test_a_task_starts_its_nodes_daemon(store, cluster, prefix):
+    files = put_files(store, prefix, 20)
+    try:
+        for node in cluster.nodes:
+            node.stop()
+        assert [row["data"] for row in rows_of(cluster.read(prefix))] == list(files.values())
+        assert all(node.status() for node in cluster.nodes)
+    finally:
+        for node in cluster.nodes:
+            node.stop()
 
 
 def test_warming_names_what_went_wrong(store, cluster, prefix, tmp_path):

@@ -1,5 +1,7 @@
 """The loader as a `tf.data.Dataset`."""
 
+import ctypes
+
 import numpy as np
 import pytest
 
@@ -118,6 +120,18 @@ def test_padded_features_of_records_have_an_open_axis(tf, make, node, store, pre
     dataset = make(tiercache.dataset(prefix), 2, decode=decode).to_dataset("data/word/ids")
     assert dataset.element_spec == tf.TensorSpec([2, None], tf.int64)
     assert [batch.numpy().tolist() for batch in dataset] == [[[2, 2, 0], [3, 3, 3]], [[4, 4, 4, 4, 0], [5] * 5]]
+
+
+def test_glibc_keeps_batches_though_tensorflow_tells_it_not_to(make, windows):
+    libc, block_bytes = ctypes.CDLL(None), 30 << 20
+    libc.malloc.restype = ctypes.c_void_p
+    dataset = make(windows, 12).to_dataset("tokens")
+    libc.mallopt(-3, 128 << 10)  # as tf.data does on Python 3.11, but only once in a process
+    list(dataset)
+    block = libc.malloc(block_bytes)
+    is_mapped_anew = ctypes.c_size_t.from_address(block - 8).value & 2
+    libc.free(ctypes.c_void_p(block))
+    assert not is_mapped_anew
 
 
 def test_a_bad_sample_is_named(tf, make, images_url, store):

@@ -10,8 +10,9 @@ import ray.data
 from ray.data.block import BlockAccessor, BlockMetadata
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from tiercache._base.ranges import Ints
-from tiercache._base.units import MIB
+from tiercache._base.extras import require
+from tiercache._base.ranges import Ints, ints, starts_of
+from tiercache._base.units import GIB, MIB
 from tiercache_adapters.numpy import Loader
 from tiercache_adapters.ray._cluster import Parcel, Share, deal
 
@@ -19,11 +20,24 @@ _BATCH_BYTES = 16 * MIB
 _BATCH_SAMPLES = 4096
 _TASK_BYTES = 128 * MIB
 
+_arrow = require("pyarrow", "ray")
+
+
+def _column(values: list[Any]) -> Any:
+    """Arrow would copy `bytes` into a buffer that it grows as it goes, which takes over twice as long."""
+    if not all(isinstance(value, bytes) for value in values):
+        return values
+    offsets = starts_of(ints([len(value) for value in values]))
+    if offsets[-1] >= 2 * GIB:
+        return values
+    buffers = [None, _arrow.py_buffer(offsets.astype(np.int32)), _arrow.py_buffer(b"".join(values))]
+    return _arrow.Array.from_buffers(_arrow.binary(), len(values), buffers)
+
 
 def _columns(samples: list[dict[str, Any]]) -> dict[str, Any]:
     """Unlike a loader's own collation, it leaves arrays of different shapes to Ray, which can hold them."""
     names = dict.fromkeys(name for sample in samples for name in sample)
-    return {name: [sample.get(name) for sample in samples] for name in names}
+    return {name: _column([sample.get(name) for sample in samples]) for name in names}
 
 
 def _blocks(parcel: Parcel, parts: Ints, batch_size: int) -> Iterator[Any]:
