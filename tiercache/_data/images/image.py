@@ -22,7 +22,7 @@ class Image(Decoder):
     """Decodes, crops and resizes an image file to uint8 `[C, H, W]`, as Pillow and torchvision would.
 
     EXIF rotation is not applied. A file that Pillow refuses raises `SampleError`. Decoders with the
-    same `size`, `crop`, `resize`, `scale` and `flip` treat a sample's image and mask alike.
+    same `size`, `crop`, `resize`, `scale`, `flip` and `max_side` treat a sample's image and mask alike.
 
     Args:
         size: The result's side, or its (height, width). None keeps the whole image.

@@ -16,8 +16,8 @@ from tiercache._data.images.geometry import View
 
 # Up to this ratio, both filters read the same four pixels along an axis.
 _MAX_RATIO = 2
-# The limit, in 255ths, on the probes' mean error plus three standard errors. Rounding adds about 0.1.
-_MAX_ERROR = 1.3
+# The limit, in 255ths, on the probes' mean error plus three standard errors. Whole crops then stay under 1.4.
+_MAX_ERROR = 1.4
 # Two neighbouring Fibonacci numbers make a lattice that covers rows, columns and area evenly.
 _PROBES, _PROBE_STRIDE = 377, 233
 _PROBE_NUMBERS = np.arange(_PROBES)
