@@ -29,7 +29,7 @@ class Job:
 
 def mark(data):
     """Tells one sample's bytes from another's, at almost no cost."""
-    return (int.from_bytes(data[-_TAIL_BYTES:]) >> 1) ^ len(data)
+    return hash((int.from_bytes(data[-_TAIL_BYTES:]), len(data)))
 
 
 def _read(data):

@@ -24,7 +24,7 @@ _OFFLINE = {
 
 
 def sweep(seconds_with, starts):
-    """The seconds taken with each worker count tried: `starts`, then more until both neighbours of the best are slower."""
+    """Seconds by worker count: `starts`, then more until both neighbours of the best are slower."""
     tried = {count: seconds_with(count) for count in starts}
     while True:
         at = WORKER_COUNTS.index(min(tried, key=tried.get))
