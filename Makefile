@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # One more than the cores, since the tests often wait for a server.
 TEST_PROCESSES ?= $(shell cores=$$(nproc); echo $$((cores < 8 ? cores + 1 : 8)))
 
-.PHONY: demo test test-frameworks lint benchmark clean
+.PHONY: demo test test-frameworks test-gpu lint benchmark clean
 
 demo: $(VENV)/.torch
 	$(BIN)/tiercache demo
@@ -17,6 +17,9 @@ test: $(VENV)/.dev
 test-frameworks:
 	$(MAKE) VENV=$(VENV)-frameworks $(VENV)-frameworks/.dev-frameworks
 	$(VENV)-frameworks/bin/pytest -q tests/frameworks
+
+test-gpu: $(VENV)/.dev
+	$(BIN)/pytest -q -rs tests/gpu
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -117,7 +117,10 @@ def _cold_rate(bench, fixed_bytes):
 
 def self_tuning(bench):
     depths = (0, 4 * MIB, 16 * MIB, 64 * MIB, 256 * MIB, 512 * MIB)
-    runs = list(zip(*([_cold_rate(bench, depth) for depth in depths] for _ in range(5)), strict=True))
+    runs = [[] for _ in depths]
+    for turn in range(len(depths)):  # each starts a round once, since a run leaves the machine's memory changed
+        for number in [*range(turn, len(depths)), *range(turn)]:
+            runs[number].append(_cold_rate(bench, depths[number]))
     tuned, *fixed = (statistics.median(rate for rate, _ in column) for column in runs)
     peak_bytes, best = max(peak for _, peak in runs[0]), max(fixed)
     yield Row(
