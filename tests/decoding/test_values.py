@@ -157,7 +157,7 @@ def test_text():
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: decoders.Audio(None),
+        lambda: decoders.Audio(0.5),
         lambda: decoders.Npy(allow_pickle="no"),
         lambda: decoders.Pad(512),
         lambda: decoders.Pad(decoders.Npy),
@@ -175,3 +175,10 @@ def test_decoders_pickle():
     inner = {"a": decoders.Pad(decoders.Audio(8000, mono=True), length=5), "b": decoders.Npy(), "c": decoders.Json()}
     decoder = decoders.Example(inner | {"d": decoders.Text()})
     assert repr(pickle.loads(pickle.dumps(decoder))) == repr(decoder)
+
+
+def test_sound_at_any_rate_and_a_cut_rf64_file():
+    soundfile.write(file := io.BytesIO(), np.full(100, 0.5), 22050, format="RF64")
+    assert decoders.Audio()(file.getvalue()).tolist() == [[0.5] * 100]
+    with pytest.raises(SampleError, match="160 of 200 bytes"):
+        decoders.Audio()(file.getvalue()[:-40])

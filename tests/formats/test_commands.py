@@ -14,6 +14,7 @@ import tiercache
 from tests.datasets import conftest
 from tests.datasets.helpers import fetched_bytes, gets, put
 from tests.formats.chunk_helpers import large_litdata, large_mds
+from tests.formats.shards import put_compressed
 from tests.formats.test_tar_idx import idx_of, members_of
 from tests.samples import payload, tar_of
 from tiercache_adapters.torch import Loader
@@ -88,6 +89,16 @@ def test_forecasts_are_cheap_and_true_and_a_warmed_job_makes_no_get(store, prefi
     assert cli("index", *flags, "-o", tmp_path / "saved").code == 0
     assert samples_in_an_epoch(prefix, columns=columns) == samples_in_an_epoch(tmp_path / "saved") == said["samples"]
     assert gets(store) == []
+
+
+def test_a_forecast_leaves_room_for_the_decoded_blocks(store, prefix, cli):
+    """The expected figures are those of real runs, which vary too much to be made here."""
+    _, stored_bytes = put_compressed(store, prefix, 48, 25, size=20_000)
+    for ram, disk, expected in (("8MiB", 0, 1.86), ("4MiB", "16MiB", 1.44), ("64MiB", 0, 1)):
+        flags = ("--ram-limit", ram, "--disk-limit", disk, "--epochs", 3, "--batch-size", 4, "--json")
+        said = json.loads(cli("estimate", prefix, *flags).out)
+        assert said["bytes"] / stored_bytes == pytest.approx(expected, rel=0.1)
+        assert "Decoded, the data takes about 2" in said["notes"][-1]
 
 
 def test_a_manifest_cannot_allow_pickles_for_its_reader(store, prefix, tmp_path, cli):

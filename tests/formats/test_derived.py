@@ -8,6 +8,7 @@ import time
 import pytest
 
 import tiercache
+from tests.datasets import conftest
 from tests.datasets.helpers import everything, fetched_bytes, gets
 from tests.formats.shards import Inflations, epoch_of, put_compressed
 from tiercache._base.ranges import Ranges
@@ -17,6 +18,7 @@ from tiercache._daemon import protocol
 from tiercache._data import derived
 from tiercache_adapters.numpy import Loader
 
+cli = conftest.cli
 FORK = multiprocessing.get_context("fork")
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*")
@@ -37,7 +39,7 @@ def cold(store, prefix, inflations):
     return data
 
 
-def test_processes_and_restarts_share_one_inflation(make_node, store, prefix, inflations):
+def test_processes_and_restarts_share_one_inflation(make_node, store, prefix, inflations, cli):
     node = make_node()
     samples, stored_bytes = put_compressed(store, prefix, 6, 20)
     data = cold(store, prefix, inflations)
@@ -57,7 +59,7 @@ def test_processes_and_restarts_share_one_inflation(make_node, store, prefix, in
     store.clear_log()
     assert everything(data) == samples
     assert (inflations.take(), gets(store)) == (0, [])
-    assert node.run("evict", prefix).returncode == 0
+    assert cli("evict", prefix).code == 0
     assert everything(data) == samples
     assert (inflations.take(), fetched_bytes(store)) == (6, stored_bytes)
 

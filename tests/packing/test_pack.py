@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -96,6 +97,19 @@ def test_a_shard_of_many_pieces_survives_refusals(node, store, prefix):
     pack(f"{prefix}in/", f"{prefix}out/", "--shard-size", "1MB")
     store.reset()
     assert list(tiercache.dataset(f"{prefix}out/manifest.tiercache")) == [{"__key__": "a", "bin": data}]
+
+
+def test_its_manifest_serves_any_choice_of_fields(node, store, prefix, tmp_path):
+    images = {"cat/1.jpg": b"a", "cat/2.bmp": b"b", "dog/3.png": b"c"}
+    store.put_many({prefix + key: data for key, data in images.items()})
+    pack(prefix, tmp_path, "--samples-per-shard", 2, "--no-shuffle")
+    saved, fields = tmp_path / "manifest.tiercache", {"image": "jpg;png", "label": "cls"}
+    with pytest.raises(tiercache.DatasetError, match=r"shard-000000\.tar, the sample cat/2 has no jpg or png"):
+        tiercache.dataset(saved, fields=fields)
+    data = pickle.loads(pickle.dumps(tiercache.dataset(saved, fields=fields, on_error="skip")))
+    assert [tuple(sample.values()) for sample in data] == [("cat/1", b"a", b"0"), ("dog/3", b"c", b"1")]
+    assert (list(data[0]), data.classes, len(data.skipped)) == (["__key__", "image", "label"], ["cat", "dog"], 1)
+    assert data._fingerprint == tiercache.dataset(tmp_path, fields=fields, on_error="skip")._fingerprint
 
 
 def test_after_kill_9_only_the_rest_is_done(make_node, store, prefix):

@@ -6,6 +6,8 @@ It follows the engine's rules, and tests hold it to real runs:
   it fetches samples. Walking the start of the real order tells how many bytes one GET then brings.
 - A cache that cannot hold the node's share keeps what it has, less the room that data needs on its
   way through. Each later epoch fetches the rest.
+- Where samples are read from decoded blocks, those of one window take room from the stored bytes, in
+  each tier. The blocks for which that is not enough stay in the loader's own memory.
 - A loader does not know which epoch is its last, so it prefetches the start of one more.
 """
 
@@ -19,13 +21,15 @@ import numpy as np
 from tiercache._base.ranges import Ranges
 from tiercache._base.units import KIB, MIB
 from tiercache._data.base import Located
+from tiercache._data.derived import _OWN_BYTES
 from tiercache._data.loading.planner import CHUNK_BYTES, CHUNK_SAMPLES
 from tiercache._data.order.order import Order
 from tiercache._data.order.ranks import Ranks
 from tiercache._data.surveying import Survey
+from tiercache._engine.blocks import _HELD_SHARE
+from tiercache._engine.lookahead import Lookahead
 from tiercache._engine.rules import MAX_GET_BYTES, SMALL_READ_BYTES, TIGHT_GAP_BYTES, WINDOW_SHARE, transit_bytes
 
-_LOOKAHEAD_BYTES = 32 * MIB
 _WALKED_SAMPLES, _WALKED_CHUNKS = 1 << 18, 2048
 
 
@@ -67,6 +71,13 @@ class CacheSize:
         if waits_in_ram and (not self.disk_bytes or sample_bytes >= SMALL_READ_BYTES):
             kept_bytes /= 1 - passing_bytes / working_bytes  # only the runs that are fetched wait
         return max(0, min(working_bytes, kept_bytes))
+
+    def kept_beside_blocks(self, stored_bytes: float, held_bytes: float) -> float:
+        """The stored bytes that stay, while decoded blocks of `held_bytes` are in use together."""
+        if stored_bytes + held_bytes <= self.tier_bytes:
+            return stored_bytes
+        rooms = (room - min(held_bytes, room * _HELD_SHARE) for room in (self.ram_bytes, self.disk_room_bytes))
+        return max(0, min(stored_bytes, sum(rooms) - self.transit_bytes(stored_bytes + held_bytes)))
 
 
 class Job:
@@ -124,9 +135,9 @@ class Job:
     def _walk(self, size: CacheSize, in_runs: bool) -> tuple[float, int]:
         """On an empty node: the bytes that a GET brings, and those fetched before the first batch is read."""
         gets = size_bytes = read_bytes = ahead_bytes = 0
-        lookahead_bytes = min(_LOOKAHEAD_BYTES, size.transit_bytes(self.node_bytes))
+        lookahead_bytes = Lookahead(0).within(size.transit_bytes(self.node_bytes * (1 + self.survey.inflation)))
         seen: set[tuple[int, int, int]] = set()
-        for _, parts in self._chunks(lookahead_bytes // 2, in_runs):
+        for _, parts in self._chunks(min(CHUNK_BYTES, lookahead_bytes // 2), in_runs):
             for part in parts:
                 if part.runs is None:
                     fetched = part.wanted.ranges.nonempty().coalesced(TIGHT_GAP_BYTES)
@@ -148,19 +159,33 @@ class Job:
         """Each read sent straight to the store, which is the ledger's baseline too."""
         return Traffic(self._reads.gets * self.epochs, self._reads.bytes * self.epochs)
 
+    def _kept_share(self, size: CacheSize, stored_bytes: float, in_runs: bool) -> float:
+        """How much of what a node has fetched is there for the next pass."""
+        window_bytes, inflation = self._order.window_bytes, self.survey.inflation
+        if inflation:
+            kept_bytes = size.kept_beside_blocks(stored_bytes, min(stored_bytes, window_bytes) * inflation)
+        else:
+            kept_bytes = size.kept_bytes(stored_bytes, window_bytes * in_runs, self.size_bytes / self.samples)
+        return kept_bytes / max(1, stored_bytes)
+
+    def _stays_decoded(self, size: CacheSize, stored_bytes: float) -> bool:
+        """Whether the loader comes to keep all the blocks for which the cache has no room."""
+        held_bytes, inflation = size.tier_bytes * _HELD_SHARE, self.survey.inflation
+        return held_bytes < self._order.window_bytes * inflation and stored_bytes * inflation <= held_bytes + _OWN_BYTES
+
     def cached(self, size: CacheSize) -> tuple[Traffic, Traffic]:
         """What indexing the shards fetches, and then what the epochs do."""
         order, survey = self._order, self.survey
         fits = self.size_bytes / self.nodes <= size.tier_bytes
-        in_runs = order._has_runs and (fits or order.window_bytes <= size.tier_bytes * WINDOW_SHARE)
+        has_room = fits or order.window_bytes <= size.tier_bytes * WINDOW_SHARE
+        in_runs = order._has_runs and (has_room or survey.inflation > 0)  # a block is always fetched whole
         lanes, taken = self._shares
         if in_runs:  # whoever wants a sample of a run fetches all of it
             taken = np.ones_like(taken)
         all_bytes = self.size_bytes if in_runs else self._reads.bytes
         reach_bytes = min(all_bytes, self.size_bytes) * lanes.sum() / self.nodes
         epoch_bytes = all_bytes * float((lanes * taken).sum())
-        sample_bytes = self.size_bytes / self.samples
-        kept = size.kept_bytes(reach_bytes, order.window_bytes * in_runs, sample_bytes) / max(1, reach_bytes)
+        kept = 1.0 if self._stays_decoded(size, reach_bytes) else self._kept_share(size, reach_bytes, in_runs)
 
         scan, left_by_scan = Traffic(0, 0), 0.0
         # A shard that is scanned as it is read, and stays until it is used up, is fetched once for both.
@@ -169,9 +194,7 @@ class Job:
             one = self._scan(size)
             scans = float(lanes.sum()) if survey.source._prefers_whole_objects else self.nodes
             scan, scanned_bytes = Traffic(one.gets * scans, one.bytes * scans), one.bytes * scans / self.nodes
-            left_by_scan = size.kept_bytes(scanned_bytes, order.window_bytes * in_runs, sample_bytes) / max(
-                1, scanned_bytes
-            )
+            left_by_scan = self._kept_share(size, scanned_bytes, in_runs)
 
         fetched_bytes, never_read = 0.0, (1 - left_by_scan) * lanes * taken * all_bytes
         for epoch in range(self.epochs):

@@ -24,7 +24,7 @@ from tiercache.errors import DatasetError
 
 _AHEAD_BYTES = 256 * MIB
 _AHEAD_OBJECTS = 512
-_GUESSED_RATIO = 3
+GUESSED_RATIO = 3
 
 Inflate = Callable[[str, bytes], bytes]
 """From an object's URL and bytes to its inflated bytes, or a `CompressionError`."""
@@ -37,7 +37,7 @@ def inflated(url: str, data: bytes) -> bytes:
 
 def guessed_sizes(stored_sizes: Ints) -> Ints:
     """For objects that have not been inflated yet."""
-    return stored_sizes * _GUESSED_RATIO
+    return stored_sizes * GUESSED_RATIO
 
 
 def _derived(

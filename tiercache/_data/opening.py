@@ -111,6 +111,7 @@ def open_dataset(cache: Cache, request: Request, found: Found | ArrayFile | None
             raise DatasetError(
                 f"{request.urls[0]} is one of {found.meta['part'][1]} parts: join them with `tiercache index --merge`"
             )
+        found = _with_asked_fields(cache, found, request)
         _check_agreement(found, request)
         name, saved = f"saved {found.digest}", found
         file = shelved.once(cache._connector, name, lambda: saved)
@@ -126,6 +127,19 @@ def open_dataset(cache: Cache, request: Request, found: Found | ArrayFile | None
     if skipped := data.skipped:
         log.warning("tiercache: left %d damaged parts out (see .skipped), first: %s", len(skipped), skipped[0])
     return data
+
+
+def _with_asked_fields(cache: Cache, file: ArrayFile, request: Request) -> ArrayFile:
+    """A manifest that has every member of its tars, as those of `tiercache pack` do, serves any choice of fields."""
+    has_all = file.meta.get("format") == WebDataset.name and "members" in file.arrays
+    if not has_all or "fields" in file.meta["options"] or "fields" not in request.options:
+        return file
+    saved = manifest.Manifest(file)
+    options = saved.meta["options"] | registry.checked_options(WebDataset, request.options)
+    found = Found(request.urls[0], saved.objects, saved.root, [], set(), {})
+    job = Indexing(cache, found, options, request.on_error == "skip", skipped=list(saved.meta["skipped"]))
+    index = replace(WebDataset.narrowed(saved, options, job.damaged), skipped=job.skipped)
+    return with_samples(index, found.description, WebDataset.name).to_file(WebDataset.name, options, saved.root)
 
 
 def _check_agreement(file: ArrayFile, request: Request) -> None:

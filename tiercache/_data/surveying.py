@@ -19,6 +19,7 @@ from tiercache._data.formats.base import Format, Indexing, NotIndexedError
 from tiercache._data.formats.scanned import ScannedFormat
 from tiercache._data.formats.scanning import Method, TarMethod
 from tiercache._data.formats.webdataset import WebDataset, shards_of
+from tiercache._data.inflating import GUESSED_RATIO
 from tiercache._data.opening import (
     Request,
     format_of,
@@ -40,7 +41,8 @@ _SAMPLE_GAP_BYTES = 2 * tar.BLOCK
 @dataclass
 class Survey:
     """`opening` is the listings and headers that each node asks for. `scanned` are the shards that it must
-    index: all at once, or where `is_lazy`, each as it is first read.
+    index: all at once, or where `is_lazy`, each as it is first read. `inflation` is the decoded bytes that the
+    cache keeps for each stored byte.
     """
 
     source: Source
@@ -49,6 +51,15 @@ class Survey:
     scanned: Ints = field(default_factory=lambda: ints([]))
     is_lazy: bool = False
     notes: list[str] = field(default_factory=list)
+    inflation: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.inflation:
+            size_bytes = int(self.inflation * self.source._layout(False).size_bytes)
+            self.notes.append(
+                f"Decoded, the data takes about {format_size(size_bytes)} more. A cache without room for that decodes "
+                "it again in each epoch. If the loader warns that it cannot hold the blocks, it may fetch much more."
+            )
 
 
 class _EvenShards(Source):
@@ -115,24 +126,16 @@ def _spent(cache: Cache) -> Usage:
         return Usage.sum(channel.call(protocol.GetProgress(), protocol.Progress).usage for channel in channels)
 
 
-def _inflation_note(size_bytes: float) -> str:
-    return (
-        f"This forecast goes by the stored size. Inflated, the data takes about {format_size(int(size_bytes))} more, "
-        "and a cache without room for that inflates it again in each epoch, and may fetch more."
-    )
-
-
-def _judged(job: Indexing, shards: ObjectTable, method: Method, notes: list[str]) -> tuple[float, bool]:
-    """The stored bytes of a sample, and whether the shards are compressed."""
+def _judged(job: Indexing, shards: ObjectTable, method: Method, notes: list[str]) -> tuple[float, float]:
+    """The stored bytes of a sample, and the shards' `Survey.inflation`."""
     found = sampled(job, shards, method)
     notes.append(
         f"The shards' counts are not stated, so they are judged from {found.samples:,} samples "
         f"({format_size(int(found.stored_bytes))}) at the start of {found.shards} of them. "
         "A manifest from `tiercache index` makes them exact, and saves the scan."
     )
-    if is_packed := found.inflated_bytes != found.stored_bytes:
-        notes.append(_inflation_note(shards.sizes.sum() * found.inflated_bytes / found.stored_bytes))
-    return found.stored_bytes / found.samples, is_packed
+    is_packed = found.inflated_bytes != found.stored_bytes
+    return found.stored_bytes / found.samples, is_packed * found.inflated_bytes / found.stored_bytes
 
 
 def _counts(shards: ObjectTable, sample_bytes: float) -> Ints:
@@ -145,27 +148,27 @@ def _of_tars(job: Indexing) -> Survey:
     opening, known = _spent(job.cache), np.array([count is not None for count in stated])
     if known.any():
         sample_bytes = shards.sizes[known].sum() / sum(filter(None, stated))
-        is_packed = compression.by_extension(without_query(shards.urls[0])) is not None
+        inflation: float = GUESSED_RATIO if compression.by_extension(without_query(shards.urls[0])) else 0
     else:
-        sample_bytes, is_packed = _judged(job, shards, TarMethod(), notes)
+        sample_bytes, inflation = _judged(job, shards, TarMethod(), notes)
     counts = ints([count or guess for count, guess in zip(stated, _counts(shards, sample_bytes), strict=True)])
     is_lazy = bool(known.any()) and not job.skips
-    source = _EvenShards(shards, counts, is_lazy, is_packed, 0 if is_packed else _SAMPLE_GAP_BYTES)
-    return Survey(source, shards, opening, shards.sizes, is_lazy, notes)
+    source = _EvenShards(shards, counts, is_lazy, inflation > 0, 0 if inflation else _SAMPLE_GAP_BYTES)
+    return Survey(source, shards, opening, shards.sizes, is_lazy, notes, inflation)
 
 
 def _of_unindexed(job: Indexing, kind: type[Format]) -> Survey:
     shards, opening, notes = objects_to_scan(job.found, kind), _spent(job.cache), list[str]()
     if issubclass(kind, ScannedFormat):
-        sample_bytes, is_packed = _judged(job, shards, kind.method, notes)
+        sample_bytes, inflation = _judged(job, shards, kind.method, notes)
     else:
-        sample_bytes, is_packed = _ASSUMED_SAMPLE_BYTES, False
+        sample_bytes, inflation = _ASSUMED_SAMPLE_BYTES, 0
         notes.append(
             f"Only reading all of the data would count its samples, so each is taken to have "
             f"{format_size(_ASSUMED_SAMPLE_BYTES)}. A manifest from `tiercache index` makes them exact."
         )
-    source = _EvenShards(shards, _counts(shards, sample_bytes), False, is_packed, 0)
-    return Survey(source, shards, opening, shards.sizes, False, notes)
+    source = _EvenShards(shards, _counts(shards, sample_bytes), False, inflation > 0, 0)
+    return Survey(source, shards, opening, shards.sizes, False, notes, inflation)
 
 
 def survey(cache: Cache, request: Request) -> Survey:
@@ -185,6 +188,7 @@ def _of_dataset(cache: Cache, data: Dataset) -> Survey:
     parts = list(stored_parts(data))
     objects = ObjectTable.join([part._manifest.objects for part in parts])
     is_lazy = any(part._format.is_lazy for part in parts)
-    inflated_bytes = sum(int(part._manifest.sizes.sum()) for part in parts)
-    notes = [_inflation_note(inflated_bytes)] if inflated_bytes > objects.sizes.sum() else []
-    return Survey(_SharedBlocks(data), objects, _spent(cache), objects.sizes[: len(objects) * is_lazy], is_lazy, notes)
+    stored_bytes = sum(part._layout(False).size_bytes for part in parts)
+    inflation = sum(part._format.decoded_bytes() for part in parts) / max(1, stored_bytes)
+    scanned = objects.sizes[: len(objects) * is_lazy]
+    return Survey(_SharedBlocks(data), objects, _spent(cache), scanned, is_lazy, [], inflation)

@@ -21,11 +21,14 @@ _UNKNOWN_LENGTH = 0x7FFF0000
 
 def _check_wav_is_whole(data: bytes) -> None:
     """libsndfile gives what is left of a cut WAV file, without complaint."""
-    at = 12
+    at, long_length = 12, None
     while at + _CHUNK.size <= len(data):
         name, length = _CHUNK.unpack_from(data, at)
         at += _CHUNK.size
+        if name == b"ds64":  # where RF64 keeps its lengths
+            long_length = int.from_bytes(data[at + 8 : at + 16], "little")
         if name == b"data":
+            length = long_length or length
             if len(data) - at < length < _UNKNOWN_LENGTH:
                 raise SampleError(f"the WAV file is cut short: it has {len(data) - at} of {length} bytes of sound")
             return
@@ -39,13 +42,14 @@ class Audio(Decoder):
 
     Args:
         sample_rate: The frames a second that every file has. Nothing is resampled: another rate raises `SampleError`.
+            None takes any rate.
         mono: Average the channels into one.
     """
 
     _ragged_axis = -1
 
-    def __init__(self, sample_rate: int, *, mono: bool = False) -> None:
-        self._sample_rate = whole_number(sample_rate, "sample_rate", 1)
+    def __init__(self, sample_rate: int | None = None, *, mono: bool = False) -> None:
+        self._sample_rate = None if sample_rate is None else whole_number(sample_rate, "sample_rate", 1)
         self._is_mono = one_of(mono, "mono", (False, True))
         require("soundfile", "audio")
 
@@ -54,7 +58,7 @@ class Audio(Decoder):
 
     def _decode(self, data: bytes, seed: int, out: NDArray[Any] | None = None) -> NDArray[np.float32]:
         soundfile, data = require("soundfile", "audio"), checked_bytes(data, "sound")
-        if data.startswith(b"RIFF"):
+        if data.startswith((b"RIFF", b"RF64")):
             _check_wav_is_whole(data)
         try:
             with soundfile.SoundFile(io.BytesIO(data)) as file:
@@ -66,7 +70,7 @@ class Audio(Decoder):
         return np.ascontiguousarray((frames.mean(axis=1, keepdims=True) if self._is_mono else frames).T)
 
     def _read(self, file: Any) -> NDArray[np.float32]:
-        if file.samplerate != self._sample_rate:
+        if self._sample_rate not in (None, file.samplerate):
             raise SampleError(
                 f"its sample rate is {file.samplerate} Hz, not {self._sample_rate}: "
                 "give decoders.Audio that rate, or resample in a decoder of your own"

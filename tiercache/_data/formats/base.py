@@ -182,6 +182,10 @@ class Format(ABC):
         whole, sizes = self._inflated.is_compressed[ranges.rows], manifest.objects.sizes[ranges.rows]
         return Ranges.of(ranges.rows, np.where(whole, 0, ranges.offsets), np.where(whole, sizes, ranges.lengths))
 
+    def decoded_bytes(self) -> int:
+        """About how much derived data its samples are read from."""
+        return int(self.manifest.sizes[self._inflated.is_compressed].sum()) if self._inflated else 0
+
     def inflating(self, read: Read) -> Read:
         """What `load` is given: it reads compressed objects as if they were plain."""
         return functools.partial(self._inflated.read, read) if self._inflated else read

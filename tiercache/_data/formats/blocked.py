@@ -86,6 +86,9 @@ class BlockFormat(Format):
         sources = self.blocks.sources(np.flatnonzero(self._block_samples))
         return Ranges.of(sources.rows, sources.offsets, sources.lengths)
 
+    def decoded_bytes(self) -> int:
+        return int(self.blocks.sizes.sum())
+
     def spans(self, indices: Ints, exact: bool = True) -> Ranges:
         """From the first byte of each sample's block to its last."""
         blocks = self.blocks.place(indices)[0]

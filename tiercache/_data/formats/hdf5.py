@@ -69,6 +69,7 @@ class _Column:
         arrays = {name.removeprefix(own): array for name, array in manifest.arrays.items() if name.startswith(own)}
         self._blocks, self._offsets = Blocks.load(arrays), arrays["offsets"]
         self.size_bytes = int(self._blocks.sizes.sum())
+        self.decoded_bytes = int(self._blocks.sizes[self._offsets[self._blocks.rows] < 0].sum())
         recipe = ["hdf5", _VERSION, hdf5_files.h5py.version.hdf5_version, manifest.meta["columns"][number]]
         self._derived = Derived(manifest.table, manifest.objects, connector, self._blocks, recipe, self._decode)
 
@@ -216,6 +217,9 @@ class Hdf5(Format):
         ranges = Ranges.join(metadata, *(column.stored_ranges() for column in self._columns)).nonempty().coalesced()
         order = np.lexsort((ranges.offsets, ranges.rows))
         return Ranges.of(ranges.rows[order], ranges.offsets[order], ranges.lengths[order])
+
+    def decoded_bytes(self) -> int:
+        return sum(column.decoded_bytes for column in self._columns)
 
     def spans(self, indices: Ints, exact: bool = True) -> Ranges:
         """A sample's columns may lie anywhere in its file."""

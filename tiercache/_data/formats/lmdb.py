@@ -21,6 +21,7 @@ from tiercache.errors import DatasetError
 
 class Lmdb(Format):
     name = "lmdb"
+    loads_what_it_locates = True
 
     def __init__(self, manifest: Manifest, connector: Connector) -> None:
         super().__init__(manifest, connector)

@@ -15,13 +15,14 @@ from tiercache._base.ranges import Ints, Ranges, ints
 from tiercache._base.strings import Strings
 from tiercache._base.units import GIB
 from tiercache._client.channel import Table, Wanted
+from tiercache._client.connector import Connector
 from tiercache._client.sinks import Slices
 from tiercache._data.base import Read
 from tiercache._data.finding import Found
 from tiercache._data.formats import registry
 from tiercache._data.formats.base import Format, Indexing, NotIndexedError
 from tiercache._data.formats.scanning import Method, Scan, Scanning
-from tiercache._data.manifest import Index
+from tiercache._data.manifest import Index, Manifest
 from tiercache.errors import DatasetError
 
 MAX_RECORD_BYTES = 2 * GIB
@@ -64,6 +65,10 @@ def joined(parts: Sequence[Arrays]) -> dict[str, NDArray[Any]]:
 
 class ScannedFormat(Format):
     method: ClassVar[RecordMethod]
+
+    def __init__(self, manifest: Manifest, connector: Connector) -> None:
+        super().__init__(manifest, connector)
+        self.loads_what_it_locates = self._inflated is None
 
     @classmethod
     def objects_of(cls, found: Found) -> ObjectTable:

@@ -96,6 +96,10 @@ class ShardIndex:
         rows = self.members[self.firsts[number] : self.firsts[number + 1]].tolist()
         return self.keys[number], {self.fields[field]: (offset, size) for field, offset, size in rows}
 
+    def part(self, first: int, end: int) -> "ShardIndex":
+        firsts, keys = self.firsts[first : end + 1], self.keys.take(np.arange(first, end))
+        return ShardIndex(keys, firsts - firsts[0], self.members[firsts[0] : firsts[-1]], self.fields)
+
     def renamed(self, wanted: dict[str, list[str]]) -> tuple["ShardIndex", list[str]]:
         """Only the wanted fields, each from the first of its extensions that a sample has.
 

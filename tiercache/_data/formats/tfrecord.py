@@ -14,6 +14,8 @@ from tiercache._base.objects import ObjectInfo
 from tiercache._base.ranges import Ints, starts_of
 from tiercache._base.text import decode_text
 from tiercache._base.units import GIB
+from tiercache._client.channel import Wanted
+from tiercache._client.sinks import Slices
 from tiercache._data.base import Read
 from tiercache._data.columns import Columns
 from tiercache._data.finding import without_query
@@ -166,11 +168,16 @@ class TFRecord(ScannedFormat):
         return scans
 
     def load(self, indices: Ints, read: Read) -> Columns:
-        payloads = []
-        for index, record in zip(indices.tolist(), self.records(indices, read), strict=True):
-            if _record_bytes(record) != len(record):
+        spans = self.spans(indices)
+        # Cut apart as they are read, so that a payload is copied once.
+        lengths = np.tile([_HEADER.size, 0, _CHECKSUM_BYTES], len(spans))
+        lengths[1::3] = spans.lengths - _FRAMING_BYTES
+        read(Wanted(self.manifest.table, spans), sink := Slices((starts_of(lengths)[:-1], lengths)))
+        parts = sink.result()
+        payloads = parts[1::3]
+        for index, head, payload, checksum in zip(indices.tolist(), parts[::3], payloads, parts[2::3], strict=True):
+            if _record_bytes(head) != len(payload) + _FRAMING_BYTES:
                 raise self.damage(index, "has a damaged length, or is not where its .idx file says: mend either")
-            payloads.append(record[_HEADER.size : -_CHECKSUM_BYTES])
-            if not _is_sound(payloads[-1], record[-_CHECKSUM_BYTES:]):
+            if not _is_sound(payload, checksum):
                 raise self.damage(index, 'fails its checksum. Mend it, or open the dataset with on_error="skip"')
         return {"data": payloads}

@@ -6,7 +6,7 @@ A shard may be compressed whole.
 import contextlib
 import itertools
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -136,6 +136,19 @@ class WebDataset(Format):
         counts = ints([len(indexes[row]) for row in rows])
         meta = {"from_idx": True} if listed else {}
         return Index(shards.take(ints(rows)), counts, joined.store(), meta, identity, inflated=inflated[rows])
+
+    @classmethod
+    def narrowed(cls, saved: Manifest, options: dict[str, Any], damaged: Callable[[str], None]) -> Index:
+        """The index of a manifest that has every member's offsets, with only the `fields` of these options."""
+        whole, parts, starts = ShardIndex.load(saved.arrays), [], saved.arrays["starts"]
+        for url, (first, end) in zip(saved.objects.urls, itertools.pairwise(starts.tolist()), strict=True):
+            part, problems = _with_fields(whole.part(first, end), url, options)
+            parts.append(part)
+            for problem in problems:
+                damaged(problem)
+        arrays, counts = ShardIndex.join(parts).store(), ints(list(map(len, parts)))
+        meta = {name: value for name, value in saved.meta.items() if name in ("from_idx", "classes")}
+        return Index(saved.objects, counts, arrays, meta, cls.identity(options), inflated=saved.arrays.get("inflated"))
 
     def _members(self, indices: Ints) -> tuple[ShardIndex, Ints, Ints, Ranges]:
         """An index that has these samples; each of their members' sample, and the members; and their spans."""

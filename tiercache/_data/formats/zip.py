@@ -165,6 +165,7 @@ def _content(member: _Member, raw: bytes) -> bytes:
 
 class Zip(Format):
     name = "zip"
+    loads_what_it_locates = True
 
     def __init__(self, manifest: Manifest, connector: Connector) -> None:
         super().__init__(manifest, connector)

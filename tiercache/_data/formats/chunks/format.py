@@ -93,6 +93,7 @@ class Chunked(Format):
             self._derived = Derived(manifest.table, manifest.objects, connector, blocks, recipe, self._payload)
         self._reads_tables = "offsets" not in manifest.arrays and not self.window_bytes()
         self.is_lazy = self._reads_tables and self._derived is None
+        self.loads_what_it_locates = len(self._kinds) == 1 and self._derived is None and not self._reads_tables
 
     @classmethod
     def checked_options(cls, options: dict[str, Any]) -> dict[str, Any]:
@@ -249,6 +250,9 @@ class Chunked(Format):
     def stored_ranges(self) -> Ranges:
         rows = np.flatnonzero(self._counts)
         return Ranges.of(rows, np.zeros_like(rows), self.manifest.objects.sizes[rows])
+
+    def decoded_bytes(self) -> int:
+        return int(self._plain_bytes.sum()) if self._derived else 0
 
     def load(self, indices: Ints, read: Read) -> Columns:
         spans, parsers = self._find(indices, read)

@@ -74,7 +74,9 @@ def _shards_in(job: Indexing, indexes: Sequence[ObjectInfo], parse: Parse, forma
         try:
             shards += [(_folder(info.url), shard) for shard in parse(text.removeprefix(codecs.BOM_UTF8), info.url)]
         except (ValueError, RecursionError, msgspec.DecodeError) as error:
-            job.damaged(f"{info.url} is damaged, or is not an index of {format} shards: {error}")
+            job.damaged(
+                f"{info.url} is damaged before byte {info.size}, or is not an index of {format} shards: {error}"
+            )
     return shards
 
 
