@@ -1,6 +1,7 @@
 import pytest
 
 from benchmarks.node import Node
+from tests.fetching.helpers import wait_for_workers
 from tests.stores.conftest import authority, serve
 
 __all__ = ["authority", "serve"]
@@ -15,4 +16,5 @@ def _crewed(tmp_path_factory):
 @pytest.fixture
 def crewed(_crewed, store):
     """A node with two fetch workers, which tests share. No test may harm them."""
+    wait_for_workers(_crewed, store)
     return _crewed

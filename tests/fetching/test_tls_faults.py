@@ -31,9 +31,11 @@ def test_503s_and_cuts_change_no_byte(secure, crewed, prefix, tmp_path, monkeypa
     store, bundle = secure
     monkeypatch.setenv("AWS_CA_BUNDLE", bundle)
     files = put_files(store, prefix, 12, 300_000) | put_files(store, prefix, 6, 1)
-    store.configure(error_share=0.2, cut_share=0.3, seed=1)
+    store.reset()
     place = {"in_process": True, "dir": tmp_path} if in_process else crewed.settings
     with tiercache.connect(endpoint_url=store.endpoint, **place) as cache:
+        assert len(cache.list(prefix)) == len(files)
+        store.configure(error_share=0.2, cut_share=0.3, seed=1)
         assert cache.read_many(whole(prefix, files)) == list(files.values())
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import tiercache
 from tests.cache.helpers import GIB, MIB, whole
-from tests.fetching.helpers import ledger, through_workers, wait_for_workers, workers
+from tests.fetching.helpers import ledger, through_workers, workers
 from tests.samples import payload, put_files
 from tests.stores.fakes import Gcs, Site
 from tiercache._client import control
@@ -16,11 +16,6 @@ from tiercache._daemon import protocol
 from tiercache._fetch.workers import default_count
 
 DATA = payload("workers", 3_000_000)
-
-
-@pytest.fixture(autouse=True)
-def _ready(crewed, store):
-    wait_for_workers(crewed, store)
 
 
 def test_through_503s_and_cuts_the_bytes_and_the_ledger_are_exact(crewed, store, prefix):
@@ -126,3 +121,10 @@ def test_workers_hold_none_of_the_daemons_files(crewed):
 )
 def test_the_default_follows_the_machine(cores, ram_gib, count):
     assert default_count(cores, ram_gib * GIB) == count
+
+
+@pytest.mark.parametrize("value", ["-1", "65", "1.5", "many"])
+def test_a_bad_count_names_the_setting(monkeypatch, value):
+    monkeypatch.setenv("TIERCACHE_FETCH_PROCESSES", value)
+    with pytest.raises(tiercache.ConfigError, match="TIERCACHE_FETCH_PROCESSES"):
+        tiercache.connect()
