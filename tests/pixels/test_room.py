@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 import tiercache
 from tests.datasets.conftest import cli  # noqa: F401
 from tests.pixels.helpers import CROP, assert_same, epoch, hit_rate, put_images
@@ -16,9 +18,10 @@ MIB = 1 << 20
 LARGE = (320, 240)
 
 
-def test_they_never_cost_a_request(store, prefix, make_node, caplog):
+@pytest.mark.parametrize(("ram_mib", "disk_mib"), [(4, 8), (10, 0)])
+def test_they_never_cost_a_request(store, prefix, make_node, caplog, ram_mib, disk_mib):
     """The files and the other dataset fit together. The pixels alone are more than the cache."""
-    node = make_node(ram_limit="4MiB", disk_limit="8MiB")
+    node = make_node(ram_limit=f"{ram_mib}MiB", disk_limit=f"{disk_mib}MiB")
     put_images(store, prefix + "images/", 64, LARGE)
     put_files(store, prefix + "other/", 40, MIB // 8)
     images, other = tiercache.dataset(prefix + "images/"), tiercache.dataset(prefix + "other/")
@@ -28,8 +31,17 @@ def test_they_never_cost_a_request(store, prefix, make_node, caplog):
         rates.append(hit_rate(images, number))
     assert store.totals()["get"] == 64 + 40
     assert 0 == rates[0] <= rates[3] < rates[1] < 1
-    assert node.disk_bytes() <= 8 * MIB
+    assert node.disk_bytes() <= disk_mib * MIB or not disk_mib
     assert "no room to spare" in caplog.text
+
+
+def test_a_new_versions_pixels_replace_the_old_ones(store, prefix, make_node):
+    node = make_node(ram_limit="8MiB", disk_limit="0", metadata_ttl=0)
+    for first_seed in (0, 100):
+        put_images(store, prefix, 24, LARGE, first_seed)
+        data = node.dataset(prefix)
+        rates = [epoch(data, {"image": Image(**CROP, cache=True)}, number, 4)[1] for number in range(5)]
+        assert (rates[0], rates[-1]) == (0, 1)
 
 
 def test_they_outlive_a_daemon_and_a_job_outlives_both(store, prefix, make_node):

@@ -191,13 +191,15 @@ class Recall(Message):
 
     Answered like `Read`. The reply's `lengths` has for each spare: its span's length where that comes; `UNSTAGED`
     where it is cached, but does not come now; `YOURS` where the cache would keep it; and otherwise `NOT_YOURS`.
-    Without spans, it only looks for the whole of each.
+    Without spans, it only looks for the whole of each. `source_bytes` is how much they are made from, by which the
+    cache tells when an epoch has passed.
     """
 
     table: int
     recipe: str
     spares: bytes
     spans: bytes = b""
+    source_bytes: _Count = 0
 
 
 class Offer(Message):

@@ -25,6 +25,7 @@ def _source(spares: Spares, parent: Source, request: protocol.Recall | protocol.
 async def recall(engine: Engine, link: Link, parent: Source, request: protocol.Recall) -> None:
     spares, ram = engine.keeper.spares, engine.tiers.ram
     source = _source(spares, parent, request)
+    source.tenant.clock += request.source_bytes
     rows, reason = np.arange(len(source.sizes)), spares.new_reason()
     if request.spans:
         offsets, lengths = protocol.unpack(request.spans, 2)
@@ -32,7 +33,7 @@ async def recall(engine: Engine, link: Link, parent: Source, request: protocol.R
         if len(ranges.lengths) != len(rows) or not ranges.lengths.all():
             raise protocol.ProtocolError("each spare needs one span, which is not empty")
         source.check(ranges)
-        ready, absent = spares.stage(source, ranges, reason)
+        ready, absent = await spares.stage(source, ranges, reason)
     else:
         ranges, ready = source.whole(rows), np.zeros(len(rows), bool)
         absent = np.isin(rows, engine.tiers.missing(source, ranges).tags)

@@ -81,22 +81,22 @@ class Spares:
     names: Ints
     sizes: Ints
 
-    def recall(self, offsets: Ints, lengths: Ints, use: Use) -> Ints:
+    def recall(self, offsets: Ints, lengths: Ints, source_bytes: int, use: Use) -> Ints:
         """Have a span of each cached spare used. Gives their states, as `protocol.Recall` has them.
 
         What `use` made is right only where the state is a length.
         """
         states, todo = np.full_like(self.sizes, protocol.UNSTAGED), np.arange(len(self.sizes))
         while len(todo):
-            states[todo] = self._ask(todo, protocol.pack(offsets[todo], lengths[todo]), use)
+            states[todo] = self._ask(todo, protocol.pack(offsets[todo], lengths[todo]), source_bytes, use)
             if not (states[todo] > 0).any():
                 break
-            todo = todo[states[todo] == protocol.UNSTAGED]
+            todo, source_bytes = todo[states[todo] == protocol.UNSTAGED], 0
         return states
 
-    def look(self) -> Ints:
+    def look(self, source_bytes: int) -> Ints:
         """The spares' states: `UNSTAGED` for those that are cached whole."""
-        return self._ask(np.arange(len(self.sizes)), b"", lambda position, span: None)
+        return self._ask(np.arange(len(self.sizes)), b"", source_bytes, lambda position, span: None)
 
     def offer(self, positions: Sequence[int], values: Sequence[memoryview]) -> None:
         """Hand over the spares at these positions, all in one file."""
@@ -115,13 +115,14 @@ class Spares:
     def _packed(self, positions: Ints) -> bytes:
         return protocol.pack(self.objects[positions], self.names[positions], self.sizes[positions])
 
-    def _ask(self, positions: Ints, spans: bytes, use: Use) -> Ints:
+    def _ask(self, positions: Ints, spans: bytes, source_bytes: int, use: Use) -> Ints:
         unanswered = np.full_like(positions, UNANSWERED)
 
         def ask(channel: Channel) -> Ints:
             if channel.is_embedded:  # every process would fill an arena of its own
                 return unanswered
-            channel.send(protocol.Recall(channel.table_number(self.table), self.recipe, self._packed(positions), spans))
+            number = channel.table_number(self.table)
+            channel.send(protocol.Recall(number, self.recipe, self._packed(positions), spans, source_bytes))
             channel.finish_read(Wanted(self.table, Ranges.of([], [], [])), sink := _Lent(use, positions.tolist()))
             return sink.states
 

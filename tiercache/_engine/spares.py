@@ -26,7 +26,8 @@ from tiercache._tiers.tenants import Tenant
 
 # The pages of a client's file count as the daemon's while it has them mapped.
 _OFFERS_AT_ONCE = 4
-_STAGING_SHARE = 8
+_STAGING_SHARE = 16
+_STAGING_SECONDS = 0.2
 _STUCK_SECONDS = 5.0
 
 
@@ -66,15 +67,26 @@ class Spares:
         self._started_at: dict[asyncio.Task[None], float] = {}
 
     def source(self, parent: Source, recipe: str, objects: Ints, names: Ints, sizes: Ints) -> SpareSource:
-        """The spares of one dataset and recipe are a tenant of their own, which keeps time by the dataset's reads."""
+        """The spares of one dataset and recipe are a tenant of their own, whose clock counts their sources' bytes."""
         dataset, tenants = parent.tenant, self._tiers.tenants
         tenant = tenants.named(SPARE_PREFIX + xxhash.xxh3_64_hexdigest(ascii((dataset.name, recipe)).encode()))
-        tenant.clock, tenant.epoch_bytes[dataset] = dataset.clock, dataset.working_bytes
+        tenant.epoch_bytes[dataset] = max(dataset.working_bytes, tenant.epoch_bytes.get(dataset, 0))
         tenants.note_use(tenant, 0, time.time())
         return SpareSource(parent, tenant, objects, names, sizes)
 
-    def stage(self, source: SpareSource, ranges: Ranges, reason: Reason) -> tuple[Flags, Flags]:
-        """Start bringing ranges from disk. Returns which are in RAM or on their way, and which no tier has."""
+    async def stage(self, source: SpareSource, ranges: Ranges, reason: Reason) -> tuple[Flags, Flags]:
+        """Start bringing ranges from disk. Returns which are in RAM or on their way, and which no tier has.
+
+        Where other reads have all the room, it waits a little for some.
+        """
+        deadline = time.monotonic() + _STAGING_SECONDS
+        while True:
+            ready, absent = self._stage(source, ranges, reason)
+            if ready.any() or absent.all() or not self._tiers.is_loading or time.monotonic() > deadline:
+                return ready, absent
+            await self._tiers.ram.unpinned(_STAGING_SECONDS)
+
+    def _stage(self, source: SpareSource, ranges: Ranges, reason: Reason) -> tuple[Flags, Flags]:
         tiers, ram = self._tiers, self._tiers.ram
         found = source.find(ram.pool, ranges)
         holes, absent = found.holes, np.zeros(len(ranges), bool)

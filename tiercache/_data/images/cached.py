@@ -77,11 +77,11 @@ class CachedPixels:
         """Cache what fits of the pixels of these samples' `values`, or only look."""
         images = cached = 0
         for files in self._files(indices, values):
-            states = files.spares.look()
+            states = files.spares.look(0 if only_check else sum(map(len, files.data)))
             images += len(states)
             if not only_check and len(wanted := np.flatnonzero(states == protocol.YOURS)):
                 images -= len(wanted) - sum(1 for _ in self._made(files, wanted))
-                states = files.spares.look()
+                states = files.spares.look(0)
             cached += int((states == protocol.UNSTAGED).sum())
         return Filled(images, cached, sum(value is not None for value in values) - images)
 
@@ -98,7 +98,7 @@ class CachedPixels:
             made[at] = decoder._render(rows, views[at].from_row(reaches[at][0]), outs[positions[at]])
 
         firsts, ends = ints(reaches).T * ints([width * channels for _, width, channels in shapes])
-        states = files.spares.recall(firsts, ends - firsts, use)
+        states = files.spares.recall(firsts, ends - firsts, sum(map(len, files.data)), use)
         hits = np.flatnonzero(states > UNANSWERED).tolist()
         rendered.results |= {positions[at]: made[at] for at in hits}
         rendered.hits += len(hits)
