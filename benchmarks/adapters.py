@@ -12,9 +12,9 @@ from tiercache import decoders
 from tiercache_adapters.numpy import Loader
 
 _TARGET = 0.7
-_ROUNDS = 3
+_ROUNDS = 5
 _CROPS = 512
-_SOURCE_SAMPLES = 2048
+_THREADED_SAMPLES = 2048  # Grain's threads take far longer over a sample than any source does
 
 
 class _Epochs:
@@ -27,8 +27,8 @@ class _Epochs:
         return iter(self._start())
 
 
-def _row(work, samples, ours, neutral, ceiling, rounds=_ROUNDS):
-    rate, *limits = interleaved_rates([ours, neutral, ceiling], samples, rounds)
+def _row(work, samples, ours, neutral, ceiling):
+    rate, *limits = interleaved_rates([ours, neutral, ceiling], samples, _ROUNDS)
     return Row(
         f"{work}, warm",
         f"{_TARGET:.0%} of the lower of the neutral loader and the framework's ceiling",
@@ -37,43 +37,46 @@ def _row(work, samples, ours, neutral, ceiling, rounds=_ROUNDS):
     )
 
 
-# Each of these gives epochs of one field: through the adapter's loader, and of `values` by the framework alone.
+# Each of these gives epochs of one field: through the adapter's loader, and of the neutral loader's `batches` by
+# the framework alone.
 
 
-def _torch(loader, field, values):
+def _torch(loader, field, batches):
     from torch.utils.data import DataLoader
 
-    return loader, DataLoader(values, batch_size=None)
+    return loader, DataLoader([batch[field] for batch in batches], batch_size=None)
 
 
-def _jax(loader, field, values):
+def _jax(loader, field, batches):
     import jax
 
-    def ceiling():
-        return (jax.device_put(value).block_until_ready() if hasattr(value, "shape") else value for value in values)
+    names = [name for name in (field, "label", "__valid__") if isinstance(batches[0].get(name), np.ndarray)]
 
-    return _Epochs(lambda: (jax.block_until_ready(batch[field]) for batch in loader)), _Epochs(ceiling)
+    def epochs(source, put):
+        return _Epochs(lambda: (jax.block_until_ready([put(batch[name]) for name in names]) for batch in source))
+
+    return epochs(loader, lambda array: array), epochs(batches, jax.device_put)
 
 
-def _grain(loader, field, values):
+def _grain(loader, field, batches):
     import grain
 
-    return loader.to_dataset(), grain.MapDataset.source(values).to_iter_dataset(grain.ReadOptions(0, 0))
+    return loader.to_dataset(), grain.MapDataset.source(batches).to_iter_dataset(grain.ReadOptions(0, 0))
 
 
-def _tensorflow(loader, field, values):
+def _tensorflow(loader, field, batches):
     import tensorflow as tf
 
     dataset = loader.to_dataset(field)
-    arrays = [np.array(value, object) if isinstance(value, list) else value for value in values]
+    arrays = [np.array(value, object) if isinstance(value, list) else value for value in (b[field] for b in batches)]
     return dataset, tf.data.Dataset.from_generator(lambda: arrays, output_signature=dataset.element_spec)
 
 
-def _dali(loader, field, values):
-    from nvidia.dali import fn, pipeline_def
+def _dali(loader, field, batches):
+    from nvidia.dali import fn, pipeline_def, tensors
 
     def epochs(define):
-        pipeline = pipeline_def(batch_size=len(values[0]), num_threads=1, device_id=None)(define)()
+        pipeline = pipeline_def(batch_size=len(batches[0][field]), num_threads=1, device_id=None)(define)()
 
         def run():
             try:
@@ -84,8 +87,14 @@ def _dali(loader, field, values):
 
         return _Epochs(run)
 
-    arrays = [[np.frombuffer(item, np.uint8) for item in v] if isinstance(v, list) else v for v in values]
-    return epochs(lambda: loader.external_source(field)[0]), epochs(lambda: fn.external_source(arrays, cycle="raise"))
+    def in_memory():
+        """Lent in the quickest way that DALI has."""
+        for value in (batch[field] for batch in batches):
+            is_bytes = isinstance(value, list)
+            yield tensors.TensorListCPU(list(map(tensors.TensorCPU, value)), contiguous=False) if is_bytes else value
+
+    ours = epochs(lambda: loader.external_source(field)[0])
+    return ours, epochs(lambda: fn.external_source(in_memory, cycle="raise", no_copy=True))
 
 
 _FRAMEWORKS = {"torch": _torch, "jax": _jax, "grain": _grain, "tensorflow": _tensorflow, "dali": _dali}
@@ -100,13 +109,13 @@ def adapter_loaders(bench):
             ("decoded 224 crops", images.select(range(_CROPS)), "image", 64, crop),
         ):
             with Loader(data, batch_size, shuffle=True, decode=decode) as neutral:
-                values = [batch[field] for batch in neutral]
+                batches = list(neutral)
                 for name, epochs_of in _FRAMEWORKS.items():
                     if name == "dali" and decode:  # it decodes for itself
                         continue
                     adapter = importlib.import_module(f"tiercache_adapters.{name}")
                     with adapter.Loader(data, batch_size, shuffle=True, decode=decode) as loader:
-                        ours, ceiling = epochs_of(loader, field, values)
+                        ours, ceiling = epochs_of(loader, field, batches)
                         yield _row(f"{name}: {work}", len(data), ours, neutral, ceiling)
 
 
@@ -115,15 +124,19 @@ def grain_source(bench):
 
     from tiercache_adapters.grain import Source
 
-    def batches(source):
-        return grain.MapDataset.source(source).batch(64, batch_fn=list).to_iter_dataset(grain.ReadOptions(0, 0))
+    def batches(source, options):
+        return grain.MapDataset.source(source).to_iter_dataset(options).batch(64, batch_fn=list)
 
     with bench.node() as node:
-        data = node.dataset(IMAGES).select(range(_SOURCE_SAMPLES))
-        order, samples = grain.MapDataset.range(len(data)).shuffle(seed=0), data.__getitems__(range(len(data)))
-        with Loader(data, 64, shuffle=True) as neutral:
-            ceiling = order.map(samples.__getitem__)
-            yield _row("grain's Source: JPEG bytes", len(data), batches(Source(data, order)), neutral, batches(ceiling))
+        images = node.dataset(IMAGES)
+        for threads, options, data in (
+            ("its default threads", None, images.select(range(_THREADED_SAMPLES))),
+            ("no threads", grain.ReadOptions(0, 0), images),
+        ):
+            order, samples = grain.MapDataset.range(len(data)).shuffle(seed=0), data.__getitems__(range(len(data)))
+            ours, ceiling = batches(Source(data, order), options), batches(order.map(samples.__getitem__), options)
+            with Loader(data, 64, shuffle=True) as neutral:
+                yield _row(f"grain's Source, {threads}: JPEG bytes", len(data), ours, neutral, ceiling)
 
 
 CASES = (adapter_loaders, grain_source)

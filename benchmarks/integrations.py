@@ -2,12 +2,15 @@
 
 import contextlib
 import io
+import os
+from unittest import mock
 
 from benchmarks.harness import IMAGES, SHARDS, Row, interleaved_rates
 from benchmarks.ray_cluster import ray_cluster
 from tiercache_adapters.numpy import Loader
 
 _BATCH = 64
+_PARQUET_FILES = 6
 
 
 class _Epochs:
@@ -43,6 +46,25 @@ def fsspec_batches(bench):
     memory.rm("/jpegs", recursive=True)
 
 
+def fsspec_under_pandas(bench):
+    import fsspec
+    import pandas
+
+    def frames(root):
+        return _Epochs(lambda: (pandas.read_parquet(f"{root}{number}.parquet") for number in range(_PARQUET_FILES)))
+
+    memory, url = fsspec.filesystem("memory"), "s3://bench/frames/"
+    with bench.scratch() as folder, bench.node() as node, mock.patch.dict(os.environ, node.environment()):
+        for number in range(_PARQUET_FILES):
+            frame = pandas.DataFrame({"image": [path.read_bytes() for path in bench.images[number * 250 :][:250]]})
+            frame.to_parquet(path := folder / f"{number}.parquet", row_group_size=100)
+            memory.pipe(f"/frames/{path.name}", path.read_bytes())
+        bench.store.mount(url, folder)
+        ours, ceiling = frames(f"tiercache::{url}"), frames("memory://frames/")
+        yield _row("fsspec under pandas, JPEGs in Parquet, warm", node.dataset(url), ours, ceiling, 5)
+    memory.rm("/frames", recursive=True)
+
+
 def webdataset_pipeline(bench):
     import webdataset
 
@@ -73,4 +95,4 @@ def ray_data(bench):
         yield _row("Ray Data on two nodes, JPEG shards, warm", data, batches(read(data)), batches(ceiling), 3)
 
 
-CASES = (fsspec_batches, webdataset_pipeline, ray_data)
+CASES = (fsspec_batches, fsspec_under_pandas, webdataset_pipeline, ray_data)

@@ -56,6 +56,17 @@ def test_a_source_gives_the_orders_samples_also_when_pickled(node, store, prefix
     assert [(s["__key__"], s["bin"]) for s in samples] == [(keys[i], payload(keys[i], 100)) for i in order]
 
 
+@pytest.mark.parametrize("stride", [1, 3, 100])
+def test_a_long_order_is_read_in_blocks_by_a_worker_of_any_stride(windows, monkeypatch, stride):
+    order = np.random.default_rng(2).integers(50, size=20_001)
+    source, sizes, read = Source(windows, order), [], windows.__getitems__
+    monkeypatch.setattr(windows, "__getitems__", lambda indices: sizes.append(len(indices)) or read(indices))
+    positions = range(len(order))[::stride][-1300:]
+    assert [source[position]["tokens"][0] for position in positions] == [4 * order[p] for p in positions]
+    assert sum(sizes) == len(positions)
+    assert len(sizes) < 40
+
+
 def test_a_source_that_is_read_in_order_is_prefetched(node, store, prefix):
     put_files(store, prefix, 300, 100)
     order = grain.MapDataset.range(300).shuffle(seed=1).repeat()

@@ -9,6 +9,7 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
+from tiercache._base import allocator
 from tiercache._base.units import MIB
 from tiercache._data.base import Dataset, checked_indices
 from tiercache._data.loading.prefetching import Prefetcher
@@ -17,6 +18,7 @@ from tiercache.errors import ConfigError, TiercacheError
 
 _BLOCK_SAMPLES = 64
 _BLOCK_BYTES = 8 * MIB
+_PLANNED_BLOCKS = 8
 # Grain's threads read up to 500 elements out of turn, and each worker takes only its share of the positions.
 _NEAR = 4096
 _STREAK = 16
@@ -36,7 +38,8 @@ class Source:
             raise ConfigError(f"order cannot be {order!r}: pass indices with len and [i], such as a grain.MapDataset")
         self._data, self._order = data, range(len(data)) if order is None else order
         self._lock = threading.Lock()
-        self._size_bytes, self._last = data._layout(False).size_bytes, 0
+        self._size_bytes, self._length, self._last = data._layout(False).size_bytes, len(self._order), 0
+        self._block_samples = max(1, min(_BLOCK_SAMPLES, _BLOCK_BYTES * len(data) // max(1, self._size_bytes)))
         self._forget()
 
     def _forget(self) -> None:
@@ -54,10 +57,12 @@ class Source:
         return f"tiercache.Source({self._data._fingerprint}, {len(self)})"
 
     def __len__(self) -> int:
-        return len(self._order)
+        return self._length
 
     def __getitem__(self, position: SupportsIndex) -> dict[str, Any]:
         position = operator.index(position)
+        if (sample := self._ready.pop(position, None)) is not None:
+            return sample
         with self._lock:
             if self._is_in_order(position) and position >= self._read_to:
                 self._read_ahead(position)
@@ -67,8 +72,8 @@ class Source:
     def _is_in_order(self, position: int) -> bool:
         """Whether the reader has proved to move along the order. A worker takes every `_stride`th position."""
         jump, self._last = abs(position - self._last), position
-        is_used_up = not self._ready and self._read_to + self._stride > len(self._order)
-        if jump > _NEAR or is_used_up or not 0 <= position < len(self._order):
+        is_used_up = not self._ready and self._read_to + self._stride > self._length
+        if jump > _NEAR + self._block_samples * self._stride or is_used_up or not 0 <= position < self._length:
             self._forget()
         else:
             self._stride = math.gcd(self._stride, jump) if self._streak else 0
@@ -77,14 +82,15 @@ class Source:
 
     def _read_ahead(self, position: int) -> None:
         """Keep the daemon's plan ahead, and read the next samples in one round trip, which costs as much as many."""
+        count = self._block_samples
         if self._prefetcher is None:
-            blocks, size_bytes = _blocks(self._data, self._order, position), self._size_bytes
+            allocator.keep_batches_of(_BLOCK_BYTES)
+            blocks, size_bytes = _blocks(self._data, self._order, position, count), self._size_bytes
             self._prefetcher = Prefetcher(self._data, blocks, 0, size_bytes, size_bytes, None)
             self._first = position
-        count = max(1, min(_BLOCK_SAMPLES, _BLOCK_BYTES * len(self._data) // max(1, self._size_bytes)))
-        positions = range(position, len(self._order), self._stride or 1)[:count]
+        positions = range(position, self._length, self._stride or 1)[:count]
         self._read_to = positions[-1] + 1
-        self._ready = dict(list(self._ready.items())[-count:])
+        self._ready = dict(list(self._ready.copy().items())[-count:])  # other threads take from it meanwhile
         with contextlib.suppress(TiercacheError):  # a bad sample fails when its own turn comes
             while self._first + len(self._indices) < self._read_to and (block := next(self._prefetcher, None)):
                 self._indices += block.indices.reshape(-1).tolist()
@@ -95,13 +101,14 @@ class Source:
             self._ready.update(zip(positions, samples, strict=True))
 
 
-def _blocks(data: Dataset, order: Sequence[int], first: int) -> Iterator[Block]:
-    layout = data._layout(False)
-    for step, start in enumerate(range(first, len(order), _BLOCK_SAMPLES)):
-        positions = range(start, min(start + _BLOCK_SAMPLES, len(order)))
-        indices = checked_indices([order[position] for position in positions], len(data))[None]
+def _blocks(data: Dataset, order: Sequence[int], start: int, width: int) -> Iterator[Block]:
+    layout, step = data._layout(False), 0
+    while left := len(order) - start:
+        shape = max(1, min(_PLANNED_BLOCKS, left // width)), min(width, left)
+        indices = checked_indices([order[start + at] for at in range(math.prod(shape))], len(data))
         runs = None
         if layout.dense and not layout.is_singles:  # fetched whole only where the whole dataset fits
-            runs = np.stack([*layout.run_ends(indices[0]), np.full(len(positions), _NEVER)])[:, None]
+            runs = np.stack([*layout.run_ends(indices), np.full(len(indices), _NEVER)]).reshape(3, *shape)
         # A plan goes no further than the next epoch, which bounds it where the order repeats for ever.
-        yield Block(start // len(data), step, indices, np.ones(indices.shape, bool), runs)
+        yield Block(start // len(data), step, indices.reshape(shape), np.ones(shape, bool), runs)
+        start, step = start + len(indices), step + shape[0]
