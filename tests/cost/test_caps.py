@@ -168,3 +168,12 @@ def test_without_a_cap_no_request_touches_the_file(tmp_path):
         get(books.meter("a", None, None))
     assert not list(tmp_path.iterdir())
     assert total(asyncio.run(books.entries())).get == 100
+
+
+def test_saving_at_once_keeps_the_requests_in_flight_set_aside(tmp_path):
+    books, cap = Books(Settings(dir=tmp_path)), 100.5 * GET_USD
+    meter = books.meter("a", cap, None)
+    for _ in range(20):
+        meter.reserve(*GET, 0)
+    books.save_now()
+    assert gets_until_refused(Books(Settings(dir=tmp_path)).meter("a", cap, None)) == 80

@@ -145,10 +145,12 @@ class Budget:
                 scope.learn(seen[-1], saved_usd)
 
     def save_now(self) -> None:
-        """Write the ledger, blocking, and give back every allowance."""
+        """Write the ledger, blocking, and give back all allowances but what the requests in flight may cost."""
         for scope in self._scopes.values():
-            scope.allowed_usd = scope.own_usd
-        self._file.add(self._ledger.drain())
+            scope.allowed_usd = scope.own_usd + scope.reserved_usd
+        holds = self._holds = self._unspent()
+        self._file.queue(self._ledger.drain())
+        self._file.save((lambda _: holds) if any(holds.values()) else None)
 
     def _unspent(self) -> dict[str, float]:
         return {name: scope.allowed_usd - scope.own_usd for name, scope in self._scopes.items()}
