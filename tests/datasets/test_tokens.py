@@ -59,6 +59,8 @@ def test_other_projects_npy_files(store, prefix):
 def test_megatron_files_give_their_type(store, prefix, url):
     put(store, prefix, {"text.bin": np.arange(9, dtype="<i4").tobytes(), "text.idx": megatron_idx(4, [2, 7], 4)})
     assert windows(tiercache.dataset(prefix + url, "tokens", seq_len=4)) == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    both = [prefix + "text.bin", prefix + "text.idx"]
+    assert len(tiercache.dataset(both, "tokens", dtype="int32", seq_len=4)) == 2
 
 
 @pytest.mark.parametrize(

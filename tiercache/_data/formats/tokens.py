@@ -133,7 +133,8 @@ class Tokens(Format):
     @classmethod
     def index(cls, job: Indexing) -> Index:
         found, options = job.found, job.options
-        table = found.where(lambda key: key.lower().endswith(TOKEN_EXTENSIONS) or found.root + key in found.named)
+        named = {url for url in found.named if not url.lower().endswith(".idx")}
+        table = found.where(lambda key: key.lower().endswith(TOKEN_EXTENSIONS) or found.root + key in named)
         table = table if len(table) else found.where(lambda key: not key.lower().endswith(_NOT_TOKENS))
         objects = table.rows()
         heads = job.heads([info for info in objects if _is_npy(info.url)], _HEAD_BYTES)
