@@ -6,7 +6,7 @@ import pickle
 import pytest
 
 import tiercache
-from tests.datasets.conftest import cli, unlisted  # noqa: F401
+from tests.datasets.conftest import unlisted  # noqa: F401
 from tests.datasets.helpers import everything, gets, put
 from tests.formats.chunk_helpers import blob, checked_ids, edited, large_litdata, large_mds, shuffled_epoch
 from tiercache import ConfigError, DatasetError
@@ -63,7 +63,7 @@ def test_save_pickle_select_mix_and_resume(store, prefix, tmp_path, way):
         assert start + checked_ids(resumed) == whole
 
 
-def test_a_warmed_dataset_needs_no_request(store, prefix, cli, way):  # noqa: F811
+def test_a_warmed_dataset_needs_no_request(store, prefix, cli, way):
     put(store, prefix, large_mds(3, 40, way == "compressed"))
     assert cli("warm", prefix).code == 0
     assert cli("warm", prefix, "--check").code == 0

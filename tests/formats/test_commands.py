@@ -11,7 +11,6 @@ import pyarrow.parquet as pq
 import pytest
 
 import tiercache
-from tests.datasets import conftest
 from tests.datasets.helpers import fetched_bytes, gets, put
 from tests.formats.chunk_helpers import large_litdata, large_mds
 from tests.formats.shards import put_compressed
@@ -20,7 +19,6 @@ from tests.samples import payload, tar_of
 from tiercache_adapters.torch import Loader
 
 pytestmark = pytest.mark.usefixtures("node")
-cli = conftest.cli
 
 VALUES = [payload(number, 8000) for number in range(400)]
 TABLE = pa.table({"wide": VALUES, "narrow": [value[:2000] for value in VALUES]})

@@ -8,7 +8,6 @@ import time
 import pytest
 
 import tiercache
-from tests.datasets import conftest
 from tests.datasets.helpers import everything, fetched_bytes, gets
 from tests.formats.shards import Inflations, epoch_of, put_compressed
 from tiercache._base.ranges import Ranges
@@ -18,7 +17,6 @@ from tiercache._daemon import protocol
 from tiercache._data import derived
 from tiercache_adapters.numpy import Loader
 
-cli = conftest.cli
 FORK = multiprocessing.get_context("fork")
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*")

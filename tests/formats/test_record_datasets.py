@@ -9,14 +9,12 @@ import pytest
 import zstandard
 
 import tiercache
-from tests.datasets import conftest
 from tests.datasets.helpers import everything, fetched_bytes, gets, put
 from tests.formats.records import idx_of, jsonl_of, tfrecord_of, zip_of
 from tests.samples import payload, tar_of
 from tiercache_adapters.torch import Loader
 
 pytestmark = pytest.mark.usefixtures("node")
-cli = conftest.cli
 
 
 def _jsonl(values):

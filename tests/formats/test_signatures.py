@@ -11,7 +11,7 @@ from tests.datasets.helpers import everything
 from tests.samples import tar_of
 from tiercache._data import signatures
 
-unlisted, cli = conftest.unlisted, conftest.cli
+unlisted = conftest.unlisted
 
 SECRET = "hush/hush"
 QUERY = f"?X-Amz-Expires=60&X-Amz-Signature={SECRET}"
