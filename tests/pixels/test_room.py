@@ -5,7 +5,6 @@ import json
 import pytest
 
 import tiercache
-from tests.datasets.conftest import cli  # noqa: F401
 from tests.pixels.helpers import CROP, assert_same, epoch, hit_rate, put_images
 from tests.samples import put_files
 from tiercache._tiers.eviction import SPARE_PREFIX, Claim
@@ -67,7 +66,7 @@ def test_they_outlive_a_daemon_and_a_job_outlives_both(store, prefix, make_node)
         assert_same([first, *batches], expected)
 
 
-def test_warm_fills_them_and_evict_drops_them(store, prefix, node, cli):  # noqa: F811
+def test_warm_fills_them_and_evict_drops_them(store, prefix, node, cli):
     files = put_images(store, prefix, 40)
     store.put(prefix + "c0/cut.jpg", b"\xff\xd8")
     flags = prefix, "--pixels", "image", "--max-side", 32

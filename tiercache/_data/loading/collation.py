@@ -101,8 +101,6 @@ class Collator:
         first, framework = values[0], self._framework
         if isinstance(first, _NUMBERS) and all(isinstance(value, _NUMBERS) for value in values):
             array = np.array(values)
-            if array.dtype.kind == "f" and all(isinstance(value, int | np.integer) for value in values):  # beyond int64
-                array = np.array(values, np.uint64 if min(values) >= 0 else object)
             if array.dtype.kind == "f" and all(isinstance(value, int | np.integer) for value in values):
                 whole = list(map(int, values))  # NumPy rounds a mix of signed and unsigned 64-bit numbers
                 array = np.array(whole, np.int64 if max(whole) < 1 << 63 else np.uint64 if min(whole) >= 0 else object)

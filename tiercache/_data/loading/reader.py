@@ -16,7 +16,6 @@ class Request(NamedTuple):
     """A read that the daemon has started on. It is under a lease, so it must be finished soon."""
 
     stream: Stream
-    wanted: Wanted
 
 
 class Loaded(NamedTuple):
@@ -50,7 +49,7 @@ class Reader:
     def request(self, chunk: Chunk, stream: Stream) -> Request:
         (located,) = self._source._locate(chunk.block.indices.reshape(-1))
         stream.request(located.wanted, chunk.block.epoch, chunk.step)
-        return Request(stream, located.wanted)
+        return Request(stream)
 
     def load(self, chunk: Chunk, request: Request | None, place: int) -> Loaded:
         """`place` is the next batch that the consumer will take."""
