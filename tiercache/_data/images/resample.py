@@ -100,12 +100,32 @@ def render(
         return pixels[top : top + rows.kept, left : left + columns.kept][:, ::direction].transpose(2, 0, 1)
     if interpolation == "nearest":
         return pixels.take(_nearest(rows), 0).take(_nearest(columns)[::direction], 1).transpose(2, 0, 1)
-    source = pixels[slice(*reach(rows, interpolation)), slice(*reach(columns, interpolation))]
     if interpolation == "bicubic":
-        return _bicubic(source, view)
+        return _bicubic(_within_reach(pixels, view, interpolation), view)
     with _native:
-        result = shortcut.resize(pixels, view, out)
-        return _bilinear(source, view) if result is None else result
+        if (resized := shortcut.resize(pixels, view)) is None:
+            return _bilinear(_within_reach(pixels, view, interpolation), view)
+        if len(resized) != rows.kept:
+            resized = _downwards(resized, rows)
+        shape = pixels.shape[2], rows.kept, columns.kept
+        result = out if out is not None and out.shape == shape else np.empty(shape, np.uint8)
+        cv2.split(resized, list(result))
+        if view.mirrored:
+            lines = result.reshape(-1, columns.kept)
+            cv2.flip(lines, 1, lines)
+        return result
+
+
+def _within_reach(pixels: NDArray[np.uint8], view: View, interpolation: str) -> NDArray[np.uint8]:
+    return pixels[slice(*reach(view.rows, interpolation)), slice(*reach(view.columns, interpolation))]
+
+
+def _downwards(source: NDArray[Any], rows: Span) -> NDArray[Any]:
+    """The bilinear filter along the first axis alone."""
+    band = _band(rows)
+    lines, windows = band.buffer(source[0].size)
+    lines[...] = source.reshape(lines.shape)
+    return cv2.convertScaleAbs(band.apply(windows)).reshape(-1, *source.shape[1:])
 
 
 def _bicubic(source: NDArray[np.uint8], view: View) -> NDArray[np.uint8]:

@@ -2,6 +2,7 @@
 
 A three-tap blur and then linear sampling imitate Pillow's triangle filter well on most photographs,
 and badly on sharp, noisy ones. So both filters are first tried on pixels spread all over the crop.
+Where it fails, imitating along one axis only is mostly still close enough.
 """
 
 import functools
@@ -31,38 +32,49 @@ class _Axis(NamedTuple):
     weights: NDArray[np.float32]
 
 
-def resize(pixels: NDArray[np.uint8], view: View, out: NDArray[np.uint8] | None) -> NDArray[np.uint8] | None:
-    """The view of `pixels`, [H, W, C], as [C, H, W], in `out` if that suits; None where that needs the exact filter."""
+def resize(pixels: NDArray[np.uint8], view: View) -> NDArray[Any] | None:
+    """The view of `pixels`, [H, W, C], not yet mirrored; None where that needs the exact filter.
+
+    Where only the imitation across is close enough, the result still has all the rows of the crop.
+    """
     rows, columns = view.rows, view.columns
     if any(span.kept != span.resized or span.length > span.kept * _MAX_RATIO for span in (rows, columns)):
         return None
     crop: NDArray[Any] = pixels[rows.start :, columns.start :][: rows.length, : columns.length]
+    height = rows.kept
     # For enlarging, linear sampling is the triangle filter.
     if rows.length > rows.kept or columns.length > columns.kept:
         down, across = _axis(rows.length, rows.kept, 1), _axis(columns.length, columns.kept, _PROBE_STRIDE)
-        if _error(pixels, view, down, across) > _MAX_ERROR:
+        lines = _probed_lines(pixels, view, down, across)
+        exact, imitated = np.einsum("fxp,fxp->fp", lines, across.weights)
+        if _is_close(exact, imitated):
+            crop = cv2.sepFilter2D(crop, -1, across.blur, down.blur, borderType=cv2.BORDER_REPLICATE)
+        elif _is_close(exact, np.einsum("xp,xp->p", lines[0], across.weights[1])):
+            height, (side, middle, _) = rows.length, across.blur.tolist()
+            if side > 0:  # along one axis, OpenCV blurs several times faster when it is given a Gaussian
+                sigma = (2 * math.log(middle / side)) ** -0.5
+                crop = cv2.GaussianBlur(crop, (3, 1), sigma, borderType=cv2.BORDER_REPLICATE)
+        else:
             return None
-        crop = cv2.sepFilter2D(crop, -1, across.blur, down.blur, borderType=cv2.BORDER_REPLICATE)
-    crop = cv2.resize(crop, (columns.kept, rows.kept), interpolation=cv2.INTER_LINEAR)
-    shape = pixels.shape[2], rows.kept, columns.kept
-    result = out if out is not None and out.shape == shape else np.empty(shape, np.uint8)
-    cv2.split(crop, list(result))
-    if view.mirrored:
-        lines = result.reshape(-1, columns.kept)
-        cv2.flip(lines, 1, lines)
-    return result
+    return cv2.resize(crop, (columns.kept, height), interpolation=cv2.INTER_LINEAR)
 
 
-def _error(pixels: NDArray[np.uint8], view: View, down: _Axis, across: _Axis) -> float:
-    """A high estimate of the mean absolute error that the imitation would have."""
+def _probed_lines(pixels: NDArray[np.uint8], view: View, down: _Axis, across: _Axis) -> NDArray[np.float32]:
+    """Each probe's four columns, filtered downwards both exactly and by the imitation."""
     _, width, channels = pixels.shape
     corner = (view.rows.start * width + view.columns.start) * channels
     offsets = across.inputs * channels + _PROBE_NUMBERS % channels
     patches = pixels.reshape(-1)[corner:].take(down.inputs[:, None] * (width * channels) + offsets)
-    lines = np.einsum("yxp,fyp->fxp", patches.astype(np.float32), down.weights)
-    exact, imitated = np.einsum("fxp,fxp->fp", lines, across.weights)
-    mean, deviation = cv2.meanStdDev(np.abs(exact - imitated))
-    return float(mean.item() + 3 * deviation.item() / math.sqrt(_PROBES))
+    lines: NDArray[np.float32] = np.einsum("yxp,fyp->fxp", patches.astype(np.float32), down.weights)
+    return lines
+
+
+def _is_close(exact: NDArray[np.float32], imitated: NDArray[np.float32]) -> bool:
+    """By a high estimate of the mean absolute error. OpenCV's statistics would let go of the GIL."""
+    errors = np.abs(exact - imitated)
+    mean = float(errors.sum()) / _PROBES
+    variance = max(float(np.square(errors).sum()) / _PROBES - mean * mean, 0)
+    return mean + 3 * math.sqrt(variance / _PROBES) <= _MAX_ERROR
 
 
 @functools.lru_cache(maxsize=1024)
