@@ -87,14 +87,15 @@ def _dali(loader, field, batches):
 
         return _Epochs(run)
 
+    is_bytes = isinstance(batches[0][field], list)
+
     def in_memory():
-        """Lent in the quickest way that DALI has."""
+        """In the quickest way that DALI has: it borrows files, and copies arrays."""
         for value in (batch[field] for batch in batches):
-            is_bytes = isinstance(value, list)
             yield tensors.TensorListCPU(list(map(tensors.TensorCPU, value)), contiguous=False) if is_bytes else value
 
     ours = epochs(lambda: loader.external_source(field)[0])
-    return ours, epochs(lambda: fn.external_source(in_memory, cycle="raise", no_copy=True))
+    return ours, epochs(lambda: fn.external_source(in_memory, cycle="raise", no_copy=is_bytes))
 
 
 _FRAMEWORKS = {"torch": _torch, "jax": _jax, "grain": _grain, "tensorflow": _tensorflow, "dali": _dali}

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tiercache._base.extras import require
+from tiercache._base.units import KIB
 from tiercache.errors import ConfigError, SampleError
 from tiercache_adapters import numpy
 from tiercache_adapters._arrays import PipelineFeeder, field_of, fields_of, is_numeric
@@ -12,6 +13,8 @@ from tiercache_adapters._arrays import PipelineFeeder, field_of, fields_of, is_n
 __all__ = ["Loader"]
 
 _dali = require("nvidia.dali", "dali")
+
+_LENT_SAMPLE_BYTES = 16 * KIB  # DALI takes longer to borrow a smaller sample than to copy it
 
 
 def _samples(name: object, value: Any) -> Any:
@@ -37,7 +40,8 @@ class Loader(PipelineFeeder, numpy.Loader):
         The pipeline raises `StopIteration` after each pass, and `reset()` starts the next. `options` go to
         `fn.external_source`.
         """
-        pipeline, batch_size = _dali.Pipeline.current(), self._schedule.order.batch_size
+        pipeline, order = _dali.Pipeline.current(), self._schedule.order
+        batch_size, is_large = order.batch_size, order.layout.size_bytes >= _LENT_SAMPLE_BYTES * order.layout.samples
         if pipeline is None or not fields:
             raise ConfigError('call external_source in a pipeline_def, with the fields it gives: ("image", "label")')
         if pipeline.max_batch_size < batch_size:
@@ -49,7 +53,7 @@ class Loader(PipelineFeeder, numpy.Loader):
 
         # DALI would copy each batch on the training thread, holding the GIL. So it borrows those that it has queued.
         lent: deque[list[Any]] = deque(maxlen=pipeline.cpu_queue_size * pipeline.gpu_queue_size + 1)
-        defaults = {"cycle": "raise", "batch": True, "no_copy": options.get("device", "cpu") == "cpu"}
+        defaults = {"cycle": "raise", "batch": True, "no_copy": is_large and options.get("device", "cpu") == "cpu"}
 
         def batches() -> Iterator[list[Any]]:
             for batch in map(fields_of, self):

@@ -21,6 +21,8 @@ _tf = require("tensorflow", "tensorflow")
 
 def _array(name: object, value: Any) -> Any:
     """A field as TensorFlow takes it. Strings are objects, since NumPy's own lose their trailing zero bytes."""
+    if is_numeric(value):
+        return value
     if isinstance(value, Mapping):
         return {key: _array(key, item) for key, item in value.items()}
     if isinstance(value, Positional | tuple):
@@ -40,6 +42,8 @@ def _element(batch: Any, fields: Any) -> Any:
     if fields is None:
         return _array(0, batch)
     named = fields_of(batch)
+    if isinstance(fields, str | int):
+        return _array(fields, field_of(named, fields))
     return _tf.nest.map_structure(lambda name: _array(name, field_of(named, name)), fields)
 
 
@@ -79,6 +83,7 @@ class _Passes:
         self._loader, self._fields = loader, fields
         self._specs = dict(_leaves(spec))
         self._has_run_out = False
+        self._fitting_form: object = None
 
     def __call__(self) -> Iterator[Any]:
         has_run_out, self._has_run_out = self._has_run_out, False
@@ -91,6 +96,9 @@ class _Passes:
     def _checked(self, element: Any) -> Any:
         """TensorFlow's own complaint would print the whole batch, and name neither field nor remedy."""
         arrays = dict(_leaves(element))
+        form = [(path, array.dtype, array.shape) for path, array in arrays.items()]
+        if form == self._fitting_form:
+            return element
         if arrays.keys() != self._specs.keys():
             raise SampleError(
                 f"a batch has the fields {list(arrays)}, and the element spec {list(self._specs)}: "
@@ -103,6 +111,7 @@ class _Passes:
                     f"{path} is {array.dtype} of shape {array.shape}, which does not fit {spec}: "
                     "pass to_dataset a spec with the widest dtype, and None for the sizes that vary"
                 )
+        self._fitting_form = form
         return element
 
 

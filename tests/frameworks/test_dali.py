@@ -9,7 +9,7 @@ from PIL import Image
 
 import tiercache
 from tests.frameworks.examples import run_example
-from tests.samples import payload
+from tests.samples import payload, put_files
 from tiercache_adapters.dali import Loader
 
 
@@ -49,11 +49,18 @@ def test_lent_batches_stay_whole_however_deep_the_queue(windows, options):
         return sample | {"data": payload(int(sample["tokens"][0]), 1000 * int(sample["tokens"][0]))}
 
     loader = Loader(windows, 2, transform=transform)
-    pipeline = pipeline_of(lambda: tuple(loader.external_source("tokens", "data")), 2, **options)
+    pipeline = pipeline_of(lambda: tuple(loader.external_source("tokens", "data", no_copy=True)), 2, **options)
     for first in range(0, 200, 8):
         tokens, data = pipeline.run()
         assert tokens.as_array().ravel().tolist() == list(range(first, first + 8))
         assert [np.array(one).tobytes() for one in data] == [payload(n, 1000 * n) for n in (first, first + 4)]
+
+
+def test_large_files_arrive_whole(node, store, prefix):
+    files = put_files(store, prefix, 20, 50_000)
+    loader = Loader(tiercache.dataset(prefix, format="files"), 2)
+    pipeline = pipeline_of(lambda: loader.external_source("data")[0], 2)
+    assert [np.array(one).tobytes() for _ in range(10) for one in pipeline.run()[0]] == list(files.values())
 
 
 def test_dalis_torch_iterator_runs_epochs_that_differ(windows):
