@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.peers import chart, report, timing
 from benchmarks.peers.job import Job, mark
-from benchmarks.peers.race import sweep
+from benchmarks.peers.race import WORKER_COUNTS, sweep
 from benchmarks.peers.remote import ContenderError
 from benchmarks.peers.runner import check
 from benchmarks.peers.works import CONNECTOR, LITDATA_RAW, OURS, WORKS
@@ -52,7 +52,7 @@ def test_a_cut_epoch_goes_on_at_its_better_pace():
 
 @pytest.mark.parametrize("best", [0, 3, 16, 128])
 def test_the_sweep_finds_the_best_worker_count(best):
-    tried = sweep(lambda workers: abs(workers - best), {4})
+    tried = sweep(lambda workers: 1 + abs(WORKER_COUNTS.index(workers) - WORKER_COUNTS.index(best)), {4})
     assert min(tried, key=tried.get) == best
 
 

@@ -14,7 +14,8 @@ def own_loaders(bench):
     from benchmarks.peers import race, report, stage, works
 
     if not (python := os.environ.get("PEERS_PYTHON")):
-        yield Row("MDS and LitData shards, warm", "3x their own loaders", "not run: see `make benchmark-peers`")
+        how = "not run: `make benchmark-peers` has these rows, or set `PEERS_PYTHON` to its environment's python"
+        yield Row("MDS and LitData shards, warm", "3x their own loaders", how)
         return
     with race.Race(stage.Stage(bench.directory, bench.store), python) as racing:
         for work in works.OWN_LOADERS:

@@ -11,8 +11,7 @@ from benchmarks.peers.runner import Runner
 from benchmarks.peers.works import MODULES
 
 WORKER_COUNTS = (0, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
-_CUT_SECONDS = {"cold": 4, "first": None, "warm": 2.5, "dropped": 4}
-_SWEEP_CUT_SECONDS = {"cold": 2.5, "first": None, "warm": 1, "dropped": 2}
+_WORTHWHILE = 0.97
 # Nothing but these and the store's variables reaches a peer, so it knows no proxy and no real credentials.
 _OFFLINE = {
     "AWS_CONFIG_FILE": os.devnull,
@@ -24,14 +23,18 @@ _OFFLINE = {
 
 
 def sweep(seconds_with, starts):
-    """Seconds by worker count: `starts`, then more until both neighbours of the best are slower."""
+    """Seconds by worker count: `starts`, then the neighbours of the best for as long as that brings a real gain."""
     tried = {count: seconds_with(count) for count in starts}
     while True:
-        at = WORKER_COUNTS.index(min(tried, key=tried.get))
-        untried = [count for count in WORKER_COUNTS[max(at - 1, 0) : at + 2] if count not in tried]
-        if not untried:
+        best = min(tried, key=tried.get)
+        at = WORKER_COUNTS.index(best)
+        for count in reversed(WORKER_COUNTS[max(at - 1, 0) : at + 2]):
+            if count not in tried:
+                tried[count] = seconds_with(count)
+                if tried[count] < _WORTHWHILE * tried[best]:
+                    break
+        else:
             return tried
-        tried[untried[-1]] = seconds_with(untried[-1])
 
 
 def _say(text):
@@ -87,17 +90,26 @@ class Race(contextlib.ExitStack):
                 runners[contender.name] = runner
         return runners
 
-    def _sweep(self, work, contender, runner):
-        """Seconds by worker count, which are remembered."""
+    def _best_workers(self, work, contender, runner, cut):
+        """The start of a contender's result. Sweeps are remembered."""
+        if contender.workers is None:
+            return {"workers": None, "runs": []}
         known = json.loads(self._sweeps.read_text()) if self._sweeps.exists() else {}
-        key, cut = f"{work.name}: {contender.name}", _SWEEP_CUT_SECONDS[work.state]
+        key, trials = f"{work.name}: {contender.name}", {}
+
+        def seconds_with(workers):
+            trials[workers] = runner.run(workers, cut / 2 if cut and work.warm else cut)
+            return trials[workers]["seconds"]
+
         if self._sweep_again or key not in known:
             # Where a sample costs little, no workers can beat a few, and yet lose to more.
             starts = {contender.workers} | ({0} if work.state == "warm" and work.samples != "crops" else set())
-            known[key] = sweep(lambda workers: runner.run(workers, cut)["seconds"], starts)
+            known[key] = sweep(seconds_with, starts)
             self._sweeps.write_text(json.dumps(known, indent=1))
             _say(f"  {contender.name}: " + ", ".join(f"{n} workers {s:.2f} s" for n, s in sorted(known[key].items())))
-        return {int(workers): seconds for workers, seconds in known[key].items()}
+        workers = int(min(known[key], key=known[key].get))
+        # Cold runs are long, so the winning trial is also the first round, which can only favour the peer.
+        return {"workers": workers, "sweep": known[key], "runs": [trials[workers]] if trials and not work.warm else []}
 
     @contextlib.contextmanager
     def _ready(self, work, contenders):
@@ -121,15 +133,14 @@ class Race(contextlib.ExitStack):
 
     def measure(self, work, contenders):
         """Each contender's worker count and runs, by its name."""
-        results, cut = {}, None if self._whole else _CUT_SECONDS[work.state]
+        results, cut = {}, None if self._whole else work.cut_seconds
         with self._ready(work, contenders) as runners:
             for contender in contenders:
                 with _blaming(contender.name):
-                    tried = {} if contender.workers is None else self._sweep(work, contender, runners[contender.name])
-                workers = min(tried, key=tried.get, default=None)
-                results[contender.name] = {"workers": workers, "sweep": tried, "runs": []}
+                    results[contender.name] = self._best_workers(work, contender, runners[contender.name], cut)
             for number in range(self._rounds or work.rounds):
                 for name in reversed(results) if number % 2 else results:
-                    with _blaming(name):
-                        results[name]["runs"].append(runners[name].run(results[name]["workers"], cut))
+                    if len(runs := results[name]["runs"]) == number:
+                        with _blaming(name):
+                            runs.append(runners[name].run(results[name]["workers"], cut))
         return results

@@ -33,7 +33,7 @@ def median(result, figure):
 
 
 def rate(result):
-    return median(result, "samples") / median(result, "seconds")
+    return statistics.median(run["samples"] / run["seconds"] for run in result["runs"])
 
 
 def fastest_peer(results):

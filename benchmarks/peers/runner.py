@@ -121,17 +121,18 @@ class Runner(contextlib.ExitStack):
             while not once and state == "warm" and sum(epoch.seconds for epoch in epochs) < _SHORTEST_WARM_RUN_SECONDS:
                 epochs.append(self._epoch(self._job, **limits))
         last, seconds = epochs[-1], sum(epoch.seconds for epoch in epochs) / len(epochs)
-        done = 1 if state == "first" else sum(epoch.samples for epoch in epochs) / self._total
         if last.pace:
             self._host.end()
             rest = (self._total - last.samples) / last.pace
             seconds = self._total / last.pace if self._work.warm else last.seconds + rest
+        # A cut epoch is taken to go on using the same share of the cores.
+        one_epoch = seconds / sum(epoch.seconds for epoch in epochs)
         return {
             "seconds": seconds,
             "samples": last.samples if state == "first" else self._total,
             "projected": bool(last.pace),
-            "cpu_seconds": sum(usage.cpu_seconds) / done,
-            "daemon_cpu_seconds": sum(usage.cpu_seconds[1:]) / done,
+            "cpu_seconds": sum(usage.cpu_seconds) * one_epoch,
+            "daemon_cpu_seconds": sum(usage.cpu_seconds[1:]) * one_epoch,
             "peak_bytes": usage.peak_bytes,
             "gets": store.totals()["get"],
         }

@@ -5,6 +5,7 @@ import functools
 import mmap
 import os
 import shutil
+import time
 from pathlib import Path
 
 import numpy as np
@@ -40,7 +41,9 @@ def drop_pages(directory):
     """Takes these files, and no others, out of the page cache."""
     for path in _files(directory):
         with path.open("rb") as file:
-            os.fdatasync(file.fileno())  # a dirty page would stay
+            # A dirty page would stay. The kernel has written older files by itself, and each sync waits for the device.
+            if time.time() - os.fstat(file.fileno()).st_mtime < 120:
+                os.fdatasync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 

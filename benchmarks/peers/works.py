@@ -3,14 +3,13 @@
 from dataclasses import dataclass, field, replace
 
 OURS, OURS_PIXELS, LOCAL = "tiercache", "tiercache, cache=True", "local DataLoader"
-LITDATA, LITDATA_TUPLES, LITDATA_RAW = "LitData", "LitData, tuples", "LitData raw"
+LITDATA, LITDATA_RAW = "LitData", "LitData raw"
 MOSAIC, WEBDATASET, CONNECTOR, BOTO = "MosaicML Streaming", "WebDataset", "S3 Connector", "boto3 + diskcache"
 MODULES = {
     OURS: "ours",
     OURS_PIXELS: "ours",
     LOCAL: "local_files",
     LITDATA: "lit",
-    LITDATA_TUPLES: "lit",
     LITDATA_RAW: "lit",
     MOSAIC: "mosaic",
     WEBDATASET: "wds",
@@ -40,18 +39,21 @@ class Work:
     state: str  # "cold"; "first", which is cold and ends at the first batch; "warm"; or "dropped" from the page cache
     rounds: int
     contenders: tuple[Contender, ...]
+    # Where a slow peer's pace is steady, its epoch is cut short after this long, and projected. Never for bytes from
+    # shards: a loader that is filling its shuffle buffer is slower than it will be.
+    cut_seconds: float | None = None
 
     @property
     def warm(self):
         return self.state in ("warm", "dropped")
 
 
-def _loose(raw, others):
+def _loose(raw, connector, boto):
     return (
         Contender(OURS, "jpegs"),
         Contender(LITDATA_RAW, "raw-jpegs", raw),
-        Contender(CONNECTOR, "jpegs", others),
-        Contender(BOTO, "jpegs", others),
+        Contender(CONNECTOR, "jpegs", connector),
+        Contender(BOTO, "jpegs", boto),
     )
 
 
@@ -99,15 +101,23 @@ OWN_LOADERS = (
 WORKS = {
     work.name: work
     for work in (
-        Work("cold_files", "loose JPEG files, cold", "bytes", "cold", 3, _loose(4, 32)),
+        Work("cold_files", "loose JPEG files, cold", "bytes", "cold", 3, _loose(3, 48, 24), 3.5),
         Work("cold_shards", "JPEGs in shards, cold", "bytes", "cold", 3, _SHARDS),
-        Work("cold_tokens", "token windows, cold", "windows", "cold", 3, _tokens(3)),
+        Work("cold_tokens", "token windows, cold", "windows", "cold", 3, _tokens(3), 3.5),
         Work("warm_bytes", "JPEG bytes, warm", "bytes", "warm", 5, _warm_images(2)),
-        Work("warm_tokens", "token windows, warm", "windows", "warm", 3, (*_tokens(2), Contender(LOCAL, "tokens", 0))),
+        Work(
+            "warm_tokens",
+            "token windows, warm",
+            "windows",
+            "warm",
+            3,
+            (*_tokens(2), Contender(LOCAL, "tokens", 0)),
+            2.5,
+        ),
         Work("disk", "JPEG bytes from disk, in the page cache", "bytes", "warm", 5, _FROM_DISK),
         Work("disk_dropped", "JPEG bytes from disk, not in the page cache", "bytes", "dropped", 3, _DROPPED),
-        Work("crops", "decoded 224 crops, warm", "crops", "warm", 3, (_PIXELS, *_warm_images(2))),
-        Work("first_files", "first batch of loose files, cold", "bytes", "first", 3, _loose(0, 0)),
+        Work("crops", "decoded 224 crops, warm", "crops", "warm", 3, (_PIXELS, *_warm_images(3)), 2),
+        Work("first_files", "first batch of loose files, cold", "bytes", "first", 3, _loose(0, 0, 0)),
         Work("first_tokens", "first batch of tokens, cold", "windows", "first", 3, _tokens(0)),
         Work("open_file", "one file read through, cold", "pieces", "cold", 3, _ONE_FILE),
         *OWN_LOADERS,
