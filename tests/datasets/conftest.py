@@ -5,7 +5,6 @@ from urllib.parse import unquote
 
 import pytest
 
-from tests.conftest import cli  # noqa: F401
 from tests.ports import own_port
 
 
