@@ -7,6 +7,7 @@ import pytest
 import tiercache
 from tests.pixels.helpers import CROP, assert_same, epoch, hit_rate, put_images
 from tests.samples import put_files
+from tiercache._data.images.cached import Patience
 from tiercache._tiers.eviction import SPARE_PREFIX, Claim
 from tiercache._tiers.pool import Pool
 from tiercache._tiers.tenants import Tenants
@@ -87,6 +88,19 @@ def test_warm_fills_them_and_evict_drops_them(store, prefix, node, cli):
     assert "only __key__, image, label" in cli("warm", prefix, "--pixels", "jpg").err
     for wrong in (["--max-side", 3], ["--pixels", "image", "--dry-run"], ["--pixels", "image", "--max-side", 0]):
         assert cli("warm", prefix, *wrong).code == 2
+
+
+def test_a_cache_with_next_to_no_pixels_is_seldom_asked():
+    def asked(useful):
+        count = 0
+        for _ in range(720):
+            if patience.allows(32):
+                patience.note(32, useful)
+                count += 1
+        return count
+
+    patience = Patience()
+    assert [asked(useful) for useful in (2, 1, 32)] == [720, 80, 720]
 
 
 def _filled(*owners):

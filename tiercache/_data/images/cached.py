@@ -27,6 +27,9 @@ from tiercache._data.spares import UNANSWERED, OwnChannels, Spares
 from tiercache.errors import SampleError
 
 _OFFER_BYTES = 8 * MIB
+# Asking costs about a twentieth of what a hit saves.
+_WORTHWHILE_SHARE = 0.05
+_TRIAL_IMAGES, _REST_IMAGES = 256, 2048
 
 
 @dataclass(slots=True)
@@ -56,21 +59,43 @@ class Filled(NamedTuple):
     bad_images: int = 0
 
 
+class Patience:
+    """Whether to ask the cache: only now and then, while it has next to none of the pixels and no room for more.
+
+    Threads may race here, which only moves the next trial.
+    """
+
+    def __init__(self) -> None:
+        self._asked = self._useful = self._resting = 0
+
+    def allows(self, images: int) -> bool:
+        resting, self._resting = self._resting, max(0, self._resting - images)
+        return not resting
+
+    def note(self, asked: int, useful: int) -> None:
+        self._asked, self._useful = self._asked + asked, self._useful + useful
+        if self._asked >= _TRIAL_IMAGES:
+            self._resting = _REST_IMAGES if self._useful < _WORTHWHILE_SHARE * self._asked else 0
+            self._asked = self._useful = 0
+
+
 class CachedPixels:
     """One decoder's pixels of one dataset's images. Safe across threads and forks."""
 
     def __init__(self, source: Dataset, decoder: Image) -> None:
         self._source, self._decoder, self._form = source, decoder, decoder._form
         self._recipe, self._channels = pixels.recipe(self._form), OwnChannels(source._cache._connector)
-        self._seed = xxhash.xxh3_64_intdigest(self._recipe.encode())
+        self._seed, self._patience = xxhash.xxh3_64_intdigest(self._recipe.encode()), Patience()
 
     def render(
         self, indices: Ints, values: Sequence[Any], seeds: Sequence[int], outs: Sequence[NDArray[Any] | None]
     ) -> Rendered:
         """What the decoder would make of the `values` of these samples, where the cache has or wants their pixels."""
         rendered = Rendered({})
-        for files in self._files(indices, values):
-            self._render(files, seeds, outs, rendered)
+        if self._patience.allows(len(values)):
+            for files in self._files(indices, values):
+                self._render(files, seeds, outs, rendered)
+            self._patience.note(len(values), len(rendered.results))
         return rendered
 
     def fill(self, indices: Ints, values: Sequence[Any], only_check: bool) -> Filled:
