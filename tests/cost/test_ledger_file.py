@@ -3,9 +3,12 @@
 import asyncio
 import contextlib
 import datetime
+import multiprocessing
+import os
 import sqlite3
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -129,6 +132,25 @@ while file._unsaved:
     writers = [subprocess.Popen([sys.executable, "-c", program, tmp_path]) for _ in range(3)]
     assert [writer.wait() for writer in writers] == [0, 0, 0]
     assert total(LedgerFile(tmp_path).entries()).get == 75
+
+
+def test_a_child_forked_during_a_save_can_write(tmp_path):
+    saving, forking = threading.Event(), threading.Event()
+    os.register_at_fork(before=forking.set)  # it runs before the ledger's own handler
+
+    def hold(_):
+        saving.set()
+        forking.wait(60)
+        return {}
+
+    threading.Thread(target=LedgerFile(tmp_path).save, args=(hold,)).start()
+    assert saving.wait(60)
+    child = multiprocessing.get_context("fork").Process(
+        target=LedgerFile(tmp_path).add, args=({ACCOUNT: Usage(get=1)},)
+    )
+    child.start()
+    child.join()
+    assert total(LedgerFile(tmp_path).entries()).get == 1
 
 
 def test_polling_reads_the_file_only_after_another_writer(tmp_path, monkeypatch):

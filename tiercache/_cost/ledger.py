@@ -53,6 +53,10 @@ _ADD = (
 
 _Rows = dict[tuple[str, Account], Entry]
 
+# A child that was forked during a transaction would inherit SQLite's note of the lock, and find the file busy for ever.
+_in_use = threading.RLock()
+os.register_at_fork(before=_in_use.acquire, after_in_parent=_in_use.release, after_in_child=_in_use.release)
+
 
 class Standing(NamedTuple):
     """What a scope has spent in all, and what other engines have set aside for it."""
@@ -174,7 +178,7 @@ class LedgerFile:
     def _transaction(self, kind: str) -> Iterator[sqlite3.Connection]:
         if not self._path.exists():
             os.close(os.open(self._path, os.O_CREAT | os.O_WRONLY, 0o600))
-        with contextlib.closing(sqlite3.connect(self._path, _BUSY_SECONDS, isolation_level=None)) as database:
+        with _in_use, contextlib.closing(sqlite3.connect(self._path, _BUSY_SECONDS, isolation_level=None)) as database:
             (version,) = database.execute("PRAGMA user_version").fetchone()
             if version > _VERSION:
                 raise DaemonError(f"{self._path} has format {version}, not {_VERSION}: upgrade tiercache")
