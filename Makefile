@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # One more than the cores, since the tests often wait for a server.
 TEST_PROCESSES ?= $(shell cores=$$(nproc); echo $$((cores < 8 ? cores + 1 : 8)))
 
-.PHONY: demo test test-frameworks test-gpu lint benchmark clean
+.PHONY: demo test test-frameworks test-gpu lint benchmark benchmark-peers clean
 
 demo: $(VENV)/.torch
 	$(BIN)/tiercache demo
@@ -30,8 +30,16 @@ lint: $(VENV)/.dev
 benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ONLY)
 
+benchmark-peers: $(VENV)-peers/.installed
+	$(VENV)-peers/bin/python -m benchmarks.peers $(ONLY)
+
+$(VENV)-peers/.installed: pyproject.toml benchmarks/peers/requirements.txt
+	$(PYTHON) -m venv $(VENV)-peers
+	$(VENV)-peers/bin/pip install -q -r benchmarks/peers/requirements.txt -e .
+	touch $@
+
 clean:
-	rm -rf $(VENV) $(VENV)-frameworks .benchmark-data
+	rm -rf $(VENV) $(VENV)-frameworks $(VENV)-peers .benchmark-data
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -5,9 +5,12 @@ import importlib
 
 from benchmarks.harness import Bench
 
-DEFAULT_GROUPS = ("throughput", "accelerators", "ordering", "money", "resilience", "formats", "tables", "peers")
-# The first is long. The others need the environment of `make test-frameworks`.
-OTHER_GROUPS = ("soak", "adapters", "integrations")
+DEFAULT_GROUPS = (
+    *("throughput", "pixels", "transforms", "fetching", "accelerators", "gpu"),
+    *("ordering", "money", "resilience", "formats", "tables"),
+)
+# The first is long, and the second needs `PEERS_PYTHON`. The others need the environment of `make test-frameworks`.
+OTHER_GROUPS = ("soak", "peers", "adapters", "integrations")
 GROUPS = {name: importlib.import_module(f"benchmarks.{name}").CASES for name in DEFAULT_GROUPS + OTHER_GROUPS}
 CASES = {case.__name__: case for cases in GROUPS.values() for case in cases}
 
