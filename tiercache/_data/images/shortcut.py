@@ -34,6 +34,8 @@ class _Lattice(NamedTuple):
 
 
 _FEW, _MANY = _Lattice(144, 89, 3, 1.2), _Lattice(377, 233, 2, 1.4)
+# Without the blur, errors gather at edges, which few probes may miss.
+_PLAIN_SHARE = 0.75
 
 
 class _Axis(NamedTuple):
@@ -58,13 +60,14 @@ class _Trial:
         self._results = np.einsum("fxp,fxp->fp", self._lines, self.across.weights)
 
     def allows(self, which: int) -> bool:
-        return self._is_close(self._results[which])
+        return self._is_close(self._results[which], _PLAIN_SHARE if which == _PLAIN else 1)
 
     def allows_across(self) -> bool:
-        return self._is_close(np.einsum("xp,xp->p", self._lines[_EXACT], self.across.weights[_BLURRED]))
+        return self._is_close(np.einsum("xp,xp->p", self._lines[_EXACT], self.across.weights[_BLURRED]), 1)
 
-    def _is_close(self, imitated: NDArray[np.float32]) -> bool:
-        errors, (probes, _, _, max_error) = np.abs(self._results[_EXACT] - imitated), self._lattice
+    def _is_close(self, imitated: NDArray[np.float32], share: float) -> bool:
+        errors = np.abs(self._results[_EXACT] - imitated)
+        probes, max_error = self._lattice.probes, share * self._lattice.max_error
         if (mean := float(errors.sum()) / probes) > max_error:
             return False
         variance = max(float(np.square(errors).sum()) / probes - mean * mean, 0)
