@@ -12,7 +12,7 @@ from tiercache import decoders
 from tiercache_adapters.numpy import Loader
 
 _TARGET = 0.7
-_ROUNDS = 5
+_ROUNDS = 3
 _CROPS = 512
 _THREADED_SAMPLES = 2048  # Grain's threads take far longer over a sample than any source does
 
