@@ -139,7 +139,7 @@ def watching(node):
 
     def watch():
         daemon = None
-        while not done.wait(0.005):
+        while not done.wait(0.01):
             peaks["peak_disk_bytes"] = max(peaks["peak_disk_bytes"], node.disk_bytes())
             try:
                 daemon = daemon or psutil.Process(node.status()["pid"])

@@ -101,7 +101,7 @@ def test_blocks_larger_than_the_cache_still_load(make_node, store, prefix, infla
         assert epoch_of(loader) == samples
         assert (loader.report()["served_bytes"], loader.report()["hit_rate"]) == (120 * 20_000, 0)
     assert (inflations.take(), caplog.text.count("cannot hold the decoded blocks")) == (2, 1)
-    monkeypatch.setattr(derived, "_OWN_BYTES", 0)
+    monkeypatch.setattr(derived, "OWN_BYTES", 0)
     assert everything(tiercache.dataset(prefix)) == samples
 
 

@@ -34,7 +34,7 @@ from tiercache.errors import DatasetError
 log = logging.getLogger("tiercache")
 
 _VERSION = 1
-_OWN_BYTES = 512 * MIB
+OWN_BYTES = 512 * MIB
 # Small blocks are made many at a time. Large ones are made one to a thread, so that other ranks get some to make.
 _SMALL_GROUP_BYTES, _GROUP_BYTES = 32 * MIB, 512 * MIB
 _MAX_THREADS = 8
@@ -208,7 +208,7 @@ class Derived:
         self._own.update(unkept)
         size_bytes = sum(map(len, list(self._own.values())))
         with contextlib.suppress(KeyError):  # another thread was here too
-            while size_bytes > _OWN_BYTES and len(self._own) > 1:
+            while size_bytes > OWN_BYTES and len(self._own) > 1:
                 size_bytes -= len(self._own.popitem(last=False)[1])
         if not self._has_warned:
             self._has_warned = True
@@ -216,7 +216,7 @@ class Derived:
                 "tiercache: the cache cannot hold the decoded blocks of %s that are in use together. Each process "
                 "decodes the rest for itself and keeps %s of them; beyond that, they are decoded again for every "
                 "batch. Raise TIERCACHE_DISK_LIMIT or TIERCACHE_RAM_LIMIT",
-                *(self._sources.dataset, format_size(_OWN_BYTES)),
+                *(self._sources.dataset, format_size(OWN_BYTES)),
             )
 
     def _make(self, blocks: Ints, read: Read, insists: bool) -> tuple[Ints, Made, list[int]]:

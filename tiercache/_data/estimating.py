@@ -21,14 +21,20 @@ import numpy as np
 from tiercache._base.ranges import Ranges
 from tiercache._base.units import KIB, MIB
 from tiercache._data.base import Located
-from tiercache._data.derived import _OWN_BYTES
+from tiercache._data.derived import OWN_BYTES
 from tiercache._data.loading.planner import CHUNK_BYTES, CHUNK_SAMPLES
 from tiercache._data.order.order import Order
 from tiercache._data.order.ranks import Ranks
 from tiercache._data.surveying import Survey
-from tiercache._engine.blocks import _HELD_SHARE
 from tiercache._engine.lookahead import Lookahead
-from tiercache._engine.rules import MAX_GET_BYTES, SMALL_READ_BYTES, TIGHT_GAP_BYTES, WINDOW_SHARE, transit_bytes
+from tiercache._engine.rules import (
+    HELD_SHARE,
+    MAX_GET_BYTES,
+    SMALL_READ_BYTES,
+    TIGHT_GAP_BYTES,
+    WINDOW_SHARE,
+    transit_bytes,
+)
 
 _WALKED_SAMPLES, _WALKED_CHUNKS = 1 << 18, 2048
 
@@ -76,7 +82,7 @@ class CacheSize:
         """The stored bytes that stay, while decoded blocks of `held_bytes` are in use together."""
         if stored_bytes + held_bytes <= self.tier_bytes:
             return stored_bytes
-        rooms = (room - min(held_bytes, room * _HELD_SHARE) for room in (self.ram_bytes, self.disk_room_bytes))
+        rooms = (room - min(held_bytes, room * HELD_SHARE) for room in (self.ram_bytes, self.disk_room_bytes))
         return max(0, min(stored_bytes, sum(rooms) - self.transit_bytes(stored_bytes + held_bytes)))
 
 
@@ -170,8 +176,8 @@ class Job:
 
     def _stays_decoded(self, size: CacheSize, stored_bytes: float) -> bool:
         """Whether the loader comes to keep all the blocks for which the cache has no room."""
-        held_bytes, inflation = size.tier_bytes * _HELD_SHARE, self.survey.inflation
-        return held_bytes < self._order.window_bytes * inflation and stored_bytes * inflation <= held_bytes + _OWN_BYTES
+        held_bytes, inflation = size.tier_bytes * HELD_SHARE, self.survey.inflation
+        return held_bytes < self._order.window_bytes * inflation and stored_bytes * inflation <= held_bytes + OWN_BYTES
 
     def cached(self, size: CacheSize) -> tuple[Traffic, Traffic]:
         """What indexing the shards fetches, and then what the epochs do."""

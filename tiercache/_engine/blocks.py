@@ -17,15 +17,13 @@ from tiercache._base.ranges import Ints, Ranges, starts_of
 from tiercache._engine.context import BlockSource
 from tiercache._engine.flights import Reason, hold
 from tiercache._engine.hierarchy import Hierarchy
-from tiercache._engine.rules import BLOCK_SPAN_BYTES
+from tiercache._engine.rules import BLOCK_SPAN_BYTES, HELD_SHARE
 from tiercache._engine.spares import Spares
 from tiercache._fetch.gate import Priority
 from tiercache._tiers.disk import Write
 from tiercache._tiers.eviction import Claim
 from tiercache._tiers.pool import Holds, Pool, Space
 
-# The rest of a tier is for the source bytes of the next blocks.
-_HELD_SHARE = 0.75
 # The latest blocks are held even with no plan, or those that one read needs would evict each other.
 _RECENT_SHARE = 0.125
 _STUCK_SECONDS = 30.0
@@ -134,7 +132,7 @@ class Keeper:
 
     def _has_room(self, pool: Pool, size_bytes: int) -> bool:
         held_bytes = int(pool.segments.sizes[pool.held() & pool.segments.derived].sum())
-        return held_bytes + size_bytes <= _HELD_SHARE * pool.capacity_bytes
+        return held_bytes + size_bytes <= HELD_SHARE * pool.capacity_bytes
 
     def _hold(self, gift: _Gift, tier: int, spaces: list[Space]) -> None:
         recent = self._recent[tier]

@@ -9,6 +9,8 @@ TIGHT_GAP_BYTES = 3 * KIB
 SMALL_READ_BYTES = 32 * KIB
 # Whole runs are fetched where a shuffle window takes at most this much of a tier.
 WINDOW_SHARE = 0.8
+# Derived blocks are held in at most this much of a tier. The rest is for the source bytes of the next ones.
+HELD_SHARE = 0.75
 # Ranges of a derived block lie below this offset, and its end mark above.
 BLOCK_SPAN_BYTES = 1 << 41
 

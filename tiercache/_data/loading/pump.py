@@ -17,7 +17,7 @@ from tiercache._client.stream import InterruptedStreamError, Stream
 from tiercache._data.loading.batches import Batch
 from tiercache._data.loading.planner import Chunk, Planner
 from tiercache._data.loading.processes import Processes
-from tiercache._data.loading.reader import Loaded, Reader, Request
+from tiercache._data.loading.reader import Loaded, Reader
 from tiercache._data.loading.recipe import Recipe
 from tiercache._data.loading.workers import Workers, core_share, is_own_thread
 from tiercache.errors import TiercacheError
@@ -116,7 +116,7 @@ class Pump:
     def _run(self) -> None:
         try:
             self._recipe.framework.adopt_thread()
-            request: Request | None = None
+            request: Stream | None = None
             # A requested chunk is under a lease, so it does not wait for its turn.
             while (chunk := self._planner.peek()) and (request or self._wait_for_turn(chunk)):
                 allocator.keep_batches_of(chunk.size_bytes)
@@ -165,14 +165,18 @@ class Pump:
                     self._changed.wait_for(lambda: self.is_closed or not self._deliveries, seconds)
         return not self.is_closed
 
-    def _request_next(self, pending: Request | None) -> Request | None:
-        """Where copying from RAM is all that holds the consumer up, have the daemon look up the next chunk too."""
+    def _request_next(self, pending: Stream | None) -> Stream | None:
+        """Where copying from RAM is all that holds the consumer up, have the daemon look up the next chunk too.
+
+        Returns the connection on which it was asked.
+        """
         if self._recipe.has_work or not (free := self._reader.free_stream(pending)):
             return None
         is_starved, self._is_starved = self._is_starved, False
         if not is_starved or not (chunk := self._planner.peek_second()) or chunk.step >= self._allowed:
             return None
-        return self._reader.request(chunk, free)
+        self._reader.request(chunk, free)
+        return free
 
     def _cut(self, chunk: Chunk, loaded: Loaded) -> None:
         block, width = chunk.block, chunk.block.indices.shape[1]

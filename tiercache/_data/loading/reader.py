@@ -12,12 +12,6 @@ from tiercache._data.columns import Columns
 from tiercache._data.loading.planner import Chunk
 
 
-class Request(NamedTuple):
-    """A read that the daemon has started on. It is under a lease, so it must be finished soon."""
-
-    stream: Stream
-
-
 class Loaded(NamedTuple):
     """A chunk's samples, when they came, and the shares of that wait which the store and the disk caused."""
 
@@ -34,31 +28,31 @@ class Reader:
         self._source, self._stream = source, stream
         self._unpassed: deque[Chunk] = deque()
 
-    def free_stream(self, pending: Request | None) -> Stream | None:
+    def free_stream(self, pending: Stream | None) -> Stream | None:
         """Where all of the data is in RAM, whichever of two connections the next `load` will not use."""
         stream = self._stream
         if stream is None or not self._source._loads_what_it_locates:
             return None
-        is_own_busy = pending is None or pending.stream is stream
+        is_own_busy = pending is None or pending is stream
         if stream.lookahead_bytes == 0:
             return stream.twin() if is_own_busy else stream
         if is_own_busy:
             stream.rest_twin()
         return None
 
-    def request(self, chunk: Chunk, stream: Stream) -> Request:
+    def request(self, chunk: Chunk, stream: Stream) -> None:
+        """Have the daemon start on a read. It is then under a lease, so `load` must follow soon."""
         (located,) = self._source._locate(chunk.block.indices.reshape(-1))
         stream.request(located.wanted, chunk.block.epoch, chunk.step)
-        return Request(stream)
 
-    def load(self, chunk: Chunk, request: Request | None, place: int) -> Loaded:
+    def load(self, chunk: Chunk, requested: Stream | None, place: int) -> Loaded:
         """`place` is the next batch that the consumer will take."""
-        stream = request.stream if request else self._stream
+        stream = requested or self._stream
         if stream is None:
             return Loaded({}, time.monotonic())
         started, cpu_started, before = time.monotonic(), time.thread_time(), stream.spent
         if isinstance(self._source, Dataset):
-            columns = self._columns(self._source, chunk, stream, request)
+            columns = self._columns(self._source, chunk, stream, requested is not None)
         else:
             columns = {}
             self._follow(chunk, stream, place)
@@ -70,13 +64,13 @@ class Reader:
         return Loaded(columns, now, store / seconds, disk / seconds)
 
     @staticmethod
-    def _columns(source: Dataset, chunk: Chunk, stream: Stream, request: Request | None) -> Columns:
+    def _columns(source: Dataset, chunk: Chunk, stream: Stream, is_requested: bool) -> Columns:
         block = chunk.block
 
         def read(wanted: Wanted, sink: Sink) -> None:
             stream.read(wanted, sink, block.epoch, chunk.step)
 
-        if request is None:
+        if not is_requested:
             stream.flush()  # a shard that must be scanned first is then already on its way
         columns = source._load(block.indices.reshape(-1), read)
         stream.passed(block.epoch, chunk.step)
