@@ -157,6 +157,27 @@ def test_a_disk_that_is_full_from_the_start_is_used_once_it_has_room(tmp_path, m
     assert ["No space left" in text for text in asyncio.run(scenario())] == [True]
 
 
+def test_a_filesystem_that_cannot_read_without_waiting_still_serves(tmp_path, monkeypatch):
+    def preadv(fd, buffers, position, flags=0, real=os.preadv):
+        if flags:
+            raise OSError(errno.EOPNOTSUPP, "Operation not supported")
+        return real(fd, buffers, position)
+
+    async def scenario():
+        tenants, data = Tenants(), payload(1, 50_000)
+        disk = DiskTier(tenants, tmp_path, 64 * MIB, pytest.fail)
+        (space,) = disk.append(tenants.named("a"), len(data), Claim.KEEP)
+        disk.write([Write(bytes(range(1, 25)), space, [memoryview(data)], tenants.named("a"), 0)])
+        await disk.flushed()
+        reads = DiskReads(*disk.pool.extents.everything(), ints([7]), ints([99]), ints([0]), memoryview(bytearray(99)))
+        outcomes, damaged = await disk.read(reads)
+        await disk.close()
+        assert (outcomes.tolist(), damaged, reads.buffer) == ([True], 0, data[7:106])
+
+    monkeypatch.setattr(os, "preadv", preadv)
+    asyncio.run(scenario())
+
+
 def split(view, rng):
     cuts = sorted({0, len(view), *(rng.randrange(len(view)) for _ in range(rng.randrange(4)))})
     return [view[start:end] for start, end in itertools.pairwise(cuts)]
@@ -171,11 +192,11 @@ def test_any_part_of_an_extent_verifies_and_any_flipped_bit_does_not(tmp_path):
         files.write(serial, [(where, split(memoryview(data), rng), None)])
         skip = rng.randrange(len(data))
         into = memoryview(bytearray(rng.randint(1, len(data) - skip)))
-        assert files.read(serial, [(where, skip, split(into, rng))]) == [True]
+        assert files.read(serial, [(where, skip, into)]) == [True]
         assert into == data[skip:][: len(into)]
-        assert files.read(serial, [(where._replace(key=bytes(24)), skip, [into])]) == [False]
+        assert files.read(serial, [(where._replace(key=bytes(24)), skip, into)]) == [False]
         flip(tmp_path / f"{serial:08x}.segment", where.position + rng.randrange(footprint(len(data))))
-        assert files.read(serial, [(where, 0, [memoryview(bytearray(len(data)))])]) == [False]
+        assert files.read(serial, [(where, 0, memoryview(bytearray(len(data))))]) == [False]
     files.close()
 
 

@@ -34,8 +34,8 @@ from tiercache.errors import NotFoundError, ObjectChangedError, TiercacheError
 
 log = logging.getLogger("tiercache")
 
-_DISK_FLIGHT_BYTES = 4 * MIB
-_DISK_BACKLOG = 32
+_DISK_FLIGHT_BYTES = 8 * MIB
+_DISK_BACKLOG = 16
 # Each takes a few KB of the interpreter's allowance, however small its range is.
 _MAX_FLIGHTS = 4096
 FROM_DISK = 1

@@ -17,6 +17,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from tiercache._base import machine
 from tiercache._base.ranges import Flags
 from tiercache._base.units import KIB, MIB
 from tiercache._tiers.disk_index import RECORD, DiskIndex, Saved
@@ -35,7 +36,8 @@ _PAUSE_SECONDS = 2.0
 _STUCK_SECONDS = 5.0
 # Failures closer together than this are one incident, as on a disk that stays nearly full.
 _INCIDENT_SECONDS = 300.0
-_READERS = 8
+# Readers spend much of their time with the GIL, so more of them pay only where cores are idle.
+_CORES_A_READER, _MOST_READERS = 4, 4
 # In the index, this follows the tenant's name for a segment of derived data.
 _DERIVED = "\0derived"
 
@@ -61,7 +63,8 @@ class DiskTier:
         self._files = SegmentFiles(directory / "segments")
         self._index = DiskIndex(directory / "index.lmdb")
         self._writer = ThreadPoolExecutor(1, "tiercache-write")
-        self._readers = ThreadPoolExecutor(_READERS, "tiercache-read")
+        readers = min(-(-machine.core_count() // _CORES_A_READER), _MOST_READERS)
+        self._readers = ThreadPoolExecutor(readers, "tiercache-read")
         self._queue: list[Write] = []
         self._flusher: asyncio.Task[None] | None = None
         self._writing_since: float | None = None

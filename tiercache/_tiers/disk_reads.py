@@ -1,5 +1,6 @@
 """Many reads of the disk tier, as columns, so that those which wait their turn take no Python objects."""
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,15 +32,22 @@ class DiskReads:
         columns += (self.addresses[order], (self.addresses + self.lengths)[order])
         rows = zip(range(0, len(raw), KEY.itemsize), *(column.tolist() for column in columns), strict=True)
         reads = [
-            (Location(serial, position, length, raw[at : at + KEY.itemsize]), skip, (buffer[start:end],))
+            (Location(serial, position, length, raw[at : at + KEY.itemsize]), skip, buffer[start:end])
             for at, serial, position, length, skip, start, end in rows
         ]
         outcomes, errors = np.zeros(len(reads), bool), {}
-        firsts = np.flatnonzero(np.diff(extents["serial"], prepend=0)).tolist()
-        for first, end in zip(firsts, [*firsts[1:], len(reads)], strict=True):
-            serial = reads[first][0].serial
-            try:
-                outcomes[order[first:end]] = files.read(serial, reads[first:end])
-            except OSError as error:
-                errors[serial] = error.with_traceback(None)
+        todo = list(zip(order.tolist(), reads, strict=True))
+        for may_wait in (False, True):
+            started = []
+            for serial, group in itertools.groupby(todo, lambda entry: entry[1][0].serial):
+                entries = list(group)
+                try:
+                    results = files.read(serial, [read for _, read in entries], may_wait)
+                except OSError as error:
+                    errors[serial] = error.with_traceback(None)
+                    continue
+                for entry, result in zip(entries, results, strict=True):
+                    outcomes[entry[0]] = bool(result)
+                    started += [entry] if result is None else []
+            todo = started
         return outcomes, errors

@@ -23,7 +23,8 @@ _FREE_OVERHEAD_BYTES = 48 * MIB
 
 class RamTier:
     def __init__(self, tenants: Tenants, limit_bytes: int) -> None:
-        segment_bytes = segment_size(limit_bytes, 4 * KIB, 8 * MIB)
+        # A sample that spans two segments is read in two parts, so a small tier has fewer, larger ones.
+        segment_bytes = segment_size(limit_bytes, segment_size(8 * limit_bytes, 4 * KIB, MIB), 8 * MIB)
         self.limit_bytes = limit_bytes
         self.pool = Pool(tenants, limit_bytes // segment_bytes, segment_bytes, stride=segment_bytes)
         self.size_bytes = self.pool.capacity_bytes

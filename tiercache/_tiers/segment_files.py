@@ -36,6 +36,9 @@ class Location(NamedTuple):
     key: bytes
 
 
+Read = tuple[Location, int, memoryview]
+
+
 def _pages(views: Sequence[memoryview]) -> Iterator[bytes | memoryview]:
     carried = b""
     for view in views:
@@ -54,8 +57,12 @@ def _pages(views: Sequence[memoryview]) -> Iterator[bytes | memoryview]:
 
 
 def _checksums(key: bytes, first_page: int, views: Sequence[memoryview]) -> bytes:
-    seeds = enumerate(_pages(views), (_hash(key) >> 1) + first_page)
-    sums = [_hash(page, seed) for seed, page in seeds]
+    first_seed = (_hash(key) >> 1) + first_page
+    if len(views) == 1:  # nearly always, and half the time of the general way
+        starts = enumerate(range(0, len(view := views[0]), PAGE_BYTES), first_seed)
+        sums = [_hash(view[start : start + PAGE_BYTES], seed) for seed, start in starts]
+    else:
+        sums = [_hash(page, seed) for seed, page in enumerate(_pages(views), first_seed)]
     return struct.pack(f"<{len(sums)}Q", *sums)
 
 
@@ -117,11 +124,15 @@ class SegmentFiles:
         finally:
             os.close(fd)
 
-    def read(self, serial: int, reads: Sequence[tuple[Location, int, Sequence[memoryview]]]) -> list[bool]:
-        """Fill each read's buffers from so far into its extent, and say whether the bytes verified."""
+    def read(self, serial: int, reads: Sequence[Read], may_wait: bool = True) -> list[bool | None]:
+        """Fill each read's buffer from so far into its extent, and say whether the bytes verified.
+
+        Unless it `may_wait`, a read that the page cache cannot fill is only started, and gives None.
+        So one thread keeps many in flight.
+        """
         fd = self._open(serial, os.O_RDONLY)
         try:
-            return [_read(fd, *read) for read in reads]
+            return [_read(fd, *read, may_wait) for read in reads]
         finally:
             os.close(fd)
 
@@ -139,25 +150,37 @@ def _write_all(fd: int, buffers: list[bytes | memoryview], position: int) -> Non
             buffers[0] = buffers[0][written:]
 
 
-def _read(fd: int, where: Location, skip: int, into: Sequence[memoryview]) -> bool:
-    length = sum(map(len, into))
-    first_page, last_page = skip // PAGE_BYTES, (skip + length - 1) // PAGE_BYTES
-    before = skip - first_page * PAGE_BYTES
-    after = min((last_page + 1) * PAGE_BYTES, where.length) - skip - length
-    views = [*into]
+def _read(fd: int, where: Location, skip: int, into: memoryview, may_wait: bool) -> bool | None:
+    first_page, before = divmod(skip, PAGE_BYTES)
+    end_page = -(-(skip + len(into)) // PAGE_BYTES)
+    after = min(end_page * PAGE_BYTES, where.length) - skip - len(into)
+    views = [into]
     if before:
         views.insert(0, memoryview(bytearray(before)))
     if after:
         views.append(memoryview(bytearray(after)))
-    if skip + length + after == where.length:  # the checksums follow, so one call reads them too
-        stored = bytearray(8 * (last_page + 1))
-        complete = os.preadv(fd, [*views, stored], where.position + skip - before) == before + length + after + len(
-            stored
-        )
+    start, size_bytes = where.position + skip - before, before + len(into) + after
+    sums_at = where.position + where.length
+    if start + size_bytes == sums_at:  # the checksums follow, so one call reads them too
+        stored = bytearray(8 * end_page)
+        is_whole = _fill(fd, [*views, stored], start, size_bytes + len(stored), may_wait)
         del stored[: 8 * first_page]
     else:
-        complete = os.preadv(fd, views, where.position + skip - before) == before + length + after
-        stored = bytearray(
-            os.pread(fd, 8 * (last_page + 1 - first_page), where.position + where.length + 8 * first_page)
-        )
-    return complete and _checksums(where.key, first_page, views) == stored
+        stored = bytearray(8 * (end_page - first_page))
+        is_whole = _fill(fd, views, start, size_bytes, may_wait)
+        is_whole &= _fill(fd, [stored], sums_at + 8 * first_page, len(stored), may_wait)
+    if not is_whole:
+        return False if may_wait else None
+    return _checksums(where.key, first_page, views) == stored
+
+
+def _fill(fd: int, buffers: Sequence[memoryview | bytearray], position: int, size_bytes: int, may_wait: bool) -> bool:
+    if may_wait:
+        return os.preadv(fd, buffers, position) == size_bytes
+    try:
+        if os.preadv(fd, buffers, position, os.RWF_NOWAIT) == size_bytes:
+            return True
+    except OSError:  # not cached, or the filesystem cannot tell; a read that waits will meet any real error
+        pass
+    os.posix_fadvise(fd, position, size_bytes, os.POSIX_FADV_WILLNEED)
+    return False
