@@ -11,21 +11,28 @@ DEFAULT_GROUPS = (
 )
 # The first is long, and the second needs `PEERS_PYTHON`. The others need the environment of `make test-frameworks`.
 OTHER_GROUPS = ("soak", "peers", "adapters", "integrations")
-GROUPS = {name: importlib.import_module(f"benchmarks.{name}").CASES for name in DEFAULT_GROUPS + OTHER_GROUPS}
-CASES = {case.__name__: case for cases in GROUPS.values() for case in cases}
+
+
+def _groups(names):
+    """Each group's cases. Only those that are named are imported, since some need packages that others do not."""
+    is_grouped = set(names) <= {*DEFAULT_GROUPS, *OTHER_GROUPS}
+    wanted = names if is_grouped else DEFAULT_GROUPS + OTHER_GROUPS
+    return {name: importlib.import_module(f"benchmarks.{name}").CASES for name in wanted}
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"groups ({', '.join(GROUPS)}) or cases")
+    parser.add_argument("names", nargs="*", help=f"groups ({', '.join(DEFAULT_GROUPS + OTHER_GROUPS)}) or cases")
     parser.add_argument("--data", default=".benchmark-data", help="where generated data is kept (it needs 15 GB)")
     arguments = parser.parse_args()
     names = arguments.names or DEFAULT_GROUPS
-    if unknown := set(names) - GROUPS.keys() - CASES.keys():
-        parser.error(f"there is no {', '.join(unknown)}: the cases are {', '.join(CASES)}")
+    groups = _groups(names)
+    cases = {case.__name__: case for group in groups.values() for case in group}
+    if unknown := set(names) - groups.keys() - cases.keys():
+        parser.error(f"there is no {', '.join(unknown)}: the cases are {', '.join(cases)}")
     print("| work | target | measured | met |\n|---|---|---|---|")
     with Bench.running(arguments.data) as bench:
-        for case in (case for name in names for case in GROUPS.get(name) or [CASES[name]]):
+        for case in (case for name in names for case in groups.get(name) or [cases[name]]):
             for row in case(bench):
                 print(row, flush=True)
 

@@ -3,6 +3,7 @@
 import io
 import os
 import pickle
+import random
 import unicodedata
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -117,6 +118,20 @@ def test_a_file_seeks_and_reads(cache, url):
             file.seek(-400_000, io.SEEK_END)
     with pytest.raises(ValueError, match="closed"):
         file.read(1)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_file_that_is_mostly_read_in_order_equals_a_local_one(cache, store, prefix, seed):
+    rng, data = random.Random(seed), payload(seed, 12_000_000)
+    store.put(prefix + "long", data)
+    with cache.open(prefix + "long") as file, io.BytesIO(data) as local:
+        while local.tell() < len(data):
+            if rng.random() < 0.1:
+                step = rng.choice([-50_000, -7, 9, 50_000])
+                assert file.raw.seek(position := max(0, local.tell() + step)) == local.seek(position)
+            size = rng.choice([1, 10_000, 70_000, 300_000])
+            assert file.raw.read(size) == local.read(size)
+        assert file.raw.read(5) == b""
 
 
 def test_a_library_reads_through_a_file(cache, store, prefix):

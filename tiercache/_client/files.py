@@ -19,13 +19,15 @@ if TYPE_CHECKING:
 BUFFER_BYTES = 64 * KIB
 _PROOF_BYTES = 256 * KIB
 _STEP_BYTES = 2 * MIB
+_MAX_BLOCK_BYTES = 8 * MIB
 _MAX_AHEAD_BYTES = 256 * MIB
 
 
 class ObjectFile(io.RawIOBase):
     """It reads ahead once reads prove sequential, by a few times as much as they have covered so far.
 
-    Read-ahead is a plan whose steps are the file's own offsets.
+    Read-ahead is a plan whose steps are the file's own offsets. A call to the daemon costs as much as copying
+    megabytes, so small sequential reads then come from a block, which grows in the same way.
     """
 
     mode = "rb"
@@ -34,6 +36,7 @@ class ObjectFile(io.RawIOBase):
         self.name, self._connector, self._info = info.url, connector, info
         self._position = self._last_end = self._streak_bytes = self._planned_end = 0
         self._stream: Stream | None = None
+        self._block, self._block_start, self._room = memoryview(b""), 0, memoryview(b"")
 
     def readable(self) -> bool:
         return True
@@ -49,8 +52,31 @@ class ObjectFile(io.RawIOBase):
         return self._position
 
     def readinto(self, buffer: "WriteableBuffer") -> int:
+        """It is short only at the end of the object."""
         view = memoryview(buffer).cast("B")
-        return self._read(len(view), Flat(view))
+        count = self._read_some(view)
+        return count + self._read_some(view[count:]) if 0 < count < len(view) else count
+
+    def _read_some(self, view: memoryview) -> int:
+        if not 0 <= self._position - self._block_start < len(self._block):
+            block_bytes = min(self._streak_bytes // 4, _MAX_BLOCK_BYTES) if self._follows_on() else 0
+            if 2 * len(view) > block_bytes:
+                return self._read(len(view), Flat(view))
+            self._read_block(block_bytes)
+        part = self._block[self._position - self._block_start :][: len(view)]
+        view[: len(part)] = part
+        self._position += len(part)
+        return len(part)
+
+    def _read_block(self, size_bytes: int) -> None:
+        self._block, self._block_start = self._block[:0], self._position
+        if len(self._room) < size_bytes:
+            self._room = memoryview(bytearray(min(4 * size_bytes, _MAX_BLOCK_BYTES)))
+        self._block = self._room[: self._read(size_bytes, Flat(self._room))]
+        self._position = self._block_start
+
+    def _follows_on(self) -> bool:
+        return self._last_end <= self._position <= self._last_end + BUFFER_BYTES
 
     def readall(self) -> bytes:
         sink = Slices()
@@ -58,6 +84,7 @@ class ObjectFile(io.RawIOBase):
 
     def close(self) -> None:
         self._stop_reading_ahead()
+        self._block = self._room = memoryview(b"")
         super().close()
 
     def _range(self, offset: int, length: int) -> Wanted:
@@ -68,7 +95,7 @@ class ObjectFile(io.RawIOBase):
         length = min(length, self._info.size - start)
         if length <= 0:
             return 0
-        if not self._last_end <= start <= self._last_end + BUFFER_BYTES:
+        if not self._follows_on():
             self._stop_reading_ahead()
         wanted, end = self._range(start, length), start + length
         if self._streak_bytes < _PROOF_BYTES:
@@ -85,8 +112,9 @@ class ObjectFile(io.RawIOBase):
     def _plan_ahead(self, stream: Stream, start: int, end: int) -> None:
         ahead_bytes = min((2 if self._streak_bytes < 4 * MIB else 8) * self._streak_bytes, _MAX_AHEAD_BYTES)
         self._planned_end = max(self._planned_end, start)
+        step_bytes = _STEP_BYTES if ahead_bytes < _MAX_AHEAD_BYTES else _MAX_BLOCK_BYTES
         while self._planned_end < min(end + ahead_bytes, self._info.size):
-            length = min(_STEP_BYTES, self._info.size - self._planned_end)
+            length = min(step_bytes, self._info.size - self._planned_end)
             stream.expect(Expected(self._range(self._planned_end, length), 0, self._planned_end + length - 1))
             self._planned_end += length
 

@@ -1,5 +1,6 @@
 """From what a user wrote (prefixes, objects, globs, brace patterns) to the objects that it means."""
 
+import functools
 import os
 import re
 from collections import defaultdict
@@ -10,7 +11,7 @@ import braceexpand
 import numpy as np
 
 from tiercache._base.objects import ObjectInfo, ObjectTable
-from tiercache._base.ranges import ints
+from tiercache._base.ranges import Flags, ints
 from tiercache._base.urls import common_folder, shared_start, split_url
 from tiercache._client import shelved
 from tiercache._client.cache import Cache
@@ -43,14 +44,21 @@ class Found:
     named: set[str]
     listings: dict[str, ObjectTable]
 
-    def where(self, wanted: Callable[[str], object] = bool) -> ObjectTable:
+    def where(self, wanted: Callable[[str], object] | None = None) -> ObjectTable:
         """The objects whose relative keys are wanted, less what tools leave in buckets."""
+        skip, objects = len(self.root), self.objects
+        if wanted is None:
+            return objects.take(np.flatnonzero(self._is_data))
+        chosen = np.fromiter((bool(wanted(url[skip:])) for url in objects.urls), bool, len(objects))
+        return objects.take(np.flatnonzero(chosen & self._is_data))
+
+    @functools.cached_property
+    def _is_data(self) -> Flags:
         skip, named, objects = len(self.root), self.named, self.objects
-        chosen = (wanted(url[skip:]) and (url in named or not is_clutter(url[skip:])) for url in objects.urls)
-        keep = np.fromiter(map(bool, chosen), bool, len(objects))
+        keep = np.fromiter((url in named or not is_clutter(url[skip:]) for url in objects.urls), bool, len(objects))
         for row in np.flatnonzero(keep & (objects.sizes == 0)).tolist():  # some folder markers lack their slash
             keep[row] = not objects.under(objects.urls[row] + "/")
-        return objects.take(np.flatnonzero(keep))
+        return keep
 
     def bare(self, key: str) -> str:
         """A relative key without the query that it has over HTTP."""

@@ -7,6 +7,7 @@ key. Each full page allows one split, so requests stay under twice the pages.
 
 import asyncio
 import bisect
+import functools
 import string
 from collections.abc import Callable, Sequence
 
@@ -14,7 +15,7 @@ from tiercache._base.objects import ObjectTable
 from tiercache._base.spool import Spool
 from tiercache._cost.meter import Meter
 from tiercache._fetch.fetcher import Fetcher
-from tiercache._origins.base import Origin
+from tiercache._origins.base import Origin, Page
 
 _SEQUENTIAL_PAGES = 8
 _MAX_WALKS = 32
@@ -66,17 +67,17 @@ async def list_prefix(
 
     async def walk(after: str | None, upper: str | None) -> None:
         nonlocal walks, pages
-        token = None
+
+        async def ask(token: str | None) -> Page:
+            call = functools.partial(origin.list_page, prefix, after, token)
+            return await fetcher.ask(origin, "list", f"{origin.root}/{prefix}", call, meter, patience)
+
+        page = await ask(None)
         while True:
-            page = await fetcher.ask(
-                origin,
-                "list",
-                f"{origin.root}/{prefix}",
-                lambda meter, token=token: origin.list_page(prefix, after, token, meter),  # type: ignore[misc]
-                meter,
-                patience,
-            )
-            keys = [info.url[skip:] for info in page.objects]
+            keys, following = [info.url[skip:] for info in page.objects], None
+            if page.token is not None and not (keys and upper is not None and keys[-1] >= upper):
+                following = group.create_task(ask(page.token))
+                await asyncio.sleep(0)  # the store works on the next page while this one is filed
             objects = [
                 info
                 for info, key in zip(page.objects, keys, strict=True)
@@ -87,8 +88,8 @@ async def list_prefix(
             if objects:
                 spool.add(ObjectTable.of(sorted(objects)))
                 found(len(objects))
-            token, pages = page.token, pages + 1
-            if token is None or (keys and upper is not None and keys[-1] >= upper):
+            pages += 1
+            if following is None:
                 walks -= 1
                 return
             may_split = origin.lists_from_key and pages >= _SEQUENTIAL_PAGES and walks < _MAX_WALKS
@@ -96,6 +97,7 @@ async def list_prefix(
                 walks += 1
                 group.create_task(walk(middle, upper))
                 upper = middle
+            page = await following
 
     try:
         async with asyncio.TaskGroup() as group:

@@ -12,7 +12,7 @@ from tiercache._data.base import Source
 from tiercache._data.loading.foreign import GUESSED_READ_BYTES
 from tiercache._data.order.order import Block
 
-_FIRST_AHEAD_BYTES = 32 * MIB
+_FIRST_AHEAD_BYTES = 4 * MIB  # whatever else is fetched at first delays the first batch
 CHUNK_BYTES = 16 * MIB
 _RESIDENT_CHUNK_BYTES = 32 * MIB  # more would outgrow the freed memory that the allocator keeps
 CHUNK_SAMPLES = 4096
