@@ -28,8 +28,8 @@ class DiskReads:
         """Whether each was filled with bytes that verify, and the errors of segments by serial. It blocks."""
         order = self.extents["address"].argsort()
         extents, raw, buffer = self.extents.take(order), self.keys[order].tobytes(), self.buffer
-        columns = (extents["serial"], extents["address"] % STRIDE, extents["length"], self.skipped[order])
-        columns += (self.addresses[order], (self.addresses + self.lengths)[order])
+        columns = [extents["serial"], extents["address"] % STRIDE, extents["length"], self.skipped[order]]
+        columns += [self.addresses[order], (self.addresses + self.lengths)[order]]
         rows = zip(range(0, len(raw), KEY.itemsize), *(column.tolist() for column in columns), strict=True)
         reads = [
             (Location(serial, position, length, raw[at : at + KEY.itemsize]), skip, buffer[start:end])
