@@ -69,7 +69,8 @@ def _loose(bench, node, steps):
     return Loader(node.dataset("s3://bench/loose/", "files"), _LOOSE_BATCH, shuffle=True, steps=steps)
 
 
-def latency_jump(bench):
+def _after_jump(bench):
+    """The seconds from the jump until no ten steps are 90% busy or less, and the worst ten steps."""
     jump = 50
 
     def slow_down(step):
@@ -81,13 +82,16 @@ def latency_jump(bench):
     bench.store.reset()
     seconds = [spans[first : first + 11] for first in range(len(spans) - 10)]
     low = [second[-1][1] - spans[0][0] for second in seconds if _utilisation(second) <= 0.9]
-    recovery = max(low, default=0.0)
-    worst = min(map(_utilisation, seconds))
+    return max(low, default=0.0), min(map(_utilisation, seconds))
+
+
+def latency_jump(bench):
+    runs = [_after_jump(bench) for _ in range(3)]
     yield Row(
-        "loose files at 1,000 a second, latency jumps from 30 to 150 ms",
+        "loose files at 1,000 a second, latency jumps from 30 to 150 ms; three runs",
         "above 90% again within 5 s",
-        f"{f'after {recovery:.1f} s' if low else 'never fell below'} (worst ten steps {worst:.0%})",
-        recovery <= 5,
+        "; ".join(f"{f'after {low:.1f} s' if low else 'never below'} (worst {worst:.0%})" for low, worst in runs),
+        all(low <= 5 for low, _ in runs),
     )
 
 
