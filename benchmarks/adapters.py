@@ -7,7 +7,7 @@ import importlib
 
 import numpy as np
 
-from benchmarks.harness import IMAGES, TOKEN_OPTIONS, TOKENS, Row, interleaved_rates
+from benchmarks.harness import IMAGES, TOKEN_OPTIONS, TOKENS, Epochs, Row, interleaved_rates
 from tiercache import decoders
 from tiercache_adapters.numpy import Loader
 
@@ -15,16 +15,6 @@ _TARGET = 0.7
 _ROUNDS = 3
 _CROPS = 512
 _THREADED_SAMPLES = 2048  # Grain's threads take far longer over a sample than any source does
-
-
-class _Epochs:
-    """Each iteration is what `start` returns."""
-
-    def __init__(self, start):
-        self._start = start
-
-    def __iter__(self):
-        return iter(self._start())
 
 
 def _row(work, samples, ours, neutral, ceiling):
@@ -53,7 +43,7 @@ def _jax(loader, field, batches):
     names = [name for name in (field, "label", "__valid__") if isinstance(batches[0].get(name), np.ndarray)]
 
     def epochs(source, put):
-        return _Epochs(lambda: (jax.block_until_ready([put(batch[name]) for name in names]) for batch in source))
+        return Epochs(lambda: (jax.block_until_ready([put(batch[name]) for name in names]) for batch in source))
 
     return epochs(loader, lambda array: array), epochs(batches, jax.device_put)
 
@@ -85,7 +75,7 @@ def _dali(loader, field, batches):
             except StopIteration:
                 pipeline.reset()
 
-        return _Epochs(run)
+        return Epochs(run)
 
     is_bytes = isinstance(batches[0][field], list)
 

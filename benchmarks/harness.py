@@ -92,6 +92,16 @@ class Bench:
         return self.store.totals()
 
 
+class Epochs:
+    """Each iteration is what `start` returns."""
+
+    def __init__(self, start):
+        self._start = start
+
+    def __iter__(self):
+        return iter(self._start())
+
+
 def drain(loader):
     for _ in loader:
         pass

@@ -5,22 +5,12 @@ import io
 import os
 from unittest import mock
 
-from benchmarks.harness import IMAGES, SHARDS, Row, interleaved_rates
+from benchmarks.harness import IMAGES, SHARDS, Epochs, Row, interleaved_rates
 from benchmarks.ray_cluster import ray_cluster
 from tiercache_adapters.numpy import Loader
 
 _BATCH = 64
 _PARQUET_FILES = 6
-
-
-class _Epochs:
-    """Iterating it calls `epoch` anew."""
-
-    def __init__(self, epoch):
-        self._epoch = epoch
-
-    def __iter__(self):
-        return iter(self._epoch())
 
 
 def _row(work, data, ours, ceiling, rounds):
@@ -36,7 +26,7 @@ def fsspec_batches(bench):
 
     def batches(fs, root):
         names = [f"{root}{path.relative_to(bench.jpegs)}" for path in bench.images]
-        return _Epochs(lambda: (fs.cat(names[at : at + _BATCH]) for at in range(0, len(names), _BATCH)))
+        return Epochs(lambda: (fs.cat(names[at : at + _BATCH]) for at in range(0, len(names), _BATCH)))
 
     memory = fsspec.filesystem("memory")
     memory.pipe({f"/jpegs/{path.relative_to(bench.jpegs)}": path.read_bytes() for path in bench.images})
@@ -51,7 +41,7 @@ def fsspec_under_pandas(bench):
     import pandas
 
     def frames(root):
-        return _Epochs(lambda: (pandas.read_parquet(f"{root}{number}.parquet") for number in range(_PARQUET_FILES)))
+        return Epochs(lambda: (pandas.read_parquet(f"{root}{number}.parquet") for number in range(_PARQUET_FILES)))
 
     memory, url = fsspec.filesystem("memory"), "s3://bench/frames/"
     with bench.scratch() as folder, bench.node() as node, mock.patch.dict(os.environ, node.environment()):
@@ -87,7 +77,7 @@ def ray_data(bench):
         from tiercache_adapters.ray import read, warm
 
         def batches(rows):
-            return _Epochs(lambda: rows.iter_batches(batch_size=_BATCH))
+            return Epochs(lambda: rows.iter_batches(batch_size=_BATCH))
 
         data = nodes[0].dataset(SHARDS)
         warm(data)

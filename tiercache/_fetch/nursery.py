@@ -14,7 +14,8 @@ import socket
 from collections.abc import Callable
 from typing import NoReturn
 
-_PR_SET_PDEATHSIG = 1
+from tiercache._base.forking import die_with_parent
+
 _PR_SET_NAME = 15
 
 
@@ -24,10 +25,8 @@ def _fork(name: bytes, live: Callable[[], object]) -> int:
     if pid := os.fork():
         return pid
     try:
-        prctl = ctypes.CDLL(None).prctl
-        prctl(_PR_SET_NAME, name)
-        prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-        if os.getppid() == parent:
+        ctypes.CDLL(None).prctl(_PR_SET_NAME, name)
+        if die_with_parent(parent):
             live()
     finally:
         os._exit(1)

@@ -58,7 +58,7 @@ def _pages(views: Sequence[memoryview]) -> Iterator[bytes | memoryview]:
 
 def _checksums(key: bytes, first_page: int, views: Sequence[memoryview]) -> bytes:
     first_seed = (_hash(key) >> 1) + first_page
-    if len(views) == 1:  # nearly always, and half the time of the general way
+    if len(views) == 1:  # nearly always, and then no page spans two views
         starts = enumerate(range(0, len(view := views[0]), PAGE_BYTES), first_seed)
         sums = [_hash(view[start : start + PAGE_BYTES], seed) for seed, start in starts]
     else:

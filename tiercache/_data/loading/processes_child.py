@@ -1,7 +1,6 @@
 """The life of a worker process, from the fork on."""
 
 import contextlib
-import ctypes
 import gc
 import mmap
 import os
@@ -14,12 +13,12 @@ import traceback
 
 import numpy as np
 
+from tiercache._base.forking import die_with_parent
 from tiercache._data.loading.processes_imports import forget_locks
 from tiercache._data.loading.processes_lane import Failure, Job, Lane
 from tiercache._data.loading.recipe import Recipe
 from tiercache.errors import ConfigError, SampleError
 
-_PR_SET_PDEATHSIG = 1
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
 
 
@@ -52,8 +51,7 @@ class Board:
 def live(recipe: Recipe, job: str | None, lanes: list[Lane], board: Board, parent_pid: int) -> None:
     """Answer on the lanes until the loader hangs up. The thread that forked must outlive it."""
     gc.freeze()  # collecting the parent's garbage would copy its pages, and could free its CUDA memory
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    if os.getppid() != parent_pid:
+    if not die_with_parent(parent_pid):
         return
     forget_locks()
     _leave_signals_to_parent()
