@@ -16,6 +16,8 @@ from tiercache.errors import ConfigError, StateError
 class Arrays(Framework):
     """Arrays that are contiguous, writable and in the machine's byte order."""
 
+    suits_any_thread = True
+
     def adopt_thread(self) -> None:
         pass
 

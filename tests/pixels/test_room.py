@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 
 import tiercache
@@ -106,7 +107,7 @@ def test_a_cache_with_next_to_no_pixels_is_seldom_asked():
 def _filled(*owners):
     """A full tier with one segment for each `(name, is_copy)`, whose owners have all gone idle."""
     tenants = Tenants()
-    pool = Pool(tenants, len(owners), 100, 100)
+    pool = Pool(tenants, np.zeros(len(owners), np.uint32), 100, 100)
     for serial, (name, is_copy) in enumerate(owners, 1):
         pool.occupy(tenants.named(name), serial, 100, is_copy, name.startswith(SPARE_PREFIX))
     return tenants, pool

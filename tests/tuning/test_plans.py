@@ -4,7 +4,6 @@ import numpy as np
 
 from tests.samples import payload, put_files
 from tiercache._base.units import MIB
-from tiercache._client.stream import Stream
 from tiercache_adapters.torch import Loader
 
 
@@ -37,33 +36,6 @@ def test_announcing_stops_while_all_is_in_ram_and_starts_again_when_it_is_not(ma
         store.clear_log()
         assert max(lookaheads()) > 0
         assert store.totals()["bytes"] == 400 * 100_000
-
-
-def test_warm_epochs_read_on_two_connections_are_exact_and_outlive_the_daemon(make_node, store, prefix, monkeypatch):
-    raw, node, requests = payload("tokens", 48 * MIB), make_node(), []
-    store.put(prefix + "all.bin", raw)
-    windows, request = np.frombuffer(raw, np.uint16).reshape(-1, 2048), Stream.request
-    monkeypatch.setattr(Stream, "request", lambda *arguments: requests.append(request(*arguments)))
-    monkeypatch.setattr("tiercache._data.loading.planner._RESIDENT_CHUNK_BYTES", 2 * MIB)
-    with Loader(node.dataset(prefix, "tokens", dtype="uint16", seq_len=2048), 256, shuffle=True) as loader:
-
-        def epoch(kill_at=None):
-            seen = []
-            for number, batch in enumerate(loader):
-                assert (batch["tokens"].numpy() == windows[batch["__index__"]]).all()
-                seen += batch["__index__"].tolist()
-                if number == kill_at:
-                    node.kill()
-            assert sorted(seen) == list(range(len(windows)))
-
-        for _ in range(20):
-            requests.clear()
-            epoch()
-            if requests:
-                break
-        assert requests
-        assert loader.report()["served_bytes"] == len(raw)
-        epoch(kill_at=20)
 
 
 def test_more_small_objects_than_may_be_in_flight_are_each_fetched_once(node, store, prefix):

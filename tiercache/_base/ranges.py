@@ -66,7 +66,8 @@ class Ranges:
 
     def equals(self, other: "Ranges") -> bool:
         """Whatever their tags."""
-        return all(np.array_equal(getattr(self, name), getattr(other, name)) for name in ("rows", "offsets", "lengths"))
+        names = "rows", "offsets", "lengths"
+        return all(getattr(self, name).tobytes() == getattr(other, name).tobytes() for name in names)
 
     def tagged(self, tags: Ints | int) -> "Ranges":
         return Ranges(self.rows, self.offsets, self.lengths, np.zeros_like(self.rows) + tags)

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import logging
-import mmap
 import os
 import select
 import socket
@@ -19,6 +18,7 @@ from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import Ranges
 from tiercache._base.units import KIB
 from tiercache._base.urls import dataset_name
+from tiercache._client.arena import Arena
 from tiercache._client.sinks import Sink
 from tiercache._daemon import framing, protocol, sockets
 from tiercache.errors import DaemonError
@@ -32,7 +32,7 @@ _OPEN_TABLES = 16
 
 _numbers = itertools.count(1)
 _channels: "weakref.WeakValueDictionary[int, Channel]" = weakref.WeakValueDictionary()
-_arenas: "weakref.WeakValueDictionary[str, mmap.mmap]" = weakref.WeakValueDictionary()
+_arenas: "weakref.WeakValueDictionary[str, Arena]" = weakref.WeakValueDictionary()
 _last_notices: deque[str] = deque(maxlen=16)
 
 
@@ -84,7 +84,7 @@ class Channel:
         self._fds: deque[int] = deque()
         self._posted: list[bytes] = []
         self._tables: OrderedDict[int, None] = OrderedDict()
-        self._arena: mmap.mmap | None = None
+        self._arena: Arena | None = None
         self.is_embedded, self.daemon_pid = False, sockets.peer(connection)[0]
         self.on_listed: Callable[[int], None] | None = None
         try:
@@ -97,7 +97,7 @@ class Channel:
                     raise protocol.mismatch(welcome.protocol, hello.protocol)
                 if welcome.instance not in _arenas:
                     unmap_abandoned()
-                self._arena = _arenas.get(welcome.instance) or mmap.mmap(fd, welcome.arena_bytes, prot=mmap.PROT_READ)
+                self._arena = _arenas.get(welcome.instance) or Arena.of(fd, welcome.arena_bytes, welcome.segment_bytes)
             _arenas[welcome.instance] = self._arena
             self._set_patience(SILENCE_SECONDS)
         except BaseException:
@@ -183,13 +183,9 @@ class Channel:
         """Copy the ranges into `sink`. The daemon takes a lease back only by closing the connection,
         so a `Release` that could be sent proves that the copy was made from the right bytes.
         """
-        self.start_read(wanted, indexing, epoch, step)
-        return self.finish_read(wanted, sink)
-
-    def start_read(self, wanted: Wanted, indexing: bool, epoch: int, step: int) -> None:
-        """The first half of `read`. Nothing else may be asked until `finish_read`."""
         flags = wanted.is_exact, wanted.is_served, wanted.is_elsewhere
         self.send(protocol.Read(self.target(wanted), indexing, epoch, step, *flags))
+        return self.finish_read(wanted, sink)
 
     def finish_read(self, wanted: Wanted, sink: Sink) -> protocol.Progress | None:
         reply = self._receive(protocol.Pieces)[0]

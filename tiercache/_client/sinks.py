@@ -1,7 +1,8 @@
 """Where a read's bytes go. No I/O.
 
 The daemon lends pieces of the arena in any order, in one part or several, and each piece says where
-it belongs in the request's ranges laid end to end. A sink copies them out once, into their final form.
+it belongs in the request's ranges laid end to end. No piece spans two ranges. A sink copies
+them out once, into their final form.
 """
 
 import mmap
@@ -33,6 +34,18 @@ class Slices:
         self._fragments: defaultdict[int, list[tuple[int, bytes]]] = defaultdict(list)
 
     def take(self, arena: mmap.mmap | bytes, places: Ints, addresses: Ints, lengths: Ints) -> None:
+        if self._cuts:
+            self._take_cuts(arena, places, addresses, lengths)
+            return
+        numbers, values = self._starts.searchsorted(places, "right") - 1, self._values
+        columns = numbers, places, addresses, lengths, self._lengths[numbers]
+        for number, place, address, length, whole in zip(*(column.tolist() for column in columns), strict=True):
+            if length == whole:
+                values[number] = arena[address : address + length]
+            elif length:
+                self._fragments[number].append((place, arena[address : address + length]))
+
+    def _take_cuts(self, arena: mmap.mmap | bytes, places: Ints, addresses: Ints, lengths: Ints) -> None:
         order = places.argsort()
         places, shifts, ends = places[order], (addresses - places)[order], (places + lengths)[order]
         starts, stops = self._starts, self._starts + self._lengths
@@ -72,6 +85,11 @@ class Flat:
         if 0 < width <= len(source):
             windows = np.ndarray((len(source) - width + 1, width), np.uint8, source, strides=(1, 1))
             whole = lengths == width
+            if self._buffer is None and len(places) * width == self._total_bytes and whole.all():
+                picks = np.empty_like(addresses)
+                picks[places // width] = addresses
+                self._buffer = windows[picks].reshape(-1)
+                return
             if self._buffer is None:
                 # Rows that this part lacks are filled from anywhere, and overwritten when they come.
                 picks = np.zeros(self._total_bytes // width, np.int64)

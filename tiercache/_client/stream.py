@@ -59,8 +59,6 @@ class Stream:
         self._waited: deque[protocol.Waited] = deque(maxlen=16)
         self._is_planning = self._interrupted = False
         self._earlier = Spent()
-        self._requested: Wanted | None = None
-        self._twin: Stream | None = None
         self._progress: protocol.Progress | None = None
 
     @property
@@ -70,12 +68,8 @@ class Stream:
 
     @property
     def spent(self) -> Spent:
-        own = self._own_spent()
-        return own.plus(self._twin.spent) if self._twin else own
-
-    def _own_spent(self) -> Spent:
         said = self._progress
-        return self._earlier.plus(Spent(said.usage, said.store_seconds, said.disk_seconds)) if said else self._earlier
+        return self._earlier.plus(Spent(said.usage, said.store_seconds, said.disk_seconds) if said else Spent())
 
     def begin(self, window_bytes: int = 0, fixed_lookahead_bytes: int = 0) -> None:
         """Start a new plan, whose steps count from zero."""
@@ -108,52 +102,24 @@ class Stream:
         self._progress = self._run(lambda channel: channel.call(protocol.GetProgress(), protocol.Progress))
 
     def read(self, wanted: Wanted, sink: Sink, epoch: int = 0, step: int = 0) -> None:
-        requested, self._requested = self._requested, None
-        if requested is not None and self._channel is not None:
-            if requested.of is wanted.of and requested.ranges.equals(wanted.ranges):
-                with contextlib.suppress(DisconnectedError):
-                    self._progress = self._channel.finish_read(wanted, sink)
-                    return
-            self._channel.close()
         self._progress = self._run(lambda channel: channel.read(wanted, sink, self._indexing, epoch, step))
-
-    def request(self, wanted: Wanted, epoch: int, step: int) -> None:
-        """Have the daemon start on the next `read`, which must follow soon, and before any other call."""
-        self._run(lambda channel: channel.start_read(wanted, self._indexing, epoch, step))
-        self._requested = wanted
-
-    def twin(self) -> "Stream":
-        """A second connection that is counted, interrupted and closed with this one. It has no plan of its own."""
-        self._twin = self._twin or Stream(self._connector, self._job, self._indexing)
-        return self._twin
-
-    def rest_twin(self) -> None:
-        if self._twin:
-            self._twin.close()
 
     def interrupt(self) -> None:
         """From any thread: make this and every later call raise `InterruptedStreamError`."""
         self._interrupted = True
         if channel := self._channel:
             channel.interrupt()
-        if self._twin:
-            self._twin.interrupt()
 
     def close(self) -> None:
-        self.rest_twin()
-        self._disconnect()
-
-    def _disconnect(self) -> None:
         if self._channel is not None:
             self._channel.close()
-        self._earlier, self._progress, self._channel = self._own_spent(), None, None
-        self._requested = None
+        self._earlier, self._progress, self._channel = self.spent, None, None
 
     def _run(self, work: Callable[[Channel], T]) -> T:
         for attempt in self._connector.attempts():
             with attempt, self._unless_interrupted():
                 if self._channel is None or not self._connector.is_current(self._channel):
-                    self._disconnect()
+                    self.close()
                     self._channel = self._connector.open(self._job)
                     self._unsent, self._is_planning = self._expected.copy(), False
                 if self._interrupted:

@@ -258,6 +258,7 @@ class Welcome(Message):
     protocol: int
     instance: str
     arena_bytes: int
+    segment_bytes: int = 0
 
 
 class Done(Message):

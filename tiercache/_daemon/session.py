@@ -120,7 +120,9 @@ class Session:
         if engine.tiers.disk and engine.tiers.disk.problem:
             self._link.send(protocol.Notice(engine.tiers.disk.problem))
         ram = engine.tiers.ram
-        self._link.send(protocol.Welcome(protocol.VERSION, server.instance, ram.size_bytes), ram.fd)
+        self._link.send(
+            protocol.Welcome(protocol.VERSION, server.instance, ram.size_bytes, ram.pool.segment_bytes), ram.fd
+        )
 
     def _on_listed(self, count: int) -> None:
         self._listed = count

@@ -94,6 +94,8 @@ class Source(ABC):
     _prefers_whole_objects = False
     _loads_what_it_locates = False
     """Whether loading samples is one read, of the very ranges that `_locate` gives."""
+    _gathers = False
+    """Whether it copies many samples in one call, without the GIL."""
 
     @abstractmethod
     def __len__(self) -> int: ...

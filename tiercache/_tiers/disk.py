@@ -88,7 +88,7 @@ class DiskTier:
             self.failed(error)
         segment_bytes = segment_size(limit_bytes, 16 * KIB, 64 * MIB)
         slots = limit_bytes // segment_bytes + len(sizes) + 1
-        self.pool = Pool(tenants, slots, segment_bytes, STRIDE, footprint, self._delete)
+        self.pool = Pool(tenants, np.zeros(slots, np.uint32), segment_bytes, STRIDE, footprint, self._delete)
         self._restore(tenants, sizes, saved)
         # The margin is for what grows between two measurements: the index, the ledger and the log.
         self._overheads["margin"] = 64 * KIB + min(limit_bytes // 32, 4 * MIB)

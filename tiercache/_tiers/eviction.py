@@ -62,9 +62,9 @@ class Segments:
     """Whether clients made its bytes from others."""
 
     @classmethod
-    def empty(cls, count: int) -> "Segments":
-        tenants, sizes, pins, touched = np.zeros((4, count), np.int64)
-        return cls(np.zeros(count, np.uint32), tenants, sizes, pins, touched, *np.zeros((2, count), bool))
+    def empty(cls, serials: NDArray[np.uint32]) -> "Segments":
+        tenants, sizes, pins, touched = np.zeros((4, len(serials)), np.int64)
+        return cls(serials, tenants, sizes, pins, touched, *np.zeros((2, len(serials)), bool))
 
 
 def victims(

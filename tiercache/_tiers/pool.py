@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tiercache._base.ranges import Flags, Ints
 from tiercache._tiers.eviction import Claim, Segments, victims
@@ -33,19 +34,19 @@ class Holds:
 class Pool:
     """A pinned segment is being written or read, and is never freed. A held one is freed last.
 
-    `footprint` gives the room that so many bytes of data take, with their checksums.
+    `serials` has a zero for each slot. `footprint` gives the room that so many bytes take, with their checksums.
     """
 
     def __init__(
         self,
         tenants: Tenants,
-        slots: int,
+        serials: NDArray[np.uint32],
         segment_bytes: int,
         stride: int,
         footprint: Callable[[int], int] = int,
         on_free: Callable[[int], None] = lambda serial: None,
     ) -> None:
-        self.segments = Segments.empty(slots)
+        self.segments, slots = Segments.empty(serials), len(serials)
         self.extents = ExtentMap(self.segments.serials, stride)
         self.segment_bytes, self.stride = segment_bytes, stride
         self.capacity_bytes = slots * segment_bytes

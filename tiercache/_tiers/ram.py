@@ -1,4 +1,7 @@
-"""The RAM tier: one memfd that the engine writes and clients map read-only."""
+"""The RAM tier: one memfd that the engine writes and clients map read-only.
+
+The page after its segments starts a table of their serials, by which clients check copies made without a lease.
+"""
 
 import asyncio
 import contextlib
@@ -7,6 +10,8 @@ import fcntl
 import mmap
 import os
 from collections.abc import Iterable
+
+import numpy as np
 
 from tiercache._base.mapping import address_of, advise, map_aligned
 from tiercache._base.ranges import Ints
@@ -26,11 +31,14 @@ class RamTier:
         # A sample that spans two segments is read in two parts, so a small tier has fewer, larger ones.
         segment_bytes = segment_size(limit_bytes, segment_size(8 * limit_bytes, 4 * KIB, MIB), 8 * MIB)
         self.limit_bytes = limit_bytes
-        self.pool = Pool(tenants, limit_bytes // segment_bytes, segment_bytes, stride=segment_bytes)
-        self.size_bytes = self.pool.capacity_bytes
+        slots = limit_bytes // segment_bytes
+        self.size_bytes = slots * segment_bytes
+        table_at = self.size_bytes + -self.size_bytes % mmap.PAGESIZE
         self.fd = os.memfd_create("tiercache-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        os.ftruncate(self.fd, self.size_bytes)
-        self.map = map_aligned(self.fd, self.size_bytes)
+        os.ftruncate(self.fd, table_at + 4 * slots)
+        whole = map_aligned(self.fd, table_at + 4 * slots)
+        self.map, serials = whole[: self.size_bytes], np.frombuffer(whole[table_at:], np.uint32)
+        self.pool = Pool(tenants, serials, segment_bytes, stride=segment_bytes)
         fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
         with contextlib.suppress(OSError):  # before Linux 5.1
             fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, F_SEAL_FUTURE_WRITE)

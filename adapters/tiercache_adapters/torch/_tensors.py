@@ -44,6 +44,7 @@ class Tensors(Framework):
     def __init__(self, device: Device | None, augmenter: Augmenter | None) -> None:
         self._device, self._augmenter = device, augmenter
         self.computes_in_delivery = augmenter is not None
+        self.suits_any_thread = device is None and augmenter is None
 
     def with_screens(self, decode: Any) -> Any:
         """`decode`, and for each augmented field that it leaves as it is, a decoder that finds bad files."""

@@ -117,6 +117,8 @@ class Format(ABC):
     """Whether some offsets are only learned by reading."""
     loads_what_it_locates = False
     """Whether `load` is one read, of the very ranges that `locate` gives."""
+    gathers = False
+    """Whether `load` copies all of its samples in one call, without the GIL."""
 
     def __init__(self, manifest: Manifest, connector: Connector) -> None:
         self.manifest, self._connector = manifest, connector

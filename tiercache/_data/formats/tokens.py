@@ -96,7 +96,7 @@ def _raw_layout(
 
 class Tokens(Format):
     name = "tokens"
-    loads_what_it_locates = True
+    loads_what_it_locates = gathers = True
     option_names = ("dtype", "seq_len", "stride", "header_bytes")
 
     def __init__(self, manifest: Manifest, connector: Connector) -> None:

@@ -1,7 +1,7 @@
 """Making one batch: decode, transform, mend and collate. Many threads may work on its rows at once."""
 
 import contextlib
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from tiercache._data.loading.processes import Processes
 from tiercache._data.loading.processes_lane import Failure, Job
 from tiercache._data.loading.recipe import Recipe
 from tiercache._data.order.hashing import hash_of
+from tiercache._data.order.order import Block
 from tiercache.errors import DaemonError, DatasetError, SampleError, SpendingCapError, StoreError
 
 _SUBSTITUTES = 32
@@ -166,3 +167,11 @@ class Batch:
             if not batch.failures:
                 return batch
         raise SampleError(f"too many samples are bad to skip: a whole batch and {_SUBSTITUTES} more. {self._named(0)}")
+
+
+def batches_of(recipe: Recipe, block: Block, columns: Columns, processes: Processes | None = None) -> Iterator[Batch]:
+    """A batch for each of the block's rows, whose samples `columns` has one after another."""
+    width = block.indices.shape[1]
+    for row in range(len(block)):
+        part = {name: column[row * width : (row + 1) * width] for name, column in columns.items()}
+        yield Batch(recipe, block.epoch, block.indices[row], block.valid[row], part, processes)

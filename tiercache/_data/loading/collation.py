@@ -16,7 +16,10 @@ _NUMBERS = (bool, int, float, complex, np.bool_, np.number)
 
 
 class Framework(ABC):
-    """How a batch's arrays are made and delivered. All but `receive` run on the loader's own threads."""
+    """How a batch's arrays are made and delivered. All but `receive` may run on the loader's own threads."""
+
+    suits_any_thread = False
+    """Whether the consumer's thread, which is never adopted, may make batches too."""
 
     computes_in_delivery = False
     """Whether `deliver` does work of its own, whose time counts as decoding."""

@@ -11,10 +11,11 @@ from tiercache._base.settings import load_settings
 from tiercache._client.stream import InterruptedStreamError, Stream
 from tiercache._data.arguments import one_of, whole_number
 from tiercache._data.loading.collation import Framework
+from tiercache._data.loading.deliveries import Delivery
 from tiercache._data.loading.foreign import Foreign
 from tiercache._data.loading.planner import Planner
 from tiercache._data.loading.processes import Processes
-from tiercache._data.loading.pump import Delivery, Pump
+from tiercache._data.loading.pump import Pump
 from tiercache._data.loading.recipe import Recipe
 from tiercache._data.loading.report import Report, Tally, Totals, report_of
 from tiercache._data.loading.scheduled import Scheduled
@@ -84,11 +85,20 @@ class BaseLoader(Scheduled):
                 return
             left = len(schedule) - (schedule.step if schedule.limit is None else schedule.steps_done)
             try:
-                yield self._accept(pump, pump.take(schedule.place + left), asked_at)
+                yield self._accept(pump, self._take(pump, schedule.place + left), asked_at)
             except InterruptedStreamError:
                 return
             if self._passes != this_pass:
                 return
+
+    def _take(self, pump: Pump, allowed: int) -> Delivery:
+        try:
+            return pump.take(allowed)
+        except InterruptedStreamError:
+            raise
+        except BaseException:  # such as Ctrl-C, which may have left a batch half made
+            self._drop_pump()
+            raise
 
     def _accept(self, pump: Pump, delivery: Delivery, asked_at: float) -> Any:
         tally = self._tally
@@ -123,7 +133,8 @@ class BaseLoader(Scheduled):
             stream = Stream(cache._connector, self._job) if cache else None
             if stream:
                 stream.begin(schedule.order.window_bytes, self._fixed_lookahead_bytes)
-            planner = Planner(self._source, stream, schedule.blocks(), schedule.order.steps, schedule.epoch_bytes)
+            blocks, steps = schedule.blocks(), schedule.order.steps
+            planner = Planner(self._source, stream, blocks, steps, schedule.epoch_bytes, self._recipe.only_copies)
             pump = Pump(self._recipe, planner, stream, schedule.place, processes)
             self._stop_pump, self._pump, self._pump_key = weakref.finalize(self, pump.close), pump, key
         return pump

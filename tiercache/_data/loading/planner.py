@@ -16,6 +16,7 @@ _FIRST_AHEAD_BYTES = 4 * MIB  # whatever else is fetched at first delays the fir
 CHUNK_BYTES = 16 * MIB
 _RESIDENT_CHUNK_BYTES = 32 * MIB  # more would outgrow the freed memory that the allocator keeps
 CHUNK_SAMPLES = 4096
+_LOOKUP_BYTES, _LOOKUP_SAMPLES = 256 * MIB, 16384
 _MAX_AHEAD_SAMPLES = 1 << 17
 _MAX_AHEAD_CHUNKS = 1024
 
@@ -27,18 +28,32 @@ class Chunk:
     block: Block
     step: int
     size_bytes: int
+    is_lookup: bool = False
+    """Whether it is in RAM, and too large to copy at once."""
 
 
 class Planner:
-    """Cuts `blocks` into chunks, and announces each to `stream` well before handing it out."""
+    """Cuts `blocks` into chunks, and announces each to `stream` well before handing it out.
 
-    def __init__(self, source: Source, stream: Stream | None, blocks: Iterator[Block], steps: int, epoch_bytes: int):
+    With `looks_up`, its reader copies data that is all in RAM only later, and so takes larger chunks of that.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        stream: Stream | None,
+        blocks: Iterator[Block],
+        steps: int,
+        epoch_bytes: int,
+        looks_up: bool = False,
+    ) -> None:
+        self._looks_up = looks_up
         self._source, self._stream, self._blocks = source, stream, blocks
         self._steps, self._epoch_bytes = steps, epoch_bytes
         self._block: Block | None = None
         self._chunks: deque[Chunk] = deque()
         self._ahead_bytes = self._ahead_samples = self._sample_bytes = 0
-        self._batches = 1
+        self._batches = 0
 
     @property
     def lookahead_bytes(self) -> int:
@@ -59,9 +74,6 @@ class Planner:
                 break
         return self._chunks[0] if self._chunks else None
 
-    def peek_second(self) -> Chunk | None:
-        return self._chunks[1] if len(self._chunks) > 1 or self._plan_one() else None
-
     def pop(self) -> None:
         chunk = self._chunks.popleft()
         self._ahead_bytes -= chunk.size_bytes
@@ -72,18 +84,25 @@ class Planner:
             self._block = next(self._blocks, None)
             if self._block is None:
                 return False
+        is_lookup = self._looks_up and not self.lookahead_bytes
+        self._batches = self._next_batches(self._block.indices.shape[1], is_lookup)
         block = self._block.part(0, self._batches)
         self._block = self._block.part(len(block), len(self._block))
         step = block.epoch * self._steps + block.step + len(block) - 1
-        chunk = Chunk(block, step, self._announce(block, step))
+        chunk = Chunk(block, step, self._announce(block, step), is_lookup)
         self._chunks.append(chunk)
         self._ahead_bytes += chunk.size_bytes
         self._ahead_samples += block.indices.size
-        # The first batch comes alone, and so soonest. Later ones share a message, which costs as much as a small batch.
-        most_bytes = min(CHUNK_BYTES, self.lookahead_bytes // 2) or _RESIDENT_CHUNK_BYTES
-        by_bytes = most_bytes * len(block) // max(1, chunk.size_bytes)
-        self._batches = max(1, min(2 * self._batches, by_bytes, CHUNK_SAMPLES // max(1, block.indices.shape[1])))
+        self._sample_bytes = chunk.size_bytes // max(1, block.indices.size)
         return True
+
+    def _next_batches(self, width: int, is_lookup: bool) -> int:
+        """The first batch comes alone, and so soonest. Later ones share a message, which costs as much as a batch."""
+        most_bytes, samples = min(CHUNK_BYTES, self.lookahead_bytes // 2) or _RESIDENT_CHUNK_BYTES, CHUNK_SAMPLES
+        if is_lookup:
+            most_bytes, samples = _LOOKUP_BYTES, _LOOKUP_SAMPLES
+        samples = min(samples, most_bytes // max(1, self._sample_bytes))
+        return max(1, min(2 * self._batches, samples // max(1, width)))
 
     def _announce(self, block: Block, step: int) -> int:
         if self._stream is None or not self.lookahead_bytes:
@@ -104,5 +123,4 @@ class Planner:
             self._stream.expect(Expected(wanted, block.epoch, step, their_runs, self._epoch_bytes))
             if derived and self._stream.lookahead_bytes is None:
                 self._stream.ask()  # a chunk needs all of its blocks at once, so its size must suit the cache
-        self._sample_bytes = size_bytes // max(1, block.indices.size)
         return size_bytes

@@ -8,14 +8,15 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
 
 from tiercache._base import allocator
 from tiercache._base.units import MIB
 from tiercache._client.stream import InterruptedStreamError, Stream
-from tiercache._data.loading.batches import Batch
+from tiercache._data.base import Dataset
+from tiercache._data.loading.batches import Batch, batches_of
+from tiercache._data.loading.deliveries import Delivery
 from tiercache._data.loading.planner import Chunk, Planner
+from tiercache._data.loading.portions import Portion, portions_of
 from tiercache._data.loading.processes import Processes
 from tiercache._data.loading.reader import Loaded, Reader
 from tiercache._data.loading.recipe import Recipe
@@ -27,25 +28,11 @@ _LARGE_CHUNK_BYTES = 32 * MIB
 _HEAD_START_SECONDS = 0.02
 # Asking for cached pixels costs about as much as rendering two images, however many are asked for.
 _CACHED_TASK_ROWS = 32
+# A consumer that spends less on a batch copies its own, unless the GIL lets two threads copy at once.
+_QUICK_SECONDS = 0.002
 _CLOSE_SECONDS = 5.0
 _SETTLE_SECONDS = 1.0
 _RECHECK_SECONDS = 1.0
-
-
-@dataclass(slots=True)
-class Delivery:
-    """A batch on its way, and the times by which its stages were done."""
-
-    read_at: float
-    store_share: float = 0.0
-    disk_share: float = 0.0
-    decoded_at: float = 0.0
-    samples: int = 0
-    skipped: list[Exception] = field(default_factory=list)
-    pixel_reads: tuple[int, int] = (0, 0)
-    sent: Any = None
-    error: BaseException | None = None
-    is_done: bool = False
 
 
 class Pump:
@@ -64,24 +51,42 @@ class Pump:
         self._changed = threading.Condition()  # re-entrant: the collector may call `close` at any point
         self._pid, self._cores = os.getpid(), core_share()
         self._deliveries: deque[Delivery] = deque()
-        self.is_closed = self._is_starved = False
+        self._uncopied: deque[Portion] = deque()
+        self._moved: deque[Portion] = deque()
+        self._is_awaited: Callable[[], bool] = bool
+        self._left_at = time.monotonic()
+        self.is_closed = self._is_consumer_quick = False
         self._news = self._news_told = 0
         self._thread = threading.Thread(target=self._run, name="tiercache-pump", daemon=True)
         self._thread.start()
 
     def take(self, allowed: int) -> Delivery:
-        """Wait for the next batch. Reading may go on until the place `allowed`."""
-        with self._changed:
-            if allowed != self._allowed:
-                self._allowed = allowed
-                self._changed.notify_all()
-            self._is_starved = self._is_starved or not self._deliveries
-            self._changed.wait_for(lambda: self.is_closed or (self._deliveries and self._deliveries[0].is_done))
-            if self.is_closed:
-                raise InterruptedStreamError
-            self.place += 1
-            self._changed.notify_all()
-            return self._deliveries.popleft()
+        """Wait for the next batch, or copy it. Reading may go on until the place `allowed`."""
+        may_copy = self._recipe.framework.suits_any_thread
+        self._is_consumer_quick = may_copy and time.monotonic() - self._left_at < _QUICK_SECONDS
+        while True:
+            with self._changed:
+                if allowed != self._allowed:
+                    self._allowed = allowed
+                    self._changed.notify_all()
+                self._changed.wait_for(lambda: self.is_closed or self._has_delivery or (may_copy and self._uncopied))
+                if self.is_closed:
+                    raise InterruptedStreamError
+                if self._has_delivery:
+                    self.place += 1
+                    delivery = self._deliveries.popleft()
+                    if self._is_awaited():  # waking the thread for nothing costs as much as a small batch
+                        self._changed.notify_all()
+                    self._left_at = time.monotonic()
+                    return delivery
+                portion = self._uncopied.popleft()
+            if not portion.copy():
+                self._moved.append(portion)
+                self._wake()
+
+    @property
+    def _has_delivery(self) -> bool:
+        return bool(self._deliveries) and self._deliveries[0].is_done
 
     def tell(self, seconds: float, waits: dict[str, float]) -> None:
         """Have the daemon told what the consumer waited for, and asked what the stream has used."""
@@ -116,35 +121,60 @@ class Pump:
     def _run(self) -> None:
         try:
             self._recipe.framework.adopt_thread()
-            request: Stream | None = None
-            # A requested chunk is under a lease, so it does not wait for its turn.
-            while (chunk := self._planner.peek()) and (request or self._wait_for_turn(chunk)):
-                allocator.keep_batches_of(chunk.size_bytes)
-                pending, request = request, self._request_next(request)
-                self._cut(chunk, self._reader.load(chunk, pending, self.place))
+            while (chunk := self._planner.peek()) and self._wait_for_turn(chunk):
+                if chunk.is_lookup:
+                    self._look_up(chunk)
+                else:
+                    allocator.keep_batches_of(chunk.size_bytes)
+                    self._cut(chunk, self._reader.load(chunk, self.place))
                 self._planner.pop()
         except BaseException as error:
             self._add(Delivery(time.monotonic(), error=error, is_done=True))
         self._wait_until(lambda: False)
         with self._changed:
-            self._deliveries.clear()
+            for queue in (self._deliveries, self._uncopied, self._moved):
+                queue.clear()
         if self.stream:
             self.stream.close()
         self.workers.close()
 
     def _wait_until(self, is_ready: Callable[[], bool]) -> None:
-        """Or until it is closed. Meanwhile it passes on the consumer's news."""
+        """Or until it is closed. Meanwhile it copies ahead, and passes on the consumer's news."""
+
+        def has_cause() -> bool:
+            return self.is_closed or is_ready() or self._news != self._news_told or self._is_copy_due
+
         while not self.is_closed and not is_ready():
             if self.stream and (news := self._news) != self._news_told:
                 with contextlib.suppress(InterruptedStreamError, TiercacheError):  # the next read will report it
                     self.stream.ask()
                 self._news_told = news
                 self._wake()
-            with self._changed:
-                # The collector may close it on this very thread, after the check and before the wait.
-                self._changed.wait_for(
-                    lambda: self.is_closed or is_ready() or self._news != self._news_told, _RECHECK_SECONDS
-                )
+            self._copy_ahead()
+            self._pause(has_cause, _RECHECK_SECONDS)
+
+    def _pause(self, is_over: Callable[[], bool], seconds: float) -> None:
+        with self._changed:
+            self._is_awaited = is_over
+            # The collector may close it on this very thread, after the check and before the wait.
+            self._changed.wait_for(is_over, seconds)
+            self._is_awaited = bool
+
+    @property
+    def _is_copy_due(self) -> bool:
+        if self._moved or not self._uncopied or (self._is_consumer_quick and not self._recipe.source._gathers):
+            return bool(self._moved)
+        portion = self._uncopied[0]
+        return portion.place < self.place + max(_READY_BATCHES, 2 * len(portion.deliveries))
+
+    def _copy_ahead(self) -> None:
+        with self._changed:
+            if not self._is_copy_due:
+                return
+            portion = (self._moved or self._uncopied).popleft()
+        if not portion.copy():
+            portion.read_again(self._reader)
+        self._wake()
 
     def _wait_for_turn(self, chunk: Chunk) -> bool:
         ready = 2 if chunk.size_bytes > _LARGE_CHUNK_BYTES else _READY_BATCHES
@@ -160,41 +190,33 @@ class Pump:
             self._wait_until(may_read)
             # The consumer has just taken a batch, and needs the GIL and a core to get its step going.
             seconds = min(_HEAD_START_SECONDS, (time.monotonic() - started) / 8)
-            if seconds > 0.001:
-                with self._changed:
-                    self._changed.wait_for(lambda: self.is_closed or not self._deliveries, seconds)
+            if seconds > 0.001 and not chunk.is_lookup:
+                self._pause(lambda: self.is_closed or not self._deliveries, seconds)
         return not self.is_closed
 
-    def _request_next(self, pending: Stream | None) -> Stream | None:
-        """Where copying from RAM is all that holds the consumer up, have the daemon look up the next chunk too.
-
-        Returns the connection on which it was asked.
-        """
-        if self._recipe.has_work or not (free := self._reader.free_stream(pending)):
-            return None
-        is_starved, self._is_starved = self._is_starved, False
-        if not is_starved or not (chunk := self._planner.peek_second()) or chunk.step >= self._allowed:
-            return None
-        self._reader.request(chunk, free)
-        return free
+    def _look_up(self, chunk: Chunk) -> None:
+        source = self._recipe.source
+        assert isinstance(source, Dataset)
+        portions = list(portions_of(self._recipe, source, chunk, *self._reader.look_up(chunk)))
+        allocator.keep_batches_of(chunk.size_bytes // len(portions))
+        with self._changed:
+            self._uncopied += portions
+            self._deliveries += (delivery for portion in portions for delivery in portion.deliveries)
+            self._changed.notify_all()
 
     def _cut(self, chunk: Chunk, loaded: Loaded) -> None:
-        block, width = chunk.block, chunk.block.indices.shape[1]
-        most = max(_READY_BATCHES, self.workers.batches_to_fill(width))
-        for row in range(len(block)):
-            part = {name: column[row * width : (row + 1) * width] for name, column in loaded.columns.items()}
+        most = max(_READY_BATCHES, self.workers.batches_to_fill(chunk.block.indices.shape[1]))
+        batches = batches_of(self._recipe, chunk.block, loaded.columns, self._processes)
+        for _ in range(len(chunk.block)):
             if self._recipe.has_work:  # decoded batches are large, so few are made ahead
                 self._wait_until(lambda: len(self._deliveries) < most)
             if self.is_closed:
                 return
-            self._start(
-                Batch(self._recipe, block.epoch, block.indices[row], block.valid[row], part, self._processes),
-                Delivery(loaded.read_at, loaded.store_share, loaded.disk_share),
-            )
+            self._start(next(batches), Delivery.of(loaded))
 
     def _start(self, batch: Batch, delivery: Delivery) -> None:
         if not self._recipe.has_work:
-            self._finish(batch, delivery)
+            delivery.finish(self._recipe, batch)
             self._add(delivery)
             return
         self._add(delivery)
@@ -210,25 +232,11 @@ class Pump:
             except BaseException as error:  # such as SystemExit from a transform, or a worker's death
                 delivery.error = error
             if next(finished) == len(firsts) and not self.is_closed:
-                self._finish(batch, delivery)
+                delivery.finish(self._recipe, batch)
                 self._wake()
 
         for first in firsts:
             self.workers.submit(functools.partial(work, first))
-
-    def _finish(self, batch: Batch, delivery: Delivery) -> None:
-        try:
-            if delivery.error is None:
-                made = batch.finish()
-                delivery.decoded_at = time.monotonic() if self._recipe.has_work else delivery.read_at
-                delivery.samples, delivery.skipped = batch.samples, batch.skipped
-                delivery.pixel_reads = batch.pixel_reads
-                delivery.sent = self._recipe.framework.deliver(made, batch.device_seeds)
-                if self._recipe.framework.computes_in_delivery:
-                    delivery.decoded_at = time.monotonic()
-        except BaseException as error:
-            delivery.error = error
-        delivery.is_done = True
 
     def _add(self, delivery: Delivery) -> None:
         with self._changed:

@@ -2,14 +2,18 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
+from tiercache._client.arena import Places
 from tiercache._client.channel import Wanted
 from tiercache._client.sinks import Sink
 from tiercache._client.stream import Stream
 from tiercache._data.base import Dataset, Source
 from tiercache._data.columns import Columns
 from tiercache._data.loading.planner import Chunk
+from tiercache._data.order.order import Block
 
 
 class Loaded(NamedTuple):
@@ -28,53 +32,57 @@ class Reader:
         self._source, self._stream = source, stream
         self._unpassed: deque[Chunk] = deque()
 
-    def free_stream(self, pending: Stream | None) -> Stream | None:
-        """Where all of the data is in RAM, whichever of two connections the next `load` will not use."""
-        stream = self._stream
-        if stream is None or not self._source._loads_what_it_locates:
-            return None
-        is_own_busy = pending is None or pending is stream
-        if stream.lookahead_bytes == 0:
-            return stream.twin() if is_own_busy else stream
-        if is_own_busy:
-            stream.rest_twin()
-        return None
-
-    def request(self, chunk: Chunk, stream: Stream) -> None:
-        """Have the daemon start on a read. It is then under a lease, so `load` must follow soon."""
-        (located,) = self._source._locate(chunk.block.indices.reshape(-1))
-        stream.request(located.wanted, chunk.block.epoch, chunk.step)
-
-    def load(self, chunk: Chunk, requested: Stream | None, place: int) -> Loaded:
+    def load(self, chunk: Chunk, place: int) -> Loaded:
         """`place` is the next batch that the consumer will take."""
-        stream = requested or self._stream
-        if stream is None:
+        source, block = self._source, chunk.block
+        if self._stream is None:
             return Loaded({}, time.monotonic())
-        started, cpu_started, before = time.monotonic(), time.thread_time(), stream.spent
-        if isinstance(self._source, Dataset):
-            columns = self._columns(self._source, chunk, stream, requested is not None)
-        else:
-            columns = {}
-            self._follow(chunk, stream, place)
-        now, after = time.monotonic(), stream.spent
+        if not isinstance(source, Dataset):
+            return self._timed(lambda stream: self._follow(chunk, stream, place))
+
+        def columns(stream: Stream) -> Columns:
+            def read(wanted: Wanted, sink: Sink) -> None:
+                stream.read(wanted, sink, block.epoch, chunk.step)
+
+            stream.flush()  # a shard that must be scanned first is then already on its way
+            loaded = source._load(block.indices.reshape(-1), read)
+            stream.passed(block.epoch, chunk.step)
+            return loaded
+
+        return self._timed(columns)
+
+    def look_up(self, chunk: Chunk) -> tuple[Places, Loaded]:
+        """Read a chunk but for the copying. The source must load what it locates."""
+        (located,) = self._source._locate(chunk.block.indices.reshape(-1))
+        places = Places(located.wanted.ranges)
+
+        def find(stream: Stream) -> None:
+            stream.read(located.wanted, places, chunk.block.epoch, chunk.step)
+            stream.passed(chunk.block.epoch, chunk.step)
+
+        return places, self._timed(find)
+
+    def load_again(self, source: Dataset, block: Block, step: int) -> Loaded:
+        """Samples that were looked up, and so are counted already."""
+
+        def columns(stream: Stream) -> Columns:
+            def read(wanted: Wanted, sink: Sink) -> None:
+                stream.read(replace(wanted, is_served=False), sink, block.epoch, step)
+
+            return source._load(block.indices.reshape(-1), read)
+
+        return self._timed(columns)
+
+    def _timed(self, work: Callable[[Stream], Columns | None]) -> Loaded:
+        assert self._stream is not None
+        started, cpu_started, before = time.monotonic(), time.thread_time(), self._stream.spent
+        columns = work(self._stream) or {}
+        now, after = time.monotonic(), self._stream.spent
         seconds = max(now - started, 1e-9)
         store, disk = after.store_seconds - before.store_seconds, after.disk_seconds - before.disk_seconds
         if after.usage.get > before.usage.get:  # a daemon that is busy fetching also answers late
             store = max(store, seconds - disk - (time.thread_time() - cpu_started))
         return Loaded(columns, now, store / seconds, disk / seconds)
-
-    @staticmethod
-    def _columns(source: Dataset, chunk: Chunk, stream: Stream, is_requested: bool) -> Columns:
-        block = chunk.block
-
-        def read(wanted: Wanted, sink: Sink) -> None:
-            stream.read(wanted, sink, block.epoch, chunk.step)
-
-        if not is_requested:
-            stream.flush()  # a shard that must be scanned first is then already on its way
-        columns = source._load(block.indices.reshape(-1), read)
-        stream.passed(block.epoch, chunk.step)
-        return columns
 
     def _follow(self, chunk: Chunk, stream: Stream, place: int) -> None:
         """The user's dataset reads for itself, some time before its batch is taken."""

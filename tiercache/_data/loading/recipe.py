@@ -55,6 +55,7 @@ class Recipe:
         self.changes_samples = self.transform is not None or bool(self.decode) or isinstance(self.source, Foreign)
         self.by_sample = self.transform is not None or self.collate is not None or isinstance(self.source, Foreign)
         self.has_work = self.changes_samples or self.by_sample
+        self.only_copies = not self.has_work and self.source._loads_what_it_locates
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Recipe, tuple(getattr(self, field.name) for field in fields(self))

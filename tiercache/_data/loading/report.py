@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from tiercache._base.units import format_size, format_usd
 from tiercache._client.stream import Spent
 from tiercache._cost.usage import Usage
-from tiercache._data.loading.pump import Delivery, Pump
+from tiercache._data.loading.deliveries import Delivery
+from tiercache._data.loading.pump import Pump
 from tiercache._data.loading.workers import core_share
 
 _CAUSES = ("store", "disk", "decode", "copy")
