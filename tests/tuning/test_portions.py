@@ -8,7 +8,7 @@ import pytest
 
 from tests.samples import payload
 from tiercache._base.units import MIB
-from tiercache._client.arena import Places
+from tiercache._client.places import Places
 from tiercache._data.loading.portions import Portion
 from tiercache_adapters.torch import Loader
 

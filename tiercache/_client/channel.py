@@ -19,8 +19,11 @@ from tiercache._base.ranges import Ranges
 from tiercache._base.units import KIB
 from tiercache._base.urls import dataset_name
 from tiercache._client.arena import Arena
+from tiercache._client.direct import DirectReads
+from tiercache._client.places import Places
 from tiercache._client.sinks import Sink
 from tiercache._daemon import framing, protocol, sockets
+from tiercache._tiers.disk_tables import TABLE_ROWS
 from tiercache.errors import DaemonError
 
 log = logging.getLogger("tiercache")
@@ -188,19 +191,29 @@ class Channel:
         return self.finish_read(wanted, sink)
 
     def finish_read(self, wanted: Wanted, sink: Sink) -> protocol.Progress | None:
-        reply = self._receive(protocol.Pieces)[0]
+        reply, fd = self._receive(protocol.Pieces)
+        taker = sink if isinstance(sink, Places) else DirectReads(sink)
         try:
             if (arena := self._arena) is None:
                 raise DisconnectedError("the daemon closed the connection")
             sink.start(protocol.unpack(reply.lengths, 1)[0] if reply.lengths else wanted.ranges.lengths)
             while True:
-                if reply.pieces:
-                    sink.take(arena, *protocol.unpack(reply.pieces, 3))
-                self.send(protocol.Release())
+                is_sound = not reply.on_disk
+                if fd is not None:
+                    table = protocol.unpack(reply.pieces, 1 + TABLE_ROWS)
+                    is_sound = taker.read_disk(fd, table[0], table[1:])
+                    lent, fd = fd, None
+                    os.close(lent)
+                elif reply.pieces and is_sound:
+                    taker.take(arena, *protocol.unpack(reply.pieces, 3))
+                self.send(protocol.Release(has_failed=not is_sound))
                 if reply.last:
+                    taker.flush()
                     return reply.progress
-                reply = self._receive(protocol.Pieces)[0]
+                reply, fd = self._receive(protocol.Pieces)
         except BaseException:
+            if fd is not None:
+                os.close(fd)
             self.close()
             raise
 
@@ -215,9 +228,9 @@ class Channel:
                     self._inbox += self._frames.feed(data)
                 reply, has_fd = self._inbox.popleft()
                 if isinstance(reply, kind):
-                    if has_fd and not self._fds:
+                    if has_fd and not self._fds and kind is not protocol.Pieces:  # which can come another way
                         raise DaemonError("this process has run out of descriptors: raise its `ulimit -n`")
-                    return reply, self._fds.popleft() if has_fd else None
+                    return reply, self._fds.popleft() if has_fd and self._fds else None
                 if isinstance(reply, protocol.Broken):
                     raise DisconnectedError(reply.text)
                 if isinstance(reply, protocol.Failed):

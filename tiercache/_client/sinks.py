@@ -36,14 +36,23 @@ class Slices:
     def take(self, arena: mmap.mmap | bytes, places: Ints, addresses: Ints, lengths: Ints) -> None:
         if self._cuts:
             self._take_cuts(arena, places, addresses, lengths)
-            return
-        numbers, values = self._starts.searchsorted(places, "right") - 1, self._values
-        columns = numbers, places, addresses, lengths, self._lengths[numbers]
-        for number, place, address, length, whole in zip(*(column.tolist() for column in columns), strict=True):
-            if length == whole:
-                values[number] = arena[address : address + length]
-            elif length:
-                self._fragments[number].append((place, arena[address : address + length]))
+        else:
+            bounds = zip(addresses.tolist(), (addresses + lengths).tolist(), strict=True)
+            self.put(places, [arena[start:stop] for start, stop in bounds])
+
+    @property
+    def is_uncut(self) -> bool:
+        return self._cuts is None
+
+    def put(self, places: Ints, pieces: list[bytes]) -> None:
+        """As `take`, for pieces that need no copying. There must be no cuts."""
+        numbers = self._starts.searchsorted(places, "right") - 1
+        columns = numbers.tolist(), places.tolist(), self._lengths[numbers].tolist(), pieces
+        for number, place, whole, piece in zip(*columns, strict=True):
+            if len(piece) == whole:
+                self._values[number] = piece
+            elif piece:
+                self._fragments[number].append((place, piece))
 
     def _take_cuts(self, arena: mmap.mmap | bytes, places: Ints, addresses: Ints, lengths: Ints) -> None:
         order = places.argsort()

@@ -63,7 +63,7 @@ class Stream:
 
     @property
     def lookahead_bytes(self) -> int | None:
-        """How far ahead the daemon stages: 0 while all of the data is in RAM, and None before it has said."""
+        """How far ahead the daemon stages: 0 while none of the data needs staging, and None before it has said."""
         return self._progress.lookahead_bytes if self._progress else None
 
     @property

@@ -92,7 +92,7 @@ class Read(Message):
 
 
 class Release(Message):
-    pass
+    has_failed: bool = False
 
 
 class Begin(Message):
@@ -300,12 +300,17 @@ class Progress(Message):
 
 
 class Pieces(Message):
-    """Packed places, addresses and lengths. Replies about `urls` also give each range's real length."""
+    """Packed places, addresses and lengths. Replies about `urls` also give each range's real length.
+
+    Those `on_disk` are places and then a `tiers.disk_tables.table_of`, and bring the directory of segments.
+    They are never the last, and after a `Release` that has failed they come again, through RAM.
+    """
 
     pieces: bytes
     last: bool
     lengths: bytes = b""
     progress: Progress | None = None
+    on_disk: bool = False
 
 
 class Objects(Message):

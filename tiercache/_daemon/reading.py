@@ -89,6 +89,8 @@ class Reading:
                 self._link.close()
 
         reader = Reader(lend, self._link.close, waits, served, is_served=request.is_served)
+        if request.target.table:
+            reader.read_disk = self._have_read
         if plan and request.step >= 0:
             reason, planners = await plan.demand(request.epoch, request.step, purpose, waits), [plan]
         else:
@@ -107,6 +109,12 @@ class Reading:
         except BaseException:
             self._engine.tiers.flights.cancel([reason])
             raise
+
+    async def _have_read(self, directory_fd: int, places: Ints, table: Ints) -> bool:
+        self._link.send(protocol.Pieces(protocol.pack(places, *table), False, on_disk=True), directory_fd)
+        if not isinstance(answer := (await self._link.receive())[0], protocol.Release):
+            raise protocol.ProtocolError("pieces must be answered by Release")
+        return not answer.has_failed
 
     def _earlier_tokens(self, source: Source, request: protocol.Read, reason: Reason) -> tuple[int, ...]:
         """Without a plan, a block's source and then the block are separate reads, which make one miss together."""

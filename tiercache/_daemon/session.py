@@ -115,6 +115,8 @@ class Session:
             stores = server.stores(hello.identity or server.identity)
         meter = engine.books.meter(hello.job[:_MAX_JOB_CHARACTERS], hello.job_cap_usd, hello.day_cap_usd)
         self._caller = Caller(stores, meter, hello.metadata_ttl, hello.retry_seconds, self.pid, self._on_listed)
+        if not self._is_guest:  # a guest cannot open the files
+            self._caller.reads_disk_from = 0.0
         self._reading = Reading(engine, self._link, self._caller)
         engine.listeners.add(self._notices.append)
         if engine.tiers.disk and engine.tiers.disk.problem:

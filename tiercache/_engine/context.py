@@ -1,6 +1,7 @@
 """What a request brings with it: who asks, and which objects its ranges refer to."""
 
 import bisect
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -27,6 +28,8 @@ class Waits:
 
     store: float = 0.0
     disk: float = 0.0
+    own_disk: float = 0.0
+    """For reads that the client made itself, which no look-ahead would shorten."""
 
 
 @dataclass(slots=True)
@@ -40,6 +43,8 @@ class Caller:
     pid: int
     on_listed: Callable[[int], None] = field(default=lambda count: None)
     waits: Waits = field(default_factory=Waits)
+    reads_disk_from: float = math.inf
+    """From when, on the monotonic clock, it may read the disk tier's files itself."""
 
     def shares(self, error: BaseException, other: "Caller") -> bool:
         """Whether another's failure would be this caller's too. One identity's 403 or one job's cap is not."""

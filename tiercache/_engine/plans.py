@@ -19,6 +19,7 @@ from tiercache._base.units import MIB
 from tiercache._cost.usage import Usage
 from tiercache._engine.blocks import Needs, lengths_of
 from tiercache._engine.context import BlockSource, Caller, Source, Waits
+from tiercache._engine.direct import left_on_disk
 from tiercache._engine.flights import Reason
 from tiercache._engine.hierarchy import Hierarchy
 from tiercache._engine.lookahead import Lookahead
@@ -78,7 +79,7 @@ class Plan:
         self._timer: asyncio.TimerHandle | None = None
         self._last_source: Source | None = None
         self._fetched_bytes = self._missed_bytes = self._hit_bytes = 0
-        self._was_backlogged = False
+        self._was_backlogged = self._leaves_on_disk = False
         peers.add(self)
 
     @property
@@ -93,11 +94,11 @@ class Plan:
 
     @property
     def is_resident(self) -> bool:
-        """Whether all that it reads seems to be in RAM, so that announcing reads would only cost time.
+        """Whether all that it reads seems to be where it is read from, so that announcing would only cost time.
 
         If that proves wrong, one read waits for the store, and the announcements start again.
         """
-        pool = self._tiers.ram.pool
+        pool = self._tiers.pools[-1 if self._leaves_on_disk else 0]
         return self._hit_bytes >= _RESIDENT_PROOF_BYTES and all(
             tenant.name != UNPLANNED and pool.bytes_of(tenant) >= _RESIDENT_SHARE * tenant.working_bytes
             for tenant in self.tenants
@@ -164,7 +165,7 @@ class Plan:
         self._hit_bytes = 0 if waited_seconds else self._hit_bytes
         self._lookahead.note_read(size_bytes, waited_seconds, self._was_backlogged, time.monotonic())
         self._caller.waits.store += waits.store
-        self._caller.waits.disk += waits.disk
+        self._caller.waits.disk += waits.disk + waits.own_disk
         if source.caller is not self._caller:
             self._caller.meter.tally.add(served)
 
@@ -272,7 +273,9 @@ class Plan:
         found = source.find(tiers.ram.pool, reads)
         until = runs.tags if runs is not None and run_tier is tiers.ram.pool else None
         self._keep(found, reason, until[found.pieces.tags] if until is not None else steps.step)
-        holes = found.holes
+        if len(holes := found.holes):
+            on_disk = left_on_disk(tiers, source, holes)
+            holes, self._leaves_on_disk = on_disk.holes if on_disk else holes, on_disk is not None
         self._hit_bytes = 0 if len(holes) else self._hit_bytes + reads.total_bytes
         if not len(holes):
             return True

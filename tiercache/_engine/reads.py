@@ -9,22 +9,27 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tiercache._base.ranges import Ints, Ranges, starts_of
 from tiercache._base.units import KIB
 from tiercache._cost.prices import Prices
 from tiercache._cost.usage import Usage
 from tiercache._engine.context import Source, Waits
+from tiercache._engine.direct import left_on_disk
 from tiercache._engine.flights import FROM_DISK, Flight, Reason
 from tiercache._engine.hierarchy import Hierarchy
 from tiercache._engine.rules import TIGHT_GAP_BYTES
+from tiercache._tiers.disk_tables import table_of
 from tiercache._tiers.extents import Found
 from tiercache._tiers.tenants import UNPLANNED
 
 _BLOCK_BYTES = 64 * KIB
 _LEASE_SECONDS = 2.0
+_DISK_REST_SECONDS = 10.0
 
 
 @dataclass(slots=True)
@@ -44,6 +49,7 @@ class Reader:
     `lend` returns once the client has let go of the part. `revoke` cuts the client off, so that
     it knows not to trust what it copied. Bytes marked with one of `tokens` were loaded for it.
     The ledger counts the read only if it `is_served`, and not if it is a step toward another.
+    `read_disk` has the client read pieces from the directory of segments, and says whether all of them verified.
     """
 
     lend: Callable[[Part], Awaitable[None]]
@@ -52,6 +58,7 @@ class Reader:
     served: Usage
     tokens: tuple[int, ...] = ()
     is_served: bool = True
+    read_disk: Callable[[int, Ints, Ints], Awaitable[bool]] | None = None
 
 
 class Reads:
@@ -72,6 +79,11 @@ class Reads:
         while len(todo):
             tiers.tenants.note_use(source.tenant, 0, time.time())
             found = source.find(ram.pool, todo)
+            if len(found.holes) and (rest := await self._read_disk(source, request, found, reason, reader)) is not None:
+                todo = Ranges.join(found.pieces, rest)
+                if not len(todo):
+                    await reader.lend(Part(places[:0], places[:0], places[:0], True))
+                continue
             if source.is_derived and len(found.holes):
                 on_disk = source.find(tiers.disk.pool, found.holes).pieces if tiers.disk else todo[:0]
                 todo = Ranges.join(found.pieces, on_disk)
@@ -86,11 +98,31 @@ class Reads:
             if pending is not None:
                 todo, found = Ranges.join(found.pieces[pending], todo), found.only(~pending)
             if len(found.pieces):
-                self._count(source, request, found, reason, reader)
+                self._count(source, request, found.pieces, found.extents["mark"], reason, reader)
+                self._touch(source, found)
                 part_places = places[found.pieces.tags] + found.pieces.offsets
                 await self._lend(Part(part_places, found.addresses, found.pieces.lengths, not len(todo)), reader)
             if len(todo):
                 todo = todo[np.lexsort((todo.offsets, todo.tags))]
+
+    async def _read_disk(
+        self, source: Source, request: Ranges, in_ram: Found, reason: Reason, reader: Reader
+    ) -> Ranges | None:
+        """Have the client read some of RAM's holes from disk. Returns the holes that are left, if it did."""
+        disk, holes, started = self._tiers.disk, in_ram.holes, time.monotonic()
+        if not (disk and reader.read_disk and (found := left_on_disk(self._tiers, source, holes))):
+            return None
+        pieces = found.pieces
+        places = starts_of(request.lengths)[pieces.tags] - request.offsets[pieces.tags] + pieces.offsets
+        if await reader.read_disk(disk.directory_fd, places, table_of(found, source.digests(pieces.rows))):
+            # Bytes fetched for this same reader are still a miss.
+            is_own = np.isin(found.extents["mark"] >> 1, [reason.token, *reader.tokens])
+            marks = np.where(is_own, found.extents["mark"], reason.token << 1 | FROM_DISK)
+            self._count(source, request, pieces, marks, reason, reader)
+        else:  # the daemon's own reads find out what is damaged
+            source.caller.reads_disk_from, found.holes = time.monotonic() + _DISK_REST_SECONDS, holes
+        reader.waits.own_disk += time.monotonic() - started
+        return found.holes
 
     async def _lend(self, part: Part, reader: Reader) -> None:
         ram, lease = self._tiers.ram, object()
@@ -162,14 +194,18 @@ class Reads:
         block_bytes = min(_BLOCK_BYTES, 1 << max(0, gap_bytes.bit_length() - 1))
         return missing.aligned(block_bytes, source.table.sizes[missing.rows]).coalesced(gap_bytes - block_bytes)
 
-    def _count(self, source: Source, request: Ranges, found: Found, reason: Reason, reader: Reader) -> None:
-        pieces, marks, tiers = found.pieces, found.extents["mark"], self._tiers
+    def _touch(self, source: Source, found: Found) -> None:
+        slots = found.extents["address"] // self._tiers.ram.pool.stride
+        self._tiers.ram.pool.touch(slots, source.tenant)
+        if source.tenant.name == UNPLANNED:  # such as of a warmed dataset, which is then in use
+            self._tiers.note_borrowing(slots)
+
+    def _count(
+        self, source: Source, request: Ranges, pieces: Ranges, marks: NDArray[Any], reason: Reason, reader: Reader
+    ) -> None:
         size_bytes = pieces.total_bytes
         source.tenant.clock += size_bytes * reader.is_served
-        tiers.tenants.note_use(source.tenant, size_bytes, time.time())
-        tiers.ram.pool.touch(found.extents["address"] // tiers.ram.pool.stride, source.tenant)
-        if source.tenant.name == UNPLANNED:  # such as of a warmed dataset, which is then in use
-            tiers.note_borrowing(found.extents["address"] // tiers.ram.pool.stride)
+        self._tiers.tenants.note_use(source.tenant, size_bytes, time.time())
         if reason.purpose == "indexing" or not reader.is_served:
             return
         first = pieces.offsets == request.offsets[pieces.tags]

@@ -255,6 +255,11 @@ class DiskTier:
 
         self._writer.submit(delete)
 
+    @property
+    def directory_fd(self) -> int:
+        """Of the segments, for clients that read them."""
+        return self._files.directory_fd
+
     async def read(self, reads: DiskReads, drop_segments: bool = False) -> tuple[Flags, int]:
         """Say of each read whether it was filled, and how many met damage rather than an eviction.
 

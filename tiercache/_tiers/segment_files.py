@@ -56,7 +56,7 @@ def _pages(views: Sequence[memoryview]) -> Iterator[bytes | memoryview]:
         yield carried
 
 
-def _checksums(key: bytes, first_page: int, views: Sequence[memoryview]) -> bytes:
+def page_checksums(key: bytes, first_page: int, views: Sequence[memoryview]) -> bytes:
     first_seed = (_hash(key) >> 1) + first_page
     if len(views) == 1:  # nearly always, and then no page spans two views
         starts = enumerate(range(0, len(view := views[0]), PAGE_BYTES), first_seed)
@@ -68,7 +68,11 @@ def _checksums(key: bytes, first_page: int, views: Sequence[memoryview]) -> byte
 
 def checksums_of(key: bytes, views: Sequence[memoryview]) -> bytes:
     """What follows an extent's bytes."""
-    return _checksums(key, 0, views)
+    return page_checksums(key, 0, views)
+
+
+def open_segment(directory_fd: int, serial: int, flags: int) -> int:
+    return os.open(f"{serial:08x}.segment", flags | os.O_NOFOLLOW, 0o600, dir_fd=directory_fd)
 
 
 class SegmentFiles:
@@ -106,7 +110,11 @@ class SegmentFiles:
             os.unlink(f"{serial:08x}.segment", dir_fd=self._directory)
 
     def _open(self, serial: int, flags: int) -> int:
-        return os.open(f"{serial:08x}.segment", flags | os.O_NOFOLLOW, 0o600, dir_fd=self._directory)
+        return open_segment(self._directory, serial, flags)
+
+    @property
+    def directory_fd(self) -> int:
+        return self._directory
 
     def write(self, serial: int, extents: Sequence[tuple[Location, Sequence[memoryview], bytes | None]]) -> None:
         """Write one segment's extents, which are sorted by position; neighbours share a system call."""
@@ -171,7 +179,7 @@ def _read(fd: int, where: Location, skip: int, into: memoryview, may_wait: bool)
         is_whole &= _fill(fd, [stored], sums_at + 8 * first_page, len(stored), may_wait)
     if not is_whole:
         return False if may_wait else None
-    return _checksums(where.key, first_page, views) == stored
+    return page_checksums(where.key, first_page, views) == stored
 
 
 def _fill(fd: int, buffers: Sequence[memoryview | bytearray], position: int, size_bytes: int, may_wait: bool) -> bool:

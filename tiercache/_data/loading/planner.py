@@ -29,13 +29,13 @@ class Chunk:
     step: int
     size_bytes: int
     is_lookup: bool = False
-    """Whether it is in RAM, and too large to copy at once."""
+    """Whether it is cached, and too large to copy at once."""
 
 
 class Planner:
     """Cuts `blocks` into chunks, and announces each to `stream` well before handing it out.
 
-    With `looks_up`, its reader copies data that is all in RAM only later, and so takes larger chunks of that.
+    With `looks_up`, its reader copies data that is all cached only later, and so takes larger chunks of that.
     """
 
     def __init__(

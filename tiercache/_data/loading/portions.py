@@ -1,4 +1,4 @@
-"""Batches that need only copying from RAM, which is put off until just before they are taken.
+"""Batches that need only copying from the tiers, which is put off until just before they are taken.
 
 Copying into memory that the last batch has just left, and that is still in the processor's cache, takes little
 more than half the time. So a whole chunk is looked up at once, and copied a few megabytes at a time.
@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tiercache._base.units import MIB
-from tiercache._client.arena import MovedError, Places
 from tiercache._client.channel import Wanted
+from tiercache._client.places import MovedError, Places
 from tiercache._client.sinks import Sink
 from tiercache._data.base import Dataset
 from tiercache._data.columns import Columns
@@ -44,6 +44,8 @@ class Portion:
 
         def read(wanted: Wanted, sink: Sink) -> None:
             self.places.copy(self.first, wanted.ranges, sink)
+            if self.places.is_partly_on_disk:
+                self._note_read(Loaded({}, time.monotonic(), disk_share=1.0))
 
         try:
             self._make(self.source._load(self.block.indices.reshape(-1), read))
@@ -60,10 +62,12 @@ class Portion:
         except Exception as error:
             self.deliveries[0].fail(error)
             return
-        for delivery in self.deliveries:
-            delivery.store_share, delivery.disk_share = loaded.store_share, loaded.disk_share
-            delivery.read_at = time.monotonic()
+        self._note_read(loaded)
         self._make(loaded.columns)
+
+    def _note_read(self, loaded: Loaded) -> None:
+        for delivery in self.deliveries:
+            delivery.read_at, delivery.store_share, delivery.disk_share = loaded[1:]
 
     def _make(self, columns: Columns) -> None:
         for batch, delivery in zip(batches_of(self.recipe, self.block, columns), self.deliveries, strict=True):

@@ -162,9 +162,11 @@ class Pump:
 
     @property
     def _is_copy_due(self) -> bool:
-        if self._moved or not self._uncopied or (self._is_consumer_quick and not self._recipe.source._gathers):
+        if self._moved or not self._uncopied:
             return bool(self._moved)
         portion = self._uncopied[0]
+        if self._is_consumer_quick and not portion.source._gathers:
+            return False
         return portion.place < self.place + max(_READY_BATCHES, 2 * len(portion.deliveries))
 
     def _copy_ahead(self) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from tiercache._client.arena import Places
 from tiercache._client.channel import Wanted
+from tiercache._client.places import Places
 from tiercache._client.sinks import Sink
 from tiercache._client.stream import Stream
 from tiercache._data.base import Dataset, Source
@@ -44,7 +44,8 @@ class Reader:
             def read(wanted: Wanted, sink: Sink) -> None:
                 stream.read(wanted, sink, block.epoch, chunk.step)
 
-            stream.flush()  # a shard that must be scanned first is then already on its way
+            if not source._loads_what_it_locates:
+                stream.flush()  # a shard that must be scanned first is then already on its way
             loaded = source._load(block.indices.reshape(-1), read)
             stream.passed(block.epoch, chunk.step)
             return loaded
