@@ -49,8 +49,12 @@ class Strings:
 
     def __iter__(self) -> Iterator[str]:
         for first in range(0, len(self), _BLOCK):
-            for start, end in pairwise(self._starts[first : first + _BLOCK + 1].tolist()):
-                yield _decode(self._view[start:end])
+            starts = self._starts[first : first + _BLOCK + 1]
+            text = _decode(self._view[starts[0] : starts[-1]])
+            if text.isascii():  # then a byte is a character, and cutting is quicker than decoding each
+                yield from [text[start:end] for start, end in pairwise((starts - starts[0]).tolist())]
+            else:
+                yield from [_decode(self._view[start:end]) for start, end in pairwise(starts.tolist())]
 
     def pick(self, rows: Ints, skip_bytes: int = 0) -> list[str]:
         """The strings at `rows`, less their first bytes."""

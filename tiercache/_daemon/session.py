@@ -190,7 +190,7 @@ class Session:
         match request:
             case protocol.Put():
                 if fd is not None:
-                    await engine.shelf.put(self._shelf_name(request.name), fd)
+                    await engine.shelf.put(self._shelf_name(request.name), fd, waits=False)
                 self._server.claims.end(self._shelf_name(request.name), self)
                 return protocol.Done()
             case protocol.GetEndpoints():

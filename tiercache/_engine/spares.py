@@ -126,16 +126,21 @@ class Spares:
         return pool.room_bytes(source.tenant, Claim.KEEP, is_copy, owed_bytes)
 
     async def keep(self, source: SpareSource, fd: int) -> None:
-        """Store what fits of the spares, which lie end to end in a sealed file. It takes over the descriptor."""
-        task = asyncio.create_task(self._keep(source, fd))
+        """Store what fits of the spares, which lie end to end in a sealed file. It takes over the descriptor.
+
+        It returns once they can be read, which from RAM is well before they are on disk.
+        """
+        in_ram: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        task = asyncio.create_task(self._keep(source, fd, in_ram))
         self._started_at[task] = time.monotonic()
         task.add_done_callback(self._started_at.pop)
         task.add_done_callback(lambda _: os.close(fd))
-        await asyncio.wait([task], timeout=_STUCK_SECONDS)  # it has room to give back, even if the client goes
+        # It is not cancelled if the client goes, since it has room to give back.
+        await asyncio.wait([task, in_ram], timeout=_STUCK_SECONDS, return_when=asyncio.FIRST_COMPLETED)
         if task.done():
             task.result()
 
-    async def _keep(self, source: SpareSource, fd: int) -> None:
+    async def _keep(self, source: SpareSource, fd: int, in_ram: "asyncio.Future[None]") -> None:
         async with self._turns:
             # What is arriving is not in the indexes yet, and extents must not overlap.
             digests = source.digests(np.arange(len(source.sizes)))
@@ -149,6 +154,8 @@ class Spares:
                 written = asyncio.Event()
                 is_copy = self._to_disk(source, wholes, file, written)
                 await self._to_ram(source, wholes, fd, is_copy)
+                if not len(source.find(self._tiers.ram.pool, wholes).holes):
+                    in_ram.set_result(None)
                 await written.wait()
             finally:
                 self._arriving -= rows.keys()

@@ -6,12 +6,13 @@ A failing disk costs speed only: writes pause for a while, and reads that fail a
 import asyncio
 import contextlib
 import errno
+import itertools
 import shutil
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
@@ -32,6 +33,9 @@ T = TypeVar("T")
 
 _BATCH_SECONDS = 0.005
 _BATCH_EXTENTS = 1024
+_BATCH_BYTES = 16 * MIB  # an index that is being shelved waits for one batch
+# Writes that have waited longer hold up the RAM tier, and go through the page cache.
+_LAG_SECONDS = 0.25
 _PAUSE_SECONDS = 2.0
 _STUCK_SECONDS = 5.0
 # Failures closer together than this are one incident, as on a disk that stays nearly full.
@@ -55,6 +59,7 @@ class Write:
     mark: int
     done: Callable[[], None] | None = None
     sums: bytes | None = None
+    queued_at: float = field(default_factory=time.monotonic)
 
 
 class DiskTier:
@@ -195,15 +200,20 @@ class DiskTier:
     async def _flush(self) -> None:
         try:
             while self._queue:
-                if len(self._queue) < _BATCH_EXTENTS:
+                if self._batch_length() == len(self._queue):
                     await asyncio.sleep(_BATCH_SECONDS)
-                batch, self._queue = self._queue[:_BATCH_EXTENTS], self._queue[_BATCH_EXTENTS:]
+                count = self._batch_length()
+                batch, self._queue = self._queue[:count], self._queue[count:]
                 await self._write_batch([write for write in batch if write.views])
                 for write in batch:
                     if write.done:
                         write.done()
         finally:
             self._flusher = None
+
+    def _batch_length(self) -> int:
+        sizes = itertools.accumulate(write.space.length for write in self._queue[:_BATCH_EXTENTS])
+        return max(1, sum(size_bytes <= _BATCH_BYTES for size_bytes in sizes))
 
     async def _write_batch(self, batch: list[Write]) -> None:
         self._writing_since = time.monotonic()
@@ -228,10 +238,11 @@ class DiskTier:
         by_segment: defaultdict[int, list[Write]] = defaultdict(list)
         for write in sorted(batch, key=lambda write: write.space.address):
             by_segment[write.space.serial].append(write)
-        records = []
+        records, due = [], min((write.queued_at for write in batch), default=0.0)
         for serial, writes in by_segment.items():
             places = [Location(serial, w.space.address % STRIDE, w.space.length, w.key) for w in writes]
-            self._files.write(serial, [(place, w.views, w.sums) for place, w in zip(places, writes, strict=True)])
+            extents = [(place, w.views, w.sums) for place, w in zip(places, writes, strict=True)]
+            self._files.write(serial, extents, may_wait=time.monotonic() - due < _LAG_SECONDS)
             rows = np.array([(place.key, place.position, place.length) for place in places], RECORD)
             suffix = _DERIVED if self.pool.segments.derived[writes[0].space.slot] else ""
             records.append((serial, writes[0].tenant.name + suffix, rows))

@@ -16,10 +16,10 @@ from typing import NamedTuple
 import xxhash
 
 from tiercache._base.units import KIB
+from tiercache._tiers.writing import Writer
 
 PAGE_BYTES = 16 * KIB
 _NAME = re.compile(r"([0-9a-f]{8})\.segment")
-_MAX_BUFFERS = 1024
 _hash = xxhash.xxh3_64_intdigest
 
 
@@ -80,6 +80,7 @@ class SegmentFiles:
 
     def __init__(self, directory: Path) -> None:
         self._path, self._directory = directory, -1
+        self._writer = Writer()
 
     def open(self) -> None:
         """Make the directory if need be, and use it from now on."""
@@ -116,19 +117,21 @@ class SegmentFiles:
     def directory_fd(self) -> int:
         return self._directory
 
-    def write(self, serial: int, extents: Sequence[tuple[Location, Sequence[memoryview], bytes | None]]) -> None:
+    def write(
+        self, serial: int, extents: Sequence[tuple[Location, Sequence[memoryview], bytes | None]], may_wait: bool
+    ) -> None:
         """Write one segment's extents, which are sorted by position; neighbours share a system call."""
         fd = self._open(serial, os.O_WRONLY | os.O_CREAT)
         try:
             buffers: list[bytes | memoryview] = []
             start = end = 0
             for where, views, sums in extents:
-                if where.position != end or len(buffers) + len(views) >= _MAX_BUFFERS:
-                    _write_all(fd, buffers, start)
+                if where.position != end:
+                    self._writer.write(fd, buffers, start, may_wait)
                     buffers, start = [], where.position
                 buffers += [*views, sums or checksums_of(where.key, views)]
                 end = where.position + footprint(where.length)
-            _write_all(fd, buffers, start)
+            self._writer.write(fd, buffers, start, may_wait)
         finally:
             os.close(fd)
 
@@ -143,19 +146,6 @@ class SegmentFiles:
             return [_read(fd, *read, may_wait) for read in reads]
         finally:
             os.close(fd)
-
-
-def _write_all(fd: int, buffers: list[bytes | memoryview], position: int) -> None:
-    while buffers:
-        written = os.pwritev(fd, buffers[:_MAX_BUFFERS], position)
-        position += written
-        done = 0
-        while done < len(buffers) and written >= len(buffers[done]):
-            written -= len(buffers[done])
-            done += 1
-        buffers = buffers[done:]
-        if written:
-            buffers[0] = buffers[0][written:]
 
 
 def _read(fd: int, where: Location, skip: int, into: memoryview, may_wait: bool) -> bool | None:

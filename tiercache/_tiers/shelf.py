@@ -4,6 +4,7 @@ They live on the disk tier, within a quarter of its limit, or in memory where th
 All of them can be made again, so the least recently used go first.
 """
 
+import asyncio
 import contextlib
 import os
 import re
@@ -35,6 +36,7 @@ class Shelf:
         self._on_disk: OrderedDict[str, int] = OrderedDict()
         self._disk_bytes = 0
         self._in_memory: OrderedDict[str, tuple[int, int]] = OrderedDict()
+        self._copies: set[asyncio.Future[None]] = set()
         if disk is not None:
             self._directory = disk.directory / "shelf"
             entries = os.scandir(self._directory) if os.path.isdir(self._directory) else ()
@@ -62,8 +64,11 @@ class Shelf:
                 return os.open(self._directory / file, os.O_RDONLY)
         return None
 
-    async def put(self, name: str, fd: int) -> None:
-        """Keep a copy of the file open at `fd`, which stays the caller's."""
+    async def put(self, name: str, fd: int, waits: bool = True) -> None:
+        """Keep a copy of the file open at `fd`, which stays the caller's.
+
+        Unless it `waits`, a small file may be only in memory when this returns, and is on disk soon after.
+        """
         file, size, disk = _file_name(name), os.fstat(fd).st_size, self._disk
         self._drop(file)
         self._in_memory[file] = kept = (os.dup(fd), size)
@@ -75,14 +80,19 @@ class Shelf:
         self._disk_bytes += _blocks(size)
         self._trim(disk)
         source = os.dup(fd)
-        try:
-            await disk.in_order(lambda: self._copy(source, size, file))
-        except OSError as error:
-            self._disk_bytes -= self._on_disk.pop(file, 0)
-            disk.failed(error)
-        else:
-            if self._in_memory.get(file) is kept and file in self._on_disk:
+
+        def note_copied(copying: "asyncio.Future[None]") -> None:
+            self._copies.discard(copying)
+            if isinstance(error := copying.exception(), OSError):
+                self._disk_bytes -= self._on_disk.pop(file, 0)
+                disk.failed(error)
+            elif not error and self._in_memory.get(file) is kept and file in self._on_disk:
                 os.close(self._in_memory.pop(file)[0])
+
+        self._copies.add(copying := disk.in_order(lambda: self._copy(source, size, file)))
+        copying.add_done_callback(note_copied)
+        if waits or size > MIB or len(self._copies) > _MEMORY_FILES // 2:
+            await asyncio.wait([copying])
 
     def _copy(self, source: int, size: int, file: str) -> None:
         partial = (self._directory / file).with_suffix(".partial")

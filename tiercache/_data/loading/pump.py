@@ -122,6 +122,7 @@ class Pump:
         try:
             self._recipe.framework.adopt_thread()
             while (chunk := self._planner.peek()) and self._wait_for_turn(chunk):
+                chunk.is_lookup |= self._recipe.only_copies and not self._planner.lookahead_bytes
                 if chunk.is_lookup:
                     self._look_up(chunk)
                 else:

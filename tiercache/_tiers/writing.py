@@ -1,0 +1,85 @@
+"""Writing runs of bytes to a file: long ones straight to the device, where the filesystem allows. It blocks.
+
+What is written has just entered the RAM tier, so the page cache would only hold it twice, and take several times
+the CPU to do so. But the page cache does ride out a disk that is slower than the store for a while.
+"""
+
+import contextlib
+import errno
+import fcntl
+import mmap
+import os
+from collections.abc import Sequence
+
+import numpy as np
+
+from tiercache._base.units import KIB, MIB
+
+_MAX_BUFFERS = 1024
+_LEAST_DIRECT_BYTES = 256 * KIB
+_STAGE_BYTES = 4 * MIB
+
+Buffer = bytes | memoryview
+
+
+def _split(buffers: Sequence[Buffer], size_bytes: int) -> tuple[list[Buffer], list[Buffer]]:
+    """So many bytes, and the rest."""
+    for count, buffer in enumerate(buffers):
+        if size_bytes < len(buffer):
+            return [*buffers[:count], buffer[:size_bytes]], [buffer[size_bytes:], *buffers[count + 1 :]]
+        size_bytes -= len(buffer)
+    return list(buffers), []
+
+
+def _write_all(fd: int, buffers: Sequence[Buffer], position: int) -> None:
+    while any(buffers):
+        written = os.pwritev(fd, buffers[:_MAX_BUFFERS], position)
+        position, buffers = position + written, _split(buffers, written)[1]
+
+
+class Writer:
+    """One thread uses it."""
+
+    def __init__(self) -> None:
+        self._stage: memoryview | None = None
+        self._is_refused = False
+
+    def write(self, fd: int, buffers: Sequence[Buffer], position: int, may_wait: bool) -> None:
+        """Unless it `may_wait` for the device, all goes through the page cache. Parts of pages always do."""
+        size_bytes = sum(map(len, buffers))
+        if may_wait and size_bytes >= _LEAST_DIRECT_BYTES:
+            end, head_bytes = position + size_bytes, -position % mmap.PAGESIZE
+            head, buffers = _split(buffers, head_bytes)
+            _write_all(fd, head, position)
+            position += head_bytes
+            while not self._is_refused and (step := min(_STAGE_BYTES, end - end % mmap.PAGESIZE - position)):
+                pages, buffers = _split(buffers, step)
+                if not self._write_direct(fd, pages, position):
+                    _write_all(fd, pages, position)
+                position += step
+        _write_all(fd, buffers, position)
+
+    def _write_direct(self, fd: int, pages: Sequence[Buffer], position: int) -> bool:
+        """The device takes only aligned memory, so they are copied there first."""
+        stage, filled = self._stage or self._new_stage(), 0
+        for buffer in pages:
+            np.asarray(stage)[filled : filled + len(buffer)] = np.frombuffer(buffer, np.uint8)  # without the GIL
+            filled += len(buffer)
+        flags = fcntl.fcntl(fd, fcntl.F_GETFL)
+        try:
+            fcntl.fcntl(fd, fcntl.F_SETFL, flags | os.O_DIRECT)
+            return os.pwritev(fd, [stage[:filled]], position) == filled
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
+                raise
+            self._is_refused = True
+            return False
+        finally:
+            fcntl.fcntl(fd, fcntl.F_SETFL, flags)
+
+    def _new_stage(self) -> memoryview:
+        memory = mmap.mmap(-1, _STAGE_BYTES, mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        self._stage = memoryview(memory)
+        return self._stage
