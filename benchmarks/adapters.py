@@ -14,7 +14,6 @@ from tiercache_adapters.numpy import Loader
 _TARGET = 0.7
 _ROUNDS = 3
 _CROPS = 512
-_THREADED_SAMPLES = 2048  # Grain's threads take far longer over a sample than any source does
 
 
 def _row(work, samples, ours, neutral, ceiling):
@@ -119,11 +118,8 @@ def grain_source(bench):
         return grain.MapDataset.source(source).to_iter_dataset(options).batch(64, batch_fn=list)
 
     with bench.node() as node:
-        images = node.dataset(IMAGES)
-        for threads, options, data in (
-            ("its default threads", None, images.select(range(_THREADED_SAMPLES))),
-            ("no threads", grain.ReadOptions(0, 0), images),
-        ):
+        data = node.dataset(IMAGES)
+        for threads, options in (("its default threads", None), ("no threads", grain.ReadOptions(0, 0))):
             order, samples = grain.MapDataset.range(len(data)).shuffle(seed=0), data.__getitems__(range(len(data)))
             ours, ceiling = batches(Source(data, order), options), batches(order.map(samples.__getitem__), options)
             with Loader(data, 64, shuffle=True) as neutral:

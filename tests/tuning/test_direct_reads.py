@@ -90,7 +90,7 @@ def test_damage_in_the_middle_of_an_epoch_costs_only_requests(cached, loader, da
     cached.epoch(loader, spoil)
     cached.epoch(loader)
     assert cached.store.totals()["get"] > 0
-    assert cached.node.stats()["corrupt_reads"] > 0
+    assert cached.node.stats()["corrupt_reads"] > 0 or damage == "deleted"  # which the daemon may notice first
 
 
 def test_a_client_that_cannot_open_the_files_is_served_through_ram(cached, loader, monkeypatch):

@@ -12,6 +12,8 @@ from tiercache._base.arrayfile import Arrays
 from tiercache._base.ranges import Ints, expand, ints, starts_of
 
 _BLOCK = 16384
+_SIGNPOSTS = 4096
+_SEARCHES_BEFORE_SIGNPOSTS = 256
 
 
 def _decode(raw: memoryview) -> str:
@@ -22,6 +24,8 @@ class Strings:
     def __init__(self, text: NDArray[np.uint8], starts: Ints) -> None:
         self._text, self._starts = text, starts
         self._view = text.data
+        self._searches = 0
+        self._signposts: list[str] = []
 
     @classmethod
     def of(cls, values: Iterable[str]) -> "Strings":
@@ -71,5 +75,17 @@ class Strings:
         return Strings(np.concatenate(blocks), starts_of(lengths))
 
     def search(self, value: str) -> int:
-        """The first row not below `value`. The strings must be sorted."""
-        return bisect.bisect_left(range(len(self)), value, key=self.__getitem__)
+        """The first row not below `value`. The strings must be sorted.
+
+        Once they are searched often, some evenly spaced ones are kept decoded, which saves a dozen slow steps.
+        """
+        rows, stride = range(len(self)), len(self) // _SIGNPOSTS + 1
+        self._searches += 1
+        if self._searches == _SEARCHES_BEFORE_SIGNPOSTS:
+            self._signposts = self.pick(ints(rows[::stride]))
+        if self._signposts:
+            after = bisect.bisect_left(self._signposts, value) * stride
+            return bisect.bisect_left(
+                rows, value, max(0, after - stride + 1), min(after, len(rows)), key=self.__getitem__
+            )
+        return bisect.bisect_left(rows, value, key=self.__getitem__)

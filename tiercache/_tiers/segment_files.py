@@ -118,7 +118,7 @@ class SegmentFiles:
         return self._directory
 
     def write(
-        self, serial: int, extents: Sequence[tuple[Location, Sequence[memoryview], bytes | None]], may_wait: bool
+        self, serial: int, extents: Sequence[tuple[Location, Sequence[memoryview], bytes | None]], may_wait: bool = True
     ) -> None:
         """Write one segment's extents, which are sorted by position; neighbours share a system call."""
         fd = self._open(serial, os.O_WRONLY | os.O_CREAT)

@@ -10,15 +10,18 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from tiercache._base import allocator
+from tiercache._base.ranges import ints
 from tiercache._base.units import MIB
 from tiercache._data.base import Dataset, checked_indices
+from tiercache._data.columns import samples_of
+from tiercache._data.loading.lookups import Lookup
 from tiercache._data.loading.prefetching import Prefetcher
 from tiercache._data.order.order import Block
 from tiercache.errors import ConfigError, TiercacheError
 
 _BLOCK_SAMPLES = 64
 _BLOCK_BYTES = 8 * MIB
-_PLANNED_BLOCKS = 8
+_PLANNED_BLOCKS = _LOOKUP_BLOCKS = 16
 # Grain's threads read up to 500 elements out of turn, and each worker takes only its share of the positions.
 _NEAR = 4096
 _STREAK = 16
@@ -47,7 +50,8 @@ class Source:
         self._ready: dict[int, dict[str, Any]] = {}
         self._indices: list[int] = []
         """The order from `_first` on, as far as the prefetcher has handed it out."""
-        self._streak = self._stride = self._first = self._read_to = 0
+        self._lookup: tuple[range, Lookup] | None = None
+        self._streak = self._stride = self._first = self._next = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Source, (self._data, self._order)
@@ -64,15 +68,19 @@ class Source:
         if (sample := self._ready.pop(position, None)) is not None:
             return sample
         with self._lock:
-            if self._is_in_order(position) and position >= self._read_to:
-                self._read_ahead(position)
+            if self._is_in_order(position):
+                # A thread that is a little ahead of the others reads for them too.
+                behind, stride = position - self._next, self._stride or 1
+                is_near = self._prefetcher and not behind % stride and behind < self._block_samples * stride
+                if behind >= 0:
+                    self._read_ahead(self._next if is_near else position)
             sample = self._ready.pop(position, None)
         return self._data[self._order[position]] if sample is None else sample
 
     def _is_in_order(self, position: int) -> bool:
         """Whether the reader has proved to move along the order. A worker takes every `_stride`th position."""
         jump, self._last = abs(position - self._last), position
-        is_used_up = not self._ready and self._read_to + self._stride > self._length
+        is_used_up = not self._ready and self._next >= self._length
         if jump > _NEAR + self._block_samples * self._stride or is_used_up or not 0 <= position < self._length:
             self._forget()
         else:
@@ -89,16 +97,40 @@ class Source:
             self._prefetcher = Prefetcher(self._data, blocks, 0, size_bytes, size_bytes, None)
             self._first = position
         positions = range(position, self._length, self._stride or 1)[:count]
-        self._read_to = positions[-1] + 1
+        self._next = positions[-1] + positions.step
         self._ready = dict(list(self._ready.copy().items())[-count:])  # other threads take from it meanwhile
         with contextlib.suppress(TiercacheError):  # a bad sample fails when its own turn comes
-            while self._first + len(self._indices) < self._read_to and (block := next(self._prefetcher, None)):
-                self._indices += block.indices.reshape(-1).tolist()
-            if self._first + len(self._indices) < self._read_to:  # the order has a bad index, which ended the plan
-                return
-            self._indices, self._first = self._indices[position - self._first :], position
-            samples = self._data.__getitems__(self._indices[:: positions.step][: len(positions)])
-            self._ready.update(zip(positions, samples, strict=True))
+            samples = self._copied(self._prefetcher, positions)
+            if samples is None and (indices := self._indices_at(self._prefetcher, positions)):
+                samples = self._data.__getitems__(indices)
+            self._ready.update(zip(positions, samples or (), strict=False))
+
+    def _copied(self, prefetcher: Prefetcher, positions: range) -> list[dict[str, Any]] | None:
+        """Where all of the data is cached, one round trip finds the samples of many blocks."""
+        if not (self._lookup and positions[0] in self._lookup[0] and positions.step == self._lookup[0].step):
+            self._lookup, ahead = None, range(positions[0], self._length, positions.step)
+            ahead = ahead[: _LOOKUP_BLOCKS * self._block_samples]
+            if not (prefetcher.is_idle and self._data._loads_what_it_locates):
+                return None
+            if not (indices := self._indices_at(prefetcher, ahead)):
+                return None
+            lookup = Lookup(self._data, ints(indices))
+            self._data._read_now(lookup.wanted, lookup.places)
+            self._lookup = ahead, lookup
+        found, lookup = self._lookup
+        if positions[-1] in found and (columns := lookup.load(found.index(positions[0]), len(positions))):
+            return samples_of(columns, len(positions))
+        self._lookup = None
+        return None
+
+    def _indices_at(self, prefetcher: Prefetcher, positions: range) -> list[int]:
+        """None of them where the order has a bad index, which ends the plan."""
+        while self._first + len(self._indices) <= positions[-1]:
+            if (block := next(prefetcher, None)) is None:
+                return []
+            self._indices += block.indices.reshape(-1).tolist()
+        self._indices, self._first = self._indices[positions[0] - self._first :], positions[0]
+        return self._indices[:: positions.step][: len(positions)]
 
 
 def _blocks(data: Dataset, order: Sequence[int], start: int, width: int) -> Iterator[Block]:

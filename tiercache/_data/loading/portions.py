@@ -9,13 +9,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tiercache._base.units import MIB
-from tiercache._client.channel import Wanted
-from tiercache._client.places import MovedError, Places
-from tiercache._client.sinks import Sink
-from tiercache._data.base import Dataset
 from tiercache._data.columns import Columns
 from tiercache._data.loading.batches import batches_of
 from tiercache._data.loading.deliveries import Delivery
+from tiercache._data.loading.lookups import Lookup
 from tiercache._data.loading.planner import Chunk
 from tiercache._data.loading.reader import Loaded, Reader
 from tiercache._data.loading.recipe import Recipe
@@ -32,33 +29,29 @@ class Portion:
     """
 
     recipe: Recipe
-    source: Dataset
+    lookup: Lookup
+    first: int
     block: Block
     place: int
-    places: Places
-    first: int
     deliveries: list[Delivery]
 
     def copy(self) -> bool:
         """Make the batches, unless their bytes have been evicted meanwhile."""
-
-        def read(wanted: Wanted, sink: Sink) -> None:
-            self.places.copy(self.first, wanted.ranges, sink)
-            if self.places.is_partly_on_disk:
-                self._note_read(Loaded({}, time.monotonic(), disk_share=1.0))
-
         try:
-            self._make(self.source._load(self.block.indices.reshape(-1), read))
-        except MovedError:
-            return False
+            if (columns := self.lookup.load(self.first, self.block.indices.size)) is None:
+                return False
         except Exception as error:
             self.deliveries[0].fail(error)
+            return True
+        if self.lookup.places.is_partly_on_disk:
+            self._note_read(Loaded({}, time.monotonic(), disk_share=1.0))
+        self._make(columns)
         return True
 
     def read_again(self, reader: Reader) -> None:
         """Make them from the daemon, on the reader's thread."""
         try:
-            loaded = reader.load_again(self.source, self.block, self.place)
+            loaded = reader.load_again(self.lookup.data, self.block, self.place)
         except Exception as error:
             self.deliveries[0].fail(error)
             return
@@ -74,9 +67,9 @@ class Portion:
             delivery.finish(self.recipe, batch, Exception)  # on the consumer's thread, Ctrl-C must get through
 
 
-def portions_of(recipe: Recipe, source: Dataset, chunk: Chunk, places: Places, loaded: Loaded) -> Iterator[Portion]:
+def portions_of(recipe: Recipe, chunk: Chunk, lookup: Lookup, loaded: Loaded) -> Iterator[Portion]:
     count = max(1, _PORTION_BYTES * len(chunk.block) // max(1, chunk.size_bytes))
     for row in range(0, len(chunk.block), count):
         block, first = chunk.block.part(row, count), row * chunk.block.indices.shape[1]
         place, deliveries = chunk.step + 1 - len(chunk.block) + row, [Delivery.of(loaded) for _ in block.indices]
-        yield Portion(recipe, source, block, place, places, first, deliveries)
+        yield Portion(recipe, lookup, first, block, place, deliveries)

@@ -26,9 +26,14 @@ class Prefetcher:
         self._stream = Stream(source._cache._connector, job) if source._cache else None
         if self._stream:
             self._stream.begin(window_bytes)
-        self._planner = Planner(source, self._stream, blocks, steps, epoch_bytes)
+        self._planner = Planner(source, self._stream, blocks, steps, epoch_bytes, looks_up=True)
         self._handed: deque[Chunk] = deque()
         self._handed_bytes = 0
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether the daemon has found that nothing needs staging."""
+        return not self._planner.lookahead_bytes
 
     def __iter__(self) -> "Prefetcher":
         return self

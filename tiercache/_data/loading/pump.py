@@ -12,7 +12,6 @@ from collections.abc import Callable
 from tiercache._base import allocator
 from tiercache._base.units import MIB
 from tiercache._client.stream import InterruptedStreamError, Stream
-from tiercache._data.base import Dataset
 from tiercache._data.loading.batches import Batch, batches_of
 from tiercache._data.loading.deliveries import Delivery
 from tiercache._data.loading.planner import Chunk, Planner
@@ -166,7 +165,7 @@ class Pump:
         if self._moved or not self._uncopied:
             return bool(self._moved)
         portion = self._uncopied[0]
-        if self._is_consumer_quick and not portion.source._gathers:
+        if self._is_consumer_quick and not self._recipe.source._gathers:
             return False
         return portion.place < self.place + max(_READY_BATCHES, 2 * len(portion.deliveries))
 
@@ -198,9 +197,7 @@ class Pump:
         return not self.is_closed
 
     def _look_up(self, chunk: Chunk) -> None:
-        source = self._recipe.source
-        assert isinstance(source, Dataset)
-        portions = list(portions_of(self._recipe, source, chunk, *self._reader.look_up(chunk)))
+        portions = list(portions_of(self._recipe, chunk, *self._reader.look_up(chunk)))
         allocator.keep_batches_of(chunk.size_bytes // len(portions))
         with self._changed:
             self._uncopied += portions

@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tiercache._client.channel import Wanted
-from tiercache._client.places import Places
 from tiercache._client.sinks import Sink
 from tiercache._client.stream import Stream
 from tiercache._data.base import Dataset, Source
 from tiercache._data.columns import Columns
+from tiercache._data.loading.lookups import Lookup
 from tiercache._data.loading.planner import Chunk
 from tiercache._data.order.order import Block
 
@@ -52,16 +52,16 @@ class Reader:
 
         return self._timed(columns)
 
-    def look_up(self, chunk: Chunk) -> tuple[Places, Loaded]:
-        """Read a chunk but for the copying. The source must load what it locates."""
-        (located,) = self._source._locate(chunk.block.indices.reshape(-1))
-        places = Places(located.wanted.ranges)
+    def look_up(self, chunk: Chunk) -> tuple[Lookup, Loaded]:
+        """Read a chunk but for the copying."""
+        assert isinstance(self._source, Dataset)
+        lookup = Lookup(self._source, chunk.block.indices.reshape(-1))
 
         def find(stream: Stream) -> None:
-            stream.read(located.wanted, places, chunk.block.epoch, chunk.step)
+            stream.read(lookup.wanted, lookup.places, chunk.block.epoch, chunk.step)
             stream.passed(chunk.block.epoch, chunk.step)
 
-        return places, self._timed(find)
+        return lookup, self._timed(find)
 
     def load_again(self, source: Dataset, block: Block, step: int) -> Loaded:
         """Samples that were looked up, and so are counted already."""

@@ -1,0 +1,28 @@
+"""Cached samples that are looked up together, for a reader that takes them a few at a time."""
+
+from tiercache._base.ranges import Ints
+from tiercache._client.channel import Wanted
+from tiercache._client.places import MovedError, Places
+from tiercache._client.sinks import Sink
+from tiercache._data.base import Dataset
+from tiercache._data.columns import Columns
+
+
+class Lookup:
+    """`data` must load what it locates. Have the daemon read `wanted` into `places`, and then `load` on any thread."""
+
+    def __init__(self, data: Dataset, indices: Ints) -> None:
+        (located,) = data._locate(indices)
+        self.data, self._indices = data, indices
+        self.wanted, self.places = located.wanted, Places(located.wanted.ranges)
+
+    def load(self, first: int, count: int) -> Columns | None:
+        """So many of its samples from number `first`, or None if they have been evicted meanwhile."""
+
+        def read(wanted: Wanted, sink: Sink) -> None:
+            self.places.copy(first, wanted.ranges, sink)
+
+        try:
+            return self.data._load(self._indices[first : first + count], read)
+        except MovedError:
+            return None
