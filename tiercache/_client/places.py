@@ -1,5 +1,7 @@
 """Where a read's bytes lie, so that they can be copied later, a part at a time and with no lease."""
 
+import functools
+import itertools
 import mmap
 import os
 import weakref
@@ -9,7 +11,7 @@ import numpy as np
 from tiercache._base.ranges import Ints, Ranges, starts_of
 from tiercache._client.arena import Arena
 from tiercache._client.direct import DirectReads
-from tiercache._client.sinks import Sink
+from tiercache._client.sinks import Sink, Slices
 from tiercache._tiers.disk_tables import TABLE_ROWS
 
 
@@ -69,9 +71,34 @@ class Places:
             if not direct.read_disk(self._directory_fd, places, table):
                 raise MovedError
         start, stop = self._in_ram[0].searchsorted(bounds).tolist()
-        places, addresses, lengths, serials = self._in_ram[:, start:stop]
+        places, addresses, lengths, _ = self._in_ram[:, start:stop]
         if self._arena is not None and len(places):
             direct.take(self._arena, places - bounds[0], addresses, lengths)
-            if (self._arena.serials_at(addresses) != serials).any():
-                raise MovedError
+            self._check(self._arena, start, stop)
         direct.flush()
+
+    def values(self, first: int, count: int) -> list[bytes]:
+        """As `copy` into `Slices`. After a large copy the processor's caches are cold, and each NumPy call is slow."""
+        end = first + count
+        if self.is_partly_on_disk or (arena := self._arena) is None:
+            self.copy(first, self._ranges[first:end], sink := Slices())
+            return sink.result()
+        firsts, starts, stops = self._listed
+        values = [
+            arena[starts[at] : stops[at]]
+            if after == at + 1
+            else b"".join([arena[starts[piece] : stops[piece]] for piece in range(at, after)])
+            for at, after in itertools.pairwise(firsts[first : end + 1])
+        ]
+        self._check(arena, firsts[first], firsts[end])
+        return values
+
+    @functools.cached_property
+    def _listed(self) -> tuple[list[int], list[int], list[int]]:
+        """Each range's first piece, and where each piece starts and stops."""
+        places, addresses, lengths, _ = self._in_ram
+        return places.searchsorted(self._starts).tolist(), addresses.tolist(), (addresses + lengths).tolist()
+
+    def _check(self, arena: Arena, start: int, stop: int) -> None:
+        if (arena.serials_at(self._in_ram[1, start:stop]) != self._in_ram[3, start:stop]).any():
+            raise MovedError

@@ -96,6 +96,8 @@ class Source(ABC):
     """Whether loading samples is one read, of the very ranges that `_locate` gives."""
     _gathers = False
     """Whether it copies many samples in one call, without the GIL."""
+    _whole_field: str | None = None
+    """The field whose value is a sample's one range as it is, where the others need no reading."""
 
     @abstractmethod
     def __len__(self) -> int: ...

@@ -18,6 +18,7 @@ class Selection(Dataset):
         self._base, self._indices = base, indices
         self._cache, self._prefers_whole_objects = base._cache, base._prefers_whole_objects
         self._loads_what_it_locates, self._gathers = base._loads_what_it_locates, base._gathers
+        self._whole_field = base._whole_field
         self._fingerprint = manifest.digest("selection", base._fingerprint, indices)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -28,6 +28,7 @@ class Stored(Dataset):
         self._format = registry.named(file.meta["format"])(manifest, cache._connector)
         self._fingerprint = file.meta["fingerprint"]
         self._loads_what_it_locates, self._gathers = self._format.loads_what_it_locates, self._format.gathers
+        self._whole_field = self._format.whole_field
         # A shard that is fetched whole for its scan should be used up while it is here.
         self._prefers_whole_objects = self._format.is_lazy and manifest.table.size_bytes > SMALL_DATASET_BYTES
 

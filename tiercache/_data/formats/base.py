@@ -119,6 +119,8 @@ class Format(ABC):
     """Whether `load` is one read, of the very ranges that `locate` gives."""
     gathers = False
     """Whether `load` copies all of its samples in one call, without the GIL."""
+    whole_field: ClassVar[str | None] = None
+    """The field whose value is a sample's span as it is, where `load` makes the others without reading."""
 
     def __init__(self, manifest: Manifest, connector: Connector) -> None:
         self.manifest, self._connector = manifest, connector

@@ -1,5 +1,7 @@
 """Formats in which each object is one sample."""
 
+from typing import ClassVar
+
 import numpy as np
 
 from tiercache._base.objects import ObjectTable
@@ -19,7 +21,7 @@ IMAGE_EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".t
 class Files(Format):
     name = "files"
     loads_what_it_locates = True
-    _field = "data"
+    whole_field: ClassVar[str] = "data"
 
     @classmethod
     def index(cls, job: Indexing) -> Index:
@@ -31,7 +33,7 @@ class Files(Format):
     def load(self, indices: Ints, read: Read) -> Columns:
         sink = Slices()
         read(Wanted(self.manifest.table, self.spans(indices)), sink)
-        return {"__key__": self.keys(indices), self._field: sink.result()}
+        return {"__key__": self.keys(indices), self.whole_field: sink.result()}
 
     def keys(self, indices: Ints) -> list[str]:
         return self.manifest.relative_keys(indices)
@@ -55,7 +57,7 @@ class ImageFolder(Files):
     """The first folder under the prefix is the class, and classes are numbered in sorted order."""
 
     name = "imagefolder"
-    _field = "image"
+    whole_field = "image"
 
     @classmethod
     def index(cls, job: Indexing) -> Index:

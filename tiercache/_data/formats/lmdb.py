@@ -22,6 +22,7 @@ from tiercache.errors import DatasetError
 class Lmdb(Format):
     name = "lmdb"
     loads_what_it_locates = True
+    whole_field = "data"
 
     def __init__(self, manifest: Manifest, connector: Connector) -> None:
         super().__init__(manifest, connector)

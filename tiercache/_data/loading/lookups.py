@@ -15,6 +15,9 @@ class Lookup:
         (located,) = data._locate(indices)
         self.data, self._indices = data, indices
         self.wanted, self.places = located.wanted, Places(located.wanted.ranges)
+        self._others: Columns = {}
+        if data._whole_field:  # it is left empty
+            self._others = data._load(indices, lambda wanted, sink: sink.start(wanted.ranges.lengths))
 
     def load(self, first: int, count: int) -> Columns | None:
         """So many of its samples from number `first`, or None if they have been evicted meanwhile."""
@@ -23,6 +26,9 @@ class Lookup:
             self.places.copy(first, wanted.ranges, sink)
 
         try:
+            if field := self.data._whole_field:
+                others = {name: column[first : first + count] for name, column in self._others.items()}
+                return others | {field: self.places.values(first, count)}
             return self.data._load(self._indices[first : first + count], read)
         except MovedError:
             return None
