@@ -4,6 +4,7 @@ It needs the frameworks, so it runs in the environment of `make test-frameworks`
 """
 
 import importlib
+import os
 
 import numpy as np
 
@@ -61,11 +62,13 @@ def _tensorflow(loader, field, batches):
     return dataset, tf.data.Dataset.from_generator(lambda: arrays, output_signature=dataset.element_spec)
 
 
-def _dali(loader, field, batches):
+def _dali(loader, field, batches, work=lambda samples: samples, threads=1):
     from nvidia.dali import fn, pipeline_def, tensors
 
     def epochs(define):
-        pipeline = pipeline_def(batch_size=len(batches[0][field]), num_threads=1, device_id=None)(define)()
+        pipeline = pipeline_def(batch_size=len(batches[0][field]), num_threads=threads, device_id=None)(
+            lambda: work(define())
+        )()
 
         def run():
             try:
@@ -109,6 +112,22 @@ def adapter_loaders(bench):
                         yield _row(f"{name}: {work}", len(data), ours, neutral, ceiling)
 
 
+def dali_decoding(bench):
+    """What an external source of encoded samples is for."""
+    from nvidia.dali import fn
+
+    from tiercache_adapters import dali
+
+    def crops(encoded):
+        return fn.resize(fn.decoders.image_random_crop(encoded, device="cpu"), size=(224, 224))
+
+    with bench.node() as node:
+        data = node.dataset(IMAGES).select(range(2 * _CROPS))
+        with Loader(data, 64, shuffle=True) as neutral, dali.Loader(data, 64, shuffle=True) as loader:
+            ours, ceiling = _dali(loader, "image", list(neutral), crops, os.cpu_count())
+            yield _row("dali: JPEGs that it decodes to 224 crops", len(data), ours, neutral, ceiling)
+
+
 def grain_source(bench):
     import grain
 
@@ -126,4 +145,4 @@ def grain_source(bench):
                 yield _row(f"grain's Source, {threads}: JPEG bytes", len(data), ours, neutral, ceiling)
 
 
-CASES = (adapter_loaders, grain_source)
+CASES = (adapter_loaders, dali_decoding, grain_source)
