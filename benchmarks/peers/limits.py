@@ -2,16 +2,22 @@
 
 import http.client
 import io
+import mmap
+import os
 import socket
 import statistics
 import threading
 from urllib.parse import urlsplit
 
+import cv2
 import numpy as np
 import simplejpeg
 from PIL import Image
 
-from benchmarks.harness import MIB, seconds_of
+from benchmarks.harness import MIB, drain, in_processes, seconds_of
+from benchmarks.peers.job import WINDOW
+from tiercache import decoders
+from tiercache._base import allocator
 
 _BYTES = 256 * MIB
 
@@ -24,6 +30,40 @@ def _rate(amount, work):
 def _memcpy():
     source, target = np.ones(_BYTES, np.uint8), np.ones(_BYTES, np.uint8)
     return _rate(_BYTES, lambda: np.copyto(target, source))
+
+
+def _shuffled_copies(size, batch_size, as_bytes):
+    """Samples a second out of shared memory, with no order to compute and nothing to look up."""
+    allocator.keep_batches_of(size * batch_size)
+    memory = mmap.mmap(-1, 2 * _BYTES)
+    rows = np.ndarray((len(memory) // size, size), np.uint8, memory)
+    rows[:] = 1
+    batches = np.array_split(np.random.default_rng(0).permutation(len(rows)), len(rows) // batch_size)
+
+    def copied(batch):
+        return [memory[start : start + size] for start in (batch * size).tolist()] if as_bytes else rows[batch]
+
+    return _rate(len(rows), lambda: drain(map(copied, batches)))
+
+
+def _crops(jpegs, processes):
+    """The least that an antialiased crop of cached pixels takes: a small blur, linear sampling, and planes."""
+    images, geometry = list(map(simplejpeg.decode_jpeg, jpegs)), decoders.Image(224, crop="random")._geometry
+    views = [(image, geometry.view(*image.shape[:2], seed)) for seed, image in enumerate(images * 8)]
+    blur, planes = np.array([0.1, 0.8, 0.1], np.float32), list(np.empty((3, 224, 224), np.uint8))
+
+    def render():
+        for image, (rows, columns, _) in views:
+            crop = image[rows.start :, columns.start :][: rows.length, : columns.length]
+            crop = cv2.sepFilter2D(crop, -1, blur, blur) if max(crop.shape) > 224 else crop
+            cv2.split(cv2.resize(crop, (224, 224)), planes)
+
+    def work(_, barrier):
+        barrier.wait()
+        return _rate(len(views), render)
+
+    cv2.setNumThreads(0)
+    return sum(in_processes(work, processes))
 
 
 def _loopback():
@@ -69,6 +109,10 @@ def measure(stage):
 
     return {
         "memcpy on one core, MB": _memcpy() / 1e6,
+        "copying alone on one core, 104 KB samples into `bytes`": _shuffled_copies(104_000, 64, as_bytes=True),
+        "gathering alone on one core, token windows": _shuffled_copies(2 * WINDOW, 256, as_bytes=False),
+        "cropping alone on one core, from pixels": _crops(jpegs, 1),
+        "cropping alone in a process on each core, from pixels": _crops(jpegs, len(os.sched_getaffinity(0))),
         "one TCP connection on loopback, MB": _loopback() / 1e6,
         "one connection to the store, MB": _one_connection(stage) / 1e6,
         "decoding alone on one core with libjpeg-turbo, images": decoding(simplejpeg.decode_jpeg),
