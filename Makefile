@@ -14,8 +14,10 @@ test: $(VENV)/.dev
 	$(BIN)/python -m compileall -q tiercache adapters benchmarks
 	$(BIN)/pytest -q -n $(TEST_PROCESSES) --ignore tests/frameworks
 
+# The MDS and LitData libraries come without their requirements, which would bring torchvision and an older NumPy.
 test-frameworks:
 	$(MAKE) VENV=$(VENV)-frameworks $(VENV)-frameworks/.dev-frameworks
+	$(VENV)-frameworks/bin/pip install -q -c constraints.txt --no-deps litdata mosaicml-streaming
 	$(VENV)-frameworks/bin/pytest -q tests/frameworks
 
 test-gpu: $(VENV)/.dev

@@ -1,14 +1,19 @@
 """Samples in every common encoding, and the small datasets that MosaicML Streaming and LitData write of them.
 
-`python -m tests.formats.chunk_samples` writes `chunks/` anew. It needs both libraries; importing this needs neither.
+`python -m tests.formats.chunk_samples` writes `chunks/` anew. It needs the environment of
+`make test-frameworks`; importing this does not.
 """
 
+import functools
+import importlib
 import io
 import os
 import shutil
+import sys
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 from PIL import Image
@@ -101,10 +106,16 @@ def document(n):
     return np.arange(10 * n, 10 * n + 3 + n, dtype=np.uint16)
 
 
-def write_mds(directory, columns, samples, **options):
-    from streaming import MDSWriter
+@functools.cache
+def streaming():
+    """MosaicML Streaming, without the parts that need transformers or torchvision. None reads or writes a shard."""
+    parts = {f"streaming.{name}": SimpleNamespace() for name in ("multimodal", "text", "vision")}
+    sys.modules.update(parts | {"streaming.base.dataloader": SimpleNamespace(StreamingDataLoader=None)})
+    return importlib.import_module("streaming")
 
-    with MDSWriter(out=str(directory), columns=columns, **options) as writer:
+
+def write_mds(directory, columns, samples, **options):
+    with streaming().MDSWriter(out=str(directory), columns=columns, **options) as writer:
         for sample in samples:
             writer.write(sample)
 

@@ -1,6 +1,5 @@
 """MDS and LitData against their own libraries, which write the files and read them too."""
 
-import importlib.util
 import io
 import shutil
 
@@ -14,13 +13,7 @@ from tests.formats import chunk_samples as samples
 from tests.formats.chunk_samples import assert_same, write_litdata, write_mds
 from tests.samples import corpus, image_of
 
-pytestmark = [
-    pytest.mark.usefixtures("node"),
-    pytest.mark.skipif(
-        not all(map(importlib.util.find_spec, ("streaming", "litdata"))),
-        reason="needs mosaicml-streaming and litdata",
-    ),
-]
+pytestmark = pytest.mark.usefixtures("node")
 
 COUNT = 300  # more than a frame or an Arrow batch
 
@@ -38,9 +31,7 @@ def folder(tmp_path):
 
 
 def mds_samples(folder):
-    from streaming import LocalDataset
-
-    data = LocalDataset(str(folder))
+    data = samples.streaming().LocalDataset(str(folder))
     return [data[n] for n in range(len(data))]
 
 
