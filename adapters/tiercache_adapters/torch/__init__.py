@@ -1,9 +1,11 @@
 """tiercache for PyTorch: a loader, augmentation, samplers for the stock `DataLoader`, and an `ImageFolder`."""
 
-import importlib.util
+from typing import TYPE_CHECKING
 
-if importlib.util.find_spec("torch") is None:
-    raise ModuleNotFoundError("tiercache_adapters.torch needs PyTorch: pip install 'tiercache[torch]'", name="torch")
+from tiercache._base.extras import require
+
+if not TYPE_CHECKING:
+    require("torch", "torch")
 
 from tiercache_adapters.torch._augment import Augment
 from tiercache_adapters.torch._image_folder import ImageFolder
