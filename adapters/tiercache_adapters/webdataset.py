@@ -11,6 +11,7 @@ from tiercache._base.extras import require
 from tiercache._base.units import MIB
 from tiercache._base.urls import as_url
 from tiercache._data.finding import find
+from tiercache._data.formats import registry
 
 if TYPE_CHECKING:
     import webdataset
@@ -20,7 +21,6 @@ else:
 __all__ = ["WebDataset", "tarfile_to_samples"]
 
 _BUFFER_BYTES = 16 * MIB  # tarfile reads 10 KiB at a time, and each refill waits about a millisecond for the daemon
-_EXTENSIONS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 
 Handler = Callable[[Exception], bool]
 
@@ -46,7 +46,9 @@ class _Opener:
 
 
 def _shards_under(prefix: str, cache: Cache) -> list[str]:
-    urls = list(find(cache, [as_url(prefix)]).where(lambda key: key.lower().endswith(_EXTENSIONS)).urls)
+    """Also those whose compression WebDataset may not know, so that it raises and no shard is lost unseen."""
+    found = find(cache, [as_url(prefix)])
+    urls = list(found.where(lambda key: registry.by_name(key) == "webdataset").urls)
     if not urls:
         raise NotFoundError(f"there are no tar shards at {prefix}: check the prefix, or name the shards")
     return urls

@@ -1,8 +1,10 @@
 import gzip
 import itertools
+import tarfile
 
 import pytest
 import webdataset
+import zstandard
 from torch.utils.data import DataLoader
 
 import tiercache
@@ -76,6 +78,16 @@ def test_a_prefix_with_clutter_and_a_compressed_shard(store, keys, prefix):
     more = {"z.tar.gz": gzip.compress(tar_of([("z.bin", b"z")])), "._z.tar": b"junk", "_SUCCESS": b""}
     store.put_many({prefix + key: data for key, data in more.items()})
     assert keys_of(WebDataset(prefix, shardshuffle=False)) == [*keys, "z"]
+
+
+def test_a_prefix_loses_no_shard_for_its_compression(store, keys, prefix):
+    store.put(prefix + "z.tar.zst", zstandard.compress(tar_of([("z.bin", b"z")])))
+    data = WebDataset(prefix, shardshuffle=False)
+    if "zst" in tarfile.TarFile.OPEN_METH:
+        assert keys_of(data) == [*keys, "z"]
+    else:
+        with pytest.raises(tarfile.ReadError, match=r"z\.tar\.zst"):
+            list(data)
 
 
 def test_a_missing_shard_goes_to_the_handler(keys, prefix):

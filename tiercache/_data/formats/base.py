@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from tiercache._base.arrayfile import ArrayFile
-from tiercache._base.objects import ObjectInfo
+from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import Ints, Ranges
 from tiercache._client import shelved
 from tiercache._client.cache import Cache
@@ -21,11 +22,13 @@ from tiercache._client.sinks import Slices
 from tiercache._data import signatures
 from tiercache._data.base import Located, Read
 from tiercache._data.columns import Columns
-from tiercache._data.finding import Found
+from tiercache._data.finding import Found, without_query
 from tiercache._data.inflating import Inflated, inflated
 from tiercache._data.manifest import Index, Manifest
 from tiercache._data.order.layout import Layout
 from tiercache.errors import AccessError, DatasetError, NotFoundError
+
+log = logging.getLogger("tiercache")
 
 
 class NotIndexedError(DatasetError):
@@ -99,6 +102,13 @@ class Indexing:
         """The first bytes of each object, by URL."""
         heads = self.read([(info, 0, limit_bytes) for info in objects])
         return {info.url: head for info, head in zip(objects, heads, strict=True)}
+
+
+def warn_left_out(objects: ObjectTable, why: str, advice: str) -> None:
+    """These objects may be data, but give no samples."""
+    if len(objects):
+        first = without_query(objects.urls[0])
+        log.warning("tiercache: %d objects %s, and are left out, first: %s. %s", len(objects), why, first, advice)
 
 
 def fetched(connector: Connector, table: Table, ranges: Ranges) -> list[bytes]:

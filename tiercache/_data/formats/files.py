@@ -11,11 +11,12 @@ from tiercache._client.sinks import Slices
 from tiercache._data.base import Read
 from tiercache._data.columns import Columns
 from tiercache._data.finding import Found
-from tiercache._data.formats.base import Format, Indexing
+from tiercache._data.formats.base import Format, Indexing, warn_left_out
 from tiercache._data.manifest import Index
 from tiercache.errors import DatasetError
 
 IMAGE_EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
+_OTHER_IMAGES = (".jp2", ".j2k", ".gif", ".avif", ".heic", ".jxl", ".jfif")
 
 
 class Files(Format):
@@ -68,6 +69,9 @@ class ImageFolder(Files):
                 f"{found.description} has no images in class folders, such as cat/1.jpg: "
                 'name the folder above the classes, or use format="files"'
             )
+        if len(objects) < len(found.objects):
+            others = found.where(lambda key: "/" in key and key.lower().endswith(_OTHER_IMAGES))
+            warn_left_out(others, "are images that torchvision's ImageFolder does not take", 'format="files" has them')
         numbers: dict[str, int] = {}
         labels = np.full(len(objects), -1, np.int32)
         for root in _trees(found, objects):

@@ -2,7 +2,6 @@
 
 import difflib
 import importlib
-import logging
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,11 +11,9 @@ import numpy as np
 
 from tiercache._base.objects import ObjectTable
 from tiercache._data.finding import Found
-from tiercache._data.formats.base import Format
+from tiercache._data.formats.base import Format, warn_left_out
 from tiercache._data.formats.files import is_classed_image
 from tiercache.errors import ConfigError
-
-log = logging.getLogger("tiercache")
 
 _COMPRESSED = r"\.(?:gz|gzip|zst|zstd|bz2|xz)"
 _NEVER = "(?!)"
@@ -150,10 +147,11 @@ def warn_of_strays(found: Found, name: str) -> None:
         return
     is_left = ~np.isin(found.objects.digests[:, 0], objects_of(found, name).digests[:, 0]) & (found.objects.sizes > 0)
     left = replace(found, objects=found.objects.take(np.flatnonzero(is_left)))
-    strays = left.where(lambda key: not (is_companion(key) or by_name(key) or re.search(_HIDDEN, key)))
-    if len(strays):
-        log.warning(
-            "tiercache: %d objects are not named like %s files, and are left out, first: %s. "
-            "If they are data, pass a list of all the objects",
-            *(len(strays), name, strays.urls[0]),
-        )
+    entry = _ENTRIES[name]
+
+    def is_stray(key: str) -> bool:
+        could_be_data = re.search(entry.last, key, re.I) and not re.search(entry.never, key, re.I)
+        return bool(could_be_data or not (is_companion(key) or by_name(key))) and not re.search(_HIDDEN, key)
+
+    advice = "If they are data, pass a list of all the objects"
+    warn_left_out(left.where(is_stray), f"are not named like {name} files", advice)

@@ -11,6 +11,7 @@ from tiercache._base.units import GIB, MIB
 
 BLOCK = 512
 _RECORD = 20 * BLOCK
+_LARGER_RECORDS = (126 * BLOCK, *(1 << bits for bits in range(15, 25)))  # what `tar -b` and `dd` are given
 _ZEROS = bytes(BLOCK)
 _MAX_EXTENSION_BYTES = MIB
 _REGULAR = b"0\x007"
@@ -74,12 +75,22 @@ def _not_a_header(block: bytes, at: int, previous: str) -> TarError:
     if at:
         return TarError(f"the header at byte {at}, after {previous}, is damaged")
     kind = next((kind for magic, kind in _COMPRESSIONS.items() if block.startswith(magic)), None)
-    return TarError(f"it is compressed with {kind}, so it cannot be read by ranges" if kind else "it is not a tar")
+    if kind:
+        return TarError(f"it is compressed with {kind}, so it cannot be read by ranges")
+    return TarError("it is not a tar, or its header at byte 0 is damaged")
 
 
-def members(read: Callable[[int, int], bytes], size: int) -> Iterator[Member]:
-    """The regular files, in order. `read(offset, length)` is only asked for rising offsets."""
-    at, name, zero_blocks = 0, "the start", 0
+def _check_zeros(blocks: int, end: int, previous: str, is_last: bool) -> None:
+    """Zeros must be an end marker and its padding. Others have taken the place of members, as in a broken download."""
+    padding = max((record for record in _LARGER_RECORDS if end % record == 0), default=2 * _RECORD)
+    # An archive that another follows ends on a record.
+    if (blocks - 2) * BLOCK >= padding or (not is_last and (blocks == 1 or end % _RECORD)):
+        raise TarError(f"it is damaged: bytes {end - blocks * BLOCK} to {end}, after {previous}, are zeros")
+
+
+def members(read: Callable[[int, int], bytes], size: int, start: int = 0) -> Iterator[Member]:
+    """The regular files from the header at `start` on. `read(offset, length)` is only asked for rising offsets."""
+    at, name, zero_blocks = start, "the start", 0
     overrides: dict[bytes, bytes] = {}
     while at < size:
         block = read(at, min(BLOCK, size - at))
@@ -88,9 +99,8 @@ def members(read: Callable[[int, int], bytes], size: int) -> Iterator[Member]:
             continue
         if len(block) < BLOCK and at:
             raise TarError(f"it is cut short at byte {size}, in the header after {name}")
-        # Whole archives end on a record. Zeros that end elsewhere have taken the place of members.
-        if zero_blocks and (zero_blocks == 1 or at % _RECORD):
-            raise TarError(f"it is damaged: bytes {at - zero_blocks * BLOCK} to {at}, after {name}, are zeros")
+        if zero_blocks:
+            _check_zeros(zero_blocks, at, name, is_last=False)
         if len(block) < BLOCK or not _is_header(block):
             raise _not_a_header(block, at, name)
         kind, length, zero_blocks = block[156:157], _number(block[124:136]), 0
@@ -121,3 +131,4 @@ def members(read: Callable[[int, int], bytes], size: int) -> Iterator[Member]:
         at += BLOCK + -(-length // BLOCK) * BLOCK
     if not zero_blocks:
         raise TarError(f"it is cut short at byte {size}, after {name}: it lacks a tar's end marker")
+    _check_zeros(zero_blocks, at, name, is_last=True)

@@ -92,17 +92,16 @@ def _check(gap: _Gap, data: bytes, shard_bytes: int) -> None:
     """The first file after the gap's start must be the member. Files that belong to no sample may come between."""
 
     def read(offset: int, length: int) -> bytes:
-        if offset >= len(data):
+        if offset >= gap.end:
             raise _WrongError(f"the shard has no such member at byte {gap.end}")
-        return data[offset : offset + length]
+        return data[offset - gap.start : offset - gap.start + length]
 
     try:
-        for name, offset, size in tar.members(read, shard_bytes - gap.start):
-            found = tar.Member(name, gap.start + offset, size)
+        for found in tar.members(read, shard_bytes, gap.start):
             if found == gap.member:
                 return
             if next(grouped([found]), None):
-                raise _WrongError(f"it does not list {name}, of {size} bytes at byte {found.offset}")
+                raise _WrongError(f"it does not list {found.name}, of {found.size} bytes at byte {found.offset}")
     except tar.TarError:
         raise _WrongError(f"the shard has no header at or after byte {gap.start}") from None
     if gap.member:

@@ -1,13 +1,14 @@
 """Windows of tokens in raw files, `.npy` files, or Megatron's `.bin` files with their `.idx`."""
 
 import io
+import logging
 import math
 import struct
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tiercache._base.objects import ObjectInfo
+from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import Ints, Ranges, ints
 from tiercache._base.units import KIB
 from tiercache._client.channel import Wanted
@@ -16,10 +17,13 @@ from tiercache._client.sinks import Flat
 from tiercache._data.arguments import whole_number
 from tiercache._data.base import Read
 from tiercache._data.columns import Columns
-from tiercache._data.finding import without_query
-from tiercache._data.formats.base import Format, Indexing
+from tiercache._data.finding import Found, without_query
+from tiercache._data.formats import compression
+from tiercache._data.formats.base import Format, Indexing, warn_left_out
 from tiercache._data.manifest import Index, Manifest
 from tiercache.errors import ConfigError, DatasetError
+
+log = logging.getLogger("tiercache")
 
 TOKEN_EXTENSIONS = (".bin", ".npy")
 _NOT_TOKENS = (".idx", ".json", ".yaml", ".yml", ".csv", ".md", ".txt", ".pkl", ".log", "license")
@@ -33,16 +37,45 @@ def _is_npy(url: str) -> bool:
     return without_query(url).lower().endswith(".npy")
 
 
+def _token_files(found: Found) -> ObjectTable:
+    """Those that are named so or by the user, or else all that are not notes."""
+    named = {url for url in found.named if not url.lower().endswith(".idx")}
+
+    def is_tokens(key: str) -> bool:
+        return key.lower().endswith(TOKEN_EXTENSIONS) or found.root + key in named
+
+    def could_be(key: str) -> bool:
+        return not compression.without_extension(key.lower()).endswith(_NOT_TOKENS)
+
+    if len(table := found.where(is_tokens)):
+        others = found.where(lambda key: could_be(key) and not is_tokens(key))
+        warn_left_out(others, "are not .bin or .npy files", "If they are data, pass a list of all the objects")
+    else:
+        table = found.where(could_be)
+    for url in map(without_query, table.urls):
+        if compression.by_extension(url):
+            raise DatasetError(f"{url} is compressed, but token files are read by ranges: store it uncompressed")
+    return table
+
+
 def _npy_header(info: ObjectInfo, head: bytes) -> tuple[np.dtype[Any], int, int]:
     file = io.BytesIO(head)
-    is_first_version = np.lib.format.read_magic(file) == (1, 0)
-    read = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
-    shape, fortran_order, dtype = read(file)
+    try:
+        is_first_version = np.lib.format.read_magic(file) == (1, 0)
+        read = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+        shape, fortran_order, dtype = read(file)
+    except Exception as error:  # NumPy's header parser has many ways to fail
+        raise ValueError(f"its .npy header at byte 0 is damaged ({error})") from None
     if dtype.kind not in "iuf" or (fortran_order and len(shape) > 1):
         raise ValueError(f"it holds {dtype}{' in Fortran order' if fortran_order else ''}, not a stream of numbers")
     end = file.tell() + math.prod(shape) * dtype.itemsize
     if end > info.size:
         raise ValueError(f"it ends at byte {info.size}, but its header promises {end}")
+    if end < info.size:
+        log.warning(
+            "tiercache: the array in %s ends at byte %d of %d, and the rest is left out. Save one array to a file",
+            *(without_query(info.url), end, info.size),
+        )
     return dtype, file.tell(), end
 
 
@@ -133,9 +166,7 @@ class Tokens(Format):
     @classmethod
     def index(cls, job: Indexing) -> Index:
         found, options = job.found, job.options
-        named = {url for url in found.named if not url.lower().endswith(".idx")}
-        table = found.where(lambda key: key.lower().endswith(TOKEN_EXTENSIONS) or found.root + key in named)
-        table = table if len(table) else found.where(lambda key: not key.lower().endswith(_NOT_TOKENS))
+        table = _token_files(found)
         objects = table.rows()
         heads = job.heads([info for info in objects if _is_npy(info.url)], _HEAD_BYTES)
         indexes = _megatron_indexes(job)
@@ -149,7 +180,7 @@ class Tokens(Format):
                 )
             except ConfigError:
                 raise
-            except Exception as error:  # NumPy's header parser has many ways to fail
+            except ValueError as error:
                 job.damaged(f"{info.url} is not a whole token file: {error}")
                 continue
             dtype = stored if dtype is None else dtype

@@ -1,6 +1,7 @@
 """Finding a dataset's `index.json` files, and the shards that they list."""
 
 import codecs
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -10,12 +11,13 @@ from tiercache._base.objects import ObjectInfo
 from tiercache._base.units import GIB
 from tiercache._client import shelved
 from tiercache._data.finding import without_query
-from tiercache._data.formats.base import Indexing
+from tiercache._data.formats.base import Indexing, warn_left_out
 from tiercache._data.formats.chunks.items import Schema
 from tiercache.errors import AccessError, DatasetError
 
 _INDEX = "index.json"
 _MAX_INDEX_BYTES = GIB
+_SHARD = re.compile(r"\.mds(?:\.\w+)?$|(?:^|/)chunk-[^/]*\.bin$")
 
 
 @dataclass(frozen=True)
@@ -105,8 +107,9 @@ def shards(job: Indexing, parse: Parse, format: str) -> list[tuple[ObjectInfo, L
     if not indexes:
         raise DatasetError(f"{found.description} has no {_INDEX}, which lists {format} shards: check the prefix")
     stored = {info.url: info for info in [*job.side_files, *found.objects.rows()]}
-    present = []
+    present, listed = [], set[str]()
     for folder, shard in _shards_in(job, indexes, parse, format):
+        listed |= {folder + form.name for form in (shard, shard.instead) if form}
         if folder + shard.name not in stored and shard.instead and folder + shard.instead.name in stored:
             shard = shard.instead
         if (info := stored.get(folder + shard.name)) is None:
@@ -116,4 +119,6 @@ def shards(job: Indexing, parse: Parse, format: str) -> list[tuple[ObjectInfo, L
             job.damaged(f"{info.url} ends at byte {info.size}, but its {_INDEX} says {shard.stored_bytes[0]}")
         else:
             present.append((info, shard))
+    strays = found.where(lambda key: _SHARD.search(key) and found.root + key not in listed)
+    warn_left_out(strays, f"are shards that no {_INDEX} lists", "If they are data, write or merge their index")
     return present
