@@ -1,6 +1,7 @@
 """Grain's pipelines over the loader and over the source."""
 
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import grain
 import numpy as np
@@ -10,6 +11,7 @@ import tiercache
 from tests.frameworks.examples import run_example
 from tests.loading.helpers import eventually, fetched
 from tests.samples import payload, put_files, put_shards
+from tiercache._data.loading.lookups import Lookup
 from tiercache_adapters.grain import Loader, Source
 
 ONE_THREAD = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
@@ -123,3 +125,58 @@ def test_every_pass_over_a_source_reads_in_blocks(windows, monkeypatch):
         assert [source[position]["tokens"][0] for position in range(50)] == list(range(0, 200, 4))
         assert sum(sizes) == 50
         assert max(sizes) > 30
+
+
+class Warm:
+    """A source that has been read until the daemon found all of it in RAM, so that it looks samples up."""
+
+    COUNT, SIZE = 600, 16_000
+
+    def __init__(self, node, store, prefix, monkeypatch):
+        self.node, self.files = node, list(put_files(store, prefix, self.COUNT, self.SIZE).items())
+        self.order = np.random.default_rng(3).integers(self.COUNT, size=1_000_000)
+        self.source, self.position, self.copies = Source(node.dataset(prefix, "files"), self.order), 0, []
+        load = Lookup.load
+
+        def watched(*arguments):
+            self.copies.append((columns := load(*arguments)) is not None)
+            return columns
+
+        monkeypatch.setattr(Lookup, "load", watched)
+
+    def check(self, position):
+        sample = self.source[position]
+        assert (sample["__key__"], sample["data"]) == self.files[self.order[position]]
+
+    def read(self, count, stride=1, mapper=map):
+        start, self.position = self.position, self.position + count * stride
+        list(mapper(self.check, range(start, self.position, stride)))
+
+    def settle(self, stride=1):
+        while not self.copies:
+            self.read(1, stride)
+
+
+def test_a_warm_source_is_looked_up_at_any_stride_and_by_many_threads(make_node, store, prefix, monkeypatch):
+    warm = Warm(make_node(disk_limit="0"), store, prefix, monkeypatch)
+    warm.settle(6)
+    for stride in (6, 3, 1):  # which changes in the middle of a lookup
+        warm.copies.clear()
+        warm.read(1500, stride)
+        assert len(warm.copies) > 15
+    with ThreadPoolExecutor(8) as threads:
+        warm.read(3000, mapper=threads.map)
+    assert all(warm.copies)
+
+
+def test_samples_that_are_evicted_after_their_lookup_are_read_again_once(make_node, store, prefix, monkeypatch, cli):
+    warm = Warm(make_node(ram_limit="64MiB", disk_limit="0"), store, prefix, monkeypatch)
+    warm.settle()
+    assert cli("evict", "--all").code == 0
+    before = warm.node.stats()["served_bytes"]
+    warm.read(900)
+    after = warm.node.stats()["served_bytes"]
+    assert warm.copies.count(False) == 14
+    assert after["ram"] == before["ram"]
+    assert after["origin"] > before["origin"]
+    warm.read(1500)

@@ -10,7 +10,7 @@ import struct
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from tiercache._base.arrayfile import ArrayFile
@@ -64,6 +64,7 @@ class Wanted:
     For a read that `is_exact`, no neighbouring bytes are fetched. One that only leads to another, such as of a
     derived block's source, is not `is_served`: the ledger counts its requests, but no hit or miss. A read that
     `is_elsewhere` brings nothing: it has the ledger count as misses the ranges that the reader has got by itself.
+    One that `is_repeated` was counted when it was looked up, so only what must now be fetched counts, as a miss.
     """
 
     of: Table | Sequence[ObjectInfo] | Sequence[str]
@@ -71,6 +72,10 @@ class Wanted:
     is_exact: bool = False
     is_served: bool = True
     is_elsewhere: bool = False
+    is_repeated: bool = False
+
+    def again(self) -> "Wanted":
+        return replace(self, is_served=False, is_repeated=True)
 
 
 class Channel:
@@ -186,7 +191,7 @@ class Channel:
         """Copy the ranges into `sink`. The daemon takes a lease back only by closing the connection,
         so a `Release` that could be sent proves that the copy was made from the right bytes.
         """
-        flags = wanted.is_exact, wanted.is_served, wanted.is_elsewhere
+        flags = wanted.is_exact, wanted.is_served, wanted.is_elsewhere, wanted.is_repeated
         self.send(protocol.Read(self.target(wanted), indexing, epoch, step, *flags))
         return self.finish_read(wanted, sink)
 

@@ -1,6 +1,5 @@
 """Where a read's bytes lie, so that they can be copied later, a part at a time and with no lease."""
 
-import functools
 import itertools
 import mmap
 import os
@@ -27,27 +26,32 @@ def _added(table: Ints, more: Ints) -> Ints:
 
 
 class Places:
-    """A sink that copies nothing, and notes where `ranges` lie. Any thread may then copy some of them."""
+    """A sink that copies nothing, and notes where `ranges` lie. Any thread may then copy some of them.
+
+    It does not keep the arena mapped, or a loader that waits would hold all the RAM of a daemon that has gone.
+    """
 
     def __init__(self, ranges: Ranges) -> None:
         self._ranges, self._starts = ranges, starts_of(ranges.lengths)
 
     def start(self, lengths: Ints) -> None:
-        self._arena: Arena | None = None
+        self._arena: weakref.ref[Arena] | None = None
+        self._listed: tuple[list[int], list[int], list[int]] | None = None
         self._in_ram, self._on_disk = np.empty((4, 0), np.int64), np.empty((1 + TABLE_ROWS, 0), np.int64)
         self._directory_fd = -1
 
     def take(self, arena: mmap.mmap | bytes, places: Ints, addresses: Ints, lengths: Ints) -> None:
         assert isinstance(arena, Arena)
         pieces = np.stack([places, addresses, lengths, arena.serials_at(addresses)])
-        self._arena, self._in_ram = arena, _added(self._in_ram, pieces)
+        self._arena, self._in_ram = weakref.ref(arena), _added(self._in_ram, pieces)
 
     def read_disk(self, directory_fd: int, places: Ints, table: Ints) -> bool:
-        try:
-            self._directory_fd = os.dup(directory_fd)
-        except OSError:
-            return False
-        weakref.finalize(self, os.close, self._directory_fd).atexit = False
+        if not self.is_partly_on_disk:
+            try:
+                self._directory_fd = os.dup(directory_fd)
+            except OSError:
+                return False
+            weakref.finalize(self, os.close, self._directory_fd).atexit = False
         self._on_disk = _added(self._on_disk, np.vstack([places, table]))
         return True
 
@@ -72,18 +76,19 @@ class Places:
                 raise MovedError
         start, stop = self._in_ram[0].searchsorted(bounds).tolist()
         places, addresses, lengths, _ = self._in_ram[:, start:stop]
-        if self._arena is not None and len(places):
-            direct.take(self._arena, places - bounds[0], addresses, lengths)
-            self._check(self._arena, start, stop)
+        if len(places):
+            direct.take(arena := self._mapped(), places - bounds[0], addresses, lengths)
+            self._check(arena, start, stop)
         direct.flush()
 
     def values(self, first: int, count: int) -> list[bytes]:
         """As `copy` into `Slices`. After a large copy the processor's caches are cold, and each NumPy call is slow."""
         end = first + count
-        if self.is_partly_on_disk or (arena := self._arena) is None:
+        if self.is_partly_on_disk or self._arena is None:
             self.copy(first, self._ranges[first:end], sink := Slices())
             return sink.result()
-        firsts, starts, stops = self._listed
+        self._listed = self._listed or self._as_lists()  # `cached_property` takes a lock, which a fork could leave held
+        arena, (firsts, starts, stops) = self._mapped(), self._listed
         values = [
             arena[starts[at] : stops[at]]
             if after == at + 1
@@ -93,8 +98,12 @@ class Places:
         self._check(arena, firsts[first], firsts[end])
         return values
 
-    @functools.cached_property
-    def _listed(self) -> tuple[list[int], list[int], list[int]]:
+    def _mapped(self) -> Arena:
+        if self._arena is None or (arena := self._arena()) is None:
+            raise MovedError
+        return arena
+
+    def _as_lists(self) -> tuple[list[int], list[int], list[int]]:
         """Each range's first piece, and where each piece starts and stops."""
         places, addresses, lengths, _ = self._in_ram
         return places.searchsorted(self._starts).tolist(), addresses.tolist(), (addresses + lengths).tolist()

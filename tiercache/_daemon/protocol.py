@@ -18,7 +18,7 @@ from tiercache._cost.ledger import Entry
 from tiercache._cost.usage import Usage
 from tiercache._engine.rules import BLOCK_SPAN_BYTES
 
-VERSION = 1
+VERSION = 2
 UNKNOWN_OFFSET = BLOCK_SPAN_BYTES // 2
 """Past the end of any derived block. A plan puts a read there while its place in the block is not known."""
 YOURS, NOT_YOURS, UNSTAGED = -1, -2, -3
@@ -89,6 +89,7 @@ class Read(Message):
     is_exact: bool = False
     is_served: bool = True
     is_elsewhere: bool = False
+    is_repeated: bool = False
 
 
 class Release(Message):

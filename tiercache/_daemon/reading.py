@@ -88,11 +88,14 @@ class Reading:
             if not isinstance((await self._link.receive())[0], protocol.Release):
                 self._link.close()
 
-        reader = Reader(lend, self._link.close, waits, served, is_served=request.is_served)
+        reader = Reader(lend, self._link.close, waits, served, (), request.is_served, request.is_repeated)
         if request.target.table:
             reader.read_disk = self._have_read
         if plan and request.step >= 0:
             reason, planners = await plan.demand(request.epoch, request.step, purpose, waits), [plan]
+            if request.is_repeated or (request.step > plan.last_step and request.is_served and not request.indexing):
+                # It was thought to be cached, and has no runs. So it brings its neighbours, if all of them are wanted.
+                reason.is_planned = source.tenant.working_bytes < source.tenant.size_bytes
         else:
             reason = Reason(Priority.DEMAND, purpose, self._engine.tiers.new_token(), Claim.DEMAND)
             # A sampler may have planned this read on another connection, and a prefetched miss is a miss.
@@ -121,7 +124,7 @@ class Reading:
         tokens, pid = self._engine.keeper.tokens, self._caller.pid
         if source.is_derived:
             return tuple(tokens.pop(pid, ())) if request.is_served else ()
-        if not (request.is_served or request.indexing):
+        if not (request.is_served or request.indexing or request.is_repeated):
             tokens[pid] = [*tokens.get(pid, ())[-_EARLIER_TOKENS:], reason.token]
         return ()
 

@@ -67,6 +67,8 @@ class Plan:
         self._tiers, self._peers, self._window_bytes = tiers, peers, window_bytes
         self._lookahead, self._caller = lookahead, caller
         self.tenants: set[Tenant] = set()
+        self.last_step = -1
+        """The latest that has been announced."""
         self._holds = [Holds(len(pool.segments.serials)) for pool in tiers.pools]
         for pool, holds in zip(tiers.pools, self._holds, strict=True):
             pool.holds.add(holds)
@@ -107,6 +109,7 @@ class Plan:
     def add(self, steps: Steps, epoch_bytes: int) -> None:
         tenant = steps.source.tenant
         self.tenants.add(tenant)
+        self.last_step = max(self.last_step, steps.step)
         if tenant.name != UNPLANNED:
             tenant.epoch_bytes[self] = epoch_bytes
         if steps.step >= self._holds[0].position and len(steps.reads):

@@ -49,6 +49,7 @@ class Reader:
     `lend` returns once the client has let go of the part. `revoke` cuts the client off, so that
     it knows not to trust what it copied. Bytes marked with one of `tokens` were loaded for it.
     The ledger counts the read only if it `is_served`, and not if it is a step toward another.
+    Of one that `is_repeated` it counts only the misses.
     `read_disk` has the client read pieces from the directory of segments, and says whether all of them verified.
     """
 
@@ -58,6 +59,7 @@ class Reader:
     served: Usage
     tokens: tuple[int, ...] = ()
     is_served: bool = True
+    is_repeated: bool = False
     read_disk: Callable[[int, Ints, Ints], Awaitable[bool]] | None = None
 
 
@@ -206,7 +208,7 @@ class Reads:
         size_bytes = pieces.total_bytes
         source.tenant.clock += size_bytes * reader.is_served
         self._tiers.tenants.note_use(source.tenant, size_bytes, time.time())
-        if reason.purpose == "indexing" or not reader.is_served:
+        if reason.purpose == "indexing" or not (reader.is_served or reader.is_repeated):
             return
         first = pieces.offsets == request.offsets[pieces.tags]
         reads = int(np.count_nonzero(first))
@@ -229,5 +231,7 @@ class Reads:
             usage.disk_reads, usage.origin_reads = int((first & disk).sum()), int((first & origin).sum())
             usage.ram_bytes -= usage.disk_bytes + usage.origin_bytes
             usage.ram_reads -= usage.disk_reads + usage.origin_reads
+        if reader.is_repeated:
+            usage = Usage(origin_bytes=usage.origin_bytes, origin_reads=usage.origin_reads)
         reader.served.add(usage)
         source.meter("demand").add(usage)

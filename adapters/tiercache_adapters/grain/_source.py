@@ -118,10 +118,11 @@ class Source:
             self._data._read_now(lookup.wanted, lookup.places)
             self._lookup = ahead, lookup
         found, lookup = self._lookup
-        if positions[-1] in found and (columns := lookup.load(found.index(positions[0]), len(positions))):
-            return samples_of(columns, len(positions))
-        self._lookup = None
-        return None
+        if positions[-1] not in found:
+            return None
+        # Another lookup for each evicted block would read and count the blocks after it again and again.
+        part = found.index(positions[0]), len(positions)
+        return samples_of(lookup.load(*part) or lookup.load_again(*part), len(positions))
 
     def _indices_at(self, prefetcher: Prefetcher, positions: range) -> list[int]:
         """None of them where the order has a bad index, which ends the plan."""

@@ -15,6 +15,7 @@ class Lookup:
         (located,) = data._locate(indices)
         self.data, self._indices = data, indices
         self.wanted, self.places = located.wanted, Places(located.wanted.ranges)
+        self.size_bytes = self.wanted.ranges.total_bytes
         self._others: Columns = {}
         if data._whole_field:  # it is left empty
             self._others = data._load(indices, lambda wanted, sink: sink.start(wanted.ranges.lengths))
@@ -32,3 +33,8 @@ class Lookup:
             return self.data._load(self._indices[first : first + count], read)
         except MovedError:
             return None
+
+    def load_again(self, first: int, count: int) -> Columns:
+        """The same, from the daemon."""
+        indices = self._indices[first : first + count]
+        return self.data._load(indices, lambda wanted, sink: self.data._read_now(wanted.again(), sink))

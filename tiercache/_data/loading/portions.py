@@ -41,7 +41,7 @@ class Portion:
             if (columns := self.lookup.load(self.first, self.block.indices.size)) is None:
                 return False
         except Exception as error:
-            self.deliveries[0].fail(error)
+            self.fail(error)
             return True
         if self.lookup.places.is_partly_on_disk:
             self._note_read(Loaded({}, time.monotonic(), disk_share=1.0))
@@ -50,13 +50,15 @@ class Portion:
 
     def read_again(self, reader: Reader) -> None:
         """Make them from the daemon, on the reader's thread."""
-        try:
-            loaded = reader.load_again(self.lookup.data, self.block, self.place)
-        except Exception as error:
-            self.deliveries[0].fail(error)
-            return
+        loaded = reader.load_again(self.lookup.data, self.block, self.place)
         self._note_read(loaded)
         self._make(loaded.columns)
+
+    def fail(self, error: BaseException) -> None:
+        """The consumer meets the error at the first batch that is not made."""
+        for delivery in self.deliveries:
+            if not delivery.is_done:
+                delivery.fail(error)
 
     def _note_read(self, loaded: Loaded) -> None:
         for delivery in self.deliveries:
@@ -68,7 +70,7 @@ class Portion:
 
 
 def portions_of(recipe: Recipe, chunk: Chunk, lookup: Lookup, loaded: Loaded) -> Iterator[Portion]:
-    count = max(1, _PORTION_BYTES * len(chunk.block) // max(1, chunk.size_bytes))
+    count = max(1, _PORTION_BYTES * len(chunk.block) // max(1, lookup.size_bytes))
     for row in range(0, len(chunk.block), count):
         block, first = chunk.block.part(row, count), row * chunk.block.indices.shape[1]
         place, deliveries = chunk.step + 1 - len(chunk.block) + row, [Delivery.of(loaded) for _ in block.indices]

@@ -68,7 +68,7 @@ class Pump:
                 if allowed != self._allowed:
                     self._allowed = allowed
                     self._changed.notify_all()
-                self._changed.wait_for(lambda: self.is_closed or self._has_delivery or (may_copy and self._uncopied))
+                self._changed.wait_for(lambda: self.is_closed or self._has_delivery or (may_copy and self._is_near))
                 if self.is_closed:
                     raise InterruptedStreamError
                 if self._has_delivery:
@@ -162,11 +162,15 @@ class Pump:
 
     @property
     def _is_copy_due(self) -> bool:
-        if self._moved or not self._uncopied:
-            return bool(self._moved)
-        portion = self._uncopied[0]
-        if self._is_consumer_quick and not self._recipe.source._gathers:
+        is_left = self._is_consumer_quick and not self._recipe.source._gathers
+        return bool(self._moved) or (not is_left and self._is_near)
+
+    @property
+    def _is_near(self) -> bool:
+        """Whether the next portion will soon be taken. Waiting for a slow one is no reason to copy all the others."""
+        if not self._uncopied:
             return False
+        portion = self._uncopied[0]
         return portion.place < self.place + max(_READY_BATCHES, 2 * len(portion.deliveries))
 
     def _copy_ahead(self) -> None:
@@ -174,8 +178,11 @@ class Pump:
             if not self._is_copy_due:
                 return
             portion = (self._moved or self._uncopied).popleft()
-        if not portion.copy():
-            portion.read_again(self._reader)
+        try:
+            if not portion.copy():
+                portion.read_again(self._reader)
+        except BaseException as error:
+            portion.fail(error)
         self._wake()
 
     def _wait_for_turn(self, chunk: Chunk) -> bool:
@@ -197,8 +204,9 @@ class Pump:
         return not self.is_closed
 
     def _look_up(self, chunk: Chunk) -> None:
-        portions = list(portions_of(self._recipe, chunk, *self._reader.look_up(chunk)))
-        allocator.keep_batches_of(chunk.size_bytes // len(portions))
+        lookup, loaded = self._reader.look_up(chunk)
+        portions = list(portions_of(self._recipe, chunk, lookup, loaded))
+        allocator.keep_batches_of(lookup.size_bytes // len(portions))
         with self._changed:
             self._uncopied += portions
             self._deliveries += (delivery for portion in portions for delivery in portion.deliveries)

@@ -3,7 +3,6 @@
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 
 from tiercache._client.channel import Wanted
@@ -68,7 +67,7 @@ class Reader:
 
         def columns(stream: Stream) -> Columns:
             def read(wanted: Wanted, sink: Sink) -> None:
-                stream.read(replace(wanted, is_served=False), sink, block.epoch, step)
+                stream.read(wanted.again(), sink, block.epoch, step)
 
             return source._load(block.indices.reshape(-1), read)
 
