@@ -64,6 +64,8 @@ def _narrowed(name: object, array: NDArray[Any]) -> NDArray[Any]:
 class _DeviceArrays(Arrays):
     """`device` is a device, a sharding, or None for JAX's default."""
 
+    suits_any_thread = False  # the consumer's thread may have JAX settings of its own, which some batches would get
+
     def __init__(self, device: Any, batch_size: int, world_size: int) -> None:
         self._batch_size, self._world_size = batch_size, world_size
         device = _jax.devices()[0] if device is None and _jax.device_count() == 1 else device
