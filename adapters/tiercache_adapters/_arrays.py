@@ -16,10 +16,11 @@ from tiercache.errors import ConfigError, StateError
 class Arrays(Framework):
     """Arrays that are contiguous, writable and in the machine's byte order."""
 
-    suits_any_thread = True
-
     def adopt_thread(self) -> None:
         pass
+
+    def suits_this_thread(self) -> bool:
+        return True
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
         array = np.empty(shape, dtype.newbyteorder("="))

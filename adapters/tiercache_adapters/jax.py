@@ -61,16 +61,27 @@ def _narrowed(name: object, array: NDArray[Any]) -> NDArray[Any]:
     return narrow
 
 
+def _thread_settings() -> tuple[object, ...]:
+    config = _jax.config
+    return config.jax_enable_x64, config.jax_default_device, config.jax_transfer_guard_host_to_device
+
+
 class _DeviceArrays(Arrays):
     """`device` is a device, a sharding, or None for JAX's default."""
-
-    suits_any_thread = False  # the consumer's thread may have JAX settings of its own, which some batches would get
 
     def __init__(self, device: Any, batch_size: int, world_size: int) -> None:
         self._batch_size, self._world_size = batch_size, world_size
         device = _jax.devices()[0] if device is None and _jax.device_count() == 1 else device
         self._sharding = _jax.sharding.SingleDeviceSharding(device) if isinstance(device, _jax.Device) else device
         self._is_split = device is not None and not self._sharding.is_fully_replicated
+        self._settings: tuple[object, ...] | None = None
+
+    def adopt_thread(self) -> None:
+        self._settings = _thread_settings()
+
+    def suits_this_thread(self) -> bool:
+        """Only where its own JAX settings would not make some batches differ from the others."""
+        return self._sharding is not None and self._settings == _thread_settings()
 
     def send(self, batch: Any) -> Any:
         return _mapped(_padded(batch, self._batch_size) if self._is_split else batch, self._put)

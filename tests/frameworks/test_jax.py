@@ -116,3 +116,13 @@ def test_processes_are_ranks_and_make_global_arrays(windows, tmp_path):
         assert result["total"] == sum(range(200))
         assert "different manifests or loader settings (seed)" in result["mismatch"]
         assert "give the same rank" in result["replicated"]
+
+
+def test_the_consumers_own_settings_change_no_batch(node, store, prefix):
+    """Warm batches may be made on the consumer's thread."""
+    store.put(prefix + "all.bin", np.ones(3 << 20, np.int64).tobytes())
+    data = node.dataset(prefix, "tokens", dtype="int64", seq_len=512)
+    with Loader(data, 256, device=jax.devices()[0]) as loader, jax.enable_x64(True):
+        dtypes = {str(batch["tokens"].dtype) for _ in range(6) for batch in loader}
+        assert loader.report()["lookahead_bytes"] == 0
+    assert dtypes == {"int32"}

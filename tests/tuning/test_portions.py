@@ -152,7 +152,7 @@ def test_an_interrupted_copy_loses_no_batch(warm, monkeypatch, thread, error):
     if thread == "consumer":
         monkeypatch.setattr(Pump, "_is_copy_due", False)
     else:
-        monkeypatch.setattr(warm.loader._recipe.framework, "suits_any_thread", False)
+        monkeypatch.setattr(warm.loader._recipe.framework, "suits_this_thread", lambda: False)
     monkeypatch.setattr(Lookup, "load", interrupted)
     seen = []
     with pytest.raises(error):

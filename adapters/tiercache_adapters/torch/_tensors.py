@@ -44,7 +44,6 @@ class Tensors(Framework):
     def __init__(self, device: Device | None, augmenter: Augmenter | None) -> None:
         self._device, self._augmenter = device, augmenter
         self.computes_in_delivery = augmenter is not None
-        self.suits_any_thread = device is None and augmenter is None
 
     def with_screens(self, decode: Any) -> Any:
         """`decode`, and for each augmented field that it leaves as it is, a decoder that finds bad files."""
@@ -54,6 +53,9 @@ class Tensors(Framework):
 
     def adopt_thread(self) -> None:
         pass
+
+    def suits_this_thread(self) -> bool:
+        return self._device is None and self._augmenter is None
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[torch.Tensor, NDArray[Any]]:
         array = np.empty(shape, dtype.newbyteorder("="))

@@ -18,15 +18,16 @@ _NUMBERS = (bool, int, float, complex, np.bool_, np.number)
 class Framework(ABC):
     """How a batch's arrays are made and delivered. All but `receive` may run on the loader's own threads."""
 
-    suits_any_thread = False
-    """Whether the consumer's thread, which is never adopted, may make batches too."""
-
     computes_in_delivery = False
     """Whether `deliver` does work of its own, whose time counts as decoding."""
 
     @abstractmethod
     def adopt_thread(self) -> None:
         """Prepare the calling thread, which is new, before it touches a batch."""
+
+    def suits_this_thread(self) -> bool:
+        """Whether the calling thread, which is the consumer's and is never adopted, may make batches too."""
+        return False
 
     @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Any, NDArray[Any]]:

@@ -61,7 +61,7 @@ class Pump:
 
     def take(self, allowed: int) -> Delivery:
         """Wait for the next batch, or copy it. Reading may go on until the place `allowed`."""
-        may_copy = self._recipe.framework.suits_any_thread
+        may_copy = self._recipe.framework.suits_this_thread()
         self._is_consumer_quick = may_copy and time.monotonic() - self._left_at < _QUICK_SECONDS
         while True:
             with self._changed:
