@@ -175,3 +175,12 @@ def test_a_portion_is_sized_by_its_own_samples_and_not_by_earlier_ones(warm, mon
     for _ in range(2):
         warm.epoch()
     assert max(sizes) < 3 * MIB
+
+
+def test_whole_windows_come_aligned_so_that_frameworks_need_not_copy_them(node, store, prefix):
+    store.put(prefix + "all.bin", raw := payload("aligned", MIB))
+    data, windows = node.dataset(prefix, "tokens", dtype="uint8", seq_len=1024), np.frombuffer(raw, np.uint8)
+    list(Loader(data, 1024))
+    for batch in Loader(data, 32, shuffle=True):
+        assert batch["tokens"].ctypes.data % 64 == 0
+        assert np.array_equal(batch["tokens"], windows.reshape(-1, 1024)[batch["__index__"]])

@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 
 from tiercache._base.ranges import Ints, starts_of
 
+_ALIGNMENT = 64
+
 
 class Sink(Protocol):
     def start(self, lengths: Ints) -> None:
@@ -78,6 +80,23 @@ class Slices:
         return self._values
 
 
+def _gathered(source: NDArray[np.uint8], windows: NDArray[np.uint8], addresses: Ints) -> NDArray[np.uint8]:
+    """The windows at these addresses, end to end.
+
+    TensorFlow and JAX copy an array again unless it is aligned. NumPy gathers into memory of our choice only
+    from rows that do not overlap.
+    """
+    width = windows.shape[1]
+    rows, skews = np.divmod(addresses, width)
+    if skews.any():
+        return windows[addresses].reshape(-1)
+    room = np.empty(len(rows) * width + _ALIGNMENT, np.uint8)
+    result = room[-room.ctypes.data % _ALIGNMENT :][: len(rows) * width]
+    table = source[: len(source) // width * width].reshape(-1, width)
+    table.take(rows, 0, result.reshape(-1, width), "clip")  # the mode that needs no second buffer
+    return result
+
+
 class Flat:
     """Fills one buffer, `into` or its own. Ranges of one length are gathered with no loop in Python."""
 
@@ -97,7 +116,7 @@ class Flat:
             if self._buffer is None and len(places) * width == self._total_bytes and whole.all():
                 picks = np.empty_like(addresses)
                 picks[places // width] = addresses
-                self._buffer = windows[picks].reshape(-1)
+                self._buffer = _gathered(source, windows, picks)
                 return
             if self._buffer is None:
                 # Rows that this part lacks are filled from anywhere, and overwritten when they come.
