@@ -9,6 +9,7 @@ from tiercache._client.cache import Cache
 from tiercache._data.finding import Found, without_query
 from tiercache._data.formats import registry
 from tiercache._data.formats.base import Indexing
+from tiercache._data.formats.files import is_classed_image
 from tiercache.errors import ConfigError
 
 _BY_OPTIONS = ("webdataset", "tokens")
@@ -31,6 +32,8 @@ def is_only_indexes(found: Found) -> bool:
 def _by_names(keys: Iterable[str]) -> set[str]:
     names, companions = set(), set()
     for key in keys:
+        if "imagefolder" in names and is_classed_image(key):  # there may be millions, and they say nothing new
+            continue
         name, base = registry.by_name(key), key.rpartition("/")[2]
         if base == _INDEX:
             companions.add(_INDEX)

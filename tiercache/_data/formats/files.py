@@ -1,5 +1,6 @@
 """Formats in which each object is one sample."""
 
+from collections.abc import Iterator
 from typing import ClassVar
 
 import numpy as np
@@ -54,6 +55,19 @@ def _trees(found: Found, images: ObjectTable) -> list[str]:
     return list(held) if are_all_held and 2 * nested > len(images) else [found.root]
 
 
+def _folders_in(objects: ObjectTable, root: str) -> Iterator[tuple[str, range]]:
+    """Each folder just under `root`, with its rows."""
+    rows = objects.under(root)
+    row = rows.start
+    while row < rows.stop:
+        name, nested, _ = objects.urls[row][len(root) :].partition("/")
+        # The slash's successor ends the folder's keys, whatever characters those have.
+        end = max(row + 1, objects.urls.search(f"{root}{name}0")) if nested else row + 1
+        if nested:
+            yield name, range(row, end)
+        row = end
+
+
 class ImageFolder(Files):
     """The first folder under the prefix is the class, and classes are numbered in sorted order."""
 
@@ -75,11 +89,10 @@ class ImageFolder(Files):
         numbers: dict[str, int] = {}
         labels = np.full(len(objects), -1, np.int32)
         for root in _trees(found, objects):
-            rows = objects.under(root)
-            for row, url in zip(rows, objects.take(np.arange(rows.start, rows.stop)).urls, strict=True):
-                name, nested, _ = url[len(root) :].partition("/")
-                if nested and labels[row] < 0:
-                    labels[row] = numbers.setdefault(name, len(numbers))
+            for name, rows in _folders_in(objects, root):
+                part = labels[rows.start : rows.stop]
+                if (part < 0).any():
+                    part[part < 0] = numbers.setdefault(name, len(numbers))
         objects, labels = objects.take(np.flatnonzero(labels >= 0)), labels[labels >= 0]
         classes = sorted(numbers)
         renumbered = np.argsort([numbers[name] for name in classes]).astype(np.int32)
