@@ -34,8 +34,8 @@ T = TypeVar("T")
 _BATCH_SECONDS = 0.005
 _BATCH_EXTENTS = 1024
 _BATCH_BYTES = 16 * MIB  # an index that is being shelved waits for one batch
-# Writes that have waited longer hold up the RAM tier, and go through the page cache.
-_LAG_SECONDS = 1.0
+# Later writes go through the page cache. A backlog holds up the RAM tier, and a kill would lose it.
+_LAG_SECONDS = 0.05
 _PAUSE_SECONDS = 2.0
 _STUCK_SECONDS = 5.0
 # Failures closer together than this are one incident, as on a disk that stays nearly full.

@@ -35,6 +35,10 @@ class Portion:
     place: int
     deliveries: list[Delivery]
 
+    @property
+    def size_bytes(self) -> int:
+        return self.lookup.size_bytes * self.block.indices.size // len(self.lookup.wanted.ranges)
+
     def copy(self) -> bool:
         """Make the batches, unless their bytes have been evicted meanwhile."""
         try:

@@ -53,7 +53,7 @@ class Pump:
         self._uncopied: deque[Portion] = deque()
         self._moved: deque[Portion] = deque()
         self._is_awaited: Callable[[], bool] = bool
-        self._left_at = time.monotonic()
+        self._left_at = 0.0
         self.is_closed = self._is_consumer_quick = False
         self._news = self._news_told = 0
         self._thread = threading.Thread(target=self._run, name="tiercache-pump", daemon=True)
@@ -61,11 +61,12 @@ class Pump:
 
     def take(self, allowed: int) -> Delivery:
         """Wait for the next batch, or copy it. Reading may go on until the place `allowed`."""
-        may_copy = self._recipe.framework.suits_this_thread()
-        self._is_consumer_quick = may_copy and time.monotonic() - self._left_at < _QUICK_SECONDS
+        # A slow consumer never copies: each thread that does has a heap of its own to fault in.
+        may_copy = time.monotonic() - self._left_at < _QUICK_SECONDS and self._recipe.framework.suits_this_thread()
+        self._is_consumer_quick = may_copy
         while True:
             with self._changed:
-                if allowed != self._allowed:
+                if allowed != self._allowed or not (may_copy or self._has_delivery):
                     self._allowed = allowed
                     self._changed.notify_all()
                 self._changed.wait_for(lambda: self.is_closed or self._has_delivery or (may_copy and self._is_near))
@@ -128,6 +129,8 @@ class Pump:
                     allocator.keep_batches_of(chunk.size_bytes)
                     self._cut(chunk, self._reader.load(chunk, self.place))
                 self._planner.pop()
+                while self._is_behind():  # the next lookup is not needed as soon
+                    self._copy_ahead()
         except BaseException as error:
             self._add(Delivery(time.monotonic(), error=error, is_done=True))
         self._wait_until(lambda: False)
@@ -151,7 +154,16 @@ class Pump:
                 self._news_told = news
                 self._wake()
             self._copy_ahead()
+            started = time.monotonic()
             self._pause(has_cause, _RECHECK_SECONDS)
+            if self._uncopied and not self._moved:
+                self._give_head_start(started)
+
+    def _give_head_start(self, waiting_since: float) -> None:
+        """The consumer has just taken a batch, and needs the GIL and a core to get its step going."""
+        seconds = min(_HEAD_START_SECONDS, (time.monotonic() - waiting_since) / 8)
+        if seconds > 0.001 and not (self._uncopied and self._is_consumer_quick):
+            self._pause(lambda: self.is_closed or not self._deliveries, seconds)
 
     def _pause(self, is_over: Callable[[], bool], seconds: float) -> None:
         with self._changed:
@@ -171,7 +183,12 @@ class Pump:
         if not self._uncopied:
             return False
         portion = self._uncopied[0]
-        return portion.place < self.place + max(_READY_BATCHES, 2 * len(portion.deliveries))
+        ready = 2 if portion.size_bytes > _LARGE_CHUNK_BYTES else _READY_BATCHES
+        return portion.place < self.place + max(ready, 2 * len(portion.deliveries))
+
+    def _is_behind(self) -> bool:
+        with self._changed:
+            return self._is_copy_due and not (self.is_closed or self._is_consumer_quick)
 
     def _copy_ahead(self) -> None:
         with self._changed:
@@ -197,10 +214,8 @@ class Pump:
                 self.stream.flush()
             started = time.monotonic()
             self._wait_until(may_read)
-            # The consumer has just taken a batch, and needs the GIL and a core to get its step going.
-            seconds = min(_HEAD_START_SECONDS, (time.monotonic() - started) / 8)
-            if seconds > 0.001 and not chunk.is_lookup:
-                self._pause(lambda: self.is_closed or not self._deliveries, seconds)
+            if not self._uncopied:
+                self._give_head_start(started)
         return not self.is_closed
 
     def _look_up(self, chunk: Chunk) -> None:
