@@ -141,7 +141,7 @@ def utilisation(node, paths, device, dtype, batch_size=256, warm_up=40, steps=20
         yield Row(f"{_WORK}, decoded on the GPU", f"{TARGET:.0%}", "skipped: torchvision is not installed")
 
 
-def resnet(bench):
+def resnet_on_gpu(bench):
     has_accelerator = hasattr(torch, "accelerator") and torch.accelerator.is_available()
     if not has_accelerator and not torch.cuda.is_available():
         yield Row(_WORK, f"{TARGET:.0%}", "skipped: there is no GPU")
@@ -153,4 +153,4 @@ def resnet(bench):
         yield from utilisation(node, bench.images, device, torch.float16 if lacks_bfloat16 else torch.bfloat16)
 
 
-CASES = (resnet,)
+CASES = (resnet_on_gpu,)
