@@ -133,6 +133,7 @@ def test_a_consumer_that_waits_for_one_batch_copies_few_others(warm, copiers, mo
 
     monkeypatch.setattr(Lookup, "load", lambda lookup, first, count: load(lookup, first, count) if first else None)
     monkeypatch.setattr(Reader, "load_again", slow)
+    monkeypatch.setattr("tiercache._data.loading.pump._QUICK_SECONDS", float("inf"))
     monkeypatch.setattr(threading.Condition, "wait", watched)
     warm.epoch()
     assert counts[0] < 6
@@ -151,6 +152,7 @@ def test_an_interrupted_copy_loses_no_batch(warm, monkeypatch, thread, error):
 
     if thread == "consumer":
         monkeypatch.setattr(Pump, "_is_copy_due", False)
+        monkeypatch.setattr("tiercache._data.loading.pump._QUICK_SECONDS", float("inf"))
     else:
         monkeypatch.setattr(warm.loader._recipe.framework, "suits_this_thread", lambda: False)
     monkeypatch.setattr(Lookup, "load", interrupted)
