@@ -113,16 +113,11 @@ class Flat:
         if 0 < width <= len(source):
             windows = np.ndarray((len(source) - width + 1, width), np.uint8, source, strides=(1, 1))
             whole = lengths == width
-            if self._buffer is None and len(places) * width == self._total_bytes and whole.all():
-                picks = np.empty_like(addresses)
-                picks[places // width] = addresses
-                self._buffer = _gathered(source, windows, picks)
-                return
             if self._buffer is None:
                 # Rows that this part lacks are filled from anywhere, and overwritten when they come.
                 picks = np.zeros(self._total_bytes // width, np.int64)
                 picks[places[whole] // width] = addresses[whole]
-                self._buffer = windows[picks].reshape(-1)
+                self._buffer = _gathered(source, windows, picks)
             else:
                 self._buffer[: self._total_bytes].reshape(-1, width)[places[whole] // width] = windows[addresses[whole]]
             places, addresses, lengths = places[~whole], addresses[~whole], lengths[~whole]

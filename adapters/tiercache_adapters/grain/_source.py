@@ -103,7 +103,8 @@ class Source:
             samples = self._copied(self._prefetcher, positions)
             if samples is None and (indices := self._indices_at(self._prefetcher, positions)):
                 samples = self._data.__getitems__(indices)
-            self._ready.update(zip(positions, samples or (), strict=False))
+            if samples is not None:
+                self._ready.update(zip(positions, samples, strict=True))
 
     def _copied(self, prefetcher: Prefetcher, positions: range) -> list[dict[str, Any]] | None:
         """Where all of the data is cached, one round trip finds the samples of many blocks."""
@@ -122,7 +123,7 @@ class Source:
             return None
         # Another lookup for each evicted block would read and count the blocks after it again and again.
         part = found.index(positions[0]), len(positions)
-        return samples_of(lookup.load(*part) or lookup.load_again(*part), len(positions))
+        return samples_of(lookup.load(*part) or lookup.load_again(*part, self._data._read_now), len(positions))
 
     def _indices_at(self, prefetcher: Prefetcher, positions: range) -> list[int]:
         """None of them where the order has a bad index, which ends the plan."""

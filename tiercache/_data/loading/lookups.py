@@ -4,7 +4,7 @@ from tiercache._base.ranges import Ints
 from tiercache._client.channel import Wanted
 from tiercache._client.places import MovedError, Places
 from tiercache._client.sinks import Sink
-from tiercache._data.base import Dataset
+from tiercache._data.base import Dataset, Read
 from tiercache._data.columns import Columns
 
 
@@ -34,7 +34,6 @@ class Lookup:
         except MovedError:
             return None
 
-    def load_again(self, first: int, count: int) -> Columns:
-        """The same, from the daemon."""
-        indices = self._indices[first : first + count]
-        return self.data._load(indices, lambda wanted, sink: self.data._read_now(wanted.again(), sink))
+    def load_again(self, first: int, count: int, read: Read) -> Columns:
+        """The same, from the daemon. They were counted when they were looked up."""
+        return self.data._load(self._indices[first : first + count], lambda wanted, sink: read(wanted.again(), sink))

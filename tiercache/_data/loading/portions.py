@@ -54,7 +54,7 @@ class Portion:
 
     def read_again(self, reader: Reader) -> None:
         """Make them from the daemon, on the reader's thread."""
-        loaded = reader.load_again(self.lookup.data, self.block, self.place)
+        loaded = reader.load_again(self.lookup, self.first, self.block, self.place)
         self._note_read(loaded)
         self._make(loaded.columns)
 

@@ -1,5 +1,6 @@
 """Reading a loader's chunks from its stream."""
 
+import functools
 import time
 from collections import deque
 from collections.abc import Callable
@@ -62,14 +63,12 @@ class Reader:
 
         return lookup, self._timed(find)
 
-    def load_again(self, source: Dataset, block: Block, step: int) -> Loaded:
-        """Samples that were looked up, and so are counted already."""
+    def load_again(self, lookup: Lookup, first: int, block: Block, step: int) -> Loaded:
+        """The block's samples, which are the lookup's from number `first`."""
 
         def columns(stream: Stream) -> Columns:
-            def read(wanted: Wanted, sink: Sink) -> None:
-                stream.read(wanted.again(), sink, block.epoch, step)
-
-            return source._load(block.indices.reshape(-1), read)
+            read = functools.partial(stream.read, epoch=block.epoch, step=step)
+            return lookup.load_again(first, block.indices.size, read)
 
         return self._timed(columns)
 
