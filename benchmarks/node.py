@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import tiercache
+from tiercache._base import linux
 from tiercache._client import control
 from tiercache._daemon import protocol
 
@@ -70,8 +71,8 @@ class Node:
         """`kill -9` the daemon, if there is one, and wait until it has gone."""
         with contextlib.suppress(ProcessLookupError, tiercache.DaemonError):
             if status := self.status():
-                with open(os.pidfd_open(status["pid"]), "rb", buffering=0) as process:
-                    signal.pidfd_send_signal(process.fileno(), signal.SIGKILL)
+                with open(linux.open_process(status["pid"]), "rb", buffering=0) as process:
+                    linux.signal_process(process.fileno(), signal.SIGKILL)
                     select.select([process], [], [])
 
     def disk_bytes(self):

@@ -65,6 +65,7 @@ def launch(folder, owner_pid):
 
 def _be_parent(listener, folder, owner_pid):
     sys.path[:] = sys.argv[1:]
+    from tiercache._base import linux
     from tiercache._daemon import __main__ as daemon
     from tiercache._fetch import hedging
     from tiercache._origins import credentials
@@ -74,7 +75,7 @@ def _be_parent(listener, folder, owner_pid):
     credentials.run_helper = remembering(credentials.run_helper, folder)
     daemon._hang_up()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    owner = os.pidfd_open(owner_pid)
+    owner = linux.open_process(owner_pid)
     while owner not in select.select([owner, listener], [], [])[0]:
         with listener.accept()[0] as connection:
             environment, outputs, _, _ = socket.recv_fds(connection, 1 << 20, 2)

@@ -1,5 +1,12 @@
 """A node-local cache that feeds training jobs from object storage, and says what it cost."""
 
+import sys
+
+if sys.platform != "linux":
+    raise ImportError(
+        f"tiercache needs Linux, and this is {sys.platform}: use a Linux machine or container, or WSL 2 on Windows"
+    )
+
 from tiercache._base.objects import ObjectInfo
 from tiercache._base.version import __version__
 from tiercache._client.cache import Cache, connect

@@ -9,6 +9,7 @@ import subprocess
 from pathlib import Path
 
 from benchmarks.peers import usage
+from tiercache._base import linux
 
 _PATIENCE_SECONDS = 150
 
@@ -61,13 +62,13 @@ class Host:
             for process in usage.family([self.pid]):
                 with contextlib.suppress(ProcessLookupError):
                     if process.pid != self.pid:
-                        members.append(stack.enter_context(open(os.pidfd_open(process.pid), "rb", buffering=0)))
+                        members.append(stack.enter_context(open(linux.open_process(process.pid), "rb", buffering=0)))
             self._channel.send(None)
             self._reply()
             for member in members:
                 if not select.select([member], [], [], 2)[0]:
                     with contextlib.suppress(ProcessLookupError):
-                        signal.pidfd_send_signal(member.fileno(), signal.SIGKILL)
+                        linux.signal_process(member.fileno(), signal.SIGKILL)
 
     def close(self):
         """Ends everything, in whatever state. A job that can still hear first removes its shared memory."""

@@ -6,6 +6,7 @@ import threading
 
 import pytest
 
+from tiercache._base import linux
 from tiercache._base.units import MIB
 from tiercache._tiers.disk import DiskTier
 from tiercache._tiers.shelf import Shelf
@@ -13,7 +14,7 @@ from tiercache._tiers.tenants import Tenants
 
 
 async def put(shelf, name, data):
-    with open(os.memfd_create(name), "wb", buffering=0) as file:
+    with open(linux.memory_file(name), "wb", buffering=0) as file:
         file.write(data)
         await shelf.put(name, file.fileno(), waits=False)
 

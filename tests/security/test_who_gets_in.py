@@ -52,11 +52,12 @@ def test_a_member_cannot_stop_the_daemon(machine):
 def test_a_members_files_must_be_sealed_and_reach_no_other_user(machine):
     start = """
 from tiercache._base.arrayfile import ArrayFile
+from tiercache._base.linux import memory_file
 from tiercache._client import shelved
 connector = tiercache.connect()._connector
 """
     look = start + "result = shelved.look(connector, 'note') is not None"
-    unsealed = "connector.run(lambda channel: channel.call(protocol.Put('note'), protocol.Done, os.memfd_create('')))"
+    unsealed = "connector.run(lambda channel: channel.call(protocol.Put('note'), protocol.Done, memory_file('')))"
     assert "must be a sealed memfd" in machine.alice.do(start + unsealed)
     assert machine.alice.do(start + "shelved.put(connector, 'note', ArrayFile.build({}, {}))") is None
     assert [user.do(look) for user in (machine.alice, machine.bob)] == [True, False]

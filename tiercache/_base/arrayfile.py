@@ -4,7 +4,6 @@ Layout: magic, u32 version, u32 header length, the XXH3-128 of everything after 
 then each array at a multiple of 64 bytes.
 """
 
-import fcntl
 import itertools
 import json
 import math
@@ -19,12 +18,13 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from tiercache._base import linux
 from tiercache.errors import DatasetError
 
 MAGIC = b"TIERCACH"
 _VERSION = 1
 _PREAMBLE = struct.Struct("<8sII16s")
-SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_WRITE
+SEALS = linux.SEAL_SHRINK | linux.SEAL_GROW | linux.SEAL_WRITE
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -64,11 +64,11 @@ def _write(file: BinaryIO, meta: Mapping[str, Any], columns: Mapping[str, Column
 
 
 def _sealed(fill: Callable[[BinaryIO], object]) -> int:
-    fd = os.memfd_create("tiercache-blob", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    fd = linux.memory_file("tiercache-blob")
     try:
         with open(fd, "wb", closefd=False) as file:
             fill(file)
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, SEALS)
+        linux.add_seals(fd, SEALS)
     except BaseException:
         os.close(fd)
         raise

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tiercache._base import linux
 from tiercache._base.arrayfile import ArrayFile, Column
 from tiercache._base.objects import ObjectTable
 
@@ -24,7 +25,7 @@ class _Part:
 
 class Spool:
     def __init__(self) -> None:
-        self._fd, self._size_bytes = os.memfd_create("tiercache-spool", os.MFD_CLOEXEC), 0
+        self._fd, self._size_bytes = linux.memory_file("tiercache-spool"), 0
         weakref.finalize(self, os.close, self._fd).atexit = False  # threads and exit handlers may still use it
         self._parts: list[_Part] = []
         self._empty = ObjectTable.of([]).store()

@@ -7,6 +7,7 @@ import signal
 from pathlib import Path
 from typing import TypeVar
 
+from tiercache._base import linux
 from tiercache._client.channel import DisconnectedError
 from tiercache._client.connector import Connector
 from tiercache._cost.ledger import Entry, LedgerFile
@@ -65,7 +66,7 @@ def stop(connector: Connector) -> bool:
         if os.geteuid() not in (uid, 0):
             raise DaemonError(f"this daemon is user {uid}'s: only that user or root can stop it")
         try:
-            process = os.pidfd_open(pid)
+            process = linux.open_process(pid)
         except OSError:  # it is in another container, where it can be neither watched nor signalled
             ask(connector, protocol.Stop(), protocol.Done)
             return True
@@ -76,8 +77,8 @@ def stop(connector: Connector) -> bool:
             if not _is_tiercache(pid):
                 raise
             with contextlib.suppress(OSError):
-                signal.pidfd_send_signal(process, signal.SIGTERM)
-                signal.pidfd_send_signal(process, signal.SIGCONT)
+                linux.signal_process(process, signal.SIGTERM)
+                linux.signal_process(process, signal.SIGCONT)
         poller = select.poll()
         poller.register(process, select.POLLIN)
         if not poller.poll(_STOP_SECONDS * 1000):

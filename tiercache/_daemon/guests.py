@@ -8,25 +8,18 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from tiercache._base import linux
 from tiercache._base.arrayfile import SEALS
 from tiercache._daemon import protocol
 from tiercache._daemon.sockets import Peer
-from tiercache._tiers.ram import F_SEAL_FUTURE_WRITE
 from tiercache.errors import DaemonError
 
-_ARENA_SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | F_SEAL_FUTURE_WRITE
+_ARENA_SEALS = linux.SEAL_SHRINK | linux.SEAL_GROW | linux.SEAL_FUTURE_WRITE
 _ANSWER_SECONDS = 75.0
 _NEXT_LENDER_SECONDS = 10.0
 _POLL_SECONDS = 0.05
 
 Answer = dict[str, Any]
-
-
-def _has_seals(fd: int, seals: int) -> bool:
-    try:
-        return fcntl.fcntl(fd, fcntl.F_GET_SEALS) & seals == seals
-    except OSError:
-        return False
 
 
 def admit(peer: Peer, gid: int | None, arena_fd: int) -> None:
@@ -40,7 +33,7 @@ def admit(peer: Peer, gid: int | None, arena_fd: int) -> None:
         )
     if gid not in peer.groups:
         raise DaemonError(f"this daemon is for the group {gid}, and user {peer.uid} is not in it: join the group")
-    if not _has_seals(arena_fd, _ARENA_SEALS):
+    if not linux.has_seals(arena_fd, _ARENA_SEALS):
         raise DaemonError("this kernel cannot keep clients from writing the cache: a group needs Linux 5.1")
 
 
@@ -53,7 +46,7 @@ def check_unchangeable(fd: int) -> None:
         and not found.st_mode & 0o022
         and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
     )
-    if not (is_from_shelf or _has_seals(fd, SEALS)):
+    if not (is_from_shelf or linux.has_seals(fd, SEALS)):
         raise DaemonError("a file from another user must be a sealed memfd")
 
 

@@ -2,11 +2,11 @@
 
 import base64
 import netrc
-import os
 import secrets
 from collections.abc import Callable, Sequence
 from urllib.parse import quote, urljoin, urlsplit
 
+from tiercache._base import linux
 from tiercache._base.identity import Identity
 from tiercache._base.objects import ObjectInfo
 from tiercache._base.text import decode_text
@@ -31,7 +31,7 @@ def netrc_login(path: str, host: str) -> str:
     """The header line for a host's entry in a netrc file, if there is one."""
     try:
         # netrc takes only a path, and would choke on a byte order mark.
-        with open(path, "rb") as source, open(os.memfd_create("netrc"), "wb", buffering=0) as clean:
+        with open(path, "rb") as source, open(linux.memory_file("netrc"), "wb", buffering=0) as clean:
             clean.write(decode_text(source.read(), path).encode())
             entry = netrc.netrc(f"/proc/self/fd/{clean.fileno()}").hosts.get(host)
     except OSError:

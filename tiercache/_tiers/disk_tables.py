@@ -10,6 +10,7 @@ import os
 
 import numpy as np
 
+from tiercache._base import linux
 from tiercache._base.ranges import Ints
 from tiercache._tiers.disk_reads import STRIDE
 from tiercache._tiers.extents import KEY, Digests, Found, make_keys
@@ -73,7 +74,7 @@ def _start_reading(files: _Files, rows: list[list[int]]) -> None:
     """Put all of the reads in flight at once, unless a few of them show that the page cache has them."""
     with contextlib.suppress(OSError):  # not cached, or the filesystem cannot tell
         for serial, pages_at, pages_bytes, *_ in rows[:: len(rows) // _PROBES + 1]:
-            os.preadv(files[serial], [bytearray(1)], pages_at + pages_bytes // 2, os.RWF_NOWAIT)
+            linux.read_cached(files[serial], [bytearray(1)], pages_at + pages_bytes // 2)
         return
     for serial, pages_at, pages_bytes, sums_at, sums_bytes, *_ in rows:
         if sums_at < pages_at + pages_bytes + PAGE_BYTES:

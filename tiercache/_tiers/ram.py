@@ -6,13 +6,13 @@ The page after its segments starts a table of their serials, by which clients ch
 import asyncio
 import contextlib
 import ctypes
-import fcntl
 import mmap
 import os
 from collections.abc import Iterable
 
 import numpy as np
 
+from tiercache._base import linux
 from tiercache._base.mapping import address_of, advise, map_aligned
 from tiercache._base.ranges import Ints
 from tiercache._base.units import KIB, MIB
@@ -21,7 +21,6 @@ from tiercache._tiers.pool import Pool, Space, segment_size
 from tiercache._tiers.populating import Populator
 from tiercache._tiers.tenants import Tenant, Tenants
 
-F_SEAL_FUTURE_WRITE = 0x10
 # This much of the indexes is part of the interpreter's allowance; the arena gives way to the rest.
 _FREE_OVERHEAD_BYTES = 48 * MIB
 
@@ -34,14 +33,14 @@ class RamTier:
         slots = limit_bytes // segment_bytes
         self.size_bytes = slots * segment_bytes
         table_at = self.size_bytes + -self.size_bytes % mmap.PAGESIZE
-        self.fd = os.memfd_create("tiercache-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        self.fd = linux.memory_file("tiercache-arena")
         os.ftruncate(self.fd, table_at + 4 * slots)
         whole = map_aligned(self.fd, table_at + 4 * slots)
         self.map, serials = whole[: self.size_bytes], np.frombuffer(whole[table_at:], np.uint32)
         self.pool = Pool(tenants, serials, segment_bytes, stride=segment_bytes)
-        fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        linux.add_seals(self.fd, linux.SEAL_SHRINK | linux.SEAL_GROW)
         with contextlib.suppress(OSError):  # before Linux 5.1
-            fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, F_SEAL_FUTURE_WRITE)
+            linux.add_seals(self.fd, linux.SEAL_FUTURE_WRITE)
         self._base = address_of(self.map)
         self._populator = Populator(self._base)
         self._waiters: list[asyncio.Future[None]] = []

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import xxhash
 
+from tiercache._base import linux
 from tiercache._base.units import KIB
 from tiercache._tiers.writing import Writer
 
@@ -176,7 +177,7 @@ def _fill(fd: int, buffers: Sequence[memoryview | bytearray], position: int, siz
     if may_wait:
         return os.preadv(fd, buffers, position) == size_bytes
     try:
-        if os.preadv(fd, buffers, position, os.RWF_NOWAIT) == size_bytes:
+        if linux.read_cached(fd, buffers, position) == size_bytes:
             return True
     except OSError:  # not cached, or the filesystem cannot tell; a read that waits will meet any real error
         pass

@@ -7,7 +7,6 @@ import contextlib
 import copyreg
 import importlib
 import operator
-import os
 import pickle
 import socket
 import sys
@@ -15,6 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from tiercache._base import linux
 
 _BUFFER_BYTES = 1 << 16
 
@@ -68,7 +69,7 @@ class Lane:
     """
 
     def __init__(self) -> None:
-        self._file = open(os.memfd_create("tiercache-rows"), "r+b", buffering=0)  # noqa: SIM115
+        self._file = open(linux.memory_file("tiercache-rows"), "r+b", buffering=0)  # noqa: SIM115
         self.bell, self._other_bell = socket.socketpair()
 
     def take_side(self, is_worker: bool, patience_seconds: float | None) -> None:
