@@ -7,7 +7,7 @@ from benchmarks.harness import Bench
 
 DEFAULT_GROUPS = (
     *("throughput", "pixels", "transforms", "fetching", "accelerators", "gpu"),
-    *("ordering", "money", "resilience", "formats", "tables"),
+    *("ordering", "money", "resilience", "frozen", "formats", "tables"),
 )
 # The first is long, and the second needs `PEERS_PYTHON`. The others need the environment of `make test-frameworks`.
 OTHER_GROUPS = ("soak", "peers", "adapters", "integrations")

@@ -75,7 +75,7 @@ def test_a_client_of_another_version_says_why_and_can_stop_the_daemon(
         patch.setattr(protocol, "VERSION", 99)
         assert node.connect().read(prefix + "a") == b"data"
         (warning,) = warnings_in(caplog)
-        assert "protocol 2, and this client 99: run `tiercache stop`" in warning
+        assert "protocol 3, and this client 99: run `tiercache stop`" in warning
         node.stop()
     assert cli("stop").out == "no daemon was running\n"
 

@@ -1,6 +1,9 @@
 """Optional dependencies."""
 
 import importlib
+import importlib.util
+import os
+import sys
 from typing import Any
 
 from tiercache.errors import ConfigError
@@ -8,6 +11,21 @@ from tiercache.errors import ConfigError
 
 class MissingExtraError(ConfigError, ModuleNotFoundError):
     """Also what `import` raises, for programs that try an adapter and do without."""
+
+    def __init__(self, message: str, needs: str = "") -> None:
+        super().__init__(message)
+        self.needs = needs
+        """What is missing, as `is_installed` takes it."""
+
+
+def is_installed(needs: str) -> bool:
+    """Say whether this Python has a module, or for a scheme such as `hdfs://`, an fsspec filesystem."""
+    try:
+        if needs.endswith("://"):
+            return bool(importlib.import_module("fsspec").get_filesystem_class(needs.removesuffix("://")))
+        return os.path.exists(sys.executable) and importlib.util.find_spec(needs) is not None
+    except (ImportError, ValueError):
+        return False
 
 
 def require(module: str, extra: str) -> Any:

@@ -16,7 +16,7 @@ from tiercache._daemon import framing, protocol
 from tiercache.errors import DaemonError
 
 _START_SECONDS = 120
-_TURN_SECONDS = 15.0
+_TURN_SECONDS = 10.0
 _SECRET_NAME = re.compile(r"SECRET|TOKEN(_|$)|PASSW|CREDENTIAL|(_|API)KEY(_|$)", re.IGNORECASE)
 _CLIENT_SETTINGS = ("job", "job_cap", "day_cap", "endpoint_url", "profile", "no_sign_request", "requester_pays")
 # Forking at once leaves a daemon that is nobody's child: it outlives the job, and leaves no zombie.
@@ -49,25 +49,35 @@ def turn_to_start(settings: Settings) -> Iterator[None]:
         os.close(fd)
 
 
-def start_daemon(settings: Settings) -> None:
+def installation() -> list[str]:
+    """Return the interpreter and the import path of a daemon that this process starts.
+
+    The path has this very package, and none of the job's own modules, which might shadow a library.
+    """
+    return [sys.executable, *(path for path in sys.path[1:] if os.path.isabs(path)), str(Path(__file__).parents[2])]
+
+
+def start_daemon(settings: Settings, inherited: dict[str, str] | None = None) -> None:
     """Return when it listens, or when it finds that another has the directory.
 
-    It gets none of this job's credentials: every client brings its own.
+    It gets none of this job's credentials: every client brings its own. A daemon that replaces another gets the
+    settings that are `inherited` from that one, in place of this job's.
     """
-    environment = os.environ | settings.to_environment() | {"OPENBLAS_NUM_THREADS": "1"}
-    private = {variable(name) for name in _CLIENT_SETTINGS} | {"TIERCACHE_CONFIG"}
+    chosen = settings.to_environment()
+    if settings.prices and os.path.exists(prices := os.path.expanduser(settings.prices)):
+        chosen[variable("prices")] = os.path.abspath(prices)
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("TIERCACHE_")}
+    environment |= (inherited or chosen) | {"OPENBLAS_NUM_THREADS": "1"}
+    private = {variable(name) for name in _CLIENT_SETTINGS}
     environment = {
         name: value
         for name, value in environment.items()
         if not (is_store_variable(name) or name in private or _SECRET_NAME.search(name))
     }
-    if settings.prices and os.path.exists(os.path.expanduser(settings.prices)):
-        environment[variable("prices")] = os.path.abspath(os.path.expanduser(settings.prices))
-    # This very package, and none of the job's own modules, which might shadow a library.
-    paths = [path for path in sys.path[1:] if os.path.isabs(path)] + [str(Path(__file__).parents[2])]
+    python, *paths = installation()
     try:
         result = subprocess.run(
-            [sys.executable, "-P", "-c", _LAUNCHER, *paths],
+            [python, "-P", "-c", _LAUNCHER, *paths],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             cwd="/",

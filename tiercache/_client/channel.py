@@ -43,6 +43,14 @@ class DisconnectedError(Exception):
     """The daemon has gone, hung, or cut this connection off. Nothing read on it can be trusted."""
 
 
+class UnfitDaemonError(Exception):
+    """The daemon's Python installation cannot serve a request."""
+
+    def __init__(self, reply: protocol.Unfit, instance: str) -> None:
+        super().__init__(f"the daemon's Python installation lacks {reply.needs}, which this process has")
+        self.reply, self.instance = reply, instance
+
+
 @dataclass(eq=False)
 class Table:
     """A file with a table of objects, and the dataset that its reads are charged to."""
@@ -106,7 +114,7 @@ class Channel:
                 if welcome.instance not in _arenas:
                     unmap_abandoned()
                 self._arena = _arenas.get(welcome.instance) or Arena.of(fd, welcome.arena_bytes, welcome.segment_bytes)
-            _arenas[welcome.instance] = self._arena
+            self.instance, _arenas[welcome.instance] = welcome.instance, self._arena
             self._set_patience(SILENCE_SECONDS)
         except BaseException:
             self.close()
@@ -167,6 +175,12 @@ class Channel:
     def call_for_file(self, request: protocol.Message, kind: type[R]) -> tuple[R, int | None]:
         self.send(request)
         return self._receive(kind)
+
+    def stop_daemon(self) -> None:
+        """Ask the daemon to leave, and wait until it has closed this channel. By then it accepts no other."""
+        with contextlib.suppress(DisconnectedError):
+            self.call(protocol.Stop(), protocol.Done)
+            self._receive(protocol.Done)
 
     def table_number(self, table: Table) -> int:
         if table.number not in self._tables:
@@ -238,6 +252,8 @@ class Channel:
                     return reply, self._fds.popleft() if has_fd and self._fds else None
                 if isinstance(reply, protocol.Broken):
                     raise DisconnectedError(reply.text)
+                if isinstance(reply, protocol.Unfit):
+                    raise UnfitDaemonError(reply, self.instance)
                 if isinstance(reply, protocol.Failed):
                     break
                 self._note(reply)
@@ -258,7 +274,7 @@ class Channel:
     def _broken(self, error: BaseException) -> BaseException:
         self.close()
         if isinstance(error, BlockingIOError):
-            return HungError(f"the daemon (process {self.daemon_pid}) does not answer")
+            return HungError(f"the daemon{f' (process {self.daemon_pid})' if self.daemon_pid else ''} does not answer")
         return DisconnectedError(str(error)) if isinstance(error, OSError) else error
 
 

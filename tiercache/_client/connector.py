@@ -10,15 +10,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from tiercache._base import machine
+from tiercache._base import extras, machine
 from tiercache._base.identity import Guest, Identity
 from tiercache._base.settings import Settings
-from tiercache._client import autostart
-from tiercache._client.channel import SILENCE_SECONDS, Channel, DisconnectedError, HungError
+from tiercache._client import autostart, heartbeat
+from tiercache._client.channel import SILENCE_SECONDS, Channel, DisconnectedError, HungError, UnfitDaemonError
 from tiercache._client.fallback import Fallback
 from tiercache._daemon import protocol, sockets
 from tiercache._daemon.home import is_anothers, prepare_directory
-from tiercache.errors import ConfigError, DaemonError
+from tiercache.errors import ConfigError, DaemonError, TiercacheError
 
 T = TypeVar("T")
 
@@ -72,6 +72,11 @@ class Connector:
                     raise DaemonError(f"lost the connection to the cache {_ATTEMPTS} times: {error}") from None
                 if isinstance(error, HungError) or left < _ATTEMPTS // 2:
                     self._go_alone(error)
+            except UnfitDaemonError as error:
+                self.close()
+                if not (left and extras.is_installed(error.reply.needs)):
+                    raise extras.MissingExtraError(error.reply.text, error.reply.needs) from None
+                self._get_rid_of(error)
 
         return map(attempt, reversed(range(_ATTEMPTS)))
 
@@ -87,6 +92,15 @@ class Connector:
                 channel.close()
             if channel.is_embedded:
                 self._fallback.settle()
+
+    def heartbeat(self) -> contextlib.AbstractContextManager[None]:
+        """Show the daemon that this process is alive. Without that, it gives the process's claims to others."""
+
+        def beat() -> None:
+            with contextlib.suppress(TiercacheError, DisconnectedError, OSError), self.borrowed() as channel:
+                channel.send(protocol.Alive())
+
+        return heartbeat.beating(beat)
 
     def _take_idle(self) -> Channel | None:
         with contextlib.suppress(IndexError):
@@ -200,9 +214,12 @@ class Connector:
             chosen.job_cap,
             chosen.day_cap,
             guest,
+            heartbeat.client_id(),
+            chosen.ram_limit,
+            chosen.disk_limit,
         )
 
-    def start(self, job: str | None = None) -> Channel:
+    def start(self, job: str | None = None, in_place_of: UnfitDaemonError | None = None) -> Channel:
         if not self.settings.autostart:
             raise DaemonError(f"no daemon listens at {self.settings.socket_path}, and TIERCACHE_AUTOSTART is off")
         if self._is_anothers_place():
@@ -211,6 +228,10 @@ class Connector:
         prepare_directory(self.settings.dir)
         with autostart.turn_to_start(self.settings):
             deadline, tries = time.monotonic() + _HANDOVER_SECONDS, 0
+            if in_place_of and (channel := self.find(job)):
+                if channel.instance != in_place_of.instance:  # another client has replaced it already
+                    return channel
+                channel.stop_daemon()
             # A daemon that is leaving has closed its socket, and keeps the directory while it flushes.
             while (channel := self.find(job)) is None:
                 if time.monotonic() > deadline and tries > 1:
@@ -218,9 +239,27 @@ class Connector:
                         f"the daemon of {self.settings.dir} is not at {self.settings.socket_path}: "
                         "give every client the daemon's TIERCACHE_SOCKET"
                     )
-                autostart.start_daemon(self.settings)
+                autostart.start_daemon(self.settings, in_place_of.reply.settings if in_place_of else None)
                 tries += 1
             return channel
+
+    def _get_rid_of(self, unfit: UnfitDaemonError) -> None:
+        """Replace a daemon that lacks what this process has, or else do without it.
+
+        A process replaces one daemon at most, so that two jobs with different extras cannot keep taking turns.
+        """
+        fallback, reply = self._fallback, unfit.reply
+        if (
+            reply.settings
+            and reply.installation != autostart.installation()
+            and fallback.replaced in ("", unfit.instance)
+        ):
+            fallback.replaced = unfit.instance
+            with contextlib.suppress(ConfigError, DaemonError, DisconnectedError, OSError):
+                self.start(in_place_of=unfit).close()
+                return
+        self._go_alone(unfit)
+        fallback.unfit_instance = unfit.instance
 
     def _is_anothers_place(self) -> bool:
         """A daemon that a guest started would keep the group's own from coming back."""
@@ -245,4 +284,5 @@ class Connector:
                 channel = self.start()
             if channel is not None:
                 channel.close()
-                fallback.end()
+                if channel.instance != fallback.unfit_instance:
+                    fallback.end()

@@ -30,6 +30,10 @@ class Fallback:
         self._settings, self.is_permanent = settings, is_permanent
         self.is_active = is_permanent
         self.probed_at = self.started_at = self._saving_paid_until = float("-inf")
+        self.replaced = ""
+        """The daemon in whose place this process has started another."""
+        self.unfit_instance = ""
+        """A daemon that lacks something which this process needs, and is no reason to come back."""
         self._lock = threading.RLock()
         self._engine: Embedded | None = None
 

@@ -52,7 +52,7 @@ def put(connector: Connector, name: str, file: ArrayFile) -> None:
 def once(connector: Connector, name: str, make: Callable[[], ArrayFile]) -> ArrayFile:
     """The file of this name. Where there is none, one client of the node makes it while the others wait."""
     for attempt in connector.attempts():
-        with attempt, connector.borrowed() as channel:
+        with attempt, connector.heartbeat(), connector.borrowed() as channel:
             file = _ask(channel, name, only_look=False)
             if file is not None:
                 return file

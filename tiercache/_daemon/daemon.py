@@ -55,6 +55,7 @@ class _Daemon:
     async def run(self, on_ready: Callable[[], None]) -> None:
         try:
             self._server = server = Server(self._settings, Identity.of_this_process(self._settings))
+            server.is_replaceable = self._idle_limit < float("inf")
             for number in (signal.SIGTERM, signal.SIGINT):
                 asyncio.get_running_loop().add_signal_handler(number, server.stopping.set)
             site = Site(server.engine, server.status)

@@ -18,7 +18,7 @@ from tiercache._cost.ledger import Entry
 from tiercache._cost.usage import Usage
 from tiercache._engine.rules import BLOCK_SPAN_BYTES
 
-VERSION = 2
+VERSION = 3
 UNKNOWN_OFFSET = BLOCK_SPAN_BYTES // 2
 """Past the end of any derived block. A plan puts a read there while its place in the block is not known."""
 YOURS, NOT_YOURS, UNSTAGED = -1, -2, -3
@@ -57,6 +57,14 @@ class Hello(Message):
     job_cap_usd: float | None = None
     day_cap_usd: float | None = None
     guest: Guest | None = None
+    client: str = ""
+    """The same on all of one process's connections."""
+    ram_limit: int | None = None
+    disk_limit: int | None = None
+
+
+class Alive(Message):
+    """The client is not frozen, so it keeps its claims. No reply."""
 
 
 class Open(Message):
@@ -275,6 +283,18 @@ class Failed(Message):
     text: str
 
 
+class Unfit(Message):
+    """The daemon's Python installation lacks what this request `needs`: see `extras.is_installed`.
+
+    `settings` are the variables with which a client may start another daemon in its place, where one may.
+    """
+
+    text: str
+    needs: str
+    installation: list[str]
+    settings: dict[str, str] | None = None
+
+
 class Broken(Message):
     """The daemon met a fault of its own, and closes the connection. The request may work on another."""
 
@@ -346,13 +366,13 @@ class Status(Message):
 Request = (
     Hello | Open | Close | Read | Release | Begin | Expect | Advance | Waited | List | Stat | Claim | Put | Warm
     | Evict | Verify | Reserve | GetProgress | GetLedger | GetStatus | GetEndpoints | Write | Lend | Stop | Make | Keep
-    | Recall | Offer
+    | Recall | Offer | Alive
 )  # fmt: skip
 Reply = (
     Welcome | Done | Counts | Failed | Broken | Working | Notice | Progress | Pieces | Objects | Warmed | Entries
-    | Status | Question
+    | Status | Question | Unfit
 )  # fmt: skip
-UNANSWERED = (Close, Release, Begin, Expect, Advance, Waited)
+UNANSWERED = (Close, Release, Begin, Expect, Advance, Waited, Alive)
 
 REQUESTS: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
 REPLIES: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)

@@ -121,11 +121,12 @@ class Reading:
 
     def _earlier_tokens(self, source: Source, request: protocol.Read, reason: Reason) -> tuple[int, ...]:
         """Without a plan, a block's source and then the block are separate reads, which make one miss together."""
-        tokens, pid = self._engine.keeper.tokens, self._caller.pid
-        if source.is_derived:
-            return tuple(tokens.pop(pid, ())) if request.is_served else ()
-        if not (request.is_served or request.indexing or request.is_repeated):
-            tokens[pid] = [*tokens.get(pid, ())[-_EARLIER_TOKENS:], reason.token]
+        client = self._caller.client
+        if source.is_derived and request.is_served:
+            tokens, client.source_tokens = client.source_tokens, []
+            return tuple(tokens)
+        if not (source.is_derived or request.is_served or request.indexing or request.is_repeated):
+            client.source_tokens = [*client.source_tokens[-_EARLIER_TOKENS:], reason.token]
         return ()
 
     def begin(self, request: protocol.Begin) -> None:

@@ -16,6 +16,7 @@ from tiercache._daemon import protocol, sockets
 from tiercache._daemon.claims import Claims
 from tiercache._daemon.guests import Lenders
 from tiercache._daemon.session import Session
+from tiercache._engine.context import Client
 from tiercache._engine.engine import Engine
 from tiercache._origins.registry import BorrowedStores, Stores
 
@@ -23,18 +24,27 @@ log = logging.getLogger("tiercache")
 
 _BEAT_SECONDS = 0.5
 _TEND_SECONDS = 1.0
-_STALLED_SECONDS = 30.0
+_FROZEN_SECONDS = 6.0
+
+
+def _is_frozen(holder: Session) -> bool:
+    """A client beats once a second while it has a claim or waits for one."""
+    return time.monotonic() - holder.client.heard_at > _FROZEN_SECONDS
 
 
 class Server:
     """Make it inside its event loop. `identity` serves the clients that name no store of their own."""
 
+    is_replaceable = False
+    """Whether a client started this daemon, so that another may start one in its place."""
+
     def __init__(self, settings: Settings, identity: Identity, is_embedded: bool = False) -> None:
         self.engine, self.identity = Engine(settings, is_embedded), identity
         self.gid = None if is_embedded else sockets.group_id(settings.group)
         self._lenders: weakref.WeakValueDictionary[tuple[int, Guest], Lenders] = weakref.WeakValueDictionary()
+        self._clients: weakref.WeakValueDictionary[tuple[int, str], Client] = weakref.WeakValueDictionary()
         self.instance = secrets.token_hex(8)
-        self.claims = Claims(self._is_stalled)
+        self.claims = Claims(_is_frozen)
         self.stopping = asyncio.Event()
         self.dashboard_url: str | None = None
         self._sessions: set[Session] = set()
@@ -55,6 +65,9 @@ class Server:
 
     def attach(self, connection: socket.socket) -> None:
         self._sessions.add(Session(self, connection))
+
+    def client(self, uid: int, client_id: str) -> Client:
+        return self._clients.setdefault((uid, client_id), Client())
 
     def stores(self, identity: Identity) -> Stores:
         """For a client of the daemon's own user."""
@@ -90,7 +103,7 @@ class Server:
             "network": settings.network,
             "prices": settings.prices,
             "uptime_seconds": round(time.monotonic() - self._started_at, 1),
-            "clients": len({session.pid for session in self._readers}),
+            "clients": len({session.client for session in self._readers}),
             "ram": {"used_bytes": tiers.ram.pool.used_bytes, "limit_bytes": tiers.ram.limit_bytes},
             "disk": {
                 "used_bytes": tiers.disk.pool.used_bytes if tiers.disk else 0,
@@ -105,10 +118,6 @@ class Server:
         await asyncio.wait(tasks)
         await self.engine.close()
 
-    def _is_stalled(self, holder: Session) -> bool:
-        active_at = max(session.active_at for session in self._readers if session.pid == holder.pid)
-        return time.monotonic() - active_at > _STALLED_SECONDS
-
     async def _beat(self) -> None:
         while True:
             await asyncio.sleep(_BEAT_SECONDS)
@@ -118,6 +127,7 @@ class Server:
     async def _tend(self) -> None:
         while True:
             await asyncio.sleep(_TEND_SECONDS)
+            self.engine.reads.revoke_leases(_FROZEN_SECONDS)
             try:
                 await self.engine.tend()
             except Exception:

@@ -4,19 +4,23 @@ import asyncio
 import logging
 import os
 import socket
+import sys
 import time
 from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from tiercache._base.extras import MissingExtraError
 from tiercache._base.identity import Identity
 from tiercache._base.ranges import ints
+from tiercache._base.units import format_size
 from tiercache._base.urls import folder_of
 from tiercache._daemon import guests, protocol, sockets, sparing
 from tiercache._daemon.link import Link
 from tiercache._daemon.reading import Reading
 from tiercache._engine import blocks, upkeep
-from tiercache._engine.context import Caller, Source
+from tiercache._engine.context import Caller, Client, Source
 from tiercache._origins.body import FileBody
 from tiercache.errors import DaemonError, TiercacheError
 
@@ -34,11 +38,21 @@ def _of_objects(source: Source) -> Source:
     return source
 
 
+def _other_limits(hello: protocol.Hello, status: dict[str, Any]) -> Iterator[str]:
+    """Yield a notice for each limit that the client has set, and that the daemon does not have."""
+    for tier, asked_bytes in (("ram", hello.ram_limit), ("disk", hello.disk_limit)):
+        if asked_bytes not in (None, limit_bytes := status[tier]["limit_bytes"]):
+            yield (
+                f"TIERCACHE_{tier.upper()}_LIMIT is {format_size(asked_bytes or 0)} here, but the running daemon keeps "
+                f"its limit of {format_size(limit_bytes)}: to change it, run `tiercache stop` and start again"
+            )
+
+
 class Session:
     def __init__(self, server: "Server", connection: socket.socket) -> None:
         self._server, self._engine = server, server.engine
         self._peer = sockets.peer(connection)
-        self.pid, self._is_guest = self._peer.pid, self._peer.uid != os.geteuid()
+        self.client, self._is_guest = Client(), self._peer.uid != os.geteuid()
         self._lenders: guests.Lenders | None = None
         self.task = asyncio.create_task(self._run())
         self._link = Link(connection, self.task.cancel)
@@ -47,14 +61,12 @@ class Session:
         self._copies: list[Path] = []
         self._listed = 0
         self.is_busy = self.is_lender = False
-        self.active_at = time.monotonic()
         self._caller: Caller
         self._reading: Reading | None = None
 
     def beat(self) -> None:
         """Tell a waiting client that the daemon has not hung."""
         if self.is_busy and not self._link.is_backed_up:
-            self.active_at = time.monotonic()
             self._pass_on_notices()
             self._link.send(protocol.Working(self._listed))
 
@@ -77,23 +89,33 @@ class Session:
     async def _run(self) -> None:
         while True:
             request, fd = await self._link.receive()
-            self.is_busy, self._listed = True, 0
+            self.is_busy, self._listed, self.client.heard_at = True, 0, time.monotonic()
             try:
                 self._pass_on_notices()
                 if reply := await self._answer(request, fd):
                     self._link.send(reply)
-            except TiercacheError as error:
+            except (TiercacheError, ImportError) as error:
                 # An answer that nobody waits for would be taken for that of the next request.
                 if isinstance(request, protocol.UNANSWERED):
                     self._break_off(error)
                 else:
-                    self._link.send(protocol.failure(error))
+                    self._link.send(self._refusal(error))
             except Exception as error:
                 self._break_off(error)
             finally:
-                self.is_busy, self.active_at = False, time.monotonic()
+                self.is_busy = False
                 if fd is not None:
                     os.close(fd)
+
+    def _refusal(self, error: TiercacheError | ImportError) -> protocol.Message:
+        """What this daemon's installation lacks, the client's may have."""
+        if not isinstance(error, TiercacheError):
+            error = MissingExtraError(f"the daemon's installation is incomplete: {error}", error.name or "tiercache")
+        if not isinstance(error, MissingExtraError) or self._engine.is_embedded:
+            return protocol.failure(error)
+        may_replace = self._server.is_replaceable and not self._is_guest
+        settings = self._engine.settings.to_environment() if may_replace else None
+        return protocol.Unfit(str(error), error.needs, [sys.executable, *sys.path], settings)
 
     def _break_off(self, error: Exception) -> None:
         """The client then tries a new connection, and in the end an engine of its own."""
@@ -114,13 +136,16 @@ class Session:
         else:
             stores = server.stores(hello.identity or server.identity)
         meter = engine.books.meter(hello.job[:_MAX_JOB_CHARACTERS], hello.job_cap_usd, hello.day_cap_usd)
-        self._caller = Caller(stores, meter, hello.metadata_ttl, hello.retry_seconds, self.pid, self._on_listed)
+        self.client = server.client(self._peer.uid, hello.client)
+        self._caller = Caller(stores, meter, hello.metadata_ttl, hello.retry_seconds, self.client, self._on_listed)
         if not self._is_guest:  # a guest cannot open the files
             self._caller.reads_disk_from = 0.0
         self._reading = Reading(engine, self._link, self._caller)
         engine.listeners.add(self._notices.append)
         if engine.tiers.disk and engine.tiers.disk.problem:
             self._link.send(protocol.Notice(engine.tiers.disk.problem))
+        for notice in () if engine.is_embedded else _other_limits(hello, server.status()):
+            self._link.send(protocol.Notice(notice))
         ram = engine.tiers.ram
         self._link.send(
             protocol.Welcome(protocol.VERSION, server.instance, ram.size_bytes, ram.pool.segment_bytes), ram.fd
@@ -136,6 +161,8 @@ class Session:
                 self._greet(request)
             case _ if reading is None:
                 raise protocol.ProtocolError("a connection must start with Hello")
+            case protocol.Alive():
+                pass
             case protocol.Lend() if self._lenders:
                 self.is_lender = True
                 return await self._lenders.next_question(self, request.answer)

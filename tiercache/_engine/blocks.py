@@ -103,8 +103,6 @@ class Keeper:
             pool.holds.add(holds)
         self._writing: set[bytes] = set()
         self.spares = Spares(tiers)
-        self.tokens: dict[int, list[int]] = {}
-        """For each process, the tokens of the source bytes that it read without a plan since it was last served."""
 
     async def keep(self, source: BlockSource, blocks: Ints, lengths: Ints, fd: int) -> Ints:
         """Store what fits of these blocks, which lie end to end in a sealed file. Returns those that did not fit."""

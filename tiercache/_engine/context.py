@@ -2,6 +2,7 @@
 
 import bisect
 import math
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -32,15 +33,24 @@ class Waits:
     """For reads that the client made itself, which no look-ahead would shorten."""
 
 
+@dataclass(eq=False)
+class Client:
+    """One process, which may have many connections. It is forgotten with the last of them."""
+
+    heard_at: float = field(default_factory=time.monotonic)
+    source_tokens: list[int] = field(default_factory=list)
+    """The tokens of the source bytes that it read without a plan since it was last served a derived block."""
+
+
 @dataclass(slots=True)
 class Caller:
-    """One client's identity and preferences."""
+    """One connection's identity and preferences."""
 
     stores: Stores
     meter: Meter
     metadata_ttl: float
     patience_seconds: float
-    pid: int
+    client: Client
     on_listed: Callable[[int], None] = field(default=lambda count: None)
     waits: Waits = field(default_factory=Waits)
     reads_disk_from: float = math.inf

@@ -156,7 +156,7 @@ class Plan:
         """Whether reads of this source on other connections are likely the ones that it has planned."""
         ours, theirs = self._caller, source.caller
         return source.tenant in self.tenants and (
-            ours.meter.account.job == theirs.meter.account.job or ours.pid == theirs.pid
+            ours.meter.account.job == theirs.meter.account.job or ours.client is theirs.client
         )
 
     def note_read(self, source: Source, size_bytes: int, served: Usage, waits: Waits) -> None:

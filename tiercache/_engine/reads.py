@@ -179,11 +179,15 @@ class Reads:
 
     async def wait_for_room(self) -> None:
         """Wait for RAM to be unpinned, and take it from clients that have stopped."""
+        self.revoke_leases(_LEASE_SECONDS)
+        await self._tiers.ram.unpinned(0.25)
+
+    def revoke_leases(self, older_than_seconds: float) -> None:
+        """Cut off the clients that have held a lease this long. They read again when they wake."""
         now = time.monotonic()
         for since, reader in list(self._leases.values()):
-            if now - since > _LEASE_SECONDS:
+            if now - since > older_than_seconds:
                 reader.revoke()
-        await self._tiers.ram.unpinned(0.25)
 
     def _widen(self, source: Source, missing: Ranges, reason: Reason) -> Ranges:
         """Fetch a little more than was asked, unless the surplus would be evicted and fetched again."""

@@ -30,7 +30,7 @@ class Keys(Secret, frozen=True):
 
 
 class AwsSession(Session[Keys]):
-    cloud = "AWS"
+    cloud, library = "AWS", "botocore"
     remedy = "set AWS_PROFILE or AWS_ACCESS_KEY_ID"
 
     def __init__(self, identity: Identity, lender: Lender | None = None) -> None:

@@ -16,6 +16,7 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
+from tiercache._base.extras import MissingExtraError
 from tiercache._base.identity import Identity
 from tiercache._origins.base import TransientError
 from tiercache._origins.threads import Threads
@@ -44,9 +45,14 @@ Lender = Callable[[str, Mapping[str, object]], Awaitable[dict[str, Any]]]
 
 
 class Session(ABC, Generic[S]):
-    """A helper prints a JSON object, with `credentials` (an `S`, or null) or an `error`."""
+    """A helper prints a JSON object, with `credentials` (an `S`, or null) or an `error`.
+
+    With `is_unfit`, the error is that this Python installation cannot run the helper.
+    """
 
     cloud: str
+    library: str
+    """The module that the helper needs."""
     remedy: str
     """How to provide credentials."""
 
@@ -127,6 +133,9 @@ class Session(ABC, Generic[S]):
             answer = await self._helpers.run(
                 lambda: run_helper(self.identity, topic, question), "the credential helper"
             )
+        has_keys = self._keys is not None and time.time() < (self._keys.expires_at or math.inf)
+        if answer.get("is_unfit") and not self._lender and not (credentials and has_keys):
+            raise MissingExtraError(f"cannot resolve the {self.cloud} credentials: {answer['error']}", self.library)
         if credentials:
             self._asked_at, self._stamps, self._problem = time.monotonic(), stamps, answer.get("error")
             if self._problem and self._keys:
@@ -150,9 +159,14 @@ def run_helper(identity: Identity, topic: str, question: Mapping[str, object]) -
         )
         if result.returncode:
             last_line = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-            return {"error": last_line or f"the helper ended with status {result.returncode}"}
+            return {
+                "error": last_line or f"the helper ended with status {result.returncode}",
+                "is_unfit": result.returncode > 0,
+            }
         return msgspec.json.decode(result.stdout.rpartition(b"\n")[2], type=dict[str, Any])
     except subprocess.TimeoutExpired:
         return {"error": f"resolving them took over {_RESOLVE_SECONDS} s"}
+    except FileNotFoundError:
+        return {"error": f"{sys.executable} has been deleted", "is_unfit": True}
     except (OSError, msgspec.DecodeError) as error:
         return {"error": str(error)}

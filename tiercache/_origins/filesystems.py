@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import xxhash
 
+from tiercache._base.extras import MissingExtraError, is_installed
 from tiercache._base.objects import ObjectInfo
 from tiercache._base.units import MIB
 from tiercache._cost.meter import Meter
@@ -37,8 +38,9 @@ def _connect(root: str, environment: Mapping[str, str]) -> tuple[Any, str]:
     try:
         import fsspec
     except ImportError:
-        raise ConfigError(
-            f"tiercache reads {scheme}:// URLs such as {root} through fsspec: pip install 'tiercache[fsspec]'"
+        raise MissingExtraError(
+            f"tiercache reads {scheme}:// URLs such as {root} through fsspec: pip install 'tiercache[fsspec]'",
+            f"{scheme}://",
         ) from None
     try:
         configured: dict[str, dict[str, Any]] = {}
@@ -48,10 +50,11 @@ def _connect(root: str, environment: Mapping[str, str]) -> tuple[Any, str]:
     except (ConnectionError, TimeoutError) as error:
         raise TransientError(f"cannot connect to {root} ({error}): check the host and the port") from None
     except Exception as error:
-        raise ConfigError(
+        text = (
             f"fsspec cannot open {root} ({error}): check the scheme (tiercache itself reads s3, gs, az, abfs, "
-            "http and file), and that its package is installed where the daemon runs"
-        ) from None
+            "http and file), and that its package is installed"
+        )
+        raise (ConfigError(text) if is_installed(f"{scheme}://") else MissingExtraError(text, f"{scheme}://")) from None
     return filesystem, xxhash.xxh3_64_hexdigest(repr(sorted(options.items())).encode())
 
 

@@ -43,7 +43,7 @@ def main() -> None:
     try:
         answer = {"credentials": resolve()}
     except ImportError as error:
-        answer = {"error": f"{error}; pip install 'tiercache[{extra}]'"}
+        answer = {"error": f"{error}; pip install 'tiercache[{extra}]'", "is_unfit": True}
     except Exception as error:
         answer = {"error": " ".join(str(error).split())[:500]}
     sys.stdout.write(f"\n{json.dumps(answer)}")  # on a line of its own, whatever a library printed

@@ -15,7 +15,7 @@ class TokenSession(Session[Token]):
 
 
 class GoogleSession(TokenSession):
-    cloud = "Google"
+    cloud, library = "Google", "google.auth"
     remedy = "set GOOGLE_APPLICATION_CREDENTIALS, or run `gcloud auth application-default login`"
 
     def __init__(self, identity: Identity, lender: Lender | None = None) -> None:
@@ -25,7 +25,7 @@ class GoogleSession(TokenSession):
 
 
 class AzureSession(TokenSession):
-    cloud = "Azure"
+    cloud, library = "Azure", "azure.identity"
     remedy = "set AZURE_STORAGE_CONNECTION_STRING, AZURE_STORAGE_ACCOUNT_KEY or AZURE_STORAGE_SAS_TOKEN, run `az login`"
 
     def __init__(self, identity: Identity, lender: Lender | None = None) -> None:
