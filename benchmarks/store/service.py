@@ -3,11 +3,13 @@
 import random
 import re
 import time
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from tiercache._demo.store import Call, Reply, Service, Stored, failure
+from benchmarks.store.orders import ORDERS
+from tiercache._demo.store import Bucket, Call, Reply, Service, Stored, failure
 
 _CREDENTIAL = re.compile(r"Credential=([^/]*)/[^/]*/([^/]*)/")
 
@@ -16,13 +18,19 @@ _CREDENTIAL = re.compile(r"Credential=([^/]*)/[^/]*/([^/]*)/")
 class Config:
     latency_seconds: float = 0  # until the first byte
     bytes_per_second: float = 0  # for each connection; 0 is no limit
-    error_share: float = 0  # of all requests: 503 SlowDown
+    error_share: float = 0  # of all requests: `error`
+    error: tuple[int, str] = (503, "SlowDown")
+    retry_after: str | None = None  # the header that comes with `error`
+    error_prefix: str = ""  # only URLs that start with this get `error`
+    max_requests: int = 0  # a request gets `error` while so many others wait for their first byte; 0 is no limit
     cut_share: float = 0  # of successful GETs and listings: half the body, then a close
     stall_share: float = 0  # of all requests: `stall_seconds` more until the first byte
     stall_seconds: float = 2
     ignore_range: bool = False
     page_size: int = 1000
     empty_pages: bool = False  # every other page, from the first, is empty yet truncated
+    order: str | None = None  # of listings: one of `ORDERS`, or None for Amazon's byte order
+    server: str | None = None  # a listing's Server header; by default AmazonS3 if they are in byte order, or else none
     down: bool = False  # a request ends its connection, unanswered
     denied: Sequence[str] = ()  # URL prefixes that get 403
     allowed_keys: Sequence[str] | None = None  # the only access key ids accepted
@@ -84,6 +92,8 @@ class FaultyService(Service):
 
     def reset(self) -> None:
         self.config, self._random = Config(), random.Random(0)
+        self._serving_until: list[float] = []
+        self._reordered: tuple[object, list[str]] = None, []
         self.clear_log()
 
     def configure(self, changes: dict[str, Any]) -> None:
@@ -115,6 +125,18 @@ class FaultyService(Service):
     def page_size(self, page_number: int) -> int:
         return 0 if self.config.empty_pages and page_number % 2 == 0 else self.config.page_size
 
+    def page(self, bucket: Bucket, call: Call, first: str, limit: int) -> tuple[list[str], list[str], str]:
+        if self.config.order is None:
+            return super().page(bucket, call, first, limit)
+        order, prefix, after = ORDERS[self.config.order], call.query.get("prefix", ""), call.query.get("start-after")
+        listing = call.bucket, prefix, order, len(bucket.objects)
+        if self._reordered[0] != listing or not (first or after):
+            self._reordered = listing, sorted((key for key in bucket.objects if key.startswith(prefix)), key=order)
+        keys, at = self._reordered[1], 0
+        if first or after:
+            at = bisect_left(keys, order(first), key=order) if first else bisect_right(keys, order(after), key=order)
+        return keys[at : at + limit], [], "".join(keys[at + limit : at + limit + 1])
+
     def plan(self, call: Call) -> Plan | None:
         """Carries out and logs a request. None means that it goes unanswered."""
         config, operation = self.config, call.operation
@@ -132,6 +154,8 @@ class FaultyService(Service):
             reply = refusal or reply
         else:
             reply = refusal or self.answer(call)
+        if operation == "list" and (server := config.server or (None if config.order else "AmazonS3")):
+            reply.headers += f"Server: {server}\r\n"
         row = self._log.add(call, url, offset, length, 0 if config.down else reply.status, access_key)
         if config.down:
             return None
@@ -144,10 +168,23 @@ class FaultyService(Service):
     def _strikes(self, share: float) -> bool:
         return share > 0 and self._random.random() < share
 
+    def _is_full(self) -> bool:
+        """Whether `max_requests` are being served. If not, this request is from now on."""
+        if not self.config.max_requests:
+            return False
+        now = time.monotonic()
+        self._serving_until = [until for until in self._serving_until if until > now]
+        if len(self._serving_until) >= self.config.max_requests:
+            return True
+        self._serving_until.append(now + self.config.latency_seconds)
+        return False
+
     def _refusal(self, call: Call, url: str, access_key: str, region: str) -> Reply | None:
         config = self.config
-        if config.down or self._strikes(config.error_share):
-            return failure(503, "SlowDown", "Please reduce your request rate.")
+        is_exposed = url.startswith(config.error_prefix)
+        if config.down or (is_exposed and (self._strikes(config.error_share) or self._is_full())):
+            header = f"Retry-After: {config.retry_after}\r\n" if config.retry_after else ""
+            return failure(*config.error, "Please reduce your request rate.", header)
         if config.region and region and region != config.region:
             status, code = (400, "AuthorizationHeaderMalformed")
             if call.operation == "head":

@@ -202,7 +202,7 @@ def test_bad_input_gets_a_remedy_and_an_exit_code(store, prefix, cli, arguments,
 def test_an_interrupted_run_goes_on_where_it_stopped(store, prefix, cli):
     put_files(store, prefix, 300, 100)
     tiercache.connect().list(prefix)
-    store.configure(error_share=0.95, seed=1)
+    store.configure(error_share=0.95, error=(500, "InternalError"), seed=1)
     command = [sys.executable, "-m", "tiercache", "warm", prefix]
     # A shell that runs the tests in the background makes them ignore SIGINT.
     heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)

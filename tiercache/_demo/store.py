@@ -119,6 +119,12 @@ class Service:
     def page_size(self, page_number: int) -> int:
         return 1000
 
+    def page(self, bucket: Bucket, call: Call, first: str, limit: int) -> tuple[list[str], list[str], str]:
+        """As `Bucket.page`, from the key `first` that a continuation token holds, or else from where `call` says."""
+        query = call.query
+        start = first or query.get("start-after", "") + "\0"
+        return bucket.page(query.get("prefix", ""), query.get("delimiter", ""), start, limit)
+
     def answer(self, call: Call) -> Reply:
         if call.operation == "put" and call.bucket and not call.key:
             self.bucket(call.bucket)
@@ -168,9 +174,8 @@ class Service:
         token = _TOKEN.fullmatch(query.get("continuation-token", "0-"))
         if not token or not max_keys.isdecimal():
             return failure(400, "InvalidArgument", "The continuation token or max-keys is not valid")
-        start = bytes.fromhex(token[2]).decode(errors="replace") or query.get("start-after", "") + "\0"
         limit = min(int(max_keys), self.page_size(int(token[1])))
-        keys, folders, following = bucket.page(prefix, query.get("delimiter", ""), start, limit)
+        keys, folders, following = self.page(bucket, call, bytes.fromhex(token[2]).decode(errors="replace"), limit)
         encoded = query.get("encoding-type") == "url"
         text = functools.partial(quote_plus, safe="/") if encoded else escape
         parts = [

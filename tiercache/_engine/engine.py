@@ -26,6 +26,7 @@ from tiercache._engine.flights import Flights
 from tiercache._engine.hierarchy import Hierarchy
 from tiercache._engine.plans import Plan
 from tiercache._engine.reads import Reads
+from tiercache._fetch.health import StoreHealth
 from tiercache._origins.body import Body
 from tiercache._origins.registry import Stores
 from tiercache._tiers import pins
@@ -97,6 +98,10 @@ class Engine:
                 log.warning("%s", message)
             for listener in list(self.listeners):
                 listener(message)
+
+    def store_health(self) -> list[StoreHealth]:
+        """Each endpoint's failures, throttling and latency."""
+        return self._fetchers.health()
 
     def stores(self, key: Hashable, make: Callable[[], Stores]) -> Stores:
         """The stores that all clients with this key share."""

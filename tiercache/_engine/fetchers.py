@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from tiercache._base import machine
 from tiercache._fetch.fetcher import Fetcher
+from tiercache._fetch.health import StoreHealth
 from tiercache._fetch.workers import Workers, default_count
 from tiercache._origins.base import Origin
 from tiercache._tiers.ram import RamTier
@@ -32,6 +33,10 @@ class Fetchers:
         if origin.endpoint not in self._by_endpoint:
             self._by_endpoint[origin.endpoint] = Fetcher(self._max_requests, self._warn, self.workers)
         return self._by_endpoint[origin.endpoint]
+
+    def health(self) -> list[StoreHealth]:
+        """How each endpoint that has been asked anything has answered."""
+        return [fetcher.health(endpoint) for endpoint, fetcher in sorted(self._by_endpoint.items())]
 
     @property
     def memory_bytes(self) -> int:

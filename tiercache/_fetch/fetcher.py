@@ -1,18 +1,22 @@
-"""Requests to one store: queued by priority, retried with jittered backoff, and hedged."""
+"""Requests to one store: queued by priority, retried with jittered backoff, slowed when throttled, and hedged."""
 
 import asyncio
 import functools
 import random
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 from typing import TypeVar
 
 from tiercache._base.objects import ObjectInfo
 from tiercache._cost.meter import Meter
+from tiercache._fetch.concurrency import Concurrency
 from tiercache._fetch.gate import Gate, Priority, Ticket
+from tiercache._fetch.health import Outcomes, StoreHealth, without_secrets
 from tiercache._fetch.races import Races
+from tiercache._fetch.throttle import Throttle
 from tiercache._fetch.workers import Workers
-from tiercache._origins.base import Origin, TransientError
+from tiercache._origins.base import Origin, ServerError, ThrottledError, TransientError
 from tiercache._origins.transport import SharedBuffers
 from tiercache.errors import StoreError
 
@@ -23,6 +27,51 @@ _MAX_BACKOFF_SECONDS = 2.0
 _WARN_SECONDS = 5.0
 # A store that has never answered is more likely a wrong address than an outage.
 FIRST_CONTACT_SECONDS = 4.0
+# A Retry-After is cut to the retry time. Those who waited for it get this much longer, to make one more attempt.
+_LAST_ATTEMPT_SECONDS = 1.0
+
+
+class _OutOfTimeError(TransientError):
+    """A request's retry time ended while a throttle held it back."""
+
+
+@dataclass(slots=True)
+class _Throttled:
+    """A bucket or host that has asked for fewer requests. Its own gate keeps it from slowing the endpoint's others."""
+
+    throttle: Throttle
+    gate: Gate
+    reason: str = ""
+
+
+@dataclass(slots=True)
+class _Request:
+    """One request, across its attempts. A probe gets little time while the store has never answered."""
+
+    origin: Origin
+    url: str
+    ticket: Ticket
+    patience: float
+    is_probe: bool = False
+    failing_since: float | None = None
+    throttled: _Throttled | None = None
+    throttle_ticket: Ticket | None = None
+
+    @property
+    def scope(self) -> tuple[Origin, str]:
+        return self.origin, self.origin.throttled_as(self.url)
+
+    async def enter_throttle(self, entry: _Throttled) -> None:
+        self.throttled, self.throttle_ticket = entry, Ticket(self.ticket.priority, 0)
+        self.ticket.on_promotion = functools.partial(entry.gate.promote, self.throttle_ticket)
+        await entry.gate.enter(self.throttle_ticket)
+        while (seconds := entry.throttle.held_until - time.monotonic()) > 0:
+            await asyncio.sleep(seconds)
+
+    def leave_throttle(self) -> None:
+        if self.throttled and self.throttle_ticket:
+            self.throttled.gate.leave(self.throttle_ticket)
+            self.throttled = self.throttle_ticket = self.ticket.on_promotion = None
 
 
 async def _within_cap(
@@ -37,9 +86,13 @@ async def _within_cap(
 
 class Fetcher:
     def __init__(self, max_requests: int, warn: Callable[[str], None], workers: Workers | None) -> None:
-        self.gate = Gate(max_requests)
+        self._concurrency = Concurrency(max(1, max_requests * 4 // 5))
+        self.gate = Gate(self._concurrency)
         self._warn, self._workers = warn, workers
-        self._races = Races()
+        self._outcomes = Outcomes()
+        self._races = Races(self._outcomes.failed)
+        self._throttled: dict[tuple[Origin, str], _Throttled] = {}
+        self._queued = self._retrying = 0
         self._has_answered = False
         self._warned_at = 0.0
 
@@ -53,9 +106,8 @@ class Fetcher:
         patience: float,
     ) -> T:
         """Make a request that reads no object, retrying for up to `patience` seconds."""
-        patience = patience if self._has_answered else min(patience, FIRST_CONTACT_SECONDS)
         attempt = functools.partial(_within_cap, call, (origin.price_profile, "STANDARD", operation, 0))
-        return await self._retry(url, attempt, Ticket(Priority.DEMAND, 0), meter, patience)
+        return await self._retry(_Request(origin, url, Ticket(Priority.DEMAND, 0), patience, True), attempt, meter)
 
     async def read(
         self,
@@ -75,35 +127,147 @@ class Fetcher:
             get = functools.partial(
                 _within_cap, get, (origin.price_profile, info.storage_class, "get", ticket.size_bytes)
             )
-        await self._retry(info.url, functools.partial(self._races.run, get, ticket.size_bytes), ticket, meter, patience)
+        attempt = functools.partial(self._races.run, get, ticket.size_bytes)
+        await self._retry(_Request(origin, info.url, ticket, patience), attempt, meter)
 
-    async def _retry(
-        self, url: str, call: Callable[[Meter], Awaitable[T]], ticket: Ticket, meter: Meter, patience: float
-    ) -> T:
-        backoff_seconds, failing_since = _FIRST_BACKOFF_SECONDS, None
-        while True:
-            try:
-                await self.gate.enter(ticket)
-                result = await call(meter)
-            except TransientError as error:
-                now = time.monotonic()
-                failing_since = failing_since or now
-                if now - failing_since >= patience:
-                    raise TransientError(
-                        f"gave up on {url} after {now - failing_since:.0f} s: {error}. "
-                        "Check the endpoint and the network; TIERCACHE_RETRY_SECONDS sets how long to try"
-                    ) from None
-                if now - failing_since > _WARN_SECONDS and now - self._warned_at > 6 * _WARN_SECONDS:
-                    self._warned_at = now
-                    self._warn(f"cannot read {url}: {error}; retrying for up to {patience:.0f} s")
-            except StoreError:
-                self._has_answered = True
-                raise
-            else:
-                self._has_answered = True
-                return result
-            finally:
-                self.gate.leave(ticket)
-            await asyncio.sleep(random.uniform(0, backoff_seconds))
-            backoff_seconds = min(2 * backoff_seconds, _MAX_BACKOFF_SECONDS)
-            meter = meter.about("retry")
+    def health(self, endpoint: str) -> StoreHealth:
+        outcomes, now, usual_limit = self._outcomes, time.monotonic(), self._concurrency.limit
+        throttles = [entry.throttle for entry in self._throttled.values() if not self._is_over(entry, now)]
+        return StoreHealth(
+            endpoint=without_secrets(endpoint),
+            in_flight=self.gate.in_flight,
+            queued=self._queued,
+            retrying=self._retrying,
+            is_throttled=any(throttle.is_felt(now, usual_limit) for throttle in throttles),
+            failures=dict(outcomes.failures),
+            last_error=outcomes.last_error,
+            last_error_at=outcomes.last_error_at,
+            latency_counts=tuple(outcomes.latency_counts),
+            latency_sum_seconds=outcomes.latency_sum_seconds,
+        )
+
+    async def _retry(self, request: _Request, call: Callable[[Meter], Awaitable[T]], meter: Meter) -> T:
+        ticket, backoff_seconds = request.ticket, _FIRST_BACKOFF_SECONDS
+        try:
+            while True:
+                try:
+                    await self._enter(request)
+                    result = await self._attempt(request, call, meter)
+                except TransientError as error:
+                    self.gate.leave(ticket)
+                    backoff_until = time.monotonic() + random.uniform(0, backoff_seconds)
+                    await self._after_failure(request, error)
+                else:
+                    return result
+                finally:
+                    self.gate.leave(ticket)
+                    request.leave_throttle()
+                await asyncio.sleep(backoff_until - time.monotonic())
+                backoff_seconds = min(2 * backoff_seconds, _MAX_BACKOFF_SECONDS)
+                meter = meter.about("retry")
+        finally:
+            self._retrying -= request.failing_since is not None
+
+    async def _attempt(self, request: _Request, call: Callable[[Meter], Awaitable[T]], meter: Meter) -> T:
+        began = time.monotonic()
+        try:
+            result = await call(meter)
+        except StoreError as error:
+            self._outcomes.failed(error, time.monotonic() - began)
+            self._has_answered |= isinstance(error, ServerError) or not isinstance(error, TransientError)
+            raise
+        now, self._has_answered = time.monotonic(), True
+        self._outcomes.answered(now - began)
+        if self._throttled and (entry := request.throttled or self._throttled.get(request.scope)):
+            entry.throttle.served(now)
+        return result
+
+    async def _enter(self, request: _Request) -> None:
+        """Wait for a place at the endpoint's gate, and first at the throttled bucket's or host's own."""
+        self._queued += 1
+        try:
+            while True:
+                if self._throttled and (entry := self._throttle_of(request)):
+                    await self._wait_out(request, entry)
+                await self.gate.enter(request.ticket)
+                entry = self._throttle_of(request) if self._throttled else None
+                if entry is None or (entry is request.throttled and entry.throttle.held_until <= time.monotonic()):
+                    return
+                self.gate.leave(request.ticket)  # the store began to throttle while this request was queued
+                request.leave_throttle()
+        finally:
+            self._queued -= 1
+
+    async def _wait_out(self, request: _Request, entry: _Throttled) -> None:
+        """Wait for a place under a throttle. Only time in which the store serves nobody uses up the retry time."""
+        throttle, began = entry.throttle, time.monotonic()
+
+        def seconds_left() -> float:
+            served_seconds = max(0.0, throttle.served_at - began)
+            return (request.failing_since or began) + served_seconds + request.patience - time.monotonic()
+
+        turn = asyncio.ensure_future(request.enter_throttle(entry))
+        try:
+            while not turn.done():
+                if seconds_left() + _LAST_ATTEMPT_SECONDS <= 0:
+                    raise _OutOfTimeError(entry.reason)
+                await asyncio.wait([turn], timeout=seconds_left() + _LAST_ATTEMPT_SECONDS)
+        except _OutOfTimeError:
+            self._note_failing(request, began)
+            raise
+        finally:
+            turn.cancel()
+        if request.failing_since:
+            request.failing_since += max(0.0, throttle.served_at - began)
+
+    async def _after_failure(self, request: _Request, error: TransientError) -> None:
+        """Slow down if the store asked for that, and give up if the retry time is over."""
+        now = time.monotonic()
+        failing_seconds = now - self._note_failing(request, now)
+        patience = request.patience
+        if request.is_probe and not self._has_answered:
+            patience = min(patience, FIRST_CONTACT_SECONDS)
+        if isinstance(error, ThrottledError):
+            hold_seconds = min(error.retry_after_seconds, patience - failing_seconds)
+            throttle = self._slow_down(request, str(error), hold_seconds)
+        url = without_secrets(request.url)
+        if failing_seconds >= patience or isinstance(error, _OutOfTimeError):
+            is_busy = isinstance(error, ThrottledError | _OutOfTimeError)
+            raise TransientError(
+                f"gave up on {url} after {failing_seconds:.0f} s: {error}. "
+                f"{'The store is overloaded or limits its rate' if is_busy else 'Check the endpoint and the network'}; "
+                "TIERCACHE_RETRY_SECONDS sets how long to try"
+            ) from None
+        waits_long = isinstance(error, ThrottledError) and hold_seconds > _WARN_SECONDS
+        if (failing_seconds > _WARN_SECONDS or waits_long) and now - self._warned_at > 6 * _WARN_SECONDS:
+            self._warned_at = now
+            self._warn(f"cannot read {url}: {error}; retrying for up to {patience:.0f} s")
+        if isinstance(error, ThrottledError) and request.throttled and hold_seconds <= 0:
+            await asyncio.sleep(random.uniform(0, min(throttle.pause_seconds(now), patience - failing_seconds)))
+
+    def _note_failing(self, request: _Request, since: float) -> float:
+        if request.failing_since is None:
+            request.failing_since = since
+            self._retrying += 1
+        return request.failing_since
+
+    def _slow_down(self, request: _Request, reason: str, hold_seconds: float) -> Throttle:
+        now, entry = time.monotonic(), self._throttle_of(request)
+        if entry is None:
+            self._throttled = {scope: old for scope, old in self._throttled.items() if not self._is_over(old, now)}
+            throttle = Throttle(self.gate.in_flight + 1, now)
+            entry = self._throttled[request.scope] = _Throttled(throttle, Gate(throttle))
+        entry.reason = reason
+        entry.throttle.refused(now, hold_seconds)
+        self._races.paused_until = max(self._races.paused_until, entry.throttle.held_until)
+        return entry.throttle
+
+    def _throttle_of(self, request: _Request) -> _Throttled | None:
+        entry = self._throttled.get(scope := request.scope)
+        if entry and self._is_over(entry, time.monotonic()):
+            del self._throttled[scope]
+            return None
+        return entry
+
+    def _is_over(self, entry: _Throttled, now: float) -> bool:
+        return entry.throttle.is_over(now, self._concurrency.limit)

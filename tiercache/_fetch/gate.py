@@ -4,10 +4,12 @@ import asyncio
 import enum
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tiercache._base.units import MIB
 from tiercache._fetch.concurrency import Concurrency
+from tiercache._fetch.throttle import Throttle
 
 _MAX_BYTES = 256 * MIB
 _SHARES = (1.25, 1.0, 0.9)
@@ -28,19 +30,24 @@ class Ticket:
     turn: "asyncio.Future[None] | None" = None
     admitted: bool = False
     admitted_at: float = 0.0
+    on_promotion: Callable[[], None] | None = None
 
 
 class Gate:
     """Lower priorities leave some places free, so demand never queues behind them."""
 
-    def __init__(self, max_requests: int) -> None:
-        self._concurrency = Concurrency(max(1, max_requests * 4 // 5))
+    def __init__(self, concurrency: Concurrency | Throttle) -> None:
+        self._concurrency = concurrency
         self._queues: tuple[deque[Ticket], ...] = tuple(deque() for _ in Priority)
         self._requests = self._bytes = 0
 
     @property
     def is_backlogged(self) -> bool:
         return len(self._queues[Priority.PREFETCH]) > self._requests
+
+    @property
+    def in_flight(self) -> int:
+        return self._requests
 
     async def enter(self, ticket: Ticket) -> None:
         """Wait for a place. Call `leave` afterwards, also when this is cancelled."""
@@ -69,6 +76,8 @@ class Gate:
             if ticket.turn is not None and not ticket.turn.done():
                 self._queues[Priority.DEMAND].append(ticket)
                 self._call_next()
+            if ticket.on_promotion:
+                ticket.on_promotion()
 
     def _has_room(self, priority: int) -> bool:
         return self._requests < self._concurrency.limit * _SHARES[priority] and (

@@ -3,19 +3,23 @@
 A store gives pages one after another, so a walk that has many left hands the upper part of its keys
 to a new walk. Where to split is a guess from the keys seen: a bad guess wastes one request, never a
 key. Each full page allows one split, so requests stay under twice the pages.
+
+Splitting is right only where the store guarantees byte order. Any other store is listed page after page, by its own
+continuation tokens alone, however sorted its first pages look.
 """
 
 import asyncio
 import bisect
 import functools
 import string
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 
-from tiercache._base.objects import ObjectTable
+from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.spool import Spool
 from tiercache._cost.meter import Meter
 from tiercache._fetch.fetcher import Fetcher
 from tiercache._origins.base import Origin, Page
+from tiercache.errors import StoreError
 
 _SEQUENTIAL_PAGES = 8
 _MAX_WALKS = 32
@@ -57,52 +61,90 @@ def split_key(page: Sequence[str], upper: str | None, stride_pages: int) -> str 
     return key if page[-1] < key and (upper is None or key < upper) else None
 
 
+class _DisorderError(Exception):
+    """A store that should list in byte order did not, after its listing had been split."""
+
+
 async def list_prefix(
     fetcher: Fetcher, origin: Origin, prefix: str, meter: Meter, patience: float, found: Callable[[int], None]
 ) -> Spool:
-    """Every object under `prefix` but folder markers. `found` is told of each page's count."""
-    spool = Spool()
-    walks = pages = 0
-    skip = len(origin.root) + 1
+    """Every object under `prefix` but folder markers. `found` is told by how much the count has changed."""
 
-    async def walk(after: str | None, upper: str | None) -> None:
-        nonlocal walks, pages
+    async def ask(after: str | None, token: str | None) -> Page:
+        call = functools.partial(origin.list_page, prefix, after, token)
+        return await fetcher.ask(origin, "list", f"{origin.root}/{prefix}", call, meter, patience)
 
-        async def ask(token: str | None) -> Page:
-            call = functools.partial(origin.list_page, prefix, after, token)
-            return await fetcher.ask(origin, "list", f"{origin.root}/{prefix}", call, meter, patience)
+    listing = _Listing(origin, ask, found, may_split=True)
+    try:
+        return await listing.run()
+    except _DisorderError:
+        found(-listing.count)
+    listing = _Listing(origin, ask, found, may_split=False)
+    return await listing.run()
 
-        page = await ask(None)
+
+class _Listing:
+    """One pass over a prefix. Each of its walks lists the keys above `after`, up to and including `upper`."""
+
+    def __init__(
+        self,
+        origin: Origin,
+        ask: Callable[[str | None, str | None], Coroutine[None, None, Page]],
+        found: Callable[[int], None],
+        may_split: bool,
+    ) -> None:
+        self._origin, self._ask, self._found, self._may_split = origin, ask, found, may_split
+        self._spool, self._group = Spool(), asyncio.TaskGroup()
+        self._walks, self._pages, self._is_split = 1, 0, False
+        self.count = 0
+
+    async def run(self) -> Spool:
+        try:
+            async with self._group:
+                self._group.create_task(self._walk(None, None))
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        return self._spool
+
+    async def _walk(self, after: str | None, upper: str | None) -> None:
+        skip, last_key, tokens = len(self._origin.root) + 1, after or "", set[str]()
+        page = await self._ask(after, None)
         while True:
             keys, following = [info.url[skip:] for info in page.objects], None
-            if page.token is not None and not (keys and upper is not None and keys[-1] >= upper):
-                following = group.create_task(ask(page.token))
+            if self._may_split and keys:
+                self._check_order(last_key, keys)
+                last_key = keys[-1]
+            if page.token is not None and (upper is None or last_key < upper):
+                if page.token in tokens:
+                    raise StoreError(f"the listing of {self._origin.root} goes round in circles: check the endpoint")
+                tokens.add(page.token)
+                following = self._group.create_task(self._ask(after, page.token))
                 await asyncio.sleep(0)  # the store works on the next page while this one is filed
-            objects = [
-                info
-                for info, key in zip(page.objects, keys, strict=True)
-                if (after is None or key > after)
-                and (upper is None or key <= upper)
-                and (info.size or not info.url.endswith("/"))
-            ]
-            if objects:
-                spool.add(ObjectTable.of(sorted(objects)))
-                found(len(objects))
-            pages += 1
+            self._file(page.objects if upper is None else page.objects[: bisect.bisect_right(keys, upper)])
             if following is None:
-                walks -= 1
+                self._walks -= 1
                 return
-            may_split = origin.lists_from_key and pages >= _SEQUENTIAL_PAGES and walks < _MAX_WALKS
-            if may_split and len(keys) > 1 and (middle := split_key(keys, upper, max(pages, 8))):
-                walks += 1
-                group.create_task(walk(middle, upper))
+            if self._should_split and len(keys) > 1 and (middle := split_key(keys, upper, max(self._pages, 8))):
+                self._walks, self._is_split = self._walks + 1, True
+                self._group.create_task(self._walk(middle, upper))
                 upper = middle
             page = await following
 
-    try:
-        async with asyncio.TaskGroup() as group:
-            walks = 1
-            group.create_task(walk(None, None))
-    except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None
-    return spool
+    @property
+    def _should_split(self) -> bool:
+        is_ordered = self._may_split and self._origin.lists_from_key
+        return is_ordered and self._pages >= _SEQUENTIAL_PAGES and self._walks < _MAX_WALKS
+
+    def _check_order(self, last_key: str, keys: list[str]) -> None:
+        """Any server can call itself Amazon's, so the order that splitting relies on is checked too."""
+        if keys[0] <= last_key or keys != sorted(keys):
+            if self._is_split:
+                raise _DisorderError
+            self._may_split = False
+
+    def _file(self, listed: list[ObjectInfo]) -> None:
+        self._pages += 1
+        if objects := [info for info in listed if info.size or not info.url.endswith("/")]:
+            self._spool.add(ObjectTable.of(sorted(objects)))
+            self.count += len(objects)
+            self._found(len(objects))

@@ -9,6 +9,7 @@ from typing import Any
 
 from tiercache._cost.meter import Meter
 from tiercache._fetch.hedging import Hedging
+from tiercache.errors import StoreError
 
 _TICK_SECONDS = 0.05
 _MAX_TWINS = 2
@@ -29,7 +30,10 @@ class _Race:
 class Races:
     """One timer serves them all. It counts ticks, since time for which this process was held up is not the store's."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_twin_failure: Callable[[StoreError, float], None]) -> None:
+        self.paused_until = 0.0
+        """No twin is sent before this time."""
+        self._on_twin_failure = on_twin_failure
         self._hedging = Hedging()
         self._running: set[_Race] = set()
         self._is_ticking = False
@@ -56,9 +60,10 @@ class Races:
                 await _end(race.twins)
 
     def _tick(self) -> None:
+        may_hedge = time.monotonic() >= self.paused_until
         for race in self._running:
             waited_seconds, race.ticks = race.ticks * _TICK_SECONDS, race.ticks + 1
-            may_have_twin = waited_seconds and len(race.twins) < _MAX_TWINS and not race.is_won
+            may_have_twin = may_hedge and waited_seconds and len(race.twins) < _MAX_TWINS and not race.is_won
             if may_have_twin and self._hedging.try_spend(race.started, waited_seconds, race.size_bytes):
                 race.twins += (asyncio.create_task(self._run_twin(race)),)
                 race.ticks = 1
@@ -67,9 +72,12 @@ class Races:
             asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
 
     async def _run_twin(self, race: _Race) -> None:
+        began = time.monotonic()
         try:
             await race.call(race.meter.about("hedge"))
-        except Exception:
+        except Exception as error:
+            if isinstance(error, StoreError):
+                self._on_twin_failure(error, time.monotonic() - began)
             return  # the first attempt decides what the failure means
         if not race.is_won and race in self._running:
             race.is_won = True

@@ -21,7 +21,7 @@ from tiercache._base.units import GIB, KIB, MIB
 from tiercache._fetch.channel import AnyWanted, Cancel, Channel, Done, Get, Open, Ping, Report, Spans, Sum
 from tiercache._fetch.nursery import Nursery
 from tiercache._fetch.worker import Checksums, Inheritance, work
-from tiercache._origins.base import TransientError
+from tiercache._origins.base import NoAnswerError, NoConnectionError, TransientError
 from tiercache._origins.connection import Exchange
 from tiercache._origins.transport import Route
 
@@ -36,6 +36,8 @@ _REQUEST_BYTES = 100 * KIB
 _SUM_BYTES = 8 * MIB
 _PROCESS_BYTES = 32 * MIB
 _PAGE_TABLE_SHARE = 8 / mmap.PAGESIZE
+_ERRORS: dict[str, type[Exception]] = {name: getattr(errors, name) for name in errors.__all__}
+_ERRORS |= {kind.__name__: kind for kind in (NoAnswerError, NoConnectionError)}
 
 
 def default_count(cores: int, ram_bytes: int) -> int:
@@ -156,7 +158,7 @@ class Workers:
             name, message = done.error
             if name == errors.ConfigError.__name__:  # the CA bundle has gone since the daemon loaded it
                 return False
-            raise getattr(errors, name, TransientError)(message)
+            raise _ERRORS.get(name, TransientError)(message)
         if done.headers is not None:
             exchange.headers, exchange.body = done.headers, bytearray(done.body)
         return True

@@ -112,5 +112,4 @@ class AzureOrigin(RestOrigin):
     def _failure(self, request: Request, reply: Exchange) -> StoreError:
         code = reply.header(b"x-ms-error-code")
         detail = "it is archived: rehydrate it first" if code == "BlobArchived" else ""
-        status = 403 if code == "PublicAccessNotPermitted" else reply.status
-        return failure(status, self._transport.host, request.url, request.operation == "list", code, _DENIED, detail)
+        return failure(reply, self._transport.host, request.url, request.operation == "list", code, _DENIED, detail)

@@ -18,6 +18,37 @@ from tiercache.errors import ObjectChangedError, StoreError
 class TransientError(StoreError):
     """A failure that a later attempt may not meet."""
 
+    kind = "other"
+    """What the metrics count it as."""
+
+
+class NoConnectionError(TransientError):
+    """A connection could not be made, or ended early."""
+
+    kind = "connection"
+
+
+class NoAnswerError(TransientError):
+    """The store stayed silent for too long."""
+
+    kind = "timeout"
+
+
+class ServerError(TransientError):
+    """The store answered that it has a fault."""
+
+    kind = "server"
+
+
+class ThrottledError(ServerError):
+    """The store answered that it wants fewer requests."""
+
+    kind = "throttled"
+
+    def __init__(self, message: str, retry_after_seconds: float = 0.0) -> None:
+        super().__init__(message)
+        self.retry_after_seconds = retry_after_seconds
+
 
 def changed(url: str) -> ObjectChangedError:
     return ObjectChangedError(
@@ -39,7 +70,7 @@ def scatter(data: bytes, into: Sequence[memoryview], at: int) -> int:
 
 @dataclass(frozen=True, slots=True)
 class Page:
-    """Part of a listing, in key order. It may be empty and still have a `token` for the next."""
+    """Part of a listing, in the store's order. It may be empty and still have a `token` for the next."""
 
     objects: list[ObjectInfo]
     token: str | None
@@ -55,7 +86,10 @@ class Origin(ABC):
     price_profile: str | None = None
     """The store's prices, or None where the store is not known."""
     lists_from_key = False
-    """Whether `list_page` honours `after`, which lets one listing run in parallel."""
+    """Whether the store guarantees to list in byte order and honours `after`, which lets a listing run in parallel.
+
+    An origin may learn this from the first page.
+    """
 
     @abstractmethod
     async def stat(self, key: str, meter: Meter) -> ObjectInfo: ...
@@ -75,6 +109,10 @@ class Origin(ABC):
     async def write(self, key: str, body: Body, meter: Meter) -> None:
         """Store an object, so that readers see all of it or none."""
         raise StoreError(f"tiercache cannot write to {self.root}: save to a local file and copy that")
+
+    def throttled_as(self, url: str) -> str:
+        """The bucket or host whose rate limit the next request for this URL counts against."""
+        return self.root
 
     def close(self) -> None:  # noqa: B027
         """Drop idle connections."""

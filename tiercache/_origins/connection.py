@@ -18,7 +18,7 @@ from typing import cast
 import httptools
 
 from tiercache._base.units import KIB, MIB
-from tiercache._origins.base import TransientError
+from tiercache._origins.base import NoConnectionError, TransientError
 from tiercache._origins.body import PIECE_BYTES, Body
 
 _ACKNOWLEDGED_SECONDS = 0.25
@@ -134,7 +134,7 @@ class Connection(asyncio.BufferedProtocol):
         framed = {b"content-length", b"transfer-encoding"} & self._exchange.headers.keys()
         if self._done and self._head is None and not framed and exc is None:
             self.on_message_complete()
-        self.abort(TransientError(f"the connection closed before the reply was whole{f' ({exc})' if exc else ''}"))
+        self.abort(NoConnectionError(f"the connection closed before the reply was whole{f' ({exc})' if exc else ''}"))
 
     def get_buffer(self, sizehint: int) -> memoryview:
         if self._targets and not self._skip_bytes and self._left_bytes > 0:

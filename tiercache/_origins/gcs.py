@@ -115,4 +115,6 @@ class GcsOrigin(RestOrigin):
         if reply.status == 400 and "requester pays" in detail.lower():
             return AccessError(f"{request.url} is in a requester-pays bucket: set TIERCACHE_REQUESTER_PAYS=1")
         denied = f"{detail} Check that the credentials have the Storage Object Viewer role".strip()
-        return failure(reply.status, self._transport.host, request.url, request.operation == "list", "", denied, detail)
+        reason = re.search(r'"reason":\s*"(\w*[rR]ateLimitExceeded)"', text)
+        code = reason[1] if reason else ""
+        return failure(reply, self._transport.host, request.url, request.operation == "list", code, denied, detail)

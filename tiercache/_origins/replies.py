@@ -1,13 +1,24 @@
 """What replies mean, as far as all HTTP stores agree."""
 
+import contextlib
+import re
+import time
 from collections.abc import Sequence
+from email.utils import mktime_tz, parsedate_tz
 
 import msgspec
 
 from tiercache._base.objects import ObjectInfo
-from tiercache._origins.base import TransientError, changed
+from tiercache._origins.base import ServerError, ThrottledError, TransientError, changed
 from tiercache._origins.connection import Exchange
 from tiercache.errors import AccessError, DatasetError, NotFoundError, StoreError
+
+# These may come with a 400 or a 403. They are those that botocore retries, and the reasons that Google gives.
+_THROTTLING_CODES = re.compile(
+    r"Throttl|SlowDown|TooManyRequests|ProvisionedThroughputExceeded|PriorRequestNotComplete"
+    r"|(Request|Bandwidth|[rR]ate)LimitExceeded|LimitExceededException"
+)
+_FAULT_CODES = {"RequestTimeout", "RequestTimeoutException", "InternalError"}
 
 
 class Wanted(msgspec.Struct, array_like=True, tag=True):
@@ -69,18 +80,44 @@ def refuse_transcoded(reply: Exchange, url: str) -> None:
         raise transcoded(url)
 
 
-def failure(status: int, host: str, url: str, listing: bool, code: str, denied: str, detail: str = "") -> StoreError:
-    """The error for a status. `code` and `detail` are the store's own words; `denied` is the remedy for a 403."""
+def _http_time(text: str) -> float | None:
+    with contextlib.suppress(ValueError, OverflowError):
+        if fields := parsedate_tz(text):
+            return mktime_tz(fields)
+    return None
+
+
+def retry_after_seconds(reply: Exchange) -> float:
+    """How long a reply asks us to wait, or 0. A date is taken by the server's own clock where it gives that."""
+    text = reply.header(b"retry-after")
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", text):
+        return float(text)
+    if until := _http_time(text):
+        return max(0.0, until - (_http_time(reply.header(b"date")) or time.time()))
+    # The Hugging Face Hub says only this: no requests remain, and its window ends in so many seconds.
+    window = re.search(r";\s*r=0\s*;\s*t=([0-9]+)", reply.header(b"ratelimit"))
+    return float(window[1]) if window else 0.0
+
+
+def failure(
+    reply: Exchange, host: str, url: str, listing: bool, code: str, denied: str, detail: str = ""
+) -> StoreError:
+    """The error for a reply. `code` and `detail` are the store's own words; `denied` is the remedy for a 403."""
+    status = reply.status
     answer = f"{status} {code}".strip()
-    if status in (408, 429) or (status >= 500 and status not in (501, 505)):
-        return TransientError(f"{host} answered {answer}")
+    is_fault = status == 408 or (status >= 500 and status not in (501, 505)) or code in _FAULT_CODES
+    wait_seconds = retry_after_seconds(reply)
+    if status in (429, 503) or _THROTTLING_CODES.search(code) or (is_fault and wait_seconds):
+        return ThrottledError(f"{host} answered {answer}", wait_seconds)
+    if is_fault:
+        return ServerError(f"{host} answered {answer}")
     if status in (412, 416):
         return changed(url)
     if code in ("NoSuchBucket", "ContainerNotFound") or (status == 404 and listing):
         return NotFoundError(f"the bucket of {url} does not exist at {host}: check its name and the endpoint")
     if status == 404:
         return NotFoundError(f"{url} does not exist at {host}: check the bucket and the key")
-    if status in (401, 403):
+    if status in (401, 403) or code == "PublicAccessNotPermitted":
         return AccessError(f"access to {url} was denied ({answer}): {denied}")
     if status == 407:
         return AccessError(f"the proxy for {url} wants a login: put user:password@ in the proxy's URL")

@@ -27,7 +27,6 @@ _STALE_KEYS = {
     "SignatureDoesNotMatch",
     "TokenRefreshRequired",
 }
-_TRANSIENT_CODES = {"RequestTimeout", "SlowDown", "Throttling", "InternalError"}
 _ADVICE = {
     "InvalidObjectState": "it is archived: restore it first",
     "RequestTimeTooSkewed": "this machine's clock is over 15 minutes off: set it right",
@@ -44,6 +43,8 @@ _PRICES = {
     r".*\.r2\.cloudflarestorage\.com": "r2",
     r"storage\.googleapis\.com": "gcs",
 }
+# The stores that document their byte order, as their Server header names them. R2 and Storj list in other orders.
+_SORTING_SERVERS = {"AmazonS3", "AliyunOSS"}
 
 
 def _tag(reply: Exchange, name: str) -> str:
@@ -63,8 +64,6 @@ class S3Wanted(Wanted):
 
 
 class S3Origin(Origin):
-    lists_from_key = True
-
     @classmethod
     async def open(cls, root: str, session: AwsSession) -> "S3Origin":
         bucket = root.partition("://")[2]
@@ -110,6 +109,7 @@ class S3Origin(Origin):
         fields |= {"continuation-token": token} if token else {"start-after": after} if after else {}
         query = "&".join(f"{name}={quote(value, safe='')}" for name, value in sorted(fields.items()))
         reply = await self._call("list", f"{self.root}/{prefix}", "", meter, query=query)
+        self.lists_from_key = self.price_profile in ("s3", "gcs") or reply.header(b"server") in _SORTING_SERVERS
         try:
             return self._parse_page(ElementTree.fromstring(bytes(reply.body)))
         except (ElementTree.ParseError, KeyError, ValueError) as error:
@@ -211,10 +211,8 @@ class S3Origin(Origin):
 
     def _failure(self, reply: Exchange, url: str, operation: str) -> StoreError:
         code = _tag(reply, "Code")
-        if code in _TRANSIENT_CODES:
-            return TransientError(f"{self._transport.host} answered {reply.status} {code}")
         denied = _ADVICE.get(code, _UNSIGNED if self._session.identity.anonymous else _DENIED)
         if code in _STALE_KEYS:
             return AccessError(f"access to {url} was denied ({reply.status} {code}): {denied}")
         detail = _tag(reply, "Message") or "check the URL, the endpoint, the region and the credentials"
-        return failure(reply.status, self._transport.host, url, operation == "list", code, denied, detail)
+        return failure(reply, self._transport.host, url, operation == "list", code, denied, detail)

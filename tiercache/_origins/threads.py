@@ -11,7 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from tiercache._origins.base import TransientError
+from tiercache._origins.base import NoAnswerError
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ class Threads:
                 return await asyncio.wrap_future(future)
         except TimeoutError:
             if timeout.expired():
-                raise TransientError(f"{url} gave no answer for {seconds:g} s") from None
+                raise NoAnswerError(f"{url} gave no answer for {seconds:g} s") from None
             raise
 
     def _work(self) -> None:

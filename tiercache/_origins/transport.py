@@ -15,7 +15,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 
 from tiercache._base.identity import CA_TEXT, CA_VARIABLES
 from tiercache._base.version import __version__
-from tiercache._origins.base import TransientError
+from tiercache._origins.base import NoAnswerError, NoConnectionError
 from tiercache._origins.body import Body
 from tiercache._origins.connection import Connection, Exchange
 from tiercache._origins.secure import secured
@@ -173,7 +173,7 @@ class Transport:
         limit_seconds = _QUEUED_SECONDS if now < self._queueing_until else _SILENCE_SECONDS
         for connection, seconds in silent.items():
             if seconds > limit_seconds:
-                connection.abort(TransientError(f"{self.host} sent nothing for {limit_seconds} s"))
+                connection.abort(NoAnswerError(f"{self.host} sent nothing for {limit_seconds} s"))
         while self._idle and now - self._idle[0][1] > _KEEP_ALIVE_SECONDS:
             self._idle.pop(0)[0].abort()
         active = self._busy or self._idle
@@ -207,7 +207,7 @@ class Transport:
         except OSError as error:
             reason = os.strerror(error.errno) if type(error).__module__ == "builtins" and error.errno else error
             through = f" through the proxy {_authority(self._proxy)}" if self._proxy else ""
-            raise TransientError(f"cannot connect to {self.host}{through} ({str(reason) or 'timed out'})") from None
+            raise NoConnectionError(f"cannot connect to {self.host}{through} ({str(reason) or 'timed out'})") from None
 
     async def _dial(self) -> Connection:
         host = self._url.hostname or ""

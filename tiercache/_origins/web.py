@@ -191,4 +191,4 @@ class WebOrigin(Origin):
             return StoreError(f"the server gives no size for {_shown(url)}: download it, and read the file")
         if reply.status in (404, 410):
             return NotFoundError(f"{_shown(url)} does not exist ({reply.status}): check the URL")
-        return failure(reply.status, urlsplit(self.root).netloc, _shown(url), False, "", _DENIED)
+        return failure(reply, urlsplit(self.root).netloc, _shown(url), False, "", _DENIED)
