@@ -93,6 +93,8 @@ class Reading:
             reader.read_disk = self._have_read
         if plan and request.step >= 0:
             reason, planners = await plan.demand(request.epoch, request.step, purpose, waits), [plan]
+            if waits.store:  # it waited for room, which a frozen client may have
+                self._engine.reads.revoke_stale_leases()
             if request.is_repeated or (request.step > plan.last_step and request.is_served and not request.indexing):
                 # It was thought to be cached, and has no runs. So it brings its neighbours, if all of them are wanted.
                 reason.is_planned = source.tenant.working_bytes < source.tenant.size_bytes

@@ -127,7 +127,6 @@ class Server:
     async def _tend(self) -> None:
         while True:
             await asyncio.sleep(_TEND_SECONDS)
-            self.engine.reads.revoke_leases(_FROZEN_SECONDS)
             try:
                 await self.engine.tend()
             except Exception:

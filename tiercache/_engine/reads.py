@@ -179,14 +179,14 @@ class Reads:
 
     async def wait_for_room(self) -> None:
         """Wait for RAM to be unpinned, and take it from clients that have stopped."""
-        self.revoke_leases(_LEASE_SECONDS)
+        self.revoke_stale_leases()
         await self._tiers.ram.unpinned(0.25)
 
-    def revoke_leases(self, older_than_seconds: float) -> None:
-        """Cut off the clients that have held a lease this long. They read again when they wake."""
+    def revoke_stale_leases(self) -> None:
+        """Cut off the clients that have held a lease too long. They read again when they wake."""
         now = time.monotonic()
         for since, reader in list(self._leases.values()):
-            if now - since > older_than_seconds:
+            if now - since > _LEASE_SECONDS:
                 reader.revoke()
 
     def _widen(self, source: Source, missing: Ranges, reason: Reason) -> Ranges:
