@@ -170,6 +170,8 @@ class _Finder:
         info = listing.find(url)
         if (info is None or not info.size) and self._add_folder(url.removesuffix("/") + "/", listing):
             return True
+        if info is None and listing.find(url + ".idx"):  # Megatron names its two files by their common prefix
+            info = listing.find(url + ".bin")
         if info:
             self._add_object(info)
         return info is not None
@@ -217,7 +219,7 @@ class _Finder:
             return False
 
     def _add_folder_instead(self, url: str, error: StoreError) -> None:
-        if not self._is_added_as_folder(url):
+        if not (self._is_added_as_folder(url) or self._is_added_as_megatron_prefix(url)):
             self._lacks(error)
 
     def _add(self, url: str) -> None:
@@ -240,6 +242,17 @@ class _Finder:
         try:
             self._add_object(self._cache._stat([url])[0])
         except (NotFoundError, AccessError):  # one who may not list is refused what is absent
+            return self._is_added_as_megatron_prefix(url)
+        return True
+
+    def _is_added_as_megatron_prefix(self, url: str) -> bool:
+        """Megatron's users write `corpus` for `corpus.bin` and `corpus.idx`."""
+        if url.endswith((".bin", ".idx")) or without_query(url) != url:
+            return False
+        try:
+            self._cache._stat([url + ".idx"])
+            self._add_object(self._cache._stat([url + ".bin"])[0])
+        except (NotFoundError, AccessError):
             return False
         return True
 

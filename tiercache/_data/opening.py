@@ -94,7 +94,7 @@ def locate(cache: Cache, request: Request, missing: list[StoreError] | None = No
     is_expected = request.names_no_format and not is_data
     if path and os.path.isfile(path):
         return saving.read_local_manifest(path, is_expected) or find(cache, [url])
-    if path and not os.path.exists(path) and not {*"*?[{"} & {*path}:
+    if path and not (os.path.exists(path) or os.path.exists(path + ".idx")) and not {*"*?[{"} & {*path}:
         raise NotFoundError(f"there is no data or manifest at {path}: check the path, or write a URL like s3://bucket/")
     found = find(cache, [url], missing)
     if found.named != {url} or is_data:
@@ -125,7 +125,7 @@ def open_dataset(cache: Cache, request: Request, found: Found | ArrayFile | None
             "pass allow_pickle=True if you trust the data"
         )
     if skipped := data.skipped:
-        log.warning("tiercache: left %d damaged parts out (see .skipped), first: %s", len(skipped), skipped[0])
+        log.warning("tiercache: left %d parts out (see .skipped), first: %s", len(skipped), skipped[0])
     return data
 
 

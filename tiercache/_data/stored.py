@@ -29,8 +29,9 @@ class Stored(Dataset):
         self._fingerprint = file.meta["fingerprint"]
         self._loads_what_it_locates, self._gathers = self._format.loads_what_it_locates, self._format.gathers
         self._whole_field = self._format.whole_field
-        # A shard that is fetched whole for its scan should be used up while it is here.
-        self._prefers_whole_objects = self._format.is_lazy and manifest.table.size_bytes > SMALL_DATASET_BYTES
+        # A shard that is fetched whole, for its scan or its scattered samples, should be used up while it is here.
+        fetches_whole = self._format.is_lazy or self._format.is_scattered
+        self._prefers_whole_objects = fetches_whole and manifest.table.size_bytes > SMALL_DATASET_BYTES
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._recipe[0], (*self._recipe[1], self._fingerprint)

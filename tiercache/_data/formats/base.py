@@ -31,6 +31,11 @@ from tiercache.errors import AccessError, DatasetError, NotFoundError
 log = logging.getLogger("tiercache")
 
 
+def with_remedy(problem: str) -> str:
+    """Skipping is advice only for damage. A sound object that cannot be read says ". To read it, " and its remedy."""
+    return problem if ". To read it, " in problem else f'{problem}. Mend it, or leave it out with on_error="skip"'
+
+
 class NotIndexedError(DatasetError):
     """Samples cannot be numbered without a scan, and the request allows none."""
 
@@ -84,7 +89,7 @@ class Indexing:
     def damaged(self, problem: str) -> None:
         """Raise, or where the user chose to skip, record what is left out."""
         if not self.skips:
-            raise DatasetError(f'{problem}. Mend it, or leave it out with on_error="skip"')
+            raise DatasetError(with_remedy(problem))
         self.skipped.append(signatures.hidden(problem))
 
     def read(self, reads: Sequence[tuple[ObjectInfo, int, int]], exact: bool = False) -> list[bytes]:
@@ -125,6 +130,8 @@ class Format(ABC):
     option_names: ClassVar[tuple[str, ...]] = ()
     is_lazy = False
     """Whether some offsets are only learned by reading."""
+    is_scattered = False
+    """Whether some samples lie in pieces all over their object, which is then best fetched whole."""
     loads_what_it_locates = False
     """Whether `load` is one read, of the very ranges that `locate` gives."""
     gathers = False
