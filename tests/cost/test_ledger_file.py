@@ -9,6 +9,7 @@ import sqlite3
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,8 @@ from tiercache._base.settings import Settings
 from tiercache._cost import ledger, rollup
 from tiercache._cost.books import Books
 from tiercache._cost.ledger import LedgerFile, today, total
+from tiercache._cost.notes import price_note
+from tiercache._cost.timeline import Timeline
 from tiercache._cost.usage import Account, Usage
 from tiercache.errors import DaemonError
 
@@ -60,6 +63,35 @@ def test_format_1_is_read_and_added_to(tmp_path):
     LedgerFile(tmp_path).add({ACCOUNT: Usage(get=2, cost_usd=0.25)})
     used = total(LedgerFile(tmp_path).entries())
     assert (used.get, used.cost_usd) == (10, 2.25)
+
+
+def test_a_ledger_without_a_timeline_is_read_unchanged_and_gains_one(tmp_path):
+    execute(tmp_path, Path(__file__).with_name("ledger-v1.sql").read_text())
+    before = (tmp_path / "ledger.sqlite").read_bytes()
+    assert LedgerFile(tmp_path).timeline() == Timeline()
+    assert (tmp_path / "ledger.sqlite").read_bytes() == before
+    LedgerFile(tmp_path, "new prices").add({ACCOUNT: Usage(get=2, cost_usd=0.25)})
+    timeline = LedgerFile(tmp_path).timeline()
+    assert [(seconds, used.get) for (seconds, _), used in timeline.periods.items()] == [(60, 2), (3600, 2)]
+    assert timeline.last_use(today(), ACCOUNT).startswith(f"{today()}T")
+    assert timeline.last_use("2020-01-01", ACCOUNT) == "2020-01-01"
+    note = price_note(total(LedgerFile(tmp_path).entries()), timeline)
+    assert "$2.00 at prices that were not recorded; $0.250000 at new prices" in note
+
+
+def test_the_timeline_stays_bounded_over_months(tmp_path, monkeypatch):
+    now = time.time() - 100 * 86400
+    monkeypatch.setattr(time, "time", lambda: now)
+    for turn in range(20):
+        file = LedgerFile(tmp_path, f"prices {turn}")
+        for _ in range(5 * 48):
+            now += 1800
+            file.queue({ACCOUNT: Usage(get=1)})
+        file.save()
+    timeline = LedgerFile(tmp_path).timeline()
+    assert len(timeline.periods) <= 9 * 24 + 6
+    assert list(timeline.pricings) == [f"prices {turn}" for turn in range(4, 20)]
+    assert total(LedgerFile(tmp_path).entries()).get == 4800
 
 
 def test_a_later_format_is_refused_and_left_alone(tmp_path):
@@ -115,6 +147,7 @@ def test_endless_names_stay_bounded_with_the_same_totals(tmp_path):
     assert accounts[ACCOUNT].cost_usd == 5.0
     assert Account(rollup.OTHER, rollup.OTHER, "demand") in accounts
     assert Usage.sum(accounts.values()).get == 20001
+    assert file.timeline().last_seen.keys() <= accounts.keys()
     assert (tmp_path / "ledger.sqlite").stat().st_size < 1 << 20
 
 

@@ -8,6 +8,7 @@ from tiercache._cost.caps import Budget, Cap
 from tiercache._cost.ledger import WHOLE_DAY, Entry, Ledger, LedgerFile
 from tiercache._cost.meter import Meter
 from tiercache._cost.prices import Prices
+from tiercache._cost.timeline import Timeline
 from tiercache._cost.usage import Account
 
 
@@ -15,7 +16,10 @@ class Books:
     def __init__(self, settings: Settings) -> None:
         self.prices = Prices(settings.prices, settings.network)
         self._settings = settings
-        self._ledger, self._file = Ledger(), LedgerFile(settings.dir)
+        source = f"the prices {settings.prices!r}" if settings.prices else "list prices"
+        self.pricing = f"{source} of {self.prices.date}, on the {settings.network} network"
+        """The present prices, in words."""
+        self._ledger, self._file = Ledger(), LedgerFile(settings.dir, self.pricing)
         self._budget = Budget(self._ledger, self._file)
         self._saving = asyncio.Lock()
 
@@ -35,6 +39,10 @@ class Books:
         """The whole ledger, up to this moment. The rows are shared, and must not be changed."""
         await self.save()
         return await asyncio.to_thread(self._file.entries)
+
+    async def timeline(self) -> Timeline:
+        """When the ledger's counts were made, as of the last save."""
+        return await asyncio.to_thread(self._file.timeline)
 
     async def save(self) -> None:
         async with self._saving:

@@ -2,7 +2,8 @@
 
 Several processes may add to one file, so that reads made without a daemon are counted too. The
 file's `user_version` is the format's. `usage` is the ledger itself; `holds` has the dollars that
-engines have set aside under a cap; and `revision` changes whenever `usage` does.
+engines have set aside under a cap; and `revision` changes whenever `usage` does. The
+module `timeline` adds tables that say when the counts were made.
 """
 
 import contextlib
@@ -20,6 +21,7 @@ from typing import NamedTuple
 import msgspec
 
 from tiercache._cost import rollup
+from tiercache._cost.timeline import Timeline, forget_merged_accounts
 from tiercache._cost.usage import Account, Entry, Usage
 from tiercache.errors import DaemonError
 
@@ -103,13 +105,17 @@ def _standings(spending: Iterable[tuple[str, str, float]], holds: Iterable[tuple
 
 
 class LedgerFile:
-    """The durable part. Its methods may be called from any thread, and all but `queue` block."""
+    """The durable part. Its methods may be called from any thread, and all but `queue` block.
 
-    def __init__(self, directory: Path) -> None:
-        self._path = directory / "ledger.sqlite"
+    `pricing` describes the prices of the counts that it is given.
+    """
+
+    def __init__(self, directory: Path, pricing: str | None = None) -> None:
+        self._path, self._pricing = directory / "ledger.sqlite", pricing
         self._lock = threading.RLock()
         self._owner = secrets.token_hex(8)
-        self._queued: deque[Entry] = deque()
+        self._queued: deque[tuple[Entry, float | None]] = deque()
+        self._unsaved_timeline = Timeline()
         self._unsaved: _Rows = {}
         self._saved: _Rows = {}
         self._saved_revision: str | None = None
@@ -117,12 +123,12 @@ class LedgerFile:
         self._aged_on = ""
 
     def queue(self, counts: dict[Account, Usage], day: str | None = None) -> None:
-        """Take counts over, for whichever thread saves next."""
+        """Take counts over, for whichever thread saves next. They were made just now, unless a day is given."""
         for account, usage in counts.items():
             usage.cost_usd = round(usage.cost_usd / _GRAIN_USD) * _GRAIN_USD
             usage.baseline_usd = round(usage.baseline_usd / _GRAIN_USD) * _GRAIN_USD
             names = Account(*(name.encode(errors="replace").decode() for name in account))
-            self._queued.append((day or today(), names, usage))
+            self._queued.append(((day or today(), names, usage), None if day else time.time()))
 
     def add(self, counts: dict[Account, Usage], day: str | None = None) -> None:
         self.queue(counts, day)
@@ -151,6 +157,7 @@ class LedgerFile:
                 _merge(self._saved, self._unsaved.values())
             self._saved_revision, self._holds_some, self._failing = revision, holds_some, False
             self._unsaved.clear()
+            self._unsaved_timeline = Timeline()
 
     def entries(self) -> list[Entry]:
         """Every row, which the caller must not change. The file is read only if another process has changed it."""
@@ -163,9 +170,23 @@ class LedgerFile:
                 self._failed(error)
             return [*self._saved.values(), *self._unsaved.values()]
 
+    def timeline(self) -> Timeline:
+        """When the saved counts were made. It is empty while the file cannot be read."""
+        with self._lock:
+            try:
+                if self._path.exists():
+                    with self._transaction("DEFERRED") as database:
+                        return Timeline.read(database)
+            except (OSError, sqlite3.Error) as error:
+                self._failed(error)
+            return Timeline()
+
     def _take_queued(self) -> None:
         while self._queued:
-            _merge(self._unsaved, [self._queued.popleft()])
+            (day, account, usage), at = self._queued.popleft()
+            _merge(self._unsaved, [(day, account, usage)])
+            if at:
+                self._unsaved_timeline.add(account, usage, at, self._pricing)
 
     def _refresh(self) -> None:
         with self._transaction("DEFERRED") as database:
@@ -198,10 +219,12 @@ class LedgerFile:
             revision = secrets.token_hex(8)
             database.execute("UPDATE revision SET token = ?", (revision,))
             _insert(database, self._unsaved.values())
+            self._unsaved_timeline.write(database)
             if self._is_overgrown(database):
                 entries, is_known = rollup.rolled_up(_select(database), today()), False
                 database.execute("DELETE FROM usage")
                 _insert(database, entries)
+                forget_merged_accounts(database)
         return revision if is_known else None
 
     def _is_overgrown(self, database: sqlite3.Connection) -> bool:

@@ -1,0 +1,97 @@
+"""When the ledger's counts were made, and at which prices: totals by minute and hour, and each account's last use.
+
+These tables stand beside the ledger's own and never change its totals. A file may lack them, or have counts that
+they do not cover, because tiercache 0.1 wrote it. Each has a bounded size.
+"""
+
+import sqlite3
+import time
+
+import msgspec
+
+from tiercache._cost.usage import Account, Usage
+
+MINUTE, HOUR, DAY = 60, 3600, 86400
+_KEPT_SECONDS = {MINUTE: 2 * HOUR, HOUR: 9 * DAY}
+_KEPT_PRICINGS = 16
+_COUNTS = Usage.__struct_fields__
+_CREATE = (
+    f"CREATE TABLE IF NOT EXISTS periods (seconds, start, {', '.join(_COUNTS)}, PRIMARY KEY (seconds, start)) "
+    "WITHOUT ROWID",
+    "CREATE TABLE IF NOT EXISTS last_seen (job, dataset, purpose, at, PRIMARY KEY (job, dataset, purpose)) "
+    "WITHOUT ROWID",
+    "CREATE TABLE IF NOT EXISTS pricings (pricing PRIMARY KEY, requests, cost_usd, last_at) WITHOUT ROWID",
+)
+_ADD_PERIOD = (
+    f"INSERT INTO periods (seconds, start, {', '.join(_COUNTS)}) VALUES (?, ?, {', '.join('?' * len(_COUNTS))}) "
+    "ON CONFLICT (seconds, start) DO UPDATE SET " + ", ".join(f"{name} = {name} + excluded.{name}" for name in _COUNTS)
+)
+_ADD_PRICING = (
+    "INSERT INTO pricings VALUES (?, ?, ?, ?) ON CONFLICT (pricing) DO UPDATE SET "
+    "requests = requests + excluded.requests, cost_usd = cost_usd + excluded.cost_usd, last_at = excluded.last_at"
+)
+
+
+class Timeline(msgspec.Struct):
+    """`periods` has totals by a period's length and start, in seconds. `pricings` has the requests and dollars
+    under each description of prices, the latest last.
+    """
+
+    periods: dict[tuple[int, int], Usage] = {}
+    last_seen: dict[Account, float] = {}
+    pricings: dict[str, Usage] = {}
+
+    def add(self, account: Account, usage: Usage, at: float, pricing: str | None) -> None:
+        for seconds in _KEPT_SECONDS:
+            self.periods.setdefault((seconds, int(at // seconds) * seconds), Usage()).add(usage)
+        self.last_seen[account] = at
+        if pricing and usage.requests:
+            self.pricings.setdefault(pricing, Usage()).add(usage)
+
+    def write(self, database: sqlite3.Connection) -> None:
+        """Add this to the file's timeline, and drop what has become too old."""
+        now = time.time()
+        for statement in _CREATE:
+            database.execute(statement)
+        database.executemany(_ADD_PERIOD, (key + msgspec.structs.astuple(used) for key, used in self.periods.items()))
+        for seconds, kept_seconds in _KEPT_SECONDS.items():
+            database.execute("DELETE FROM periods WHERE seconds = ? AND start < ?", (seconds, now - kept_seconds))
+        database.executemany(
+            "REPLACE INTO last_seen VALUES (?, ?, ?, ?)", ((*account, at) for account, at in self.last_seen.items())
+        )
+        database.executemany(
+            _ADD_PRICING, ((pricing, used.requests, used.cost_usd, now) for pricing, used in self.pricings.items())
+        )
+        database.execute(
+            "DELETE FROM pricings WHERE pricing NOT IN (SELECT pricing FROM pricings ORDER BY last_at DESC LIMIT ?)",
+            (_KEPT_PRICINGS,),
+        )
+
+    @classmethod
+    def read(cls, database: sqlite3.Connection) -> "Timeline":
+        if not database.execute("SELECT 1 FROM sqlite_master WHERE name = 'periods'").fetchone():
+            return cls()
+        periods = database.execute(f"SELECT seconds, start, {', '.join(_COUNTS)} FROM periods")
+        seen = database.execute("SELECT job, dataset, purpose, at FROM last_seen")
+        pricings = database.execute("SELECT pricing, requests, cost_usd FROM pricings ORDER BY last_at")
+        return cls(
+            {row[:2]: Usage(*row[2:]) for row in periods},
+            {Account(*row[:3]): row[3] for row in seen},
+            {pricing: Usage(get=requests, cost_usd=usd) for pricing, requests, usd in pricings},
+        )
+
+    def last_use(self, day: str, account: Account) -> str:
+        """When a row of the ledger last grew: a UTC time such as 2026-12-25T10:00:00Z, or else just its day.
+
+        The texts sort by time.
+        """
+        at = self.last_seen.get(account)
+        exact = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(at)) if at else ""
+        return exact if exact.startswith(day) else day
+
+
+def forget_merged_accounts(database: sqlite3.Connection) -> None:
+    """Call this after a roll-up, which is what bounds the number of accounts."""
+    database.execute(
+        "DELETE FROM last_seen WHERE (job, dataset, purpose) NOT IN (SELECT job, dataset, purpose FROM usage)"
+    )
