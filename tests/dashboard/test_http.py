@@ -52,6 +52,23 @@ def test_daemons_with_default_settings_do_not_collide(url, tmp_path):
     with_site(tmp_path, check)
 
 
+def test_the_default_address_stays_the_same_where_it_is_free(tmp_path):
+    urls = []
+
+    def check(_, url):
+        assert get(url, "/readyz").status == 200
+        urls.append(url)
+
+    with_site(tmp_path, check)
+    with_site(tmp_path, check)
+    with socket.create_server(("127.0.0.1", int(urls[0].rpartition(":")[2]))):
+        with_site(tmp_path, check)
+    with_site(tmp_path, check)
+    assert urls[0] == urls[1] != urls[2] == urls[3]
+    (tmp_path / "dashboard.port").write_bytes(b"\xff")
+    with_site(tmp_path, check)
+
+
 def test_it_can_be_turned_off(make_node):
     assert url_of(make_node(listen="off")) is None
 

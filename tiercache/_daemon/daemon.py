@@ -58,7 +58,7 @@ class _Daemon:
             server.is_replaceable = self._idle_limit < float("inf")
             for number in (signal.SIGTERM, signal.SIGINT):
                 asyncio.get_running_loop().add_signal_handler(number, server.stopping.set)
-            site = Site(server.engine, server.status)
+            site = Site(server.engine, server.status, server.gid)
             server.dashboard_url = await site.start()
             self._start_accepting()
             # A cold epoch keeps thousands of objects alive for a moment, which would set off full collections.
@@ -68,7 +68,7 @@ class _Daemon:
             limits = (format_size(status[tier]["limit_bytes"]) for tier in ("ram", "disk"))
             log.info("serving at %s with %s of RAM and %s of disk", self._settings.socket_path, *limits)
             on_ready()
-            await self._watch()
+            await self._watch(site)
             site.drain()
             self._stop_accepting()
             await server.close()
@@ -100,7 +100,7 @@ class _Daemon:
             self._server.engine.warn(f"cannot accept a client ({error}): raise the daemon's `ulimit -n`")
             self._stop_accepting()  # until the next look round, rather than spin
 
-    async def _watch(self) -> None:
+    async def _watch(self, site: Site) -> None:
         server = self._server
         while not server.stopping.is_set():
             with contextlib.suppress(TimeoutError):
@@ -108,7 +108,7 @@ class _Daemon:
             # Where nothing else would keep them, pins keep the daemon.
             pinned = any(tenant.pinned_until > time.time() for tenant in server.engine.tiers.tenants.all)
             unwanted = self._idle_limit < float("inf") and not self._home.has_lock
-            is_idle = server.idle_seconds > max(self._idle_limit, _WATCH_SECONDS)
+            is_idle = min(server.idle_seconds, site.idle_seconds) > max(self._idle_limit, _WATCH_SECONDS)
             if (unwanted and server.idle_seconds) or (is_idle and (server.engine.tiers.disk or not pinned)):
                 return
             if not server.stopping.is_set():

@@ -1,11 +1,13 @@
 """Where the HTTP side listens, and which Host headers it answers there."""
 
+import contextlib
 import errno
 import ipaddress
 import os
 import re
 import socket
 from dataclasses import dataclass
+from pathlib import Path
 
 from tiercache.errors import ConfigError
 
@@ -63,6 +65,16 @@ class Address:
             cause = os.strerror(number) if number > 0 else str(error)
             remedy = _REMEDIES.get(number, "name an address of this machine")
             raise ConfigError(f"cannot listen at {self} ({cause}): in TIERCACHE_LISTEN (--listen), {remedy}") from None
+
+    def listen_as_before(self, port_file: Path) -> socket.socket:
+        """Listen on the port that the file remembers if that is free, and otherwise on a new one, which is saved."""
+        with contextlib.suppress(OSError, ValueError):
+            if 1024 <= (port := int(port_file.read_text())) <= 65535:
+                return Address(self.host, port).listen()
+        listener = self.listen()
+        with contextlib.suppress(OSError):
+            port_file.write_text(f"{listener.getsockname()[1]}\n")
+        return listener
 
     def url(self, bound: "Address") -> str:
         """How this machine reaches the socket. It has no slash at the end, so that a path can be added."""

@@ -36,6 +36,7 @@ class Request:
 
     target: str
     host: str | None
+    client: tuple[str, int]
 
 
 @dataclass(frozen=True)
@@ -136,7 +137,8 @@ class _Exchange(asyncio.Protocol):
             self._refuse(400, "a request needs one Host header")
         elif not self._is_heard:
             self._is_heard = True
-            request = Request(self._target.decode("latin-1"), self._hosts[0] if self._hosts else None)
+            client = (self._transport.get_extra_info("peername") or ("0.0.0.0", 0))[:2]  # it may have gone already
+            request = Request(self._target.decode("latin-1"), self._hosts[0] if self._hosts else None, client)
             self._answering = asyncio.create_task(self._answer(request, with_body=method == b"GET"))
 
     async def _answer(self, request: Request, with_body: bool) -> None:

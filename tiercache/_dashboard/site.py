@@ -2,12 +2,15 @@
 
 import asyncio
 import logging
+import math
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from tiercache._dashboard import access
 from tiercache._dashboard.address import Address
 from tiercache._dashboard.exchange import Exchanges, Request, Response
 from tiercache._dashboard.observer import Observer
@@ -25,18 +28,27 @@ _FILES = {
     **dict.fromkeys(("app.js", "charts.js", "dom.js", "format.js", "tables.js"), "text/javascript"),
 }
 _WINDOWS = {f"window={seconds}": seconds for seconds in (300, 3600, 86400)}
+# How long a page counts as open after it asks. Browsers let a hidden one ask only once a minute.
+_OPEN_SECONDS, _OPEN_HIDDEN_SECONDS = 4.0, 70.0
 
 
 class Site:
-    """`status` gives what `tiercache status --json` prints."""
+    """`status` gives what `tiercache status --json` prints, and `gid` is the group that shares the daemon."""
 
-    def __init__(self, engine: Engine, status: Callable[[], dict[str, Any]]) -> None:
-        self._engine, self._status = engine, status
+    def __init__(self, engine: Engine, status: Callable[[], dict[str, Any]], gid: int | None = None) -> None:
+        self._engine, self._status, self._gid = engine, status, gid
+        self._checking_access = asyncio.Lock()  # so that strangers cannot occupy the daemon's threads
+        self._open_until = -math.inf
         self._observer = Observer(engine)
         self._exchanges = Exchanges(self._answer)
         self._server: asyncio.Server | None = None
         self._sampler: asyncio.Task[None] | None = None
         self._is_draining = False
+
+    @property
+    def idle_seconds(self) -> float:
+        """For how long no page has been open. Scrapes and health checks do not count."""
+        return max(0.0, time.monotonic() - self._open_until)
 
     async def start(self) -> str | None:
         """Listen, and return the dashboard's URL. Only an address that the user chose can raise ConfigError."""
@@ -44,7 +56,8 @@ class Site:
         if (address := Address.parse(listen)) is None:
             return None
         try:
-            listener = address.listen()
+            port_file = self._engine.settings.dir / "dashboard.port"
+            listener = address.listen() if listen else address.listen_as_before(port_file)
         except ConfigError as error:
             if listen:
                 raise
@@ -70,18 +83,35 @@ class Site:
             self._server.close()
         self._exchanges.close()
 
+    async def _is_allowed(self, request: Request) -> bool:
+        """An address that the user chose is open to whoever reaches it."""
+        if self._engine.settings.listen:
+            return True
+        async with self._checking_access:
+            server = self._bound.host, self._bound.port
+            return await asyncio.to_thread(access.may_connect, request.client, server, self._gid)
+
     async def _answer(self, request: Request) -> Response:
+        if not await self._is_allowed(request):
+            return Response.text(
+                403,
+                "this dashboard answers only its daemon's user, root and TIERCACHE_GROUP: "
+                "to open it to others, start the daemon with TIERCACHE_LISTEN",
+            )
         if request.host is not None and not self._address.answers(self._bound, request.host):
             return Response.text(403, "on loopback only localhost is answered: for other names set TIERCACHE_LISTEN")
         path, _, query = request.target.partition("?")
         name = path.strip("/") or "index.html"
         if name in _FILES:
             return Response(await asyncio.to_thread((_STATIC / name).read_bytes), f"{_FILES[name]}; charset=utf-8")
-        if name not in ("healthz", "readyz", "metrics", "state.json"):
+        if name not in ("healthz", "readyz", "metrics", "state.json", "keepalive"):
             return Response.text(404, "not found: there are /, /metrics, /healthz and /readyz")
         if self._is_draining and name != "healthz":
             return Response.text(503, "the daemon is stopping")
-        if name in ("healthz", "readyz"):
+        if name in ("state.json", "keepalive"):
+            seconds = _OPEN_HIDDEN_SECONDS if query == "hidden" else _OPEN_SECONDS
+            self._open_until = max(self._open_until, time.monotonic() + seconds)
+        if name in ("healthz", "readyz", "keepalive"):
             return Response.text(200, "ok")
         await self._observer.refresh()
         if name == "metrics":
