@@ -7,9 +7,10 @@ import os
 import select
 import socket
 import struct
+import time
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -20,6 +21,7 @@ from tiercache._base.units import KIB
 from tiercache._base.urls import dataset_name
 from tiercache._client.arena import Arena
 from tiercache._client.direct import DirectReads
+from tiercache._client.metering import ReadMeter, Spent, attached_meter
 from tiercache._client.places import Places
 from tiercache._client.sinks import Sink
 from tiercache._daemon import framing, protocol, sockets
@@ -32,6 +34,8 @@ R = TypeVar("R", bound=protocol.Message)
 
 SILENCE_SECONDS = 10.0
 _OPEN_TABLES = 16
+_BILLED = (protocol.Stat, protocol.List, protocol.Write, protocol.Warm)
+_UNMETERED = contextlib.nullcontext()
 
 _numbers = itertools.count(1)
 _channels: "weakref.WeakValueDictionary[int, Channel]" = weakref.WeakValueDictionary()
@@ -86,6 +90,10 @@ class Wanted:
         return replace(self, is_served=False, is_repeated=True)
 
 
+def spent_of(progress: protocol.Progress) -> Spent:
+    return Spent(progress.usage, progress.store_seconds, progress.disk_seconds)
+
+
 class Channel:
     """Any failure but an answer from the daemon closes it, since the stream may be mid-message."""
 
@@ -101,6 +109,8 @@ class Channel:
         self._posted: list[bytes] = []
         self._tables: OrderedDict[int, None] = OrderedDict()
         self._arena: Arena | None = None
+        self._spent: Spent | None = Spent()
+        """What this connection has used so far, or None after a request whose reply did not say."""
         self.is_embedded, self.daemon_pid = False, sockets.peer(connection)[0]
         self.on_listed: Callable[[int], None] | None = None
         try:
@@ -169,12 +179,42 @@ class Channel:
             raise self._broken(error) from None
 
     def call(self, request: protocol.Message, kind: type[R], fd: int | None = None) -> R:
-        self.send(request, fd=fd)
-        return self._receive(kind)[0]
+        return self.call_for_file(request, kind, fd)[0]
 
-    def call_for_file(self, request: protocol.Message, kind: type[R]) -> tuple[R, int | None]:
-        self.send(request)
-        return self._receive(kind)
+    def call_for_file(self, request: protocol.Message, kind: type[R], fd: int | None = None) -> tuple[R, int | None]:
+        with self._metered(attached_meter()) if isinstance(request, _BILLED) else _UNMETERED:
+            self.send(request, fd=fd)
+            return self._receive(kind)
+
+    def _metered(self, meter: ReadMeter | None) -> contextlib.AbstractContextManager[None]:
+        """Return a context for a request that may reach the store, which adds what it uses to `meter`."""
+        if meter is None:
+            self._spent = None
+            return _UNMETERED
+        return self._metering(meter)
+
+    @contextlib.contextmanager
+    def _metering(self, meter: ReadMeter) -> Iterator[None]:
+        before, started = self._spent or self._ask_spent(), time.monotonic()
+        self._spent = None
+        try:
+            yield
+        finally:
+            if self.is_open:  # the store's refusals are requests too
+                spent = (self._spent or self._ask_spent()).since(before)
+                if spent.usage.head or spent.usage.list:  # the daemon times only the wait for bytes
+                    spent.store_seconds = time.monotonic() - started - spent.disk_seconds
+                meter.add(spent)
+
+    def _ask_spent(self) -> Spent:
+        self._spent = spent_of(self.call(protocol.GetProgress(), protocol.Progress))
+        return self._spent
+
+    def meter_prefetches(self) -> None:
+        """Add what this connection's plan has fetched since its last read to the calling thread's meter."""
+        if (meter := attached_meter()) and (before := self._spent) and self.is_open:
+            with contextlib.suppress(DisconnectedError):
+                meter.add(self._ask_spent().since(before))
 
     def stop_daemon(self) -> None:
         """Ask the daemon to leave, and wait until it has closed this channel. By then it accepts no other."""
@@ -206,8 +246,13 @@ class Channel:
         so a `Release` that could be sent proves that the copy was made from the right bytes.
         """
         flags = wanted.is_exact, wanted.is_served, wanted.is_elsewhere, wanted.is_repeated
-        self.send(protocol.Read(self.target(wanted), indexing, epoch, step, *flags))
-        return self.finish_read(wanted, sink)
+        target, meter = self.target(wanted), attached_meter()
+        with self._metered(meter):
+            self.send(protocol.Read(target, indexing, epoch, step, *flags, is_metered=meter is not None))
+            progress = self.finish_read(wanted, sink)
+            if meter and progress:
+                self._spent = spent_of(progress)
+        return progress
 
     def finish_read(self, wanted: Wanted, sink: Sink) -> protocol.Progress | None:
         reply, fd = self._receive(protocol.Pieces)

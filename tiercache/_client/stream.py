@@ -3,14 +3,14 @@
 import contextlib
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TypeVar
 
 from tiercache._base.ranges import Ranges
-from tiercache._client.channel import Channel, DisconnectedError, Wanted
+from tiercache._client.channel import Channel, DisconnectedError, Wanted, spent_of
 from tiercache._client.connector import Connector
+from tiercache._client.metering import Spent
 from tiercache._client.sinks import Sink
-from tiercache._cost.usage import Usage
 from tiercache._daemon import protocol
 
 T = TypeVar("T")
@@ -29,21 +29,6 @@ class Expected:
     step: int
     runs: Ranges | None = None
     epoch_bytes: int = 0
-
-
-@dataclass(slots=True)
-class Spent:
-    """What a stream has used, and the seconds for which its reads waited in the daemon."""
-
-    usage: Usage = field(default_factory=Usage)
-    store_seconds: float = 0.0
-    disk_seconds: float = 0.0
-
-    def plus(self, other: "Spent") -> "Spent":
-        usage = Usage()
-        usage.add(self.usage)
-        usage.add(other.usage)
-        return Spent(usage, self.store_seconds + other.store_seconds, self.disk_seconds + other.disk_seconds)
 
 
 class Stream:
@@ -68,8 +53,7 @@ class Stream:
 
     @property
     def spent(self) -> Spent:
-        said = self._progress
-        return self._earlier.plus(Spent(said.usage, said.store_seconds, said.disk_seconds) if said else Spent())
+        return self._earlier.plus(spent_of(self._progress) if self._progress else Spent())
 
     def begin(self, window_bytes: int = 0, fixed_lookahead_bytes: int = 0) -> None:
         """Start a new plan, whose steps count from zero."""
@@ -112,6 +96,7 @@ class Stream:
 
     def close(self) -> None:
         if self._channel is not None:
+            self._channel.meter_prefetches()
             self._channel.close()
         self._earlier, self._progress, self._channel = self.spent, None, None
 

@@ -98,6 +98,8 @@ class Read(Message):
     is_served: bool = True
     is_elsewhere: bool = False
     is_repeated: bool = False
+    is_metered: bool = False
+    """Whether the client counts this read itself. The reply then has `Progress`, and no other plan is credited."""
 
 
 class Release(Message):

@@ -82,7 +82,12 @@ class Reading:
             if part.last:
                 for planner in planners:
                     planner.note_read(source, ranges.total_bytes, served, waits)
-                progress = self.progress() if request.step >= 0 else None
+                for caller in [self._caller] if request.is_metered else [planner.caller for planner in planners]:
+                    caller.waits.store += waits.store
+                    caller.waits.disk += waits.disk + waits.own_disk
+                    if caller is not self._caller:
+                        caller.meter.tally.add(served)
+                progress = self.progress() if request.step >= 0 or request.is_metered else None
             pieces = protocol.pack(part.places, part.addresses, part.lengths)
             self._link.send(protocol.Pieces(pieces, part.last, lengths, progress))
             if not isinstance((await self._link.receive())[0], protocol.Release):

@@ -65,7 +65,7 @@ class Plan:
         self, tiers: Hierarchy, peers: set["Plan"], window_bytes: int, lookahead: Lookahead, caller: Caller
     ) -> None:
         self._tiers, self._peers, self._window_bytes = tiers, peers, window_bytes
-        self._lookahead, self._caller = lookahead, caller
+        self._lookahead, self.caller = lookahead, caller
         self.tenants: set[Tenant] = set()
         self.last_step = -1
         """The latest that has been announced."""
@@ -154,7 +154,7 @@ class Plan:
 
     def is_for(self, source: Source) -> bool:
         """Whether reads of this source on other connections are likely the ones that it has planned."""
-        ours, theirs = self._caller, source.caller
+        ours, theirs = self.caller, source.caller
         return source.tenant in self.tenants and (
             ours.meter.account.job == theirs.meter.account.job or ours.client is theirs.client
         )
@@ -167,10 +167,6 @@ class Plan:
         waited_seconds = waits.store + waits.disk
         self._hit_bytes = 0 if waited_seconds else self._hit_bytes
         self._lookahead.note_read(size_bytes, waited_seconds, self._was_backlogged, time.monotonic())
-        self._caller.waits.store += waits.store
-        self._caller.waits.disk += waits.disk + waits.own_disk
-        if source.caller is not self._caller:
-            self._caller.meter.tally.add(served)
 
     def note_absent(self) -> None:
         """A block that it reads had to be made, so not all of its data is in RAM."""

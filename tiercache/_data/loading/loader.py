@@ -12,7 +12,6 @@ from tiercache._client.stream import InterruptedStreamError, Stream
 from tiercache._data.arguments import one_of, whole_number
 from tiercache._data.loading.collation import Framework
 from tiercache._data.loading.deliveries import Delivery
-from tiercache._data.loading.foreign import Foreign
 from tiercache._data.loading.planner import Planner
 from tiercache._data.loading.processes import Processes
 from tiercache._data.loading.pump import Pump
@@ -75,7 +74,7 @@ class BaseLoader(Scheduled):
             pump.settle()
         epoch = schedule.epoch
         is_first = not self._has_started and len(schedule) > 1
-        self._tally = Tally(epoch, self._totals(), is_first, isinstance(self._source, Foreign))
+        self._tally = Tally(epoch, self._totals(), is_first)
         while schedule.has_next and (schedule.epoch == epoch or schedule.limit is not None):
             asked_at = time.monotonic()
             pump = self._running_pump()

@@ -13,6 +13,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from tiercache._base.ranges import ints
+from tiercache._client.metering import Spent, attached_meter
 from tiercache._client.stream import InterruptedStreamError
 from tiercache._data.loading.processes_child import Board, live, unsendable
 from tiercache._data.loading.processes_imports import import_mark
@@ -138,8 +139,10 @@ class Processes:
             lane.write((worker.board.turn, list(map(tuple, jobs))))
             lane.ring()
             if worker.has_answered(lane):
-                results: list[Any] | Exception = lane.read()
-                return results
+                answer: tuple[list[Any] | Exception, Spent] = lane.read()
+                if meter := attached_meter():
+                    meter.add(answer[1])
+                return answer[0]
         except Exception as error:
             raise unsendable(error) from error
         return [] if self._closing.is_set() else self._death(worker)

@@ -14,6 +14,7 @@ import traceback
 import numpy as np
 
 from tiercache._base.forking import die_with_parent
+from tiercache._client.metering import ReadMeter
 from tiercache._data.loading.processes_imports import forget_locks
 from tiercache._data.loading.processes_lane import Failure, Job, Lane
 from tiercache._data.loading.recipe import Recipe
@@ -98,7 +99,8 @@ def _seed_globals(seed: int) -> None:
 
 def _answer(recipe: Recipe, lane: Lane, board: Board) -> None:
     turn, jobs = lane.read()
-    results = []
+    results, meter = [], ReadMeter()
+    meter.attach()
     for job in map(Job._make, jobs):
         if board.turn != turn:
             break
@@ -110,9 +112,9 @@ def _answer(recipe: Recipe, lane: Lane, board: Board) -> None:
             results.append(Failure(_portable(error), "".join(traceback.format_exception(error))))
     board.sample = None
     try:
-        lane.write(results)
+        lane.write((results, meter.spent))
     except Exception as error:
-        lane.write(unsendable(error))
+        lane.write((unsendable(error), meter.spent))
     lane.ring()
 
 

@@ -14,6 +14,7 @@ from tiercache._base.units import MIB
 from tiercache._client.stream import InterruptedStreamError, Stream
 from tiercache._data.loading.batches import Batch, batches_of
 from tiercache._data.loading.deliveries import Delivery
+from tiercache._data.loading.foreign import Foreign
 from tiercache._data.loading.planner import Chunk, Planner
 from tiercache._data.loading.portions import Portion, portions_of
 from tiercache._data.loading.processes import Processes
@@ -47,6 +48,8 @@ class Pump:
         self.place = self._allowed = place
         self.workers = Workers(recipe.framework.adopt_thread, processes.count if processes else 0)
         self._reader = Reader(recipe.source, stream)
+        self.only_plans = isinstance(recipe.source, Foreign)
+        """Whether the samples are read by the user's dataset, so that the stream only announces them."""
         self._changed = threading.Condition()  # re-entrant: the collector may call `close` at any point
         self._pid, self._cores = os.getpid(), core_share()
         self._deliveries: deque[Delivery] = deque()

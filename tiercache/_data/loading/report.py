@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 
 from tiercache._base.units import format_size, format_usd
-from tiercache._client.stream import Spent
+from tiercache._client.metering import Spent
 from tiercache._cost.usage import Usage
 from tiercache._data.loading.deliveries import Delivery
 from tiercache._data.loading.pump import Pump
@@ -20,15 +20,24 @@ _ADVICE = {
     "none": "the loader keeps up",
 }
 _IN_PROCESSES_ADVICE = "raise processes if cores are idle, give the job more cores, or make the transform lighter"
+_OWN_READS_ADVICE = (
+    "your own code reads from the store with no prefetch; add reads(i) to your dataset, "
+    "which lists the (url, offset, length) that sample i will read"
+)
 _ONE_CORE = (0.4, 1.25)
 _STANDING_BY = 1.4
+_OWN_REQUESTS_SHARE = 0.25
 
 
 @dataclass(frozen=True)
 class Totals:
-    """What a loader's pumps have used: their reads' seconds in the daemon, and their decoding threads' work."""
+    """What a loader's pumps have used, and their decoding threads' work.
+
+    `own_requests`, `store_seconds` and `disk_seconds` are of the reads that a user's dataset or transform made.
+    """
 
     usage: Usage = field(default_factory=Usage)
+    own_requests: int = 0
     store_seconds: float = 0.0
     disk_seconds: float = 0.0
     busy_seconds: float = 0.0
@@ -37,12 +46,14 @@ class Totals:
     def plus(self, pump: Pump | None) -> "Totals":
         if pump is None:
             return self
-        spent = pump.stream.spent if pump.stream else Spent()
-        spent.usage.add(self.usage)
+        planned, own = pump.stream.spent if pump.stream else Spent(), pump.workers.meter.spent
+        # The plan of a user's dataset is credited with what that reads on threads of its own.
+        waited = own.plus(planned) if pump.only_plans else own
         return Totals(
-            spent.usage,
-            self.store_seconds + spent.store_seconds,
-            self.disk_seconds + spent.disk_seconds,
+            Usage.sum((self.usage, planned.usage, own.usage)),
+            self.own_requests + own.usage.requests,
+            self.store_seconds + waited.store_seconds,
+            self.disk_seconds + waited.disk_seconds,
             self.busy_seconds + pump.workers.all_busy_seconds,
             self.cpu_seconds + pump.workers.all_cpu_seconds,
         )
@@ -53,13 +64,11 @@ class Tally:
     """One pass, as its consumer saw it.
 
     With `is_first`, the wait for its first batch to be made is start-up, such as importing codecs.
-    With `reads_in_decoding`, samples are read by the decoding threads, as a user's own dataset's are.
     """
 
     epoch: int = 0
     at_start: Totals = field(default_factory=Totals)
     is_first: bool = False
-    reads_in_decoding: bool = False
     started_at: float = field(default_factory=time.monotonic)
     seconds: float = 0.0
     batches: int = 0
@@ -95,13 +104,12 @@ class Tally:
     def waits(self, totals: Totals) -> dict[str, float]:
         """The seconds waited for each cause, without start-up."""
         store, disk, decode, copy = self._waits
-        own_share = 1.0
-        if self.reads_in_decoding:
-            for_store = totals.store_seconds - self.at_start.store_seconds
-            for_disk = totals.disk_seconds - self.at_start.disk_seconds
-            busy = max(totals.busy_seconds - self.at_start.busy_seconds, for_store + for_disk, 1e-9)
-            store, disk = store + decode * for_store / busy, disk + decode * for_disk / busy
-            own_share -= (for_store + for_disk) / busy
+        # The wait for decoding is shared out as the decoding threads spent their time.
+        for_store = totals.store_seconds - self.at_start.store_seconds
+        for_disk = totals.disk_seconds - self.at_start.disk_seconds
+        busy = max(totals.busy_seconds - self.at_start.busy_seconds, for_store + for_disk, 1e-9)
+        store, disk = store + decode * for_store / busy, disk + decode * for_disk / busy
+        own_share = 1.0 - (for_store + for_disk) / busy
         seconds = store, disk, (decode - self._first_decode_seconds) * own_share, copy - self._first_copy_seconds
         return {cause: max(0.0, value) for cause, value in zip(_CAUSES, seconds, strict=True)}
 
@@ -125,7 +133,7 @@ class Tally:
 class Report(dict[str, float]):
     """A flat dict of numbers, ready for an experiment tracker, that prints as a summary."""
 
-    _decode_advice = _ADVICE["decode"]
+    _advice = _ADVICE
 
     @property
     def bottleneck(self) -> str:
@@ -136,7 +144,7 @@ class Report(dict[str, float]):
 
     @property
     def advice(self) -> str:
-        return self._decode_advice if self.bottleneck == "decode" else _ADVICE[self.bottleneck]
+        return self._advice[self.bottleneck]
 
     def __str__(self) -> str:
         waits = ", ".join(f"{cause} {self[f'wait_{cause}_seconds']:.2f} s" for cause in _CAUSES)
@@ -161,6 +169,14 @@ def _decode_advice(tally: Tally, totals: Totals, processes: int) -> str:
     if (cores := core_share()) > 1 and tally.is_held_to_one_core(totals):
         return f"the threads share one core, as when a transform holds the GIL; pass processes={cores} to the loader"
     return _ADVICE["decode"]
+
+
+def _store_advice(tally: Tally, totals: Totals) -> str:
+    """Advise `reads(i)` where the user's own reads made many of the requests, which no plan had announced."""
+    own_requests = totals.own_requests - tally.at_start.own_requests
+    requests = totals.usage.requests - tally.at_start.usage.requests
+    is_waited_for = totals.store_seconds > tally.at_start.store_seconds
+    return _OWN_READS_ADVICE if is_waited_for and _OWN_REQUESTS_SHARE * requests <= own_requests else _ADVICE["store"]
 
 
 def report_of(
@@ -192,5 +208,8 @@ def report_of(
         lookahead_bytes=lookahead_bytes,
         decode_threads=threads,
     )
-    report._decode_advice = _decode_advice(tally, totals, processes)
+    report._advice = _ADVICE | {
+        "store": _store_advice(tally, totals),
+        "decode": _decode_advice(tally, totals, processes),
+    }
     return report

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 
 from tiercache._base import machine
+from tiercache._client.metering import ReadMeter
 
 _PERIOD_SECONDS = 0.25
 _WAIT_SHARE = 0.02
@@ -63,6 +64,8 @@ class Workers:
         self.sizing = Sizing(LANES * processes or core_share())
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
+        self.meter = ReadMeter()
+        """Counts what the tasks read for themselves, as a user's dataset or transform does."""
         self._count = 0
         self._closed = False
         self.all_busy_seconds = self.all_cpu_seconds = self._busy_seconds = self._waited_seconds = 0.0
@@ -109,6 +112,7 @@ class Workers:
 
     def _work(self) -> None:
         self._adopt_thread()
+        self.meter.attach()
         while (task := self._tasks.get()) is not None and not self._closed:
             started, cpu_started = time.monotonic(), time.thread_time()
             task()
