@@ -7,8 +7,14 @@ import struct
 from typing import NamedTuple
 
 import numpy as np
-import simplejpeg
 from numpy.typing import NDArray
+
+try:
+    import simplejpeg
+except ModuleNotFoundError:  # it has no wheel for the newest Python
+    simplejpeg = None
+
+DECODER_VERSION = simplejpeg and simplejpeg.__version__
 
 _SEQUENTIAL = (0xC0, 0xC1)
 _PROGRESSIVE, _START_OF_SCAN, _END_OF_IMAGE = 0xC2, 0xDA, 0xD9
@@ -59,6 +65,8 @@ def _is_one_whole_scan(data: bytes, scan_at: int) -> bool:
 
 def top_rows(data: bytes, head: Header, rows: int) -> NDArray[np.uint8] | None:
     """At least the first `rows` rows, as [H, W, C]."""
+    if simplejpeg is None:
+        return None
     colorspace = "RGB" if head.channels == 3 else "GRAY"
     rows += _SPARE_ROWS
     shorten = head.sequential and rows < head.height and _is_one_whole_scan(data, head.scan_at)

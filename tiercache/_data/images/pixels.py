@@ -4,7 +4,6 @@ import io
 
 import numpy as np
 import PIL.Image
-import simplejpeg
 from numpy.typing import NDArray
 
 from tiercache._data.images import jpeg, resample
@@ -19,7 +18,7 @@ _VERSION = 1
 def recipe(form: Form) -> str:
     """All that decides what `whole` makes of a file. Raise `_VERSION` with any change to its pixels."""
     is_nearest = form.is_nearest and (form.max_side is not None or form.mode == "L")
-    return f"pixels {_VERSION} {form._replace(is_nearest=is_nearest)} {PIL.__version__} {simplejpeg.__version__}"
+    return f"pixels {_VERSION} {form._replace(is_nearest=is_nearest)} {PIL.__version__} {jpeg.DECODER_VERSION}"
 
 
 def read(data: bytes, geometry: Geometry, seed: int, form: Form, interpolation: str) -> tuple[NDArray[np.uint8], View]:
