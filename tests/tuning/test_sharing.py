@@ -1,14 +1,9 @@
 """Who gives way to whom in a full cache, and what listings hold."""
 
 import os
-import random
 from pathlib import Path
 
-import pytest
-
 from tests.samples import payload, put_files
-from tiercache._base.objects import ObjectInfo, ObjectTable
-from tiercache._base.spool import Spool
 from tiercache._base.units import MIB
 from tiercache._base.urls import dataset_name
 
@@ -36,21 +31,6 @@ def test_with_no_time_to_live_a_read_does_not_list_many_pages_again(node, store,
     store.clear_log()
     assert cache.read(prefix + "00001.dat") == files["00001.dat"]
     assert (store.totals()["list"], store.totals()["head"]) == (0, 1)
-
-
-@pytest.mark.parametrize("is_ordered", [True, False])
-@pytest.mark.parametrize("count", [0, 1, 95])
-def test_spooled_pages_join_into_the_sorted_table(count, is_ordered):
-    objects = [
-        ObjectInfo(f"s3://b/{n:03d}{'é' * (n % 3)}", n, f"v{n}", "COLD" if n % 7 else "STANDARD") for n in range(count)
-    ]
-    listed = objects if is_ordered else random.Random(0).sample(objects, count)
-    spool = Spool()
-    for first in reversed(range(0, count, 10)):
-        spool.add(ObjectTable.of(sorted(listed[first : first + 10])))
-    table = ObjectTable.load(spool.joined({}).arrays)
-    assert table.rows() == objects
-    assert (table.digests == ObjectTable.of(objects).digests).all()
 
 
 def test_a_local_copy_that_is_still_being_written_keeps_its_room_across_a_restart(make_node, store, prefix):

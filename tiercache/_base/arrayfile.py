@@ -11,22 +11,51 @@ import mmap
 import os
 import struct
 import weakref
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, BinaryIO, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
 from tiercache._base import linux
+from tiercache._base.units import MIB
 from tiercache.errors import DatasetError
 
 MAGIC = b"TIERCACH"
 _VERSION = 1
 _PREAMBLE = struct.Struct("<8sII16s")
 SEALS = linux.SEAL_SHRINK | linux.SEAL_GROW | linux.SEAL_WRITE
+LARGE_BYTES = 4 * MIB
+"""A file of more than this belongs on a disk, and not in memory."""
+_CHUNK_BYTES = MIB
+_VERIFIED_BYTES = 8 * MIB
 
 Arrays = Mapping[str, NDArray[Any]]
+Chunk = tuple[int, bytes | bytearray | memoryview]
+
+
+class Contents(NamedTuple):
+    """A file that is yet to be written. Each call of `chunks` gives all of its bytes anew, with their offsets."""
+
+    size_bytes: int
+    chunks: Callable[[], Iterable[Chunk]]
+
+    def write(self, fd: int) -> None:
+        for offset, data in self.chunks():
+            write_at(fd, data, offset)
+
+
+spill: ContextVar[Callable[[Contents], int | None] | None] = ContextVar("tiercache_spill", default=None)
+"""While a client opens a dataset, this puts a large file on the disk tier and returns its descriptor, if it can."""
+
+
+def write_at(fd: int, data: bytes | bytearray | memoryview, offset: int) -> None:
+    rest = memoryview(data)
+    while rest:
+        count = os.pwrite(fd, rest, offset)
+        rest, offset = rest[count:], offset + count
 
 
 def _padded(size: int) -> int:
@@ -34,40 +63,54 @@ def _padded(size: int) -> int:
 
 
 class Column(NamedTuple):
-    """An array that comes in consecutive pieces."""
+    """An array that comes in consecutive pieces. Each call of `pieces` gives all of them anew."""
 
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
-    pieces: Iterable[NDArray[Any]]
+    pieces: Callable[[], Iterable[NDArray[Any]]]
+
+    @classmethod
+    def of(cls, array: NDArray[Any]) -> "Column":
+        return cls(array.dtype, array.shape, lambda: [array])
 
     @property
     def size_bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def padded_bytes(self) -> Iterator[memoryview]:
+        for piece in self.pieces():
+            data = np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data
+            yield from (data[at : at + _CHUNK_BYTES] for at in range(0, len(data), _CHUNK_BYTES))
+        yield memoryview(bytes(-self.size_bytes % 64))
 
-def _write(file: BinaryIO, meta: Mapping[str, Any], columns: Mapping[str, Column]) -> None:
-    layout, offset = {}, 0
+
+def encode(meta: Mapping[str, Any], columns: Mapping[str, Column]) -> Contents:
+    """Return the contents of an array file, which come in chunks of at most 2 MiB apart from a long header."""
+    layout, size_bytes = {}, 0
     for name, column in sorted(columns.items()):
-        layout[name] = (column.dtype.str, column.shape, offset)
-        offset += _padded(column.size_bytes)
+        layout[name] = (column.dtype.str, column.shape, size_bytes)
+        size_bytes += _padded(column.size_bytes)
     header = json.dumps({"meta": meta, "arrays": layout}, sort_keys=True).encode()
     header = header.ljust(_padded(_PREAMBLE.size + len(header)) - _PREAMBLE.size)
-    digest = xxhash.xxh3_128(header)
-    file.write(bytes(_PREAMBLE.size) + header)
-    for name in layout:
-        pieces = (np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data for piece in columns[name].pieces)
-        for data in itertools.chain(pieces, [memoryview(bytes(-columns[name].size_bytes % 64))]):
+
+    def chunks() -> Iterator[Chunk]:
+        digest, offset, buffer = xxhash.xxh3_128(header), _PREAMBLE.size, bytearray(header)
+        for data in itertools.chain.from_iterable(columns[name].padded_bytes() for name in layout):
+            if len(buffer) >= _CHUNK_BYTES:
+                yield offset, buffer
+                offset, buffer = offset + len(buffer), bytearray()
             digest.update(data)
-            file.write(data)
-    file.seek(0)
-    file.write(_PREAMBLE.pack(MAGIC, _VERSION, len(header), digest.digest()))
+            buffer += data
+        yield offset, buffer
+        yield 0, _PREAMBLE.pack(MAGIC, _VERSION, len(header), digest.digest())
+
+    return Contents(_PREAMBLE.size + len(header) + size_bytes, chunks)
 
 
-def _sealed(fill: Callable[[BinaryIO], object]) -> int:
+def _sealed(fill: Callable[[int], object]) -> int:
     fd = linux.memory_file("tiercache-blob")
     try:
-        with open(fd, "wb", closefd=False) as file:
-            fill(file)
+        fill(fd)
         linux.add_seals(fd, SEALS)
     except BaseException:
         os.close(fd)
@@ -77,7 +120,29 @@ def _sealed(fill: Callable[[BinaryIO], object]) -> int:
 
 def sealed_memfd(parts: Iterable[bytes | memoryview]) -> int:
     """A descriptor of these bytes, which nobody can change any more. The caller owns it."""
-    return _sealed(lambda file: file.writelines(parts))
+
+    def fill(fd: int) -> None:
+        with open(fd, "wb", closefd=False) as file:
+            file.writelines(parts)
+
+    return _sealed(fill)
+
+
+def written(contents: Contents) -> int:
+    """Return a descriptor of an unchangeable file, which is in memory unless it is large and can be spilled."""
+    to_disk = spill.get() if contents.size_bytes > LARGE_BYTES else None
+    fd = to_disk(contents) if to_disk else None
+    return _sealed(contents.write) if fd is None else fd
+
+
+def _checksum(data: memoryview) -> bytes:
+    """Hash a file, and unmap its pages on the way, since most readers want few of them."""
+    digest = xxhash.xxh3_128()
+    for start in range(0, len(data), _VERIFIED_BYTES):
+        digest.update(data[max(start, _PREAMBLE.size) : start + _VERIFIED_BYTES])
+        if isinstance(data.obj, mmap.mmap):
+            data.obj.madvise(mmap.MADV_DONTNEED, start, _VERIFIED_BYTES)
+    return digest.digest()
 
 
 def decode(data: memoryview, name: str, verify: bool = True) -> tuple[str, dict[str, Any], dict[str, NDArray[Any]]]:
@@ -94,7 +159,7 @@ def decode(data: memoryview, name: str, verify: bool = True) -> tuple[str, dict[
     try:
         if start % 64:  # the checksum does not cover the preamble
             raise ValueError("its header's length is wrong")
-        if verify and xxhash.xxh3_128_digest(data[_PREAMBLE.size :]) != digest:
+        if verify and _checksum(data) != digest:
             raise ValueError("its checksum is wrong")
         header = json.loads(bytes(data[_PREAMBLE.size : start]))
         arrays = {
@@ -116,13 +181,11 @@ class ArrayFile:
         mapped = mmap.mmap(fd, size, prot=mmap.PROT_READ) if size else None
         self.data = memoryview(mapped or b"")
         self.digest, self.meta, self.arrays = decode(self.data, name, verify)
-        if mapped and verify:  # checking touched every page, and most readers want few
-            mapped.madvise(mmap.MADV_DONTNEED)
 
     @classmethod
     def build(cls, meta: Mapping[str, Any], arrays: Arrays) -> "ArrayFile":
-        return cls.stream(meta, {name: Column(array.dtype, array.shape, [array]) for name, array in arrays.items()})
+        return cls.stream(meta, {name: Column.of(array) for name, array in arrays.items()})
 
     @classmethod
     def stream(cls, meta: Mapping[str, Any], columns: Mapping[str, Column]) -> "ArrayFile":
-        return cls(_sealed(lambda file: _write(file, meta, columns)), "in memory", verify=False)
+        return cls(written(encode(meta, columns)), "that was just made", verify=False)

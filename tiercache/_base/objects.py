@@ -1,6 +1,9 @@
 """Objects as a store describes them, singly and in tables."""
 
-from collections.abc import Sequence
+import functools
+import heapq
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,10 +11,21 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from tiercache._base.arrayfile import Arrays
-from tiercache._base.ranges import Ints, ints
+from tiercache._base.arrayfile import LARGE_BYTES, ArrayFile, Arrays, Column, spill
+from tiercache._base.ranges import Flags, Ints, ints
 from tiercache._base.strings import Strings
 from tiercache._base.urls import split_url
+
+CHANGE_TIME_MARK = "+"
+_BLOCK_ROWS = 8192
+
+Rows = Ints | Flags | range
+"""Some rows of a table: their numbers, a flag for every row, or a range."""
+
+
+def without_change_time(version: str) -> str:
+    """Return the part of a local file's version that a faithful copy of the file shares."""
+    return version.partition(CHANGE_TIME_MARK)[0]
 
 
 class ObjectInfo(NamedTuple):
@@ -34,6 +48,26 @@ def digests_of(names: Sequence[str]) -> NDArray[np.uint64]:
     return np.frombuffer(raw, "<u8").reshape(-1, 2)
 
 
+def _digests(objects: Sequence[ObjectInfo]) -> NDArray[np.uint64]:
+    return digests_of([f"{info.size} {len(info.version)} {info.version} {info.url}" for info in objects])
+
+
+def _count(rows: Rows) -> int:
+    return len(rows) if isinstance(rows, range) or rows.dtype != bool else int(np.count_nonzero(rows))
+
+
+def _blocks(rows: Rows) -> Iterator[Ints]:
+    """Give the numbers of the rows, in blocks that are small but not empty."""
+    for first in range(0, len(rows), _BLOCK_ROWS):
+        part = rows[first : first + _BLOCK_ROWS]
+        if isinstance(part, range):
+            yield np.arange(part.start, part.stop, part.step)
+        elif part.dtype != bool:
+            yield ints(part)
+        elif part.any():
+            yield np.flatnonzero(part) + first
+
+
 @dataclass(frozen=True)
 class ObjectTable:
     """Objects as columns. `digests` name each version, but not the endpoint that holds it."""
@@ -51,13 +85,15 @@ class ObjectTable:
             Strings.of([info.version for info in objects]),
             Strings.of(["" if info.storage_class == "STANDARD" else info.storage_class for info in objects]),
             ints([info.size for info in objects]),
-            digests_of([f"{info.size} {len(info.version)} {info.version} {info.url}" for info in objects]),
+            _digests(objects),
         )
 
     @classmethod
     def join(cls, tables: Sequence["ObjectTable"]) -> "ObjectTable":
         if len(tables) < 2:
             return tables[0] if tables else cls.of([])
+        if spill.get() and sum(table.memory_bytes for table in tables) > LARGE_BYTES:
+            return cls._in_file([(table, range(len(table))) for table in tables])
         return cls(
             Strings.join([table.urls for table in tables]),
             Strings.join([table.versions for table in tables]),
@@ -65,6 +101,37 @@ class ObjectTable:
             np.concatenate([table.sizes for table in tables]),
             np.concatenate([table.digests for table in tables]),
         )
+
+    @classmethod
+    def union(cls, tables: Sequence["ObjectTable"]) -> "ObjectTable":
+        """Join tables that are each sorted by URL into one that is, and has each URL once."""
+        tables = sorted(filter(len, tables), key=lambda table: table.urls[0])
+        joined = cls.join(tables)
+        if all(low.urls[len(low) - 1] < high.urls[0] for low, high in itertools.pairwise(tables)):
+            return joined
+        firsts = itertools.accumulate(map(len, tables), initial=0)
+        merged = heapq.merge(
+            *(zip(table.urls, itertools.count(first)) for table, first in zip(tables, firsts, strict=False))
+        )
+        return joined.take(
+            np.fromiter((next(same)[1] for _, same in itertools.groupby(merged, lambda pair: pair[0])), np.int64)
+        )
+
+    @classmethod
+    def _in_file(cls, parts: Sequence[tuple["ObjectTable", Rows]]) -> "ObjectTable":
+        """Copy rows of tables into a mapped file, with only a block of them in memory at a time."""
+
+        def blocks(name: str) -> Iterator[tuple[Any, Ints]]:
+            return ((getattr(table, name), block) for table, rows in parts for block in _blocks(rows))
+
+        def numbers(name: str) -> Column:
+            like, count = getattr(parts[0][0], name), sum(_count(rows) for _, rows in parts)
+            return Column(like.dtype, (count, *like.shape[1:]), lambda: (array[rows] for array, rows in blocks(name)))
+
+        columns = {name: numbers(name) for name in ("sizes", "digests")}
+        for name in ("urls", "versions", "classes"):
+            columns |= Strings.columns(name, functools.partial(blocks, name))
+        return cls.load(ArrayFile.stream({}, columns).arrays)
 
     @classmethod
     def load(cls, arrays: Arrays) -> "ObjectTable":
@@ -80,6 +147,21 @@ class ObjectTable:
             "digests": self.digests,
         }
 
+    @property
+    def memory_bytes(self) -> int:
+        return sum(array.nbytes for array in self.store().values())
+
+    def portable_digests(self) -> NDArray[np.uint64]:
+        """Return digests that a `chmod` of local files, or a faithful copy of them on another node, leaves the same."""
+        digests, local = self.digests, self.under("file://")
+        for rows in _blocks(local):
+            versions = self.versions.pick(rows)
+            if any(CHANGE_TIME_MARK in version for version in versions):
+                digests = digests.copy() if digests is self.digests else digests
+                columns = self.urls.pick(rows), self.sizes[rows].tolist(), map(without_change_time, versions)
+                digests[rows] = _digests(list(map(ObjectInfo, *columns)))
+        return digests
+
     def __len__(self) -> int:
         return len(self.sizes)
 
@@ -91,9 +173,16 @@ class ObjectTable:
         classes = (name or "STANDARD" for name in self.classes)
         return list(map(ObjectInfo, self.urls, self.sizes.tolist(), self.versions, classes))
 
-    def take(self, rows: Ints) -> "ObjectTable":
-        if len(rows) == len(self) and (np.diff(rows) == 1).all():
+    def take(self, chosen: Rows) -> "ObjectTable":
+        """Return these rows. While a dataset is being opened, a large result lies in a file on the disk tier."""
+        count = _count(chosen)
+        if count == len(self) and all(
+            (a == b).all() for a, b in zip(_blocks(chosen), _blocks(range(count)), strict=True)
+        ):
             return self
+        if spill.get() and count * self.memory_bytes > LARGE_BYTES * len(self):
+            return self._in_file([(self, chosen)])
+        rows = np.concatenate([ints([]), *_blocks(chosen)])
         strings = (self.urls.take(rows), self.versions.take(rows), self.classes.take(rows))
         return ObjectTable(*strings, self.sizes[rows], self.digests[rows])
 

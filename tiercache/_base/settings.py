@@ -15,6 +15,7 @@ from tiercache._base.units import KIB, parse_size
 from tiercache.errors import ConfigError
 
 MINIMUM_RAM_BYTES = 64 * KIB
+DEFAULT_METADATA_TTL = 60
 
 
 def _ram_size(size_bytes: int) -> int:
@@ -40,7 +41,7 @@ class Settings(BaseModel):
     ram_limit: Annotated[_Size, AfterValidator(_ram_size)] | None = None
     disk_limit: _Size | None = None
     fetch_processes: Annotated[int, Field(ge=0, le=64)] | None = None
-    metadata_ttl: _Seconds = 60
+    metadata_ttl: _Seconds = DEFAULT_METADATA_TTL
     retry_seconds: _Seconds = 300
     autostart: bool = True
     idle_seconds: _Seconds = 300
@@ -62,6 +63,11 @@ class Settings(BaseModel):
     @property
     def socket_path(self) -> Path:
         return self.socket or self.dir / "daemon.sock"
+
+    @property
+    def explicit_metadata_ttl(self) -> float | None:
+        """The TTL if the user has set one. Without one, opens and local files follow stricter rules."""
+        return self.metadata_ttl if "metadata_ttl" in self.model_fields_set else None
 
     def to_environment(self) -> dict[str, str]:
         """The variables that give another process the settings that were chosen here."""

@@ -1,68 +1,182 @@
-"""Joining many small tables of objects into one array file, with only one of them in memory at a time."""
+"""Joining the pages of a listing into one sorted array file, in memory that does not grow with the listing.
 
+Pages go to scratch files as they arrive. Where they overlap, because the store lists in no order, an external merge
+sort follows.
+"""
+
+import asyncio
+import functools
+import heapq
+import itertools
+import operator
 import os
-import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tiercache._base import linux
-from tiercache._base.arrayfile import ArrayFile, Column
-from tiercache._base.objects import ObjectTable
+from tiercache._base.arrayfile import LARGE_BYTES, Column, encode, write_at, written
+from tiercache._base.descriptors import Descriptor
+from tiercache._base.objects import ObjectInfo, ObjectTable
+from tiercache._base.units import MIB
+
+CreateFile = Callable[[int, Callable[[int], None]], Awaitable[Descriptor]]
+"""Makes a scratch file of a size, and has a blocking function write to its descriptor."""
+
+_BUFFER_BYTES = 2 * MIB
+_LARGEST_FILE_BYTES = 128 * MIB
+_MERGE_BYTES = 16 * MIB
+_MERGE_RUNS = 256
+_DECODED_ROWS = 64
+_PAGE_ROWS = 1000
+_EMPTY_FOLDERS = 100_000
+
+_EMPTY = ObjectTable.of([]).store()
+_URL = operator.itemgetter(0)
 
 
 @dataclass(slots=True)
-class _Part:
+class _Page:
+    """A sorted table. Its arrays lie end to end in `place` from `offset`, and `ends` has where each of them ends."""
+
     first_url: str
     last_url: str
-    places: dict[str, tuple[int, int]]
-    """Where each array lies in the spool, and how many rows it has."""
+    ends: tuple[int, ...]
+    place: bytes | Descriptor
+    offset: int = 0
+
+    def bounds(self, name: str) -> tuple[int, int]:
+        number = list(_EMPTY).index(name)
+        return self.ends[number - 1] if number else 0, self.ends[number]
+
+    def read(self, name: str) -> NDArray[Any]:
+        (start, end), place, like = self.bounds(name), self.place, _EMPTY[name]
+        raw = place[start:end] if isinstance(place, bytes) else os.pread(place.fd, end - start, self.offset + start)
+        return np.frombuffer(raw, like.dtype).reshape(-1, *like.shape[1:])
+
+
+def _objects(run: Sequence[_Page]) -> Iterator[ObjectInfo]:
+    for page in run:
+        table = ObjectTable.load({name: page.read(name) for name in _EMPTY})
+        for first in range(0, len(table), _DECODED_ROWS):
+            rows = np.arange(first, min(first + _DECODED_ROWS, len(table)))
+            classes = (name or "STANDARD" for name in table.classes.pick(rows))
+            yield from map(
+                ObjectInfo, table.urls.pick(rows), table.sizes[rows].tolist(), table.versions.pick(rows), classes
+            )
+
+
+def _merged(runs: Sequence[Sequence[_Page]]) -> Iterator[ObjectTable]:
+    """Give the objects of sorted runs in order, and each URL once."""
+    objects = (next(same) for _, same in itertools.groupby(heapq.merge(*map(_objects, runs)), _URL))
+    while page := list(itertools.islice(objects, _PAGE_ROWS)):
+        yield ObjectTable.of(page)
+
+
+def _runs(pages: Sequence[_Page]) -> list[list[_Page]]:
+    """Chain the pages into as few sorted runs as possible."""
+    runs: list[list[_Page]] = []
+    ends: list[tuple[str, int]] = []
+    for page in sorted(pages, key=lambda page: page.first_url):
+        number = heapq.heappop(ends)[1] if ends and ends[0][0] < page.first_url else len(runs)
+        if number == len(runs):
+            runs.append([])
+        runs[number].append(page)
+        heapq.heappush(ends, (page.last_url, number))
+    return runs
+
+
+def _starts(run: Sequence[_Page], name: str) -> Iterator[NDArray[Any]]:
+    """Each page counts its strings' starts from zero."""
+    yield (starts := _EMPTY[name])
+    for page in run:
+        yield (starts := page.read(name)[1:] + starts[-1])
+
+
+def _column(run: Sequence[_Page], name: str) -> Column:
+    like = _EMPTY[name]
+    values = sum(end - start for start, end in (page.bounds(name) for page in run)) // like.itemsize
+    if name.endswith(".starts"):
+        return Column(like.dtype, (values - len(run) + 1,), functools.partial(_starts, run, name))
+    shape = (values // int(np.prod(like.shape[1:])), *like.shape[1:])
+    return Column(like.dtype, shape, lambda: (page.read(name) for page in run))
 
 
 class Spool:
-    def __init__(self) -> None:
-        self._fd, self._size_bytes = linux.memory_file("tiercache-spool"), 0
-        weakref.finalize(self, os.close, self._fd).atexit = False  # threads and exit handlers may still use it
-        self._parts: list[_Part] = []
-        self._empty = ObjectTable.of([]).store()
+    def __init__(self, create_file: CreateFile) -> None:
+        self._create_file = create_file
+        self._pages: list[_Page] = []
+        self._buffered: list[tuple[_Page, bytes]] = []
+        self._buffered_bytes = 0
+        self._file: Descriptor | None = None
+        self._file_bytes = self._used_bytes = 0
+        self._flushing = asyncio.Lock()
+        self._empty_folders: set[str] = set()
 
-    def add(self, table: ObjectTable) -> None:
-        """Take a sorted table that is not empty."""
-        places = {}
-        for name, array in table.store().items():
-            places[name] = self._size_bytes, len(array)
-            self._size_bytes += os.pwrite(self._fd, array.tobytes(), self._size_bytes)
-        self._parts.append(_Part(table.urls[0], table.urls[len(table) - 1], places))
+    def add_empty_folder(self, url: str) -> None:
+        """Note a folder marker that has nothing under it on its page. The file's metadata lists these."""
+        if len(self._empty_folders) < _EMPTY_FOLDERS:
+            self._empty_folders.add(url)
 
-    def joined(self, meta: Mapping[str, Any]) -> ArrayFile:
-        """All the objects, sorted. It blocks."""
-        self._parts.sort(key=lambda part: part.first_url)
-        if any(low.last_url >= high.first_url for low, high in pairwise(self._parts)):  # a store that lists in no order
-            tables = [ObjectTable.load({name: self._read(part, name) for name in self._empty}) for part in self._parts]
-            return ArrayFile.build(meta, ObjectTable.join(tables).sorted().store())
-        return ArrayFile.stream(meta, {name: self._column(name) for name in self._empty})
+    async def add(self, table: ObjectTable) -> None:
+        """Take a sorted table that is not empty. Tables may overlap, and repeat each other's objects."""
+        arrays = table.store().values()
+        raw, ends = (
+            b"".join(array.tobytes() for array in arrays),
+            itertools.accumulate(array.nbytes for array in arrays),
+        )
+        self._pages.append(page := _Page(table.urls[0], table.urls[len(table) - 1], tuple(ends), raw))
+        self._buffered.append((page, raw))
+        self._buffered_bytes += len(raw)
+        if self._buffered_bytes >= _BUFFER_BYTES:
+            async with self._flushing:
+                if self._buffered_bytes >= _BUFFER_BYTES:
+                    await self._flush()
 
-    def _read(self, part: _Part, name: str) -> NDArray[Any]:
-        (offset, rows), like = part.places[name], self._empty[name]
-        array = np.empty((rows, *like.shape[1:]), like.dtype)
-        os.preadv(self._fd, [array.reshape(-1).view(np.uint8).data], offset)
-        return array
+    async def finish(self, meta: Callable[[], Mapping[str, Any]]) -> int:
+        """Return a read-only descriptor of an array file with all of the objects, sorted. This empties the spool."""
+        runs = _runs(self._take_pages())
+        while len(runs) > 1:
+            width = max(2, min(_MERGE_RUNS, _MERGE_BYTES // max(page.ends[-1] for run in runs for page in run)))
+            runs = [await self._merge(runs[first : first + width]) for first in range(0, len(runs), width)]
+        columns = {name: _column(runs[0] if runs else [], name) for name in _EMPTY}
+        contents = encode({**meta(), "empty_folders": sorted(self._empty_folders)}, columns)
+        self._file, self._buffered = None, []
+        if contents.size_bytes <= LARGE_BYTES:
+            return written(contents)
+        return (await self._create_file(contents.size_bytes, contents.write)).read_only()
 
-    def _column(self, name: str) -> Column:
-        like, rows = self._empty[name], sum(part.places[name][1] for part in self._parts)
-        if name.endswith(".starts"):
-            return Column(like.dtype, (rows - len(self._parts) + 1,), self._starts(name))
-        return Column(like.dtype, (rows, *like.shape[1:]), (self._read(part, name) for part in self._parts))
+    def _take_pages(self) -> list[_Page]:
+        pages, self._pages = self._pages, []
+        return pages
 
-    def _starts(self, name: str) -> Iterator[NDArray[Any]]:
-        """Each part counts its strings' starts from zero."""
-        yield self._empty[name]
-        passed = 0
-        for part in self._parts:
-            starts = self._read(part, name)[1:] + passed
-            passed = int(starts[-1])
-            yield starts
+    async def _merge(self, runs: Sequence[Sequence[_Page]]) -> list[_Page]:
+        tables = _merged(runs)
+        while (table := await asyncio.to_thread(next, tables, None)) is not None:
+            await self.add(table)
+        return self._take_pages()
+
+    async def _flush(self) -> None:
+        buffered, self._buffered, self._buffered_bytes = self._buffered, [], 0
+        data = b"".join(raw for _, raw in buffered)
+        if not await self._append(data):
+            self._file_bytes = max(len(data), min(2 * self._file_bytes, _LARGEST_FILE_BYTES))
+            self._file = await self._create_file(self._file_bytes, lambda fd: write_at(fd, data, 0))
+            self._used_bytes = 0
+        assert self._file is not None
+        for page, raw in buffered:
+            page.offset, page.place = self._used_bytes, self._file
+            self._used_bytes += len(raw)
+
+    async def _append(self, data: bytes) -> bool:
+        """Write to the present file, and say whether that had room and worked."""
+        file, offset = self._file, self._used_bytes
+        if file is None or offset + len(data) > self._file_bytes:
+            return False
+        try:
+            await asyncio.to_thread(lambda: write_at(file.fd, data, offset))
+        except OSError:
+            return False
+        return True

@@ -1,14 +1,14 @@
 """Many strings in two arrays, so that ten million keys are not ten million objects."""
 
 import bisect
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tiercache._base.arrayfile import Arrays
+from tiercache._base.arrayfile import Arrays, Column
 from tiercache._base.ranges import Ints, expand, ints, starts_of
 
 _BLOCK = 16384
@@ -37,6 +37,26 @@ class Strings:
         parts = parts or [cls.of([])]
         lengths = np.concatenate([np.diff(part._starts) for part in parts])
         return cls(np.concatenate([part._text for part in parts]), starts_of(lengths))
+
+    @staticmethod
+    def columns(name: str, blocks: Callable[[], Iterable[tuple["Strings", Ints]]]) -> dict[str, Column]:
+        """Return what `store` would for these rows of these strings, as columns that hold one block at a time."""
+        count = text_bytes = 0
+        for strings, rows in blocks():
+            count, text_bytes = count + len(rows), text_bytes + int(strings._lengths(rows).sum())
+
+        def texts() -> Iterator[NDArray[np.uint8]]:
+            return (strings._text_of(rows) for strings, rows in blocks())
+
+        def starts() -> Iterator[Ints]:
+            yield (ends := ints([0]))
+            for strings, rows in blocks():
+                yield (ends := ends[-1] + strings._lengths(rows).cumsum())
+
+        return {
+            f"{name}.text": Column(np.dtype(np.uint8), (text_bytes,), texts),
+            f"{name}.starts": Column(np.dtype(np.int64), (count + 1,), starts),
+        }
 
     @classmethod
     def load(cls, arrays: Arrays, name: str) -> "Strings":
@@ -67,12 +87,18 @@ class Strings:
         return [str(view[start:end], "utf-8", "surrogateescape") for start, end in bounds]
 
     def take(self, rows: Ints) -> "Strings":
-        lengths = self._starts[rows + 1] - self._starts[rows]
-        blocks = [self._text[:0]]
-        for first in range(0, len(rows), _BLOCK):
-            which, place = expand(lengths[first : first + _BLOCK])
-            blocks.append(self._text[self._starts[rows[first : first + _BLOCK]][which] + place])
-        return Strings(np.concatenate(blocks), starts_of(lengths))
+        blocks = [self._text_of(rows[first : first + _BLOCK]) for first in range(0, len(rows), _BLOCK)]
+        return Strings(np.concatenate([self._text[:0], *blocks]), starts_of(self._lengths(rows)))
+
+    def _lengths(self, rows: Ints) -> Ints:
+        return self._starts[rows + 1] - self._starts[rows]
+
+    def _text_of(self, rows: Ints) -> NDArray[np.uint8]:
+        """Return the bytes of some rows end to end. There must be at least one."""
+        if (np.diff(rows) == 1).all():
+            return self._text[self._starts[rows[0]] : self._starts[rows[-1] + 1]]
+        which, place = expand(self._lengths(rows))
+        return self._text.take(self._starts[rows][which] + place)
 
     def search(self, value: str) -> int:
         """The first row not below `value`. The strings must be sorted.

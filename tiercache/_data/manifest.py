@@ -86,7 +86,7 @@ class Index:
             "options": options,
             "root": root,
             "skipped": self.skipped,
-            "fingerprint": digest(format, self.objects.digests, self.counts, self.identity),
+            "fingerprint": digest(format, self.objects.portable_digests(), self.counts, self.identity),
         }
         return ArrayFile.build(self.meta | meta, arrays)
 

@@ -27,7 +27,7 @@ def index_part(cache: Cache, request: Request, found: Found, number: int, count:
         raise ConfigError(f"{len(shards)} shards cannot make {count} parts: use fewer")
     rows = np.arange(number * len(shards) // count, (number + 1) * len(shards) // count)
     job = indexing_job(cache, request, replace(found, objects=shards.take(rows)), kind)
-    part = [number, count, manifest.digest(kind.name, shards.digests, job.options, count)]
+    part = [number, count, manifest.digest(kind.name, shards.portable_digests(), job.options, count)]
     index = kind.index(job)
     index = replace(index, meta=index.meta | {"part": part}, skipped=job.skipped)
     return index.to_file(kind.name, job.options, found.root)

@@ -3,46 +3,61 @@
 import asyncio
 import contextlib
 import functools
+import itertools
+import math
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.objects import ObjectInfo, ObjectTable
+from tiercache._base.ranges import Flags
+from tiercache._base.settings import DEFAULT_METADATA_TTL
 from tiercache._base.urls import split_url
+from tiercache._cost.meter import Meter
 from tiercache._engine.context import Caller
 from tiercache._engine.fetchers import Fetchers
+from tiercache._engine.listings import PAGE_OBJECTS, Listing, Section, Seen
 from tiercache._fetch.fetcher import FIRST_CONTACT_SECONDS
 from tiercache._fetch.listing import list_prefix
 from tiercache._origins.base import Origin, TransientError
 from tiercache._tiers.shelf import Shelf
-from tiercache.errors import AccessError, DatasetError, NotFoundError, SpendingCapError, StoreError
+from tiercache.errors import AccessError, DatasetError, NotFoundError, SpendingCapError, StoreError, TiercacheError
 
 T = TypeVar("T")
 
 _OPEN_LISTINGS = 16
 _HEADS = 50_000
-_REMEMBERED_LOOKUPS = 4096
-_CHEAP_LISTING_OBJECTS = 10_000
-_PAGE_OBJECTS = 1000
+_PARALLEL_HEADS = 256
+_PARALLEL_CHECKS = 16
+_PAGES_A_CHECK = 8
+_CHECK_AHEAD_SECONDS = 10.0
 _REST_SECONDS = 2.0
 _RECHECK_SECONDS = 0.5
 
 
-@dataclass(slots=True)
-class Listing:
-    file: ArrayFile
-    table: ObjectTable
-    stale_lookups: int = 0
-    find: Callable[[str], ObjectInfo | None] = field(init=False)
+class _Freshness(NamedTuple):
+    """Which of the store's answers a request accepts: those that are young enough, and were asked for late enough."""
 
-    def __post_init__(self) -> None:
-        self.find = functools.lru_cache(_REMEMBERED_LOOKUPS)(self.table.find)  # a search costs more than a hit does
+    ttl_seconds: float
+    asked_after: float = -math.inf
 
-    def is_fresh(self, ttl_seconds: float) -> bool:
-        return bool(0 <= time.time() - self.file.meta["listed_at"] < ttl_seconds)
+    @classmethod
+    def of(cls, origin: Origin, caller: Caller, asked_after: float | None, now: float) -> "_Freshness":
+        """A TTL that the user has set decides alone. Otherwise an open brings `asked_after`, and a read does not."""
+        if caller.metadata_ttl is not None:
+            return cls(caller.metadata_ttl)
+        if asked_after is None:
+            asked_after = now if origin.endpoint == "file://" else -math.inf
+        return cls(DEFAULT_METADATA_TTL, asked_after)
+
+    def accepts(self, answer: Seen | Listing) -> bool:
+        return answer.asked_at > self.asked_after and 0 <= time.time() - answer.answered_at < self.ttl_seconds
+
+    @property
+    def is_ttl_only(self) -> bool:
+        return self.asked_after == -math.inf
 
 
 @dataclass(slots=True)
@@ -51,61 +66,178 @@ class _Shared:
 
     caller: Caller
     task: "asyncio.Task[Any]"
-    waiters: list[Caller]
+    waiters: list[Caller] = field(default_factory=list)
+    began_at: float = field(default_factory=time.time)
 
 
 def _shelf_name(endpoint: str, prefix: str) -> str:
     return f"listing 1 {endpoint} {prefix}"
 
 
+def _listing_meter(caller: Caller, prefix: str) -> Meter:
+    return caller.meter.about("listing", prefix[: prefix.rfind("/") + 1])
+
+
 class Catalog:
     def __init__(self, fetchers: Fetchers, shelf: Shelf, warn: Callable[[str], None]) -> None:
         self._fetchers, self._shelf, self._warn = fetchers, shelf, warn
         self._listings: OrderedDict[tuple[str, str], Listing] = OrderedDict()
-        self._heads: OrderedDict[tuple[str, str], tuple[ObjectInfo, float]] = OrderedDict()
-        self._running: dict[tuple[str, str, str], _Shared] = {}
+        self._heads: OrderedDict[tuple[str, str], Seen] = OrderedDict()
+        self._running: dict[tuple[str, str, object], _Shared] = {}
         self._down_until: dict[str, float] = {}
+        self._checking = asyncio.Semaphore(_PARALLEL_CHECKS)
+        self._checks_ahead: dict[Section, asyncio.Task[None]] = {}
 
-    async def listing(self, prefix: str, caller: Caller) -> Listing:
-        """The objects whose URLs start with `prefix`. An old listing serves while the store is down."""
+    async def listing(self, prefix: str, caller: Caller, asked_after: float | None = None) -> Listing:
+        """Return the objects whose URLs start with `prefix`. An old listing serves while the store is down."""
         origin = await caller.stores.origin(split_url(prefix)[0])
+        freshness = _Freshness.of(origin, caller, asked_after, time.time())
         known = self._saved(origin.endpoint, prefix)
-        if known and known.is_fresh(caller.metadata_ttl):
+        if known and freshness.accepts(known):
             return known
         work = functools.partial(self._list, origin, prefix, caller)
-        return await self._refresh(("list", origin.endpoint, prefix), caller, work, known)
+        return await self._refresh(("list", origin.endpoint, prefix), caller, freshness, work, known)
 
-    def known(self, origin: Origin, url: str, ttl_seconds: float) -> ObjectInfo | None:
-        """The object, if it was seen recently enough."""
+    async def describe(self, urls: Sequence[str], caller: Caller, asked_after: float | None = None) -> list[Seen]:
+        """Return the current version of each URL. Those that no fresh listing has are asked for together."""
+        found: dict[str, Seen] = {}
+        unknown, now = [], time.time()
+        for url in dict.fromkeys(urls):
+            origin = await caller.stores.origin(split_url(url)[0])
+            freshness = _Freshness.of(origin, caller, asked_after, now)
+            seen, listing = self._latest(origin, url)
+            if listing and freshness.is_ttl_only:
+                listing.count_read()
+            if seen and freshness.accepts(seen):
+                found[url] = seen
+                if listing and freshness.is_ttl_only:
+                    self._check_ahead(origin, listing, seen, caller, freshness)
+            else:
+                unknown.append((origin, url, freshness))
+        unknown.reverse()
+
+        async def work() -> None:
+            while unknown:
+                origin, url, freshness = unknown.pop()
+                found[url] = await self._stat(origin, url, caller, freshness)
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                for _ in range(min(len(unknown), _PARALLEL_HEADS)):
+                    group.create_task(work())
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        return [found[url] for url in urls]
+
+    def forget(self, origin: Origin, url: str) -> None:
+        """The object has changed or gone, so nothing that describes it can be trusted."""
+        self._heads.pop((origin.endpoint, url), None)
+        for listing in self._covering(origin, url):
+            del self._listings[origin.endpoint, listing.prefix]
+            self._shelf.discard(_shelf_name(origin.endpoint, listing.prefix))
+
+    def erase(self, touches: Callable[[ObjectTable], bool], matches: Callable[[list[str]], Flags]) -> None:
+        """Forget the open listings whose tables are touched, and the HEADs whose URLs match."""
+        for key in [key for key, listing in self._listings.items() if touches(listing.table)]:
+            del self._listings[key]
+        if heads := list(self._heads):
+            for key in itertools.compress(heads, matches([url for _, url in heads])):
+                del self._heads[key]
+
+    def clear(self) -> None:
+        self._listings.clear()
+        self._heads.clear()
+        for task in self._checks_ahead.values():
+            task.cancel()
+
+    def _latest(self, origin: Origin, url: str) -> tuple[Seen | None, Listing | None]:
+        """Return the store's latest word on an object, and the newest open listing that has the object."""
         head = self._heads.get((origin.endpoint, url))
-        if head and time.monotonic() - head[1] < ttl_seconds:
-            return head[0]
-        covering = (listing for _, listing in self._covering(origin, url) if listing.is_fresh(ttl_seconds))
-        return next(filter(None, (listing.find(url) for listing in covering)), None)
+        for listing in self._covering(origin, url):
+            if seen := listing.find(url):
+                return head if head and head.asked_at > seen.asked_at else seen, listing
+            if not head or head.asked_at < listing.asked_at:  # it had gone by then, whatever was seen before
+                return None, None
+        return head, None
 
-    async def stat(self, origin: Origin, url: str, caller: Caller) -> ObjectInfo:
+    async def _stat(self, origin: Origin, url: str, caller: Caller, freshness: _Freshness) -> Seen:
         if not self._covering(origin, url):
             self._open_saved(origin, url)
-        if info := self.known(origin, url, caller.metadata_ttl):
-            return info
-        for prefix, listing in self._covering(origin, url):
-            if listing.table.find(url):
-                # One read is no reason to list millions of keys again, but many reads are.
-                listing.stale_lookups += 1
-                # With no time to live, a new listing serves only this read.
-                most = _CHEAP_LISTING_OBJECTS + 100 * listing.stale_lookups if caller.metadata_ttl else _PAGE_OBJECTS
-                if len(listing.table) <= most:
-                    with contextlib.suppress(AccessError):  # the listing may be another identity's
-                        if info := (await self.listing(prefix, caller)).table.find(url):
-                            return info
-                    break
+        seen, listing = self._latest(origin, url)
+        if seen and freshness.accepts(seen):
+            return seen
+        if (
+            listing
+            and freshness.is_ttl_only
+            and (seen := await self._listed_again(origin, listing, url, caller, freshness.ttl_seconds))
+        ):
+            return seen
         work = functools.partial(self._head, origin, url, caller)
-        return await self._refresh(("head", origin.endpoint, url), caller, work, self.known(origin, url, float("inf")))
+        return await self._refresh(
+            ("head", origin.endpoint, url), caller, freshness, work, self._latest(origin, url)[0]
+        )
+
+    async def _listed_again(
+        self, origin: Origin, listing: Listing, url: str, caller: Caller, ttl_seconds: float
+    ) -> Seen | None:
+        """Bring an expired part of a listing up to date, where that is better than a HEAD for this one object."""
+        if len(listing.table) <= PAGE_OBJECTS:
+            with contextlib.suppress(AccessError):  # the listing may be another identity's
+                return (await self.listing(listing.prefix, caller)).find(url)
+            return None
+        if not (listing.is_in_demand and ttl_seconds):
+            return None
+        if (section := listing.section_to_check(url, origin.lists_from_key, time.time() - ttl_seconds)) is None:
+            return None
+        asked_at = await self._check(origin, listing, section, caller)
+        return seen if (seen := listing.find(url)) and seen.asked_at >= asked_at else None
+
+    def _check_ahead(self, origin: Origin, listing: Listing, seen: Seen, caller: Caller, freshness: _Freshness) -> None:
+        """Check a busy listing's section in the background shortly before it expires, so that no reader waits."""
+        due = time.time() - max(freshness.ttl_seconds / 2, freshness.ttl_seconds - _CHECK_AHEAD_SECONDS)
+        if seen.answered_at > due or len(listing.table) <= PAGE_OBJECTS or not listing.is_in_demand:
+            return
+        if len(self._checks_ahead) >= _PARALLEL_CHECKS // 2 or origin.endpoint in self._down_until:
+            return
+        section = listing.section_to_check(seen.info.url, origin.lists_from_key, due)
+        if section and section not in self._checks_ahead:
+
+            async def check() -> None:
+                await self._check(origin, listing, section, caller)
+
+            self._checks_ahead[section] = task = asyncio.create_task(check())
+            task.add_done_callback(lambda _: self._checks_ahead.pop(section))
+
+    async def _check(self, origin: Origin, listing: Listing, section: Section, caller: Caller) -> float:
+        """List a section again, and return when that began. What it does not confirm is left to HEADs."""
+        key, after = split_url(section.prefix)[1], section.after and split_url(section.after)[1]
+        meter, last_url = _listing_meter(caller, listing.prefix), listing.table.urls[section.rows[-1]]
+
+        async def work(patience: float) -> float:
+            async with self._checking:
+                asked_at, current, token = time.time(), set[ObjectInfo](), None
+                for _ in range(_PAGES_A_CHECK):
+                    call = functools.partial(origin.list_page, key, after, token)
+                    page = await self._fetchers[origin].ask(origin, "list", section.prefix, call, meter, patience)
+                    current.update(page.objects)
+                    is_past = origin.lists_from_key and page.objects and page.objects[-1].url >= last_url
+                    if (token := page.token) is None or is_past:
+                        break
+                listing.note_check(section.rows, current, asked_at)
+                return asked_at
+
+        try:
+            name = "check", origin.endpoint, (listing, section)
+            return await self._refresh(name, caller, _Freshness(math.inf), work, math.inf)
+        except TiercacheError:  # this identity may not list, or the store does not list by such a prefix
+            listing.note_check(section.rows, (), time.time())
+            return math.inf
 
     async def _refresh(
         self,
-        key: tuple[str, str, str],
+        key: tuple[str, str, object],
         caller: Caller,
+        freshness: _Freshness,
         work: Callable[[float], Coroutine[None, None, T]],
         stale: T | None,
     ) -> T:
@@ -116,7 +248,7 @@ class Catalog:
                 return stale
             patience = min(patience, _RECHECK_SECONDS if endpoint in self._down_until else FIRST_CONTACT_SECONDS)
         try:
-            fresh = await self._once(key, caller, lambda: work(patience))
+            fresh = await self._once(key, caller, freshness.asked_after, lambda: work(patience))
         except TransientError as error:
             if stale is None:
                 raise
@@ -127,25 +259,14 @@ class Catalog:
         self._down_until.pop(endpoint, None)
         return fresh
 
-    def forget(self, origin: Origin, url: str) -> None:
-        """The object has changed or gone, so nothing that describes it can be trusted."""
-        self._heads.pop((origin.endpoint, url), None)
-        for prefix, _ in self._covering(origin, url):
-            del self._listings[origin.endpoint, prefix]
-            self._shelf.discard(_shelf_name(origin.endpoint, prefix))
-
-    def clear(self) -> None:
-        self._listings.clear()
-        self._heads.clear()
-
-    def _covering(self, origin: Origin, url: str) -> list[tuple[str, Listing]]:
-        """The open listings that would include this URL, newest first."""
+    def _covering(self, origin: Origin, url: str) -> list[Listing]:
+        """Return the open listings that would include this URL, newest first."""
         found = [
-            (prefix, listing)
+            listing
             for (endpoint, prefix), listing in self._listings.items()
             if url.startswith(prefix) and endpoint == origin.endpoint
         ]
-        return sorted(found, key=lambda entry: -entry[1].file.meta["listed_at"])
+        return sorted(found, key=lambda listing: -listing.asked_at)
 
     def _open_saved(self, origin: Origin, url: str) -> None:
         """Open the listing of the nearest folder that has one on the shelf, as after a restart."""
@@ -157,18 +278,15 @@ class Catalog:
     def _saved(self, endpoint: str, prefix: str) -> Listing | None:
         listing = self._listings.get((endpoint, prefix))
         if listing is None and (fd := self._shelf.get(_shelf_name(endpoint, prefix))) is not None:
-            try:
-                file = ArrayFile(fd, prefix)
-            except DatasetError:
-                return None
-            listing = Listing(file, ObjectTable.load(file.arrays))
+            with contextlib.suppress(DatasetError):
+                listing = Listing(prefix, self._shelf.scratch.mapped(fd, prefix, verify=True))
         if listing is not None:
-            self._keep(endpoint, prefix, listing)
+            self._keep(endpoint, listing)
         return listing
 
-    def _keep(self, endpoint: str, prefix: str, listing: Listing) -> None:
-        self._listings[endpoint, prefix] = listing
-        self._listings.move_to_end((endpoint, prefix))
+    def _keep(self, endpoint: str, listing: Listing) -> None:
+        self._listings[endpoint, listing.prefix] = listing
+        self._listings.move_to_end((endpoint, listing.prefix))
         if len(self._listings) > _OPEN_LISTINGS:
             self._listings.popitem(last=False)
 
@@ -181,25 +299,27 @@ class Catalog:
             for waiter in shared.waiters:
                 waiter.on_listed(count)
 
-        meter = caller.meter.about("listing", prefix[: prefix.rfind("/") + 1])
-        spool = await list_prefix(self._fetchers[origin], origin, split_url(prefix)[1], meter, patience, found)
-        file = await asyncio.to_thread(spool.joined, {"listed_at": time.time()})
-        table = ObjectTable.load(file.arrays)
-        del spool
+        key, meter, scratch = split_url(prefix)[1], _listing_meter(caller, prefix), self._shelf.scratch
+        spool = await list_prefix(self._fetchers[origin], origin, key, meter, patience, found, scratch.create)
+        fd = await spool.finish(lambda: {"asked_at": shared.began_at, "listed_at": time.time()})
+        listing = Listing(prefix, scratch.mapped(fd, prefix))
+        for old in [
+            old for old, seen in self._heads.items() if old[1].startswith(prefix) and seen.asked_at < shared.began_at
+        ]:
+            del self._heads[old]
         name = _shelf_name(origin.endpoint, prefix)
         self._listings.pop((origin.endpoint, prefix), None)
-        if not len(table):  # not kept: the user's next step is to put something there
+        if not len(listing.table):  # not kept: the user's next step is to put something there
             self._shelf.discard(name)
-            return Listing(file, table)
-        await self._shelf.put(name, file.fd)
-        for key in [key for key in self._heads if key[1].startswith(prefix)]:
-            del self._heads[key]
-        listing = self._saved(origin.endpoint, prefix) or Listing(file, table)
-        self._keep(origin.endpoint, prefix, listing)
+            return listing
+        await self._shelf.put(name, listing.file.fd)
+        if (shelved := self._shelf.get(name)) is not None:  # this may be on the disk, where the first is in memory
+            listing = Listing(prefix, scratch.mapped(shelved, prefix))
+        self._keep(origin.endpoint, listing)
         return listing
 
-    async def _head(self, origin: Origin, url: str, caller: Caller, patience: float) -> ObjectInfo:
-        meter = caller.meter.about("listing", origin.root + "/")
+    async def _head(self, origin: Origin, url: str, caller: Caller, patience: float) -> Seen:
+        meter, asked_at = caller.meter.about("listing", origin.root + "/"), time.time()
         try:
             info = await self._fetchers[origin].ask(
                 origin, "head", url, lambda meter: origin.stat(split_url(url)[1], meter), meter, patience
@@ -207,18 +327,31 @@ class Catalog:
         except NotFoundError:
             self._heads.pop((origin.endpoint, url), None)
             raise
-        self._heads[origin.endpoint, url] = info, time.monotonic()
+        self._heads[origin.endpoint, url] = seen = Seen(info, asked_at, time.time())
         self._heads.move_to_end((origin.endpoint, url))
         if len(self._heads) > _HEADS:
             self._heads.popitem(last=False)
-        return info
+        return seen
 
-    async def _once(self, key: tuple[str, str, str], caller: Caller, work: Callable[[], Coroutine[None, None, T]]) -> T:
-        """Share `work` with everyone who asks meanwhile, but let no identity fail for another's sake."""
+    async def _once(
+        self,
+        key: tuple[str, str, object],
+        caller: Caller,
+        asked_after: float,
+        work: Callable[[], Coroutine[None, None, T]],
+    ) -> T:
+        """Share `work` with everyone who asks meanwhile, but let no identity fail for another's sake.
+
+        Those for whom the running work began too early wait for its end, and then share the next.
+        """
+        asked_after = min(asked_after, time.time())  # the clock may have been set back
         while True:
             shared = self._running.get(key)
             if shared is None or shared.task.done() or shared.task.cancelling():
-                shared = self._running[key] = _Shared(caller, asyncio.create_task(work()), [])
+                shared = self._running[key] = _Shared(caller, asyncio.create_task(work()))
+            elif shared.began_at <= asked_after:
+                await asyncio.wait([shared.task])
+                continue
             shared.waiters.append(caller)
             try:
                 result: T = await asyncio.shield(shared.task)

@@ -42,7 +42,6 @@ log = logging.getLogger("tiercache")
 # The disk format's version is in the name, so that a later release can migrate beside it.
 _DISK_FOLDER = "cache-v1"
 _IDENTITIES = 64
-_PARALLEL_HEADS = 256
 _REPEAT_WARNING_SECONDS = 30
 
 
@@ -121,29 +120,8 @@ class Engine:
         return Source(table, tenant, buckets, caller)
 
     async def describe(self, urls: Sequence[str], caller: Caller) -> list[ObjectInfo]:
-        """The current version of each URL. Those that no fresh listing has are asked for together."""
-        found: dict[str, ObjectInfo] = {}
-        unknown = []
-        for url in dict.fromkeys(urls):
-            origin = await caller.stores.origin(split_url(url)[0])
-            if info := self.catalog.known(origin, url, caller.metadata_ttl):
-                found[url] = info
-            else:
-                unknown.append((origin, url))
-        unknown.reverse()
-
-        async def work() -> None:
-            while unknown:
-                origin, url = unknown.pop()
-                found[url] = await self.catalog.stat(origin, url, caller)
-
-        try:
-            async with asyncio.TaskGroup() as group:
-                for _ in range(min(len(unknown), _PARALLEL_HEADS)):
-                    group.create_task(work())
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
-        return [found[url] for url in urls]
+        """Return the version of each URL that a plain read should get."""
+        return [seen.info for seen in await self.catalog.describe(urls, caller)]
 
     async def loose_source(self, objects: Sequence[ObjectInfo], name: str, caller: Caller) -> tuple[Source, Ints]:
         """A source of objects that come in any order, and the row that each has in it."""
@@ -188,6 +166,7 @@ class Engine:
         index_bytes = sum(pool.extents.memory_bytes for pool in tiers.pools)
         index_bytes += index_bytes // 2  # merging copies half an index
         tiers.ram.make_way(index_bytes + self.shelf.memory_bytes + self._fetchers.memory_bytes)
+        self.shelf.scratch.sweep()
         if tiers.disk and self.local_files:
             self.local_files.sweep()
             tiers.disk.tend()
@@ -201,6 +180,7 @@ class Engine:
             await self.books.save()
 
     async def close(self) -> None:
+        self.catalog.clear()
         self.tiers.flights.cancel()
         if tasks := [flight.task for flight in self.tiers.flights.active.values()]:
             await asyncio.wait(tasks)

@@ -15,7 +15,7 @@ import string
 from collections.abc import Callable, Coroutine, Sequence
 
 from tiercache._base.objects import ObjectInfo, ObjectTable
-from tiercache._base.spool import Spool
+from tiercache._base.spool import CreateFile, Spool
 from tiercache._cost.meter import Meter
 from tiercache._fetch.fetcher import Fetcher
 from tiercache._origins.base import Origin, Page
@@ -66,7 +66,13 @@ class _DisorderError(Exception):
 
 
 async def list_prefix(
-    fetcher: Fetcher, origin: Origin, prefix: str, meter: Meter, patience: float, found: Callable[[int], None]
+    fetcher: Fetcher,
+    origin: Origin,
+    prefix: str,
+    meter: Meter,
+    patience: float,
+    found: Callable[[int], None],
+    create_file: CreateFile,
 ) -> Spool:
     """Every object under `prefix` but folder markers. `found` is told by how much the count has changed."""
 
@@ -74,12 +80,12 @@ async def list_prefix(
         call = functools.partial(origin.list_page, prefix, after, token)
         return await fetcher.ask(origin, "list", f"{origin.root}/{prefix}", call, meter, patience)
 
-    listing = _Listing(origin, ask, found, may_split=True)
+    listing = _Listing(origin, ask, found, Spool(create_file), may_split=True)
     try:
         return await listing.run()
     except _DisorderError:
         found(-listing.count)
-    listing = _Listing(origin, ask, found, may_split=False)
+    listing = _Listing(origin, ask, found, Spool(create_file), may_split=False)
     return await listing.run()
 
 
@@ -91,10 +97,11 @@ class _Listing:
         origin: Origin,
         ask: Callable[[str | None, str | None], Coroutine[None, None, Page]],
         found: Callable[[int], None],
+        spool: Spool,
         may_split: bool,
     ) -> None:
         self._origin, self._ask, self._found, self._may_split = origin, ask, found, may_split
-        self._spool, self._group = Spool(), asyncio.TaskGroup()
+        self._spool, self._group = spool, asyncio.TaskGroup()
         self._walks, self._pages, self._is_split = 1, 0, False
         self.count = 0
 
@@ -120,7 +127,7 @@ class _Listing:
                 tokens.add(page.token)
                 following = self._group.create_task(self._ask(after, page.token))
                 await asyncio.sleep(0)  # the store works on the next page while this one is filed
-            self._file(page.objects if upper is None else page.objects[: bisect.bisect_right(keys, upper)])
+            await self._file(page.objects if upper is None else page.objects[: bisect.bisect_right(keys, upper)])
             if following is None:
                 self._walks -= 1
                 return
@@ -142,9 +149,15 @@ class _Listing:
                 raise _DisorderError
             self._may_split = False
 
-    def _file(self, listed: list[ObjectInfo]) -> None:
+    async def _file(self, listed: list[ObjectInfo]) -> None:
         self._pages += 1
-        if objects := [info for info in listed if info.size or not info.url.endswith("/")]:
-            self._spool.add(ObjectTable.of(sorted(objects)))
+        listed, objects = sorted(listed), []
+        for place, info in enumerate(listed, start=1):
+            if info.size or not info.url.endswith("/"):
+                objects.append(info)
+            elif place == len(listed) or not listed[place].url.startswith(info.url):
+                self._spool.add_empty_folder(info.url)
+        if objects:
             self.count += len(objects)
             self._found(len(objects))
+            await self._spool.add(ObjectTable.of(objects))

@@ -9,10 +9,11 @@ import os
 import re
 import secrets
 import stat
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from tiercache._base.objects import ObjectInfo
+from tiercache._base.objects import CHANGE_TIME_MARK, ObjectInfo, without_change_time
 from tiercache._base.units import MIB
 from tiercache._cost.meter import Meter
 from tiercache._origins.base import Origin, Page, TransientError, changed, scatter
@@ -27,12 +28,32 @@ _TIMEOUT_SECONDS = 60
 _CHUNK_BYTES = MIB
 _PAGE_OBJECTS = 1000
 _PAUSED_WALKS = 16
+_KERNEL_TICK_SECONDS = 0.015
 _ABSENT = {errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG}
 _PASSING = {errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOTCONN, errno.EHOSTDOWN}
 
 
 def _version(found: os.stat_result) -> str:
-    return f"{found.st_size:x}-{found.st_mtime_ns:x}"
+    """Return the size and the modification time, and the inode's change time where that differs.
+
+    The change time reveals a rewrite that put the old modification time back, as `cp -p` and `rsync -t` do.
+    """
+    version = f"{found.st_size:x}-{found.st_mtime_ns:x}"
+    return version if found.st_ctime_ns == found.st_mtime_ns else f"{version}{CHANGE_TIME_MARK}{found.st_ctime_ns:x}"
+
+
+def _check_version(fd: int, info: ObjectInfo) -> None:
+    """Raise if the file was rewritten. The change time is left out, since a `chmod` or a new link must fail no job."""
+    if without_change_time(_version(os.fstat(fd))) != without_change_time(info.version):
+        raise changed(info.url)
+
+
+def _wait_for_next_tick(found: os.stat_result) -> None:
+    """Wait until a further write would get a new time, or the bytes read now could go stale under their version."""
+    keeps_whole_seconds = found.st_ctime_ns % 10**9 == 0
+    tick_seconds = _KERNEL_TICK_SECONDS + keeps_whole_seconds
+    if 0 <= (age_seconds := time.time() - found.st_ctime) < tick_seconds:
+        time.sleep(tick_seconds - age_seconds)
 
 
 def _failure(error: OSError, url: str) -> StoreError:
@@ -56,13 +77,14 @@ def _read(path: str, info: ObjectInfo, offset: int, length: int) -> bytes:
     # Opening makes NFS check its cached attributes. A pipe now in the file's place must not block it.
     fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
-        if _version(os.fstat(fd)) != info.version:
-            raise changed(info.url)
+        _wait_for_next_tick(os.fstat(fd))
+        _check_version(fd, info)
         data = b""
         while len(data) < length and (more := os.pread(fd, length - len(data), offset + len(data))):
             data += more
-        if len(data) < length or _version(os.fstat(fd)) != info.version:
+        if len(data) < length:
             raise changed(info.url)
+        _check_version(fd, info)
         return data
     finally:
         os.close(fd)
@@ -95,7 +117,10 @@ def _unless_absent() -> Iterator[None]:
 
 
 def _walk(folder: str, start: str, after: str, parents: frozenset[tuple[int, int]]) -> Iterator[tuple[str, int, str]]:
-    """The path, size and version of each file past `after`, in order, under the names that begin with `start`."""
+    """The path, size and version of each file past `after`, in order, under the names that begin with `start`.
+
+    An empty folder is given as an object store's folder marker would be.
+    """
     paths = []
     with _unless_absent():
         found = os.stat(folder)
@@ -107,6 +132,8 @@ def _walk(folder: str, start: str, after: str, parents: frozenset[tuple[int, int
                 if entry.name.startswith(start) and entry.name != "lost+found":
                     with _unless_absent():
                         paths.append(f"{entry.path}/" if entry.is_dir() else entry.path)
+        if not paths and not start and folder > after:
+            yield folder, 0, ""
     for path in sorted(paths):
         if path.endswith("/"):
             if path > after or after.startswith(path):

@@ -1,0 +1,38 @@
+"""Descriptors of files that several processes map, and whose room is counted until the last has let go."""
+
+import fcntl
+import os
+import weakref
+
+
+class Descriptor:
+    """An open file that is closed when nothing refers to it any more, so a thread may use it after a cancellation."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        weakref.finalize(self, os.close, fd).atexit = False  # threads and exit handlers may still use it
+
+    def read_only(self) -> int:
+        """Open the same file again, as `open_in_use` does."""
+        return open_in_use(f"/proc/self/fd/{self.fd}")
+
+
+def open_in_use(path: str | os.PathLike[str], flags: int = os.O_RDONLY) -> int:
+    """Open a file with a shared lock, which lasts while any process has a copy of the descriptor or a mapping of it."""
+    fd = os.open(path, flags, 0o600)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_SH)
+    except OSError:
+        os.close(fd)
+        raise
+    return fd
+
+
+def is_in_use(fd: int) -> bool:
+    """Say whether anything is left of the descriptors that `open_in_use` has given for this file, which `fd` is not."""
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    fcntl.flock(fd, fcntl.LOCK_UN)
+    return False
