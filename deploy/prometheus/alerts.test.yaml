@@ -63,3 +63,39 @@ tests:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations: {summary: "The cache's disk at a damaged data, which was fetched again. Run `tiercache verify`."}
       - {eval_time: 90m, alertname: TiercacheCorruptReads}
+
+  - name: a store that is silent (down), one that is slow and throttles (busy), and a healthy one (fine)
+    interval: 1m
+    input_series:
+      - {series: 'tiercache_job_stalled_seconds{instance="a", job_name="vit"}', values: 0 25 85 0}
+      - {series: 'tiercache_store_silent_seconds{instance="a", endpoint="down"}', values: 0 25 85 0}
+      - {series: 'tiercache_store_errors_total{instance="a", endpoint="busy", kind="throttled"}', values: 0+100x30}
+      - {series: 'tiercache_store_errors_total{instance="a", endpoint="busy", kind="server"}', values: 0x30}
+      - {series: 'tiercache_store_answers_total{instance="a", endpoint="busy"}', values: 0+300x30}
+      - {series: 'tiercache_store_latency_seconds_total{instance="a", endpoint="busy"}', values: 0+900x30}
+      - {series: 'tiercache_store_errors_total{instance="a", endpoint="fine", kind="throttled"}', values: 0+1x30}
+      - {series: 'tiercache_store_answers_total{instance="a", endpoint="fine"}', values: 0+300x30}
+      - {series: 'tiercache_store_latency_seconds_total{instance="a", endpoint="fine"}', values: 0+9x30}
+    alert_rule_test:
+      - {eval_time: 1m, alertname: TiercacheJobStalled}
+      - eval_time: 2m
+        alertname: TiercacheJobStalled
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, job_name: vit}
+            exp_annotations: {summary: "vit has been waiting for the store for 1m 25s."}
+      - {eval_time: 3m, alertname: TiercacheJobStalled}
+      - eval_time: 2m
+        alertname: TiercacheStoreSilent
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, endpoint: down}
+            exp_annotations: {summary: "down has served no request for 1m 25s."}
+      - eval_time: 20m
+        alertname: TiercacheStoreErrors
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, endpoint: busy, kind: throttled}
+            exp_annotations: {summary: "25% of the requests to busy fail: throttled."}
+      - eval_time: 20m
+        alertname: TiercacheStoreSlow
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, endpoint: busy}
+            exp_annotations: {summary: "A request to busy takes 3s on average."}

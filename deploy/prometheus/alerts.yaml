@@ -16,6 +16,38 @@ groups:
         annotations:
           summary: "The daemon at {{ $labels.instance }} keeps restarting. Compare its memory limit with TIERCACHE_RAM_LIMIT."
 
+      - alert: TiercacheJobStalled
+        expr: tiercache_job_stalled_seconds > 30
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.job_name }} has been waiting for the store for {{ $value | humanizeDuration }}."
+
+      - alert: TiercacheStoreSilent
+        expr: tiercache_store_silent_seconds > 30
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.endpoint }} has served no request for {{ $value | humanizeDuration }}."
+
+      # Kinds are throttled, server, timeout, connection, denied and other.
+      - alert: TiercacheStoreErrors
+        expr: |
+          sum by (instance, endpoint, kind) (rate(tiercache_store_errors_total[5m]))
+            / on (instance, endpoint) group_left () (
+              sum by (instance, endpoint) (rate(tiercache_store_errors_total[5m]))
+                + sum by (instance, endpoint) (rate(tiercache_store_answers_total[5m]))
+            ) > 0.05
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the requests to {{ $labels.endpoint }} fail: {{ $labels.kind }}."
+
+      - alert: TiercacheStoreSlow
+        expr: rate(tiercache_store_latency_seconds_total[5m]) / rate(tiercache_store_answers_total[5m]) > 2
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A request to {{ $labels.endpoint }} takes {{ $value | humanizeDuration }} on average."
+
       - alert: TiercacheJobWaiting
         expr: |
           sum by (instance, job_name, cause) (rate(tiercache_job_wait_seconds_total[10m]))

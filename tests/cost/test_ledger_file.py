@@ -73,8 +73,9 @@ def test_a_ledger_without_a_timeline_is_read_unchanged_and_gains_one(tmp_path):
     LedgerFile(tmp_path, "new prices").add({ACCOUNT: Usage(get=2, cost_usd=0.25)})
     timeline = LedgerFile(tmp_path).timeline()
     assert [(seconds, used.get) for (seconds, _), used in timeline.periods.items()] == [(60, 2), (3600, 2)]
-    assert timeline.last_use(today(), ACCOUNT).startswith(f"{today()}T")
-    assert timeline.last_use("2020-01-01", ACCOUNT) == "2020-01-01"
+    last_uses = timeline.last_uses(LedgerFile(tmp_path).entries(), lambda day, _: day)
+    assert last_uses[today()].startswith(f"{today()}T")
+    assert last_uses["2026-09"] == "2026-09"
     note = price_note(total(LedgerFile(tmp_path).entries()), timeline)
     assert "$2.00 at prices that were not recorded; $0.250000 at new prices" in note
 

@@ -55,26 +55,25 @@ def test_rates_put_a_burst_where_it_happened():
     history = History()
     for now in range(0, 301, 5):
         history.note(now, Usage(bytes=10**9 + (500 if now > 100 else 0)))
-    step_seconds, rates = history.rates(3600)
+    step_seconds, rates = history.rates()
     assert step_seconds == 5
     assert rates["bytes"] == [0] * 20 + [100] + [0] * 39
 
 
-def test_days_of_samples_fit_and_keep_their_rates():
+def test_hours_of_samples_keep_the_latest_rates():
     history = History()
-    for now in range(0, 2 * 86400, 10):
+    for now in range(0, 86400, 10):
         history.note(now, Usage(ram_bytes=7 * now))
-    for window_seconds in (300, 86400):
-        step_seconds, rates = history.rates(window_seconds)
-        assert step_seconds == window_seconds / 60
-        assert rates["ram_bytes"] == pytest.approx([7] * 60, rel=0.01)
+    step_seconds, rates = history.rates()
+    assert step_seconds == 5
+    assert rates["ram_bytes"] == pytest.approx([7] * 60)
 
 
 def test_a_deleted_ledger_gives_no_negative_rate():
     history = History()
     history.note(0, Usage(bytes=100))
     history.note(5, Usage())
-    assert set(history.rates(300)[1]["bytes"]) == {0}
+    assert set(history.rates()[1]["bytes"]) == {0}
 
 
 def test_the_curve_shares_room_fairly_and_weighs_by_reads():

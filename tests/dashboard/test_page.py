@@ -81,8 +81,8 @@ def test_from_empty_through_a_job_to_a_daemon_that_has_gone(page, make_node, sto
     expect(page.get_by_role("img", name="Modelled hit rate: 100% at the present 64 MiB")).to_be_visible()
     expect(page.locator("#tiers")).to_contain_text(re.compile("of 64 MiB.*Diskoff"))
     expect(page.get_by_role("img", name=re.compile("bytes by tier: RAM 75%, Disk 0%"))).to_be_visible()
-    page.get_by_role("radio", name="Requests").check()
-    expect(page.get_by_role("img", name=re.compile("requests by tier: RAM 75%"))).to_be_visible()
+    page.get_by_role("radio", name="Reads").check()
+    expect(page.get_by_role("img", name=re.compile("reads by tier: RAM 75%"))).to_be_visible()
 
     page.get_by_role("button", name="Pause").press("Enter")
     expect(page.get_by_role("status")).to_have_text("Paused")

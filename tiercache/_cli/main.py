@@ -7,6 +7,7 @@ import click
 
 from tiercache._base.version import __version__
 from tiercache._cli import cost, daemon, indexing, pack, stats, warm
+from tiercache._client import stages
 from tiercache.errors import ConfigError, TiercacheError
 
 
@@ -38,7 +39,8 @@ for command in (
 def main() -> None:
     logging.basicConfig(format="%(message)s")
     try:
-        sys.exit(cli.main(prog_name="tiercache", standalone_mode=False))
+        with stages.working_as("command"):
+            sys.exit(cli.main(prog_name="tiercache", standalone_mode=False))
     except click.ClickException as error:
         error.show()
         sys.exit(error.exit_code)

@@ -19,6 +19,7 @@ from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import Ranges
 from tiercache._base.units import KIB
 from tiercache._base.urls import dataset_name
+from tiercache._client import stages
 from tiercache._client.arena import Arena
 from tiercache._client.direct import DirectReads
 from tiercache._client.metering import ReadMeter, Spent, attached_meter
@@ -113,9 +114,11 @@ class Channel:
         """What this connection has used so far, or None after a request whose reply did not say."""
         self.is_embedded, self.daemon_pid = False, sockets.peer(connection)[0]
         self.on_listed: Callable[[int], None] | None = None
+        self._stage = stages.current.stage  # nothing may come before the greeting
         try:
             self._set_patience(patience_seconds)
             welcome, fd = self.call_for_file(hello, protocol.Welcome)
+            self._stage = "job"
             if fd is None:
                 raise protocol.ProtocolError("the daemon sent no arena")
             with open(fd, "rb", buffering=0):
@@ -168,6 +171,9 @@ class Channel:
         self._write(b"", None)
 
     def send(self, message: protocol.Message, fd: int | None = None) -> None:
+        if (stage := stages.current.stage) != self._stage:
+            self._stage = stage
+            self.post(protocol.SetStage(stage))
         self._write(framing.frame(message, fd is not None), fd)
 
     def _write(self, frame: bytes, fd: int | None) -> None:

@@ -11,6 +11,7 @@ from tiercache._base import linux
 from tiercache._client.channel import DisconnectedError
 from tiercache._client.connector import Connector
 from tiercache._cost.ledger import Entry, LedgerFile
+from tiercache._cost.timeline import Timeline
 from tiercache._daemon import protocol, sockets
 from tiercache.errors import DaemonError
 
@@ -40,6 +41,14 @@ def entries(connector: Connector) -> list[Entry]:
     """The whole ledger: from the daemon, which knows the last second too, or else from its file."""
     reply = ask(connector, protocol.GetLedger(), protocol.Entries)
     return reply.entries if reply else LedgerFile(connector.own_directory).entries()
+
+
+def entries_and_timeline(connector: Connector) -> tuple[list[Entry], Timeline]:
+    """The whole ledger, as `entries` gives it, and when its counts were made."""
+    if reply := ask(connector, protocol.GetLedger(with_timeline=True), protocol.Entries):
+        return reply.entries, reply.timeline or Timeline()
+    file = LedgerFile(connector.own_directory)
+    return file.entries(), file.timeline()
 
 
 def _is_tiercache(pid: int) -> bool:

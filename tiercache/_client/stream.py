@@ -12,8 +12,11 @@ from tiercache._client.connector import Connector
 from tiercache._client.metering import Spent
 from tiercache._client.sinks import Sink
 from tiercache._daemon import protocol
+from tiercache.errors import TiercacheError
 
 T = TypeVar("T")
+
+_TELLING_SECONDS = 1.0
 
 
 class InterruptedStreamError(Exception):
@@ -75,6 +78,19 @@ class Stream:
     def note_waits(self, seconds: float, waits: dict[str, float]) -> None:
         """From any thread: tell the dashboard, with the next call, what the consumer has waited for."""
         self._waited.append(protocol.Waited(seconds, waits))
+
+    def tell_waiting(self, seconds: float, whole_seconds: float, stage: protocol.Stage, otherwise: str) -> str | None:
+        """From any thread: send `protocol.Waiting` on another connection, since this one's read may be what waits.
+
+        Returns the cause that the daemon counted, or None where no daemon heard.
+        """
+        if (own := self._channel) and not own.is_embedded:
+            with contextlib.suppress(TiercacheError, DisconnectedError, OSError):
+                if channel := self._connector.find(self._job, _TELLING_SECONDS):
+                    with contextlib.closing(channel):
+                        request = protocol.Waiting(seconds, whole_seconds, stage, otherwise)
+                        return channel.call(request, protocol.Done).text
+        return None
 
     def flush(self) -> None:
         """Send what has been added to the plan."""

@@ -1,11 +1,21 @@
 """What the page and the commands say beside their dollars. No I/O."""
 
+from collections.abc import Collection
+
 from tiercache._base.units import format_usd
 from tiercache._cost.timeline import Timeline
 from tiercache._cost.usage import Usage
 
 SAVINGS = "Savings are against each read sent straight to the store."
 _UNRECORDED = "prices that were not recorded"
+
+
+def dates_of(days: Collection[str]) -> str | None:
+    """The span of the ledger's days and months, in words."""
+    if not days:
+        return None
+    first, last = min(days), max(days)
+    return f"{first} (UTC)" if first == last else f"{first} to {last} (UTC)"
 
 
 def price_note(total: Usage, timeline: Timeline, present: str | None = None) -> str:

@@ -6,10 +6,14 @@ they do not cover, because tiercache 0.1 wrote it. Each has a bounded size.
 
 import sqlite3
 import time
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 import msgspec
 
-from tiercache._cost.usage import Account, Usage
+from tiercache._cost.usage import Account, Entry, Usage
+
+K = TypeVar("K")
 
 MINUTE, HOUR, DAY = 60, 3600, 86400
 _KEPT_SECONDS = {MINUTE: 2 * HOUR, HOUR: 9 * DAY}
@@ -80,14 +84,19 @@ class Timeline(msgspec.Struct):
             {pricing: Usage(get=requests, cost_usd=usd) for pricing, requests, usd in pricings},
         )
 
-    def last_use(self, day: str, account: Account) -> str:
-        """When a row of the ledger last grew: a UTC time such as 2026-12-25T10:00:00Z, or else just its day.
+    def last_uses(self, entries: Iterable[Entry], key: Callable[[str, Account], K]) -> dict[K, str]:
+        """When each group of rows last grew: a `utc_text` where that is known, and otherwise its day or month."""
+        exact = {account: utc_text(at) for account, at in self.last_seen.items()}
+        found: dict[K, str] = {}
+        for day, account, _ in entries:
+            name, text = key(day, account), exact.get(account, "")
+            found[name] = max(found.get(name, ""), text if text.startswith(day) else day)
+        return found
 
-        The texts sort by time.
-        """
-        at = self.last_seen.get(account)
-        exact = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(at)) if at else ""
-        return exact if exact.startswith(day) else day
+
+def utc_text(at: float) -> str:
+    """A time like 2026-12-25T10:00:00Z, which sorts rightly among the ledger's days and months."""
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(at))
 
 
 def forget_merged_accounts(database: sqlite3.Connection) -> None:

@@ -4,7 +4,7 @@ Fields that a side does not know are ignored, so adding one with a default needs
 A client has one request open at a time. `Working` and `Notice` may come before any reply.
 """
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
@@ -15,6 +15,7 @@ from tiercache._base.identity import Guest, Identity
 from tiercache._base.objects import ObjectInfo
 from tiercache._base.ranges import Ints, Ranges
 from tiercache._cost.ledger import Entry
+from tiercache._cost.timeline import Timeline
 from tiercache._cost.usage import Usage
 from tiercache._engine.rules import BLOCK_SPAN_BYTES
 
@@ -24,6 +25,8 @@ UNKNOWN_OFFSET = BLOCK_SPAN_BYTES // 2
 YOURS, NOT_YOURS, UNSTAGED = -1, -2, -3
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
+Stage = Literal["job", "read", "decode", "command"]
+"""Who makes a request: a job's own code, a loader that reads ahead or decodes, or a `tiercache` command."""
 
 
 class ProtocolError(errors.DaemonError):
@@ -138,6 +141,24 @@ class Waited(Message):
     waits: dict[str, float]
 
 
+class Waiting(Message):
+    """A loader's consumer has waited for `whole_seconds` so far, of which `seconds` are new, for a batch in `stage`.
+
+    `Done` names the cause that was counted: what that stage's reads wait for, and `otherwise` if they do not wait.
+    """
+
+    seconds: float
+    whole_seconds: float
+    stage: Stage
+    otherwise: str
+
+
+class SetStage(Message):
+    """Says who makes the following requests. A connection starts with "job". No reply."""
+
+    stage: Stage
+
+
 class GetProgress(Message):
     pass
 
@@ -248,7 +269,7 @@ class Reserve(Message):
 
 
 class GetLedger(Message):
-    pass
+    with_timeline: bool = False
 
 
 class GetStatus(Message):
@@ -352,6 +373,7 @@ class Warmed(Message):
 
 class Entries(Message):
     entries: list[Entry]
+    timeline: Timeline | None = None
 
 
 class Question(Message):
@@ -368,13 +390,13 @@ class Status(Message):
 Request = (
     Hello | Open | Close | Read | Release | Begin | Expect | Advance | Waited | List | Stat | Claim | Put | Warm
     | Evict | Verify | Reserve | GetProgress | GetLedger | GetStatus | GetEndpoints | Write | Lend | Stop | Make | Keep
-    | Recall | Offer | Alive
+    | Recall | Offer | Alive | Waiting | SetStage
 )  # fmt: skip
 Reply = (
     Welcome | Done | Counts | Failed | Broken | Working | Notice | Progress | Pieces | Objects | Warmed | Entries
     | Status | Question | Unfit
 )  # fmt: skip
-UNANSWERED = (Close, Release, Begin, Expect, Advance, Waited, Alive)
+UNANSWERED = (SetStage, Close, Release, Begin, Expect, Advance, Waited, Alive)
 
 REQUESTS: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
 REPLIES: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)

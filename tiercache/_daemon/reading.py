@@ -11,6 +11,7 @@ from tiercache._base.ranges import Ints, Ranges, ints
 from tiercache._cost.usage import Usage
 from tiercache._daemon import protocol
 from tiercache._daemon.link import Link
+from tiercache._engine.activity import CurrentWait
 from tiercache._engine.context import BlockSource, Caller, Source, Waits
 from tiercache._engine.engine import Engine
 from tiercache._engine.flights import Reason
@@ -30,6 +31,7 @@ class Reading:
         self._engine, self._link, self._caller = engine, link, caller
         self._tables: dict[int, Source] = {}
         self._plan: Plan | None = None
+        self.current = CurrentWait()
 
     async def open(self, request: protocol.Open, fd: int) -> None:
         file = ArrayFile(fd, request.dataset, verify=False)
@@ -57,7 +59,8 @@ class Reading:
         if target.table:
             source = self.table(target.table)
         else:
-            objects = target.objects or await self._engine.describe(target.urls or [], self._caller)
+            with self.current.on("store"):
+                objects = target.objects or await self._engine.describe(target.urls or [], self._caller)
             if len(ranges) and not 0 <= ranges.rows.min() <= ranges.rows.max() < len(objects):
                 raise protocol.ProtocolError("a range names no object")
             source, rows = await self._engine.loose_source(objects, UNPLANNED, self._caller)
@@ -93,11 +96,14 @@ class Reading:
             if not isinstance((await self._link.receive())[0], protocol.Release):
                 self._link.close()
 
-        reader = Reader(lend, self._link.close, waits, served, (), request.is_served, request.is_repeated)
+        reader = Reader(
+            lend, self._link.close, waits, served, (), request.is_served, request.is_repeated, current=self.current
+        )
         if request.target.table:
             reader.read_disk = self._have_read
         if plan and request.step >= 0:
-            reason, planners = await plan.demand(request.epoch, request.step, purpose, waits), [plan]
+            with self.current.on("store"):
+                reason, planners = await plan.demand(request.epoch, request.step, purpose, waits), [plan]
             if waits.store:  # it waited for room, which a frozen client may have
                 self._engine.reads.revoke_stale_leases()
             if request.is_repeated or (request.step > plan.last_step and request.is_served and not request.indexing):

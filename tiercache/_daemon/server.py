@@ -15,6 +15,7 @@ from tiercache._base.version import __version__
 from tiercache._daemon import protocol, sockets
 from tiercache._daemon.claims import Claims
 from tiercache._daemon.guests import Lenders
+from tiercache._daemon.sampling import WaitSampler
 from tiercache._daemon.session import Session
 from tiercache._engine.context import Client
 from tiercache._engine.engine import Engine
@@ -50,6 +51,9 @@ class Server:
         self._sessions: set[Session] = set()
         self._started_at = self._used_at = time.monotonic()
         self._chores = [asyncio.create_task(self._beat()), asyncio.create_task(self._tend())]
+        self.waits = WaitSampler(self.engine.activity, lambda: (one.doing for one in self._sessions if one.doing))
+        if not is_embedded:
+            self._chores.append(asyncio.create_task(self.waits.run()))
 
     @property
     def _readers(self) -> list[Session]:

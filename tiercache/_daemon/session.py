@@ -19,6 +19,7 @@ from tiercache._base.urls import folder_of
 from tiercache._daemon import guests, protocol, sockets, sparing
 from tiercache._daemon.link import Link
 from tiercache._daemon.reading import Reading
+from tiercache._daemon.sampling import Connection
 from tiercache._engine import blocks, upkeep
 from tiercache._engine.context import Caller, Client, Source
 from tiercache._origins.body import FileBody
@@ -63,6 +64,7 @@ class Session:
         self.is_busy = self.is_lender = False
         self._caller: Caller
         self._reading: Reading | None = None
+        self.doing: Connection | None = None
 
     def beat(self) -> None:
         """Tell a waiting client that the daemon has not hung."""
@@ -90,6 +92,8 @@ class Session:
         while True:
             request, fd = await self._link.receive()
             self.is_busy, self._listed, self.client.heard_at = True, 0, time.monotonic()
+            if self.doing:
+                self.doing.begin(request)
             try:
                 self._pass_on_notices()
                 if reply := await self._answer(request, fd):
@@ -104,6 +108,8 @@ class Session:
                 self._break_off(error)
             finally:
                 self.is_busy = False
+                if self.doing:
+                    self.doing.request = None
                 if fd is not None:
                     os.close(fd)
 
@@ -141,6 +147,7 @@ class Session:
         if not self._is_guest:  # a guest cannot open the files
             self._caller.reads_disk_from = 0.0
         self._reading = Reading(engine, self._link, self._caller)
+        self.doing = Connection(meter.account.job, self.client, self._reading.current)
         engine.listeners.add(self._notices.append)
         if engine.tiers.disk and engine.tiers.disk.problem:
             self._link.send(protocol.Notice(engine.tiers.disk.problem))
@@ -153,6 +160,8 @@ class Session:
 
     def _on_listed(self, count: int) -> None:
         self._listed = count
+        if self.doing:
+            self.doing.progress_at = time.monotonic()
 
     async def _answer(self, request: protocol.Request, fd: int | None) -> protocol.Message | None:
         reading = self._reading
@@ -184,6 +193,10 @@ class Session:
                 reading.advance(request)
             case protocol.Waited():
                 self._engine.activity.note_waits(self._caller.meter.account.job, request.seconds, request.waits)
+            case protocol.Waiting() if self.doing:
+                return protocol.Done(self._server.waits.note_loader_wait(self.doing, request))
+            case protocol.SetStage() if self.doing:
+                self.doing.stage = request.stage
             case protocol.Begin():
                 reading.begin(request)
             case protocol.GetProgress():
@@ -239,7 +252,8 @@ class Session:
                 self._copies += [lock] if lock else []
                 return protocol.Done(str(lock or ""))
             case protocol.GetLedger():
-                return protocol.Entries(await engine.books.entries())
+                entries = await engine.books.entries()
+                return protocol.Entries(entries, await engine.books.timeline() if request.with_timeline else None)
             case protocol.GetStatus():
                 return protocol.Status(self._server.status())
             case protocol.Stop():

@@ -41,6 +41,7 @@ class _Collector(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from self._ledger()
         yield from self._jobs()
+        yield from self._stores()
         for name, text in (("used_bytes", "Room taken in each tier."), ("limit_bytes", "Each tier's limit.")):
             yield _family(f"tier_{name}", text, {tier: self.status[tier][name] for tier in ("ram", "disk")}, "tier")
         yield _family("uptime_seconds", "How long the daemon has run.", self.status["uptime_seconds"])
@@ -68,5 +69,21 @@ class _Collector(Collector):
         seconds = {name: total.seconds for name, total in loaders.items()}
         waits = {(name, cause): wait for name, total in loaders.items() for cause, wait in total.waits.items()}
         yield _family("job_cost_usd_total", "Dollars spent by each recent job.", costs, "job_name")
-        yield _family("job_loader_seconds_total", "Time that a job's loaders ran, over all ranks.", seconds, "job_name")
-        yield _family("job_wait_seconds_total", "Time that a job waited for batches.", waits, "job_name", "cause")
+        yield _family("job_loader_seconds_total", "Time that a job read, over all ranks.", seconds, "job_name")
+        yield _family("job_wait_seconds_total", "Time that a job waited for data.", waits, "job_name", "cause")
+        stalls = {name: self.activity.jobs[name].stalled_seconds(time.time()) for name in loaders}
+        yield _family("job_stalled_seconds", "How long a job's present wait for the store is.", stalls, "job_name")
+
+    def _stores(self) -> Iterator[Metric]:
+        views = {view.health.endpoint: view for view in self.observer.stores()}
+        healths = {endpoint: view.health for endpoint, view in views.items()}
+        errors = {(name, kind): count for name, one in healths.items() for kind, count in one.failures.items()}
+        yield _family("store_errors_total", "Requests that failed or were throttled.", errors, "endpoint", "kind")
+        answers = {name: sum(one.latency_counts) for name, one in healths.items()}
+        yield _family("store_answers_total", "Requests that a store answered.", answers, "endpoint")
+        seconds = {name: one.latency_sum_seconds for name, one in healths.items()}
+        yield _family("store_latency_seconds_total", "Time until the last byte of those answers.", seconds, "endpoint")
+        tails = {name: view.tail_seconds for name, view in views.items() if view.tail_seconds is not None}
+        yield _family("store_tail_latency_seconds", "What 99% of the last minute's took at most.", tails, "endpoint")
+        silences = {name: view.silent_seconds for name, view in views.items()}
+        yield _family("store_silent_seconds", "How long requests have waited with no answer.", silences, "endpoint")

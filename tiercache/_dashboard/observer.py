@@ -3,46 +3,56 @@
 import asyncio
 import math
 import time
-from collections import defaultdict
 from dataclasses import dataclass
 
 from tiercache._cost.ledger import Entry
+from tiercache._cost.rollup import grouped
+from tiercache._cost.timeline import Timeline
 from tiercache._cost.usage import Usage
 from tiercache._dashboard.history import History
+from tiercache._dashboard.stores import StoreView, StoreWatch
 from tiercache._engine.engine import Engine
 
 _SAMPLE_SECONDS = 5.0
-# An entry takes some 10 µs to add up, so a long ledger costs half a percent of a core at most.
+# An entry takes some 20 µs to add up, so a long ledger costs a percent of a core at most.
 _REST_SECONDS_AN_ENTRY = 0.002
 _FREE_ENTRIES = 100
 
 
 @dataclass
 class Totals:
-    """The ledger, added up. The last day of each job puts those of earlier daemons in order."""
+    """The ledger, added up. The last uses are texts as `Timeline.last_uses` gives them."""
 
     all: Usage
     by_job: dict[str, Usage]
     by_dataset: dict[str, Usage]
-    last_days: dict[str, str]
+    by_day: dict[str, Usage]
+    job_last_uses: dict[str, str]
+    dataset_last_uses: dict[str, str]
+    timeline: Timeline
 
     @classmethod
-    def of(cls, entries: list[Entry]) -> "Totals":
-        jobs, datasets = defaultdict(list), defaultdict(list)
-        last_days: dict[str, str] = {}
-        for day, account, usage in entries:
-            jobs[account.job].append(usage)
-            datasets[account.dataset].append(usage)
-            last_days[account.job] = max(day, last_days.get(account.job, ""))
-        by_job, by_dataset = ({name: Usage.sum(rows) for name, rows in one.items()} for one in (jobs, datasets))
-        return cls(Usage.sum(by_job.values()), by_job, by_dataset, last_days)
+    def of(cls, entries: list[Entry], timeline: Timeline) -> "Totals":
+        by_day = grouped(entries, lambda day, _: day)
+        return cls(
+            Usage.sum(by_day.values()),
+            grouped(entries, lambda _, account: account.job),
+            grouped(entries, lambda _, account: account.dataset),
+            by_day,
+            timeline.last_uses(entries, lambda _, account: account.job),
+            timeline.last_uses(entries, lambda _, account: account.dataset),
+            timeline,
+        )
 
 
 class Observer:
     """`totals` and `history` are as of the last `refresh`."""
 
     def __init__(self, engine: Engine) -> None:
-        self.totals, self.history = Totals.of([]), History()
+        self.totals, self.history = Totals.of([], Timeline()), History()
+        self.has_earlier_reads = False
+        """Whether the ledger had anything when this daemon started."""
+        self._stores = StoreWatch()
         self._engine = engine
         self._changed_at: dict[str, float] = {}
         self._reading: asyncio.Task[None] | None = None
@@ -57,14 +67,16 @@ class Observer:
         await asyncio.shield(self._reading)
 
     async def _read(self) -> None:
-        entries = await self._engine.books.entries()
+        entries, timeline = await self._engine.books.entries(), await self._engine.books.timeline()
         rest_seconds = max(0, len(entries) - _FREE_ENTRIES) * _REST_SECONDS_AN_ENTRY
-        totals = await asyncio.to_thread(Totals.of, entries) if rest_seconds else Totals.of(entries)
+        totals = await asyncio.to_thread(Totals.of, entries, timeline)
         if self._read_at > -math.inf:
             self._changed_at = {
                 job: self._changed_at.get(job, 0.0) if usage == self.totals.by_job.get(job) else time.time()
                 for job, usage in totals.by_job.items()
             }
+        else:
+            self.has_earlier_reads = bool(entries)
         self.totals, self._read_at = totals, time.monotonic()
         self._rests_until = self._read_at + rest_seconds
         self.history.note(self._read_at, totals.all)
@@ -76,6 +88,7 @@ class Observer:
             tiers = self._engine.tiers
             signs = sum(tenant.clock for tenant in tiers.tenants.all), [pool.used_bytes for pool in tiers.pools]
             now = time.monotonic()
+            self._stores.note(self._engine.store_health(), now)
             if signs != sampled or tiers.flights.active:
                 sampled, changed_at = signs, now
             if self._read_at >= changed_at:
@@ -87,6 +100,11 @@ class Observer:
                     self._engine.warn(f"the dashboard cannot read the ledger: {error}")
             await asyncio.sleep(_SAMPLE_SECONDS)
 
+    def stores(self) -> list[StoreView]:
+        """How the stores answer, as of this moment."""
+        self._stores.note(self._engine.store_health(), now := time.monotonic())
+        return self._stores.views(now)
+
     def seen_at(self, job: str) -> float:
         """When the job last read or reported, or 0 if that was before this daemon."""
         noted = self._engine.activity.jobs.get(job)
@@ -95,4 +113,5 @@ class Observer:
     def jobs(self) -> list[str]:
         """Every job, the most recently active first."""
         names = sorted(self.totals.by_job.keys() | self._engine.activity.jobs.keys())
-        return sorted(names, key=lambda job: (self.seen_at(job), self.totals.last_days.get(job, "")), reverse=True)
+        last_uses = self.totals.job_last_uses
+        return sorted(names, key=lambda job: (self.seen_at(job), last_uses.get(job, "")), reverse=True)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from urllib.parse import parse_qsl
 
 import msgspec
 
@@ -25,9 +26,8 @@ _FILES = {
     "index.html": "text/html",
     "style.css": "text/css",
     "icon.svg": "image/svg+xml",
-    **dict.fromkeys(("app.js", "charts.js", "dom.js", "format.js", "tables.js"), "text/javascript"),
+    **{script.name: "text/javascript" for script in _STATIC.glob("*.js")},
 }
-_WINDOWS = {f"window={seconds}": seconds for seconds in (300, 3600, 86400)}
 # How long a page counts as open after it asks. Browsers let a hidden one ask only once a minute.
 _OPEN_SECONDS, _OPEN_HIDDEN_SECONDS = 4.0, 70.0
 
@@ -119,5 +119,5 @@ class Site:
 
             body = metrics.exposition(self._observer, self._engine.activity, self._status())
             return Response(body, metrics.CONTENT_TYPE)
-        state = page_state(self._engine, self._observer, self._status(), _WINDOWS.get(query, 300))
+        state = page_state(self._engine, self._observer, self._status(), dict(parse_qsl(query)))
         return Response(msgspec.json.encode(state), "application/json")

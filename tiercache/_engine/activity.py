@@ -1,11 +1,12 @@
-"""What clients say of their own work, kept for the dashboard and the metrics. No I/O.
+"""What jobs wait for, kept for the dashboard and the metrics. No I/O.
 
 Clients choose the names and the numbers, so only the latest names are kept, and impossible numbers are ignored.
 """
 
+import contextlib
 import math
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -16,10 +17,27 @@ MAX_WARMINGS = 16
 _MAX_DATASETS_OF_A_WARMING = 16
 _MAX_NOTE_SECONDS = 365 * 86400
 _RECENT_SECONDS = 30.0
+_LATEST_SECONDS = 2.0
+_FRESH_SECONDS = 2.0
 _NEGLIGIBLE_SHARE = 0.05
 
 K = TypeVar("K")
 V = TypeVar("V")
+
+
+@dataclass(slots=True)
+class CurrentWait:
+    """What one connection's read waits for, "store" or "disk", and since when on the monotonic clock."""
+
+    wait: tuple[str, float] | None = None
+
+    @contextlib.contextmanager
+    def on(self, cause: str) -> Iterator[None]:
+        self.wait = cause, time.monotonic()
+        try:
+            yield
+        finally:
+            self.wait = None
 
 
 @dataclass(slots=True)
@@ -43,12 +61,51 @@ class Waiting:
 
 
 @dataclass(slots=True)
+class Span:
+    """So many seconds, the last of which ended at a certain time."""
+
+    seconds: float = 0.0
+    ended_at: float = -math.inf
+
+    def add(self, seconds: float, now: float) -> None:
+        self.seconds, self.ended_at = self.seconds + seconds, now
+
+    def after(self, start: float) -> float:
+        """How many of them may have come after `start`."""
+        return max(0.0, min(self.seconds, self.ended_at - start))
+
+
+@dataclass(slots=True)
 class Job:
-    """`recent` fades, so that a cold first epoch does not name the bottleneck for ever."""
+    """`recent` fades, so that a cold first epoch does not name the bottleneck for ever. `latest` fades in seconds."""
 
     seen_at: float
     total: Waiting = field(default_factory=Waiting)
     recent: Waiting = field(default_factory=Waiting)
+    latest: Waiting = field(default_factory=Waiting)
+    noted_at: float = -math.inf
+    reported_at: float = -math.inf
+    """When a loader last said what it waited for."""
+    sampled: Span = field(default_factory=Span)
+    sampled_waits: Span = field(default_factory=Span)
+    """The time and the waiting that the daemon has counted by itself since a loader's last report."""
+    stall: Span = field(default_factory=Span)
+
+    def add(self, seconds: float, waits: Mapping[str, float], now: float) -> None:
+        age, self.noted_at = max(0.0, now - self.noted_at), now
+        self.total.add(seconds, waits)
+        self.recent.add(seconds, waits, math.exp(-age / _RECENT_SECONDS))
+        self.latest.add(seconds, waits, math.exp(-age / _LATEST_SECONDS))
+
+    def stalled_seconds(self, now: float) -> float:
+        """How long the longest of its present waits for the store has lasted."""
+        return self.stall.seconds if now - self.stall.ended_at < _FRESH_SECONDS else 0.0
+
+    def present(self, now: float) -> Waiting:
+        """The recent waiting, or that of the last few seconds if most of those went on the store."""
+        latest = self.latest
+        is_held_up = now - self.noted_at < _FRESH_SECONDS and latest.waits["store"] > max(1.0, latest.seconds / 2)
+        return latest if is_held_up else self.recent
 
 
 @dataclass(slots=True)
@@ -72,19 +129,51 @@ class Activity:
     def __init__(self, clock: Callable[[], float] = time.time) -> None:
         self.jobs: dict[str, Job] = {}
         self.warmings: dict[Hashable, Warming] = {}
+        self.connected_jobs: set[str] = set()
         self._clock = clock
 
     def note_waits(self, job: str, seconds: float, waits: Mapping[str, float]) -> None:
-        """One of the job's loaders ran for `seconds` more, and its consumer waited so long for each cause."""
+        """One of the job's loaders ran for `seconds` more, and its consumer waited so long for each cause.
+
+        What `note_sample` has counted of the same stretch of time is not counted again.
+        """
         if not 0 < seconds <= _MAX_NOTE_SECONDS:
             return
         waits = {cause: waits[cause] for cause in CAUSES if 0 < waits.get(cause, 0.0) <= _MAX_NOTE_SECONDS}
         now = self._clock()
-        noted = self.jobs.get(job) or Job(now)
-        noted.total.add(seconds, waits)
-        noted.recent.add(seconds, waits, math.exp(-max(0.0, now - noted.seen_at) / _RECENT_SECONDS))
-        noted.seen_at = now
+        noted = self._seen(job, now)
+        room = seconds - noted.sampled_waits.after(now - seconds)
+        kept = min(1.0, max(0.0, room) / sum(waits.values())) if waits else 1.0
+        new_seconds = max(0.0, seconds - noted.sampled.after(now - seconds))
+        noted.add(new_seconds, {cause: wait * kept for cause, wait in waits.items()}, now)
+        noted.reported_at, noted.sampled, noted.sampled_waits = now, Span(), Span()
+
+    def note_sample(self, job: str, seconds: float, cause: str | None, idle_seconds: float) -> None:
+        """The daemon has watched the job's own reads for `seconds`, and found one waiting for `cause`, or none.
+
+        The last of them began `idle_seconds` ago. If a loader has reported since, that loader keeps the job's time.
+        """
+        now = self._clock()
+        read_at = now if cause else now - idle_seconds
+        if not cause and job in self.jobs and self.jobs[job].reported_at > read_at:
+            return
+        noted = self._seen(job, read_at)
+        noted.add(seconds, {cause: seconds} if cause else {}, now)
+        noted.sampled.add(seconds, now)
+        if cause:
+            noted.sampled_waits.add(seconds, now)
+
+    def note_stall(self, job: str, seconds: float) -> None:
+        """One of the job's waits for the store has lasted so long, and goes on."""
+        now = self._clock()
+        if job in self.jobs and self.jobs[job].stalled_seconds(now) <= seconds <= _MAX_NOTE_SECONDS:
+            self.jobs[job].stall = Span(seconds, now)
+
+    def _seen(self, job: str, at: float) -> Job:
+        noted = self.jobs.get(job) or Job(at)
+        noted.seen_at = max(noted.seen_at, at)
         _put_last(self.jobs, job, noted, MAX_JOBS)
+        return noted
 
     def note_warming(self, dataset: str, done_bytes: int, total_bytes: int, client: Hashable = None) -> None:
         """The counts are of a whole warming. Where that spans several datasets, `client` ties its notes together."""

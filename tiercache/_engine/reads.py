@@ -7,8 +7,8 @@ and a read larger than RAM simply takes more parts.
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from tiercache._base.ranges import Ints, Ranges, starts_of
 from tiercache._base.units import KIB
 from tiercache._cost.prices import Prices
 from tiercache._cost.usage import Usage
+from tiercache._engine.activity import CurrentWait
 from tiercache._engine.context import Source, Waits
 from tiercache._engine.direct import left_on_disk
 from tiercache._engine.flights import FROM_DISK, Flight, Reason
@@ -61,6 +62,11 @@ class Reader:
     is_served: bool = True
     is_repeated: bool = False
     read_disk: Callable[[int, Ints, Ints], Awaitable[bool]] | None = None
+    current: CurrentWait = field(default_factory=CurrentWait)
+
+
+def _cause(flights: Iterable[Flight]) -> str:
+    return "store" if any(flight.queue for flight in flights) else "disk"
 
 
 class Reads:
@@ -151,9 +157,11 @@ class Reads:
             found = source.find(ram.pool, todo)
         flights = [flight for flight in map(tiers.flights.active.get, set(found.extents["flight"].tolist())) if flight]
         if flights:
-            await self._wait(source, flights, reader.waits)
+            with reader.current.on(_cause(flights)):
+                await self._wait(source, flights, reader.waits)
         elif not len(found.pieces):
-            await self.wait_for_room()
+            with reader.current.on(_cause(tiers.flights.active.values())):  # loads under way take up the room
+                await self.wait_for_room()
         else:
             return found
         return source.find(ram.pool, todo)

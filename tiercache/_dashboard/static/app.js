@@ -1,12 +1,16 @@
-// Asks the daemon for its state every few seconds, while the page is visible, and shows it.
+// Asks the daemon for its state every second, while the page is visible, and shows it.
 
-import { showHits, showSizing, showThroughput } from "./charts.js";
+import { showHits, showSizing, showSpending, showThroughput } from "./charts.js";
+import { choose, chosen, phone, query } from "./choices.js";
 import { byId, show } from "./dom.js";
 import { duration, plural } from "./format.js";
+import { listen } from "./sorting.js";
+import { showStalls, showStores } from "./stores.js";
 import { showDatasets, showJobs, showTiers, showTotals, showWarmings } from "./tables.js";
 
-const POLL_MS = 2000;
-const PATIENCE_MS = 10000;
+const POLL_MS = 1000;
+const KEEPALIVE_MS = 2000;
+const PATIENCE_MS = 5000;
 
 let state = null;
 let isPaused = false;
@@ -16,20 +20,23 @@ let latestAsk = 0;
 function render() {
   if (!state) return;
   const { daemon, prices, totals, history } = state;
-  const isEmpty = !state.jobs.length && !state.datasets.length && !state.warmings.length;
+  const isEmpty = !state.jobs.length && !state.datasets.length && !state.warmings.length && !state.stores.length;
   byId("empty").hidden = !isEmpty;
   byId("figures").hidden = isEmpty;
   show(byId("daemon"), `v${daemon.version} · up ${duration(daemon.uptime_seconds)} · ${plural(daemon.clients, "client")}`);
+  show(byId("dir"), daemon.dir);
+  showStalls(byId("stalls"), byId("gone").hidden ? state.jobs : []);
   if (isEmpty) return;
   showTotals(byId("totals"), totals);
-  show(
-    byId("prices"),
-    `Totals cover the whole ledger. Dollars are estimates from list prices of ${prices.date}, on the ${prices.network} ` +
-      "network. Savings are against each read sent straight to the store.",
-  );
-  byId("guessed").hidden = !totals.prices_guessed;
+  show(byId("prices"), state.dates && `Totals cover the whole ledger, ${state.dates}. `, prices.note);
+  byId("guessed").hidden = !prices.guess_note;
+  show(byId("guessed"), prices.guess_note);
+  byId("gap").hidden = !history.note;
+  show(byId("gap"), history.note);
   showHits(byId("hits"), history, byId("measure").querySelector(":checked").value);
   showThroughput(byId("throughput"), history);
+  showSpending(byId("spending"), history);
+  showStores(byId("stores"), state);
   showJobs(byId("jobs"), state);
   showDatasets(byId("datasets"), state);
   showSizing(byId("sizing"), state.sizing);
@@ -44,7 +51,7 @@ function showLink(kind, text) {
 
 async function ask() {
   try {
-    const response = await fetch(`state.json?window=${byId("window").value}`, { signal: AbortSignal.timeout(PATIENCE_MS) });
+    const response = await fetch(`state.json?${query()}`, { signal: AbortSignal.timeout(PATIENCE_MS) });
     return response.ok ? await response.json() : null;
   } catch {
     return null;
@@ -65,6 +72,12 @@ async function refresh() {
   render();
 }
 
+function applyChoices() {
+  for (const option of byId("window").options) option.selected = option.value === chosen("window");
+  byId("measure").querySelector(chosen("measure") === "reads" ? "[value=reads]" : "[value=bytes]").checked = true;
+  refresh();
+}
+
 byId("pause").addEventListener("click", () => {
   isPaused = !isPaused;
   show(byId("pause"), isPaused ? "Resume" : "Pause");
@@ -73,8 +86,21 @@ byId("pause").addEventListener("click", () => {
   latestAsk += 1;
   showLink("", "Paused");
 });
-byId("window").addEventListener("change", refresh);
-byId("measure").addEventListener("change", render);
+byId("window").addEventListener("change", ({ target }) => {
+  choose("window", target.value);
+  refresh();
+});
+byId("measure").addEventListener("change", ({ target }) => {
+  choose("measure", target.value);
+  render();
+});
+for (const id of ["jobs", "datasets"]) listen(byId(id), refresh);
+phone.addEventListener("change", refresh);
+window.addEventListener("hashchange", applyChoices);
 window.addEventListener("resize", render);
 document.addEventListener("visibilitychange", () => document.hidden || isPaused || refresh());
-refresh();
+// A page that asks for no figures is still open, and an idle daemon should stay for it.
+setInterval(() => {
+  if (isPaused || document.hidden) fetch(document.hidden ? "keepalive?hidden" : "keepalive").catch(() => {});
+}, KEEPALIVE_MS);
+applyChoices();

@@ -15,6 +15,12 @@ export const byId = (id) => document.getElementById(id);
 
 export const note = (...children) => html("p", { class: "note" }, ...children);
 
+export const small = (...children) => html("small", {}, ...children);
+
+export const name = (text) => html("span", { class: "name" }, text || "(no name)");
+
+export const pill = (kind, text) => html("span", { class: `pill ${kind}` }, text);
+
 /** A bar of `[class, share]` parts. It is decoration: the figures stand beside it. */
 export function bar(...parts) {
   let start = 0;

@@ -34,3 +34,15 @@ export function duration(seconds) {
   const [unit, length] = [["d", 86400], ["h", 3600], ["min", 60]].find(([, one]) => seconds >= one) ?? ["s", 1];
   return `${Number((seconds / length).toFixed(seconds < 10 * length ? 1 : 0))} ${unit}`;
 }
+
+export const latency = (seconds) => (seconds < 1 ? `${Number((1000 * seconds).toFixed(seconds < 0.01 ? 1 : 0))} ms` : duration(seconds));
+
+export const ago = (seconds) => (seconds < 5 ? "just now" : `${duration(Math.round(seconds))} ago`);
+
+/** The start of one of the ledger's steps. Its days are UTC, and shorter steps are in the reader's time. */
+export function moment(seconds, stepSeconds) {
+  const day = { month: "short", day: "numeric" };
+  const clock = { hour: "2-digit", minute: "2-digit", hourCycle: "h23" };
+  const parts = { 60: clock, 3600: { ...day, ...clock } }[stepSeconds] ?? { ...day, timeZone: "UTC" };
+  return new Date(1000 * seconds).toLocaleString("en-US", parts);
+}

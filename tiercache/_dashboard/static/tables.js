@@ -1,8 +1,9 @@
 // The totals, the rows of jobs and datasets, and the gauges.
 
 import { TIERS } from "./charts.js";
-import { bar, html, note, show } from "./dom.js";
-import { count, duration, percent, plural, size, sum, usd } from "./format.js";
+import { bar, html, name, note, pill, show, small } from "./dom.js";
+import { ago, duration, percent, plural, size, sum, usd } from "./format.js";
+import { table } from "./sorting.js";
 
 const ADVICE = {
   store: "Warm the data, or raise the disk limit.",
@@ -13,15 +14,12 @@ const ADVICE = {
 };
 const UNKNOWN = "–";
 
-const small = (...children) => html("small", {}, ...children);
-const name = (text) => html("span", { class: "name" }, text || "(no name)");
-const pill = (kind, text) => html("span", { class: `pill ${kind}` }, text);
 const served = (usage) => sum(Object.values(usage.served_bytes));
 const hitRate = (usage) => (served(usage) ? percent(usage.hit_rate) : UNKNOWN);
 
 export function showTotals(parent, usage) {
   const reads = sum(Object.values(usage.served_reads));
-  const ofReads = reads ? `of bytes; ${percent(1 - usage.served_reads.origin / reads)} of requests` : "no reads yet";
+  const ofReads = reads ? `of bytes; ${percent(1 - usage.served_reads.origin / reads)} of reads` : "no reads yet";
   const tiers = bar(...TIERS.map(([tier]) => [tier, usage.served_bytes[tier] / (served(usage) || 1)]));
   const card = (term, figure, ...rest) =>
     html("div", { class: "card" }, html("dt", {}, term), html("dd", {}, html("strong", {}, figure), ...rest));
@@ -29,37 +27,33 @@ export function showTotals(parent, usage) {
     parent,
     card("Hit rate", hitRate(usage), small(ofReads), tiers),
     card("Served to jobs", size(served(usage)), small(`${size(usage.origin.bytes)} fetched from the store`)),
-    card("Spent", usd(usage.cost_usd), small(`on ${plural(usage.requests, "request")} and their bytes`)),
+    card("Spent", usd(usage.cost_usd), small(`on ${plural(usage.requests, "request")} to the store`)),
     card("Saved", usd(usage.saved_usd), small(`against ${usd(usage.saved_usd + usage.cost_usd)} without the cache`)),
   );
 }
 
-/** A column is `[title, cell(row), class]`. The first heads its row. */
-function table(id, columns, rows) {
-  const head = columns.map(([title, , kind = ""]) => html("th", { scope: "col", class: kind }, title));
-  const cells = (row) =>
-    columns.map(([title, cell, kind = ""], index) =>
-      index ? html("td", { class: kind, "data-label": title }, cell(row)) : html("th", { scope: "row" }, cell(row)),
-    );
-  return html(
-    "table",
-    { "aria-labelledby": `${id}-title` },
-    html("thead", {}, html("tr", {}, head)),
-    html("tbody", {}, rows.map((row) => html("tr", {}, cells(row)))),
-  );
+/** The ledger has a time, or for older rows only a day or a month. */
+function lastSeenCell({ last_use: text, is_active: isActive }, now) {
+  if (isActive) return "active";
+  if (!text.includes("T")) return text || UNKNOWN;
+  const at = new Date(text);
+  return html("time", { datetime: text, title: at.toLocaleString() }, ago(now - at / 1000));
 }
 
-const USAGE_COLUMNS = [
-  ["Hit rate", ({ usage }) => hitRate(usage)],
-  ["Served", ({ usage }) => size(served(usage))],
-  ["Fetched", ({ usage }) => [size(usage.origin.bytes), small(plural(usage.requests, "request"))]],
-  ["Spent", ({ usage }) => usd(usage.cost_usd)],
-  ["Saved", ({ usage }) => usd(usage.saved_usd)],
+const usageColumns = (now) => [
+  { key: "hit_rate", title: "Hit rate", cell: ({ usage }) => hitRate(usage) },
+  { key: "served", title: "Served", cell: ({ usage }) => size(served(usage)) },
+  {
+    key: "fetched",
+    title: "Fetched",
+    cell: ({ usage }) => [size(usage.origin.bytes), small(plural(usage.requests, "request"))],
+  },
+  { key: "cost", title: "Spent", cell: ({ usage }) => usd(usage.cost_usd) },
+  { key: "saved", title: "Saved", cell: ({ usage }) => usd(usage.saved_usd) },
+  { key: "seen", title: "Last seen", cell: (row) => lastSeenCell(row, now) },
 ];
 
-const leftOut = (rows, total) =>
-  total > rows.length &&
-  note(`The latest ${rows.length} of ${count(total)}. `, html("code", {}, "tiercache cost"), " lists them all.");
+const rowName = (row, noun) => (row.count ? `The rest: ${plural(row.count, noun)}` : name(row.name));
 
 function waitingCell({ waiting }) {
   if (!waiting) return UNKNOWN;
@@ -68,26 +62,28 @@ function waitingCell({ waiting }) {
   return [`${percent(waiting.share)} of the time`, bar(["origin", waiting.share]), total];
 }
 
-function bottleneckCell({ waiting }) {
-  if (!waiting) return small("No loader reports.");
-  const { bottleneck } = waiting;
-  return [pill(bottleneck === "none" ? "good" : "warn", bottleneck), small(ADVICE[bottleneck])];
+/** Only a job that still runs gets advice. */
+function bottleneckCell({ waiting, is_active: isActive }) {
+  if (!waiting) return UNKNOWN;
+  const { bottleneck, stalled_seconds: stalled, has_loader: hasLoader } = waiting;
+  if (!isActive) return [pill("", bottleneck), small("over its whole run")];
+  if (stalled) return [pill("bad", bottleneck), small(`Stalled for ${duration(stalled)}: see Stores.`)];
+  if (bottleneck !== "none") return [pill("warn", bottleneck), small(ADVICE[bottleneck])];
+  return hasLoader ? [pill("good", bottleneck), small(ADVICE.none)] : [pill("", bottleneck), small("Only its reads are timed.")];
 }
 
-export function showJobs(parent, { jobs, job_count: total, prices }) {
+export function showJobs(parent, { jobs, other_jobs: rest, prices, now }) {
   const columns = [
-    ["Job", (job) => [name(job.name), small(job.is_active ? "active" : "idle")]],
-    ["Waiting", waitingCell, "wide"],
-    ["Bottleneck", bottleneckCell, "wide"],
-    ...USAGE_COLUMNS,
+    { key: "name", title: "Job", cell: (job) => rowName(job, "job") },
+    { key: "waiting", title: "Waiting", cell: waitingCell, kind: "wide" },
+    { key: "bottleneck", title: "Bottleneck", cell: bottleneckCell, kind: "wide" },
+    ...usageColumns(now),
   ];
   const price =
     prices.gpu_usd_an_hour === null
       ? note("Set ", html("code", {}, "TIERCACHE_GPU_PRICE"), " for the daemon to see waiting in dollars.")
       : note(`Waiting is valued at ${usd(prices.gpu_usd_an_hour)} an hour for each rank's GPU.`);
-  // By name, or the active ones would change places at every refresh.
-  const rows = [...jobs].sort((one, other) => other.is_active - one.is_active || one.name.localeCompare(other.name));
-  show(parent, table("jobs", columns, rows), leftOut(jobs, total), price);
+  show(parent, table("jobs", columns, jobs, rest), price);
 }
 
 function cachedCell({ size_bytes: whole, cached_bytes: cached }) {
@@ -95,13 +91,13 @@ function cachedCell({ size_bytes: whole, cached_bytes: cached }) {
   return [`${percent(cached / whole)} of ${size(whole)}`, bar(["disk", cached / whole])];
 }
 
-export function showDatasets(parent, { datasets, dataset_count: total }) {
+export function showDatasets(parent, { datasets, other_datasets: rest, now }) {
   const columns = [
-    ["Dataset", (dataset) => [name(dataset.name), dataset.is_pinned && pill("", "pinned")]],
-    ["Cached", cachedCell, "wide"],
-    ...USAGE_COLUMNS,
+    { key: "name", title: "Dataset", cell: (row) => [rowName(row, "dataset"), row.is_pinned && pill("", "pinned")] },
+    { key: "cached", title: "Cached", cell: cachedCell, kind: "wide" },
+    ...usageColumns(now),
   ];
-  show(parent, table("datasets", columns, datasets), leftOut(datasets, total));
+  show(parent, table("datasets", columns, datasets, rest));
 }
 
 const gauge = (title, text, kind, share) =>

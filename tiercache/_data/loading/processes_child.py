@@ -14,6 +14,7 @@ import traceback
 import numpy as np
 
 from tiercache._base.forking import die_with_parent
+from tiercache._client import stages
 from tiercache._client.metering import ReadMeter
 from tiercache._data.loading.processes_imports import forget_locks
 from tiercache._data.loading.processes_lane import Failure, Job, Lane
@@ -57,6 +58,7 @@ def live(recipe: Recipe, job: str | None, lanes: list[Lane], board: Board, paren
     forget_locks()
     _leave_signals_to_parent()
     _use_one_thread()
+    stages.current.stage = "decode" if recipe.source._cache else "job"
     if job and recipe.source._cache:
         recipe.source._cache._connector.job = job  # the daemon matches reads to a plan by their process or job
     poller, by_fd = select.poll(), {}

@@ -11,10 +11,12 @@ from collections.abc import Callable
 
 from tiercache._base import allocator
 from tiercache._base.units import MIB
+from tiercache._client import stages
 from tiercache._client.stream import InterruptedStreamError, Stream
 from tiercache._data.loading.batches import Batch, batches_of
 from tiercache._data.loading.deliveries import Delivery
 from tiercache._data.loading.foreign import Foreign
+from tiercache._data.loading.long_waits import TELL_EVERY_SECONDS, LongWaits
 from tiercache._data.loading.planner import Chunk, Planner
 from tiercache._data.loading.portions import Portion, portions_of
 from tiercache._data.loading.processes import Processes
@@ -35,6 +37,13 @@ _SETTLE_SECONDS = 1.0
 _RECHECK_SECONDS = 1.0
 
 
+def _adopt_decoding_thread(recipe: Recipe) -> None:
+    """A loader with no cache tells the daemon nothing, so the daemon times its threads' reads as a job's own."""
+    recipe.framework.adopt_thread()
+    if recipe.source._cache:
+        stages.current.stage = "decode"
+
+
 class Pump:
     """It plans as far as its planner goes, but reads only up to the place that it is allowed.
 
@@ -46,8 +55,9 @@ class Pump:
     ) -> None:
         self._recipe, self._planner, self.stream, self._processes = recipe, planner, stream, processes
         self.place = self._allowed = place
-        self.workers = Workers(recipe.framework.adopt_thread, processes.count if processes else 0)
+        self.workers = Workers(functools.partial(_adopt_decoding_thread, recipe), processes.count if processes else 0)
         self._reader = Reader(recipe.source, stream)
+        self._long_waits = LongWaits(stream) if stream else None
         self.only_plans = isinstance(recipe.source, Foreign)
         """Whether the samples are read by the user's dataset, so that the stream only announces them."""
         self._changed = threading.Condition()  # re-entrant: the collector may call `close` at any point
@@ -65,14 +75,17 @@ class Pump:
     def take(self, allowed: int) -> Delivery:
         """Wait for the next batch, or copy it. Reading may go on until the place `allowed`."""
         # A slow consumer never copies: each thread that does has a heap of its own to fault in.
-        may_copy = time.monotonic() - self._left_at < _QUICK_SECONDS and self._recipe.framework.suits_this_thread()
+        asked_at = time.monotonic()
+        may_copy = asked_at - self._left_at < _QUICK_SECONDS and self._recipe.framework.suits_this_thread()
         self._is_consumer_quick = may_copy
         while True:
             with self._changed:
                 if allowed != self._allowed or not (may_copy or self._has_delivery):
                     self._allowed = allowed
                     self._changed.notify_all()
-                self._changed.wait_for(lambda: self.is_closed or self._has_delivery or (may_copy and self._is_near))
+                has_news = self._changed.wait_for(
+                    lambda: self.is_closed or self._has_delivery or (may_copy and self._is_near), TELL_EVERY_SECONDS
+                )
                 if self.is_closed:
                     raise InterruptedStreamError
                 if self._has_delivery:
@@ -82,10 +95,17 @@ class Pump:
                         self._changed.notify_all()
                     self._left_at = time.monotonic()
                     return delivery
-                portion = self._uncopied.popleft()
-            if not portion.copy():
+                portion = self._uncopied.popleft() if has_news else None
+            if portion is None:
+                self._tell_of_long_wait(asked_at)
+            elif not portion.copy():
                 self._moved.append(portion)
                 self._wake()
+
+    def _tell_of_long_wait(self, asked_at: float) -> None:
+        if self._long_waits:
+            is_decoding = self._recipe.has_work and self._deliveries
+            self._long_waits.tell(asked_at, "decode" if is_decoding else "read", is_first=not self._left_at)
 
     @property
     def _has_delivery(self) -> bool:
@@ -93,8 +113,8 @@ class Pump:
 
     def tell(self, seconds: float, waits: dict[str, float]) -> None:
         """Have the daemon told what the consumer waited for, and asked what the stream has used."""
-        if self.stream and self._pid == os.getpid():
-            self.stream.note_waits(seconds, waits)
+        if self.stream and self._long_waits and self._pid == os.getpid():
+            self.stream.note_waits(*self._long_waits.untold(seconds, waits))
             self._news += 1
             self._wake()
 
@@ -122,6 +142,7 @@ class Pump:
             self._changed.notify_all()
 
     def _run(self) -> None:
+        stages.current.stage = "read"
         try:
             self._recipe.framework.adopt_thread()
             while (chunk := self._planner.peek()) and self._wait_for_turn(chunk):

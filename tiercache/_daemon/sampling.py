@@ -1,0 +1,93 @@
+"""Noticing what jobs wait for while they still wait.
+
+A loader says when its consumer waits, and the daemon adds why. Any other read holds up the thread that made it, so the
+daemon counts those waits by itself: it looks at its connections ten times a second, which costs a read nothing.
+"""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from tiercache._daemon import protocol
+from tiercache._engine.activity import Activity, CurrentWait
+from tiercache._engine.context import Client
+
+_SAMPLE_SECONDS = 0.1
+_PAUSE_SECONDS = 30.0
+"""A job that has not read for so long is no longer timed."""
+_ASKS_THE_STORE = frozenset((protocol.List, protocol.Stat, protocol.Open, protocol.GetEndpoints))
+_WAITS_FOR_OTHERS = frozenset((protocol.Claim, protocol.Make))
+_READS = _ASKS_THE_STORE | _WAITS_FOR_OTHERS | {protocol.Read}
+
+
+@dataclass(eq=False, slots=True)
+class Connection:
+    """What one connection is doing. `request` is the kind that is being served, if any."""
+
+    job: str
+    client: Client
+    current: CurrentWait
+    stage: protocol.Stage = "job"
+    request: type | None = None
+    progress_at: float = field(default=-_PAUSE_SECONDS)
+    """When its last read began, or its listing last grew."""
+
+    def begin(self, request: protocol.Message) -> None:
+        self.request = type(request)
+        if self.request in _READS:
+            self.progress_at = time.monotonic()
+
+    def wait(self) -> tuple[str, float] | None:
+        """What it waits for now, and since when."""
+        return ("store", self.progress_at) if self.request in _ASKS_THE_STORE else self.current.wait
+
+
+class WaitSampler:
+    def __init__(self, activity: Activity, connections: Callable[[], Iterable[Connection]]) -> None:
+        self._activity, self._connections = activity, connections
+
+    def _waits(self) -> dict[Connection, tuple[str, float]]:
+        """Waiting for another client's index or block is waiting for the store, while that holds a client up."""
+        connections = list(self._connections())
+        waits = {one: wait for one in connections if (wait := one.wait())}
+        if starts := [since for cause, since in waits.values() if cause == "store"]:
+            followers = (one for one in connections if one.request in _WAITS_FOR_OTHERS)
+            waits |= {one: ("store", max(one.progress_at, min(starts))) for one in followers}
+        return waits
+
+    def note_loader_wait(self, sender: Connection, request: protocol.Waiting) -> str:
+        """Count a part of a consumer's wait, and return its cause."""
+        causes = {
+            cause
+            for one, (cause, _) in self._waits().items()
+            if (one.job == sender.job or one.client is sender.client) and one.stage in (request.stage, "job")
+        }
+        cause = "store" if "store" in causes else next(iter(causes), request.otherwise)
+        self._activity.note_waits(sender.job, request.seconds, {cause: request.seconds})
+        if cause == "store":
+            self._activity.note_stall(sender.job, request.whole_seconds)
+        return cause
+
+    def _sample(self, now: float, seconds: float) -> None:
+        """However many of a job's threads and processes wait, the time counts once."""
+        waits, readers = self._waits(), defaultdict(list)
+        self._activity.connected_jobs = {one.job for one in self._connections() if one.progress_at > 0}
+        for one in self._connections():
+            if one.stage == "job" and (one in waits or now - one.progress_at < _PAUSE_SECONDS):
+                readers[one.job].append(one)
+        for job, connections in readers.items():
+            found = [waits[one] for one in connections if one in waits]
+            starts = [since for cause, since in found if cause == "store"]
+            cause = "store" if starts else "disk" if found else None
+            self._activity.note_sample(job, seconds, cause, now - max(one.progress_at for one in connections))
+            if starts:
+                self._activity.note_stall(job, now - min(starts))
+
+    async def run(self) -> None:
+        while True:
+            before = time.monotonic()
+            await asyncio.sleep(_SAMPLE_SECONDS)
+            now = time.monotonic()
+            self._sample(now, now - before)
