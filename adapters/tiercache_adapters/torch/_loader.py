@@ -1,30 +1,38 @@
 """The loader, with torch's tensors and ranks."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal, NoReturn
 
 import torch
-from torch.utils.data import Subset
 
 import tiercache
+from tiercache._data.loading.foreign import unwrapped
 from tiercache._data.loading.loader import BaseLoader
+from tiercache.errors import ConfigError
 from tiercache_adapters.torch._augment import Augment
 from tiercache_adapters.torch._ranks import Distributed
+from tiercache_adapters.torch._sharding import sharding_of_caller
 from tiercache_adapters.torch._tensors import tensors_for
 
 
-def _plain(data: Any) -> Any:
-    """A `Subset` of one of our datasets as a selection, which is read a batch at a time."""
-    if type(data) is Subset and isinstance(base := _plain(data.dataset), tiercache.Dataset):
-        return base.select(data.indices)
-    return data
+class NotADataLoaderError(ConfigError, AttributeError):
+    """Also an AttributeError, so that trainers can still ask whether a loader has the attribute."""
 
 
-class _Epochs:
-    """Hears a trainer's count of passes."""
+class _LoaderSampler:
+    """What training scripts use of a `DataLoader`'s sampler."""
 
     def __init__(self, loader: "Loader") -> None:
         self._loader = loader
+
+    def __len__(self) -> int:
+        """Return how many samples this rank gets in a pass, with padding."""
+        schedule = self._loader._with_present_length()
+        order = schedule.order
+        if schedule.limit is None:
+            return order.samples
+        epochs, steps = divmod(schedule.limit, max(1, order.steps))
+        return epochs * order.samples + steps * order.batch_size
 
     def set_epoch(self, epoch: int) -> None:
         self._loader._settled().set_pass(epoch)
@@ -56,14 +64,49 @@ class Loader(Distributed, BaseLoader):
         job: str | None = None,
         processes: int = 0,
     ) -> None:
-        super().__init__(_plain(data), batch_size, shuffle, seed, drop_last, steps, rank, world_size, job)
+        super().__init__(unwrapped(data), batch_size, shuffle, seed, drop_last, steps, rank, world_size, job)
         tensors = tensors_for(device, augment)
         if transform is None and collate is None and isinstance(self._source, tiercache.Dataset):
             decode = tensors.with_screens(decode)  # so that on_error covers files that are decoded on the device
         self._set_up(tensors, decode, transform, collate, on_error, processes)
         self.dataset = data
 
+    def __len__(self) -> int:
+        """Return the batches of a whole pass, which is the same on every rank."""
+        return len(self._with_present_length())
+
+    def __iter__(self) -> Iterator[Any]:
+        self._with_present_samples()
+        if sharding_of_caller() and self._divides_the_job:
+            raise ConfigError(
+                "Accelerate would divide this Loader's batches among the ranks a second time, and lose most of them: "
+                "iterate the Loader itself and not a dataset around it, "
+                f"or write Loader(data, {self.batch_size}, rank=0, world_size=1)"
+            )
+        return super().__iter__()
+
+    def _stop_reading(self) -> None:
+        self.close()
+
     @property
-    def sampler(self) -> _Epochs:
-        """Trainers and DDP scripts call `loader.sampler.set_epoch`."""
-        return _Epochs(self)
+    def batch_size(self) -> int:
+        """The samples in a batch, for each rank."""
+        return self._schedule.order.batch_size
+
+    @property
+    def drop_last(self) -> bool:
+        return self._schedule.order.drop_last
+
+    @property
+    def sampler(self) -> _LoaderSampler:
+        """It has a length and `set_epoch`, which trainers and DDP scripts use."""
+        return _LoaderSampler(self)
+
+    @property
+    def batch_sampler(self) -> NoReturn:
+        """Accelerate asks for it to divide a `DataLoader` among ranks, and to skip batches on a resume."""
+        raise NotADataLoaderError(
+            "a Loader has no batch_sampler, since it divides the samples among ranks by itself: iterate it as it is. "
+            "In place of skip_first_batches, or in a Trainer's get_resumed_dataloader, "
+            "write loader.set_epoch(epoch); loader.skip(batches)"
+        )

@@ -1,5 +1,6 @@
 """The daemon's prefetch for a sampler of the user's own."""
 
+import contextlib
 import copy
 import itertools
 from collections import deque
@@ -10,15 +11,18 @@ import numpy as np
 import torch
 from torch.utils import data as torch_data
 
+from tiercache._data import manifest
 from tiercache._data.base import Source, checked_indices
-from tiercache._data.loading.foreign import source_of
+from tiercache._data.loading.foreign import Foreign, has_reordered_folder, source_of
+from tiercache._data.loading.planner import NEVER_STEP
 from tiercache._data.loading.prefetching import Prefetcher
 from tiercache._data.order.order import Block
 from tiercache.errors import ConfigError, StateError
+from tiercache_adapters.torch._ranks import compare_with_rank_0, group
+from tiercache_adapters.torch._sharding import Sharding, sharding_of_caller
 
 _GROUP_INDICES = 64
-_STATE_VERSION = 1
-_NEVER = 1 << 40
+_STATE_VERSION = 2
 
 
 def _nested(sampler: Any) -> Iterator[Any]:
@@ -53,24 +57,51 @@ def _sorted_out(given: tuple[Any, ...], data: Any, sampler: Any) -> tuple[Source
     )
 
 
-def _blocks(source: Source, items: Iterator[Any], groups: deque[list[Any]]) -> Iterator[Block]:
-    """The items' indices. Each block's items are added to `groups`."""
+def _is_batch(item: Any) -> bool:
+    return isinstance(item, Iterable) and getattr(item, "ndim", 1) > 0
+
+
+def _indices_in(item: Any) -> list[int]:
+    return list(map(int, item)) if _is_batch(item) else [int(item)]
+
+
+def _checked_across_ranks(items: Iterator[Any], sharding: Sharding) -> Iterator[Any]:
+    """Return the same items, once every rank has found that they begin alike."""
+    head = list(itertools.islice(items, _GROUP_INDICES))
+    if compare_with_rank_0({"order": manifest.digest(list(map(_indices_in, head)))})[1]:
+        line = "PrefetchSampler(data, RandomSampler(data))"
+        line += ", or Trainer(use_distributed_sampler=False)" if sharding.is_lightning else ""
+        raise ConfigError(
+            f"{'Lightning' if sharding.is_lightning else 'Accelerate'} divides one order among the ranks, and the "
+            "wrapped sampler gives each rank its own, so samples would be lost. Wrap one that is not distributed and "
+            f"has the same seed on every rank: write {line}"
+        )
+    return itertools.chain(head, items)
+
+
+def _blocks(
+    source: Source, items: Iterator[tuple[int, Any]], groups: deque[list[Any]], sharding: Sharding
+) -> Iterator[Block]:
+    """Yield the indices that this rank will read of the numbered items. Each block's items are added to `groups`."""
     layout = source._layout(False)
+    reads_index = sharding.reads_indices(np.arange(sharding.cycle)).tolist()
     for step in itertools.count():
-        group, flat = [], list[int]()
-        for item in items:
-            is_batch = isinstance(item, Iterable) and getattr(item, "ndim", 1) > 0
-            group.append(item)
-            flat += map(int, item if is_batch else [item])
+        drawn, flat = [], list[int]()
+        for position, item in items:
+            drawn.append(item)
+            if _is_batch(item):
+                flat += sharding.part_of_batch(position, _indices_in(item))
+            elif reads_index[position % len(reads_index)]:
+                flat.append(int(item))
             if len(flat) >= _GROUP_INDICES:
                 break
-        if not group:
+        if not drawn:
             return
-        groups.append(group)
-        indices = checked_indices(flat, len(source))[None]
+        groups.append(drawn)
+        indices = checked_indices(flat or _indices_in(drawn[0]), len(source))[None]
         runs = None
         if layout.dense and not layout.is_singles:  # fetched whole only where the whole dataset fits
-            runs = np.stack([*layout.run_ends(indices[0]), np.full(len(flat), _NEVER)])[:, None]
+            runs = np.stack([*layout.run_ends(indices[0]), np.full(indices.size, NEVER_STEP)])[:, None]
         yield Block(0, step, indices, np.ones(indices.shape, bool), runs)
 
 
@@ -85,6 +116,8 @@ class PrefetchSampler(torch_data.Sampler[Any]):
         self._job = job
         self._prefetcher: Prefetcher | None = None
         self._is_restored = False
+        self._shared_seed: int | None = None
+        self._shared_pass: tuple[int | None, int] = (None, -1)
         self._begin()
 
     def __getattr__(self, name: str) -> Any:
@@ -109,6 +142,31 @@ class PrefetchSampler(torch_data.Sampler[Any]):
     def _begin(self) -> None:
         self._yielded = 0
         self._start: dict[str, Any] = {"generators": [made.get_state() for made in _generators(self.sampler)]}
+
+    @contextlib.contextmanager
+    def _seeded_alike(self, epoch: int | None) -> Iterator[None]:
+        """Seed torch's generators for the block with a number that all ranks share.
+
+        It follows from rank 0's seed and the epoch, so a resumed job can skip the batches that it has seen.
+        """
+        generators = _generators(self.sampler) if group() else []  # with no group, Accelerate aligns them
+        if self._shared_seed is None:
+            seed = generators[0].initial_seed() if generators else torch.initial_seed()
+            self._shared_seed = compare_with_rank_0({"seed": seed})[0]["seed"] if group() else 0
+        # Accelerate does not count a pass that ends early, and the next must not repeat it.
+        self._shared_pass = epoch, self._shared_pass[1] + 1 if self._shared_pass[0] == epoch else 0
+        with torch.random.fork_rng(devices=[]):
+            for number, generator in enumerate([torch.default_generator, *generators]):
+                generator.manual_seed(int(manifest.digest(self._shared_seed, self._shared_pass, number)[:15], 16))
+            yield
+
+    def _draw_for_all_ranks(self, sharding: Sharding) -> Iterator[Any]:
+        """Start a pass that is the same on every rank, as a framework that divides it needs."""
+        if sharding.is_dispatched or isinstance([*_nested(self.sampler)][-1], torch_data.SequentialSampler | range):
+            return self._draw()
+        with self._seeded_alike(sharding.epoch):
+            items = self._draw()
+        return _checked_across_ranks(items, sharding) if group() else items
 
     def _draw(self) -> Iterator[Any]:
         """Start a pass of the wrapped sampler, and note what would bring it back.
@@ -137,9 +195,12 @@ class PrefetchSampler(torch_data.Sampler[Any]):
             return itertools.chain(list(itertools.islice(items, behind, behind + 1)), items)
 
     def _items(self, items: Iterator[Any] | None) -> Iterator[Any]:
-        groups: deque[list[Any]] = deque()
+        if isinstance(self._source, Foreign) and self._source.is_outdated:
+            self._source.update()
+        groups, sharding = deque[list[Any]](), sharding_of_caller()
+        items = items or (self._draw_for_all_ranks(sharding) if sharding else self._draw())
         size_bytes = self._source._layout(False).size_bytes
-        blocks = _blocks(self._source, items or self._draw(), groups)
+        blocks = _blocks(self._source, enumerate(items, self._yielded), groups, sharding or Sharding())
         # It is kept after the last index, which the workers have yet to read.
         self._prefetcher = Prefetcher(self._source, blocks, 0, size_bytes, size_bytes, self._job)
         for _ in self._prefetcher:
@@ -152,8 +213,13 @@ class PrefetchSampler(torch_data.Sampler[Any]):
         return {"version": _STATE_VERSION, "start": self._start, "yielded": self._yielded}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if not isinstance(state, Mapping) or state.get("version") != _STATE_VERSION or "start" not in state:
+        if not isinstance(state, Mapping) or state.get("version") not in (1, _STATE_VERSION) or "start" not in state:
             raise StateError("this is not a PrefetchSampler's state: pass what its state_dict() returned")
+        if state["version"] == 1 and state["yielded"] and has_reordered_folder(getattr(self._source, "data", None)):
+            raise StateError(
+                "the state is from tiercache 0.1.0, whose ImageFolder numbered these samples in another order: "
+                "finish the epoch with 0.1.0, or start the next epoch without the sampler's state"
+            )
         generators, saved = _generators(self.sampler), state["start"]["generators"]
         if len(generators) != len(saved):
             raise StateError("the state is from another kind of sampler: wrap the same kind, with the same arguments")

@@ -1,21 +1,48 @@
 """Our order, with the daemon's prefetch, for a stock `DataLoader`."""
 
+from collections import deque
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
+import numpy as np
 from torch.utils import data as torch_data
 
 from tiercache._data.arguments import whole_number
+from tiercache._data.base import Source
 from tiercache._data.loading.prefetching import Prefetcher
-from tiercache._data.loading.schedule import parse_state
-from tiercache.errors import StateError
-from tiercache_adapters.torch._ranks import Distributed
+from tiercache._data.loading.schedule import Schedule, parse_state
+from tiercache._data.order.order import Block
+from tiercache.errors import ConfigError, StateError
+from tiercache_adapters.torch._ranks import Distributed, group
+from tiercache_adapters.torch._sharding import Sharding, sharding_of_caller
+
+
+def _batches(source: Source, schedule: Schedule, sharding: Sharding, job: str | None) -> Iterator[list[int]]:
+    """Yield every batch from the schedule's place on, and prefetch the part of each that this rank will read."""
+    order, rows = schedule.order, deque[list[int]]()
+    is_regular = sharding.cycle > 1 and order.batch_size % sharding.cycle == 0
+
+    def own_part(block: Block) -> Block:
+        rows.extend(block.indices.tolist())
+        own = np.flatnonzero(sharding.reads_indices(np.arange(block.indices.shape[1])))
+        if not (is_regular and len(own)):
+            return block
+        runs = None if block.runs is None else block.runs[:, :, own]
+        return replace(block, indices=block.indices[:, own], valid=block.valid[:, own], runs=runs)
+
+    epoch_bytes = schedule.epoch_bytes // (sharding.shard.num_processes if is_regular else 1)
+    blocks = map(own_part, schedule.blocks())
+    for block in Prefetcher(source, blocks, order.steps, order.window_bytes, epoch_bytes, job):
+        for _ in range(len(block)):
+            yield rows.popleft()
 
 
 class Sampler(Distributed, torch_data.Sampler[int]):
     """The `Loader`'s order, as indices. Give the `DataLoader` the same `batch_size`.
 
     Ranks are kept even by repeating samples, as `DistributedSampler` does, and nothing flags those.
+    Once Accelerate has prepared the `DataLoader`, it yields all ranks' batches, for Accelerate to divide.
     """
 
     def __init__(
@@ -35,48 +62,75 @@ class Sampler(Distributed, torch_data.Sampler[int]):
         self._passes = 0
         self._is_running = False
         self._next_epoch: int | None = None
-        self._prefetcher: Prefetcher | None = None
-        self._prefetcher_key: object = None
+        self._batches: Iterator[list[int]] | None = None
+        self._batches_key: object = None
+        self._has_told_a_ranks_length = False
+        self._has_checked_order = rank is None and world_size is None
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_prefetcher": None, "_prefetcher_key": None}
+        return self.__dict__ | {"_batches": None, "_batches_key": None}
 
     def __len__(self) -> int:
-        return self._settled().order.samples
+        self._make_way(sharding_of_caller())
+        self._has_told_a_ranks_length |= self._divides_the_job
+        return self._with_present_length().order.samples
 
     def __iter__(self) -> Iterator[int]:
         return _Pass(self)
 
+    def _make_way(self, sharding: Sharding | None) -> None:
+        """Leave the division among ranks to a framework that makes its own, or refuse."""
+        if sharding is None or not self._divides_the_job:
+            return
+        if sharding.is_lightning:
+            raise ConfigError(
+                "Lightning would divide this Sampler's samples among the ranks a second time, and lose most of them: "
+                "write Trainer(use_distributed_sampler=False)"
+            )
+        schedule = self._settled()
+        if self._has_told_a_ranks_length:
+            raise ConfigError(
+                "len() of this Sampler or its DataLoader was taken before accelerator.prepare, and gave one rank's "
+                "share, where Accelerate's learning rate schedules expect all ranks': "
+                f"write Sampler(data, {schedule.order.global_batch}, rank=0, world_size=1)"
+            )
+        schedule.join_ranks()
+        self._is_settled = True
+
     def _begin_pass(self) -> None:
-        schedule, self._is_running = self._settled(), False
+        self._make_way(sharding := sharding_of_caller())
+        schedule, self._is_running = self._with_present_samples(), False
+        if sharding and not (self._has_checked_order or sharding.is_dispatched) and schedule.order.shuffle and group():
+            self._check_agreement(self._shared_facts())
+            self._has_checked_order = True
         if self._next_epoch is not None:
             self.set_epoch(self._next_epoch)
+        elif sharding and sharding.epoch and not schedule.is_placed:
+            self.set_epoch(sharding.epoch)  # a loader that skips batches, to resume, does not pass its epoch on
         if schedule.has_delivered:
             self._offset = 0
         schedule.begin_pass()
 
     def _indices(self) -> Iterator[int]:
         """The rest of the epoch, until another pass begins."""
+        self._make_way(sharding := sharding_of_caller())
         schedule = self._settled()
         order = schedule.order
         self._passes = this_pass = self._passes + 1
-        if self._prefetcher is None or self._prefetcher_key != (order, schedule.place):
-            blocks = schedule.blocks()
-            self._prefetcher = Prefetcher(
-                self._source, blocks, order.steps, order.window_bytes, schedule.epoch_bytes, self._job
-            )
-        prefetcher, self._prefetcher_key, self._is_running = self._prefetcher, None, schedule.has_next
+        if self._batches is None or self._batches_key != (order, schedule.place):
+            self._batches = _batches(self._source, schedule, sharding or Sharding(), self._job)
+        batches, self._batches_key, self._is_running = self._batches, None, schedule.has_next
         while self._is_running:
-            for batch in next(prefetcher).indices.tolist():
-                for index in batch[self._offset :]:
-                    self._offset, schedule.has_delivered = (self._offset + 1) % len(batch), True
-                    if not self._offset:
-                        schedule.note_delivery()
-                    if not schedule.has_next:  # its plan already has the start of the next epoch
-                        self._prefetcher_key, self._is_running = (order, schedule.place), False
-                    yield index
-                    if self._passes != this_pass:
-                        return
+            batch = next(batches)
+            for index in batch[self._offset :]:
+                self._offset, schedule.has_delivered = (self._offset + 1) % len(batch), True
+                if not self._offset:
+                    schedule.note_delivery()
+                if not schedule.has_next:  # its plan already has the start of the next epoch
+                    self._batches_key, self._is_running = (order, schedule.place), False
+                yield index
+                if self._passes != this_pass:
+                    return
 
     def set_epoch(self, epoch: int) -> None:
         """A pass that is under way goes on: trainers call this after the workers have taken their first indices."""
@@ -93,7 +147,7 @@ class Sampler(Distributed, torch_data.Sampler[int]):
         return super().state_dict() | {"offset": self._offset, "world_size": self._schedule.order.ranks.world_size}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        position, order = parse_state(state).position, self._settled().order
+        position, order = parse_state(state).position, self._with_present_samples().order
         offset = state.get("offset", 0)
         if offset and state.get("world_size") != order.ranks.world_size:
             raise StateError(

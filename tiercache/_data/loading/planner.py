@@ -19,6 +19,7 @@ CHUNK_SAMPLES = 4096
 _LOOKUP_BYTES, _LOOKUP_SAMPLES = 256 * MIB, 16384
 _MAX_AHEAD_SAMPLES = 1 << 17
 _MAX_AHEAD_CHUNKS = 1024
+NEVER_STEP = 1 << 40
 
 
 @dataclass(slots=True)
@@ -116,8 +117,10 @@ class Planner:
                 size_bytes += derived.size_bytes
             else:
                 size_bytes += int(np.where(ranges.lengths < 0, GUESSED_READ_BYTES, ranges.lengths).sum())
-            if runs is None or their_runs is None:
+            if their_runs is None or (runs is None and located.runs is None):
                 their_runs = None
+            elif runs is None:  # the source gave runs that the order knows nothing of, so any step may need them
+                their_runs = their_runs.tagged((block.epoch + 1) * self._steps or NEVER_STEP)
             else:
                 their_runs = their_runs.tagged(np.maximum(block.epoch * self._steps + runs[2, positions], step))
             self._stream.expect(Expected(wanted, block.epoch, step, their_runs, self._epoch_bytes))

@@ -201,7 +201,7 @@ def report_of(
         **{f"wait_{cause}_seconds": seconds for cause, seconds in waits.items()},
         **({} if gpu_price is None else {"wait_usd": wait_seconds / 3600 * gpu_price}),
         startup_seconds=startup_seconds,
-        requests=usage.get + usage.head + usage.list,
+        requests=usage.requests,
         fetched_bytes=usage.bytes,
         cost_usd=usage.cost_usd,
         saved_usd=usage.baseline_usd - usage.cost_usd,

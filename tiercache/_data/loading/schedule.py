@@ -78,6 +78,16 @@ class Schedule:
         self.whole_objects = whole_objects
         self.order = Order(self._source._layout(whole_objects), *self._choices, ranks)
 
+    def join_ranks(self) -> None:
+        """Take whole global batches from now on, for a caller that divides them itself. The order is the same."""
+        self._choices = (self.order.global_batch, *self._choices[1:])
+        self.arrange(Ranks.given(0, 1), self.whole_objects)
+
+    @property
+    def is_placed(self) -> bool:
+        """Whether `set_epoch` or a restored state has said where the next pass begins."""
+        return self._is_pinned or self._is_restored
+
     def __len__(self) -> int:
         return self.order.steps if self.limit is None else self.limit
 

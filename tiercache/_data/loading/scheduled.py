@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tiercache._data.loading.foreign import source_of
+from tiercache._data.loading.foreign import Foreign, fingerprint_in_first_release, source_of
 from tiercache._data.loading.schedule import Schedule
 from tiercache._data.order.order import Shuffle
 from tiercache._data.order.ranks import Ranks
@@ -42,10 +42,34 @@ class Scheduled:
             self._is_settled = True
             if (ranks := Ranks.launched(group)) != schedule.order.ranks:
                 schedule.arrange(ranks, schedule.whole_objects)
-            state = schedule.state_dict()
-            shared = ("dataset", "samples", "shuffle", "global_batch", "drop_last", "whole_objects")
-            self._check_agreement({name: state[name] for name in (*shared, *["seed"] * bool(state["shuffle"]))})
+            self._check_agreement(self._shared_facts())
         return schedule
+
+    def _shared_facts(self) -> dict[str, Any]:
+        """Return what decides the order, and so must be the same on every rank."""
+        state = self._schedule.state_dict()
+        shared = ("dataset", "samples", "shuffle", "global_batch", "drop_last", "whole_objects")
+        return {name: state[name] for name in (*shared, *["seed"] * bool(state["shuffle"]))}
+
+    def _with_present_samples(self) -> Schedule:
+        """Return the schedule, after taking in any edit of an `ImageFolder`'s samples."""
+        schedule, source = self._settled(), self._source
+        if isinstance(source, Foreign) and (self._is_resized or source.is_outdated):
+            self._stop_reading()
+            source.update()
+            schedule.arrange(schedule.order.ranks, schedule.whole_objects)
+        return schedule
+
+    def _with_present_length(self) -> Schedule:
+        """Return the schedule, after taking in an edit that changed the length. It is cheap enough for each step."""
+        return self._with_present_samples() if self._is_resized else self._settled()
+
+    @property
+    def _is_resized(self) -> bool:
+        return isinstance(self._source, Foreign) and not self._source.has_length(self._schedule.order.layout.samples)
+
+    def _stop_reading(self) -> None:
+        """Stop whatever reads the source in the background."""
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch. Naming the epoch of a restored state keeps its position."""
@@ -57,4 +81,8 @@ class Scheduled:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved place, on any number of ranks that gives the same global batch."""
-        self._settled().load_state_dict(state)
+        schedule, ours = self._with_present_samples(), self._source._fingerprint
+        saved = state.get("dataset", ours) if isinstance(state, Mapping) else ours
+        if saved != ours and saved == fingerprint_in_first_release(self._source):
+            state = {**state, "dataset": ours}
+        schedule.load_state_dict(state)
