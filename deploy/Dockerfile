@@ -4,7 +4,9 @@ WORKDIR /source
 COPY pyproject.toml README.md ./
 COPY tiercache tiercache
 COPY adapters adapters
-RUN python -m venv /opt/tiercache && /opt/tiercache/bin/pip install --no-cache-dir .
+# The extras log in to Google Cloud and Azure, and let `tiercache warm` open every format.
+RUN python -m venv /opt/tiercache \
+    && /opt/tiercache/bin/pip install --no-cache-dir '.[gcs,azure,fsspec,parquet,hdf5,tfrecord,zstd,mds,litdata]'
 
 FROM python:3.12-slim
 RUN groupadd --gid 10001 tiercache \

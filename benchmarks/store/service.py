@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from benchmarks.store.directory import Sessions, is_directory
 from benchmarks.store.orders import ORDERS
 from tiercache._demo.store import Bucket, Call, Reply, Service, Stored, failure
 
@@ -36,13 +37,14 @@ class Config:
     allowed_keys: Sequence[str] | None = None  # the only access key ids accepted
     region: str | None = None  # the only region that requests may be signed for
     requester_pays: bool = False
+    session_seconds: float = 300  # how long the sessions of directory buckets, named like a--usw2-az1--x-s3, last
     seed: int = 0  # naming it restarts the sequence of faults
 
 
 class Request(NamedTuple):
     """A logged request."""
 
-    operation: str  # "get", "head", "list", "put" or "delete"
+    operation: str  # "get", "head", "list", "put", "delete", or "session" for CreateSession
     url: str  # of the object, or of the prefix listed
     offset: int  # of the bytes that a GET selects, even if a fault then withholds them
     length: int  # likewise; for a PUT, the size of its body
@@ -92,6 +94,7 @@ class FaultyService(Service):
 
     def reset(self) -> None:
         self.config, self._random = Config(), random.Random(0)
+        self._sessions = Sessions()
         self._serving_until: list[float] = []
         self._reordered: tuple[object, list[str]] = None, []
         self.clear_log()
@@ -113,7 +116,8 @@ class FaultyService(Service):
 
     def put(self, objects: list[tuple[str, str, Stored]]) -> None:
         for bucket, key, stored in objects:
-            self.bucket(bucket).put(key, stored)
+            express = stored._replace(storage_class="EXPRESS_ONEZONE") if is_directory(bucket) else None
+            self.bucket(bucket).put(key, express or stored)
 
     def make_bucket(self, name: str) -> None:
         self.bucket(name)
@@ -126,9 +130,10 @@ class FaultyService(Service):
         return 0 if self.config.empty_pages and page_number % 2 == 0 else self.config.page_size
 
     def page(self, bucket: Bucket, call: Call, first: str, limit: int) -> tuple[list[str], list[str], str]:
-        if self.config.order is None:
+        name = "none" if is_directory(call.bucket) else self.config.order
+        if name is None:
             return super().page(bucket, call, first, limit)
-        order, prefix, after = ORDERS[self.config.order], call.query.get("prefix", ""), call.query.get("start-after")
+        order, prefix, after = ORDERS[name], call.query.get("prefix", ""), call.query.get("start-after")
         listing = call.bucket, prefix, order, len(bucket.objects)
         if self._reordered[0] != listing or not (first or after):
             self._reordered = listing, sorted((key for key in bucket.objects if key.startswith(prefix)), key=order)
@@ -137,8 +142,15 @@ class FaultyService(Service):
             at = bisect_left(keys, order(first), key=order) if first else bisect_right(keys, order(after), key=order)
         return keys[at : at + limit], [], "".join(keys[at + limit : at + limit + 1])
 
+    def answer(self, call: Call) -> Reply:
+        if call.operation == "session" and is_directory(call.bucket) and call.bucket in self.buckets:
+            return self._sessions.create(call.bucket, self.config.session_seconds)
+        return super().answer(call)
+
     def plan(self, call: Call) -> Plan | None:
         """Carries out and logs a request. None means that it goes unanswered."""
+        if "session" in call.query:
+            call = call._replace(operation="session")
         config, operation = self.config, call.operation
         url = f"s3://{call.bucket}/{call.query.get('prefix', '') if operation == 'list' else call.key}"
         credential = _CREDENTIAL.search(call.headers.get(b"authorization", b"").decode(errors="replace"))
@@ -156,6 +168,8 @@ class FaultyService(Service):
             reply = refusal or self.answer(call)
         if operation == "list" and (server := config.server or (None if config.order else "AmazonS3")):
             reply.headers += f"Server: {server}\r\n"
+        if config.region and not call.key:  # only requests to the bucket itself are told its region in a header
+            reply.headers += f"x-amz-bucket-region: {config.region}\r\n"
         row = self._log.add(call, url, offset, length, 0 if config.down else reply.status, access_key)
         if config.down:
             return None
@@ -186,11 +200,10 @@ class FaultyService(Service):
             header = f"Retry-After: {config.retry_after}\r\n" if config.retry_after else ""
             return failure(*config.error, "Please reduce your request rate.", header)
         if config.region and region and region != config.region:
-            status, code = (400, "AuthorizationHeaderMalformed")
-            if call.operation == "head":
-                status, code = 301, "PermanentRedirect"
-            header, field = f"x-amz-bucket-region: {config.region}\r\n", f"<Region>{config.region}</Region>"
-            return failure(status, code, "The bucket is in another region", header, field)
+            field = f"<Region>{config.region}</Region>"  # a HEAD gets no body, so it is left with a bare 400
+            return failure(400, "AuthorizationHeaderMalformed", "The bucket is in another region", "", field)
+        if is_directory(call.bucket) and (refusal := self._sessions.refusal(call, access_key)):
+            return refusal
         if config.allowed_keys is not None and access_key not in config.allowed_keys:
             return failure(403, "InvalidAccessKeyId", "The access key id does not exist in our records.")
         unpaid = config.requester_pays and call.headers.get(b"x-amz-request-payer") != b"requester"

@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import sys
+import tomllib
 
 import pytest
 import yaml
@@ -109,3 +110,12 @@ def test_grafanas_queries_are_valid(tmp_path):
     rules = [{"record": f"panel:query{number}", "expr": query} for number, query in enumerate(queries)]
     (tmp_path / "rules.yaml").write_text(json.dumps({"groups": [{"name": "grafana", "rules": rules}]}))
     assert f"{len(queries)} rules found" in passes("promtool", "check", "rules", tmp_path / "rules.yaml")
+
+
+def test_the_image_has_the_packages_of_every_login_and_format():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    installed = re.search(r"pip install .*'\.\[(.*)\]'", (DEPLOY / "Dockerfile").read_text())[1].split(",")
+    sources = "".join(path.read_text() for path in (ROOT / "tiercache").rglob("*.py") if "decoding" not in path.parts)
+    needed = {"gcs", "azure", *re.findall(r'require\("[\w.]+", "(\w+)"\)', sources)}
+    assert "parquet" in needed
+    assert needed <= set(installed) <= set(extras)

@@ -27,6 +27,17 @@ def test_through_503s_and_cuts_the_bytes_and_the_ledger_are_exact(crewed, store,
     assert ledger(crewed, prefix) == store.totals()
 
 
+def test_a_worker_passes_on_retry_after(crewed, store, prefix):
+    bucket = f"s3://{prefix.split('/')[3]}/"
+    store.put(bucket + "a", DATA)
+    cache = crewed.connect(retry_seconds=0.3)
+    cache.list(bucket)
+    store.configure(error_share=1, error=(400, "ThrottlingException"), retry_after="3600")
+    with pytest.raises(tiercache.StoreError, match=r"400 ThrottlingException\. The store is overloaded"):
+        cache.read(bucket + "a", 0, 10)
+    assert store.totals()["get"] <= 2
+
+
 def test_the_checksums_that_workers_make_verify(crewed, store, prefix):
     store.put(prefix + "long", DATA * 4)  # across segments of both tiers
     files, cache = put_files(store, prefix, 20, 20_000), crewed.connect()

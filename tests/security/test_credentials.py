@@ -20,6 +20,13 @@ def test_a_member_without_a_store_reads_the_daemons_and_writes_nothing(machine, 
     assert "put" not in {request.operation for request in store.log()}
 
 
+def test_variables_that_choose_no_credentials_leave_a_member_with_the_daemons(machine, store, prefix):
+    store.put(prefix + "a", b"data")
+    unrelated = {"AWS_OFI_NCCL_VERSION": "1.9", "AWS_REGION": "eu-west-1", "AWS_PROFILE": "", "GOOGLE_API_KEY": "x"}
+    assert machine.alice.read(prefix + "a", **unrelated) == "data"
+    assert {request.access_key for request in store.log() if request.url.startswith(prefix)} == {"daemons"}
+
+
 def test_the_daemons_keys_go_to_no_endpoint_or_account_that_a_member_chose(machine, store, prefix, serve):
     store.put(prefix + "a", b"data")
     assert "no AWS credentials" in machine.alice.read(prefix + "a", AWS_ENDPOINT_URL=store.endpoint)

@@ -3,7 +3,8 @@
 from tiercache._base.identity import Identity
 from tiercache._base.settings import load_settings
 from tiercache._base.urls import split_url
-from tiercache._cost.ledger import Ledger
+from tiercache._client import control
+from tiercache._cost.ledger import Ledger, total
 from tiercache._cost.meter import Meter
 from tiercache._cost.prices import Prices
 from tiercache._cost.usage import Account
@@ -50,3 +51,8 @@ class Direct:
 
     def write(self, url, data):
         self.run(self.origin(url).write(split_url(url)[1], data, self.meter))
+
+
+def spent(node, job):
+    """A job's part of a node's ledger."""
+    return total(entry for entry in control.entries(node._connector()) if entry[1].job == job)

@@ -126,6 +126,7 @@ class Gcs:
     def __init__(self):
         self.page_size, self.requester_pays, self.needs_token, self.always_inflates = 3, False, False, False
         self.tokens, self.revoked = [], set()
+        self.location_type = "region"  # or None to refuse to tell
         self._objects, self._generations = {}, itertools.count(1_700_000_000_000_000)
 
     def put(self, key, data, encoding="identity", storage_class="STANDARD"):
@@ -148,6 +149,10 @@ class Gcs:
             return 401, {}, "Invalid Credentials"
         if self.requester_pays and "userProject" not in query:
             return 400, {}, "Bucket is a requester pays bucket but no user project provided."
+        if request.path == "/storage/v1/b/data" or (request.path.endswith("/storageLayout") and not self.location_type):
+            return 403, {}, "Permission denied on resource (or it may not exist)."  # as for an Object Viewer
+        if request.path == "/storage/v1/b/data/storageLayout":
+            return 200, {}, {"locationType": self.location_type}
         api, found, name = urlsplit(request.target).path.partition("/storage/v1/b/data/o")
         if not found:
             return 404, {}, "The specified bucket does not exist."

@@ -126,3 +126,25 @@ def test_azure_identity_runs_with_the_clients_path(serve, authority, node, tmp_p
     monkeypatch.setenv(TEXT, f"BlobEndpoint={server.url}")
     assert node.connect().read("az://data/a") == b"data"
     assert {request.headers["Authorization"] for request in server.log} == {"Bearer from-the-cli"}
+
+
+def test_azure_mls_managed_identity_is_the_clients(serve, authority, node, monkeypatch):
+    server = serve(site := Site(), authority.server())
+    site.put("data/a", b"data")
+    token = {"access_token": "from-azure-ml", "expires_on": int(time.time()) + 3600, "token_type": "Bearer"}
+    issuer = serve(lambda request: (200, {"Content-Type": "application/json"}, json.dumps(token).encode()))
+    node.connect()
+    for name, value in {
+        "AZURE_TOKEN_CREDENTIALS": "ManagedIdentityCredential",
+        "AZURE_POD_IDENTITY_AUTHORITY_HOST": issuer.url,  # so that a fault here asks no real metadata server
+        "MSI_ENDPOINT": f"{issuer.url}/msi",
+        "MSI_SECRET": "hush",
+        "DEFAULT_IDENTITY_CLIENT_ID": "the-compute",
+        "SSL_CERT_FILE": authority.bundle,
+        TEXT: f"BlobEndpoint={server.url}",
+    }.items():
+        monkeypatch.setenv(name, value)
+    assert node.connect().read("az://data/a") == b"data"
+    assert {request.headers["Authorization"] for request in server.log} == {"Bearer from-azure-ml"}
+    (asked,) = issuer.log
+    assert (asked.path, asked.headers["secret"], asked.query["clientid"]) == ("/msi", "hush", "the-compute")

@@ -1,12 +1,14 @@
 import gzip
 import json
 import time
+import uuid
 
 import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 import tiercache
+from tests.stores.direct import spent
 from tests.stores.fakes import Gcs
 
 
@@ -80,6 +82,34 @@ def test_reads_are_priced_by_storage_class(server, direct, storage_class, usd):
     server.answer.put("c", b"x", storage_class=storage_class)
     direct.read("gs://data/c")
     assert direct.meter.tally.cost_usd == pytest.approx((0.0004 + usd) / 1000, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("location_type", "storage_class", "usd_a_gib"),
+    [
+        ("multi-region", "STANDARD", 0.02),
+        ("multi-region", "NEARLINE", 0.03),
+        (None, "MULTI_REGIONAL", 0.02),
+        ("dual-region", "MULTI_REGIONAL", 0),
+        ("region", "STANDARD", 0),
+    ],
+)
+def test_reads_of_a_multi_region_bucket_pay_for_transfer(server, node, location_type, storage_class, usd_a_gib):
+    server.answer.location_type = location_type
+    server.answer.put("c", bytes(1 << 20), storage_class=storage_class)
+    cache = node.connect(metadata_ttl=0, job=(job := uuid.uuid4().hex))
+    cache.read("gs://data/c")
+    usage = spent(node, job)
+    assert usage.cost_usd == pytest.approx(usd_a_gib / 1024, abs=2e-6)
+    assert usage.requests == len(server.log)
+    cache.read("gs://data/c")
+    assert sum(request.path.endswith("/storageLayout") for request in server.log) == 1
+
+
+def test_a_rate_limit_that_comes_as_a_403_is_retried(server, node):
+    bucket, refusal = server.answer, {"error": {"errors": [{"reason": "userRateLimitExceeded"}], "code": 403}}
+    server.answer = lambda request: bucket(request) if len(server.log) > 3 else (403, {}, json.dumps(refusal).encode())
+    assert node.connect().read("gs://data/a") == b"data"
 
 
 def test_a_large_prefix_is_listed_in_parallel(server, node):

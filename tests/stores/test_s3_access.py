@@ -12,6 +12,7 @@ from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 
 import tiercache
+from tests.stores.fakes import ranged
 from tiercache._base.objects import ObjectInfo
 from tiercache._origins.body import sha256_of
 from tiercache._origins.sigv4 import Signer
@@ -136,6 +137,38 @@ def test_a_bucket_in_another_region_costs_one_redirect(node, store):
     store.configure(region="eu-west-1")
     assert [node.connect().read(f"s3://elsewhere/{key}") for key in "ab"] == [b"a", b"b"]
     assert sum(request.status >= 300 for request in store.log()) == 1
+
+
+@pytest.mark.parametrize("first", ["list", "get", "put"])
+def test_any_first_request_finds_the_region(store, direct, prefix, first):
+    store.put(url := f"s3://{prefix.split('/')[3]}/a", b"data")
+    store.configure(region="eu-west-1")
+    if first == "list":
+        assert [info.url for info in direct.list(url)] == [url]
+    elif first == "get":
+        assert direct.read(ObjectInfo(url, 4, "")) == b"data"
+    else:
+        direct.write(url, b"new")
+    assert [(request.operation, request.status // 100) for request in store.log()] == [(first, 4), (first, 2)]
+
+
+def test_a_get_finds_the_region_where_no_head_tells_it(store, serve, direct, monkeypatch):
+    def answer(request):
+        if "/eu-west-1/" in request.headers.get("Authorization", ""):
+            return ranged(request.headers["Range"], b"data", {"ETag": '"v"'})
+        return 400, {}, b"<Error><Code>AuthorizationHeaderMalformed</Code><Region>eu-west-1</Region></Error>"
+
+    monkeypatch.setenv("AWS_ENDPOINT_URL", serve(answer).url)
+    assert direct.stat("s3://data/a") == ObjectInfo("s3://data/a", 4, "v")
+
+
+@pytest.mark.parametrize(("default", "used"), [("us-east-1", "eu-west-1"), ("auto", "auto")])
+def test_aws_region_is_honoured(store, direct, url, monkeypatch, default, used):
+    monkeypatch.setenv("AWS_DEFAULT_REGION", default)
+    monkeypatch.setenv("AWS_REGION", "eu-west-1")
+    store.configure(region=used)
+    assert direct.read(url) == b"data"
+    assert [request.status for request in store.log()] == [200, 206]
 
 
 def test_requester_pays(node, store, url):

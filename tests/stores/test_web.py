@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 import tiercache
@@ -64,6 +66,48 @@ def test_a_login_stays_with_its_host(serve, direct, tmp_path, monkeypatch):
     assert {(request.target, request.headers["Authorization"]) for request in far.log} == {("/a?signature=a%2Fb", None)}
     assert direct.requests == (3, 3, 0)
     assert direct.meter.tally.bytes == len(DATA) - 5
+
+
+class Hub:
+    """It redirects to a signed address on another host, which takes only the latest signature."""
+
+    def __init__(self, serve, data):
+        self.site, self.signature = Site(), 0
+        self.site.put("a", data)
+        self.far = serve(lambda seen: self.site(seen) if seen.query["sig"] == str(self.signature) else (403, {}, b""))
+        self.near = serve(lambda seen: (302, {"Location": f"{self.far.url}{seen.path}?sig={self.signature}"}, b""))
+        self.url = f"{self.near.url}/a"
+
+    def lookups(self):
+        return sum(request.method == "GET" for request in self.near.log)
+
+
+def test_a_redirects_target_is_used_until_it_is_refused(serve, node, tmp_path, monkeypatch):
+    hub = Hub(serve, data := payload("hub", 8 << 20))
+    (tmp_path / "netrc").write_text("machine 127.0.0.1 login me password pass\n")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    cache = node.connect()
+    for start, lookups in ((0, 1), (4 << 20, 2)):
+        offsets = range(start, start + (4 << 20), 1 << 19)
+        with ThreadPoolExecutor(8) as pool:
+            found = list(pool.map(lambda offset: cache.read(hub.url, offset, 100), offsets))
+        assert found == [data[offset : offset + 100] for offset in offsets]
+        assert hub.lookups() == lookups
+        hub.signature += 1
+    assert {request.headers["Authorization"] for request in hub.far.log} == {None}
+
+
+def test_a_remembered_target_hides_no_new_version(serve, direct):
+    far, latest = serve(site := Site()), ["1"]
+    site.put("1", b"one")
+    site.put("2", b"two")
+    near = serve(lambda request: (302, {"Location": f"{far.url}/{latest[0]}"}, b""))
+    old = direct.stat(f"{near.url}/latest")
+    assert direct.read(old) == b"one"
+    latest[0] = "2"
+    assert direct.read(f"{near.url}/latest") == b"two"
+    with pytest.raises(tiercache.ObjectChangedError):
+        direct.read(old)
 
 
 @pytest.mark.parametrize("start", ["", "\ufeff", "# logins\r\n\r\n"])

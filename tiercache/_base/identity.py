@@ -1,6 +1,7 @@
 """How one client reaches the stores. It may hold secrets, so it travels over the socket and nowhere else."""
 
 import os
+import re
 from urllib.parse import urlsplit
 
 import msgspec
@@ -8,9 +9,29 @@ import msgspec
 from tiercache._base.settings import Settings
 from tiercache.errors import ConfigError
 
-_STORE_PREFIXES = ("AWS_", "GOOGLE_", "GCE_", "CLOUDSDK_", "AZURE_", "FSSPEC_", "STORAGE_EMULATOR_HOST", "NO_GCE_CHECK")
+_STORE_PREFIXES = (
+    *("AWS_", "BOTO_CONFIG", "FSSPEC_"),
+    *("GOOGLE_", "GCE_", "GCLOUD_PROJECT", "CLOUDSDK_", "STORAGE_EMULATOR_HOST", "NO_GCE_CHECK"),
+    *("AZURE_", "MSI_", "IDENTITY_", "IMDS_ENDPOINT", "DEFAULT_IDENTITY_CLIENT_ID"),
+)
+# The variables that choose credentials or an endpoint. Images and schedulers set many others with the same prefixes.
+_CHOOSING = re.compile(
+    r"""AWS_(ACCESS_KEY_ID|SECRET_ACCESS_KEY|(SESSION|SECURITY)_TOKEN|(DEFAULT_)?PROFILE|ROLE_ARN|ENDPOINT_URL(_S3)?
+            |(CONFIG|SHARED_CREDENTIALS|CREDENTIAL|WEB_IDENTITY_TOKEN)_FILE|CONTAINER_CREDENTIALS_\w+
+            |EC2_METADATA_SERVICE_ENDPOINT)
+    |BOTO_CONFIG|FSSPEC_\w+
+    |GOOGLE_APPLICATION_CREDENTIALS|GCE_METADATA_(HOST|ROOT|IP)|STORAGE_EMULATOR_HOST
+    |CLOUDSDK_(CONFIG|API_ENDPOINT_OVERRIDES_STORAGE)
+    |AZURE_(STORAGE_\w+|CLIENT_\w+|TENANT_ID|USERNAME|FEDERATED_TOKEN_FILE|CONFIG_DIR|TOKEN_CREDENTIALS
+            |(POD_IDENTITY_)?AUTHORITY_HOST)
+    |(MSI|IDENTITY|IMDS)_ENDPOINT|DEFAULT_IDENTITY_CLIENT_ID""",
+    re.VERBOSE,
+)
 _NETWORK = {"HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "NETRC"}
-_FILES = ("_FILE", "_CA_BUNDLE", "_APPLICATION_CREDENTIALS", "_CERTIFICATE_PATH", "_CONFIG_DIR", "SDK_CONFIG", "NETRC")
+_FILES = (
+    *("_FILE", "_CA_BUNDLE", "_APPLICATION_CREDENTIALS", "_CERTIFICATE_PATH"),
+    *("_CONFIG_DIR", "SDK_CONFIG", "BOTO_CONFIG", "NETRC"),
+)
 # What origins read themselves: addresses and keys that are ready to use. None may name a file or a program.
 _OF_GUESTS = {
     *("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "STORAGE_EMULATOR_HOST", "CLOUDSDK_API_ENDPOINT_OVERRIDES_STORAGE"),
@@ -63,9 +84,20 @@ class Identity(msgspec.Struct, frozen=True):
 
     @property
     def is_blank(self) -> bool:
-        """Whether it says nothing of any store."""
-        named = any(name.startswith(_STORE_PREFIXES) for name in self.environment)
-        return not (named or self.profile or self.anonymous or self.requester_pays)
+        """Whether it chooses neither credentials nor an endpoint. A region, for one, chooses neither."""
+        chooses = any(value and _CHOOSING.fullmatch(name) for name, value in self.environment.items())
+        return not (chooses or self.profile or self.anonymous or self.requester_pays)
+
+    def yields_to(self, daemons: "Identity") -> bool:
+        """Whether a client with this identity reads with its daemon's.
+
+        A daemon on an instance role chooses nothing either, but may have settings such as a region or a CA bundle.
+        """
+        return self.is_blank and (not daemons.is_blank or (daemons._has_settings and not self._has_settings))
+
+    @property
+    def _has_settings(self) -> bool:
+        return any(name.startswith(_STORE_PREFIXES) for name in self.environment)
 
     @property
     def key(self) -> bytes:

@@ -8,38 +8,63 @@ from pathlib import Path
 
 from tiercache.errors import ConfigError
 
+_PROCESS = Path("/proc/self")
+_CGROUPS = Path("/sys/fs/cgroup")
 _NETWORK_FILESYSTEMS = re.compile(
     r"nfs\d?|cifs|smb3?|lustre|ceph|gpfs|beegfs|wekafs|panfs|afs|glusterfs"
     r"|fuse\.(sshfs|s3fs|gcsfuse|juicefs|glusterfs|ceph-fuse|rclone)"
 )
 
 
-def _first_numbers(path: str) -> list[int]:
+def _numbers(path: Path) -> list[int]:
     try:
-        return [int(word) for word in Path(path).read_text().split()]
+        return [int(word) for word in path.read_text().split()]
     except (OSError, ValueError):
         return []
+
+
+def _cgroup_folders(controller: str) -> set[Path]:
+    """The folders of this process's control groups and of all those above them, in cgroup v1 and v2."""
+    groups = {"": Path("/"), controller: Path("/")}
+    # For each mount point: its controller, or none for v2, and the group that it shows. A container sees only its own.
+    mounts = {_CGROUPS: ("", Path("/")), _CGROUPS / controller: (controller, Path("/"))}
+    with contextlib.suppress(OSError):
+        for line in (_PROCESS / "cgroup").read_text(errors="replace").splitlines():
+            _, controllers, group = line.split(":", 2)
+            groups |= dict.fromkeys(controllers.split(","), Path(group))
+        for line in (_PROCESS / "mountinfo").read_text(errors="replace").splitlines():
+            mount, _, filesystem = line.partition(" - ")
+            root, point = (Path(field.replace("\\040", " ")) for field in mount.split()[3:5])
+            kind, *_, options = filesystem.split()
+            if kind == "cgroup2" or (kind == "cgroup" and controller in options.split(",")):
+                mounts[point] = ("" if kind == "cgroup2" else controller, root)
+    folders = set(mounts)
+    for point, (name, root) in mounts.items():
+        if groups[name].is_relative_to(root):
+            below = groups[name].relative_to(root)
+            folders |= {point / path for path in (below, *below.parents)}
+    return folders
 
 
 def memory_bytes() -> int:
     """Physical memory, or the tightest cgroup limit over this process where that is lower."""
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    groups = {Path("/")}
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            if controllers in ("", "memory"):
-                groups |= {Path(group), *Path(group).parents}
-    for path in groups:
-        limits += _first_numbers(f"/sys/fs/cgroup{path}/memory.max")
-        limits += _first_numbers(f"/sys/fs/cgroup/memory{path}/memory.limit_in_bytes")
+    for folder in _cgroup_folders("memory"):
+        limits += _numbers(folder / "memory.max") + _numbers(folder / "memory.limit_in_bytes")
     return min(limits)
 
 
 def core_count() -> int:
-    cores = len(os.sched_getaffinity(0))
-    quota = _first_numbers("/sys/fs/cgroup/cpu.max")
-    return max(1, min(cores, -(-quota[0] // quota[1]))) if len(quota) == 2 else cores
+    """The cores that this process may run on, or the tightest cgroup quota over it, rounded up, where that is lower."""
+    limits = [len(os.sched_getaffinity(0))]
+    for folder in _cgroup_folders("cpu"):
+        quota = _numbers(folder / "cpu.max") or [
+            *_numbers(folder / "cpu.cfs_quota_us"),
+            *_numbers(folder / "cpu.cfs_period_us"),
+        ]
+        if len(quota) == 2 and min(quota) > 0:  # no quota is written as `max` in v2, and as -1 in v1
+            limits.append(-(-quota[0] // quota[1]))
+    return min(limits)
 
 
 def network_filesystem(path: Path, mounts: Path = Path("/proc/self/mounts")) -> str | None:

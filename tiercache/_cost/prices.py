@@ -11,6 +11,9 @@ from tiercache._base.settings import read_toml
 from tiercache._base.units import GIB, KIB
 from tiercache.errors import ConfigError
 
+MULTI_REGIONAL = "MULTI_REGIONAL"
+"""The class of standard objects in a multi-region bucket of Google's, and how the names of its other classes start."""
+
 # Free bytes still take time: this many take 3 ms on one connection, a tenth of a request's latency.
 _FREE_GAP_BYTES = 256 * KIB
 _PLAIN_WORDS = {
@@ -20,6 +23,7 @@ _PLAIN_WORDS = {
 }
 
 _Price = Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]
+_Transfer = dict[Literal["same-region", "cross-region", "nat", "internet"], _Price]
 
 
 class _Strict(BaseModel):
@@ -30,11 +34,12 @@ class _Class(_Strict):
     get: _Price
     list: _Price
     retrieval: _Price = 0
+    transfer: _Transfer = {}
 
 
 class _Profile(_Strict):
     classes: dict[str, _Class]
-    transfer: dict[Literal["same-region", "cross-region", "nat", "internet"], _Price] = {}
+    transfer: _Transfer = {}
     billed_errors: frozenset[Annotated[int, Field(ge=300, le=599)]] = frozenset()
 
 
@@ -130,12 +135,13 @@ class Prices:
         """A class that the profile does not have costs what STANDARD does."""
         if (profile, storage_class) not in self._rates:
             chosen = self._file.profiles[self._file.use or profile or "s3"]
-            prices = chosen.classes.get(storage_class.upper(), chosen.classes["STANDARD"])
-            transfer = {str(name): price for name, price in chosen.transfer.items()}.get(self.network, 0)
+            names = storage_class.upper(), storage_class.removeprefix(f"{MULTI_REGIONAL}_"), "STANDARD"
+            prices = next(chosen.classes[name] for name in names if name in chosen.classes)
+            transfers = {str(network): price for network, price in (chosen.transfer | prices.transfer).items()}
             self._rates[profile, storage_class] = Rate(
                 prices.get / 1000,
                 prices.list / 1000,
-                (prices.retrieval + transfer) / GIB,
+                (prices.retrieval + transfers.get(self.network, 0)) / GIB,
                 chosen.billed_errors,
             )
         return self._rates[profile, storage_class]

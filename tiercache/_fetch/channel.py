@@ -8,7 +8,7 @@ import msgspec
 
 from tiercache._origins.azure import AzureWanted
 from tiercache._origins.gcs import GcsWanted
-from tiercache._origins.s3 import S3Wanted
+from tiercache._origins.s3_replies import S3Wanted
 from tiercache._origins.transport import Route
 from tiercache._origins.web import WebWanted
 

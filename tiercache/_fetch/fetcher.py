@@ -106,7 +106,12 @@ class Fetcher:
         patience: float,
     ) -> T:
         """Make a request that reads no object, retrying for up to `patience` seconds."""
-        attempt = functools.partial(_within_cap, call, (origin.price_profile, "STANDARD", operation, 0))
+
+        async def prepared(meter: Meter) -> T:
+            await origin.prepare(meter)
+            return await call(meter)
+
+        attempt = functools.partial(_within_cap, prepared, (origin.price_profile, origin.storage_class, operation, 0))
         return await self._retry(_Request(origin, url, Ticket(Priority.DEMAND, 0), patience, True), attempt, meter)
 
     async def read(

@@ -6,6 +6,8 @@ memory and blocking calls out of the daemon. It imports nothing of tiercache, to
 """
 
 import json
+import os
+import re
 import sys
 from typing import Any
 
@@ -14,10 +16,22 @@ class _Captured(BaseException):
     """Carries a request out of botocore before it is sent."""
 
 
+def _region_of_zone(session: Any, bucket: str) -> str | None:
+    """The region that a directory bucket's name abbreviates, as `name--apne1-az4--x-s3` does ap-northeast-1."""
+    zone = re.search(r"--([a-z]+[0-9]+)-(?:[a-z0-9]+-)?az[0-9]+--x-s3$", bucket)
+    for partition in session.get_available_partitions() if zone else ():
+        for region in session.get_available_regions("s3", partition):
+            short = re.sub("north|south|east|west|central|gov", lambda word: word[0][0], region).replace("-", "")
+            if zone and short == zone[1]:
+                return str(region)
+    return None
+
+
 def _locate(session: Any, bucket: str, region: str | None) -> dict[str, Any]:
     import botocore
     from botocore.config import Config
 
+    region = region or _region_of_zone(session, bucket)  # a zone's host has no address under another region's name
     client = session.create_client("s3", region_name=region, config=Config(signature_version=botocore.UNSIGNED))
     found = {
         "region": client.meta.region_name,
@@ -30,6 +44,13 @@ def _locate(session: Any, bucket: str, region: str | None) -> dict[str, Any]:
     def capture(request: Any, **_: object) -> None:
         raise _Captured(request.url)
 
+    def note_signing(request: Any, **_: object) -> None:
+        properties = request.context.get("endpoint_properties", {})
+        if properties.get("backend") == "S3Express":
+            found["service"] = "s3express"
+            found["uses_sessions"] = properties["authSchemes"][0]["name"] == "sigv4-s3express"
+
+    client.meta.events.register("request-created.s3", note_signing)
     client.meta.events.register("before-send.s3", capture)
     try:
         client.list_objects_v2(Bucket=bucket)
@@ -60,6 +81,9 @@ def main() -> None:
     import botocore.session
 
     question = json.loads(sys.stdin.readline())
+    # botocore ignores AWS_REGION, which the AWS CLI and other SDKs put first. The region `auto` is R2's, and stays.
+    if os.environ.get("AWS_REGION") and os.environ.get("AWS_DEFAULT_REGION") != "auto":
+        os.environ["AWS_DEFAULT_REGION"] = os.environ["AWS_REGION"]
     answer: dict[str, Any] = {}
     try:
         session = botocore.session.Session(profile=question["profile"])

@@ -21,6 +21,8 @@ class Location(msgspec.Struct):
     partition: str
     ca_bundle: str | None
     ca_text: str | None = None
+    uses_sessions: bool = False
+    """Whether requests are signed with the keys of an S3 Express session."""
 
 
 class Keys(Secret, frozen=True):

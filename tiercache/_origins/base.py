@@ -85,11 +85,16 @@ class Origin(ABC):
     """What tells this store from another with the same bucket names. It is part of cache keys."""
     price_profile: str | None = None
     """The store's prices, or None where the store is not known."""
+    storage_class = "STANDARD"
+    """The class whose prices apply to requests that read no object."""
     lists_from_key = False
     """Whether the store guarantees to list in byte order and honours `after`, which lets a listing run in parallel.
 
     An origin may learn this from the first page.
     """
+
+    async def prepare(self, meter: Meter) -> None:  # noqa: B027
+        """Find out once what the bucket's prices depend on. It is called before each listing, lookup and write."""
 
     @abstractmethod
     async def stat(self, key: str, meter: Meter) -> ObjectInfo: ...

@@ -1,5 +1,6 @@
 """Google Cloud Storage, through its JSON API. A version is a generation."""
 
+import functools
 import re
 from collections.abc import Sequence
 from typing import TypeVar
@@ -8,11 +9,13 @@ import msgspec
 
 from tiercache._base.objects import ObjectInfo
 from tiercache._cost.meter import Meter
-from tiercache._origins.base import Page, TransientError, changed
+from tiercache._cost.prices import MULTI_REGIONAL
+from tiercache._origins.base import NoAnswerError, NoConnectionError, Page, ThrottledError, TransientError, changed
 from tiercache._origins.body import Body
 from tiercache._origins.connection import Exchange
 from tiercache._origins.replies import Wanted, byte_range, failure, refuse_transcoded
 from tiercache._origins.rest import Request, RestOrigin, escape
+from tiercache._origins.single_flight import SingleFlight
 from tiercache._origins.tokens import GoogleSession, Token
 from tiercache.errors import AccessError, ConfigError, NotFoundError, StoreError
 
@@ -33,6 +36,10 @@ class _Object(msgspec.Struct, rename="camel"):
 class _Listing(msgspec.Struct, rename="camel"):
     items: list[_Object] = []
     next_page_token: str | None = None
+
+
+class _Bucket(msgspec.Struct, rename="camel"):
+    location_type: str
 
 
 class GcsWanted(Wanted):
@@ -60,6 +67,35 @@ class GcsOrigin(RestOrigin):
         endpoint = (endpoint or "https://storage.googleapis.com").rstrip("/").removesuffix("/storage/v1")
         super().__init__(root, endpoint, environment, None if emulator or self._identity.anonymous else session)
         self._objects = f"/storage/v1/b/{self._bucket}/o"
+        self._location_type: str | None = None
+        self._location_lookup: SingleFlight[None] = SingleFlight()
+
+    async def prepare(self, meter: Meter) -> None:
+        if self._location_type is None:
+            await self._location_lookup.run(functools.partial(self._ask_location, meter))
+
+    async def _ask_location(self, meter: Meter) -> None:
+        """Reads of a multi-region bucket pay for transfer, and its objects are mostly called STANDARD all the same.
+
+        Whoever may list objects may ask for the layout. Where nothing tells, objects' classes alone decide.
+        """
+        try:
+            if self._tokens:
+                await self._tokens.keys(self.root)
+        except AccessError:
+            return  # the request itself reports that, and the next one asks again
+        bucket, found = self._objects.removesuffix("/o"), ""
+        for path in (f"{bucket}/storageLayout", bucket):
+            try:
+                reply = await self._call(Request("head", self.root, "GET", path, {"fields": "locationType"}), meter)
+                found = self._parse(reply, _Bucket).location_type
+                break
+            except (ThrottledError, NoConnectionError, NoAnswerError):
+                raise
+            except StoreError:
+                continue
+        self._location_type = found
+        self.storage_class = MULTI_REGIONAL if found == "multi-region" else "STANDARD"
 
     async def stat(self, key: str, meter: Meter) -> ObjectInfo:
         url = f"{self.root}/{key}"
@@ -93,6 +129,8 @@ class GcsOrigin(RestOrigin):
 
     def _info(self, item: _Object) -> ObjectInfo:
         storage_class = "STANDARD" if item.storage_class in _STANDARD else item.storage_class
+        if self._location_type == "multi-region" or (not self._location_type and item.storage_class == MULTI_REGIONAL):
+            storage_class = f"{MULTI_REGIONAL}_{storage_class}".removesuffix("_STANDARD")
         return ObjectInfo(f"{self.root}/{item.name}", item.size, str(item.generation), storage_class)
 
     def _parse(self, reply: Exchange, kind: type[T]) -> T:

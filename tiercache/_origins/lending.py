@@ -13,8 +13,6 @@ from tiercache._origins.web import netrc_login
 from tiercache.errors import ConfigError
 
 _LOGINS_IN_HOME = (".aws/credentials", ".aws/config", ".config/gcloud/application_default_credentials.json", ".azure")
-# These only keep an SDK from looking somewhere.
-_NAMING_NOTHING = ("AWS_EC2_METADATA_DISABLED", "NO_GCE_CHECK")
 
 
 def _certificates(ca_bundle: str) -> str:
@@ -32,7 +30,7 @@ def _certificates(ca_bundle: str) -> str:
 
 def introduce(identity: Identity) -> tuple[Identity, Guest]:
     """All that another user's daemon is told of `identity` unasked."""
-    environment = {name: value for name, value in identity.environment.items() if name not in _NAMING_NOTHING}
+    environment = dict(identity.environment)
     has_login = any(os.path.exists(f"{environment.get('HOME')}/{file}") for file in _LOGINS_IN_HOME)
     own = Identity(environment, identity.profile, identity.anonymous, identity.requester_pays)
     if ca_bundle := next(filter(None, map(environment.get, CA_VARIABLES)), None):

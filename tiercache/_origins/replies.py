@@ -56,6 +56,22 @@ def byte_range(offset: int, into: Sequence[memoryview]) -> tuple[str, int]:
     return f"bytes={offset}-{offset + length - 1}", length
 
 
+def object_size(reply: Exchange) -> int | None:
+    """The whole object's size, if the reply gives it."""
+    whole = reply.status == 200
+    size = reply.header(b"content-length") if whole else reply.header(b"content-range").rpartition("/")[2]
+    return int(size) if size.isdecimal() and reply.status in (200, 206, 416) else None
+
+
+def first_byte() -> Exchange:
+    """An exchange that takes one byte of an object at most, however much the server sends."""
+
+    def accept(reply: Exchange) -> int | None:
+        return 0 if reply.status in (200, 206) and object_size(reply) != 0 else None
+
+    return Exchange([memoryview(bytearray(1))], accept)
+
+
 def header_version(info: ObjectInfo) -> str:
     """The version, for use in a request. It may have come from a manifest, which anyone can have written."""
     if not info.version.isprintable():
@@ -80,7 +96,7 @@ def refuse_transcoded(reply: Exchange, url: str) -> None:
         raise transcoded(url)
 
 
-def _http_time(text: str) -> float | None:
+def http_time(text: str) -> float | None:
     with contextlib.suppress(ValueError, OverflowError):
         if fields := parsedate_tz(text):
             return mktime_tz(fields)
@@ -92,8 +108,8 @@ def retry_after_seconds(reply: Exchange) -> float:
     text = reply.header(b"retry-after")
     if re.fullmatch(r"[0-9]+(\.[0-9]+)?", text):
         return float(text)
-    if until := _http_time(text):
-        return max(0.0, until - (_http_time(reply.header(b"date")) or time.time()))
+    if until := http_time(text):
+        return max(0.0, until - (http_time(reply.header(b"date")) or time.time()))
     # The Hugging Face Hub says only this: no requests remain, and its window ends in so many seconds.
     window = re.search(r";\s*r=0\s*;\s*t=([0-9]+)", reply.header(b"ratelimit"))
     return float(window[1]) if window else 0.0

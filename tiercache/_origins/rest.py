@@ -28,7 +28,7 @@ class Request:
     query: dict[str, str] = field(default_factory=dict)
     headers: dict[str, str] = field(default_factory=dict)
     body: Body = b""
-    storage_class: str = "STANDARD"
+    storage_class: str | None = None
 
 
 class RestOrigin(Origin):
@@ -64,7 +64,7 @@ class RestOrigin(Origin):
                 await self._transport.send(request.method, target, lines, reply, request.body)
             finally:
                 if reply.sent:
-                    kind, operation = request.storage_class, request.operation
+                    kind, operation = request.storage_class or self.storage_class, request.operation
                     meter.request(self.price_profile, kind, operation, reply.status, reply.body_bytes)
             if reply.status in ((200, 206) if request.operation == "get" else (200, 201)):
                 return reply

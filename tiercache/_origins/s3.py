@@ -4,63 +4,60 @@ import asyncio
 import functools
 import re
 import time
-from collections.abc import Sequence
-from urllib.parse import quote, unquote_plus, urlsplit
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from urllib.parse import quote, urlsplit
 from xml.etree import ElementTree
 
 from tiercache._base.identity import CA_TEXT
 from tiercache._base.objects import ObjectInfo
 from tiercache._cost.meter import Meter
 from tiercache._origins.aws_session import AwsSession, Keys, Location
-from tiercache._origins.base import Origin, Page, TransientError, changed
+from tiercache._origins.base import Origin, Page, TransientError
 from tiercache._origins.body import Body, sha256_of
 from tiercache._origins.connection import Exchange
-from tiercache._origins.replies import Wanted, bare_etag, failure, header_version, transcoded
+from tiercache._origins.replies import bare_etag, first_byte, header_version, object_size
+from tiercache._origins.s3_express import ExpressSession
+from tiercache._origins.s3_replies import STALE_KEYS, S3Wanted, error_field, parse_page, region_of, s3_failure
 from tiercache._origins.sigv4 import EMPTY_SHA256, Signer
+from tiercache._origins.single_flight import SingleFlight
 from tiercache._origins.transport import Transport, user_agent
-from tiercache.errors import AccessError, ConfigError, NotFoundError, StoreError
+from tiercache.errors import ConfigError, NotFoundError, StoreError
 
-_STALE_KEYS = {
-    "ExpiredToken",
-    "InvalidToken",
-    "InvalidAccessKeyId",
-    "SignatureDoesNotMatch",
-    "TokenRefreshRequired",
-}
-_ADVICE = {
-    "InvalidObjectState": "it is archived: restore it first",
-    "RequestTimeTooSkewed": "this machine's clock is over 15 minutes off: set it right",
-    **dict.fromkeys(_STALE_KEYS, "the credentials are wrong or have expired: renew them"),
-}
 _DENIED = (
     "check that the credentials are right and have s3:GetObject and s3:ListBucket (without which a missing key "
     "looks like this), and for a requester-pays bucket set TIERCACHE_REQUESTER_PAYS=1"
 )
+_DENIED_SESSION = "check that the credentials are right and have s3express:CreateSession for the bucket"
 _UNSIGNED = "it is not public: drop --no-sign-request (TIERCACHE_NO_SIGN_REQUEST)"
 # A server of one's own on EC2, or behind a load balancer, also has a name under amazonaws.com.
 _PRICES = {
-    r"(?!.*\.elb\.)(.*\.)?s3([.-].*)?\.amazonaws\.com(\.cn)?": "s3",
+    r"(?!.*\.elb\.)(.*\.)?s3(express)?([.-].*)?\.amazonaws\.com(\.cn)?": "s3",
     r".*\.r2\.cloudflarestorage\.com": "r2",
     r"storage\.googleapis\.com": "gcs",
 }
 # The stores that document their byte order, as their Server header names them. R2 and Storj list in other orders.
 _SORTING_SERVERS = {"AmazonS3", "AliyunOSS"}
+_DIRECTORY_BUCKET = re.compile(r".+--[a-z0-9]+(-[a-z0-9]+)+--x-s3")
+_WRONG_REGION_STATUSES = (301, 302, 307, 400)
+_ATTEMPTS = 4
+_CREATE_SESSION = "session="  # as it is signed; it is sent without the equals sign
 
 
-def _tag(reply: Exchange, name: str) -> str:
-    match = re.search(f"<{name}>([^<]*)<".encode(), reply.body)
-    return match[1].decode(errors="replace") if match else ""
+@dataclass(slots=True)
+class _Request:
+    """`operation` is what the ledger counts it as. `query` is quoted and sorted."""
 
-
-class S3Wanted(Wanted):
-    def __call__(self, reply: Exchange) -> int | None:
-        info = self.info
-        etag = reply.header(b"etag")
-        if reply.status < 300 and etag and info.version and bare_etag(etag) != info.version:
-            raise changed(info.url)  # the store ignored If-Match
-        if reply.status == 200 and b"content-length" not in reply.headers and not etag.startswith('"'):
-            raise transcoded(info.url)  # R2 and Google inflate gzip objects, with a weak ETag and no length
-        return Wanted.__call__(self, reply)
+    operation: str
+    method: str
+    url: str
+    key: str = ""
+    query: str = ""
+    headers: str = ""
+    begin: Callable[[], Exchange] = Exchange
+    storage_class: str | None = None
+    body: Body = b""
+    payload_sha256: str = EMPTY_SHA256
 
 
 class S3Origin(Origin):
@@ -69,8 +66,8 @@ class S3Origin(Origin):
         bucket = root.partition("://")[2]
         if not bucket:
             raise ConfigError("an s3:// URL needs a bucket: write it like s3://bucket/key")
-        if bucket.endswith("--x-s3"):
-            raise ConfigError(f"{root} is a directory bucket, which tiercache cannot read: use a general one")
+        if bucket.endswith("--x-s3") and not _DIRECTORY_BUCKET.fullmatch(bucket):
+            raise ConfigError(f"{root} names no zone: write a directory bucket like s3://name--usw2-az1--x-s3")
         if session.identity.anonymous and session.identity.requester_pays:
             raise ConfigError(f"an unsigned request cannot pay for {root}: drop --no-sign-request or --requester-pays")
         return cls(root, session, await session.locate(bucket))
@@ -82,7 +79,12 @@ class S3Origin(Origin):
         self._encoding = "gzip" if self.price_profile == "gcs" else "identity"  # Google would inflate gzip objects
         # Bucket names are unique in a partition of AWS, whichever of its endpoints is asked.
         self.endpoint = location.partition if self.price_profile == "s3" else location.endpoint.rstrip("/")
+        self._is_directory = location.service == "s3express"
+        self.storage_class = "EXPRESS_ONEZONE" if self._is_directory else "STANDARD"
+        self._express = ExpressSession(self._create_session) if location.uses_sessions else None
         self._moving = asyncio.Lock()
+        self._region_lookup: SingleFlight[str] = SingleFlight()
+        self._knows_region = False
         self._settle(location)
 
     def _settle(self, location: Location) -> None:
@@ -98,121 +100,128 @@ class S3Origin(Origin):
         url = f"{self.root}/{key}"
         if not key:
             raise NotFoundError(f"{url} is a bucket, not an object: add a key")
-        reply = await self._call("head", url, key, meter)
-        storage_class = reply.header(b"x-amz-storage-class") or "STANDARD"
-        if not reply.header(b"content-length").isdigit():
+        request = _Request("head", "HEAD", url, key)
+        reply = await self._exchange(request, meter)
+        if reply.status == 400:  # it may mean throttling, a wrong region or more, and only a GET's error says which
+            headers = f"Range: bytes=0-0\r\nAccept-Encoding: {self._encoding}\r\n"
+            reply = await self._exchange(_Request("get", "GET", url, key, headers=headers, begin=first_byte), meter)
+        if reply.status == 416:
+            raise TransientError(f"{self._transport.host} answered 400 to a HEAD of the empty object {url}")
+        if reply.status not in (200, 206):
+            raise self._failure(request, reply)
+        if (size := object_size(reply)) is None:
             raise StoreError(f"{self._transport.host} gave no size for {url}: check that it is an S3 endpoint")
-        return ObjectInfo(url, int(reply.header(b"content-length")), bare_etag(reply.header(b"etag")), storage_class)
+        storage_class = reply.header(b"x-amz-storage-class") or self.storage_class
+        return ObjectInfo(url, size, bare_etag(reply.header(b"etag")), storage_class)
 
     async def list_page(self, prefix: str, after: str | None, token: str | None, meter: Meter) -> Page:
-        fields = {"encoding-type": "url", "list-type": "2", "prefix": prefix}
+        # A directory bucket lists only whole folders, in no order.
+        asked = prefix[: prefix.rfind("/") + 1] if self._is_directory else prefix
+        fields = {"encoding-type": "url", "list-type": "2", "prefix": asked}
         fields |= {"continuation-token": token} if token else {"start-after": after} if after else {}
         query = "&".join(f"{name}={quote(value, safe='')}" for name, value in sorted(fields.items()))
-        reply = await self._call("list", f"{self.root}/{prefix}", "", meter, query=query)
-        self.lists_from_key = self.price_profile in ("s3", "gcs") or reply.header(b"server") in _SORTING_SERVERS
+        url = f"{self.root}/{prefix}"
+        reply = await self._call(_Request("list", "GET", url, query=query), meter)
+        is_sorting = self.price_profile in ("s3", "gcs") or reply.header(b"server") in _SORTING_SERVERS
+        self.lists_from_key = is_sorting and not self._is_directory
         try:
-            return self._parse_page(ElementTree.fromstring(bytes(reply.body)))
-        except (ElementTree.ParseError, KeyError, ValueError) as error:
+            page = parse_page(bytes(reply.body), self.root, self.storage_class)
+        except (ElementTree.ParseError, ValueError) as error:
             raise TransientError(f"{self._transport.host} did not answer with an S3 listing ({error})") from None
-
-    def _parse_page(self, page: ElementTree.Element) -> Page:
-        space, _, name = page.tag.rpartition("}")
-        space += "}" if space else ""
-        if name != "ListBucketResult":
-            raise ValueError(f"its root is <{name}>")
-        decode = unquote_plus if page.findtext(f"{space}EncodingType") == "url" else str
-        key, size, etag, kind = (space + name for name in ("Key", "Size", "ETag", "StorageClass"))
-        objects = [
-            ObjectInfo(
-                f"{self.root}/{decode(entry.findtext(key, ''))}",
-                int(entry.findtext(size, "")),
-                bare_etag(entry.findtext(etag, "")),
-                entry.findtext(kind) or "STANDARD",
-            )
-            for entry in page.iterfind(f"{space}Contents")
-        ]
-        token = page.findtext(f"{space}NextContinuationToken") or None
-        truncated = page.findtext(f"{space}IsTruncated", "").lower() == "true"
-        if truncated and not token:
-            raise ValueError("it is cut short and has no continuation token")
-        return Page(objects, token if truncated else None)
+        if asked == prefix:
+            return page
+        return Page([info for info in page.objects if info.url.startswith(url)], page.token)
 
     async def read(self, info: ObjectInfo, offset: int, into: Sequence[memoryview], meter: Meter) -> None:
         length = sum(map(len, into))
-        accept = S3Wanted(info, offset, length)
         headers = f"Range: bytes={offset}-{offset + length - 1}\r\nAccept-Encoding: {self._encoding}\r\n"
         headers += f'If-Match: "{header_version(info)}"\r\n' if info.version else ""
         key = info.url[len(self.root) + 1 :]
-        begin = functools.partial(Exchange, into, accept)
-        await self._call("get", info.url, key, meter, headers=headers, begin=begin, kind=info.storage_class)
+        begin = functools.partial(Exchange, into, S3Wanted(info, offset, length))
+        await self._call(_Request("get", "GET", info.url, key, "", headers, begin, info.storage_class), meter)
 
     async def write(self, key: str, body: Body, meter: Meter) -> None:
-        await self._call("put", f"{self.root}/{key}", key, meter, f"Content-Length: {len(body)}\r\n", body=body)
+        headers, digest = f"Content-Length: {len(body)}\r\n", await asyncio.to_thread(sha256_of, body)
+        url = f"{self.root}/{key}"
+        await self._call(_Request("put", "PUT", url, key, headers=headers, body=body, payload_sha256=digest), meter)
 
-    async def _call(
-        self,
-        operation: str,
-        url: str,
-        key: str,
-        meter: Meter,
-        headers: str = "",
-        query: str = "",
-        begin: "functools.partial[Exchange] | type[Exchange]" = Exchange,
-        kind: str = "STANDARD",
-        body: Body = b"",
-    ) -> Exchange:
+    async def _create_session(self, meter: Meter) -> Exchange:
+        """It reads no object and costs what a HEAD does, so the ledger counts it as one."""
+        return await self._call(_Request("head", "GET", self.root, query=_CREATE_SESSION), meter)
+
+    async def _call(self, request: _Request, meter: Meter) -> Exchange:
+        reply = await self._exchange(request, meter)
+        if reply.status == 200 or (reply.status == 206 and request.operation == "get"):
+            return reply
+        raise self._failure(request, reply)
+
+    async def _exchange(self, request: _Request, meter: Meter) -> Exchange:
         """One request, sent again only to follow a region or to use renewed keys."""
-        method = "GET" if operation == "list" else operation.upper()
-        identity = self._session.identity
-        payload = await asyncio.to_thread(sha256_of, body) if body else EMPTY_SHA256
-        for _ in range(3):
-            keys = None if identity.anonymous else await self._session.keys(url)
-            location, transport = self._location, self._transport
-            path = f"{self._path}/{quote(key, errors='surrogateescape')}" if key else self._path or "/"
-            lines = f"{headers}User-Agent: {user_agent(meter.account.job)}\r\n"
-            if keys is not None:
-                lines += self._signer(keys).headers(
-                    method, transport.host, path, query, identity.requester_pays, time.time(), payload
-                )
-            reply = begin()
-            try:
-                await transport.send(method, f"{path}?{query}" if query else path, lines, reply, body)
-            finally:
-                if reply.sent:
-                    meter.request(self.price_profile, kind, operation, reply.status, reply.body_bytes)
-            if reply.status == 200 or (reply.status == 206 and operation == "get"):
-                return reply
-            if not await self._can_repeat(reply, location, keys):
+        express = self._express if request.query != _CREATE_SESSION else None
+        for attempt in range(_ATTEMPTS):
+            keys = None
+            if not self._session.identity.anonymous:
+                keys = await (express.keys(meter) if express else self._session.keys(request.url))
+            location = self._location
+            reply = await self._send(request, keys, express is not None, meter)
+            if reply.status < 300:
+                self._knows_region = True
                 break
-        raise self._failure(reply, url, operation)
+            if reply.status in _WRONG_REGION_STATUSES and await self._follow_region(reply, location, meter):
+                continue
+            # A HEAD's error has no body to say whether the keys were at fault.
+            code = error_field(reply, "Code")
+            if keys is None or reply.status not in (400, 403):
+                break
+            if express and not attempt and code in ("", "AccessDenied", *STALE_KEYS):
+                express.discard(keys)
+            elif express or code not in ("", *STALE_KEYS) or not await self._session.renew(keys):
+                break
+        return reply
 
-    def _signer(self, keys: Keys) -> Signer:
+    async def _send(self, request: _Request, keys: Keys | None, is_session: bool, meter: Meter) -> Exchange:
+        key, query, transport = request.key, request.query, self._transport
+        path = f"{self._path}/{quote(key, errors='surrogateescape')}" if key else self._path or "/"
+        lines = f"{request.headers}User-Agent: {user_agent(meter.account.job)}\r\n"
+        if keys is not None:
+            pays = self._session.identity.requester_pays
+            lines += self._signer(keys, is_session).headers(
+                request.method, transport.host, path, query, pays, time.time(), request.payload_sha256
+            )
+        reply, target = request.begin(), f"{path}?{'session' if query == _CREATE_SESSION else query}"
+        try:
+            await transport.send(request.method, target if query else path, lines, reply, request.body)
+        finally:
+            if reply.sent:
+                storage_class = request.storage_class or self.storage_class
+                meter.request(self.price_profile, storage_class, request.operation, reply.status, reply.body_bytes)
+        return reply
+
+    def _signer(self, keys: Keys, is_session: bool) -> Signer:
         if self._signing is None or self._signing[0] is not keys:
             where = self._location
-            self._signing = (
-                keys,
-                Signer(keys.access_key, keys.secret_key, keys.token, where.region, where.service),
-            )
+            signer = Signer(keys.access_key, keys.secret_key, keys.token, where.region, where.service, is_session)
+            self._signing = keys, signer
         return self._signing[1]
 
-    async def _can_repeat(self, reply: Exchange, location: Location, keys: Keys | None) -> bool:
-        region = reply.header(b"x-amz-bucket-region") or _tag(reply, "Region")
-        if reply.status in (301, 302, 307, 400) and region and region != location.region:
-            async with self._moving:
-                if self._location is location:
-                    moved = await self._session.locate(self.root.partition("://")[2], region)
-                    self.close()
-                    self._settle(moved)
-            return True
-        # A HEAD's error has no body to say whether the keys were at fault.
-        if keys and reply.status in (400, 403) and (not reply.body or _tag(reply, "Code") in _STALE_KEYS):
-            return await self._session.renew(keys)
-        return False
+    async def _follow_region(self, reply: Exchange, location: Location, meter: Meter) -> bool:
+        """Whether the bucket is in another region than the request went to. If so, requests go there from now on."""
+        region = region_of(reply)
+        is_vague = reply.status != 400 or error_field(reply, "Code") in ("", "IllegalLocationConstraintException")
+        if not region and is_vague and not self._knows_region and not self._is_directory:
+            region = await self._region_lookup.run(functools.partial(self._ask_region, meter))
+        async with self._moving:
+            if self._location is location and region not in ("", location.region):
+                moved = await self._session.locate(self.root.partition("://")[2], region)
+                self.close()
+                self._settle(moved)
+                self._knows_region = True
+        return self._location is not location
 
-    def _failure(self, reply: Exchange, url: str, operation: str) -> StoreError:
-        code = _tag(reply, "Code")
-        denied = _ADVICE.get(code, _UNSIGNED if self._session.identity.anonymous else _DENIED)
-        if code in _STALE_KEYS:
-            return AccessError(f"access to {url} was denied ({reply.status} {code}): {denied}")
-        detail = _tag(reply, "Message") or "check the URL, the endpoint, the region and the credentials"
-        return failure(reply, self._transport.host, url, operation == "list", code, denied, detail)
+    async def _ask_region(self, meter: Meter) -> str:
+        """HeadBucket names the region even when it refuses. It goes unsigned, since a signature needs the region."""
+        return region_of(await self._send(_Request("head", "HEAD", self.root), None, False, meter))
+
+    def _failure(self, request: _Request, reply: Exchange) -> StoreError:
+        denied = _UNSIGNED if self._session.identity.anonymous else _DENIED_SESSION if self._is_directory else _DENIED
+        return s3_failure(reply, self._transport.host, request.url, not request.key, denied)

@@ -12,7 +12,11 @@ EMPTY_SHA256 = hashlib.sha256(b"").hexdigest()
 
 
 class Signer:
-    def __init__(self, access_key: str, secret_key: str, token: str | None, region: str, service: str) -> None:
+    def __init__(
+        self, access_key: str, secret_key: str, token: str | None, region: str, service: str, is_session: bool = False
+    ) -> None:
+        """`is_session` is for the keys of an S3 Express session, whose token goes in a header of its own."""
+        self._token_header = "x-amz-s3session-token" if is_session else "x-amz-security-token"
         self._access_key, self._secret_key, self._token = access_key, secret_key, token
         self._region, self._service = region, service
         self._second = -1
@@ -49,7 +53,7 @@ class Signer:
         if requester_pays:
             names, lines = f"{names};x-amz-request-payer", f"{lines}x-amz-request-payer:requester\n"
         if self._token:
-            names, lines = f"{names};x-amz-security-token", f"{lines}x-amz-security-token:{self._token}\n"
+            names, lines = f"{names};{self._token_header}", f"{lines}{self._token_header}:{self._token}\n"
         request = f"{method}\n{path}\n{query}\nhost:{host}\n{lines}\n{names}\n{payload}"
         mac = self._mac.copy()
         digest = hashlib.sha256(request.encode()).hexdigest()

@@ -30,9 +30,12 @@ def _azure() -> dict[str, Any]:
     tenant, client, secret = (
         os.getenv(f"AZURE_STORAGE_{name}") for name in ("TENANT_ID", "CLIENT_ID", "CLIENT_SECRET")
     )
-    source = (
-        ClientSecretCredential(tenant, client, secret) if tenant and client and secret else DefaultAzureCredential()
-    )
+    source: Any
+    if tenant and client and secret:
+        source = ClientSecretCredential(tenant, client, secret)
+    else:  # Azure ML names its compute's managed identity in a variable of its own
+        managed = os.getenv("AZURE_CLIENT_ID") or os.getenv("DEFAULT_IDENTITY_CLIENT_ID")
+        source = DefaultAzureCredential(managed_identity_client_id=managed)
     token = source.get_token("https://storage.azure.com/.default")
     return {"value": token.token, "expires_at": token.expires_on}
 

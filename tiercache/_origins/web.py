@@ -1,6 +1,7 @@
 """Plain HTTP and HTTPS servers. A key is a URL's path and query, as a browser would send them."""
 
 import base64
+import functools
 import netrc
 import secrets
 from collections.abc import Callable, Sequence
@@ -11,10 +12,20 @@ from tiercache._base.identity import Identity
 from tiercache._base.objects import ObjectInfo
 from tiercache._base.text import decode_text
 from tiercache._cost.meter import Meter
-from tiercache._origins.base import Origin, Page, changed
+from tiercache._origins.base import Origin, Page, TransientError, changed
 from tiercache._origins.connection import Exchange
 from tiercache._origins.credentials import Lender
-from tiercache._origins.replies import Wanted, byte_range, failure, header_version, refuse_transcoded
+from tiercache._origins.redirects import Redirects, Target
+from tiercache._origins.replies import (
+    Wanted,
+    byte_range,
+    failure,
+    first_byte,
+    header_version,
+    object_size,
+    refuse_transcoded,
+    retry_after_seconds,
+)
 from tiercache._origins.threads import Threads
 from tiercache._origins.transport import Transport, user_agent
 from tiercache.errors import AccessError, ConfigError, NotFoundError, StoreError
@@ -56,12 +67,6 @@ def _condition(version: str) -> str:
     return f"If-Unmodified-Since: {modified}\r\n" if modified and bar else ""
 
 
-def _size(reply: Exchange) -> int | None:
-    whole = reply.status == 200
-    size = reply.header(b"content-length") if whole else reply.header(b"content-range").rpartition("/")[2]
-    return int(size) if size.isdecimal() and reply.status in (200, 206, 416) else None
-
-
 def _shown(url: str) -> str:
     """Without the query, which may be a signature."""
     return url.partition("?")[0]
@@ -72,7 +77,7 @@ class WebWanted(Wanted):
         info = self.info
         if reply.status in (200, 206):
             other = not info.version.startswith(_UNKNOWN) and _version(reply) not in ("", info.version)
-            if other or _size(reply) not in (None, info.size):
+            if other or object_size(reply) not in (None, info.size):
                 raise changed(_shown(info.url))
         refuse_transcoded(reply, _shown(info.url))
         return Wanted.__call__(self, reply)
@@ -105,6 +110,7 @@ class WebOrigin(Origin):
         self._environment, self._login = identity.environment, ""
         self._transports = {root: Transport(root, self._environment)}
         self._answers_head = True
+        self._redirects = Redirects()
 
     def close(self) -> None:
         for transport in self._transports.values():
@@ -114,26 +120,17 @@ class WebOrigin(Origin):
         url, size = f"{self.root}/{key}", None
         if self._answers_head:
             reply = await self._follow("HEAD", url, "", meter, Exchange)
-            size = _size(reply)
+            size = object_size(reply)
             if size is None and reply.status not in (200, 400, 401, 403, 405, 501):
                 raise self._failure(reply, url)
         if size is None:  # a presigned URL, for one, allows nothing but GET
-            reply = await self._follow("GET", url, "Range: bytes=0-0\r\n", meter, self._probe)
-            size = 0 if reply.status == 416 else _size(reply)
+            reply = await self._follow("GET", url, "Range: bytes=0-0\r\n", meter, first_byte)
+            size = 0 if reply.status == 416 else object_size(reply)
             if size is None:
                 raise self._failure(reply, url)
             self._answers_head = False
         # With nothing to tell versions apart, what was cached before this look cannot be trusted.
         return ObjectInfo(url, size, _version(reply) or _UNKNOWN + secrets.token_hex(8))
-
-    @staticmethod
-    def _probe() -> Exchange:
-        """Takes one byte of the body at most, however much the server sends."""
-
-        def accept(reply: Exchange) -> int | None:
-            return 0 if reply.status in (200, 206) and _size(reply) != 0 else None
-
-        return Exchange([memoryview(bytearray(1))], accept)
 
     async def list_page(self, prefix: str, after: str | None, token: str | None, meter: Meter) -> Page:
         raise AccessError(
@@ -145,31 +142,86 @@ class WebOrigin(Origin):
         wanted, length = byte_range(offset, into)
         accept = WebWanted(info, offset, length)
         headers = f"Range: {wanted}\r\n{_condition(header_version(info))}"
-        reply = await self._follow("GET", info.url, headers, meter, lambda: Exchange(into, accept))
+        begin = functools.partial(Exchange, into, accept)
+        reply = await self._get_remembered(info, headers, meter, begin)
+        reply = reply or await self._get_anew(info, headers, meter, begin)
         if reply.status not in (200, 206):
             raise self._failure(reply, info.url)
 
+    def throttled_as(self, url: str) -> str:
+        return self._redirects.root_of(url) or self.root
+
+    async def _get_remembered(
+        self, info: ObjectInfo, headers: str, meter: Meter, begin: Callable[[], Exchange]
+    ) -> Exchange | None:
+        """The reply from where this object was redirected to, or None if the server must be asked again."""
+        for _ in range(2):  # another request may find a new target while this one is refused
+            if (target := self._redirects.get(info)) is None:
+                if throttled := await self._redirects.wait_for_lookup(info.url):
+                    return throttled
+                if (target := self._redirects.get(info)) is None:
+                    break
+            try:
+                reply = await self._follow("GET", info.url, headers, meter, begin, target)
+                if reply.status in (200, 206, 429) or (reply.status == 503 and retry_after_seconds(reply)):
+                    return reply
+            except TransientError:
+                self._redirects.forget(info, target)
+                raise
+            except StoreError:  # such as a page that says "expired" with a 200; the server decides what it means
+                pass
+            self._redirects.forget(info, target)
+        return None
+
+    async def _get_anew(self, info: ObjectInfo, headers: str, meter: Meter, begin: Callable[[], Exchange]) -> Exchange:
+        """The reply by way of the object's own URL. Other reads of the object wait to learn where that leads."""
+        is_awaited, throttled = self._redirects.begin_lookup(info.url), None
+
+        def on_hop(target: Target) -> None:
+            nonlocal is_awaited
+            self._redirects.remember(info, target)
+            if is_awaited and target.root != self.root:
+                is_awaited = False
+                self._redirects.end_lookup(info.url)
+
+        try:
+            reply = await self._follow("GET", info.url, headers, meter, begin, on_hop=on_hop)
+            throttled = reply if reply.status in (429, 503) else None
+            return reply
+        finally:
+            if is_awaited:
+                self._redirects.end_lookup(info.url, throttled)
+
     async def _follow(
-        self, method: str, url: str, headers: str, meter: Meter, begin: Callable[[], Exchange]
+        self,
+        method: str,
+        url: str,
+        headers: str,
+        meter: Meter,
+        begin: Callable[[], Exchange],
+        start: Target | None = None,
+        on_hop: Callable[[Target], None] | None = None,
     ) -> Exchange:
-        """The reply at the end of the redirects. Each hop is a request."""
+        """The reply at the end of the redirects from `start`, or else from `url`. Each hop is a request."""
         headers += f"Accept-Encoding: identity\r\nUser-Agent: {user_agent(meter.account.job)}\r\n"
-        root, target = self.root, quote(url[len(self.root) :], _UNESCAPED, errors="surrogateescape")
+        target = start or Target(self.root, quote(url[len(self.root) :], _UNESCAPED, errors="surrogateescape"))
         for _ in range(_MAX_REDIRECTS + 1):
             reply = begin()
             try:
-                login = self._login if root == self.root else ""
-                await self._transport(root).send(method, target, headers + login, reply)
+                login = self._login if target.root == self.root else ""
+                await self._transport(target.root).send(method, target.path, headers + login, reply)
             finally:
                 if reply.sent:
                     meter.request(self.price_profile, "STANDARD", method.lower(), reply.status, reply.body_bytes)
             if reply.status not in (301, 302, 303, 307, 308) or b"location" not in reply.headers:
                 return reply
-            root, target = self._next_hop(root, target, reply.headers[b"location"], url)
+            target, self._redirects.are_usual = self._next_hop(*target, reply.headers[b"location"], url), True
+            if on_hop:
+                on_hop(target)
         raise StoreError(f"{_shown(url)} redirects more than {_MAX_REDIRECTS} times: use the final URL")
 
     @staticmethod
-    def _next_hop(root: str, target: str, location: bytes, url: str) -> tuple[str, str]:
+    def _next_hop(root: str, target: str, location: bytes, url: str) -> Target:
         try:
             hop = urlsplit(urljoin(root + target, quote(location, f"{_UNESCAPED}#")))
         except ValueError:
@@ -177,7 +229,7 @@ class WebOrigin(Origin):
         if hop.scheme not in ("https", root.partition(":")[0]):
             raise StoreError(f"{_shown(url)} redirects to a {hop.scheme}: URL, which is less safe: use the final URL")
         query = f"?{hop.query}" if hop.query else ""
-        return f"{hop.scheme}://{hop.netloc.rpartition('@')[2]}", f"{hop.path or '/'}{query}"
+        return Target(f"{hop.scheme}://{hop.netloc.rpartition('@')[2]}", f"{hop.path or '/'}{query}")
 
     def _transport(self, root: str) -> Transport:
         if root not in self._transports:

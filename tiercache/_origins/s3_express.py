@@ -1,0 +1,64 @@
+"""Sessions of S3 Express One Zone: keys for one directory bucket, which last five minutes.
+
+They are made and renewed as botocore does it, but through our own transport, so that the ledger counts each
+CreateSession and the fetcher retries it.
+"""
+
+import functools
+import time
+from collections.abc import Awaitable, Callable
+from datetime import datetime
+from xml.etree import ElementTree
+
+from tiercache._cost.meter import Meter
+from tiercache._origins.aws_session import Keys
+from tiercache._origins.base import TransientError
+from tiercache._origins.connection import Exchange
+from tiercache._origins.replies import http_time
+from tiercache._origins.single_flight import SingleFlight
+from tiercache.errors import StoreError
+
+_RENEW_EARLY_SECONDS = 45
+_RENEW_AGAIN_SECONDS = 1.0
+
+
+class ExpressSession:
+    def __init__(self, create: Callable[[Meter], Awaitable[Exchange]]) -> None:
+        """`create` sends a CreateSession request."""
+        self._create = create
+        self._keys: Keys | None = None
+        self._renew_at = self._expires_at = 0.0
+        self._renewal: SingleFlight[Keys] = SingleFlight()
+
+    async def keys(self, meter: Meter) -> Keys:
+        """Valid keys. One request renews them shortly before they expire, while the others go on with the old."""
+        now, keys = time.time(), self._keys
+        if keys is not None and now < self._expires_at and (now < self._renew_at or self._renewal.is_running):
+            return keys
+        try:
+            return await self._renewal.run(functools.partial(self._renew, meter))
+        except StoreError:
+            if keys is None or time.time() >= self._expires_at:
+                raise
+            self._renew_at = time.time() + _RENEW_AGAIN_SECONDS
+            return keys
+
+    def discard(self, keys: Keys) -> None:
+        """The bucket has refused these keys."""
+        if self._keys is keys:
+            self._keys = None
+
+    async def _renew(self, meter: Meter) -> Keys:
+        asked_at = time.time()
+        reply = await self._create(meter)
+        try:
+            answer = ElementTree.fromstring(bytes(reply.body))
+            names = "AccessKeyId", "SecretAccessKey", "SessionToken", "Expiration"
+            access_key, secret_key, token, expiration = (answer.findtext(f".//{{*}}{name}", "") for name in names)
+            expires_at = datetime.fromisoformat(expiration).timestamp()
+        except (ElementTree.ParseError, ValueError):  # their messages could quote a key
+            raise TransientError("the answer to CreateSession is not a session") from None
+        seconds = expires_at - (http_time(reply.header(b"date")) or asked_at)  # this machine's clock may be off
+        self._keys, self._expires_at = Keys(access_key, secret_key, token), asked_at + seconds
+        self._renew_at = self._expires_at - min(_RENEW_EARLY_SECONDS, seconds / 4)
+        return self._keys
