@@ -1,6 +1,5 @@
 import collections
 import io
-import logging
 import subprocess
 import sys
 
@@ -73,7 +72,7 @@ def test_hive_partitions_are_columns(store, prefix, tmp_path):
     assert_rows(tiercache.dataset(listed), [row for row in expected if row["year"] == 2023])
 
 
-def test_what_spark_leaves_beside_the_data_is_not_data(store, prefix, caplog):
+def test_what_spark_leaves_beside_the_data_is_not_data(store, prefix):
     clutter = ["_metadata", "_common_metadata", "_SUCCESS", ".part-0.parquet.crc", "_delta_log/0.json"]
     put(store, prefix, dict.fromkeys([*clutter, "_delta_log/0.checkpoint.parquet", "_change_data/a.parquet"], b"x"))
     put(
@@ -82,9 +81,7 @@ def test_what_spark_leaves_beside_the_data_is_not_data(store, prefix, caplog):
         {"_n=1/part-0.parquet": _numbers(0, 1), "_n=__HIVE_DEFAULT_PARTITION__/1.PARQUET": _numbers(1, 1)},
     )
     store.put(prefix + "_n=2/empty.parquet", parquet_of(pa.table({"other": pa.array([], pa.string())})))
-    with caplog.at_level(logging.WARNING):
-        assert everything(tiercache.dataset(prefix)) == [{"id": 0, "_n": 1}, {"id": 1, "_n": None}]
-    assert "Delta table" in caplog.text
+    assert everything(tiercache.dataset(prefix)) == [{"id": 0, "_n": 1}, {"id": 1, "_n": None}]
 
 
 def test_files_without_an_extension(store, prefix):
@@ -135,8 +132,7 @@ def test_schemas_may_differ_in_encoding_order_and_unchosen_columns(store, prefix
     }
     put(store, prefix, {key: parquet_of(table) for key, table in files.items()})
     assert_rows(tiercache.dataset(prefix, columns=["text"]), [{"text": text} for text in (None, "b", "c")])
-    with pytest.raises(DatasetError, match=r"'extra' is double in .*c\.parquet, but missing in .*a\.parquet"):
-        tiercache.dataset(prefix)
+    assert [row["extra"] for row in everything(tiercache.dataset(prefix))] == [None, None, 0.5]
 
 
 def test_wrong_columns_are_named(store, prefix):

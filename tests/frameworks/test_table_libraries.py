@@ -1,4 +1,4 @@
-"""Tables as Delta Lake, Iceberg, pandas and Hugging Face `datasets` write them."""
+"""Tables as Iceberg, pandas and Hugging Face `datasets` write them."""
 
 import operator
 
@@ -18,16 +18,6 @@ def _by_id(rows):
     return sorted(rows, key=operator.itemgetter("id"))
 
 
-def test_the_delta_recipe_reads_the_present_version(tmp_path):
-    import deltalake
-
-    rows = ROWS.append_column("place", pa.array(["a b", "c%d", "e/f"] * 3))
-    deltalake.write_deltalake(tmp_path, rows, partition_by=["year", "place"])
-    deltalake.DeltaTable(tmp_path).delete("id = 4")
-    made = run_example("tables.md", "Delta Lake", {"s3://bucket/events": str(tmp_path)})
-    assert _by_id(everything(made["data"])) == [row for row in rows.to_pylist() if row["id"] != 4]
-
-
 def test_the_iceberg_recipe_reads_the_present_snapshot(tmp_path):
     from pyiceberg.catalog.memory import InMemoryCatalog
 
@@ -38,6 +28,9 @@ def test_the_iceberg_recipe_reads_the_present_snapshot(tmp_path):
         update.add_identity("year")
     table.append(ROWS)
     table.delete("id = 4")
+    for folder in ("", "/data", "/data/year=2023", "/data/*/*.parquet"):
+        with pytest.raises(tiercache.DatasetError, match=r"is an Iceberg table.*plan_files"):
+            tiercache.dataset(table.location() + folder)
     made = run_example("tables.md", "Iceberg", catalog=catalog)
     assert _by_id(everything(made["data"])) == [row for row in ROWS.to_pylist() if row["id"] != 4]
 

@@ -9,9 +9,14 @@ from numpy.typing import NDArray
 from tiercache._base.ranges import Ints
 
 Columns: TypeAlias = dict[str, list[Any] | NDArray[Any]]
+"""An array of objects is a field that must be a list in every batch, even in one where it has only numbers."""
 
 ABSENT: Any = object()
 """Stands where a sample lacks a field that others have."""
+
+
+def as_objects(values: Sequence[Any]) -> NDArray[Any]:
+    return np.fromiter(values, object, len(values))
 
 
 def _values(column: list[Any] | NDArray[Any]) -> list[Any] | NDArray[Any]:

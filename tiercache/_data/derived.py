@@ -16,6 +16,7 @@ from functools import cached_property
 
 import numpy as np
 
+from tiercache._base import machine
 from tiercache._base.arrayfile import ArrayFile, sealed_memfd
 from tiercache._base.objects import ObjectTable
 from tiercache._base.ranges import Ints, Ranges, ints, starts_of
@@ -224,7 +225,7 @@ class Derived:
         made: Made = {}
         count = self.group(blocks)
         for attempt in self._connector.attempts():
-            with attempt, self._connector.borrowed() as channel:
+            with attempt, self._connector.heartbeat(), self._connector.borrowed() as channel:
                 if insists:
                     states = np.where(np.arange(len(blocks)) < count, protocol.YOURS, protocol.NOT_YOURS)
                 else:
@@ -277,4 +278,4 @@ class Derived:
 
 
 def _threads() -> int:
-    return min(_MAX_THREADS, len(os.sched_getaffinity(0)))
+    return min(_MAX_THREADS, machine.core_count())

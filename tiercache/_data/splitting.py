@@ -10,7 +10,7 @@ from tiercache._base.objects import ObjectTable
 from tiercache._client.cache import Cache
 from tiercache._data import manifest
 from tiercache._data.finding import Found
-from tiercache._data.formats import registry, scanned
+from tiercache._data.formats import json_types, registry, scanned
 from tiercache._data.formats.scanned import ScannedFormat
 from tiercache._data.formats.shard_index import ShardIndex
 from tiercache._data.formats.webdataset import WebDataset
@@ -49,6 +49,8 @@ def merged(named: Sequence[tuple[str, ArrayFile]]) -> ArrayFile:
     kind = registry.named(meta["format"])
     if issubclass(kind, ScannedFormat):
         arrays, identity = scanned.joined([part.arrays for part in parts]), kind.identity(meta["options"])
+        if all(json_types.ARRAY_NAME in part.arrays for part in parts):
+            arrays |= json_types.ValueCounts.load(*(part.arrays for part in parts)).store()
     else:
         arrays = ShardIndex.join([ShardIndex.load(part.arrays) for part in parts]).store()
         identity = WebDataset.identity(meta["options"])

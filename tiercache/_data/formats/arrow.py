@@ -9,7 +9,6 @@ import functools
 import logging
 import struct
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -17,18 +16,12 @@ from tiercache._base.objects import ObjectInfo
 from tiercache._base.units import KIB, MIB
 from tiercache._data.formats import arrow_messages, registry, tabular
 from tiercache._data.formats.arrow_messages import BATCH, DICTIONARY, SCHEMA, Message
-from tiercache._data.formats.arrow_rows import pa
-from tiercache._data.formats.arrow_tables import (
-    FAILURES,
-    MAX_METADATA_BYTES,
-    ArrowTables,
-    Fields,
-    Gathered,
-    Part,
-    check_block_size,
-)
+from tiercache._data.formats.arrow_schema import Fields
+from tiercache._data.formats.arrow_sizes import check_block_size
+from tiercache._data.formats.arrow_tables import FAILURES, MAX_METADATA_BYTES, ArrowTables, Decoded, Gathered, Part
+from tiercache._data.formats.arrow_types import pa
 from tiercache._data.formats.base import Indexing
-from tiercache._data.formats.tabular import DamageError, Span, Walk
+from tiercache._data.formats.tabular import DamageError, ForeignError, Span, UnsupportedError, Walk
 from tiercache._data.manifest import Index
 
 log = logging.getLogger("tiercache")
@@ -137,21 +130,39 @@ def _read_headers(columns: list[str] | None, info: ObjectInfo) -> Walk[tuple[Fie
     finder = _Messages(info)
     head = yield from finder.read(0, 8, ahead=_PADDING_BYTES + 8)
     if head.startswith(b"FEA1"):
-        raise DamageError("it starts with FEA1 at byte 0: it is Feather version 1, and only version 2 is read")
+        raise UnsupportedError(
+            "it starts with FEA1 at byte 0, so it is Feather version 1. To read it, save it as version 2"
+        )
     start = 0
     if head.startswith(_MAGIC):  # writers pad that to their alignment
         start = 8
         while start < _PADDING_BYTES and not any((yield from finder.read(start, 8))):
             start += 8
-    header = yield from finder.header(start)
-    first = finder.message(start, header)
-    with _parsing("schema", start):
-        if first.kind != SCHEMA:
-            raise ValueError("it is another message")
-        fields = [(field.name, field.type) for field in pa.ipc.read_schema(pa.py_buffer(header))]
+    try:
+        header = yield from finder.header(start)
+        first = finder.message(start, header)
+        with _parsing("schema", start):
+            if first.kind != SCHEMA:
+                raise ValueError("it is another message")
+            fields = [(field.name, field.type) for field in pa.ipc.read_schema(pa.py_buffer(header))]
+    except DamageError:
+        if head.startswith((_MAGIC, arrow_messages.CONTINUATION)):
+            raise
+        raise ForeignError(f"it has {head!r} at byte 0, which is not how Arrow IPC data starts") from None
     chosen = {number for number, (name, _) in enumerate(fields) if columns is None or name in columns}
     messages = yield from finder.of_file() if start else finder.of_stream(first.end, len(chosen) == len(fields))
     return fields, list(_parts(messages, first, chosen))
+
+
+def _inflated_bytes(data: bytes | memoryview, buffers: list[Span]) -> int:
+    """Each compressed buffer starts with its inflated size."""
+    return sum(max(0, struct.unpack_from("<q", data, offset)[0]) for offset, length in buffers if length >= 8)
+
+
+def _inflated_dictionary_bytes(message: bytes) -> int:
+    with _parsing("dictionary", 0):
+        header = message[: sum(arrow_messages.prefix(message))]
+        return _inflated_bytes(message, Message(0, header).compressed_dictionary_buffers())
 
 
 class Arrow(ArrowTables):
@@ -161,7 +172,7 @@ class Arrow(ArrowTables):
     def index(cls, job: Indexing) -> Index:
         files, columns = registry.objects_of(job.found, cls.name), job.options.get("columns")
         gathered = Gathered(files, columns)
-        for row, (fields, parts) in tabular.walked(job, files, functools.partial(_read_headers, columns)):
+        for row, (fields, parts) in tabular.walked(job, cls.name, files, functools.partial(_read_headers, columns)):
             gathered.add(row, fields, parts)
         return gathered.index({}, {})
 
@@ -174,17 +185,20 @@ class Arrow(ArrowTables):
     def _offset(self, parts: list[tuple[int, bytes]]) -> int:
         return self._batch(parts)[1].offset
 
-    def _table(self, block: int, parts: list[tuple[int, bytes]]) -> Any:
+    def _decoded(self, block: int, parts: list[tuple[int, bytes]]) -> Decoded:
+        names = pa.ipc.read_schema(pa.py_buffer(parts[0][1])).names
+        if not (chosen := [number for number, name in enumerate(names) if name in self._schema.names]):
+            return Decoded({}, {})
         number, batch = self._batch(parts)
         lead = b"".join(data for _, data in parts[: number + 1])
         stream = np.zeros(len(lead) + batch.end - batch.body, np.uint8)  # pages that stay zero take no memory
         for offset, data in [(batch.body - len(lead), lead), *parts[number + 1 :]]:
             stream[len(lead) + offset - batch.body :][: len(data)] = np.frombuffer(data, np.uint8)
-        names = pa.ipc.read_schema(pa.py_buffer(parts[0][1])).names
-        chosen = sorted(map(names.index, self._schema.names))
-        if batch.is_compressed:  # each buffer starts with its inflated size
+        size_bytes = sum(_inflated_dictionary_bytes(data) for _, data in parts[1:number])
+        if batch.is_compressed:
             spans = batch.buffers(Message(*parts[0]).buffer_counts(), chosen)
-            places = [len(lead) + offset - batch.body for offset, length in spans if length >= 8]
-            check_block_size(sum(max(0, struct.unpack_from("<q", stream.data, at)[0]) for at in places), "it")
+            size_bytes += _inflated_bytes(stream.data, [(len(lead) + at - batch.body, size) for at, size in spans])
+        check_block_size(size_bytes, "it")
         options = pa.ipc.IpcReadOptions(included_fields=chosen, use_threads=False)
-        return pa.ipc.open_stream(pa.py_buffer(stream), options=options).read_all()
+        table = pa.ipc.open_stream(pa.py_buffer(stream), options=options).read_all()
+        return Decoded(dict(zip(table.column_names, table.columns, strict=True)), {})

@@ -113,6 +113,11 @@ class Message:
     def is_compressed(self) -> bool:
         return self._content.has(3)
 
+    def compressed_dictionary_buffers(self) -> list[Span]:
+        """The spans of a dictionary's buffers, if they are compressed."""
+        batch = self._content.table(1)
+        return [(self.body + offset, length) for offset, length in batch.structs(2, "<qq")] if batch.has(3) else []
+
     def buffer_counts(self) -> list[tuple[int, int]]:
         """For each column of a schema: its buffers in every batch, and its fields that may have more."""
         return [self._counts(field) for field in self._content.tables(1)]

@@ -3,9 +3,11 @@
 A column is taken apart into flat streams: at each level of its type, a validity byte for each element,
 and then the lengths or the values. A record has the row's share of every stream. First come the streams
 whose share has one size in all rows, then a u32 size for each of the others, and then those.
+
+The streams follow the dataset's type for the column, which may be wider than the type that one file gave it.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,46 +15,24 @@ from numpy.typing import NDArray
 
 from tiercache._base.extras import require
 from tiercache._base.ranges import Ints, ints, starts_of
-from tiercache._data.columns import Columns
+from tiercache._data.columns import Columns, as_objects
+from tiercache._data.formats.arrow_types import BINARIES, LIST_VIEWS, LISTS, TEXTS, container, number_type, pa, stored
 from tiercache.errors import DatasetError
 
-pa = require("pyarrow", "parquet")
 pc = require("pyarrow.compute", "parquet")
 
-VERSION = 1
+VERSION = 2
 _Bytes = NDArray[np.uint8]
-_TEXTS = (pa.string(), pa.large_string(), pa.string_view())
-_BINARIES = (pa.binary(), pa.large_binary(), pa.binary_view())
-_LIST_VIEWS = (pa.ListViewType, pa.LargeListViewType)
-_LISTS = (pa.ListType, pa.MapType, pa.LargeListType, *_LIST_VIEWS)
+Stream = tuple[NDArray[Any], int | Ints]
+"""Some data, and how rows share its bytes: so many each, or from these starts."""
+
+# Nanoseconds reach only from 1677 to 2262. A timestamp that is farther away is kept in microseconds.
+_MOMENT = np.dtype([("is_far", "?"), ("count", "<i8")])
+_MAX_NEAR_MICROSECONDS = (1 << 63) // 1000 - 1
 
 
-def _stored(kind: Any) -> Any:
-    """The type of the values themselves, whatever wraps or encodes them."""
-    if isinstance(kind, pa.BaseExtensionType):
-        return _stored(kind.storage_type)
-    return _stored(kind.value_type) if isinstance(kind, pa.DictionaryType | pa.RunEndEncodedType) else kind
-
-
-def signature(kind: Any) -> str:
-    """Equal for types that differ only in encoding, as different writers' do. Their records are alike too."""
-    kind = _stored(kind)
-    if kind in _TEXTS or kind in _BINARIES:
-        return "string" if kind in _TEXTS else "binary"
-    if isinstance(kind, pa.MapType):
-        return f"map<{signature(kind.key_type)}, {signature(kind.item_type)}>"
-    if isinstance(kind, _LISTS):
-        return f"list<{signature(kind.value_type)}>"
-    if isinstance(kind, pa.FixedSizeListType):
-        return f"list<{signature(kind.value_type)}>[{kind.list_size}]"
-    if isinstance(kind, pa.StructType):
-        return f"struct<{', '.join(f'{field.name}: {signature(field.type)}' for field in kind)}>"
-    return str(kind)
-
-
-def has_union(kind: Any) -> bool:
-    kind = _stored(kind)
-    return isinstance(kind, pa.UnionType) or any(has_union(kind.field(at).type) for at in range(kind.num_fields))
+def _is_nanoseconds(kind: Any) -> bool:
+    return isinstance(kind, pa.TimestampType) and kind.unit == "ns"
 
 
 def _decoded(array: Any) -> Any:
@@ -64,8 +44,8 @@ def _decoded(array: Any) -> Any:
     if isinstance(array.type, pa.RunEndEncodedType):
         return _decoded(pc.run_end_decode(array))
     # 64-bit offsets, since a dictionary's values may add up to more than 2 GiB.
-    if array.type in _TEXTS or array.type in _BINARIES:
-        return array.cast(pa.large_string() if array.type in _TEXTS else pa.large_binary())
+    if array.type in TEXTS or array.type in BINARIES:
+        return array.cast(pa.large_string() if array.type in TEXTS else pa.large_binary())
     return array
 
 
@@ -82,42 +62,97 @@ def _flags(array: Any) -> _Bytes:
     return flags
 
 
-def _streams(array: Any, rows: int | Ints) -> Iterator[tuple[_Bytes, int | Ints]]:
-    """Each stream's bytes, and how rows share them: so many each, or from these starts. `rows` is that for elements."""
+def _converted(array: Any, kind: Any) -> Any:
+    """The array with values of a stored type. Containers are converted level by level, so they stay as they are."""
     array = _decoded(array)
-    kind, count, first = array.type, len(array), array.offset
+    if array.type == pa.null():
+        array = _decoded(pa.nulls(len(array), kind))
+    if container(kind) and container(kind) == container(array.type):
+        return array
+    if kind in TEXTS or kind in BINARIES:
+        kind = pa.large_string() if kind in TEXTS else pa.large_binary()
+    elif _is_nanoseconds(kind) and not _is_nanoseconds(array.type):
+        kind = pa.timestamp("us", kind.tz)
+    return array if array.type == kind else _decoded(array.cast(kind))
+
+
+def _fields(array: Any, kind: Any) -> list[Any]:
+    """The fields of some structs in the order of `kind`, with nulls for those that they lack."""
+    names = [field.name for field in array.type]
+    if names == [field.name for field in kind]:
+        return [array.field(at) for at in range(len(names))]
+    return [array.field(field.name) if field.name in names else pa.nulls(len(array)) for field in kind]
+
+
+def _moments(array: Any) -> NDArray[Any]:
+    counts, moments = array.view(pa.int64()).fill_null(0).to_numpy(), np.zeros(len(array), _MOMENT)
+    if array.type.unit == "ns":
+        moments["count"] = counts
+    else:
+        moments["is_far"] = is_far = np.abs(counts) > _MAX_NEAR_MICROSECONDS
+        moments["count"] = counts * np.where(is_far, 1, 1000)
+    return moments
+
+
+def _streams(array: Any, kind: Any, rows: int | Ints) -> Iterator[Stream]:
+    """The streams of an array as a `kind`. `rows` is how rows share the array's elements."""
+    kind = stored(kind)
+    array = _converted(array, kind)
+    count, first = len(array), array.offset
     yield _flags(array.is_valid()), rows
     if isinstance(kind, pa.StructType):
-        for at in range(kind.num_fields):
-            yield from _streams(array.field(at), rows)
+        for field, values in zip(kind, _fields(array, kind), strict=True):
+            yield from _streams(values, field.type, rows)
     elif isinstance(kind, pa.FixedSizeListType):
-        yield from _streams(array.values.slice(first * kind.list_size, count * kind.list_size), rows * kind.list_size)
-    elif isinstance(kind, _LISTS) or kind in _TEXTS or kind in _BINARIES:
+        yield from _streams(_members(array)[0], kind.value_type, rows * kind.list_size)
+    elif isinstance(kind, LISTS) or kind in TEXTS or kind in BINARIES:
         values, starts = _members(array)
         yield np.diff(starts).astype(np.uint32).view(np.uint8), rows * 4
         inner = starts[::rows] if isinstance(rows, int) else starts[rows]
-        yield from _streams(values, inner) if isinstance(kind, _LISTS) else [(values, inner)]
+        if isinstance(kind, pa.MapType):  # writers give the key and the value names of their own
+            yield np.ones(len(values), np.uint8), inner
+            yield from _streams(values.field(0), kind.key_type, inner)
+            yield from _streams(values.field(1), kind.item_type, inner)
+        else:
+            yield from _streams(values, kind.value_type, inner) if isinstance(kind, LISTS) else [(values, inner)]
     elif kind == pa.bool_():
         yield _flags(array.fill_null(False)), rows
+    elif _is_nanoseconds(kind):
+        yield _moments(array), rows * _MOMENT.itemsize
     elif kind != pa.null():
         width = kind.bit_width // 8
         yield _buffer(array, 1)[first * width : (first + count) * width], rows * width
 
 
+def streams_of(column: Any, kind: Any, in_microseconds: Any = None) -> list[Stream]:
+    """Take a column apart as a `kind`. pyarrow raises where a value would change.
+
+    `in_microseconds` is the same column read in that unit, if it has timestamps that may have wrapped in nanoseconds.
+    """
+    streams = list(_streams(column, kind, 1))
+    if in_microseconds is not None:
+        for (data, _), (coarse, _) in zip(streams, _streams(in_microseconds, kind, 1), strict=True):
+            if data.dtype == _MOMENT:
+                np.copyto(data, coarse, where=coarse["is_far"])
+    return [(data.view(np.uint8), rows) for data, rows in streams]
+
+
 def _members(array: Any) -> tuple[Any, Ints]:
     """The elements of some lists or the bytes of some strings, and where each one's start."""
-    if isinstance(array.type, _LIST_VIEWS):
+    if isinstance(array.type, LIST_VIEWS):
         return array.flatten(), starts_of(array.value_lengths().fill_null(0).to_numpy())
+    if isinstance(array.type, pa.FixedSizeListType):
+        size = array.type.list_size
+        return array.values.slice(array.offset * size, len(array) * size), np.arange(len(array) + 1) * size
     offsets = _buffer(array, 1)
     dtype = np.dtype(np.int32 if isinstance(array.type, pa.ListType | pa.MapType) else np.int64)
     starts = ints(np.frombuffer(offsets, dtype, len(array) + 1, array.offset * dtype.itemsize) if len(array) else [0])
-    values = array.values if isinstance(array.type, _LISTS) else _buffer(array, 2)
+    values = array.values if isinstance(array.type, LISTS) else _buffer(array, 2)
     return values[int(starts[0]) : int(starts[-1])], starts - starts[0]
 
 
-def records(arrays: Sequence[Any]) -> tuple[_Bytes, Ints]:
-    """The records of columns of one length, end to end, and where each starts and the last ends."""
-    count, streams = len(arrays[0]), [stream for array in arrays for stream in _streams(array, 1)]
+def records(streams: Sequence[Stream], count: int) -> tuple[_Bytes, Ints]:
+    """The records of `count` rows, end to end, and where each starts and the last ends."""
     ragged = [(data, rows) for data, rows in streams if not isinstance(rows, int)]
     even = [data.reshape(count, rows) for data, rows in streams if isinstance(rows, int)]
     heads = np.hstack(even + [np.diff(starts).astype(np.uint32)[:, None].view(np.uint8) for _, starts in ragged])
@@ -128,6 +163,14 @@ def records(arrays: Sequence[Any]) -> tuple[_Bytes, Ints]:
     return _members(pc.binary_join_element_wise(*pieces, pa.scalar(b"", pa.large_binary())))
 
 
+def _timestamps(kind: Any, moments: NDArray[Any], valid: _Bytes) -> Any:
+    counts, is_far = pa.array(moments["count"].copy(), mask=valid == 0), moments["is_far"]
+    if not is_far.any():
+        return counts.view(kind)
+    choices = [counts.view(kind), counts.view(pa.timestamp("us", kind.tz))]
+    return pa.UnionArray.from_sparse(pa.array(is_far.astype(np.int8)), choices)
+
+
 def _bits(flags: _Bytes) -> Any:
     return pa.py_buffer(np.packbits(flags, bitorder="little"))
 
@@ -135,10 +178,12 @@ def _bits(flags: _Bytes) -> Any:
 def _rebuilt(kind: Any, streams: Iterator[_Bytes]) -> Any:
     if isinstance(kind, pa.BaseExtensionType):
         return kind.wrap_array(_rebuilt(kind.storage_type, streams).cast(kind.storage_type))
-    kind, valid = _stored(kind), next(streams)
+    kind, valid = stored(kind), next(streams)
     buffers, children = [None if valid.all() else _bits(valid)], None
     if kind == pa.null():
         return pa.nulls(len(valid))
+    if _is_nanoseconds(kind):
+        return _timestamps(kind, next(streams).view(_MOMENT), valid)
     if isinstance(kind, pa.StructType):
         children = [_rebuilt(field.type, streams) for field in kind]
         kind = pa.struct([field.with_type(child.type) for field, child in zip(kind, children, strict=True)])
@@ -149,13 +194,13 @@ def _rebuilt(kind: Any, streams: Iterator[_Bytes]) -> Any:
         buffers.append(pa.py_buffer(starts_of(next(streams).view(np.uint32)).astype(np.int32)))
         children = [_rebuilt(kind.field(0).type, streams)]
         kind = pa.map_(*children[0].type)
-    elif isinstance(kind, _LISTS):
+    elif isinstance(kind, LISTS):
         buffers.append(pa.py_buffer(starts_of(next(streams).view(np.uint32))))
         children = [_rebuilt(kind.value_type, streams)]
         kind = pa.large_list(children[0].type)
-    elif kind in _TEXTS or kind in _BINARIES:
+    elif kind in TEXTS or kind in BINARIES:
         buffers += [pa.py_buffer(starts_of(next(streams).view(np.uint32))), pa.py_buffer(next(streams))]
-        kind = pa.large_string() if kind in _TEXTS else pa.large_binary()
+        kind = pa.large_string() if kind in TEXTS else pa.large_binary()
     else:
         buffers.append(_bits(next(streams)) if kind == pa.bool_() else pa.py_buffer(next(streams)))
     return pa.Array.from_buffers(kind, len(valid), buffers, children=children)
@@ -174,22 +219,15 @@ class _Gapped(list[Any]):
         return np.array(part, self.dtype) if isinstance(key, slice) and None not in part else part
 
 
-def _number_type(kind: Any) -> np.dtype[Any] | None:
-    if isinstance(kind, pa.BaseExtensionType):
-        return None
-    kind = _stored(kind)
-    if kind == pa.bool_():
-        return np.dtype(bool)
-    letter = "f" if pa.types.is_floating(kind) else "i" if pa.types.is_signed_integer(kind) else "u"
-    return np.dtype(f"{letter}{kind.bit_width // 8}") if letter == "f" or pa.types.is_integer(kind) else None
-
-
 class Parser:
-    """Turns the records of one schema into columns: arrays of plain numbers, and lists of anything else."""
+    """Turns the records of one schema into columns: arrays of plain numbers, and lists of anything else.
 
-    def __init__(self, schema: Any) -> None:
-        self._fields = [(field.name, field.type, _number_type(field.type)) for field in schema]
-        shares = [rows for field in schema for _, rows in _streams(pa.nulls(0, _stored(field.type)), 1)]
+    The numbers of the `partial` columns, which some files lack, are a list in every batch.
+    """
+
+    def __init__(self, schema: Any, partial: Collection[str]) -> None:
+        self._fields, self._partial = [(field.name, field.type, number_type(field.type)) for field in schema], partial
+        shares = [rows for field in schema for _, rows in _streams(pa.nulls(0), field.type, 1)]
         self._widths = [rows if isinstance(rows, int) else None for rows in shares]
         self._even_bytes, self._ragged = sum(filter(None, self._widths)), self._widths.count(None)
         self.record_bytes = None if self._ragged else self._even_bytes
@@ -209,7 +247,9 @@ class Parser:
                     ) from None
                 continue
             valid, numbers = next(streams), next(streams).view(dtype)
-            if valid.all():
+            if name in self._partial:
+                columns[name] = as_objects(np.ma.array(numbers, mask=valid == 0).tolist())
+            elif valid.all():
                 columns[name] = numbers
             else:
                 columns[name] = gapped = _Gapped(np.ma.array(numbers, mask=valid == 0).tolist())

@@ -1,9 +1,9 @@
 """What Parquet and Arrow files share: one schema for all files, and blocks that pyarrow decodes."""
 
-import contextlib
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,87 +17,61 @@ from tiercache._data.base import Located, Read
 from tiercache._data.blocks import Block, Blocks, Records
 from tiercache._data.columns import Columns
 from tiercache._data.formats import arrow_rows, tabular
-from tiercache._data.formats.arrow_rows import pa
+from tiercache._data.formats.arrow_schema import CONFLICT_REMEDY, CommonSchema, Fields, signatures
+from tiercache._data.formats.arrow_sizes import MAX_BLOCK_BYTES, check_block_size, decoded_bytes
+from tiercache._data.formats.arrow_types import pa, signature
 from tiercache._data.formats.blocked import BlockFormat
-from tiercache._data.formats.tabular import DamageError, Span
+from tiercache._data.formats.tabular import DamageError, Span, UnsupportedError
 from tiercache._data.manifest import Index, Manifest
-from tiercache.errors import ConfigError, DatasetError, TiercacheError
+from tiercache.errors import DatasetError, TiercacheError
 
 MAX_METADATA_BYTES = GIB // 4
-MAX_BLOCK_BYTES = 8 * GIB
 # pyarrow reports damage as any of these.
 FAILURES = (pa.ArrowException, OSError, ValueError)
 
-Fields = list[tuple[str, Any]]
-"""The name and pyarrow type of each column of one file."""
 Part = tuple[int, int, list[Span]]
 """A block of one file: its rows, an estimate of its decoded size, and its spans."""
 
 
-def check_block_size(size_bytes: int, what: str) -> None:
-    if not 0 <= size_bytes <= MAX_BLOCK_BYTES:
-        raise DamageError(f"{what} takes {size_bytes:,} bytes decoded, and the limit is {format_size(MAX_BLOCK_BYTES)}")
+class Decoded(NamedTuple):
+    """Those of the chosen columns that a block has, in its file's types, as chunked arrays.
+
+    `in_microseconds` has a second reading of the columns whose timestamps may have wrapped in nanoseconds.
+    """
+
+    columns: dict[str, Any]
+    in_microseconds: dict[str, Any]
 
 
 class Gathered:
-    """Collects files into an index, and checks that their chosen columns agree."""
+    """Collects files into an index, under their common schema."""
 
     def __init__(self, objects: ObjectTable, columns: list[str] | None) -> None:
-        self._objects, self._columns = objects, columns
-        self._types: dict[str, Any] = {}
-        self._rows: list[int] = []
+        self._objects, self.schema = objects, CommonSchema(columns)
+        self.rows: list[int] = []
         self._blocks: list[Block] = []
-        self._last: Fields | None = None
 
-    def add(self, row: int, fields: Fields, parts: Iterable[Part]) -> None:
-        blocks = [Block(len(self._rows), *part) for part in parts]
-        if not blocks:  # Spark leaves files with no rows, whose schema may be anything
-            return
-        if fields != self._last:
-            self._agree(fields, self._objects.urls[row])
-        self._rows.append(row)
-        self._blocks += blocks
-        self._last = fields
-
-    def _agree(self, fields: Fields, url: str) -> None:
-        types, names = dict(fields), [name for name, _ in fields]
-        if not self._rows:
-            tabular.check_known(self._columns or [], types, url)
-        types = {name: types[name] for name in self._columns or types if name in types}
-        for name, kind in types.items():
-            if names.count(name) > 1 or arrow_rows.has_union(kind):
-                cause = "is there twice" if names.count(name) > 1 else f"is a union, {kind}"
-                raise ConfigError(f"the column {name!r} of {url} {cause}: leave it out with columns=")
-        if not types:
-            tabular.check_known(self._columns or [], names, url)
-            raise DatasetError(f"{url} has no columns: leave it out")
-        if not self._rows:
-            self._types = types
-        for name in types.keys() & self._types.keys():
-            if (known := _told(self._types[name], types[name])) is not None:
-                self._types[name] = types[name] = known
-        if self._rows:
-            tabular.check_alike(_signatures(types), url, _signatures(self._types), self._objects.urls[self._rows[0]])
+    def add(self, row: int, fields: Fields, parts: Iterable[Part], absent: frozenset[str] = frozenset()) -> None:
+        blocks = [Block(len(self.rows), *part) for part in parts]
+        if blocks:  # Spark leaves files with no rows, whose schema may be anything
+            self.schema.add(self._objects.urls[row], fields, absent)
+            self.rows.append(row)
+            self._blocks += blocks
 
     def index(self, arrays: Arrays, meta: dict[str, Any]) -> Index:
-        blocks, objects = Blocks.of(self._blocks), self._objects.take(ints(self._rows))
-        schema = np.frombuffer(pa.schema(self._types.items()).serialize(), np.uint8)
-        identity = list(_signatures(self._types).items())
-        return Index(
-            objects, blocks.counts(len(objects)), {**blocks.store(), **arrays, "schema": schema}, meta, identity
-        )
+        blocks, objects, types = Blocks.of(self._blocks), self._objects.take(ints(self.rows)), self.schema.types()
+        arrays = {**blocks.store(), **arrays, "schema": np.frombuffer(pa.schema(types.items()).serialize(), np.uint8)}
+        meta = meta | {"partial_columns": self.schema.partial(), "drifted_columns": self.schema.drifted()}
+        return Index(objects, blocks.counts(len(objects)), arrays, meta, list(signatures(types).items()))
 
 
-def _told(kind: Any, other: Any) -> Any:
-    """A writer that saw only nulls or empty lists could not tell their type. The other may, or else this is None."""
-    if any("null" in arrow_rows.signature(each) for each in (kind, other)):
-        with contextlib.suppress(pa.ArrowException):
-            return pa.unify_schemas([pa.schema([("", each)]) for each in (kind, other)]).types[0]
-    return None
-
-
-def _signatures(types: Mapping[str, Any]) -> dict[str, str]:
-    return {name: arrow_rows.signature(kind) for name, kind in types.items()}
+def lossy(name: str, kind: Any, url: str, cause: object, variants: dict[str, str]) -> DatasetError:
+    """A value would change in its column's common type. `variants` has a file for each type that the column has."""
+    others = "".join(f"; it is {own} in {other}" for own, other in variants.items())
+    return DatasetError(
+        f"the schemas disagree: the column {name!r} is read as {signature(kind)}, which cannot hold its values in "
+        f"{url} exactly ({cause}){others}. {CONFLICT_REMEDY}"
+    )
 
 
 class ArrowTables(BlockFormat):
@@ -106,7 +80,9 @@ class ArrowTables(BlockFormat):
     def __init__(self, manifest: Manifest, connector: Connector) -> None:
         super().__init__(manifest, connector)
         self._schema = pa.ipc.read_schema(pa.py_buffer(manifest.arrays["schema"]))
-        self._parser = arrow_rows.Parser(self._schema)
+        self._parser = arrow_rows.Parser(self._schema, set(manifest.meta.get("partial_columns", [])))
+        if record_bytes := self._parser.record_bytes:  # then the index's estimates can be made exact
+            self.blocks = replace(self.blocks, sizes=self._block_samples * record_bytes)
 
     @classmethod
     def checked_options(cls, options: dict[str, Any]) -> dict[str, Any]:
@@ -114,45 +90,57 @@ class ArrowTables(BlockFormat):
 
     def recipe(self) -> object:
         types = {field.name: field.type for field in self._schema}
-        return [arrow_rows.VERSION, pa.__version__, list(_signatures(types).items())]
+        return [arrow_rows.VERSION, pa.__version__, list(signatures(types).items())]
 
     @abstractmethod
-    def _table(self, block: int, parts: list[tuple[int, bytes]]) -> Any:
-        """A pyarrow table with the chosen columns of a block, from the offset and bytes of each of its spans."""
-
-    def decode(self, block: int, parts: list[bytes]) -> Records:
-        placed = list(zip(self.blocks.sources(ints([block])).offsets.tolist(), parts, strict=True))
-        count = int(self.blocks.starts[block + 1] - self.blocks.starts[block])
-        try:
-            table = self._table(block, placed).select(self._schema.names)
-            table.validate(full=True)
-            if table.num_rows != count:
-                raise DamageError(f"it has {table.num_rows} rows, but the file's metadata says {count}")
-            check_block_size(table.nbytes, "it")
-            pieces = [arrow_rows.records(self._typed(batch)) for batch in table.to_batches() if len(batch)]
-        except TiercacheError:
-            raise
-        except (DamageError, *FAILURES) as error:
-            url, at = self.manifest.objects.urls[int(self.blocks.rows[block])], self._offset(placed)
-            raise DatasetError(
-                f"cannot decode the {count:,} rows at byte {at} of {url}: {str(error).strip()}. "
-                "Mend the file, or leave it out"
-            ) from None
-        if len(pieces) == 1:
-            return Records(*pieces[0])
-        lengths = np.concatenate([np.diff(starts) for _, starts in pieces])
-        return Records(np.concatenate([data for data, _ in pieces]), starts_of(lengths))
+    def _decoded(self, block: int, parts: list[tuple[int, bytes]]) -> Decoded:
+        """Read a block from the offset and bytes of each of its spans."""
 
     @abstractmethod
     def _offset(self, parts: list[tuple[int, bytes]]) -> int:
         """Where a block starts, as an error should say it."""
 
-    def _typed(self, batch: Any) -> list[Any]:
-        arrays = batch.columns
-        for at, (array, kind) in enumerate(zip(arrays, self._schema.types, strict=True)):
-            if arrow_rows.signature(array.type) != arrow_rows.signature(kind):
-                arrays[at] = pa.nulls(len(array), kind) if array.type == pa.null() else array.cast(kind)
-        return list(arrays)
+    def decode(self, block: int, parts: list[bytes]) -> Records:
+        placed = list(zip(self.blocks.sources(ints([block])).offsets.tolist(), parts, strict=True))
+        count, url = int(self._block_samples[block]), self.manifest.objects.urls[int(self.blocks.rows[block])]
+        try:
+            pieces = list(self._records(self._decoded(block, placed), count, url))
+            if len(pieces) == 1:
+                return Records(*pieces[0])
+            lengths = np.concatenate([np.diff(starts) for _, starts in pieces])
+            return Records(np.concatenate([data for data, _ in pieces]), starts_of(lengths))
+        except TiercacheError:
+            raise
+        except MemoryError:
+            problem = (
+                f"they take more memory than this process can get (the limit for a block is "
+                f"{format_size(MAX_BLOCK_BYTES)}). Write the file again with smaller row groups or batches"
+            )
+        except UnsupportedError as error:
+            problem = str(error)
+        except (DamageError, *FAILURES) as error:
+            problem = f"{str(error).strip()}. Mend the file, or leave it out"
+        raise DatasetError(f"cannot decode the {count:,} rows at byte {self._offset(placed)} of {url}: {problem}")
+
+    def _records(self, decoded: Decoded, count: int, url: str) -> Iterator[tuple[Any, Ints]]:
+        columns = [decoded.columns.get(name, pa.chunked_array([pa.nulls(count)])) for name in self._schema.names]
+        for column in columns:
+            column.validate(full=True)
+            if len(column) != count:
+                raise DamageError(f"it has {len(column)} rows, but the file's metadata says {count}")
+        check_block_size(sum(decoded_bytes(chunk) for column in columns for chunk in column.chunks), "it")
+        columns += decoded.in_microseconds.values()
+        table = pa.table(columns, names=list(map(str, range(len(columns)))))
+        for batch in filter(len, table.to_batches()):
+            coarse = dict(zip(decoded.in_microseconds, batch.columns[len(self._schema) :], strict=True))
+            streams = []
+            for field, array in zip(self._schema, batch.columns, strict=False):
+                try:
+                    streams += arrow_rows.streams_of(array, field.type, coarse.get(field.name))
+                except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+                    variants = self.manifest.meta.get("drifted_columns", {}).get(field.name, {})
+                    raise lossy(field.name, field.type, url, error, variants) from None
+            yield arrow_rows.records(streams, len(batch))
 
     def parse(self, records: list[bytes], indices: Ints) -> Columns:
         lengths = np.fromiter(map(len, records), np.int64, len(records))

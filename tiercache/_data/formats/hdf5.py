@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from tiercache._base.objects import ObjectTable
 from tiercache._base.progress import progress
 from tiercache._base.ranges import Ints, Ranges, ints
+from tiercache._base.units import format_size
 from tiercache._client.channel import Wanted
 from tiercache._client.connector import Connector
 from tiercache._client.sinks import Flat, Slices
@@ -26,7 +27,7 @@ from tiercache._data.derived import Derived
 from tiercache._data.formats import hdf5_files, registry, tabular
 from tiercache._data.formats.base import Format, Indexing, fetched
 from tiercache._data.formats.hdf5_files import Column, Kind, Reader
-from tiercache._data.formats.tabular import DamageError, Span
+from tiercache._data.formats.tabular import DamageError, ForeignError, Span
 from tiercache._data.manifest import Index, Manifest
 from tiercache._data.order.layout import Layout
 from tiercache.errors import DatasetError
@@ -39,14 +40,18 @@ _Values = list[Any] | NDArray[Any]
 def _surveyed(job: Indexing, files: ObjectTable) -> Iterator[tuple[int, dict[str, Column], list[Span]]]:
     """Each sound file's row, its columns, and the spans of its metadata."""
     infos, is_first = files.rows(), True
+    has_signature = False
     with progress("reading metadata", len(infos), " files") as bar:
         for row, info in enumerate(infos):
             if not row % _FILES_AT_ONCE:  # h5py reads one file at a time, even from several threads
-                job.read([(it, 0, hdf5_files.HEAD_BYTES) for it in infos[row : row + _FILES_AT_ONCE]], exact=True)
+                starts = [(it, 0, hdf5_files.HEAD_BYTES) for it in infos[row : row + _FILES_AT_ONCE]]
+                has_signature |= any(hdf5_files.SIGNATURE in head for head in job.read(starts, exact=True))
             reader = Reader(info, lambda spans, info=info: job.read([(info, *span) for span in spans], exact=True))  # type: ignore[misc]
             try:
                 columns = hdf5_files.survey(reader, job.options.get("columns"), is_first)
             except DamageError as error:
+                if is_first and info.size and not has_signature:
+                    tabular.check_format("hdf5", {info.url: ForeignError(error)})
                 job.damaged(f"cannot read {info.url}: {error}")
             else:
                 is_first = False
@@ -85,10 +90,13 @@ class _Column:
         try:
             return hdf5_files.payload(reader, self.name, self._kind, slice(first, end))
         except DamageError as error:
-            raise DatasetError(
-                f"cannot decode rows {first} to {end - 1} of {self.name!r} in {reader.info.url}: {error}. "
-                "Mend the file, or leave it out"
-            ) from None
+            problem = f"{error}. Mend the file, or leave it out"
+        except MemoryError:
+            problem = (
+                "they take more memory than this process can get (the limit for a block is "
+                f"{format_size(hdf5_files.MAX_BLOCK_BYTES)}). Write the file again with smaller chunks"
+            )
+        raise DatasetError(f"cannot decode rows {first} to {end - 1} of {self.name!r} in {reader.info.url}: {problem}")
 
     def _by_storage(self, indices: Ints) -> tuple[Ints, Ints]:
         """The positions of the samples that are plain ranges, and of those that are decoded."""

@@ -17,7 +17,7 @@ from tiercache._base.ranges import ints, starts_of
 from tiercache._base.units import GIB, KIB, MIB, format_size
 from tiercache._data.formats import tabular
 from tiercache._data.formats.sparse_file import SparseFile
-from tiercache._data.formats.tabular import DamageError, Span
+from tiercache._data.formats.tabular import DamageError, Span, UnsupportedError
 from tiercache.errors import ConfigError, DatasetError, TiercacheError
 
 h5py = require("h5py", "hdf5")
@@ -28,6 +28,7 @@ Fetch = Callable[[list[Span]], list[bytes]]
 MAX_BLOCK_BYTES = 8 * GIB
 HEAD_BYTES = 8 * KIB
 _BLOCK_BYTES = MIB
+SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _LEAST_READ_BYTES = 2 * KIB
 _REFERENCE_BYTES = 16
 _TREE_HEADER = struct.Struct("<4sBBH16x")
@@ -196,9 +197,13 @@ def _column(dataset: Any, kind: Kind, storage: list[tuple[int, Span]], heap: _He
     row_bytes = max(1, kind.row_bytes + (heap.size_bytes // max(1, rows) if heap else 0))
     height = dataset.chunks[0] if dataset.chunks else 1
     height *= max(1, _BLOCK_BYTES // (height * row_bytes))
-    if max(min(height, rows) * row_bytes, rows * row_bytes // MIB) > MAX_BLOCK_BYTES:
+    chunk_bytes = math.prod(dataset.chunks or ()) * dataset.dtype.itemsize
+    if max(chunk_bytes, min(height, rows) * row_bytes, rows * row_bytes // MIB) > MAX_BLOCK_BYTES:
         at = storage[0][1][0] if storage else 0
-        raise DamageError(f"a row of chunks of its dataset at byte {at} takes over {format_size(MAX_BLOCK_BYTES)}")
+        raise UnsupportedError(
+            f"a row of chunks of its dataset at byte {at} takes over the limit of {format_size(MAX_BLOCK_BYTES)}. "
+            "To read it, write the file again with smaller chunks"
+        )
     column, spans = Column(kind), defaultdict(list)
     for first, span in () if is_whole else storage:
         spans[first // height].append(span)

@@ -2,26 +2,39 @@
 
 import codecs
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import msgspec
+import numpy as np
 
 from tiercache._base.arrayfile import Arrays
 from tiercache._base.ranges import Ints
-from tiercache._base.strings import Strings
 from tiercache._base.units import MIB
+from tiercache._client.channel import Wanted
+from tiercache._client.sinks import Slices
 from tiercache._data.base import Read
-from tiercache._data.columns import ABSENT, Columns
-from tiercache._data.formats import compression, tabular
+from tiercache._data.columns import Columns
+from tiercache._data.formats import compression, json_types, tabular
 from tiercache._data.formats.base import Indexing
+from tiercache._data.formats.json_types import ColumnTypes, ValueCounts
 from tiercache._data.formats.scanned import Places, RecordMethod, ScannedFormat
-from tiercache._data.formats.scanning import ReadAt, Scan, ScanError
+from tiercache._data.formats.scanning import ReadAt, ScanError
 from tiercache._data.manifest import Index
+
+T = TypeVar("T")
 
 _BLOCK_BYTES = 8 * MIB
 _MAX_LINE_BYTES = 256 * MIB
-_MAX_NAMES = 4096
+_COUNTED_BYTES = MIB // 8
+_SAMPLED_BYTES, _SAMPLED_OBJECTS = 16 * MIB, 4
+_OTHER_FORMATS = re.compile(
+    rb"(?P<parquet>PAR1\x15)|(?P<arrow>ARROW1\0|\xff{4}..\0\0)|(?P<hdf5>\x89HDF)|(?P<zip>PK\x03\x04)"
+    rb"|(?P<webdataset>.{257}ustar(?:\x0000|  \0))",
+    re.DOTALL,
+)
+_MAGIC_BYTES = 265
 _UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 _decode_object = msgspec.json.Decoder(dict[str, Any]).decode
@@ -33,7 +46,7 @@ def _lines(read: ReadAt, size: int) -> Iterator[tuple[int, int, bytes]]:
     for start in range(0, size, _BLOCK_BYTES):
         lines = (unfinished + read(start, min(_BLOCK_BYTES, size - start))).splitlines(keepends=True)
         if len(lines[0]) > _MAX_LINE_BYTES:
-            raise ScanError(f"line {number + 1}, at byte {at}, is over 256 MiB")
+            raise ScanError(f"line {number + 1}, at byte {at}, is over 256 MiB. To read it, split the line")
         unfinished = lines.pop() if start + _BLOCK_BYTES < size else b""
         for line in lines:
             number += 1
@@ -68,10 +81,6 @@ def _text(line: bytes) -> str:
 
 
 class _LineMethod(RecordMethod):
-    def __init__(self, name: str, names_in: Callable[[bytes], Iterable[str]]) -> None:
-        """`names_in` gives a line's columns, or raises `ValueError`."""
-        self.name, self._names_in = name, names_in
-
     def is_packed(self, head: bytes) -> bool:
         return super().is_packed(head) or head.startswith(_UTF16_MARKS)
 
@@ -82,32 +91,58 @@ class _LineMethod(RecordMethod):
         except UnicodeDecodeError as error:
             raise compression.CompressionError(f"its UTF-16 is damaged at byte {error.start}") from None
 
-    def scan(self, read: ReadAt, size: int) -> Arrays:
-        places, names = Places(), set[str]()
+    @staticmethod
+    def _values(read: ReadAt, size: int, parse: Callable[[bytes], T], places: Places) -> Iterator[T]:
+        """What each good line parses to, once it is added to `places`. `parse` raises `ValueError` for the others."""
+        if size and (other := _OTHER_FORMATS.match(read(0, min(size, _MAGIC_BYTES)))):
+            raise ScanError(f'it is not lines of text. To read it, pass format="{other.lastgroup}"')
         for number, offset, line in _lines(read, size):
             try:
-                found = self._names_in(line)
+                value = parse(line)
             except ValueError as error:
                 places.flaw(f"line {number}, at byte {offset}, {error}")
                 continue
             places.offsets.append(offset)
             places.lengths.append(len(line))
-            if len(names) < _MAX_NAMES:
-                names.update(found)
-        return {**places.store(), **Strings.of(map(json.dumps, sorted(names))).store("names")}
+            yield value
 
     def count(self, head: bytes) -> tuple[int, int]:
         return sum(bool(line.strip()) for line in head.splitlines()), len(head)
 
 
-def _text_names(line: bytes) -> tuple[()]:
-    _text(line)
-    return ()
+class _TextMethod(_LineMethod):
+    name = "text 1"
+
+    def scan(self, read: ReadAt, size: int) -> Arrays:
+        for _ in self._values(read, size, _text, places := Places()):
+            pass
+        return places.store()
+
+
+class _JsonMethod(_LineMethod):
+    name = "jsonl 2"
+
+    def scan(self, read: ReadAt, size: int) -> Arrays:
+        places, counts, rows, counted_to = Places(), ValueCounts(), [], 0
+        for row in self._values(read, size, _parsed, places):
+            rows.append(row)
+            if places.offsets[-1] > counted_to + _COUNTED_BYTES:
+                counts.add(rows)
+                rows, counted_to = [], places.offsets[-1]
+        counts.add(rows)
+        if not places.offsets and size:
+            start = read(0, min(size, _MAGIC_BYTES)).removeprefix(codecs.BOM_UTF8).lstrip()
+            if start and not start.startswith((b"{", b"\0")):
+                raise ScanError(
+                    f"none of its lines is a JSON object, and it starts with {start[:40]!r} at byte 0. To read it, "
+                    'pass the format that it is in, or format="text" for its lines as they are'
+                )
+        return {**places.store(), **counts.store()}
 
 
 class Text(ScannedFormat):
     name = "text"
-    method = _LineMethod("text 1", _text_names)
+    method = _TextMethod()
 
     @classmethod
     def index(cls, job: Indexing) -> Index:
@@ -121,7 +156,8 @@ class Text(ScannedFormat):
 class JsonLines(ScannedFormat):
     name = "jsonl"
     option_names = ("columns",)
-    method = _LineMethod("jsonl 1", _parsed)
+    method = _JsonMethod()
+    _types: ColumnTypes | None = None
 
     @classmethod
     def checked_options(cls, options: dict[str, Any]) -> dict[str, Any]:
@@ -131,21 +167,31 @@ class JsonLines(ScannedFormat):
     def index(cls, job: Indexing) -> Index:
         objects = cls.objects_of(job.found)
         scans = cls.scanned(job, objects, cls.method, range(len(objects)))
-        _check_columns(job, list(scans.values()))
-        return cls.index_of(job, objects, scans)
+        counts = ValueCounts.load(*(scans[row].arrays for row in sorted(scans)))
+        # Some lines may lack a column, but one that all of them lack is misspelt.
+        if 0 < len(known := sorted(counts.columns)) < json_types.MAX_PATHS:
+            tabular.check_known(job.options.get("columns", []), known, job.found.description)
+        index = cls.index_of(job, objects, scans)
+        index.arrays |= counts.store()
+        return index
 
     def load(self, indices: Ints, read: Read) -> Columns:
-        rows = list(map(_parsed, self.records(indices, read)))
-        if columns := self.manifest.meta["options"].get("columns"):
-            return {name: [row.get(name) for row in rows] for name in columns}
-        names = dict.fromkeys(name for row in rows for name in row)
-        return {name: [row.get(name, ABSENT) for row in rows] for name in names}
+        if self._types is None:
+            arrays = self.manifest.arrays
+            counts = ValueCounts.load(arrays) if json_types.ARRAY_NAME in arrays else self._sampled_counts(read)
+            self._types = ColumnTypes(counts, self.manifest.meta["options"].get("columns"))
+        return self._types.columns(list(map(_parsed, self.records(indices, read))))
 
-
-def _check_columns(job: Indexing, scans: Sequence[Scan]) -> None:
-    """Some lines may lack a column, but one that all of them lack is misspelt."""
-    found = [Strings.load(scan.arrays, "names") for scan in scans]
-    if "columns" not in job.options or any(len(names) >= _MAX_NAMES for names in found):
-        return
-    if known := sorted(map(json.loads, {name for names in found for name in names})):
-        tabular.check_known(job.options["columns"], known, job.found.description)
+    def _sampled_counts(self, read: Read) -> ValueCounts:
+        """A manifest of version 0.1.0 has no counts. All of a small dataset is read for them, or else some heads."""
+        manifest, counts = self.manifest, ValueCounts()
+        assert manifest.starts is not None
+        rows, head_bytes = np.flatnonzero(np.diff(manifest.starts)), _SAMPLED_BYTES
+        if manifest.sizes.sum() > _SAMPLED_BYTES:
+            rows = np.unique(rows[np.linspace(0, len(rows) - 1, _SAMPLED_OBJECTS).astype(int)])
+            head_bytes //= len(rows)
+        for first, end in zip(manifest.starts[rows].tolist(), manifest.starts[rows + 1].tolist(), strict=True):
+            count = manifest.arrays["offsets"][first:end].searchsorted(head_bytes)
+            read(Wanted(manifest.table, self.spans(first + np.arange(count)), is_served=False), lines := Slices())
+            counts.add(list(map(_parsed, lines.result())))
+        return counts

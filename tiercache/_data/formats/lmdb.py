@@ -34,7 +34,7 @@ class Lmdb(Format):
         files = files.take(np.flatnonzero([url.rpartition("/")[2] != "lock.mdb" for url in files.urls]))
         if not len(files):
             raise DatasetError(f"{job.found.description} has no data.mdb: name the environment's folder or its file")
-        found = dict(tabular.walked(job, files, functools.partial(lmdb_pages.entries, len(files))))
+        found = dict(tabular.walked(job, cls.name, files, functools.partial(lmdb_pages.entries, len(files))))
         counts = ints([len(entries.keys) for entries in found.values()])
         keys, offsets, lengths = lmdb_pages.join(list(found.values()))
         stored = np.lexsort((offsets, np.arange(len(counts)).repeat(counts)))

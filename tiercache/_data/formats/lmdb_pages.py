@@ -14,7 +14,7 @@ from tiercache._base.objects import ObjectInfo
 from tiercache._base.ranges import Flags, Ints, expand, ints, starts_of
 from tiercache._base.strings import Strings
 from tiercache._base.units import KIB, MIB
-from tiercache._data.formats.tabular import DamageError, Walk
+from tiercache._data.formats.tabular import DamageError, ForeignError, UnsupportedError, Walk
 
 _MAGIC = struct.pack("<I", 0xBEEFC0DE)
 _VERSIONS = {16: 1, 24: 3}  # by the size of a page's header
@@ -52,7 +52,9 @@ def _meta(page: bytes, offset: int) -> _Meta:
             meta = _Meta(header_bytes, *fields)
             if version == expected and meta.page_bytes in _PAGE_SIZES and meta.depth <= _MAX_DEPTH:
                 return meta
-    raise DamageError(f"it has no header of a 64-bit LMDB 0.9 or 1.0 file at byte {offset}")
+    raise (DamageError if offset else ForeignError)(
+        f"it has no header of a 64-bit LMDB 0.9 or 1.0 file at byte {offset}"
+    )
 
 
 class _Nodes:
@@ -108,7 +110,10 @@ def entries(files: int, info: ObjectInfo) -> Walk[Entries]:
     other = _meta((yield [(meta.page_bytes, _META_BYTES)])[0], meta.page_bytes)
     meta = max(meta, other, key=lambda meta: meta.transaction)
     if meta.flags & _DUPLICATE_KEYS:
-        raise DamageError("its header at byte 0 allows several values for a key (dupsort), and a sample has one")
+        raise UnsupportedError(
+            "its header at byte 0 allows several values for a key (dupsort), and a sample has one. "
+            "To read it, copy it to a database with one key for each value"
+        )
     size, found = meta.page_bytes, list[Entries]()
     level, step = ints([meta.root]), max(_LEAST_BYTES, _MOST_BYTES // files) // size
     for depth in range(meta.depth, 0, -1):

@@ -1,58 +1,43 @@
-"""Parquet files, with Hive partitions as columns. A block is the chosen columns of one row group."""
+"""Parquet files, with Hive partitions as columns. A block is the chosen columns of one row group.
 
-import contextlib
+In a Delta table, the log says which files there are, and gives their schema and their partition values.
+"""
+
 import functools
-import logging
 import re
-import struct
+from dataclasses import replace
 from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
 
-from tiercache._base.extras import require
 from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import Ints, Ranges, ints
-from tiercache._base.units import KIB
 from tiercache._base.urls import split_url
 from tiercache._data.finding import Found, without_query
-from tiercache._data.formats import registry, tabular
-from tiercache._data.formats.arrow_rows import pa
-from tiercache._data.formats.arrow_tables import (
-    FAILURES,
-    MAX_METADATA_BYTES,
-    ArrowTables,
-    Fields,
-    Gathered,
-    Part,
-    check_block_size,
-)
+from tiercache._data.formats import delta, lakehouse, parquet_files, registry, tabular
+from tiercache._data.formats.arrow_schema import Fields, signatures
+from tiercache._data.formats.arrow_tables import ArrowTables, Decoded, Gathered, lossy
+from tiercache._data.formats.arrow_types import pa, signature
 from tiercache._data.formats.base import Indexing, fetched
-from tiercache._data.formats.sparse_file import SparseFile
-from tiercache._data.formats.tabular import DamageError, Span, Walk
 from tiercache._data.manifest import Index
 from tiercache.errors import DatasetError
 
-pq = require("pyarrow.parquet", "parquet")
-log = logging.getLogger("tiercache")
-
-_MAGIC = b"PAR1"
-_TAIL = struct.Struct("<I4s")
-_LIGHT_FOOTER_BYTES = 32 * KIB
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _WHOLE_NUMBER = re.compile(r"-?[0-9]{1,18}")
 
 
-def _data_files(found: Found) -> ObjectTable:
+def _data_files(found: Found, tables: list[delta.Snapshot]) -> ObjectTable:
+    """Of the files in a Delta table's folder, only the live ones and those that the user named."""
     files = registry.objects_of(found, "parquet")
+    if tables:
+        folders, live = tuple(table.folder for table in tables), {url for table in tables for url in table.files}
+        wanted = live | {url for url in files.urls if url in found.named or not url.startswith(folders)}
+        files = found.objects.take(ints([row for row, url in enumerate(found.objects.urls) if url in wanted]))
+        if not len(files):
+            raise DatasetError(f"{found.description} has no rows in the present version of its Delta table")
     if not len(files):
         raise DatasetError(f"{found.description} has no .parquet files: check the prefix and the format")
-    if found.objects.under(found.root + "_delta_log/"):
-        log.warning(
-            "tiercache: %s is a Delta table, and its folder may hold files that were deleted from it. "
-            "Pass DeltaTable(url).file_uris() to read only the present ones",
-            found.description,
-        )
     return files
 
 
@@ -74,113 +59,81 @@ def _partition_types(files: ObjectTable, root: str) -> dict[str, Any]:
     return types
 
 
-def _opened(source: Any, metadata: Any = None) -> Any:
-    return pq.ParquetFile(source, metadata=metadata, pre_buffer=False, page_checksum_verification=True)
+def _table_fields(table: delta.Snapshot, root: str, columns: list[str] | None) -> Fields:
+    """As in a Hive table, a partition column whose folder is part of the prefix is left out unless it is chosen."""
+    fixed = () if columns else _partitions(root, table.folder)
+    return [(name, kind) for name, kind in table.fields if name not in fixed]
 
 
-def _of_footer(footer: bytes) -> Any:
-    return _opened(pa.BufferReader(_MAGIC + footer + _TAIL.pack(len(footer), _MAGIC)))
+def _check_integers(job: Indexing, files: ObjectTable, gathered: Gathered) -> None:
+    """Refuse now, where statistics show that reading would fail later: a 64-bit integer that its column cannot hold."""
+    types, drifted = gathered.schema.types(), gathered.schema.drifted()
+    risky = [name for name, own in drifted.items() if {"int64", "uint64"} & own.keys() - {signature(types[name])}]
+    if risky:
+        files = files.take(ints(gathered.rows))
+        for row, found in tabular.walked(job, "parquet", files, functools.partial(parquet_files.extremes, risky)):
+            for name, values in found.items():
+                try:
+                    values.cast(types[name])
+                except pa.ArrowInvalid as error:
+                    raise lossy(name, types[name], files.urls[row], error, drifted[name]) from None
 
 
-@functools.lru_cache(16)
-def _metadata(footer: bytes) -> tuple[Any, list[int]]:
-    """A footer parsed, and which of its row groups are blocks."""
-    metadata = _of_footer(footer).metadata
-    return metadata, [number for number in range(metadata.num_row_groups) if metadata.row_group(number).num_rows]
-
-
-def _leaves(file: Any, columns: list[str] | None) -> list[int]:
-    """By number, since the name "a.b" could also mean a field of the struct "a"."""
-    return [number for number, path in enumerate(file.reader.column_paths) if columns is None or path[0] in columns]
-
-
-class _WouldReadError(Exception):
-    """pyarrow has got as far as the data."""
-
-
-def _stop_reading(offset: int, length: int) -> bytes:
-    raise _WouldReadError
-
-
-def _rehearse(metadata: Any, leaves: list[int], file_bytes: int) -> None:
-    """Start to read each row group, and stop at its first byte.
-
-    `RowGroupMetaData.column` aborts the process where a column's metadata is damaged or encrypted.
-    A reader looks at the same metadata first, and raises.
-    """
-    file = pq.ParquetFile(
-        SparseFile(file_bytes, [], _stop_reading), metadata=metadata, pre_buffer=False, buffer_size=64
-    )
-    for number in range(metadata.num_row_groups if leaves else 0):
-        if metadata.row_group(number).num_rows:
-            with contextlib.suppress(_WouldReadError):
-                next(file.reader.iter_batches(1, [number], leaves, use_threads=False), None)
-
-
-def _part(group: Any, leaves: list[int], footer: Span) -> Part:
-    spans, size_bytes = [], 0
-    for chunk in map(group.column, leaves):
-        start = chunk.data_page_offset
-        if chunk.has_dictionary_page and 0 < chunk.dictionary_page_offset < start:  # some writers leave a 0 there
-            start = chunk.dictionary_page_offset
-        if chunk.file_path:
-            raise DamageError(f"its footer at byte {footer[0]} only describes other files, such as {chunk.file_path}")
-        if not 0 < start <= start + chunk.total_compressed_size <= footer[0]:
-            raise DamageError(
-                f"its footer puts {chunk.path_in_schema} at byte {start}, but the data ends at {footer[0]}"
-            )
-        spans.append((start, chunk.total_compressed_size))
-        size_bytes += max(chunk.total_uncompressed_size, 5 * chunk.num_values)
-        check_block_size(size_bytes, f"the row group at byte {spans[0][0]}")
-    # Decoding needs the footer. One that would outweigh each of its blocks is read apart from them.
-    is_light = footer[1] <= max(_LIGHT_FOOTER_BYTES, sum(length for _, length in spans))
-    return group.num_rows, size_bytes + 8 * group.num_rows, tabular.joined(spans) + [footer] * is_light
-
-
-def _read_footer(columns: list[str] | None, info: ObjectInfo) -> Walk[tuple[Fields, list[Part], Span]]:
-    end = info.size - _TAIL.size
-    if end < len(_MAGIC):
-        raise DamageError(f"it ends at byte {info.size}, too soon for a Parquet file")
-    length, magic = _TAIL.unpack((yield [(end, _TAIL.size)])[0])
-    if magic != _MAGIC:
-        cause = "is encrypted" if magic == b"PARE" else "is cut short or is not Parquet"
-        raise DamageError(f"it {cause}: it has {magic!r} at byte {end + 4}, not {_MAGIC!r}")
-    if length > min(end - len(_MAGIC), MAX_METADATA_BYTES):
-        raise DamageError(f"the length of its footer, at byte {end}, cannot be {length:,}")
-    span = end - length, length
-    (footer,) = yield [span]
-    try:
-        file = _of_footer(footer)
-        metadata, leaves = file.metadata, _leaves(file, columns)
-        groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
-        counts = [group.num_rows for group in groups]
-        if sum(counts) != metadata.num_rows or min(counts, default=0) < 0:
-            raise ValueError(f"it counts {metadata.num_rows} rows, but {sum(counts)} in the row groups")
-        if any(group.num_columns != metadata.num_columns for group in groups):
-            raise ValueError("a row group's columns are not those of the schema")
-        _rehearse(metadata, leaves, info.size)
-        fields = [(field.name, field.type) for field in file.schema_arrow]
-        return fields, [_part(group, leaves, span) for group in groups if group.num_rows], span
-    except FAILURES as error:
-        raise DamageError(f"its footer at byte {span[0]} is damaged or unsupported ({str(error).strip()})") from None
+def _with_delta_partitions(
+    index: Index,
+    gathered: Gathered,
+    table_of: dict[str, delta.Snapshot],
+    first: dict[str, Any],
+    columns: list[str] | None,
+) -> Index:
+    """`first` has the fields of the first file, read as a plain one."""
+    names = {name for table in table_of.values() for name in table.partition_columns}
+    kind = pa.struct([(name, kind) for name, kind in gathered.schema.types().items() if name in names])
+    values = pa.array([table_of[url].files[url] if url in table_of else None for url in index.objects.urls], kind)
+    with pa.ipc.new_stream(sink := pa.BufferOutputStream(), pa.schema([("values", kind)])) as output:
+        output.write_table(pa.table({"values": values}))
+    # The fingerprint is that of the same files without their log, which saved loader states may hold.
+    identity = list(signatures({name: first.get(name, pa.null()) for name in columns or first}).items())
+    arrays = index.arrays | {"delta_partitions": np.frombuffer(sink.getvalue(), np.uint8)}
+    return replace(index, arrays=arrays, identity=identity)
 
 
 class Parquet(ArrowTables):
     name = "parquet"
 
     @classmethod
+    def side_files(cls, job: Indexing) -> list[ObjectInfo]:
+        return lakehouse.delta_logs(job)
+
+    @classmethod
     def index(cls, job: Indexing) -> Index:
-        files, columns = _data_files(job.found), job.options.get("columns")
+        tables, columns = delta.snapshots(job), job.options.get("columns")
+        files, table_of = _data_files(job.found, tables), {url: table for table in tables for url in table.files}
         # A table's list of files keeps its partitions even where they all lie in one.
         root = "" if job.found.named else job.found.root
         types, gathered = _partition_types(files, root), Gathered(files, columns)
-        footers = []
-        for row, (fields, parts, footer) in tabular.walked(job, files, functools.partial(_read_footer, columns)):
-            stored = {name for name, _ in fields}
-            fields += [(name, types[name]) for name in _partitions(files.urls[row], root) if name not in stored]
-            gathered.add(row, fields, parts)
-            footers += [footer] if parts else []
-        return gathered.index({"footers": ints(footers)}, {"partitions_below": root})
+        footers, first_fields = [], dict[str, Any]()
+        walk = functools.partial(parquet_files.survey, columns)
+        for row, (fields, parts, footer) in tabular.walked(job, cls.name, files, walk):
+            if not parts:
+                continue
+            url, stored = files.urls[row], {name for name, _ in fields}
+            fields += [(name, types[name]) for name in _partitions(url, root) if name not in stored]
+            if table := table_of.get(url):
+                absent = frozenset(dict(table.fields).keys() - stored - {*table.partition_columns})
+                gathered.add(row, _table_fields(table, root, columns), parts, absent)
+            else:
+                gathered.add(row, fields, parts)
+            first_fields = first_fields or dict(fields)
+            footers.append(footer)
+        _check_integers(job, files, gathered)
+        index = gathered.index({"footers": ints(footers)}, {"partitions_below": root})
+        return _with_delta_partitions(index, gathered, table_of, first_fields, columns) if tables else index
+
+    @functools.cached_property
+    def _delta_partitions(self) -> Any:
+        """For each file, a struct of its partition values, or a null if it is in no Delta table."""
+        return pa.ipc.open_stream(pa.py_buffer(self.manifest.arrays["delta_partitions"])).read_all().column(0)
 
     def _footers(self, rows: Ints) -> Ranges:
         return Ranges.of(rows, *self.manifest.arrays["footers"][rows].T)
@@ -195,21 +148,23 @@ class Parquet(ArrowTables):
         return fetched(self._connector, self.manifest.table, span)[0]
 
     def recipe(self) -> object:
-        return [super().recipe(), self.manifest.meta["partitions_below"]]
+        return [super().recipe(), self.manifest.meta["partitions_below"], "delta_partitions" in self.manifest.arrays]
 
-    def _table(self, block: int, parts: list[tuple[int, bytes]]) -> Any:
-        row = int(self.blocks.rows[block])
-        info, (metadata, groups) = self.manifest.objects[row], _metadata(self._footer(row, parts))
-        group = groups[self.blocks.numbers[block]]
-        # pyarrow reads a little past each column of a file from an old parquet-mr, and ignores what it finds.
-        file = _opened(SparseFile(info.size, parts, lambda _, length: bytes(length)), metadata)
-        table = file.reader.read_row_group(group, _leaves(file, self._schema.names), use_threads=False)
-        count = table.num_rows if table.num_columns else metadata.row_group(group).num_rows
-        columns = dict(zip(table.column_names, table.columns, strict=True))
-        for name, value in _partitions(info.url, self.manifest.meta["partitions_below"]).items():
-            if name in self._schema.names and name not in columns:
-                columns[name] = pa.repeat(pa.scalar(value, pa.string()).cast(self._schema.field(name).type), count)
-        return pa.table(columns)
+    def _partition_values(self, row: int) -> dict[str, Any]:
+        """A file's partition values, as pyarrow's scalars."""
+        if "delta_partitions" in self.manifest.arrays and (stated := self._delta_partitions[row]).is_valid:
+            return dict(stated.items())
+        folders = _partitions(self.manifest.objects.urls[row], self.manifest.meta["partitions_below"])
+        return {name: pa.scalar(value, pa.string()) for name, value in folders.items() if name in self._schema.names}
+
+    def _decoded(self, block: int, parts: list[tuple[int, bytes]]) -> Decoded:
+        row, count = int(self.blocks.rows[block]), int(self._block_samples[block])
+        number, file_bytes = int(self.blocks.numbers[block]), int(self.manifest.objects.sizes[row])
+        decoded = parquet_files.RowGroup(self._footer(row, parts), number, file_bytes, parts).read(self._schema)
+        for name, value in self._partition_values(row).items():
+            if name not in decoded.columns:
+                decoded.columns[name] = pa.chunked_array([pa.repeat(value.cast(self._schema.field(name).type), count)])
+        return decoded
 
     def _offset(self, parts: list[tuple[int, bytes]]) -> int:
         return parts[0][0] if parts else 0

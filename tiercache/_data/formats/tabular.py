@@ -24,6 +24,14 @@ class DamageError(Exception):
     """What is wrong with a file, and at which byte. Whoever knows the file adds its name."""
 
 
+class ForeignError(DamageError):
+    """The file does not even start like one of this format. If no file does, the format is wrong."""
+
+
+class UnsupportedError(DamageError):
+    """A sound file that is past a limit, or of a kind that is not read. Its remedy starts "To read it, "."""
+
+
 def checked_columns(options: dict[str, Any]) -> dict[str, Any]:
     if "columns" not in options:
         return {}
@@ -58,12 +66,25 @@ def check_alike(types: Mapping[str, str], url: str, expected: Mapping[str, str],
             )
 
 
-def walked(job: Indexing, objects: ObjectTable, walk: Callable[[ObjectInfo], Walk[T]]) -> Iterator[tuple[int, T]]:
+def check_format(format: str, failures: Mapping[str, object]) -> None:
+    """Raise if all of these results, by URL, say that the file is in another format."""
+    if failures and all(isinstance(failure, ForeignError) for failure in failures.values()):
+        url, failure = next(iter(failures.items()))
+        others = ", and neither are the files after it" if len(failures) > 1 else ""
+        raise DatasetError(f"{url} is not in the {format} format{others}: {failure}. Check format= and the URL")
+
+
+def walked(
+    job: Indexing, format: str, objects: ObjectTable, walk: Callable[[ObjectInfo], Walk[T]]
+) -> Iterator[tuple[int, T]]:
     """Each sound object's row and result, in order. Many walks go in step, so that their reads are parallel."""
     with progress("reading metadata", len(objects), " files") as bar:
         for first in range(0, len(objects), _FILES_AT_ONCE):
             infos = {row: objects[row] for row in range(first, min(first + _FILES_AT_ONCE, len(objects)))}
-            for row, result in sorted(_in_step(job, infos, walk).items()):
+            results = sorted(_in_step(job, infos, walk).items())
+            if not first:
+                check_format(format, {infos[row].url: result for row, result in results if infos[row].size})
+            for row, result in results:
                 if isinstance(result, DamageError):
                     job.damaged(f"cannot read {infos[row].url}: {result}")
                 else:

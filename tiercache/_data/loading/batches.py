@@ -25,7 +25,7 @@ _SUBSTITUTES = 32
 
 def _has_any(column: list[Any] | NDArray[Any]) -> bool:
     """Batches are read several at a time, and a field that only its neighbours have is not this one's."""
-    return column[0] is not ABSENT or any(value is not ABSENT for value in column)
+    return isinstance(column, np.ndarray) or any(value is not ABSENT for value in column)
 
 
 class Batch:
@@ -113,6 +113,9 @@ class Batch:
         column, recipe = self._columns[name], self._recipe
         if name in self._buffers:
             return {name: self._buffers[name][0]}
+        if isinstance(column, np.ndarray) and column.dtype == object and name not in recipe.decode:
+            kept = (sample.get(name) for sample in self._samples) if self.failures else column
+            return {name: [None if value is ABSENT else value for value in kept]}
         is_numeric = isinstance(column, np.ndarray) and column.dtype.kind in "biufc"
         if name in recipe.decode or self.failures:
             values = [sample.get(name, ABSENT) for sample in self._samples]
