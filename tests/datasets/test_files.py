@@ -92,7 +92,7 @@ def test_several_prefixes_are_classes_or_trees_of_them(store, prefix):
     [
         (["a.jpg", "b.wav"], {"data"}),
         (["a.txt"], {"data"}),
-        (["cat/a.JPG", "classes.txt"], {"image", "label"}),
+        (["cat/a.JPG", "dog/a.png", "classes.txt"], {"image", "label"}),
         (["0.TAR", "0.parquet", "notes.txt", "LICENSE"], {"txt"}),
         (["0.tar", "cat/a.jpg"], None),
         (["train.bin"], None),

@@ -39,7 +39,7 @@ def detected(url, **options):
         ("lmdb", ["train.lmdb", "train.lmdb-lock"]),
         ("hdf5", ["a.h5", "b.HDF5"]),
         ("zip", ["a.zip", "a.zip.md5"]),
-        ("imagefolder", ["cat/a.jpg", "metadata.jsonl"]),
+        ("imagefolder", ["cat/a.jpg", "dog/a.jpg", "metadata.jsonl"]),
         ("files", ["index.json", "a.json", "b.txt"]),
         (None, ["chunk-0-0.bin"]),
         (None, ["a.parquet", "a.jsonl"]),
@@ -63,6 +63,17 @@ def test_an_index_alone_is_told_by_its_content(store, prefix):
 def test_seq_len_means_tokens_but_for_litdata(store, prefix):
     put(store, prefix, dict.fromkeys(["a/index.json", "a/chunk-0-0.bin", "b/chunk-0-0.bin"], b"unread"))
     assert [detected(f"{prefix}{folder}/", seq_len=4) for folder in "ab"] == ["litdata", "tokens"]
+
+
+def test_json_files_are_told_by_their_lines(store, prefix, tmp_path):
+    lines, document = b'{"arrays": {"a": 1}}\r\n{"a": 2}\n', b'{\n  "a": 1\n}\n'
+    put(store, prefix, {f"lines/{name}.json": lines for name in ("a", "nemo_manifest")})
+    put(store, prefix, {f"documents/{name}.json": document for name in "ab"})
+    assert [detected(prefix + folder) for folder in ("lines/", "documents/")] == ["jsonl", "files"]
+    for name in ("train.json", "manifest.json", "manifest.csv", "photo.jpg"):
+        (tmp_path / name).write_bytes(lines)
+        assert len(tiercache.dataset(tmp_path / name)) == (2 if name.endswith(".json") else 1)
+    assert tiercache.dataset(prefix + "lines/nemo_manifest.json")[1] == {"a": 2}
 
 
 def test_every_format_loads_under_its_own_name():

@@ -48,6 +48,10 @@ _NUMBER_OPTIONS = {
     "samples_per_shard": "webdataset: the count in every shard but the last.",
 }
 
+split_option = click.option("--split", metavar="NAME", help="One split, such as train, or all to merge them.")
+classes_option = click.option(
+    "--classes", multiple=True, help="imagefolder: class folders by label, such as 'cat,dog'."
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
@@ -97,14 +101,19 @@ def _fields(texts: tuple[str, ...]) -> object:
         raise ConfigError(f"--fields cannot be {' '.join(texts)!r}: write it like 'image=jpg;png,label=cls'") from None
 
 
+def names_in(texts: tuple[str, ...]) -> list[str] | None:
+    """The names that a flag was given, with commas or by repeating it."""
+    return [name.strip() for text in texts for name in text.split(",")] or None
+
+
 def with_dataset(command: Command) -> Command:
     """Pass the command a `request`, from URLs, a format and its options; or None where there is no URL."""
 
     @functools.wraps(command)
     def wrapper(urls: tuple[str, ...], from_file: str | None, format: str, on_error: str, **arguments: Any) -> Any:
-        options = {name: arguments.pop(name) for name in (*_NUMBER_OPTIONS, "dtype")}
+        options = {name: arguments.pop(name) for name in (*_NUMBER_OPTIONS, "dtype", "split")}
         options["fields"] = _fields(arguments.pop("fields"))
-        options["columns"] = [name.strip() for text in arguments.pop("columns") for name in text.split(",")] or None
+        options |= {name: names_in(arguments.pop(name)) for name in ("columns", "classes")}
         options["allow_pickle"] = arguments.pop("allow_pickle") or None
         named = [*urls, *(listed_urls(from_file) if from_file else [])]
         if from_file and not named:
@@ -115,6 +124,8 @@ def with_dataset(command: Command) -> Command:
         click.argument("urls", metavar="URL...", nargs=-1),
         click.option("-f", "--from-file", metavar="FILE", help="More URLs, one a line; - is stdin."),
         click.option("--format", default="auto", help=f"auto, {', '.join(registry.NAMES)}."),
+        split_option,
+        classes_option,
         click.option("--on-error", type=click.Choice(["raise", "skip"]), default="raise", help="For damaged shards."),
         click.option("--dtype", help="tokens: their NumPy type, such as uint16."),
         *(click.option(f"--{name.replace('_', '-')}", type=int, help=text) for name, text in _NUMBER_OPTIONS.items()),

@@ -3,7 +3,7 @@
 import click
 
 from tiercache._base.units import format_size, parse_size
-from tiercache._cli.options import with_settings
+from tiercache._cli.options import classes_option, names_in, split_option, with_settings
 from tiercache._client.cache import Cache
 from tiercache._data.finding import local_path
 from tiercache._data.packing import packer
@@ -21,6 +21,8 @@ _SHARD_SIZE = "256MiB"
     default="auto",
     help="imagefolder adds each label as .cls; files makes one sample of the files that share a stem.",
 )
+@split_option
+@classes_option
 @click.option("--shard-size", metavar="SIZE", help=f"The most bytes in a shard; {_SHARD_SIZE} if no limit is given.")
 @click.option("--samples-per-shard", type=click.IntRange(min=1), help="The most samples in a shard.")
 @click.option("--shuffle/--no-shuffle", default=True, help="Mix the samples (the default), or keep the keys' order.")
@@ -32,6 +34,8 @@ def pack(
     destination: str | None,
     output: str | None,
     format: str,
+    split: str | None,
+    classes: tuple[str, ...],
     shard_size: str | None,
     samples_per_shard: int | None,
     shuffle: bool,
@@ -48,7 +52,7 @@ def pack(
     if (size_bytes := None if shard_size is None else parse_size(shard_size)) == 0:
         raise click.UsageError(f"--shard-size cannot be 0: write it like {_SHARD_SIZE}")
     options = packer.Options(format, size_bytes, samples_per_shard, seed if shuffle else None)
-    packed = packer.pack(cache, source, url, options)
+    packed = packer.pack(cache, source, url, options, split, names_in(classes))
     if packed.left_out:
         click.echo(
             f"tiercache: left out {packed.left_out:,} files that are not images in class folders: "

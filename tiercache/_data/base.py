@@ -73,7 +73,11 @@ def checked_indices(indices: Any, length: int) -> Ints:
         raise ConfigError(f"indices must be a sequence of whole numbers, not {indices!r}")
     else:
         array = np.asarray(indices if hasattr(indices, "__array__") else list(indices))
-    if array.dtype == bool and array.shape == (length,):
+    if array.dtype == bool and array.ndim == 1:
+        if len(array) != length:
+            raise ConfigError(
+                f"the mask has length {len(array)}, but the dataset has {length} samples: give one flag each"
+            )
         return np.flatnonzero(array)
     if array.ndim != 1 or (len(array) and array.dtype.kind not in "iu"):
         raise ConfigError(f"indices must be a flat sequence of whole numbers, not {array.dtype} of shape {array.shape}")
@@ -114,6 +118,10 @@ class Source(ABC):
 
     @abstractmethod
     def _keys(self, indices: Ints) -> list[str]: ...
+
+    def _stored_parts(self) -> Iterator["Dataset"]:
+        """The opened datasets that its samples come from, through any selections and mixes."""
+        return iter(())
 
 
 class Keys(Sequence[str]):
@@ -181,6 +189,12 @@ class Dataset(Source):
         """The datasets that it is made of."""
         return []
 
+    def _stored_parts(self) -> Iterator["Dataset"]:
+        if not self._parts():
+            yield self
+        for part in self._parts():
+            yield from part._stored_parts()
+
     @property
     def keys(self) -> Keys:
         return Keys(self)
@@ -188,10 +202,11 @@ class Dataset(Source):
     @property
     def classes(self) -> list[str]:
         """The class names of an `imagefolder` dataset, by label."""
-        first, *others = (part.classes for part in self._parts())
-        if any(classes != first for classes in others):
+        lists = [part.classes for part in self._parts()]
+        longest = max(lists, key=len)
+        if any(classes != longest[: len(classes)] for classes in lists):
             raise AttributeError("the datasets of this mix have different classes")
-        return first
+        return longest
 
     @property
     def skipped(self) -> list[str]:

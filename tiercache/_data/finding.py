@@ -4,18 +4,17 @@ import functools
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 
-import braceexpand
 import numpy as np
 
 from tiercache._base.objects import ObjectInfo, ObjectTable
-from tiercache._base.ranges import Flags, ints
+from tiercache._base.ranges import Flags
 from tiercache._base.urls import common_folder, shared_start, split_url
 from tiercache._client import shelved
 from tiercache._client.cache import Cache
-from tiercache._data import signatures
+from tiercache._data import braces, signatures
 from tiercache.errors import AccessError, ConfigError, NotFoundError, StoreError
 
 _MAGIC = re.compile(r"[*?\[{]")
@@ -30,7 +29,6 @@ _CLUTTER = re.compile(
 _CLUTTER_ENDINGS = (".crc", "_$folder$", ".tiercache")
 _LIST_INSTEAD_OF_HEADS = 32
 _MAPPED_LISTINGS = 16
-_MAX_EXPANSIONS = 1_000_000
 
 
 @dataclass
@@ -43,14 +41,22 @@ class Found:
     folders: list[str]
     named: set[str]
     listings: dict[str, ObjectTable]
+    sweeps: list[tuple[str, ObjectTable]] = field(default_factory=list)
+    """The objects that each prefix or glob took without naming them, and the folder that it starts from."""
+    empty_folders: list[str] = field(default_factory=list)
+    """Folders with no object in them: empty directories, and folder markers in a store."""
+    split: str | None = None
+    """The split that the objects were narrowed to. The listings still have the other splits."""
+    trees: list[str] = field(default_factory=list)
+    """Where all splits were asked for and each is a folder, those folders."""
 
     def where(self, wanted: Callable[[str], object] | None = None) -> ObjectTable:
         """The objects whose relative keys are wanted, less what tools leave in buckets."""
         skip, objects = len(self.root), self.objects
         if wanted is None:
-            return objects.take(np.flatnonzero(self._is_data))
+            return objects.take(self._is_data)
         chosen = np.fromiter((bool(wanted(url[skip:])) for url in objects.urls), bool, len(objects))
-        return objects.take(np.flatnonzero(chosen & self._is_data))
+        return objects.take(chosen & self._is_data)
 
     @functools.cached_property
     def _is_data(self) -> Flags:
@@ -60,12 +66,41 @@ class Found:
             keep[row] = not objects.under(objects.urls[row] + "/")
         return keep
 
+    def subfolders(self, folder: str) -> list[str]:
+        """The sorted names of the folders directly in `folder`, empty and hidden ones included."""
+        marked = (url.removesuffix("_$folder$") + "/" for url in self._hadoop_markers(folder))
+        empty = (
+            url[len(folder) :].partition("/")[0] for url in (*self.empty_folders, *marked) if url.startswith(folder)
+        )
+        return sorted({*(name for name, _ in folders_in(self.objects, folder)), *filter(None, empty)})
+
+    def _hadoop_markers(self, folder: str) -> Iterator[str]:
+        rows = self.objects.under(folder)
+        empty = np.flatnonzero(self.objects.sizes[rows.start : rows.stop] == 0) + rows.start
+        return (url for url in map(self.objects.urls.__getitem__, map(int, empty)) if url.endswith("_$folder$"))
+
+    def key(self, row: int) -> str:
+        return self.objects.urls[row][len(self.root) :]
+
     def bare(self, key: str) -> str:
         """A relative key without the query that it has over HTTP."""
         return without_query(self.root + key)[len(self.root) :]
 
     def neighbour(self, url: str) -> ObjectInfo | None:
         return next(filter(None, (table.find(url) for table in [self.objects, *self.listings.values()])), None)
+
+
+def folders_in(objects: ObjectTable, root: str) -> Iterator[tuple[str, range]]:
+    """Each folder just under `root`, with its rows."""
+    rows = objects.under(root)
+    row = rows.start
+    while row < rows.stop:
+        name, nested, _ = objects.urls[row][len(root) :].partition("/")
+        # The slash's successor ends the folder's keys, whatever characters those have.
+        end = max(row + 1, objects.urls.search(f"{root}{name}0")) if nested else row + 1
+        if nested:
+            yield name, range(row, end)
+        row = end
 
 
 def is_clutter(key: str) -> bool:
@@ -88,10 +123,10 @@ def without_query(url: str) -> str:
 
 def is_named_like_a_manifest(url: str) -> bool:
     name = without_query(url).rpartition("/")[2].lower()
-    return name.endswith(".tiercache") or "manifest" in name
+    return name.endswith((".tiercache", ".manifest")) or ("manifest" in name and "." not in name)
 
 
-def _pattern_start(url: str) -> int | None:
+def pattern_start(url: str) -> int | None:
     root, key = split_url(url)
     magic = (_BRACE if _is_web(url) else _MAGIC).search(key)  # a glob needs a listing
     if magic is None or os.path.exists(local_path(url) or ""):  # spares a walk of everything beside it
@@ -99,7 +134,7 @@ def _pattern_start(url: str) -> int | None:
     return len(root) + 1 + magic.start()
 
 
-def _glob(pattern: str) -> re.Pattern[str]:
+def glob(pattern: str) -> re.Pattern[str]:
     """As in a shell. A match on a folder takes everything in it."""
 
     def translate(part: str) -> str:
@@ -115,29 +150,17 @@ def _glob(pattern: str) -> re.Pattern[str]:
         raise ConfigError(f"{pattern} is not a valid pattern: {error.msg}") from None
 
 
-def _expansions(pattern: str) -> list[str]:
-    try:
-        expanded = [
-            url
-            for url, _ in zip(braceexpand.braceexpand(pattern, escape=False), range(_MAX_EXPANSIONS + 1), strict=False)
-        ]
-    except ValueError:
-        return [pattern]
-    if len(expanded) > _MAX_EXPANSIONS:
-        raise ConfigError(f"{pattern} names over a million objects: use a prefix or a glob")
-    return expanded
-
-
 def _is_likely_object(url: str) -> bool:
     """The guess only decides whether a HEAD or a listing comes first."""
     has_extension = "." in split_url(url)[1].rpartition("/")[2]
-    return (has_extension or is_named_like_a_manifest(url)) and _pattern_start(url) is None
+    return (has_extension or is_named_like_a_manifest(url)) and pattern_start(url) is None
 
 
 class _Finder:
     def __init__(self, cache: Cache, missing: list[StoreError] | None) -> None:
         self._cache, self._missing = cache, missing
-        self.tables: list[ObjectTable] = []
+        self.sweeps: list[tuple[str, ObjectTable]] = []
+        self.empty_folders: list[str] = []
         self.named: list[ObjectInfo] = []
         self.roots: list[str] = []
         self.folders: list[str] = []
@@ -161,7 +184,7 @@ class _Finder:
 
     def _add_folder(self, folder: str, listing: ObjectTable) -> bool:
         if rows := listing.under(folder):
-            self.tables.append(listing.take(np.arange(rows.start, rows.stop)))
+            self.sweeps.append((folder, listing.take(rows)))
             self.roots.append(folder)
             self.folders.append(folder)
         return bool(rows)
@@ -223,7 +246,7 @@ class _Finder:
             self._lacks(error)
 
     def _add(self, url: str) -> None:
-        start, folder = _pattern_start(url), url.removesuffix("/") + "/"
+        start, folder = pattern_start(url), url.removesuffix("/") + "/"
         try:
             listing = self._list(folder if start is None else url[:start])
         except AccessError as refusal:
@@ -260,32 +283,36 @@ class _Finder:
         """Without a listing, an object's own name and a brace pattern still say which objects they mean."""
         if self._is_added_as_object(url):
             return
-        urls = _expansions(url)
+        urls = braces.expansions(url)
         if start is None or urls == [url] or url.endswith("/") or "*" in url:
             raise refusal
         self._add_stated(urls, lambda _, error: self._lacks(error))
         self.roots.append(url[: url.rfind("/", 0, start) + 1])
 
     def _add_pattern(self, pattern: str, listing: ObjectTable) -> None:
-        for url in _expansions(pattern):
+        for url in braces.expansions(pattern):
             if self._add_listed(url, listing):
                 continue
-            matches = _glob(url).fullmatch
-            rows = ints([row for row, name in enumerate(listing.urls) if matches(name)])
-            if not len(rows):
+            matches = glob(url).fullmatch
+            rows = np.fromiter((bool(matches(name)) for name in listing.urls), bool, len(listing))
+            if not rows.any():
                 within = "" if url == pattern else f", which {pattern} names"
                 self._lacks(NotFoundError(f"no object matches {url}{within}: check the pattern against the bucket"))
-            self.tables.append(listing.take(rows))
+            self.sweeps.append((url[: url.rfind("/", 0, pattern_start(url)) + 1], listing.take(rows)))
 
 
 def find(cache: Cache, urls: Sequence[str], missing: list[StoreError] | None = None) -> Found:
     """A URL that means nothing raises. Given a list for such errors, it raises only if all of them do."""
     finder = _Finder(cache, missing)
     finder.add_all(urls)
-    tables = finder.tables + ([ObjectTable.of(sorted(set(finder.named)))] if finder.named else [])
-    objects = tables[0] if len(tables) == 1 else ObjectTable.join(tables).sorted()
+    tables = [table for _, table in finder.sweeps]
+    tables += [ObjectTable.of(sorted(set(finder.named)))] if finder.named else []
+    objects = tables[0] if len(tables) == 1 else ObjectTable.union(tables)
     if missing and not len(objects):
         raise missing.pop()
     description = signatures.hidden(urls[0]) + (f" and {len(urls) - 1} more" if len(urls) > 1 else "")
     root = common_folder(min(finder.roots), max(finder.roots))
-    return Found(description, objects, root, finder.folders, {info.url for info in finder.named}, finder.listings)
+    named = {info.url for info in finder.named}
+    return Found(
+        description, objects, root, finder.folders, named, finder.listings, finder.sweeps, finder.empty_folders
+    )

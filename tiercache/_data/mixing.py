@@ -140,6 +140,22 @@ class Mix(Dataset):
         return manifest.composite("mix", [part._to_file() for part in self._datasets], {"draws": ints(self._draws)})
 
 
+def _check_classes(parts: Iterable[Dataset]) -> None:
+    """A label must mean one class in all parts. A part may lack the last classes, or have none."""
+    classed = [stored for part in parts for stored in part._stored_parts() if hasattr(stored, "classes")]
+    if not classed:
+        return
+    fullest = max(classed, key=lambda part: len(part.classes))
+    classes = fullest.classes
+    for part in classed:
+        for label, (ours, theirs) in enumerate(zip(classes, part.classes, strict=False)):
+            if ours != theirs:
+                raise ConfigError(
+                    f"cannot mix datasets whose classes disagree: label {label} is {ours!r} in {fullest!r}, and "
+                    f"{theirs!r} in {part!r}. Open each with the same classes=[...], a list of all their classes"
+                )
+
+
 def mix(parts: Iterable[tuple[Dataset, float]]) -> Dataset:
     """Blend `(dataset, weight)` pairs, so that each dataset's share of the samples is its share of the weights.
 
@@ -158,6 +174,7 @@ def mix(parts: Iterable[tuple[Dataset, float]]) -> Dataset:
             weighted.append((data, Fraction(repr(float(weight)))))
     if not weighted:
         raise ConfigError("mix needs at least one dataset with a positive weight")
+    _check_classes(data for data, _ in weighted)
     scale = max(len(data) / weight for data, weight in weighted)
     draws = [round(scale * weight) for _, weight in weighted]
     if sum(draws) > _MAX_SAMPLES:

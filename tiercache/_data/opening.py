@@ -12,12 +12,13 @@ from tiercache._base.urls import as_url
 from tiercache._base.version import __version__
 from tiercache._client import shelved
 from tiercache._client.cache import Cache
-from tiercache._data import manifest, saving, signatures
+from tiercache._data import manifest, saving, signatures, splits
 from tiercache._data.arguments import one_of
 from tiercache._data.base import Dataset
 from tiercache._data.finding import Found, find, is_named_like_a_manifest, local_path
 from tiercache._data.formats import detection, registry
 from tiercache._data.formats.base import Format, Indexing
+from tiercache._data.formats.files import ImageFolder
 from tiercache._data.formats.scanned import ScannedFormat
 from tiercache._data.formats.webdataset import WebDataset, shards_of
 from tiercache._data.manifest import Index
@@ -41,6 +42,7 @@ class Request:
     options: dict[str, Any]
     thorough: bool = False
     may_scan: bool = True
+    split: str | None = None
 
     @classmethod
     def of(cls, url: object, format: str, on_error: str, options: dict[str, Any]) -> "Request":
@@ -50,14 +52,27 @@ class Request:
                 f"cannot open {url!r}: pass a URL like s3://bucket/prefix/, a path, a list of them, or a manifest"
             )
         options = {name: value for name, value in options.items() if value is not None}
+        split = options.pop("split", None)
+        if split is not None and not (isinstance(split, str) and split):
+            raise ConfigError(f'split cannot be {split!r}: pass one name, such as "train", or "all"')
         if format != "auto":
             registry.named(format)
         names = tuple(as_url(os.fsdecode(item)) for item in urls)
-        return cls(names, format, one_of(on_error, "on_error", ("raise", "skip")), options)
+        return cls(names, format, one_of(on_error, "on_error", ("raise", "skip")), options, split=split)
 
     @property
     def names_no_format(self) -> bool:
         return self.format == "auto" and not self.options
+
+    @property
+    def classes(self) -> list[str]:
+        given = {name: value for name, value in self.options.items() if name == "classes"}
+        return list(ImageFolder.checked_options(given).get("classes", []))
+
+    @property
+    def likely_format(self) -> str:
+        """The format, as far as it is known before the objects are."""
+        return detection.by_options(self.options) or "auto" if self.format == "auto" else self.format
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"urls": tuple(map(signatures.for_pickle, self.urls))}
@@ -71,35 +86,44 @@ def dataset(
     format: str = "auto",
     on_error: Literal["raise", "skip"] = "raise",
     *,
+    split: str | None = None,
     cache: Cache | None = None,
     **options: Any,
 ) -> Dataset:
     """Open a prefix, an object, a glob, a brace pattern, a list of those, or a saved manifest.
 
     Each is a URL or a local path. The dataset keeps to the versions that it finds now.
+    Where the data has several splits, `split` names one, such as "train", or is "all".
     docs/formats.md has the formats and their options.
     """
-    return open_dataset(cache or Cache({}), Request.of(url, format, on_error, options))
+    return open_dataset(cache or Cache({}), Request.of(url, format, on_error, options | {"split": split}))
 
 
 @signatures.hiding()
 def locate(cache: Cache, request: Request, missing: list[StoreError] | None = None) -> Found | ArrayFile:
     """The objects that the URLs mean, or the manifest that they name. `missing` is as `find` has it."""
+    found = _locate_all(cache, request, missing)
+    if request.split and isinstance(found, Found):
+        return splits.chosen(found, request.likely_format, request.split, request.classes)
+    return found
+
+
+def _locate_all(cache: Cache, request: Request, missing: list[StoreError] | None) -> Found | ArrayFile:
     url = request.urls[0]
     if len(request.urls) > 1:
         if manifests := [url for url in request.urls if url.endswith(".tiercache")]:
             raise ConfigError(f"{manifests[0]} is a manifest: open each by itself, and join them with tiercache.mix")
         return find(cache, request.urls, missing)
     path, is_data = local_path(url), detection.is_named_like_data(url)
-    is_expected = request.names_no_format and not is_data
+    is_expected = request.names_no_format and is_named_like_a_manifest(url)
     if path and os.path.isfile(path):
-        return saving.read_local_manifest(path, is_expected) or find(cache, [url])
+        return saving.read_local_manifest(path, is_expected, request.names_no_format) or find(cache, [url])
     if path and not (os.path.exists(path) or os.path.exists(path + ".idx")) and not {*"*?[{"} & {*path}:
         raise NotFoundError(f"there is no data or manifest at {path}: check the path, or write a URL like s3://bucket/")
     found = find(cache, [url], missing)
     if found.named != {url} or is_data:
         return found
-    return saving.read_stored_manifest(cache, found.objects[0], is_expected and is_named_like_a_manifest(url)) or found
+    return saving.read_stored_manifest(cache, found.objects[0], is_expected) or found
 
 
 @signatures.hiding()
@@ -118,6 +142,8 @@ def open_dataset(cache: Cache, request: Request, found: Found | ArrayFile | None
     else:
         name, file = _indexed(cache, request, found)
     data = _from_file(cache, file, (_reopen, (cache, request, name)))
+    if isinstance(found, ArrayFile):
+        _check_split(data, request)
     unpickles = any(part._manifest.meta["options"].get("allow_pickle") for part in stored_parts(data))
     if unpickles and request.options.get("allow_pickle") is not True:  # a file must not consent for its reader
         raise ConfigError(
@@ -156,7 +182,23 @@ def _check_agreement(file: ArrayFile, request: Request) -> None:
                 raise ConfigError(f"the manifest {request.urls[0]} was made with another {name}: index the data again")
 
 
+def _check_split(data: Dataset, request: Request) -> None:
+    """A manifest has exactly the samples that were saved, so `split` can only confirm what they are."""
+    if not request.split:
+        return
+    for saved in (part._manifest for part in stored_parts(data)):
+        found = Found(f"the manifest {request.urls[0]}", saved.objects, saved.root, [], set(), {})
+        if len(splits.chosen(found, saved.meta["format"], request.split).objects) < len(saved.objects):
+            raise ConfigError(
+                f"the manifest {request.urls[0]} has more than the split {request.split}: "
+                f"index the data again with --split {request.split}"
+            )
+
+
 def format_of(cache: Cache, request: Request, found: Found) -> type[Format]:
+    """The format to read the objects in. Whatever reads them as one dataset asks here, so merged splits are refused."""
+    if not request.split:
+        splits.refuse_merging(found, request.likely_format, request.classes)
     is_named = request.format != "auto"
     kind = registry.named(request.format if is_named else detection.detect(cache, found, request.options))
     registry.checked_options(kind, request.options)
@@ -194,7 +236,16 @@ def _indexed(cache: Cache, request: Request, found: Found) -> tuple[str, ArrayFi
         return index.to_file(kind.name, job.options, found.root)
 
     where = shelved.endpoints(cache._connector, found.objects), found.objects.digests, job.side_files
-    how = kind.name, job.options, job.skips, job.thorough, found.root, found.folders, sorted(found.named)
+    how: tuple[object, ...] = (
+        kind.name,
+        job.options,
+        job.skips,
+        job.thorough,
+        found.root,
+        found.folders,
+        sorted(found.named),
+    )
+    how += found.trees, found.empty_folders
     name = f"manifest {__version__} {manifest.digest(*where, *how)}"
     if signatures.first_signed(found.objects):  # the shelf is on the disk
         return name, build()

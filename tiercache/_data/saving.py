@@ -1,5 +1,6 @@
 """Manifests as files, on a local disk or in the store."""
 
+import codecs
 import os
 import secrets
 from pathlib import Path
@@ -58,10 +59,13 @@ def write_manifest(cache: Cache, file: ArrayFile, url: str) -> None:
 
 def _is_manifest(head: bytes) -> bool:
     """True also for one that is damaged or cut, which must not pass for a data file."""
-    return (bool(head) and MAGIC.startswith(head[: len(MAGIC)])) or any(mark in head for mark in _MARKS)
+    if head and MAGIC.startswith(head[: len(MAGIC)]):
+        return True
+    is_json = head.removeprefix(codecs.BOM_UTF8).lstrip().startswith((b"{", b"[")) and b"\0" not in head
+    return not is_json and any(mark in head for mark in _MARKS)
 
 
-def read_local_manifest(path: str, is_expected: bool) -> ArrayFile | None:
+def read_local_manifest(path: str, is_expected: bool, has_no_format: bool) -> ArrayFile | None:
     """The file as a manifest. Something else gives None, or an error where a manifest `is_expected`.
 
     It is a copy in memory, so that nothing done to the file later can reach a running job.
@@ -73,7 +77,8 @@ def read_local_manifest(path: str, is_expected: bool) -> ArrayFile | None:
                 return ArrayFile(sealed_memfd([head, source.read()]), path)
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    _refuse_if(is_expected, path)
+    is_blank = not head.strip(b"\0") and not Path(path).suffix  # as a crash may leave a file
+    _refuse_if(is_expected or (is_blank and has_no_format), path)
     return None
 
 

@@ -85,6 +85,7 @@ _COMPANION_ENDINGS = (
     *(".idx", ".index", ".tfindex"),
     *("license", "licence", "notice", "db-lock", "/lock.mdb", "/_metadata", "/_common_metadata", "/metadata.jsonl"),
 )
+_METADATA = re.compile(rf"{_HIDDEN}|{_NOTES}|(?:^|/)metadata\.(?:jsonl|csv)$")
 _COMPANION_FOLDERS = re.compile(r"/(?:_delta_log|_spark_metadata|\.cache/huggingface)/")
 
 
@@ -121,6 +122,11 @@ def is_companion(key: str) -> bool:
     return path.endswith(_COMPANION_ENDINGS) or _COMPANION_FOLDERS.search(path) is not None
 
 
+def is_metadata(key: str) -> bool:
+    """Whether it is hidden, or named like a file that describes a dataset, so that it is data in no format."""
+    return _METADATA.search(key.lower()) is not None
+
+
 def objects_of(found: Found, name: str) -> ObjectTable:
     """Those that the user named, and those that are named like this format's, or else that could be."""
     entry = _ENTRIES[name]
@@ -146,7 +152,7 @@ def warn_of_strays(found: Found, name: str) -> None:
     if name not in _CHOSEN_BY_NAME:
         return
     is_left = ~np.isin(found.objects.digests[:, 0], objects_of(found, name).digests[:, 0]) & (found.objects.sizes > 0)
-    left = replace(found, objects=found.objects.take(np.flatnonzero(is_left)))
+    left = replace(found, objects=found.objects.take(is_left))
     entry = _ENTRIES[name]
 
     def is_stray(key: str) -> bool:

@@ -10,7 +10,9 @@ from tiercache._base.progress import progress
 from tiercache._base.ranges import ints
 from tiercache._base.units import GIB, MIB, format_size
 from tiercache._client.cache import Cache
-from tiercache._data.finding import Found, find
+from tiercache._data import splits
+from tiercache._data.finding import Found, find, folders_in
+from tiercache._data.formats import detection
 from tiercache._data.formats.files import IMAGE_EXTENSIONS, is_classed_image
 from tiercache._data.formats.shard_index import ShardIndex
 from tiercache._data.formats.webdataset import WebDataset
@@ -106,27 +108,42 @@ def _describe(destination: Destination, shards: dict[str, Shard], classes: list[
 
 def _opened(cache: Cache, request: Request, found: Found) -> tuple[Stored, str, int]:
     """The source's samples, their format, and the number of files that it leaves out."""
-    keys = [url[len(found.root) :] for url in found.where().urls]
-    format = _format_of(keys) if request.format == "auto" else request.format
+    keys, format = list(detection.keys_of(found, objects := found.where())), request.likely_format
+    if not request.split:
+        splits.refuse_merging(found, format, request.classes)
+    if format == "auto" and (format := _format_of(keys)) == "imagefolder":
+        detection.refuse_invented_labels(found)
     data = open_dataset(cache, replace(request, format=format), found)
     assert isinstance(data, Stored)
-    return data, format, len(keys) - len(data)
+    return data, format, len(objects) - len(data)
 
 
-def pack(cache: Cache, source: str, url: str, options: Options) -> Packed:
+def _fingerprint(data: Stored) -> str:
+    """It tells whether earlier shards were made from the same files, with the same labels."""
+    saved = data._manifest
+    fingerprint, classes = digest(saved.root, saved.objects.portable_digests()), saved.meta.get("classes")
+    if classes and classes != sorted(name for name, _ in folders_in(saved.objects, saved.root)):
+        return digest(fingerprint, classes)
+    return fingerprint
+
+
+def pack(
+    cache: Cache, source: str, url: str, options: Options, split: str | None = None, classes: list[str] | None = None
+) -> Packed:
     """Write the shards of `source` that the folder `url` lacks. The same source and options give the same bytes."""
     cache = Cache(cache._overrides | {"metadata_ttl": 0})  # an old listing would hide a change, or a finished shard
-    request = Request.of(source, options.format, "raise", {})
+    request = Request.of(source, options.format, "raise", {"split": split, "classes": classes})
     found = find(cache, request.urls)
     if found.named == set(request.urls):
         raise ConfigError(f"{source} is one file: name a folder, a prefix or a pattern of small files")
+    if request.split:
+        found = splits.chosen(found, request.likely_format, request.split, request.classes)
     destination = Destination(cache, url, found)
     data, format, left_out = _opened(cache, request, found)
     options, is_classed = replace(options, format=format), format == "imagefolder"
     shards = _planned(data, options)
     # The source's URL is left out of the record: it may hold a signature, and the shards may be published.
-    fingerprint = digest(data._manifest.root, data._manifest.objects.digests)
-    destination.claim(asdict(options) | {"fingerprint": fingerprint})
+    destination.claim(asdict(options) | {"fingerprint": _fingerprint(data)})
     missing = {name: shard for name, shard in shards.items() if not destination.has(name, shard.size_bytes)}
     with progress("packing", sum(shard.size_bytes for shard in missing.values()), "B") as bar:
         for name, shard in missing.items():
