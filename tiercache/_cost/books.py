@@ -7,9 +7,13 @@ from tiercache._base.settings import Settings
 from tiercache._cost.caps import Budget, Cap
 from tiercache._cost.ledger import WHOLE_DAY, Entry, Ledger, LedgerFile
 from tiercache._cost.meter import Meter
+from tiercache._cost.openings import Opening
 from tiercache._cost.prices import Prices
 from tiercache._cost.timeline import Timeline
-from tiercache._cost.usage import Account
+from tiercache._cost.usage import Account, Usage
+from tiercache.errors import SpendingCapError
+
+_REMEMBERED_OPENINGS = 1024
 
 
 class Books:
@@ -22,9 +26,13 @@ class Books:
         self._ledger, self._file = Ledger(), LedgerFile(settings.dir, self.pricing)
         self._budget = Budget(self._ledger, self._file)
         self._saving = asyncio.Lock()
+        self._openings: dict[str, Opening] = {}
 
-    def meter(self, job: str, job_cap_usd: float | None, day_cap_usd: float | None) -> Meter:
-        """A meter for one client. Where both the client and the engine have a cap, the lower holds."""
+    def meter(self, job: str, job_cap_usd: float | None, day_cap_usd: float | None, opening: str = "") -> Meter:
+        """A meter for one client. Where both the client and the engine have a cap, the lower holds.
+
+        What is counted under an `opening` can be moved to another job later, with `assign`.
+        """
         caps = []
         for scope, clients, ours in (
             (f"job {job}", job_cap_usd, self._settings.job_cap),
@@ -33,7 +41,38 @@ class Books:
             usd = min(cap for cap in (math.inf, ours, clients) if cap is not None)
             if usd < math.inf:
                 caps.append(Cap(self._budget.scope(scope), usd, is_daemons=usd != clients))
-        return Meter(self._ledger, self.prices, Account(job, "", ""), budget=self._budget, caps=tuple(caps))
+        ledger = self._opening(opening) if opening else self._ledger
+        return Meter(ledger, self.prices, Account(job, "", ""), budget=self._budget, caps=tuple(caps))
+
+    def _opening(self, name: str) -> Opening:
+        if name not in self._openings and len(self._openings) >= _REMEMBERED_OPENINGS:
+            del self._openings[next(iter(self._openings))]
+        return self._openings.setdefault(name, Opening(self._ledger))
+
+    async def assign(self, name: str, meter: Meter) -> None:
+        """Move an opening's counts to the meter's job.
+
+        They stay where they are if they would take that job past its cap. They then go on counting toward the cap
+        of the program's name, so a capped job cannot spend without end by starting again.
+        """
+        async with self._saving:
+            if (opening := self._openings.pop(name, None)) is None:
+                return
+            self._file.queue(self._ledger.drain())
+            rows = [(day, *row) for day, counts in opening.by_day.items() for row in counts.items()]
+            rows = [row for row in rows if row[1].job != meter.account.job]
+            caps = tuple(cap for cap in meter.caps if cap.scope.name != WHOLE_DAY)
+            if usd := sum(usage.cost_usd for _, _, usage in rows):
+                try:
+                    self._budget.reserve(caps, usd)
+                except SpendingCapError:
+                    return
+                self._budget.release(caps, usd)
+            opening.job = meter.account.job
+            for day, account, usage in rows:
+                self._file.queue({account: Usage().since(usage), account._replace(job=opening.job): usage}, day)
+                self._budget.charge(account.job, -usage.cost_usd)
+                self._budget.charge(opening.job, usage.cost_usd)
 
     async def entries(self) -> list[Entry]:
         """The whole ledger, up to this moment. The rows are shared, and must not be changed."""

@@ -52,6 +52,9 @@ _ADD = (
     f"ON CONFLICT ({', '.join(_KEYS)}) DO UPDATE SET "
     + ", ".join(f"{name} = {name} + excluded.{name}" for name in _COUNTS)
 )
+_DROP_EMPTY = "DELETE FROM usage WHERE " + " AND ".join(
+    [*(f"{key} = ?" for key in _KEYS), *(f"{name} = 0" for name in _COUNTS)]
+)
 
 _Rows = dict[tuple[str, Account], Entry]
 
@@ -82,11 +85,20 @@ def _merge(rows: _Rows, entries: Iterable[Entry]) -> None:
     """No `Usage` is changed in place, since callers may still have it."""
     for day, account, usage in entries:
         old = rows.get((day, account))
-        rows[day, account] = day, account, Usage.sum((old[2], usage)) if old else usage
+        rows[day, account] = day, account, (summed := Usage.sum((old[2], usage)) if old else usage)
+        if old and summed == Usage():  # all of it has moved to another job
+            del rows[day, account]
+
+
+def round_dollars(usage: Usage) -> None:
+    usage.cost_usd = round(usage.cost_usd / _GRAIN_USD) * _GRAIN_USD
+    usage.baseline_usd = round(usage.baseline_usd / _GRAIN_USD) * _GRAIN_USD
 
 
 def _insert(database: sqlite3.Connection, entries: Iterable[Entry]) -> None:
-    database.executemany(_ADD, ((day, *account, *msgspec.structs.astuple(usage)) for day, account, usage in entries))
+    rows = [((day, *account), msgspec.structs.astuple(usage)) for day, account, usage in entries]
+    database.executemany(_ADD, (keys + counts for keys, counts in rows))
+    database.executemany(_DROP_EMPTY, (keys for keys, counts in rows if min(counts) < 0))
 
 
 def _select(database: sqlite3.Connection) -> list[Entry]:
@@ -125,8 +137,7 @@ class LedgerFile:
     def queue(self, counts: dict[Account, Usage], day: str | None = None) -> None:
         """Take counts over, for whichever thread saves next. They were made just now, unless a day is given."""
         for account, usage in counts.items():
-            usage.cost_usd = round(usage.cost_usd / _GRAIN_USD) * _GRAIN_USD
-            usage.baseline_usd = round(usage.baseline_usd / _GRAIN_USD) * _GRAIN_USD
+            round_dollars(usage)
             names = Account(*(name.encode(errors="replace").decode() for name in account))
             self._queued.append(((day or today(), names, usage), None if day else time.time()))
 
@@ -268,11 +279,16 @@ class Ledger:
 
     def __init__(self) -> None:
         self._fresh: defaultdict[Account, Usage] = defaultdict(Usage)
+        self.changed_parts: set[Ledger] = set()
+        """Ledgers whose counts belong to this one too, and that have some."""
 
     def __getitem__(self, account: Account) -> Usage:
         """The counts to add to. Do not keep them across an `await`."""
         return self._fresh[account]
 
     def drain(self) -> dict[Account, Usage]:
+        while self.changed_parts:
+            for account, usage in self.changed_parts.pop().drain().items():
+                self._fresh[account].add(usage)
         fresh, self._fresh = self._fresh, defaultdict(Usage)
         return fresh
