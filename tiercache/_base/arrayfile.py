@@ -4,10 +4,10 @@ Layout: magic, u32 version, u32 header length, the XXH3-128 of everything after 
 then each array at a multiple of 64 bytes.
 """
 
+import contextlib
 import itertools
 import json
 import math
-import mmap
 import os
 import struct
 import weakref
@@ -19,7 +19,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from tiercache._base import linux
+from tiercache._base import linux, mapping
 from tiercache._base.units import MIB
 from tiercache.errors import DatasetError
 
@@ -31,6 +31,9 @@ LARGE_BYTES = 4 * MIB
 """A file of more than this belongs on a disk, and not in memory."""
 _CHUNK_BYTES = MIB
 _VERIFIED_BYTES = 8 * MIB
+# The most descriptors that a process's array files hold. Large files get more, since they are costly to copy.
+_HELD_DESCRIPTORS, _HELD_DESCRIPTORS_IF_LARGE = 32, 96
+_holders: "weakref.WeakSet[ArrayFile]" = weakref.WeakSet()
 
 Arrays = Mapping[str, NDArray[Any]]
 Chunk = tuple[int, bytes | bytearray | memoryview]
@@ -140,8 +143,7 @@ def _checksum(data: memoryview) -> bytes:
     digest = xxhash.xxh3_128()
     for start in range(0, len(data), _VERIFIED_BYTES):
         digest.update(data[max(start, _PREAMBLE.size) : start + _VERIFIED_BYTES])
-        if isinstance(data.obj, mmap.mmap):
-            data.obj.madvise(mmap.MADV_DONTNEED, start, _VERIFIED_BYTES)
+        mapping.unmap_pages(data[start : start + _VERIFIED_BYTES])
     return digest.digest()
 
 
@@ -172,15 +174,45 @@ def decode(data: memoryview, name: str, verify: bool = True) -> tuple[str, dict[
 
 
 class ArrayFile:
-    """A mapped array file. It owns the descriptor that it is given."""
+    """A mapped array file. It owns the descriptor that it is given.
+
+    Where a process has many, as for a mix of hundreds of datasets, the later ones keep only their mapping.
+    """
 
     def __init__(self, fd: int, name: str, verify: bool = True) -> None:
-        self.fd = fd
+        self._fd: int | None = None
+        try:
+            size = os.fstat(fd).st_size
+            self.data = mapping.map_for_reading(fd, size) if size else memoryview(b"")
+            self.digest, self.meta, self.arrays = decode(self.data, name, verify)
+            if len(_holders) < (_HELD_DESCRIPTORS_IF_LARGE if size > LARGE_BYTES else _HELD_DESCRIPTORS):
+                self._hold(fd)
+        finally:
+            if self._fd is None:
+                os.close(fd)
+
+    def _hold(self, fd: int) -> int:
+        self._fd = fd
+        _holders.add(self)
         weakref.finalize(self, os.close, fd).atexit = False  # threads and exit handlers may still use it
-        size = os.fstat(fd).st_size
-        mapped = mmap.mmap(fd, size, prot=mmap.PROT_READ) if size else None
-        self.data = memoryview(mapped or b"")
-        self.digest, self.meta, self.arrays = decode(self.data, name, verify)
+        return fd
+
+    @property
+    def fd(self) -> int:
+        """A descriptor of its contents that lasts as long as it does. For a file that lives long, use `descriptor`."""
+        return self._hold(sealed_memfd([self.data])) if self._fd is None else self._fd
+
+    @contextlib.contextmanager
+    def descriptor(self) -> Iterator[int]:
+        """Lend a descriptor of its contents, which is that of a copy in memory if it has none of its own."""
+        if self._fd is not None:
+            yield self._fd
+            return
+        fd = sealed_memfd([self.data])
+        try:
+            yield fd
+        finally:
+            os.close(fd)
 
     @classmethod
     def build(cls, meta: Mapping[str, Any], arrays: Arrays) -> "ArrayFile":

@@ -5,6 +5,8 @@ import mmap
 import os
 import weakref
 
+import numpy as np
+
 from tiercache._base.units import MIB
 
 HUGE_PAGE_BYTES = 2 * MIB
@@ -37,6 +39,20 @@ def map_aligned(fd: int, size_bytes: int) -> memoryview:
     weakref.finalize(memory, _libc.munmap, room, room_bytes).atexit = False
     _map(address, size_bytes, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED, fd)
     return memoryview(memory).cast("B")
+
+
+def map_for_reading(fd: int, size_bytes: int) -> memoryview:
+    """A read-only mapping, which lasts for as long as any view of it. Unlike `mmap.mmap`, it holds no descriptor."""
+    address = _map(None, size_bytes, mmap.PROT_READ, mmap.MAP_SHARED, fd)
+    memory = (ctypes.c_ubyte * size_bytes).from_address(address)
+    weakref.finalize(memory, _libc.munmap, address, size_bytes).atexit = False
+    return memoryview(memory).cast("B").toreadonly()
+
+
+def unmap_pages(view: memoryview) -> None:
+    """Drop a view's pages from this process, if it is of a `map_for_reading`. The file keeps their contents."""
+    if isinstance(view.obj, ctypes.Array):
+        advise(np.frombuffer(view, np.uint8).ctypes.data, len(view), mmap.MADV_DONTNEED)
 
 
 def address_of(view: memoryview) -> int:

@@ -89,8 +89,9 @@ class ScratchSpace:
 
     def mapped(self, fd: int, name: str, verify: bool = False) -> ArrayFile:
         """Map an array file, which then owns `fd`, and count it while any of its arrays is in use."""
-        file = ArrayFile(fd, name, verify)
-        self.count_memory(file.data.obj, fd)
+        given = Descriptor(fd)
+        file = ArrayFile(os.dup(fd), name, verify)
+        self.count_memory(file.data.obj, given.fd)
         return file
 
     async def create(self, size_bytes: int, write: Callable[[int], None]) -> Descriptor:
