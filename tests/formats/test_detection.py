@@ -76,5 +76,21 @@ def test_json_files_are_told_by_their_lines(store, prefix, tmp_path):
     assert tiercache.dataset(prefix + "lines/nemo_manifest.json")[1] == {"a": 2}
 
 
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('[{"a": 1}, {"a": 2}]', "a JSON array"),
+        ('\ufeff[\r\n{"a": 1}\r\n]', "a JSON array"),
+        ('{\n  "data": [\n    {"a": 1}\n  ]\n}', "JSON that is printed over several lines"),
+    ],
+)
+def test_one_json_document_is_named_as_the_cause(tmp_path, text, cause):
+    (path := tmp_path / "train.json").write_text(text)
+    for on_error in ("raise", "skip"):
+        with pytest.raises(tiercache.DatasetError, match=f"train.json: it is {cause}, and not JSON Lines") as error:
+            tiercache.dataset(path, on_error=on_error)
+        assert 'on_error="skip"' not in str(error.value)
+
+
 def test_every_format_loads_under_its_own_name():
     assert tuple(registry.named(name).name for name in registry.NAMES) == registry.NAMES

@@ -1,6 +1,7 @@
 """Formats with one sample a line: JSON Lines, and plain text."""
 
 import codecs
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -73,6 +74,13 @@ def _parsed(line: bytes) -> dict[str, Any]:
     return value
 
 
+def _is_object(line: bytes) -> bool:
+    try:
+        return line.startswith(b"{") and _parsed(line) is not None
+    except ValueError:
+        return False
+
+
 def _text(line: bytes) -> str:
     try:
         return line.decode()
@@ -91,12 +99,17 @@ class _LineMethod(RecordMethod):
         except UnicodeDecodeError as error:
             raise compression.CompressionError(f"its UTF-16 is damaged at byte {error.start}") from None
 
-    @staticmethod
-    def _values(read: ReadAt, size: int, parse: Callable[[bytes], T], places: Places) -> Iterator[T]:
+    def _check_start(self, lines: list[bytes]) -> None:
+        """Raise `ScanError` if an object that starts with these two lines is not in this format at all."""
+
+    def _values(self, read: ReadAt, size: int, parse: Callable[[bytes], T], places: Places) -> Iterator[T]:
         """What each good line parses to, once it is added to `places`. `parse` raises `ValueError` for the others."""
         if size and (other := _OTHER_FORMATS.match(read(0, min(size, _MAGIC_BYTES)))):
             raise ScanError(f'it is not lines of text. To read it, pass format="{other.lastgroup}"')
-        for number, offset, line in _lines(read, size):
+        lines = _lines(read, size)
+        first = list(itertools.islice(lines, 2))
+        self._check_start([line.strip() for _, _, line in first])
+        for number, offset, line in itertools.chain(first, lines):
             try:
                 value = parse(line)
             except ValueError as error:
@@ -121,6 +134,17 @@ class _TextMethod(_LineMethod):
 
 class _JsonMethod(_LineMethod):
     name = "jsonl 2"
+
+    def _check_start(self, lines: list[bytes]) -> None:
+        if not lines or (lines[0] != b"[" and any(map(_is_object, lines))):
+            return
+        remedy = (
+            "To read it, write one object on each line, as `jq -c '{}'` does, or pass format=\"files\" for its bytes"
+        )
+        if lines[0].startswith(b"["):
+            raise ScanError(f"it is a JSON array, and not JSON Lines. {remedy.format('.[]')}")
+        if len(lines) > 1 and lines[0].startswith(b"{") and lines[0].endswith((b"{", b"[", b",")):
+            raise ScanError(f"it is JSON that is printed over several lines, and not JSON Lines. {remedy.format('.')}")
 
     def scan(self, read: ReadAt, size: int) -> Arrays:
         places, counts, rows, counted_to = Places(), ValueCounts(), [], 0
