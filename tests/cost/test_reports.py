@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 
 import pytest
 from click.testing import CliRunner
@@ -72,6 +73,16 @@ def test_the_overview_states_its_baseline_and_its_guess(run, filled):
     assert ["train", "5", "500", "B", "100", "B", "$1.00", "$2.00", "75.0%"] in map(str.split, text.splitlines())
     for words in ("s3://b/y/", "2020-03", "prefetch", "-$2.50 saved", "straight to the store", "priced as S3"):
         assert words in text
+
+
+def test_totals_have_their_dates_and_rows_their_last_use(run, filled):
+    assert f"2020-03 to {today()} (UTC)" in run("cost")
+    assert f"2020-03 to {today()} (UTC)" in run("stats")
+    assert f"covers {today()} (UTC)" in run("cost", "--job", "train")
+    report = json.loads(run("cost", "--by", "job", "--json"))
+    assert (report["first_day"], report["last_day"]) == ("2020-03", today())
+    assert [row["last_seen"][:11] for row in report["rows"]] == ["2020-03", f"{today()}T", f"{today()}T"]
+    assert re.search(rf"train .* {today()} \d\d:\d\d", run("cost", "--by", "job"))
 
 
 def test_an_empty_ledger(run):

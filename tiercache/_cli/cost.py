@@ -5,7 +5,7 @@ import datetime
 import io
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import click
@@ -14,12 +14,13 @@ from tabulate import tabulate
 from tiercache._base.units import format_size, format_usd
 from tiercache._cli.estimate import estimate
 from tiercache._cli.options import json_option, print_json, with_place
-from tiercache._cli.stats import hit_rate, price_notes
+from tiercache._cli.stats import hit_rate, ledger_notes, nothing_read
 from tiercache._client import control
 from tiercache._client.cache import Cache
 from tiercache._cost.ledger import today, total
+from tiercache._cost.notes import dates_of
 from tiercache._cost.rollup import first_kept_day, grouped
-from tiercache._cost.usage import Entry, Usage
+from tiercache._cost.usage import Account, Entry, Usage
 from tiercache.errors import ConfigError
 
 _KEYS = ("job", "dataset", "day", "purpose")
@@ -31,13 +32,13 @@ _INNER_FORMULA = re.compile(r"(?<=;)(?=[\s\"]*[=+\-@])")
 _Row = tuple[tuple[str, ...], Usage]
 
 
-def _printable(name: str) -> str:
+def printable(name: str) -> str:
     """Control characters, which a terminal would obey, are spelled out."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in name)
 
 
 def _csv_text(name: str) -> str:
-    text = _INNER_FORMULA.sub("'", _printable(name))
+    text = _INNER_FORMULA.sub("'", printable(name))
     return "'" + text if text.lstrip().startswith(_FORMULA_STARTS) else text
 
 
@@ -69,9 +70,13 @@ def _chosen(
     ]
 
 
+def _names(keys: Sequence[str]) -> Callable[[str, Account], tuple[str, ...]]:
+    return lambda day, account: tuple(getattr(account, key, day) for key in keys)
+
+
 def _rows(entries: list[Entry], keys: Sequence[str]) -> list[_Row]:
     """Days in order, and anything else dearest first."""
-    groups = grouped(entries, lambda day, account: tuple(getattr(account, key, day) for key in keys))
+    groups = grouped(entries, _names(keys))
     return sorted(
         groups.items(), key=lambda row: (row[0][0] if keys[0] == "day" else "", -row[1].cost_usd, -row[1].bytes, row[0])
     )
@@ -97,18 +102,21 @@ def _csv(rows: list[_Row], keys: Sequence[str]) -> str:
     return file.getvalue()
 
 
-def _table(rows: list[_Row], keys: Sequence[str]) -> str:
+def _table(rows: list[_Row], keys: Sequence[str], last_uses: Mapping[tuple[str, ...], str] | None = None) -> str:
     """Reads are all demand, and fetches mostly are not, so by purpose there are no savings to show."""
     headers = [*keys, "requests", "fetched", "unread", "cost", *(() if "purpose" in keys else ("saved", "hit rate"))]
     cells = [
         [
-            *map(_printable, names),
+            *map(printable, names),
             *(f"{usage.requests:,}", format_size(usage.bytes), format_size(usage.unread_bytes)),
             *(format_usd(usage.cost_usd), format_usd(usage.baseline_usd - usage.cost_usd), hit_rate(usage)),
         ][: len(headers)]
         for names, usage in rows
     ]
-    aligned = ["left" if name in keys else "right" for name in headers]
+    if last_uses:
+        headers.append("last seen (UTC)")
+        cells = [[*row, last_uses[names][:16].replace("T", " ")] for row, (names, _) in zip(cells, rows, strict=True)]
+    aligned = ["left" if name in (*keys, "last seen (UTC)") else "right" for name in headers]
     return tabulate(cells, headers, colalign=aligned, disable_numparse=True)
 
 
@@ -154,23 +162,28 @@ def cost(
     if as_csv and as_json:
         raise click.UsageError("pass --csv or --json, not both")
     keys, days = _keys(by) or _KEYS, (_day(since, "--since"), _day(until, "--until"))
-    everything = control.entries(cache._connector)
+    everything, timeline = control.entries_and_timeline(cache._connector)
     entries = _chosen(everything, only_job, dataset, *days)
-    used = total(entries)
+    used, last_uses = total(entries), timeline.last_uses(entries, _names(keys))
+    dates = {day for day, _, _ in entries}
     if as_csv:
         click.echo(_csv(_rows(entries, keys), keys), nl=False)
     elif as_json:
-        rows = [dict(zip(keys, names, strict=True)) | _facts(usage) for names, usage in _rows(entries, keys)]
-        print_json({"by": keys, "rows": rows, **_facts(used), "prices_guessed": used.guessed_requests > 0})
+        rows = [
+            dict(zip(keys, names, strict=True)) | _facts(usage) | {"last_seen": last_uses[names]}
+            for names, usage in _rows(entries, keys)
+        ]
+        span = {"first_day": min(dates, default=None), "last_day": max(dates, default=None)}
+        print_json({"by": keys, "rows": rows, **_facts(used), **span, "prices_guessed": used.guessed_requests > 0})
     elif not entries:
-        click.echo("nothing in the ledger matches" if everything else "the ledger is empty: nothing has been read yet")
+        click.echo("nothing in the ledger matches" if everything else nothing_read(cache))
     else:
-        tables = [_table(_rows(entries, keys), keys)] if by else [_overview(entries, key) for key in keys]
+        tables = [_table(_rows(entries, keys), keys, last_uses)] if by else [_overview(entries, key) for key in keys]
         summed = (
             f"In all: {used.requests:,} requests, {format_size(used.bytes)} fetched, {format_usd(used.cost_usd)} "
-            f"spent, {format_usd(used.baseline_usd - used.cost_usd)} saved."
+            f"spent, {format_usd(used.baseline_usd - used.cost_usd)} saved. That covers {dates_of(dates)}."
         )
-        click.echo("\n\n".join([*tables, "\n".join([summed, *price_notes(used.guessed_requests > 0)])]))
+        click.echo("\n\n".join([*tables, "\n".join([summed, *ledger_notes(used, everything, timeline)])]))
 
 
 COMMANDS: list[click.Command] = [cost, estimate]

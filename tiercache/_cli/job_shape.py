@@ -29,7 +29,7 @@ def job_options(command: Command) -> Command:
                 type=click.Choice(list(_SHUFFLES)),
                 is_flag=False,
                 flag_value="true",
-                help="[default: true]",
+                help="As the job has it.  [default: true]",
             ),
             click.option("--drop-last", is_flag=True, default=None, help="As the job has it."),
             click.option("--world-size", type=int, help="The job's ranks.  [default: 1]"),

@@ -9,11 +9,14 @@ import click
 from tabulate import tabulate
 
 from tiercache._base.units import format_size, format_usd, parse_duration
+from tiercache._cli.directories import why_no_cache
 from tiercache._cli.options import json_option, print_json, with_place
 from tiercache._client import control
 from tiercache._client.cache import Cache
 from tiercache._cost.ledger import total
-from tiercache._cost.usage import Usage
+from tiercache._cost.notes import SAVINGS, dates_of, guess_note, price_note
+from tiercache._cost.timeline import Timeline
+from tiercache._cost.usage import Entry, Usage
 from tiercache.errors import ConfigError, DaemonError
 
 _COLUMNS = ("time", "hit rate", "RAM/s", "disk/s", "store/s", "fetched/s", "requests/s", "cost", "total cost")
@@ -22,9 +25,21 @@ _SHORTEST_SECONDS, _LONGEST_SECONDS = 0.05, 86400
 
 
 def price_notes(guessed: bool) -> list[str]:
-    """What every report in dollars must say."""
-    notes = ["Dollars are estimates from list prices. Savings are against each read sent straight to the store."]
+    """What a forecast in dollars must say."""
+    notes = [f"Dollars are estimates from list prices. {SAVINGS}"]
     return notes + ["An unknown endpoint is priced as S3 Standard: see TIERCACHE_PRICES."] * guessed
+
+
+def ledger_notes(shown: Usage, everything: list[Entry], timeline: Timeline) -> list[str]:
+    """What a report of past spending must say."""
+    return list(filter(None, [price_note(total(everything), timeline), guess_note(shown)]))
+
+
+def nothing_read(cache: Cache) -> str:
+    settings = cache._connector.settings
+    if why_no_cache(settings):
+        return f"there is no ledger in {settings.dir}"
+    return f"the ledger in {settings.dir} is empty: nothing has been read yet"
 
 
 def hit_rate(usage: Usage) -> str:
@@ -32,13 +47,15 @@ def hit_rate(usage: Usage) -> str:
     return f"{summary['hit_rate']:.1%}" if any(summary["served_bytes"].values()) else "-"
 
 
-def _table(usage: Usage) -> str:
+def _table(entries: list[Entry], timeline: Timeline) -> str:
+    usage = total(entries)
     summary = usage.summary()
     rows = [
         ("hit rate", hit_rate(usage)),
         ("served from RAM", format_size(usage.ram_bytes)),
         ("served from disk", format_size(usage.disk_bytes)),
         ("served from the store", format_size(usage.origin_bytes)),
+        ("requests to the store", f"{usage.requests:,}"),
         ("GET requests", f"{usage.get:,}"),
         ("HEAD requests", f"{usage.head:,}"),
         ("LIST requests", f"{usage.list:,}"),
@@ -50,7 +67,10 @@ def _table(usage: Usage) -> str:
         *([("corrupt reads, fetched again", f"{usage.corrupt_reads:,}")] if usage.corrupt_reads else []),
     ]
     table = tabulate(rows, tablefmt="plain", colalign=("left", "right"), disable_numparse=True)
-    return "\n".join([table, "", *price_notes(summary["prices_guessed"])])
+    dates = dates_of({day for day, _, _ in entries})
+    return "\n".join(
+        [table, "", *[f"These totals cover {dates}."] * bool(dates), *ledger_notes(usage, entries, timeline)]
+    )
 
 
 def _seconds(text: str) -> float:
@@ -106,5 +126,7 @@ def stats(cache: Cache, interval: str | None, count: int | None, as_json: bool) 
         raise click.UsageError("--count goes with --interval")
     elif as_json:
         print_json(total(control.entries(cache._connector)).summary())
+    elif why_no_cache(cache._connector.settings):
+        click.echo(nothing_read(cache))
     else:
-        click.echo(_table(total(control.entries(cache._connector))))
+        click.echo(_table(*control.entries_and_timeline(cache._connector)))
