@@ -81,7 +81,9 @@ def test_layouts_with_no_splits_to_merge(keys):
     assert splits.refuse_merging(found_of(keys.split()), "auto", []) is None
 
 
-@pytest.mark.parametrize("pattern", ["{0:06}.jpg", "{1:03}/{0:06}.jpg", "{0:06}/1.jpg", "train_{0:06}.jpg"])
+@pytest.mark.parametrize(
+    "pattern", ["{0:06}.jpg", "{1:03}/{0:06}.jpg", "{0:06}/1.jpg", "train_{0:06}.jpg", "{0}_train.tar"]
+)
 def test_the_check_looks_at_few_of_many_keys(pattern, monkeypatch):
     looked, of_file = [], split_names.of_file
     monkeypatch.setattr(split_names, "of_file", lambda name: looked.append(name) or of_file(name))
@@ -93,6 +95,13 @@ def test_splits_are_found_behind_many_other_keys():
     found = found_of([*(f"annotations/{at}.json" for at in range(9000)), "images/train/1.jpg", "images/val/1.jpg"])
     with pytest.raises(tiercache.ConfigError, match="train, val"):
         splits.refuse_merging(found, "auto", [])
+
+
+def test_one_shard_of_another_split_is_found_among_many():
+    found = found_of([f"{at}_{'val' if at == 5432 else 'train'}.tar" for at in range(9000)])
+    with pytest.raises(tiercache.ConfigError, match="train, val"):
+        splits.refuse_merging(found, "auto", [])
+    assert [len(splits.chosen(found, "auto", split).objects) for split in ("train", "val")] == [8999, 1]
 
 
 def test_a_split_of_an_image_tree_is_its_folder(store, prefix):

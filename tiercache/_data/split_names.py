@@ -62,15 +62,15 @@ def of_folder(folder: str) -> SplitName:
     return SplitName(name, kind_of(words[0]), name.rstrip("0123456789-_ ") == words[0])
 
 
-def of_file(file: str) -> tuple[SplitName, int]:
-    """The split of a file such as `train.bin` or `c4-validation.00000.json.gz`, and where its split word ends."""
+def of_file(file: str) -> tuple[SplitName, slice]:
+    """The split of a file such as `train.bin` or `c4-validation.00000.json.gz`, and where its split word is."""
     hub, words = _HUB_FILE.match(file), list(_SPLIT_WORD.finditer(file))
     if not words:
         name = hub[1] if hub else file.partition(".")[0]
-        return of_folder(name) if hub else SplitName(name), len(file)
+        return of_folder(name) if hub else SplitName(name), slice(0, 0)
     word = words[-1]
     name = hub[1] if hub and word.end() <= hub.end(1) else word[1]
-    return SplitName(name, kind_of(word[1]), bool(_NUMBER_OR_EXTENSION.match(file, word.end()))), word.end()
+    return SplitName(name, kind_of(word[1]), bool(_NUMBER_OR_EXTENSION.match(file, word.end()))), slice(*word.span())
 
 
 def names_pictures(folder: str) -> bool:

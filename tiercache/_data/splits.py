@@ -24,7 +24,7 @@ from tiercache.errors import ConfigError
 ALL = "all"
 
 _NOT_DATA, _MAYBE_DATA, _DATA = range(3)
-_TEXT_ENDINGS = (".json", ".txt", ".text", ".csv")
+_FORMAT_OF_TEXT = {"json": "jsonl", "txt": "text", "text": "text", "csv": "files"}
 _ONE_SAMPLE_A_FILE = ("files", "imagefolder")
 _BEFORE_NUMBER = re.compile(r"[-_. ]?(?=\d)")
 _SHOWN_NAMES = 12
@@ -84,17 +84,16 @@ class _Search:
     def _rank(self, key: str) -> int:
         if is_clutter(key) or registry.is_metadata(key):
             return _NOT_DATA
-        named, is_text = registry.by_name("/" + key), key.lower().endswith(_TEXT_ENDINGS)
+        named, ending = registry.by_name("/" + key), key.rpartition(".")[2].lower()
         if self._format in ("auto", "files"):
-            return _DATA if named or not registry.is_companion(key) else _MAYBE_DATA if is_text else _NOT_DATA
-        if named == self._format or (named, self._format) == ("tokens", "litdata"):
+            if named or not registry.is_companion(key):
+                return _DATA
+            return _MAYBE_DATA if ending in _FORMAT_OF_TEXT else _NOT_DATA
+        if ending == "json" and not named and self._format == "jsonl":  # notes too, where `.jsonl` files lie beside it
+            return _MAYBE_DATA
+        if self._format in (named, _FORMAT_OF_TEXT.get(ending)) or (named, self._format) == ("tokens", "litdata"):
             return _DATA
-        if self._format == "imagefolder" or named:
-            return _NOT_DATA
-        return _MAYBE_DATA if not registry.is_companion(key) or (is_text and self._takes(key)) else _NOT_DATA
-
-    def _takes(self, text_key: str) -> bool:
-        return self._format == ("jsonl" if text_key.lower().endswith(".json") else "text")
+        return _NOT_DATA if self._format == "imagefolder" or named or registry.is_companion(key) else _MAYBE_DATA
 
     def splits(self, objects: ObjectTable, root: str) -> _Splits:
         parts = list(self._parts(objects, root, root, objects.under(root)))
@@ -117,28 +116,25 @@ class _Search:
         return _Splits([part for part in parts if part.split.kind and (part.folder or has_files)], named, others, root)
 
     def _parts(self, objects: ObjectTable, root: str, parent: str, rows: range) -> Iterator[_Part]:
+        """The parts in one folder: first its own entries, then what is inside its folders that are no split."""
         urls, row, steps, inner = objects.urls, rows.start, 0, []
         while row < rows.stop:
-            url = without_query(urls[row])
-            name, is_folder, _ = url[len(parent) :].partition("/")
+            name, is_folder, _ = without_query(urls[row])[len(parent) :].partition("/")
             if is_folder:
                 folder, split = f"{parent}{name}/", split_names.of_folder(name)
-                held = range(urls.search(folder) if steps > _SAMPLES_A_FOLDER else row, urls.search(f"{parent}{name}0"))
-                if not split.kind:
-                    inner.append((folder, held))
-                else:
-                    keys = [without_query(urls[at])[len(root) :] for at in _sample(held)]
-                    key = max(keys, key=self._rank)
+                first = urls.search(folder) if steps > _SAMPLES_A_FOLDER else row  # a sample may land inside it
+                held = range(first, urls.search(f"{parent}{name}0"))
+                if split.kind:
+                    key = max((without_query(urls[at])[len(root) :] for at in _sample(held)), key=self._rank)
                     yield _Part(split, held, parent, folder, key, self._rank(key))
+                else:
+                    inner.append((folder, held))
             else:
-                (split, end), key = split_names.of_file(name), url[len(root) :]
-                held, rank = range(row, row + 1), self._rank(key)
-                if rank == _DATA and (gap := _BEFORE_NUMBER.match(name, end)):
-                    held = range(row, urls.search(f"{parent}{name[: gap.end()]}:"))  # the colon sorts after the digits
-                yield _Part(split, held, parent, None, key, rank)
-            row = max(row + 1, held.stop)
-            if not self._is_exact and not (split.kind and (is_folder or self.is_shard(name))):
-                steps, self._entries = steps + 1, self._entries + 1
+                yield (part := self._files(objects, root, parent, name, range(row, rows.stop)))
+                split, held = part.split, part.rows
+            row, self._entries = max(row + 1, held.stop), self._entries + 1
+            if not (self._is_exact or (split.kind and (is_folder or self.is_shard(name)))):
+                steps += 1
                 if steps > _SAMPLES_A_FOLDER and self._entries > _UNSAMPLED_ENTRIES:
                     row = max(row, min(row + len(rows) // _SAMPLES_A_FOLDER, rows.stop - 1))
         for folder, held in inner:
@@ -149,6 +145,16 @@ class _Search:
                 key = without_query(urls[held.start])[len(root) :]
                 yield _Part(SplitName(""), held, parent, folder, key, self._rank(key))
                 return
+
+    def _files(self, objects: ObjectTable, root: str, parent: str, name: str, rows: range) -> _Part:
+        """The file at the first of these rows, with those after it that are plainly in its split."""
+        (split, word), key, stop = split_names.of_file(name), (parent + name)[len(root) :], rows.start + 1
+        rank = self._rank(key)
+        if split.kind and rank == _DATA and (gap := _BEFORE_NUMBER.match(name, word.stop)):
+            stop = objects.urls.search(f"{parent}{name[: gap.end()]}:")  # the colon sorts after the digits
+        if split.kind and rank == _DATA and self._entries > _UNSAMPLED_ENTRIES:
+            stop = _end_of_files_with(name[max(0, word.start - 1) : word.stop + 1], objects, parent, stop, rows.stop)
+        return _Part(split, range(rows.start, stop), parent, None, key, rank)
 
     def _parts_inside(self, objects: ObjectTable, root: str, folder: str, rows: range, parent: str) -> list[_Part]:
         """A folder with no split's name anywhere inside is one part."""
@@ -176,6 +182,18 @@ class _Search:
             part.split.kind for part in splits.named if part.split.is_plain and not self.could_be_class(part, splits)
         }
         return "train" in sure and len(sure) > 1
+
+
+def _end_of_files_with(text: str, objects: ObjectTable, parent: str, row: int, stop: int) -> int:
+    """The first row from `row` on that is not a file of `parent` with this text in its name."""
+    count, skip_bytes = 2, len(parent.encode(errors="surrogateescape"))
+    while row < stop:
+        for name in objects.urls.pick(np.arange(row, min(row + count, stop)), skip_bytes):
+            if text not in name or "/" in name:
+                return row
+            row += 1
+        count = min(2 * count, _UNSAMPLED_ENTRIES)
+    return row
 
 
 def _sample(rows: range) -> list[int]:
