@@ -36,6 +36,13 @@ def segments(node):
     return sorted(node.dir.rglob("*.segment"))
 
 
+def lose_data(node):
+    """Empty the tiers, but keep the listings and the indexes."""
+    node.stop()
+    for path in segments(node):
+        path.unlink()
+
+
 def stored_bytes(node):
     """Everything in the node's files."""
     parts = []

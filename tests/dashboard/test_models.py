@@ -1,4 +1,4 @@
-"""What is kept of jobs, warmings and the past, and the model of cache sizes."""
+"""What is kept of jobs and the past, and the model of cache sizes."""
 
 import math
 
@@ -7,7 +7,7 @@ import pytest
 from tiercache._cost.usage import Usage
 from tiercache._dashboard.history import History
 from tiercache._dashboard.sizing import hit_curve
-from tiercache._engine.activity import MAX_JOBS, MAX_WARMINGS, Activity
+from tiercache._engine.activity import MAX_JOBS, Activity
 
 
 def test_the_bottleneck_is_the_recent_one():
@@ -38,17 +38,8 @@ def test_only_the_latest_names_are_kept():
     for number in range(2 * MAX_JOBS):
         for name in (str(number), "steady"):
             activity.note_waits(name, 1, {})
-            activity.note_warming(name, 1, 2)
-    assert (len(activity.jobs), len(activity.warmings)) == (MAX_JOBS, MAX_WARMINGS)
+    assert len(activity.jobs) == MAX_JOBS
     assert activity.jobs["steady"].total.seconds == 2 * MAX_JOBS
-
-
-def test_a_warming_of_several_datasets_is_one():
-    activity = Activity()
-    activity.note_warming("a", 40, 100, client=1)
-    activity.note_warming("c", 10, 100, client=2)
-    activity.note_warming("b", 100, 100, client=1)
-    assert [(one.datasets, one.done_bytes) for one in activity.warmings.values()] == [(["c"], 10), (["a", "b"], 100)]
 
 
 def test_rates_put_a_burst_where_it_happened():

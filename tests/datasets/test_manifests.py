@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import tiercache
+from tests.cache.helpers import lose_data
 from tests.datasets.helpers import everything, gets, keys_of, npy_of, put, put_named
 from tests.samples import put_files, put_shards
 from tiercache_adapters.torch import Loader
@@ -115,12 +116,13 @@ def test_index_saves_the_true_counts_and_every_offset(store, prefix, tmp_path, c
     assert (data.keys, data[4]) == (keys, {"__key__": keys[4], "label": b"1"})
 
 
-def test_index_goes_on_where_it_stopped(store, prefix, tmp_path, cli):
+def test_index_goes_on_where_it_stopped(store, prefix, tmp_path, cli, make_node):
+    node = make_node()
     keys = put_shards(store, prefix, [2] * 4)
     store.configure(denied=[prefix + "shard-0003"])
     result = cli("index", prefix, "-o", tmp_path / "m")
     assert (result.code, "shard-0003" in result.err, (tmp_path / "m").exists()) == (1, True, False)
-    assert cli("evict", prefix).code == 0
+    lose_data(node)
     store.reset()
     assert cli("index", prefix, "-o", tmp_path / "m").code == 0
     assert [request.url for request in gets(store)] == [prefix + "shard-0003.tar"]

@@ -9,6 +9,7 @@ import pytest
 import zstandard
 
 import tiercache
+from tests.cache.helpers import lose_data
 from tests.datasets.helpers import everything, fetched_bytes, gets, put
 from tests.formats.records import idx_of, jsonl_of, tfrecord_of, zip_of
 from tests.samples import payload, tar_of
@@ -126,15 +127,15 @@ def test_idx_files_are_warmed_with_their_shards(store, prefix, cli):
     assert (everything(tiercache.dataset(prefix + "*.tfrecord")), gets(store)) == ([{"data": b"a"}], [])
 
 
-def test_a_scan_resumes_after_a_failure_and_warns_of_its_cost(store, prefix, make_node, cli, caplog):
-    make_node(ram_limit="4MiB", disk_limit="8MiB")
+def test_a_scan_resumes_after_a_failure_and_warns_of_its_cost(store, prefix, make_node, caplog):
+    node = make_node(ram_limit="4MiB", disk_limit="8MiB")
     _, values, _ = put_kind(store, prefix, "jsonl")
     store.configure(denied=[prefix + "2.jsonl"])
     with pytest.raises(tiercache.AccessError):
         tiercache.dataset(prefix)
     store.reset()
     store.configure(denied=[prefix + "0.jsonl"])
-    assert cli("evict", prefix).code == 0
+    lose_data(node)
     assert len(tiercache.dataset(prefix)) == len(values)
     assert [request.url for request in gets(store)] == [prefix + "2.jsonl"]
     store.put(prefix + "large/a.txt", b"x" * 13_000_000)

@@ -14,6 +14,7 @@ SEAL_SHRINK, SEAL_GROW, SEAL_WRITE, SEAL_FUTURE_WRITE = 0x2, 0x4, 0x8, 0x10
 _F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 0x1, 0x2
 _RWF_NOWAIT = 0x8
+_FALLOC_FL_KEEP_SIZE, _FALLOC_FL_PUNCH_HOLE = 0x1, 0x2
 # The C library names these two only from glibc 2.36. Their numbers are the same on every processor.
 _SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN = 424, 434
 
@@ -21,6 +22,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.syscall.restype = ctypes.c_long
 _libc.preadv2.restype = ctypes.c_ssize_t
 _libc.preadv2.argtypes = ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_int64, ctypes.c_int
+_libc.fallocate.argtypes = ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64
 
 
 def _checked(result: int) -> int:
@@ -58,6 +60,11 @@ def open_process(pid: int) -> int:
 def signal_process(process_fd: int, number: int) -> None:
     """Send a signal to the process that `open_process` opened."""
     _syscall(_SYS_PIDFD_SEND_SIGNAL, process_fd, number, 0, 0)
+
+
+def punch_hole(fd: int, position: int, length: int) -> None:
+    """Turn a range of a file into zeros, and give its whole blocks back to the filesystem."""
+    _checked(_libc.fallocate(fd, _FALLOC_FL_KEEP_SIZE | _FALLOC_FL_PUNCH_HOLE, position, length))
 
 
 def read_cached(fd: int, buffers: Sequence[memoryview | bytearray], position: int) -> int:

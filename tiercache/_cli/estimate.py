@@ -25,8 +25,8 @@ from tiercache._data.estimating import CacheSize, Job, Traffic
 from tiercache._data.opening import Request
 from tiercache._data.surveying import Survey, survey
 
-# Of what one node reads. The largest leaves room for the tiers' own needs.
-_OTHER_SIZES = (0.1, 0.25, 0.5, 0.75, 1.1)
+# Of what one node reads. The advised size follows them.
+_OTHER_SIZES = (0.1, 0.25, 0.5, 0.75)
 _SMALL_SAMPLE_BYTES = 16 * KIB
 
 
@@ -102,7 +102,11 @@ def _report(job: Job, size: CacheSize, tariff: _Tariff, prices: Prices) -> dict[
         ram_bytes = max(MINIMUM_RAM_BYTES, min(size.ram_bytes, total_bytes // 4))
         if total_bytes > ram_bytes:
             others.append(_forecast(job, CacheSize(ram_bytes, total_bytes - ram_bytes), tariff))
+    advice = job.advice(size)
+    advised = CacheSize(size.ram_bytes, advice.limit_bytes) if size.disk_bytes else CacheSize(advice.limit_bytes, 0)
+    others.append(_forecast(job, advised, tariff))
     return _forecast(job, size, tariff) | {
+        "advice": str(advice),
         "without_cache": _bill(*job.uncached(), tariff.usd(job.uncached())),
         "other_sizes": others,
         "samples": job.samples,
@@ -136,7 +140,8 @@ def _text(report: dict[str, Any], batch_size: int) -> str:
     ).format(size=format_size(report["size_bytes"]), batch=batch_size, **report)
     headers = ["each node's cache", "requests in all", "fetched", "cost", "saved"]
     table = tabulate(rows, headers, colalign=("left", *["right"] * 4), disable_numparse=True)
-    return "\n".join([heading, "", table, "", *report["notes"], *price_notes(report["prices_guessed"])])
+    advice = f"With {report['advice']} a node holds all that it reads: `warm` fits, and later epochs make no GET."
+    return "\n".join([heading, "", table, "", advice, *report["notes"], *price_notes(report["prices_guessed"])])
 
 
 def _usual_batch_size(found: Survey) -> int:

@@ -6,7 +6,7 @@ import sys
 import click
 
 from tiercache._base.version import __version__
-from tiercache._cli import cost, daemon, indexing, pack, stats, warm
+from tiercache._cli import contents, cost, daemon, indexing, pack, stats, warm
 from tiercache._client import stages
 from tiercache.errors import ConfigError, TiercacheError
 
@@ -30,7 +30,7 @@ def demo(epochs: int) -> None:
 
 for command in (
     *(daemon.serve, daemon.status, daemon.stop, daemon.verify),
-    *(warm.warm, warm.evict, indexing.index, pack.pack, stats.stats),
+    *(warm.warm, contents.ls, contents.evict, indexing.index, pack.pack, stats.stats),
     *cost.COMMANDS,
 ):
     cli.add_command(command)

@@ -1,4 +1,4 @@
-"""Filling the cache, and emptying it."""
+"""Filling the cache before a job."""
 
 import contextlib
 from dataclasses import fields, replace
@@ -6,7 +6,6 @@ from typing import Any
 
 import click
 
-from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.extras import MissingExtraError
 from tiercache._base.objects import ObjectTable
 from tiercache._base.progress import progress
@@ -15,9 +14,8 @@ from tiercache._cli.job_shape import JobShape, job_options
 from tiercache._cli.options import json_option, print_json, required, with_dataset, with_settings
 from tiercache._client import control
 from tiercache._client.cache import Cache
-from tiercache._client.channel import Table
-from tiercache._daemon import protocol
-from tiercache._data import warming
+from tiercache._client.warming import Outcome, Warmer, Work
+from tiercache._data import signatures, warming
 from tiercache._data.base import Dataset
 from tiercache._data.finding import Found
 from tiercache._data.formats import detection, registry
@@ -32,15 +30,17 @@ from tiercache._data.opening import (
     locate,
     objects_to_scan,
     open_dataset,
-    stored_parts,
 )
 from tiercache._data.stored import Stored
-from tiercache._data.warming import Outcome, Work
 from tiercache.errors import DatasetError, StoreError
 
 _SHOWN_ERRORS = 10
 _SEPARATE_URLS = 16
 _HAVE_SIDE_FILES = {"webdataset", "tfrecord"}
+_NO_ROOM_FOR_PIXELS = (
+    "the pixels do not fit in the room to spare: raise TIERCACHE_DISK_LIMIT, evict other data, "
+    "or pass --max-side or --best-effort"
+)
 _IN_FILE_ORDER = JobShape(batch_size=4096, shuffle="false")
 
 
@@ -111,6 +111,7 @@ def _work(cache: Cache, request: Request, shape: JobShape, limit_bytes: int | No
             work += _all_of(cache, one, missing)
         except StoreError as error:
             missing.append(error)
+    work = warming.without_repeats(work)
     return warming.in_order(
         [(table, ranges.tagged(number)) for number, (table, ranges) in enumerate(work)], limit_bytes
     )
@@ -139,11 +140,12 @@ def _warm_pixels(
 
 
 def _show(outcome: Outcome, images: dict[str, int], as_json: bool) -> None:
-    cached_bytes = outcome.total_bytes - outcome.absent_bytes
+    cached_bytes, fit = outcome.cached_bytes, outcome.fit
     if as_json:
         sizes = {"total_bytes": outcome.total_bytes, "cached_bytes": cached_bytes, "bytes": outcome.absent_bytes}
         rest = {"requests": outcome.requests, "cost_usd": outcome.cost_usd, "capacity_bytes": outcome.capacity_bytes}
-        print_json(sizes | rest | {"fits": outcome.fits, "errors": outcome.errors} | images)
+        room = {"fits": fit.fits, "advice": None if fit.fits else fit.advice}
+        print_json(sizes | rest | room | {"errors": outcome.errors} | images)
         return
     click.echo(f"{format_size(cached_bytes)} of {format_size(outcome.total_bytes)} is cached")
     if images:
@@ -152,8 +154,9 @@ def _show(outcome: Outcome, images: dict[str, int], as_json: bool) -> None:
     if outcome.absent_bytes:
         click.echo(
             f"the other {format_size(outcome.absent_bytes)} takes {outcome.requests:,} requests and "
-            f"{format_usd(outcome.cost_usd)}; it {'fits' if outcome.fits else 'does not fit'} in the cache's "
-            f"{format_size(outcome.capacity_bytes)}"
+            f"{format_usd(outcome.cost_usd)}; it {'fits' if fit.fits else 'does not fit'} in the cache's "
+            f"{format_size(outcome.capacity_bytes)}{' beside what is in use or pinned' * fit.is_crowded}"
+            f"{'' if fit.fits else f', but would with {fit.advice}'}"
         )
 
 
@@ -184,7 +187,8 @@ def warm(
 ) -> int:
     """Fill the cache: with all of the data, or with what one node of a job will read, in that order.
 
-    It can be interrupted and run again. It exits 1 when the data does not fit, or some of it fails.
+    It can be interrupted and run again. It exits 1 when some of the data fails, or, before fetching any, when it does
+    not fit.
     """
     request, shape = required(request), JobShape(**{field.name: job[field.name] for field in fields(JobShape)})
     pin_seconds, limit_bytes = parse_duration(pin) if pin else 0.0, parse_size(limit) if limit else None
@@ -195,16 +199,15 @@ def warm(
     decoders, connector = _image_decoders(pixels, max_side), cache._connector
     control.require_daemon(connector)
     missing: list[StoreError] = []
-    work = _work(cache, replace(request, may_scan=not (check or dry_run)), shape, limit_bytes, missing)
-    outcome = warming.warm(connector, work, only_check=True)
-    if work and not (check or dry_run) and (outcome.fits or best_effort):
-        with progress("warming", outcome.total_bytes, "B", delay_seconds=0) as bar:
-            errors = warming.warm(connector, work, False, pin_seconds, bar.update).errors
-        outcome = replace(warming.warm(connector, work, only_check=True), errors=errors)
-    lacks_room = not (check or dry_run or outcome.errors) and outcome.absent_bytes
-    outcome.errors = list(dict.fromkeys([*map(str, missing), *outcome.errors]))
-    is_whole = not (missing or outcome.absent_bytes)
-    images = _warm_pixels(cache, request, shape, decoders, check) if decoders and is_whole else {}
+    with Warmer(connector, list(map(signatures.hidden, request.urls)), only_check=check or dry_run) as warmer:
+        work = _work(cache, replace(request, may_scan=not (check or dry_run)), shape, limit_bytes, missing)
+        outcome = warmer.run(work, pin_seconds, best_effort)
+        lacks_room = not (check or dry_run or outcome.errors) and outcome.absent_bytes
+        outcome.errors = list(dict.fromkeys(signatures.hidden(str(error)) for error in (*missing, *outcome.errors)))
+        is_whole = not (missing or outcome.absent_bytes)
+        images = _warm_pixels(cache, request, shape, decoders, check) if decoders and is_whole else {}
+        lacks_pixels = bool(images) and images["cached_images"] < images["images"]
+        warmer.end(outcome, best_effort, _NO_ROOM_FOR_PIXELS if lacks_pixels else "")
     if work or as_json or not missing:
         _show(outcome, images, as_json)
     for error in outcome.errors[:_SHOWN_ERRORS]:
@@ -214,44 +217,10 @@ def warm(
     if best_effort and not check:
         return 0
     if lacks_room:
-        click.echo(
-            f"tiercache: the data does not fit{' beside what is in use or pinned' if outcome.fits else ''}: raise "
-            "TIERCACHE_DISK_LIMIT, warm less with --steps or --bytes, or pass --best-effort",
-            err=True,
-        )
-    if images and (not images["images"] or images["cached_images"] < images["images"]):
-        if not check and images["images"]:
-            click.echo(
-                "tiercache: the pixels do not fit in the room to spare: raise TIERCACHE_DISK_LIMIT, evict other data, "
-                "or pass --max-side or --best-effort",
-                err=True,
-            )
+        less = "" if outcome.fit.fits else ". Or warm less with --steps or --bytes, or pass --best-effort"
+        click.echo(f"tiercache: {outcome.no_room}{less}", err=True)
+    if lacks_pixels and not check:
+        click.echo(f"tiercache: {_NO_ROOM_FOR_PIXELS}", err=True)
+    if lacks_pixels or (images and not images["images"]):
         return 1
     return 1 if missing or (outcome.absent_bytes and not dry_run) else 0
-
-
-def _tables(cache: Cache, request: Request) -> list[Table]:
-    found = locate(cache, request)
-    if isinstance(found, ArrayFile):
-        return [part._manifest.table for part in stored_parts(open_dataset(cache, request, found))]
-    # Any dataset among these objects has a name that starts with theirs, and so loses its pin too.
-    return [table for table, _ in warming.whole_objects(found.objects)] if len(found.objects) else []
-
-
-@click.command()
-@click.option("--all", "everything", is_flag=True, help="Drop every cached byte, listing and index.")
-@with_dataset
-@with_settings
-def evict(cache: Cache, request: Request | None, everything: bool) -> None:
-    """Drop data from the cache, and its pin. The ledger stays."""
-    if everything == (request is not None):
-        raise click.UsageError("name a URL, or pass --all")
-    connector, freed_bytes = cache._connector, 0
-    control.require_daemon(connector)
-    for table in [table for one in _each(request) for table in _tables(cache, one)] if request else [None]:
-        freed_bytes += connector.run(
-            lambda channel, table=table: channel.call(  # type: ignore[misc]
-                protocol.Evict(channel.table_number(table) if table else 0), protocol.Counts
-            )
-        ).values[0]
-    click.echo(f"freed {format_size(freed_bytes)}")

@@ -113,7 +113,7 @@ class Channel:
         self._spent: Spent | None = Spent()
         """What this connection has used so far, or None after a request whose reply did not say."""
         self.is_embedded, self.daemon_pid = False, sockets.peer(connection)[0]
-        self.on_listed: Callable[[int], None] | None = None
+        self.on_progress: Callable[[int], None] | None = None
         self._stage = stages.current.stage  # nothing may come before the greeting
         try:
             self._set_patience(patience_seconds)
@@ -314,8 +314,8 @@ class Channel:
 
     def _note(self, reply: protocol.Reply) -> None:
         if isinstance(reply, protocol.Working):
-            if self.on_listed and reply.listed:
-                self.on_listed(reply.listed)
+            if self.on_progress and reply.count:
+                self.on_progress(reply.count)
         elif not isinstance(reply, protocol.Notice):
             raise protocol.ProtocolError(f"the daemon sent {type(reply).__name__} out of turn")
         elif reply.text not in _last_notices:  # every connection of the process is told

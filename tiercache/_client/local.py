@@ -35,7 +35,7 @@ def _in_cache(connector: Connector, info: ObjectInfo, stack: contextlib.ExitStac
     channel = connector.open()
     stack.callback(channel.close)
     try:
-        lock = channel.call(protocol.Reserve(info.size), protocol.Done).text
+        lock = channel.call(protocol.Reserve(info.size, info.url), protocol.Done).text
         if not lock:
             return None
         fcntl.flock(stack.enter_context(open(lock)), fcntl.LOCK_SH)  # noqa: SIM115

@@ -17,11 +17,11 @@ def listing(connector: Connector, prefix: str) -> ObjectTable:
 
     def ask(channel: Channel) -> int | None:
         with progress(f"listing {prefix}", None, " objects") as bar:
-            channel.on_listed = lambda count: bar.update(count - bar.n)  # type: ignore[assignment]
+            channel.on_progress = lambda count: bar.update(count - bar.n)  # type: ignore[assignment]
             try:
                 return channel.call_for_file(protocol.List(prefix), protocol.Done)[1]
             finally:
-                channel.on_listed = None
+                channel.on_progress = None
 
     fd = connector.run(ask)
     assert fd is not None

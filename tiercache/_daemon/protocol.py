@@ -17,6 +17,9 @@ from tiercache._base.ranges import Ints, Ranges
 from tiercache._cost.ledger import Entry
 from tiercache._cost.timeline import Timeline
 from tiercache._cost.usage import Usage
+from tiercache._engine.findings import Fit as Fit
+from tiercache._engine.findings import Held as Held
+from tiercache._engine.findings import WarmingOutcome as WarmingOutcome
 from tiercache._engine.rules import BLOCK_SPAN_BYTES
 
 VERSION = 3
@@ -242,20 +245,43 @@ class Offer(Message):
     spares: bytes
 
 
+class BeginWarming(Message):
+    """Starts this connection's warm, which ends with `EndWarming`, or else is interrupted with the connection."""
+
+    urls: list[str]
+    only_check: bool = False
+
+
 class Warm(Message):
-    """`done_bytes` of `total_bytes` is how far the whole warming is once this part of it is."""
+    """Checks one part of a warm, or after `FitWarming` fetches it. A check also works outside any warm."""
 
     target: Target
     only_check: bool = False
+
+
+class FitWarming(Message):
+    """Asks whether the parts checked so far fit. If they do, or with `best_effort`, a warm that fetches starts."""
+
     pin_seconds: float = 0
-    done_bytes: int = 0
-    total_bytes: int = 0
+    best_effort: bool = False
+
+
+class EndWarming(Message):
+    outcome: WarmingOutcome
+    detail: str = ""
+    cached_bytes: int | None = None
 
 
 class Evict(Message):
-    """Drops a table's objects, or with 0 everything. Answered by `Counts`: bytes."""
+    """Brings the file of an `engine.selection.Selection`, or means `everything`. Answered by `Counts`: bytes."""
 
-    table: int
+    everything: bool = False
+
+
+class GetContents(Message):
+    """Selects objects as `Evict` does. Answered by `Contents`."""
+
+    everything: bool = False
 
 
 class Verify(Message):
@@ -266,6 +292,7 @@ class Reserve(Message):
     """Asks for room for a local copy, until the connection closes. `Done` names the file to lock."""
 
     size_bytes: _Count
+    url: str = ""
 
 
 class GetLedger(Message):
@@ -325,9 +352,9 @@ class Broken(Message):
 
 
 class Working(Message):
-    """The daemon is alive, and a listing has found this many objects."""
+    """The daemon is alive, and a listing has found this many objects, or a warm has this many bytes cached."""
 
-    listed: int = 0
+    count: int = 0
 
 
 class Notice(Message):
@@ -369,6 +396,16 @@ class Warmed(Message):
     cost_usd: float
     capacity_bytes: int
     errors: list[str]
+    is_capped: bool = False
+
+
+class Fitted(Message):
+    fit: Fit
+
+
+class Contents(Message):
+    total: Held
+    rows: list[Held]
 
 
 class Entries(Message):
@@ -390,11 +427,11 @@ class Status(Message):
 Request = (
     Hello | Open | Close | Read | Release | Begin | Expect | Advance | Waited | List | Stat | Claim | Put | Warm
     | Evict | Verify | Reserve | GetProgress | GetLedger | GetStatus | GetEndpoints | Write | Lend | Stop | Make | Keep
-    | Recall | Offer | Alive | Waiting | SetStage
+    | Recall | Offer | Alive | Waiting | SetStage | BeginWarming | FitWarming | EndWarming | GetContents
 )  # fmt: skip
 Reply = (
     Welcome | Done | Counts | Failed | Broken | Working | Notice | Progress | Pieces | Objects | Warmed | Entries
-    | Status | Question | Unfit
+    | Status | Question | Unfit | Fitted | Contents
 )  # fmt: skip
 UNANSWERED = (SetStage, Close, Release, Begin, Expect, Advance, Waited, Alive)
 

@@ -38,7 +38,11 @@ class Reading:
         source = await self._engine.source(
             ObjectTable.load(file.arrays), request.dataset, self._caller, request.size_bytes
         )
-        self._tables[request.table] = BlockSource(source, file) if "derived.names" in file.arrays else source
+        if "derived.names" in file.arrays:
+            source = BlockSource(source, file)
+        elif not self._engine.is_embedded:
+            self._engine.datasets.note_opened(source, file)
+        self._tables[request.table] = source
 
     def close_table(self, number: int) -> None:
         self._tables.pop(number, None)

@@ -108,9 +108,9 @@ class Server:
             "prices": settings.prices,
             "uptime_seconds": round(time.monotonic() - self._started_at, 1),
             "clients": len({session.client for session in self._readers}),
-            "ram": {"used_bytes": tiers.ram.pool.used_bytes, "limit_bytes": tiers.ram.limit_bytes},
+            "ram": {"used_bytes": tiers.ram.pool.filled_bytes, "limit_bytes": tiers.ram.limit_bytes},
             "disk": {
-                "used_bytes": tiers.disk.pool.used_bytes if tiers.disk else 0,
+                "used_bytes": tiers.disk.pool.filled_bytes if tiers.disk else 0,
                 "limit_bytes": tiers.disk.limit_bytes if tiers.disk else 0,
             },
         }

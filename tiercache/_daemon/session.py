@@ -11,17 +11,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.extras import MissingExtraError
 from tiercache._base.identity import Identity
 from tiercache._base.ranges import ints
 from tiercache._base.units import format_size
-from tiercache._base.urls import folder_of
 from tiercache._daemon import guests, protocol, sockets, sparing
 from tiercache._daemon.link import Link
 from tiercache._daemon.reading import Reading
 from tiercache._daemon.sampling import Connection
-from tiercache._engine import blocks, upkeep
+from tiercache._daemon.warming import WarmRequests
+from tiercache._engine import blocks, contents, erasing, upkeep
 from tiercache._engine.context import Caller, Client, Source
+from tiercache._engine.selection import Selection
 from tiercache._origins.body import FileBody
 from tiercache.errors import DaemonError, TiercacheError
 
@@ -37,6 +39,10 @@ def _of_objects(source: Source) -> Source:
     if source.is_derived:
         raise protocol.ProtocolError("this request needs a table of objects, not of derived blocks")
     return source
+
+
+async def _selection(fd: int | None) -> Selection | None:
+    return None if fd is None else await asyncio.to_thread(Selection, ArrayFile(os.dup(fd), "the selection"))
 
 
 def _other_limits(hello: protocol.Hello, status: dict[str, Any]) -> Iterator[str]:
@@ -60,7 +66,7 @@ class Session:
         self.task.add_done_callback(self._clean_up)
         self._notices: deque[str] = deque(maxlen=8)
         self._copies: list[Path] = []
-        self._listed = 0
+        self._listed, self._warm = 0, WarmRequests(self._engine)
         self.is_busy = self.is_lender = False
         self._caller: Caller
         self._reading: Reading | None = None
@@ -70,7 +76,7 @@ class Session:
         """Tell a waiting client that the daemon has not hung."""
         if self.is_busy and not self._link.is_backed_up:
             self._pass_on_notices()
-            self._link.send(protocol.Working(self._listed))
+            self._link.send(protocol.Working(self._listed or self._warm.cached_bytes))
 
     def _pass_on_notices(self) -> None:
         while self._notices:
@@ -79,6 +85,7 @@ class Session:
     def _clean_up(self, _: object) -> None:
         self._link.close()
         self._engine.listeners.discard(self._notices.append)
+        self._warm.close()
         if self._reading:
             self._reading.end()
         if self._lenders:
@@ -239,16 +246,25 @@ class Session:
             case protocol.Write() if fd is not None:
                 await engine.write(request.url, FileBody(fd), self._caller)
                 return protocol.Done()
+            case protocol.BeginWarming():
+                return self._warm.begin(request)
             case protocol.Warm():
-                return await self._warm(reading, request)
-            case protocol.Evict():
-                source = _of_objects(reading.table(request.table)) if request.table else None
-                return protocol.Counts([await engine.evict(source)])
+                source, ranges = await reading.resolve(request.target)
+                return await self._warm.warm(_of_objects(source), ranges, request.only_check)
+            case protocol.FitWarming():
+                return self._warm.fit(request)
+            case protocol.EndWarming():
+                return self._warm.end(request)
+            case protocol.Evict() if request.everything == (fd is None):
+                return protocol.Counts([await erasing.evict(engine, await _selection(fd), self._caller)])
+            case protocol.GetContents() if request.everything == (fd is None):
+                total, *rows = await contents.contents(engine, await _selection(fd), self._caller)
+                return protocol.Contents(total, rows)
             case protocol.Verify():
                 return protocol.Counts(list(await upkeep.verify(engine.tiers)))
             case protocol.Reserve():
                 files = None if self._is_guest else engine.local_files  # a guest cannot enter the directory
-                lock = await files.lend(request.size_bytes) if files else None
+                lock = await files.lend(request.size_bytes, request.url) if files else None
                 self._copies += [lock] if lock else []
                 return protocol.Done(str(lock or ""))
             case protocol.GetLedger():
@@ -304,23 +320,3 @@ class Session:
             return protocol.Counts((await self._engine.keeper.keep(source, given, ints(lengths), fd)).tolist())
         finally:
             self._server.claims.end_all(self)
-
-    async def _warm(self, reading: Reading, request: protocol.Warm) -> protocol.Warmed:
-        engine, tiers = self._engine, self._engine.tiers
-        source, ranges = await reading.resolve(request.target)
-        _of_objects(source)
-        if request.pin_seconds > 0:
-            engine.pin(source.tenant, request.pin_seconds)
-        if request.total_bytes and request.done_bytes == ranges.total_bytes:
-            upkeep.begin_warming(source)
-        errors = [] if request.only_check else await upkeep.warm(tiers, source, ranges)
-        if request.total_bytes:
-            engine.activity.note_warming(
-                folder_of(source.tenant.name), request.done_bytes, request.total_bytes, id(self)
-            )
-        gets = upkeep.absent(tiers, source, ranges)
-        rates = [source.rate(engine.prices, row) for row in gets.rows.tolist()]
-        sizes = gets.lengths.tolist()
-        cost_usd = sum(rate.get_usd + size * rate.byte_usd for rate, size in zip(rates, sizes, strict=True))
-        capacity_bytes = max(tiers.disk_bytes, tiers.ram.pool.capacity_bytes)
-        return protocol.Warmed(gets.total_bytes, len(gets), cost_usd, capacity_bytes, errors)

@@ -42,7 +42,7 @@ class _Collector(Collector):
         yield from self._ledger()
         yield from self._jobs()
         yield from self._stores()
-        for name, text in (("used_bytes", "Room taken in each tier."), ("limit_bytes", "Each tier's limit.")):
+        for name, text in (("used_bytes", "Bytes that each tier holds."), ("limit_bytes", "Each tier's limit.")):
             yield _family(f"tier_{name}", text, {tier: self.status[tier][name] for tier in ("ram", "disk")}, "tier")
         yield _family("uptime_seconds", "How long the daemon has run.", self.status["uptime_seconds"])
         yield _family("cpu_seconds_total", "The daemon's CPU time.", time.process_time())

@@ -10,6 +10,7 @@ from tiercache._cost.rollup import grouped
 from tiercache._cost.timeline import Timeline
 from tiercache._cost.usage import Usage
 from tiercache._dashboard.history import History
+from tiercache._dashboard.holdings import Holdings
 from tiercache._dashboard.stores import StoreView, StoreWatch
 from tiercache._engine.engine import Engine
 
@@ -53,7 +54,7 @@ class Observer:
         self.has_earlier_reads = False
         """Whether the ledger had anything when this daemon started."""
         self._stores = StoreWatch()
-        self._engine = engine
+        self._engine, self.holdings = engine, Holdings(engine)
         self._changed_at: dict[str, float] = {}
         self._reading: asyncio.Task[None] | None = None
         self._read_at = self._rests_until = -math.inf

@@ -1,6 +1,5 @@
 """Everything that the page shows, as one JSON value. Only the page reads it, so its shape is free to change."""
 
-import heapq
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,15 +9,11 @@ from tiercache._cost.notes import dates_of, guess_note, price_note
 from tiercache._cost.timeline import utc_text
 from tiercache._dashboard import history
 from tiercache._dashboard.observer import Observer
-from tiercache._dashboard.rows import MAX_ROWS, Table, View
-from tiercache._dashboard.sizing import hit_curve
+from tiercache._dashboard.rows import Table, View
 from tiercache._engine.engine import Engine
 from tiercache._tiers.tenants import UNPLANNED, Tenant
 
-_ACTIVE_DATASET_SECONDS = 3600
 _ACTIVE_JOB_SECONDS = 30
-_SILENT_WARMING_SECONDS = 120
-_SHOWN_WARMING_SECONDS = 3600
 
 Json = dict[str, Any]
 
@@ -41,8 +36,8 @@ def page_state(engine: Engine, observer: Observer, status: Json, query: Mapping[
         **_jobs(engine, observer, View.parse(query.get("jobs", "")), now),
         **_datasets(engine, observer, View.parse(query.get("datasets", "")), now),
         "stores": observer.stores(),
-        "warmings": _warmings(engine, now),
-        "sizing": _sizing(engine, now),
+        "warmings": observer.holdings.warmings(),
+        "sizing": observer.holdings.sizing(),
     }
 
 
@@ -96,20 +91,6 @@ def _jobs(engine: Engine, observer: Observer, view: View, now: float) -> Json:
     return {"jobs": rows, "other_jobs": table.rest(names)}
 
 
-def _cached_bytes(engine: Engine, tenant: Tenant, fetched_bytes: int) -> int:
-    """Tiers count whole segments, and the last ones are part empty: what was ever fetched says how empty."""
-    held_bytes = slack_bytes = 0
-    for pool in engine.tiers.pools:
-        segments = pool.segments
-        sizes = segments.sizes[(segments.tenants == tenant.id) & ~segments.copies]
-        held_bytes += int(sizes.sum())
-        slack_bytes += int(sizes.max(initial=0))
-    # A copy in RAM may have outlived its original on disk.
-    held_bytes = max(held_bytes, engine.tiers.ram.pool.bytes_of(tenant))
-    cached_bytes = min(held_bytes, max(fetched_bytes, held_bytes - slack_bytes))
-    return min(cached_bytes, tenant.size_bytes or cached_bytes)
-
-
 def _datasets(engine: Engine, observer: Observer, view: View, now: float) -> Json:
     totals = observer.totals
     tenants: dict[str, list[Tenant]] = {}
@@ -118,16 +99,11 @@ def _datasets(engine: Engine, observer: Observer, view: View, now: float) -> Jso
             tenants.setdefault(folder_of(tenant.name), []).append(tenant)
     last_uses = dict(totals.dataset_last_uses)
     for name, found in tenants.items():
-        if any(tenant.size_bytes for tenant in found):
+        if any(tenant.known_bytes for tenant in found):
             last_uses.setdefault(name, "")
 
     def held(name: str) -> Json:
-        found, fetched_bytes = tenants.get(name, []), table.usage(name).bytes
-        return {
-            "size_bytes": sum(tenant.size_bytes for tenant in found) or None,
-            "cached_bytes": sum(_cached_bytes(engine, tenant, fetched_bytes) for tenant in found) if found else None,
-            "is_pinned": any(tenant.pinned_until > now for tenant in found),
-        }
+        return observer.holdings.dataset(name, tenants.get(name, []))
 
     table = Table(last_uses, totals.by_dataset, {"cached": lambda name: held(name)["cached_bytes"] or 0})
     names = table.chosen(view)
@@ -136,30 +112,3 @@ def _datasets(engine: Engine, observer: Observer, view: View, now: float) -> Jso
         for name in names
     ]
     return {"datasets": rows, "other_datasets": table.rest(names)}
-
-
-def _warmings(engine: Engine, now: float) -> list[Json]:
-    return [
-        {
-            "datasets": warming.datasets,
-            "done_bytes": warming.done_bytes,
-            "total_bytes": warming.total_bytes,
-            "is_silent": now - warming.seen_at > _SILENT_WARMING_SECONDS,
-        }
-        for warming in engine.activity.warmings.values()
-        if now - warming.seen_at < _SHOWN_WARMING_SECONDS
-    ]
-
-
-def _sizing(engine: Engine, now: float) -> Json:
-    active = [
-        (tenant.working_bytes, tenant.clock or tenant.working_bytes)
-        for tenant in engine.tiers.tenants.all
-        if tenant.working_bytes and now - tenant.seen_at < _ACTIVE_DATASET_SECONDS
-    ]
-    active = heapq.nlargest(MAX_ROWS, active)
-    return {
-        "curve": hit_curve(active),
-        "datasets": len(active),
-        "present_bytes": sum(pool.capacity_bytes for pool in engine.tiers.pools),
-    }

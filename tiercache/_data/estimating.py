@@ -19,13 +19,13 @@ from typing import NamedTuple
 import numpy as np
 
 from tiercache._base.ranges import Ranges
-from tiercache._base.units import KIB, MIB
 from tiercache._data.base import Located
 from tiercache._data.derived import OWN_BYTES
 from tiercache._data.loading.planner import CHUNK_BYTES, CHUNK_SAMPLES
 from tiercache._data.order.order import Order
 from tiercache._data.order.ranks import Ranks
 from tiercache._data.surveying import Survey
+from tiercache._engine import sizing
 from tiercache._engine.lookahead import Lookahead
 from tiercache._engine.rules import (
     HELD_SHARE,
@@ -35,8 +35,11 @@ from tiercache._engine.rules import (
     WINDOW_SHARE,
     transit_bytes,
 )
+from tiercache._tiers.disk import margin_bytes
 
 _WALKED_SAMPLES, _WALKED_CHUNKS = 1 << 18, 2048
+# What a sample takes in a manifest and in its shard's index, at most.
+_SAMPLE_INDEX_BYTES = 64
 
 
 class Traffic(NamedTuple):
@@ -53,7 +56,7 @@ class CacheSize:
 
     @property
     def disk_room_bytes(self) -> int:
-        return max(0, self.disk_bytes - 64 * KIB - min(self.disk_bytes // 32, 4 * MIB))
+        return max(0, self.disk_bytes - margin_bytes(self.disk_bytes))
 
     @property
     def tier_bytes(self) -> int:
@@ -109,6 +112,15 @@ class Job:
     def node_bytes(self) -> float:
         """All that one node comes to read, which is more than its share where nodes split a lane."""
         return float(self._shares[0].sum()) * self.size_bytes / self.nodes
+
+    def advice(self, size: CacheSize) -> sizing.Advice:
+        """The limit at which one node's `warm` fits, and its later epochs make no GET."""
+        objects, share = self.survey.objects, self.node_bytes / max(1, self.size_bytes)
+        stored_bytes = share * max(self.size_bytes, int(objects.sizes.sum()))
+        index_bytes = 0 if self._order.layout.is_singles else min(self.samples * _SAMPLE_INDEX_BYTES, self.size_bytes)
+        derived_bytes = self.node_bytes * self.survey.inflation
+        need = sizing.Need(stored_bytes, len(objects), sizing.mean_url_bytes(objects), derived_bytes, index_bytes)
+        return sizing.advise("disk" if size.disk_bytes else "ram", [need])
 
     def _chunks(self, chunk_bytes: int, with_runs: bool) -> Iterator[tuple[int, list[Located]]]:
         """The start of a node's first epoch, in the messages that its loader sends: their samples, and where."""

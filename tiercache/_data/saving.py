@@ -10,12 +10,13 @@ from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import Ranges
 from tiercache._base.units import KIB
 from tiercache._base.urls import is_url
+from tiercache._client import shelved
 from tiercache._client.cache import Cache
 from tiercache._client.channel import Wanted
 from tiercache._client.sinks import Slices
 from tiercache._daemon import protocol
 from tiercache._data import signatures
-from tiercache._data.finding import local_path
+from tiercache._data.finding import local_path, without_query
 from tiercache._data.manifest import parts_of
 from tiercache.errors import ConfigError, DatasetError
 
@@ -40,6 +41,8 @@ def write_manifest(cache: Cache, file: ArrayFile, url: str) -> None:
     _refuse_secrets(file)
     if is_url(url) and not local_path(url):
         cache._connector.run(lambda channel: channel.call(protocol.Write(url), protocol.Done, file.fd))
+        shelved.put(cache._connector, f"saved {file.digest}", file)
+        _note_seen(cache, url, file)
         return
     path = Path(local_path(url) or url).expanduser()
     partial = path.parent / f".{secrets.token_hex(8)}.tiercache"
@@ -91,9 +94,21 @@ def read_stored_manifest(cache: Cache, info: ObjectInfo, is_expected: bool) -> A
         return sink.result()[0]
 
     if _is_manifest(read(_HEAD_BYTES)):
-        return ArrayFile(sealed_memfd([read(info.size)]), info.url)
+        _note_seen(cache, info.url, file := ArrayFile(sealed_memfd([read(info.size)]), info.url))
+        return file
     _refuse_if(is_expected, info.url)
     return None
+
+
+def _note_seen(cache: Cache, url: str, file: ArrayFile) -> None:
+    note = {"url": without_query(url), "copy": file.digest}
+    shelved.put(cache._connector, f"manifest at {without_query(url)}", ArrayFile.build(note, {}))
+
+
+def last_seen_manifest(cache: Cache, url: str) -> ArrayFile | None:
+    """The manifest that this node last opened or saved at a URL, if its shelf still has it. No request is made."""
+    note = shelved.look(cache._connector, f"manifest at {without_query(url)}")
+    return note and shelved.look(cache._connector, f"saved {note.meta['copy']}")
 
 
 def _refuse_if(is_expected: bool, name: str) -> None:

@@ -1,28 +1,18 @@
-"""What to fetch before a job, and asking the daemon to fetch it."""
+"""What to fetch before a job."""
 
-import functools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 
 import numpy as np
 
 from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.objects import ObjectTable
 from tiercache._base.ranges import Ranges
-from tiercache._base.units import MIB
-from tiercache._client.channel import Channel, Table, Wanted
-from tiercache._client.connector import Connector
-from tiercache._daemon import protocol
+from tiercache._client.channel import Table
+from tiercache._client.warming import MESSAGE_BYTES, Work
 from tiercache._data.base import Dataset
 from tiercache._data.loading.schedule import Schedule
 from tiercache._data.order.order import Block
 from tiercache._data.stored import Stored
-
-_MESSAGE_BYTES = 512 * MIB
-_MESSAGE_RANGES = 4096
-
-Work = list[tuple[Table, Ranges]]
-"""Ranges in the order in which they will be read."""
 
 
 def whole_objects(objects: ObjectTable) -> Work:
@@ -90,7 +80,7 @@ def in_order(work: Work, limit_bytes: int | None) -> Work:
     ends = joined.lengths.cumsum()
     if limit_bytes is not None:  # the range that crosses the limit is cut short
         joined.lengths = np.clip(limit_bytes - (ends - joined.lengths), 0, joined.lengths)
-    turns = np.flatnonzero(np.diff(ends // _MESSAGE_BYTES)) + 1
+    turns = np.flatnonzero(np.diff(ends // MESSAGE_BYTES)) + 1
     return [
         (work[owner][0], joined[turn[owners[turn] == owner]].nonempty())
         for turn in np.split(np.arange(len(joined)), turns)
@@ -98,55 +88,13 @@ def in_order(work: Work, limit_bytes: int | None) -> Work:
     ]
 
 
-@dataclass
-class Outcome:
-    """How much of some work is absent from the cache, and what fetching that would take."""
-
-    total_bytes: int = 0
-    absent_bytes: int = 0
-    requests: int = 0
-    cost_usd: float = 0.0
-    capacity_bytes: int = 0
-    errors: list[str] = field(default_factory=list)
-
-    @property
-    def fits(self) -> bool:
-        return self.total_bytes <= self.capacity_bytes
-
-
-def _messages(work: Sequence[tuple[Table, Ranges]]) -> Iterator[Wanted]:
-    for table, ranges in work:
-        rest = ranges.cut(_MESSAGE_BYTES)
-        while len(rest):
-            now = rest[:_MESSAGE_RANGES].split_at(_MESSAGE_BYTES)[0]
-            rest = rest[len(now) :]
-            yield Wanted(table, now)
-
-
-def _send(wanted: Wanted, fields: tuple[bool, float, int, int], channel: Channel) -> protocol.Warmed:
-    return channel.call(protocol.Warm(channel.target(wanted), *fields), protocol.Warmed)
-
-
-def warm(
-    connector: Connector,
-    work: Work,
-    only_check: bool,
-    pin_seconds: float = 0,
-    done: Callable[[int], object] = lambda size_bytes: None,
-) -> Outcome:
-    """Fetch what is absent, or only look. `done` is told of the bytes dealt with."""
-    outcome = Outcome()
-    total_bytes = 0 if only_check else sum(ranges.total_bytes for _, ranges in work)
-    done_bytes = 0
-    for wanted in _messages(work):
-        done_bytes += wanted.ranges.total_bytes
-        reply = connector.run(functools.partial(_send, wanted, (only_check, pin_seconds, done_bytes, total_bytes)))
-        size_bytes = wanted.ranges.coalesced().total_bytes
-        outcome.total_bytes += size_bytes
-        outcome.absent_bytes += reply.absent_bytes
-        outcome.requests += reply.requests
-        outcome.cost_usd += reply.cost_usd
-        outcome.capacity_bytes = reply.capacity_bytes
-        outcome.errors += reply.errors
-        done(size_bytes)
-    return outcome
+def without_repeats(work: Work) -> Work:
+    """Leave out the ranges that an earlier table has too, as with `imgs/` and `imgs/train/`."""
+    if len(work) < 2:
+        return work
+    joined = Ranges.join(*(ranges for _, ranges in work))
+    ids = np.concatenate([table.file.arrays["digests"][ranges.rows, 0] for table, ranges in work]).view(np.int64)
+    is_first = np.zeros(len(joined), bool)
+    is_first[_distinct(Ranges.of(ids, joined.offsets, joined.lengths)).tags] = True
+    kept = np.split(is_first, np.cumsum([len(ranges) for _, ranges in work])[:-1])
+    return [(table, ranges[is_kept]) for (table, ranges), is_kept in zip(work, kept, strict=True)]

@@ -6,15 +6,13 @@ Clients choose the names and the numbers, so only the latest names are kept, and
 import contextlib
 import math
 import time
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 CAUSES = ("store", "disk", "decode", "copy")
 MAX_JOBS = 256
-MAX_WARMINGS = 16
 
-_MAX_DATASETS_OF_A_WARMING = 16
 _MAX_NOTE_SECONDS = 365 * 86400
 _RECENT_SECONDS = 30.0
 _LATEST_SECONDS = 2.0
@@ -108,14 +106,6 @@ class Job:
         return latest if is_held_up else self.recent
 
 
-@dataclass(slots=True)
-class Warming:
-    datasets: list[str]
-    done_bytes: int
-    total_bytes: int
-    seen_at: float
-
-
 def _put_last(table: dict[K, V], key: K, value: V, limit: int) -> None:
     table.pop(key, None)
     table[key] = value
@@ -124,11 +114,10 @@ def _put_last(table: dict[K, V], key: K, value: V, limit: int) -> None:
 
 
 class Activity:
-    """`jobs` and `warmings` are in the order in which they were last heard of."""
+    """`jobs` are in the order in which they were last heard of."""
 
     def __init__(self, clock: Callable[[], float] = time.time) -> None:
         self.jobs: dict[str, Job] = {}
-        self.warmings: dict[Hashable, Warming] = {}
         self.connected_jobs: set[str] = set()
         self._clock = clock
 
@@ -174,15 +163,3 @@ class Activity:
         noted.seen_at = max(noted.seen_at, at)
         _put_last(self.jobs, job, noted, MAX_JOBS)
         return noted
-
-    def note_warming(self, dataset: str, done_bytes: int, total_bytes: int, client: Hashable = None) -> None:
-        """The counts are of a whole warming. Where that spans several datasets, `client` ties its notes together."""
-        if total_bytes <= 0:
-            return
-        key = dataset if client is None else (client, total_bytes)
-        earlier = self.warmings.get(key)
-        datasets = earlier.datasets if earlier and earlier.done_bytes < done_bytes else []
-        if dataset not in datasets and len(datasets) < _MAX_DATASETS_OF_A_WARMING:
-            datasets.append(dataset)
-        warming = Warming(datasets, min(max(0, done_bytes), total_bytes), total_bytes, self._clock())
-        _put_last(self.warmings, key, warming, MAX_WARMINGS)

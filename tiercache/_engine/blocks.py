@@ -83,6 +83,10 @@ class _Gift:
     length: int
     mark: int
 
+    @property
+    def object_name(self) -> bytes:
+        return self.source.object_name(self.block, self.name)
+
     def holes(self, pool: Pool) -> list[tuple[int, memoryview]]:
         """The offset and the bytes of each part that this tier lacks."""
         ranges = Ranges.of([self.block] * 2, [0, BLOCK_SPAN_BYTES + self.length], [self.length, 1]).nonempty()
@@ -153,7 +157,7 @@ class Keeper:
             at = 0
             for space in spaces:
                 key = gift.name + (offset + at).to_bytes(8, "big")
-                writes.append(Write(key, space, [view[at : at + space.length]], tenant, gift.mark))
+                writes.append(Write(key, space, [view[at : at + space.length]], tenant, gift.mark, gift.object_name))
                 at += space.length
         if writes:
             self._writing.add(gift.name)
@@ -172,6 +176,7 @@ class Keeper:
         if holes and self._has_room(pool, sum(len(view) for _, view in holes)):
             reason = Reason(Priority.DEMAND, "demand", 0, Claim.RECYCLE if is_copy else Claim.STAGE)
             flight = self._tiers.flights.from_memory(gift.source, gift.name, holes, reason, is_copy, gift.mark)
+            self._tiers.ram.note_name(flight.spaces, gift.object_name)
             waits.append(flight.task)
             if not is_copy:
                 self._hold(gift, 0, flight.spaces)

@@ -17,6 +17,7 @@ from tiercache._cost.prices import Prices, Rate
 from tiercache._engine.rules import BLOCK_SPAN_BYTES
 from tiercache._origins.base import Origin
 from tiercache._origins.registry import Stores
+from tiercache._tiers import names
 from tiercache._tiers.extents import Digests, Found
 from tiercache._tiers.pool import Pool
 from tiercache._tiers.tenants import Tenant
@@ -79,6 +80,10 @@ class Source:
             self._salts if len(self._salts) == 1 else self._salts[np.searchsorted(self._first_rows, rows, "right") - 1]
         )
         return self.table.digests.take(rows, axis=0) ^ salts
+
+    def object_name(self, row: int, digest: bytes) -> bytes:
+        """The entry for a segment's list of names: of the object at this row, or that the row is derived from."""
+        return names.encode(int.from_bytes(digest[:8], "little"), self.table.sizes[row], self.table.urls[row])
 
     def origin(self, row: int) -> Origin:
         return self._origins[bisect.bisect_right(self._first_rows, row) - 1]
@@ -146,6 +151,9 @@ class BlockSource(Source):
         owners, place = expand(self._firsts[blocks + 1] - self._firsts[blocks])
         spans = self._ranges[self._firsts[blocks][owners] + place]
         return Ranges(self._rows[blocks][owners], spans[:, 0], spans[:, 1], owners)
+
+    def object_name(self, row: int, digest: bytes) -> bytes:
+        return self.parent.object_name(int(self._rows[row]), digest)
 
     def origin(self, row: int) -> Origin:
         return self.parent.origin(int(self._rows[row]))

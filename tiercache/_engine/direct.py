@@ -25,7 +25,7 @@ def left_on_disk(tiers: Hierarchy, source: Source, holes: Ranges) -> Found | Non
         or source.is_derived
         or tenant.name == UNPLANNED
         # A disk that is too small recycles its segments, so a planned read may be gone before its turn.
-        or not ram.capacity_bytes < tenant.working_bytes <= tiers.disk_bytes
+        or not ram.capacity_bytes < tenant.working_bytes <= tiers.capacity_for(tiers.disk.pool, tenant)
         or holes.total_bytes < SMALL_READ_BYTES * max(1, len(holes))
         or ram.room_bytes(tenant, Claim.KEEP, True, 0)
     ):

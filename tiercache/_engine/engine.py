@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import shutil
 import time
 from collections import OrderedDict
@@ -16,16 +17,18 @@ from tiercache._base.ranges import Ints
 from tiercache._base.settings import Settings
 from tiercache._base.urls import split_url
 from tiercache._cost.books import Books
-from tiercache._engine import upkeep
+from tiercache._engine import sizing
 from tiercache._engine.activity import Activity
 from tiercache._engine.blocks import Keeper
 from tiercache._engine.catalog import Catalog
 from tiercache._engine.context import Caller, Source
+from tiercache._engine.datasets import Datasets
 from tiercache._engine.fetchers import Fetchers
 from tiercache._engine.flights import Flights
 from tiercache._engine.hierarchy import Hierarchy
 from tiercache._engine.plans import Plan
 from tiercache._engine.reads import Reads
+from tiercache._engine.warming import Warming
 from tiercache._fetch.health import StoreHealth
 from tiercache._origins.body import Body
 from tiercache._origins.registry import Stores
@@ -34,7 +37,7 @@ from tiercache._tiers.disk import DiskTier
 from tiercache._tiers.local_files import LocalFiles
 from tiercache._tiers.ram import RamTier
 from tiercache._tiers.shelf import Shelf
-from tiercache._tiers.tenants import UNPLANNED, Tenant, Tenants
+from tiercache._tiers.tenants import UNPLANNED, Tenants
 from tiercache.errors import ConfigError
 
 log = logging.getLogger("tiercache")
@@ -43,12 +46,13 @@ log = logging.getLogger("tiercache")
 _DISK_FOLDER = "cache-v1"
 _IDENTITIES = 64
 _REPEAT_WARNING_SECONDS = 30
+_SAVE_DATASETS_SECONDS = 30
 
 
 def _default_disk_bytes(directory: Path) -> int:
     """Half of the room that there would be without what is cached already."""
     segments = directory / _DISK_FOLDER / "segments"
-    cached = sum(file.stat().st_size for file in segments.iterdir()) if segments.is_dir() else 0
+    cached = sum(file.stat().st_blocks * 512 for file in segments.iterdir()) if segments.is_dir() else 0
     return (shutil.disk_usage(directory).free + cached) // 2
 
 
@@ -65,6 +69,8 @@ class Engine:
         ram = RamTier(tenants, settings.ram_limit or machine.memory_bytes() // 4)
         self._fetchers = fetchers = Fetchers(self.warn, ram, 0 if is_embedded else settings.fetch_processes)
         disk, self.local_files = None, None
+        self.unusable_disk: Path | None = None
+        """The disk tier's folder, where it has one and could not start."""
         try:
             limit_bytes = _default_disk_bytes(settings.dir) if settings.disk_limit is None else settings.disk_limit
             disk = DiskTier(tenants, settings.dir / _DISK_FOLDER, limit_bytes, self.warn) if limit_bytes else None
@@ -80,9 +86,12 @@ class Engine:
         except OSError as error:
             self.warn(f"the disk tier in {settings.dir} cannot start ({error}), so only RAM is used")
             disk, self.shelf, self.local_files = None, Shelf(None), None
+            self.unusable_disk = folder if os.path.isdir(folder := settings.dir / _DISK_FOLDER) else None
         self.catalog = Catalog(fetchers, self.shelf, self.warn)
         self.tiers = Hierarchy(tenants, ram, disk, Flights(ram, disk, tenants, fetchers, self.catalog))
         self.reads = Reads(self.tiers, self.prices)
+        self.datasets, self._datasets_saved = Datasets(self.tiers), (time.monotonic(), 0.0)
+        self.warmings: list[Warming] = []
         self.plans: set[Plan] = set()
         self.keeper = Keeper(self.tiers, lambda: (plan.needs for plan in self.plans))
         self._stores: OrderedDict[Hashable, Stores] = OrderedDict()
@@ -140,38 +149,35 @@ class Engine:
         )
         self.catalog.forget(origin, url)
 
-    def pin(self, tenant: Tenant, seconds: float) -> None:
-        """Keep a dataset's data from giving way to others', also across restarts."""
-        tenant.pinned_until = time.time() + seconds
-        self._save_pins()
-
-    async def evict(self, source: Source | None) -> int:
-        """Drop a source's data and its pin, or everything. Returns the bytes freed."""
-        freed_bytes = await upkeep.evict(self.tiers, source)
-        self._save_pins()
-        if source is None:
-            self.catalog.clear()
-            self.shelf.clear()
-            if self.tiers.disk:
-                await self.tiers.disk.shrink_index()
-        return freed_bytes
-
-    def _save_pins(self) -> None:
-        if self.tiers.disk:
-            pins.save(self.tiers.tenants, self.tiers.disk.directory)
+    def advise(self, needs: Sequence[sizing.Need], tier: str | None = None) -> sizing.Advice:
+        """The limit at which a tier would hold all of these. By default it is the disk's, unless that is off."""
+        disk = self.tiers.disk
+        state_bytes = disk.overhead_bytes("state") if disk else 0
+        return sizing.advise(tier or ("disk" if disk else "ram"), needs, self.shelf.size_bytes, state_bytes)
 
     async def tend(self) -> None:
         """Call this about once a second."""
         tiers = self.tiers
         index_bytes = sum(pool.extents.memory_bytes for pool in tiers.pools)
         index_bytes += index_bytes // 2  # merging copies half an index
+        index_bytes += sum(map(len, tiers.ram.names.values()))
         tiers.ram.make_way(index_bytes + self.shelf.memory_bytes + self._fetchers.memory_bytes)
         self.shelf.scratch.sweep()
         if tiers.disk and self.local_files:
             self.local_files.sweep()
             tiers.disk.tend()
             tiers.disk.set_overhead("state", _state_bytes(self.settings.dir))
+        tiers.review_kept()
+        if time.monotonic() - self._datasets_saved[0] > _SAVE_DATASETS_SECONDS:
+            self._save_datasets()
         await self._save_books()
+
+    def _save_datasets(self) -> None:
+        """An idle daemon writes nothing."""
+        used_at = max((tenant.seen_at for tenant in self.tiers.tenants.all), default=0.0)
+        if used_at > self._datasets_saved[1]:
+            self.tiers.save_datasets()
+        self._datasets_saved = time.monotonic(), max(0.0, used_at)
 
     async def _save_books(self) -> None:
         if self.is_embedded:  # its process may be exiting, and then has no worker threads
@@ -181,6 +187,8 @@ class Engine:
 
     async def close(self) -> None:
         self.catalog.clear()
+        self.datasets.close()
+        self._save_datasets()
         self.tiers.flights.cancel()
         if tasks := [flight.task for flight in self.tiers.flights.active.values()]:
             await asyncio.wait(tasks)

@@ -165,6 +165,7 @@ class Flights:
                 if disk and disk_spaces:
                     disk.pool.give_back(disk_spaces)
                 break
+            self._ram.note_name(flight.spaces, name := source.object_name(row, digest))
             if disk_spaces:
                 flight.disk_spaces = disk_spaces
                 hold(reason.disk_holds, disk_spaces, until)
@@ -172,7 +173,7 @@ class Flights:
                 self._tenants.note_miss(source.tenant, hash((digest, offset)))
             self._store_bytes += length
             flight.queue = self._fetchers[source.origin(row)].gate, Ticket(reason.priority, length)
-            self._launch(flight, self._fetch(flight, row, digest, offset))
+            self._launch(flight, self._fetch(flight, row, digest, offset, name))
             started += 1
         self._publish()
         return started
@@ -287,14 +288,16 @@ class Flights:
             flight.error = error
             if not isinstance(error, TiercacheError):
                 log.error("a load failed unexpectedly", exc_info=error)
-        if not flight.landed:
+        if flight.landed:
+            self._ram.note_arrived(flight.spaces)
+        else:
             self._ram.pool.extents.discard(np.frombuffer(flight.keys, KEY))
             if self._disk:
                 self._disk.release(flight.disk_spaces)
         if not (flight.landed and flight.disk_spaces):
             self._ram.release(flight.spaces)
 
-    async def _fetch(self, flight: Flight, row: int, digest: bytes, offset: int) -> None:
+    async def _fetch(self, flight: Flight, row: int, digest: bytes, offset: int, name: bytes) -> None:
         assert flight.queue is not None
         source, reason, ticket = flight.source, flight.reason, flight.queue[1]
         info, origin = source.table[row], source.origin(row)
@@ -311,7 +314,7 @@ class Flights:
             writes = []
             parts = _cut(views, [space.length for space in flight.disk_spaces])
             for space, part in zip(flight.disk_spaces, parts, strict=True):
-                writes.append(Write(_key(digest, offset), space, part, source.tenant, reason.token << 1))
+                writes.append(Write(_key(digest, offset), space, part, source.tenant, reason.token << 1, name))
                 offset += space.length
             writes[-1].done = functools.partial(self._ram.release, flight.spaces)
             self._disk.write(writes)

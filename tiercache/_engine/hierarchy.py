@@ -4,10 +4,13 @@ import itertools
 import time
 from collections.abc import Callable
 
+import numpy as np
+
 from tiercache._base.ranges import Ints, Ranges
 from tiercache._engine import rules
 from tiercache._engine.context import Source
 from tiercache._engine.flights import Flights, Reason
+from tiercache._tiers import pins
 from tiercache._tiers.disk import DiskTier
 from tiercache._tiers.pool import Pool
 from tiercache._tiers.ram import RamTier
@@ -19,6 +22,7 @@ class Hierarchy:
         self.tenants, self.ram, self.disk, self.flights = tenants, ram, disk, flights
         self.pools: list[Pool] = [ram.pool, disk.pool] if disk else [ram.pool]
         self._tokens = itertools.count()
+        self._kept_bytes: dict[tuple[Pool, Tenant], int] = {}
 
     def new_token(self) -> int:
         return next(self._tokens) % 0x7FFFFFFF + 1
@@ -32,8 +36,39 @@ class Hierarchy:
         """Whether some RAM is pinned, by a load, a write or a lease, and so will soon be free to take."""
         return bool(self.ram.pool.segments.pins.any())
 
+    def capacity_for(self, pool: Pool, tenant: Tenant) -> int:
+        """The room in a tier, less what is pinned or waits for a job there, as of the last `review_kept`."""
+        if not self.tenants.kept:
+            return pool.capacity_bytes
+        if (pool, tenant) not in self._kept_bytes:
+            tenants, segments, now = self.tenants, pool.segments, time.time()
+            others = [
+                other.id
+                for other in tenants.kept
+                if not other.overlaps(tenant) and (other.pinned_until > now or tenants.is_waiting(other, tenant, now))
+            ]
+            is_kept = np.isin(segments.tenants, others) & ~segments.copies
+            self._kept_bytes[pool, tenant] = int(segments.sizes[is_kept].sum())
+        return max(0, pool.capacity_bytes - self._kept_bytes[pool, tenant])
+
+    def review_kept(self) -> None:
+        """Call this about once a second, and when a dataset is pinned, warmed or evicted."""
+        self.tenants.expire(time.time())
+        self._kept_bytes.clear()
+
+    def save_datasets(self) -> None:
+        """Have pins and the waits of warmed data outlive the daemon."""
+        self.review_kept()
+        if self.disk:
+            pins.save(self.tenants, self.cached_tenants(), self.disk.directory)
+
+    def cached_tenants(self) -> set[Tenant]:
+        """Those that have a segment in some tier."""
+        owners = (pool.segments.tenants[pool.segments.serials > 0].tolist() for pool in self.pools)
+        return {self.tenants.all[number] for number in set(itertools.chain(*owners))}
+
     def fits(self, tenant: Tenant) -> bool:
-        return tenant.working_bytes <= max(self.ram.pool.capacity_bytes, self.disk_bytes)
+        return tenant.working_bytes <= max(self.capacity_for(pool, tenant) for pool in self.pools)
 
     def transit_bytes(self, tenant: Tenant) -> int:
         roomy = self.fits(tenant) and tenant.name != UNPLANNED

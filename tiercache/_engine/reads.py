@@ -245,5 +245,8 @@ class Reads:
             usage.ram_reads -= usage.disk_reads + usage.origin_reads
         if reader.is_repeated:
             usage = Usage(origin_bytes=usage.origin_bytes, origin_reads=usage.origin_reads)
+        elif self._tiers.tenants.kept:
+            url = source.table.urls[0 if source.is_derived else pieces.rows[0]]
+            self._tiers.tenants.note_hits(url, size_bytes - usage.origin_bytes)
         reader.served.add(usage)
         source.meter("demand").add(usage)

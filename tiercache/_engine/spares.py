@@ -19,10 +19,10 @@ from tiercache._engine.flights import Reason
 from tiercache._engine.hierarchy import Hierarchy
 from tiercache._fetch.gate import Priority
 from tiercache._tiers.disk import Write
-from tiercache._tiers.eviction import SPARE_PREFIX, Claim
+from tiercache._tiers.eviction import Claim
 from tiercache._tiers.extents import EXTENT, Digests, make_keys
 from tiercache._tiers.pool import Pool, Space
-from tiercache._tiers.tenants import Tenant
+from tiercache._tiers.tenants import SPARE_PREFIX, Tenant
 
 # The pages of a client's file count as the daemon's while it has them mapped.
 _OFFERS_AT_ONCE = 4
@@ -44,6 +44,7 @@ class SpareSource(Source):
         super().__init__(parent.table, tenant, [], parent.caller)
         self.parent, self._sizes, self._digests = parent, sizes, parent.digests(objects)
         self._digests[:, 1] ^= names.view(np.uint64)
+        self._objects = objects
 
     @property
     def sizes(self) -> Ints:
@@ -51,6 +52,9 @@ class SpareSource(Source):
 
     def digests(self, rows: Ints) -> Digests:
         return self._digests.take(rows, axis=0)
+
+    def object_names(self, rows: Ints) -> list[bytes]:
+        return [self.parent.object_name(self._objects[row], self._digests[row].tobytes()) for row in rows.tolist()]
 
     def meter(self, purpose: str) -> Meter:
         return self.parent.meter(purpose)
@@ -186,10 +190,10 @@ class Spares:
             placed, spaces, has_all = self._placed(disk.pool, source, wholes, False)
             keys = make_keys(source.digests(placed.rows), placed.offsets).tobytes()
             starts = (starts_of(source.sizes)[placed.rows] + placed.offsets).tolist()
-            for at, (start, space) in enumerate(zip(starts, spaces, strict=True)):
-                writes.append(
-                    Write(keys[24 * at : 24 * at + 24], space, [file[start:][: space.length]], source.tenant, 0)
-                )
+            names = source.object_names(placed.rows)
+            for at, (start, space, name) in enumerate(zip(starts, spaces, names, strict=True)):
+                key = keys[24 * at : 24 * at + 24]
+                writes.append(Write(key, space, [file[start:][: space.length]], source.tenant, 0, name))
         if disk and writes:
             writes[-1].done = written.set
             disk.write(writes)
@@ -210,6 +214,9 @@ class Spares:
             new[source.find(ram.pool, placed).pieces.tags] = False
             extents = np.array([(space.address, space.length, space.serial, 0, 0) for space in spaces], EXTENT)
             ram.pool.extents.insert(make_keys(source.digests(placed.rows), placed.offsets)[new], extents[new])
+            ram.note_arrived(spaces)
+            for space, name in zip(spaces, source.object_names(placed.rows), strict=True):
+                ram.note_name([space], name)
         finally:
             ram.release(spaces)
 

@@ -19,13 +19,14 @@ from typing import TypeVar
 import numpy as np
 
 from tiercache._base import machine
-from tiercache._base.ranges import Flags
+from tiercache._base.ranges import Flags, Ints
 from tiercache._base.units import KIB, MIB
 from tiercache._tiers.disk_index import RECORD, DiskIndex, Saved
 from tiercache._tiers.disk_reads import STRIDE, DiskReads
 from tiercache._tiers.eviction import Claim
 from tiercache._tiers.extents import EXTENT, KEY
-from tiercache._tiers.pool import Pool, Space, segment_size
+from tiercache._tiers.names import Ids
+from tiercache._tiers.pool import Erased, Pool, Space, segment_size
 from tiercache._tiers.segment_files import Location, SegmentFiles, footprint
 from tiercache._tiers.tenants import Tenant, Tenants
 
@@ -57,9 +58,20 @@ class Write:
     views: Sequence[memoryview]
     tenant: Tenant
     mark: int
+    name: bytes = b""
+    """Its object's entry in the segment's list of names."""
     done: Callable[[], None] | None = None
     sums: bytes | None = None
     queued_at: float = field(default_factory=time.monotonic)
+
+
+def disk_segment_bytes(limit_bytes: int) -> int:
+    return segment_size(limit_bytes, 16 * KIB, 64 * MIB)
+
+
+def margin_bytes(limit_bytes: int) -> int:
+    """Room for what grows between two measurements: the index, the ledger and the log."""
+    return 64 * KIB + min(limit_bytes // 32, 4 * MIB)
 
 
 class DiskTier:
@@ -91,12 +103,11 @@ class DiskTier:
         except OSError as error:
             self._index.close()
             self.failed(error)
-        segment_bytes = segment_size(limit_bytes, 16 * KIB, 64 * MIB)
-        slots = limit_bytes // segment_bytes + len(sizes) + 1
+        segment_bytes = disk_segment_bytes(limit_bytes)
+        slots = 2 * (limit_bytes // segment_bytes) + len(sizes) + 1  # erasing leaves smaller segments
         self.pool = Pool(tenants, np.zeros(slots, np.uint32), segment_bytes, STRIDE, footprint, self._delete)
         self._restore(tenants, sizes, saved)
-        # The margin is for what grows between two measurements: the index, the ledger and the log.
-        self._overheads["margin"] = 64 * KIB + min(limit_bytes // 32, 4 * MIB)
+        self._overheads["margin"] = margin_bytes(limit_bytes)
         if sum(sizes.values()) + self._index.size_bytes() > limit_bytes:
             # The limit was lowered, and the index may be larger than all that is left of it.
             self.set_overhead("index", 0)
@@ -107,14 +118,16 @@ class DiskTier:
     def _restore(self, tenants: Tenants, sizes: dict[int, int], saved: list[Saved]) -> None:
         slots: dict[int, int] = {}
         orphans, parts, serials = set(sizes), [], []
-        for serial, name, records in saved:
+        owners = {serial: name for serial, name, _ in saved}  # a segment's last record says whose it is
+        for serial, _, records in saved:
             if serial not in sizes:
                 orphans.add(serial)
                 continue
             if serial not in slots:
                 orphans.discard(serial)
-                tenant, size_bytes = tenants.named(name.removesuffix(_DERIVED)), -(-sizes[serial] // 4096) * 4096
-                slots[serial] = self.pool.occupy(tenant, serial, size_bytes, derived=name.endswith(_DERIVED))
+                is_derived = owners[serial].endswith(_DERIVED)
+                tenant = tenants.named(owners[serial].removesuffix(_DERIVED))
+                slots[serial] = self.pool.occupy(tenant, serial, sizes[serial], derived=is_derived)
             parts.append(records.view(np.uint8))
             serials.append((serial, slots[serial], len(records)))
         for serial in orphans:
@@ -126,6 +139,10 @@ class DiskTier:
             extents["address"] = slot_of.repeat(counts) * STRIDE + records["position"]
             extents["length"], extents["serial"] = records["length"], serial_of.repeat(counts)
             self.pool.extents.restore(np.ascontiguousarray(records["key"]), extents)
+            np.add.at(self.pool.segments.filled, extents["address"] // STRIDE, extents["length"].astype(np.int64))
+
+    def overhead_bytes(self, what: object) -> int:
+        return self._overheads.get(what, 0)
 
     def set_overhead(self, what: object, size_bytes: int) -> None:
         """Count something other than segments against the limit. Segments give way to it."""
@@ -193,7 +210,7 @@ class DiskTier:
         """Wait for the writes and deletions that are queued now."""
         if self._queue or self._writing_since is not None:
             done = asyncio.Event()
-            self._queue.append(Write(b"", Space(-1, 0, 0, 0), (), Tenant("", 0), 0, done.set))
+            self._queue.append(Write(b"", Space(-1, 0, 0, 0), (), Tenant("", 0), 0, done=done.set))
             await done.wait()
         await self.in_order(lambda: None)
 
@@ -229,6 +246,8 @@ class DiskTier:
             self.problem = None if batch else self.problem
             rows = [(w.space.address, w.space.length, w.space.serial, w.mark, 0) for w in batch]
             self.pool.extents.insert(np.array([write.key for write in batch], KEY), np.array(rows, EXTENT))
+            for write in batch:
+                self.pool.segments.filled[write.space.slot] += write.space.length
             self._overheads["index"] = index_bytes
         self._writing_since = None
         self.release([write.space for write in batch])
@@ -238,7 +257,7 @@ class DiskTier:
         by_segment: defaultdict[int, list[Write]] = defaultdict(list)
         for write in sorted(batch, key=lambda write: write.space.address):
             by_segment[write.space.serial].append(write)
-        records, due = [], min((write.queued_at for write in batch), default=0.0)
+        records, named, due = [], [], min((write.queued_at for write in batch), default=0.0)
         for serial, writes in by_segment.items():
             places = [Location(serial, w.space.address % STRIDE, w.space.length, w.key) for w in writes]
             extents = [(place, w.views, w.sums) for place, w in zip(places, writes, strict=True)]
@@ -246,8 +265,59 @@ class DiskTier:
             rows = np.array([(place.key, place.position, place.length) for place in places], RECORD)
             suffix = _DERIVED if self.pool.segments.derived[writes[0].space.slot] else ""
             records.append((serial, writes[0].tenant.name + suffix, rows))
-        self._index.add(records)
+            named.append((serial, b"".join(dict.fromkeys(write.name for write in writes))))
+        self._index.add(records, named)
         return self._index.size_bytes()
+
+    async def read_index(self, read: Callable[[DiskIndex], T]) -> T:
+        """Call `read` on the one thread that may use the index, once the queued writes are in it."""
+        await self.flushed()
+        return await self.in_order(lambda: read(self._index))
+
+    def add_names(self, named: Sequence[tuple[int, bytes]]) -> None:
+        """Name objects that were stored without, in the segments with these serials."""
+        alive = set(self.pool.segments.serials.tolist())
+        self._writer.submit(self._index.add, [], [(serial, entries) for serial, entries in named if serial in alive])
+
+    def hand_over(self, slots: Ints, tenant: Tenant) -> None:
+        """Make segments of stored bytes another dataset's, also after a restart."""
+        self.pool.hand_over(slots, tenant)
+        records = [(serial, tenant.name, np.empty(0, RECORD)) for serial in self.pool.segments.serials[slots].tolist()]
+        self._writer.submit(self._index.add, records)
+
+    async def wipe(self, erased: Erased, ids: Ids | None) -> None:
+        """Remove from the files what the pool has erased, and all other bytes that no extent uses.
+
+        A segment whose bytes cannot be removed in place is deleted. It raises `OSError` where that fails too.
+        """
+        segments = self.pool.segments
+        gaps = self.pool.gaps(np.flatnonzero((segments.serials > 0) & (segments.pins == 0)))
+        todo = defaultdict(list)
+        for serial, *gap in np.stack([segments.serials[gaps.rows], gaps.offsets, gaps.lengths], axis=1).tolist():
+            todo[serial].append(gap)
+        changed = dict(zip(segments.serials[erased.slots].tolist(), erased.slots.tolist(), strict=True))
+
+        def wipe_segments() -> dict[int, int]:
+            sizes = {}
+            for serial, some in todo.items():
+                with contextlib.suppress(OSError):
+                    if serial in changed and ids is not None:
+                        self._index.forget(serial, ids)
+                    sizes[serial] = self._files.wipe(serial, some)
+            return sizes
+
+        sizes = await self.in_order(wipe_segments)
+        for serial in changed.keys() & sizes.keys():
+            if segments.serials[changed[serial]] == serial:
+                self.pool.shrink(changed[serial], sizes[serial])
+        self._free(list(failed := todo.keys() - sizes.keys()))
+        kept = set(segments.serials.tolist()) - failed
+
+        def delete_the_rest() -> None:
+            for serial in self._files.sizes().keys() - kept:
+                self._files.delete(serial)
+
+        await self.in_order(delete_the_rest)
 
     def failed(self, error: OSError) -> None:
         now = time.monotonic()

@@ -2,6 +2,8 @@
 
 A record lists the extents of one write to one segment. Its key is the segment's serial and a
 counter; its value is an XXH3 of the rest, the length and text of the tenant's name, and `RECORD`s.
+The `names` of its objects follow under a key with one more byte, as an XXH3 and then a zlib stream.
+Release 0.1.0 wrote no names.
 The index is disposable: without it the segments are deleted and their data is fetched again.
 """
 
@@ -12,7 +14,8 @@ import os
 import struct
 import subprocess
 import sys
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import lmdb
@@ -21,12 +24,14 @@ import xxhash
 from numpy.typing import NDArray
 
 from tiercache._base.units import GIB
+from tiercache._tiers import names
 
 log = logging.getLogger("tiercache")
 
 RECORD = np.dtype([("key", "S24"), ("position", "<u4"), ("length", "<u4")])
 Saved = tuple[int, str, NDArray[np.void]]
 _KEY = struct.Struct(">IQ")
+_NAMES = b"n"
 _MAP_BYTES = 64 * GIB
 _PROBE_SECONDS = 60
 
@@ -62,6 +67,24 @@ def _as_os_error() -> Iterator[None]:
         raise OSError(f"the index failed: {error}") from None
 
 
+def _entries(txn: lmdb.Transaction, prefix: bytes = b"") -> Iterator[tuple[bytes, bytes]]:
+    """The undamaged keys that start with `prefix`, and their values without the checksum."""
+    cursor = txn.cursor()
+    for key, value in cursor if cursor.set_range(prefix) else ():
+        if not (key := bytes(key)).startswith(prefix):
+            return
+        if xxhash.xxh3_64_digest(key + value[8:]) == value[:8]:
+            yield key, bytes(value[8:])
+
+
+def _put(txn: lmdb.Transaction, key: bytes, value: bytes) -> None:
+    txn.put(key, xxhash.xxh3_64_digest(key + value) + value)
+
+
+def _extents_at(value: bytes) -> int:
+    return 4 + int.from_bytes(value[:4], "little")
+
+
 class DiskIndex:
     """Every failure is an OSError."""
 
@@ -75,6 +98,10 @@ class DiskIndex:
         if self._path.exists() and not _is_sound(self._path):
             log.warning("the index %s is damaged, so the disk tier starts empty", self._path)
             self._path.unlink()
+        self._path.with_suffix(".partial").unlink(missing_ok=True)
+        self._open()
+
+    def _open(self) -> None:
         self._environment = lmdb.open(
             str(self._path),
             subdir=False,
@@ -95,11 +122,21 @@ class DiskIndex:
         self._path.unlink(missing_ok=True)
         self.open()
 
+    @_as_os_error()
     def shrink(self) -> None:
-        """LMDB never gives space back, so write the records to a new file."""
-        records = list(self.records())
-        self.clear()
-        self.add(records)
+        """LMDB never gives space back, and its free pages keep what was deleted. So copy it to a new file."""
+        if self._environment is None:
+            raise OSError("the index is not open")
+        partial = self._path.with_suffix(".partial")
+        try:
+            partial.unlink(missing_ok=True)
+            self._environment.copy(str(partial), compact=True)
+            partial.chmod(0o600)
+            partial.replace(self._path)
+        finally:
+            partial.unlink(missing_ok=True)
+        self.close()
+        self._open()
 
     def size_bytes(self) -> int:
         try:
@@ -113,13 +150,16 @@ class DiskIndex:
     def records(self) -> Iterator[Saved]:
         """The serial, tenant and extents of every undamaged record."""
         with self._transaction(write=False) as txn:
-            for key, value in txn.cursor():
-                if len(key) == _KEY.size and xxhash.xxh3_64_digest(bytes(key) + value[8:]) == value[:8]:
-                    serial, counter = _KEY.unpack(key)
-                    self._counter = max(self._counter, counter)
-                    end = 12 + int.from_bytes(value[8:12], "little")
-                    tenant = bytes(value[12:end]).decode(errors="surrogateescape")
-                    yield serial, tenant, np.frombuffer(value, RECORD, offset=end)
+            for key, value in _entries(txn):
+                self._counter = max(self._counter, _KEY.unpack_from(key)[1])
+                if len(key) == _KEY.size:
+                    tenant = value[4 : _extents_at(value)].decode(errors="surrogateescape")
+                    yield _KEY.unpack(key)[0], tenant, np.frombuffer(value, RECORD, offset=_extents_at(value))
+
+    def compressed_names(self) -> list[bytes]:
+        """Every list of names, as a zlib stream."""
+        with self._transaction(write=False) as txn:
+            return [value for key, value in _entries(txn) if len(key) > _KEY.size]
 
     @contextlib.contextmanager
     def _transaction(self, write: bool = True) -> Iterator[lmdb.Transaction]:
@@ -128,13 +168,29 @@ class DiskIndex:
         with _as_os_error(), self._environment.begin(write=write) as txn:
             yield txn
 
-    def add(self, records: list[Saved]) -> None:
+    def add(self, records: Sequence[Saved], named: Sequence[tuple[int, bytes]] = ()) -> None:
+        """Add records, and lists of names with their segments' serials."""
         with self._transaction() as txn:
             for serial, tenant, extents in records:
-                self._counter += 1
-                key, name = _KEY.pack(serial, self._counter), tenant.encode(errors="surrogateescape")
-                value = len(name).to_bytes(4, "little") + name + extents.tobytes()
-                txn.put(key, xxhash.xxh3_64_digest(key + value) + value)
+                name = tenant.encode(errors="surrogateescape")
+                _put(txn, self._next_key(serial), len(name).to_bytes(4, "little") + name + extents.tobytes())
+            for serial, entries in named:
+                _put(txn, self._next_key(serial) + _NAMES, zlib.compress(entries, 1))
+
+    def _next_key(self, serial: int) -> bytes:
+        self._counter += 1
+        return _KEY.pack(serial, self._counter)
+
+    def forget(self, serial: int, ids: names.Ids) -> None:
+        """Take the extents and the names of some objects out of a segment's records."""
+        with self._transaction() as txn:
+            for key, value in list(_entries(txn, _KEY.pack(serial, 0)[:4])):
+                if len(key) == _KEY.size:
+                    extents = np.frombuffer(value, RECORD, offset=_extents_at(value))
+                    kept = extents[~names.among(names.ids_of(extents["key"]), ids)]
+                    _put(txn, key, value[: _extents_at(value)] + kept.tobytes())
+                else:
+                    _put(txn, key, zlib.compress(names.without(zlib.decompress(value), ids), 1))
 
     def delete(self, serial: int) -> None:
         prefix = _KEY.pack(serial, 0)[:4]

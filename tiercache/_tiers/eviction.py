@@ -6,6 +6,9 @@ staging and all the others hit in every epoch. Reads without a plan recycle thei
 LRU order, which keeps recent data a while and lets no scan flush the rest.
 
 Spares give way to everything, and displace nothing that would have to be fetched again.
+
+A warm has been given its room before it starts. It takes that from what no job is reading, then from earlier
+warms, and from running jobs last.
 """
 
 import enum
@@ -15,10 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tiercache._base.ranges import Flags, Ints
-from tiercache._tiers.tenants import UNPLANNED, Tenant, Tenants
-
-SPARE_PREFIX = "\0spare "
-"""The name of a tenant of spares starts with this."""
+from tiercache._tiers.tenants import SPARE_PREFIX, UNPLANNED, Tenant, Tenants
 
 
 class _Rank(enum.IntEnum):
@@ -32,9 +32,10 @@ class _Rank(enum.IntEnum):
     OWN_DERIVED = 4  # decoding it again costs no request
     OWN = 5
     OTHER = 6
-    PINNED = 7
-    HELD_COPY = 8
-    HELD = 9
+    WARMED = 7
+    PINNED = 8
+    HELD_COPY = 9
+    HELD = 10
 
 
 class Claim(enum.IntEnum):
@@ -42,6 +43,7 @@ class Claim(enum.IntEnum):
 
     KEEP = _Rank.OWN_DERIVED
     RECYCLE = _Rank.OWN
+    WARM = _Rank.OTHER
     STAGE = _Rank.HELD_COPY
     DEMAND = _Rank.HELD
 
@@ -53,6 +55,8 @@ class Segments:
     serials: NDArray[np.uint32]
     tenants: Ints
     sizes: Ints
+    filled: Ints
+    """The bytes that have arrived in it."""
     pins: Ints
     touched: Ints
     """The tenant's clock when it was last read."""
@@ -63,8 +67,8 @@ class Segments:
 
     @classmethod
     def empty(cls, serials: NDArray[np.uint32]) -> "Segments":
-        tenants, sizes, pins, touched = np.zeros((4, len(serials)), np.int64)
-        return cls(serials, tenants, sizes, pins, touched, *np.zeros((2, len(serials)), bool))
+        tenants, sizes, filled, pins, touched = np.zeros((5, len(serials)), np.int64)
+        return cls(serials, tenants, sizes, filled, pins, touched, *np.zeros((2, len(serials)), bool))
 
 
 def victims(
@@ -81,13 +85,27 @@ def victims(
     slots = np.flatnonzero(used & (segments.pins == 0))
     owners, held, copies = segments.tenants[slots], held[slots], segments.copies[slots]
     share = np.bincount(segments.tenants[used], segments.sizes[used], len(tenants.all))
-    idle, pinned, spare = np.zeros((3, len(tenants.all)), bool)
+    idle, pinned, spare, waiting, busy = np.zeros((5, len(tenants.all)), bool)
     seen = np.zeros(len(tenants.all))
     for number in np.flatnonzero(share).tolist():
         tenant = tenants.all[number]
         pinned[number], spare[number] = tenant.pinned_until > now, tenant.name.startswith(SPARE_PREFIX)
         idle[number] = tenant is not newcomer and not pinned[number] and tenants.is_idle(tenant, now)
-        seen[number] = max(0.0, tenant.seen_at)
+        waiting[number] = tenant is not newcomer and tenants.is_waiting(tenant, newcomer, now)
+        seen[number], busy[number] = max(0.0, tenant.seen_at), tenant.is_running or tenant.warmings
+    warmed = waiting[owners] & ~copies
+    if claim is Claim.WARM and newcomer is not None:
+        choices = {
+            _Rank.SPARE: spare[owners],
+            _Rank.HELD: held & busy[owners],
+            _Rank.STALE: owners == newcomer.id,  # the warm holds all of its own that it must keep
+            _Rank.PINNED: pinned[owners] & ~copies,
+            _Rank.OTHER: busy[owners],
+            _Rank.OWN: warmed,
+        }
+        rank = np.select(list(choices.values()), list(choices), _Rank.IDLE)
+        order = np.lexsort((-segments.serials[slots].astype(np.int64), seen[owners], rank))
+        return slots[order[rank[order] <= claim]]
 
     rank = np.full(len(slots), _Rank.OTHER)
     age = -segments.serials[slots].astype(np.int64)
@@ -107,9 +125,10 @@ def victims(
         if not pinned[newcomer.id]:
             stale = own & (newcomer.clock - segments.touched[slots] > newcomer.stale_after_bytes)
             rank[stale], age[stale] = _Rank.STALE, segments.touched[slots[stale]]
+    rank[warmed & ~pinned[owners]] = _Rank.WARMED
     rank[held] = np.where(copies[held], _Rank.HELD_COPY, _Rank.HELD)
     age[held & copies] = segments.serials[slots[held & copies]]
-    gone = idle[owners]
+    gone = idle[owners] & ~warmed
     rank[gone], group[gone] = _Rank.IDLE, seen[owners[gone]] + held[gone] * now
     spares, allowed = spare[owners], np.ones(len(slots), bool)
     if newcomer is not None and newcomer.name.startswith(SPARE_PREFIX):

@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 
 from tiercache._tiers.disk import DiskTier
+from tiercache._tiers.names import bare_url
 
 _NAME = re.compile(r"copy-[0-9a-f]{16}-([0-9]+)")
 _OWNER = ".owner"
@@ -16,7 +17,8 @@ _OWNER = ".owner"
 class LocalFiles:
     """Each copy has a folder of its own. The client locks a file there for as long as it uses it.
 
-    The folder's name has the room that was lent, since the next daemon may find the copy half written.
+    The folder's name has the room that was lent, since the next daemon may find the copy half written. The
+    locked file has the object's URL.
     """
 
     def __init__(self, disk: DiskTier) -> None:
@@ -29,11 +31,11 @@ class LocalFiles:
                     self._sizes[folder] = int(named[1])
         self.sweep()
 
-    async def lend(self, size_bytes: int) -> Path | None:
+    async def lend(self, size_bytes: int, url: str) -> Path | None:
         """The file to lock, in an empty folder with room for a copy; or None where there is no room."""
         if sum(self._sizes.values()) + size_bytes > self._disk.limit_bytes // 2 or not self._disk.is_writable:
             return None
-        room_bytes = size_bytes + 3 * 4096
+        room_bytes = size_bytes + 4 * 4096
         folder = self._directory / f"copy-{secrets.token_hex(8)}-{room_bytes}"
         self._sizes[folder] = room_bytes
         self._lent.add(folder)
@@ -45,6 +47,7 @@ class LocalFiles:
                 raise OSError("segments that are being written cannot give way yet")
             await self._disk.in_order(lambda: folder.mkdir(mode=0o700, parents=True))
             (folder / _OWNER).touch(0o600)
+            (folder / _OWNER).write_text(bare_url(url), "utf-8")
         except BaseException as error:
             self.take_back(folder / _OWNER)
             if isinstance(error, OSError):
@@ -55,6 +58,16 @@ class LocalFiles:
     def take_back(self, lock: Path) -> None:
         self._lent.discard(lock.parent)
         self.sweep()
+
+    def in_use(self) -> list[str]:
+        """The URLs of the copies that cannot be deleted yet. One that release 0.1.0 lent room for has an empty one."""
+        self.sweep()
+        urls = []
+        for folder in self._sizes:
+            with contextlib.suppress(FileNotFoundError):
+                if any(path.name != _OWNER for path in folder.iterdir()):
+                    urls.append((folder / _OWNER).read_text("utf-8"))
+        return urls
 
     def sweep(self) -> None:
         """Delete the copies that nobody has locked. One may outlive the daemon that lent its room."""

@@ -3,15 +3,16 @@
 import heapq
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tiercache._base.ranges import Flags, Ints
+from tiercache._base.ranges import Flags, Ints, Ranges
 from tiercache._tiers.eviction import Claim, Segments, victims
 from tiercache._tiers.extents import ExtentMap
-from tiercache._tiers.tenants import Tenant, Tenants
+from tiercache._tiers.names import Ids, among, ids_of
+from tiercache._tiers.tenants import SPARE_PREFIX, UNPLANNED, Tenant, Tenants
 
 
 class Space(NamedTuple):
@@ -21,6 +22,14 @@ class Space(NamedTuple):
     serial: int
     address: int
     length: int
+
+
+class Erased(NamedTuple):
+    size_bytes: int
+    slots: Ints
+    """The segments that lost some of their extents, and keep the others."""
+    is_complete: bool
+    """False while some of the extents are in pinned segments."""
 
 
 class Holds:
@@ -43,7 +52,7 @@ class Pool:
         serials: NDArray[np.uint32],
         segment_bytes: int,
         stride: int,
-        footprint: Callable[[int], int] = int,
+        footprint: Callable[[Any], Any] = lambda length: length,
         on_free: Callable[[int], None] = lambda serial: None,
     ) -> None:
         self.segments, slots = Segments.empty(serials), len(serials)
@@ -55,7 +64,12 @@ class Pool:
         self._tenants, self._footprint, self._on_free = tenants, footprint, on_free
         self._free = list(range(slots))
         self._open: dict[tuple[int, bool, bool], tuple[int, int, int]] = {}
-        self._last_serial = 0
+        self.last_serial = 0
+
+    @property
+    def filled_bytes(self) -> int:
+        """The bytes that have arrived. `used_bytes` also has the room that is set aside for more."""
+        return int(self.segments.filled.sum())
 
     def held(self) -> Flags:
         held = np.zeros(len(self.segments.serials), bool)
@@ -73,7 +87,27 @@ class Pool:
         return max(0, count) * self._fitting(self.segment_bytes)
 
     def touch(self, slots: Ints, tenant: Tenant) -> None:
-        self.segments.touched[slots[self.segments.tenants[slots] == tenant.id]] = tenant.clock
+        """Note a read. A dataset takes over the segments that it reads from those that nobody runs or keeps.
+
+        So data that was cached under `imgs/` does not look idle while a job reads it as `imgs/train/`.
+        """
+        segments = self.segments
+        is_own = segments.tenants[slots] == tenant.id
+        segments.touched[slots[is_own]] = tenant.clock
+        if not (is_own.all() or tenant.name == UNPLANNED or tenant.name.startswith(SPARE_PREFIX)):
+            for number in set(segments.tenants[slots[~is_own]].tolist()):
+                owner = self._tenants.all[number]
+                if not (owner.epoch_bytes or owner in self._tenants.kept):
+                    self.hand_over(slots[segments.tenants[slots] == number], tenant)
+
+    def hand_over(self, slots: Ints, tenant: Tenant) -> None:
+        self._close(slots)
+        self.segments.tenants[slots], self.segments.touched[slots] = tenant.id, tenant.clock
+
+    def _close(self, slots: Ints) -> None:
+        """Append no more to these segments."""
+        closed = set(slots.tolist())
+        self._open = {stream: end for stream, end in self._open.items() if end[0] not in closed}
 
     def append(
         self, tenant: Tenant, size_bytes: int, claim: Claim, copy: bool = False, derived: bool = False
@@ -93,8 +127,8 @@ class Pool:
             self.segments.pins[slot] -= len(spaces)
             return None
         while left:
-            slot = self.occupy(tenant, self._last_serial + 1, self.segment_bytes, copy, derived)
-            serial, length = self._last_serial, min(left, whole)
+            slot = self.occupy(tenant, self.last_serial + 1, self.segment_bytes, copy, derived)
+            serial, length = self.last_serial, min(left, whole)
             spaces.append(Space(slot, serial, slot * self.stride, length))
             self.segments.pins[slot] += 1
             left, fill = left - length, self._footprint(length)
@@ -118,18 +152,56 @@ class Pool:
         segments.serials[slot], segments.tenants[slot], segments.sizes[slot] = serial, tenant.id, size_bytes
         segments.touched[slot], segments.copies[slot], segments.derived[slot] = tenant.clock, copy, derived
         self.used_bytes += size_bytes
-        self._last_serial = max(self._last_serial, serial)
+        self.last_serial = max(self.last_serial, serial)
         return slot
 
     def free(self, slot: int) -> None:
         segments = self.segments
         serial = int(segments.serials[slot])
         self.used_bytes -= int(segments.sizes[slot])
-        segments.serials[slot] = segments.sizes[slot] = 0
+        segments.serials[slot] = segments.sizes[slot] = segments.filled[slot] = 0
         for holds in self.holds:
             holds.until[slot] = -1
         heapq.heappush(self._free, slot)
         self._on_free(serial)
+
+    def erase(self, ids: Ids | None, last_serial: int) -> Erased:
+        """Forget the extents of these objects, or of all, in the unpinned segments up to a serial.
+
+        Segments that are then empty are freed. The caller wipes the bytes.
+        """
+        segments, (keys, extents) = self.segments, self.extents.everything()
+        slots, lengths = extents["address"] // self.stride, extents["length"]
+        is_chosen = (extents["serial"] <= last_serial) & (True if ids is None else among(ids_of(keys), ids))
+        self._close(np.unique(slots[is_chosen]))
+        is_gone = is_chosen & (segments.pins[slots] == 0)
+        self.extents.discard(keys[is_gone])
+        changed, left = np.unique(slots[is_gone]), np.bincount(slots[~is_gone], lengths[~is_gone], len(segments.pins))
+        segments.filled[changed] = left[changed]
+        for slot in np.flatnonzero((segments.serials > 0) & (segments.pins == 0) & (left == 0)).tolist():
+            self.free(slot)
+        return Erased(int(lengths[is_gone].sum()), changed[left[changed] > 0], not (is_chosen & ~is_gone).any())
+
+    def renumber(self, slots: Ints) -> None:
+        """Give unpinned segments new serials, so that clients distrust what they looked up in them before."""
+        extents, serials = self.extents.everything()[1], self.segments.serials
+        serials[slots] = self.last_serial + 1 + np.arange(len(slots))
+        self.last_serial += len(slots)
+        extents["serial"] = serials[extents["address"] // self.stride]
+
+    def gaps(self, slots: Ints) -> Ranges:
+        """The parts of these segments that no extent uses. Rows are slots, which must be sorted."""
+        extents = self.extents.everything()[1]
+        extents = extents.compress(among(extents["address"] // self.stride, slots))
+        rows, offsets = np.divmod(extents["address"], self.stride)
+        used = Ranges.of(rows, offsets, self._footprint(extents["length"].astype(np.int64)))
+        return Ranges.of(slots, 0 * slots, np.full_like(slots, self.stride)).without(slots.searchsorted(rows), used)
+
+    def shrink(self, slot: int, size_bytes: int) -> None:
+        """A segment that is appended to no more takes only this much room now."""
+        freed_bytes = max(0, int(self.segments.sizes[slot]) - size_bytes)
+        self.segments.sizes[slot] -= freed_bytes
+        self.used_bytes -= freed_bytes
 
     def resize(self, capacity_bytes: int) -> list[int]:
         """Change the capacity, and return the slots freed. Pinned segments wait for the next call."""
@@ -143,7 +215,7 @@ class Pool:
         return freed
 
     def _fitting(self, room_bytes: int) -> int:
-        return max(0, 2 * room_bytes - self._footprint(room_bytes))
+        return max(0, 2 * room_bytes - int(self._footprint(room_bytes)))
 
     def _victims(self, tenant: Tenant | None, copy: bool, claim: Claim) -> list[int]:
         slots: list[int] = victims(self.segments, self.held(), self._tenants, tenant, copy, claim, time.time()).tolist()

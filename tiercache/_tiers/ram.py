@@ -16,19 +16,24 @@ from tiercache._base import linux
 from tiercache._base.mapping import address_of, advise, map_aligned
 from tiercache._base.ranges import Ints
 from tiercache._base.units import KIB, MIB
+from tiercache._tiers import names
 from tiercache._tiers.eviction import Claim
-from tiercache._tiers.pool import Pool, Space, segment_size
+from tiercache._tiers.pool import Erased, Pool, Space, segment_size
 from tiercache._tiers.populating import Populator
 from tiercache._tiers.tenants import Tenant, Tenants
 
 # This much of the indexes is part of the interpreter's allowance; the arena gives way to the rest.
-_FREE_OVERHEAD_BYTES = 48 * MIB
+FREE_OVERHEAD_BYTES = 48 * MIB
+
+
+def ram_segment_bytes(limit_bytes: int) -> int:
+    """A sample that spans two segments is read in two parts, so a small tier has fewer, larger ones."""
+    return segment_size(limit_bytes, segment_size(8 * limit_bytes, 4 * KIB, MIB), 8 * MIB)
 
 
 class RamTier:
     def __init__(self, tenants: Tenants, limit_bytes: int) -> None:
-        # A sample that spans two segments is read in two parts, so a small tier has fewer, larger ones.
-        segment_bytes = segment_size(limit_bytes, segment_size(8 * limit_bytes, 4 * KIB, MIB), 8 * MIB)
+        segment_bytes = ram_segment_bytes(limit_bytes)
         self.limit_bytes = limit_bytes
         slots = limit_bytes // segment_bytes
         self.size_bytes = slots * segment_bytes
@@ -37,7 +42,10 @@ class RamTier:
         os.ftruncate(self.fd, table_at + 4 * slots)
         whole = map_aligned(self.fd, table_at + 4 * slots)
         self.map, serials = whole[: self.size_bytes], np.frombuffer(whole[table_at:], np.uint32)
-        self.pool = Pool(tenants, serials, segment_bytes, stride=segment_bytes)
+        self.pool = Pool(tenants, serials, segment_bytes, stride=segment_bytes, on_free=self._note_freed)
+        self.names: dict[int, bytearray] = {}
+        """By serial. Objects that were read from the disk tier are named only there."""
+        self._is_dirty = np.zeros(slots, bool)
         linux.add_seals(self.fd, linux.SEAL_SHRINK | linux.SEAL_GROW)
         with contextlib.suppress(OSError):  # before Linux 5.1
             linux.add_seals(self.fd, linux.SEAL_FUTURE_WRITE)
@@ -48,16 +56,44 @@ class RamTier:
     def append(self, tenant: Tenant, size_bytes: int, claim: Claim, copy: bool, derived: bool) -> list[Space] | None:
         spaces = self.pool.append(tenant, size_bytes, claim, copy, derived)
         if spaces:
+            for space in spaces:
+                self._is_dirty[space.slot] = True
             self._populator.stay_ahead(spaces[-1].address + spaces[-1].length, self.pool.capacity_bytes)
         return spaces
 
     def view(self, space: Space) -> memoryview:
         return self.map[space.address : space.address + space.length]
 
-    def wipe(self, slots: Iterable[int]) -> None:
-        """Overwrite freed segments, so that evicted bytes are gone from memory too."""
-        for slot in slots:
-            ctypes.memset(self._base + slot * self.pool.stride, 0, self.pool.segment_bytes)
+    def note_name(self, spaces: Iterable[Space], name: bytes) -> None:
+        for space in spaces:
+            if not (entries := self.names.setdefault(space.serial, bytearray())).endswith(name):
+                entries += name
+
+    def note_arrived(self, spaces: Iterable[Space]) -> None:
+        for space in spaces:
+            self.pool.segments.filled[space.slot] += space.length
+
+    def _note_freed(self, serial: int) -> None:
+        self.names.pop(serial, None)
+
+    def erase(self, ids: names.Ids | None, last_serial: int) -> Erased:
+        """As `Pool.erase`. Call `wipe` afterwards."""
+        serials, erased = self.pool.segments.serials, self.pool.erase(ids, last_serial)
+        if ids is not None and len(erased.slots):
+            kept = [names.without(bytes(self.names.pop(serial, b"")), ids) for serial in serials[erased.slots].tolist()]
+            self.pool.renumber(erased.slots)
+            self.names.update(zip(serials[erased.slots].tolist(), map(bytearray, kept), strict=True))
+        return erased
+
+    def wipe(self) -> None:
+        """Overwrite all that no extent uses, since a freed segment keeps its bytes until others take their place."""
+        segments = self.pool.segments
+        is_arriving = segments.derived & (segments.pins > 0)  # spares enter the index only once they are copied
+        gaps = self.pool.gaps(np.flatnonzero(self._is_dirty & ~is_arriving))
+        addresses = self._base + gaps.rows * self.pool.stride + gaps.offsets
+        for address, length in zip(addresses.tolist(), gaps.lengths.tolist(), strict=True):
+            ctypes.memset(address, 0, length)
+        self._is_dirty &= segments.serials > 0
 
     def pin(self, slots: Ints) -> None:
         """Pin each distinct slot once. Give `unpin` the same array."""
@@ -85,7 +121,7 @@ class RamTier:
 
     def make_way(self, overhead_bytes: int) -> None:
         """Keep the arena and other memory that grows with the data within the limit together."""
-        excess = max(0, overhead_bytes - _FREE_OVERHEAD_BYTES)
+        excess = max(0, overhead_bytes - FREE_OVERHEAD_BYTES)
         kept = max(self.size_bytes // 2, self.size_bytes - excess)
         for slot in self.pool.resize(kept // self.pool.segment_bytes * self.pool.segment_bytes):
             # The write seal forbids punching holes, so this only unmaps; the slot is simply not reused.

@@ -76,6 +76,10 @@ def open_segment(directory_fd: int, serial: int, flags: int) -> int:
     return os.open(f"{serial:08x}.segment", flags | os.O_NOFOLLOW, 0o600, dir_fd=directory_fd)
 
 
+def _room_bytes(status: os.stat_result) -> int:
+    return min(-(-status.st_size // 4096) * 4096, status.st_blocks * 512)
+
+
 class SegmentFiles:
     """Paths are relative to the directory as it was opened, so a replaced one is never written."""
 
@@ -102,10 +106,22 @@ class SegmentFiles:
         return self._directory < 0 or not os.fstat(self._directory).st_nlink
 
     def sizes(self) -> dict[int, int]:
-        """The size of each segment, by serial. Files of other names are not ours."""
+        """The room that each segment takes, by serial. Files of other names are not ours."""
         with os.scandir(self._directory) as entries:
             named = ((_NAME.fullmatch(entry.name), entry) for entry in entries)
-            return {int(match[1], 16): entry.stat().st_size for match, entry in named if match}
+            return {int(match[1], 16): _room_bytes(entry.stat()) for match, entry in named if match}
+
+    def wipe(self, serial: int, gaps: Sequence[tuple[int, int]]) -> int:
+        """Erase a segment's bytes at each position and length. Returns the room that it then takes."""
+        fd = self._open(serial, os.O_WRONLY)
+        try:
+            end = os.fstat(fd).st_size
+            for position, length in gaps:
+                if position < end:
+                    linux.punch_hole(fd, position, min(length, end - position))
+            return _room_bytes(os.fstat(fd))
+        finally:
+            os.close(fd)
 
     def delete(self, serial: int) -> None:
         with contextlib.suppress(FileNotFoundError):

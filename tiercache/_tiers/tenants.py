@@ -5,12 +5,19 @@ that others have read since, not in seconds, so that it means the same for a slo
 A tenant that has never come back is idle as soon as others read. One that has, such as a validation
 set, is waited for twice as long as it was last away. One with a plan is not idle between two of its
 own reads, however much a faster job reads meanwhile.
+
+A warmed dataset waits for its job, however idle it looks. The wait ends when half of the data has been
+read, or after `WAIT_SECONDS`. Before that it gives way only to a later warm, and to a dataset that
+has been read twice over since, and so has shown that it would use the room.
 """
 
 import math
 from dataclasses import dataclass, field
 
 UNPLANNED = ""
+SPARE_PREFIX = "\0spare "
+"""The name of a tenant of spares starts with this."""
+WAIT_SECONDS = 6 * 3600.0
 _GONE_SECONDS = 3600.0
 _PAUSE_SECONDS = 60.0
 _GHOSTS = 1 << 16
@@ -38,6 +45,36 @@ class Tenant:
     """What each of its open plans reads in an epoch."""
     expansion: float = 1.0
     """The room that each of its stored bytes takes, together with the blocks that are derived from it."""
+    waits_until: float = 0.0
+    """Until when its warmed data waits for a job."""
+    unread_bytes: int = 0
+    """How much more must be read from the cache for that wait to end."""
+    running_when_warmed: frozenset["Tenant"] = frozenset()
+    """The warm was let in beside these, so its data never gives way to them while it waits."""
+    warmings: int = 0
+    """How many warms are filling it now."""
+    saved_size_bytes: int = 0
+    saved_used_at: float = 0.0
+
+    @property
+    def known_bytes(self) -> int:
+        """Its size, also where only an earlier daemon has opened it."""
+        return self.size_bytes or self.saved_size_bytes
+
+    @property
+    def used_at(self) -> float:
+        """When it was last read or warmed, also under an earlier daemon, or 0."""
+        return max(self.seen_at, self.saved_used_at)
+
+    @property
+    def is_running(self) -> bool:
+        """Whether a job has a plan open on it."""
+        return bool(self.epoch_bytes) and not self.name.startswith(SPARE_PREFIX)
+
+    def overlaps(self, other: "Tenant") -> bool:
+        """Whether two datasets may have objects in common, since one's name starts with the other's."""
+        shorter, longer = sorted((self.name, other.name))
+        return shorter != UNPLANNED and longer.startswith(shorter)
 
     @property
     def working_bytes(self) -> int:
@@ -55,6 +92,8 @@ class Tenant:
 class Tenants:
     def __init__(self) -> None:
         self.all: list[Tenant] = []
+        self.kept: set[Tenant] = set()
+        """Those that were pinned or waiting for a job at the last `expire`, or have been since."""
         self._by_name: dict[str, Tenant] = {}
         self._clock = 0
         self._ghosts: dict[int, int] = {}
@@ -64,6 +103,34 @@ class Tenants:
             self._by_name[name] = Tenant(name, len(self.all))
             self.all.append(self._by_name[name])
         return self._by_name[name]
+
+    def pin(self, tenant: Tenant, until: float) -> None:
+        tenant.pinned_until = until
+        self.kept.add(tenant)
+
+    def wait_for_job(self, tenant: Tenant, until: float, unread_bytes: int) -> None:
+        tenant.waits_until, tenant.unread_bytes = until, unread_bytes
+        tenant.running_when_warmed = frozenset(other for other in self.all if other.is_running)
+        self.kept.add(tenant)
+
+    def expire(self, now: float) -> None:
+        self.kept = {tenant for tenant in self.kept if max(tenant.pinned_until, tenant.waits_until) > now}
+
+    def note_hits(self, url: str, size_bytes: int) -> None:
+        """So much was served from the cache, from the object at `url` and its neighbours."""
+        for tenant in self.kept:
+            if tenant.waits_until and url.startswith(tenant.name):
+                tenant.unread_bytes -= size_bytes
+                if tenant.unread_bytes <= 0:
+                    tenant.waits_until = 0.0
+
+    def is_waiting(self, tenant: Tenant, newcomer: Tenant | None, now: float) -> bool:
+        """Whether its warmed data is kept from the newcomer."""
+        if tenant.waits_until <= now:
+            return False
+        if newcomer is None or newcomer in tenant.running_when_warmed:
+            return True
+        return not 0 < 2 * newcomer.working_bytes < min(newcomer.clock, self._clock - tenant.seen_at_clock)
 
     def note_use(self, tenant: Tenant, size_bytes: int, now: float) -> None:
         returned = now - tenant.seen_at < _GONE_SECONDS
@@ -89,7 +156,7 @@ class Tenants:
         self._ghosts[name_hash] = tenant.clock
 
     def is_idle(self, tenant: Tenant, now: float) -> bool:
-        if tenant.epoch_bytes and now - tenant.seen_at < 4 * tenant.pace_seconds:
+        if tenant.warmings or (tenant.epoch_bytes and now - tenant.seen_at < 4 * tenant.pace_seconds):
             return False
         away_bytes = self._clock - tenant.seen_at_clock
         return away_bytes > 2 * tenant.away_bytes or now - tenant.seen_at > _GONE_SECONDS

@@ -7,8 +7,10 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tiercache import ConfigError, StoreError, TiercacheError
-from tiercache._base.units import format_size, parse_duration
+from tiercache._base.units import parse_duration
 from tiercache._client import control
+from tiercache._client.warming import Work
+from tiercache._client.warming import warm as warm_node
 from tiercache._data import warming
 from tiercache._data.loading.schedule import Schedule
 from tiercache._data.order.ranks import Ranks
@@ -19,24 +21,18 @@ _SELECTED_SAMPLES = 1 << 22  # bounds the memory that indices take
 
 
 def _warm_share(share: Share, pin_seconds: float) -> int:
-    work: warming.Work = []
+    work: Work = []
     pieces = min(len(share.parts), 1 + int(np.diff(share.parts).sum()) // _SELECTED_SAMPLES)
     for parts in np.array_split(share.parts, pieces):
         data, _ = share.parcel.open(parts)
         work += warming.scheduled(data, Schedule(data, Ranks.given(0, 1), _BATCH_SAMPLES, False, 0, False), None)
     connector = data._cache._connector
     control.require_daemon(connector)
-    outcome = warming.warm(connector, work, only_check=True)
-    if outcome.fits:
-        if errors := warming.warm(connector, work, False, pin_seconds).errors:
-            raise StoreError(f"{errors[0]}{f' (and {len(errors) - 1} more errors)' if errors[1:] else ''}")
-        outcome = warming.warm(connector, work, only_check=True)
+    outcome = warm_node(connector, work, False, pin_seconds)
+    if errors := outcome.errors:
+        raise StoreError(f"{errors[0]}{f' (and {len(errors) - 1} more errors)' if errors[1:] else ''}")
     if outcome.absent_bytes:
-        raise ConfigError(
-            f"its share of {format_size(outcome.total_bytes)} does not fit "
-            f"{'beside what is in use or pinned ' if outcome.fits else ''}in its cache of "
-            f"{format_size(outcome.capacity_bytes)}: raise TIERCACHE_DISK_LIMIT there, or add nodes"
-        )
+        raise ConfigError(f"its share of {outcome.no_room} there, or add nodes")
     return outcome.total_bytes
 
 

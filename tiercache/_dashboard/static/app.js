@@ -1,12 +1,13 @@
 // Asks the daemon for its state every second, while the page is visible, and shows it.
 
-import { showHits, showSizing, showSpending, showThroughput } from "./charts.js";
+import { showHits, showSpending, showThroughput } from "./charts.js";
 import { choose, chosen, phone, query } from "./choices.js";
 import { byId, show } from "./dom.js";
 import { duration, plural } from "./format.js";
 import { listen } from "./sorting.js";
 import { showStalls, showStores } from "./stores.js";
-import { showDatasets, showJobs, showTiers, showTotals, showWarmings } from "./tables.js";
+import { showDatasets, showJobs, showTotals } from "./tables.js";
+import { showSizing, showTiers, showWarmings } from "./warming.js";
 
 const POLL_MS = 1000;
 const KEEPALIVE_MS = 2000;

@@ -1,6 +1,6 @@
 // The charts, as SVG at the size of their card. Each says in words what it shows.
 
-import { html, note, show, svg } from "./dom.js";
+import { html, show, svg } from "./dom.js";
 import { duration, moment, percent, plural, size, speed, sum, usd } from "./format.js";
 
 export const TIERS = [["ram", "RAM"], ["disk", "Disk"], ["origin", "Store (miss)"]];
@@ -131,39 +131,4 @@ export function showThroughput(parent, history) {
     plot.hovers,
   );
   show(parent, chart, legend([["ram", words(-1)[0]], ["origin", words(-1)[1]]]));
-}
-
-function hitRateAt(curve, bytes) {
-  const next = curve.findIndex(([corner]) => corner > bytes);
-  if (next < 0) return 1;
-  const [[x0, y0], [x1, y1]] = curve.slice(next - 1, next + 1);
-  return y0 + ((y1 - y0) * (bytes - x0)) / (x1 - x0);
-}
-
-export function showSizing(parent, { curve, datasets, present_bytes: present }) {
-  if (!curve.length) return show(parent, note("This model needs a dataset that was read in the last hour."));
-  const needed = curve.at(-1)[0];
-  const end = roundUp(Math.max(needed, Math.min(present, 3 * needed)));
-  const plot = frame(parent, (share) => size(share * end), percent);
-  const line = [...curve.map(([bytes, rate]) => [bytes / end, rate]), [1, 1]];
-  const [across, rate] = [Math.min(1, present / end), hitRateAt(curve, present)];
-  const [x, isRight] = [plot.x(across), across > 0.5];
-  const advice =
-    present < needed
-      ? `${size(needed)} would hold everything: ${size(needed - present)} more than now.`
-      : `${size(needed)} is enough to hold everything.`;
-  const chart = plot.draw(
-    `Modelled hit rate: ${percent(rate)} at the present ${size(present)}. ${advice}`,
-    svg("polygon", { class: "faint disk", points: plot.points([...line, [1, 0]]) }),
-    svg("polyline", { class: "line disk", points: plot.points(line) }),
-    svg("line", { class: "present", x1: x, x2: x, y1: plot.y(0), y2: plot.y(1) }),
-    svg("circle", { cx: x, cy: plot.y(rate), r: 4 }),
-    svg(
-      "text",
-      { class: "strong", x: x + (isRight ? -8 : 8), y: plot.y(0) - 8, "text-anchor": isRight ? "end" : "start" },
-      `Now ${size(present)}: ${percent(rate)}${present > end ? " →" : ""}`,
-    ),
-  );
-  const basis = `A model, not a measurement: epochs after the first, over ${plural(datasets, "active dataset")}.`;
-  show(parent, chart, html("p", {}, advice), note(`${basis} Each keeps what it has in a fair share of RAM and disk.`));
 }

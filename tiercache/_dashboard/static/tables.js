@@ -4,6 +4,7 @@ import { TIERS } from "./charts.js";
 import { bar, html, name, note, pill, show, small } from "./dom.js";
 import { ago, duration, percent, plural, size, sum, usd } from "./format.js";
 import { table } from "./sorting.js";
+import { cachedCell } from "./warming.js";
 
 const ADVICE = {
   store: "Warm the data, or raise the disk limit.",
@@ -86,11 +87,6 @@ export function showJobs(parent, { jobs, other_jobs: rest, prices, now }) {
   show(parent, table("jobs", columns, jobs, rest), price);
 }
 
-function cachedCell({ size_bytes: whole, cached_bytes: cached }) {
-  if (!whole) return cached ? [size(cached), small("Its size is known once a job opens it.")] : UNKNOWN;
-  return [`${percent(cached / whole)} of ${size(whole)}`, bar(["disk", cached / whole])];
-}
-
 export function showDatasets(parent, { datasets, other_datasets: rest, now }) {
   const columns = [
     { key: "name", title: "Dataset", cell: (row) => [rowName(row, "dataset"), row.is_pinned && pill("", "pinned")] },
@@ -98,24 +94,4 @@ export function showDatasets(parent, { datasets, other_datasets: rest, now }) {
     ...usageColumns(now),
   ];
   show(parent, table("datasets", columns, datasets, rest));
-}
-
-const gauge = (title, text, kind, share) =>
-  html("div", { class: "gauge" }, html("div", {}, title, html("span", { class: "muted" }, text)), bar([kind, share]));
-
-export function showTiers(parent, tiers) {
-  const gauges = TIERS.slice(0, 2).map(([tier, title]) => {
-    const { used_bytes: used, limit_bytes: limit } = tiers[tier];
-    return gauge(name(title), limit ? `${size(used)} of ${size(limit)}` : "off", tier, limit && used / limit);
-  });
-  show(parent, gauges);
-}
-
-export function showWarmings(parent, warmings) {
-  const gauges = warmings.map(({ datasets, done_bytes: done, total_bytes: total, is_silent: isSilent }) => {
-    const progress = `${percent(done / total)} of ${size(total)}${isSilent ? ", stopped or slow" : ""}`;
-    return gauge(name(datasets.join(", ")), done < total ? progress : `finished, ${size(total)}`, "disk", done / total);
-  });
-  const none = note("Nothing is warming. ", html("code", {}, "tiercache warm URL"), " fills the cache before a job.");
-  show(parent, gauges.length ? gauges : none);
 }

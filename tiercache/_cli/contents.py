@@ -1,0 +1,101 @@
+"""Showing what the cache holds, and erasing from it."""
+
+import time
+from datetime import datetime
+from typing import Any
+
+import click
+import msgspec
+from tabulate import tabulate
+
+from tiercache._base.units import format_size
+from tiercache._cli.options import json_option, print_json, with_dataset, with_settings
+from tiercache._client import contents, control
+from tiercache._client.cache import Cache
+from tiercache._daemon import protocol
+from tiercache._data import signatures
+from tiercache._data.opening import Request
+from tiercache._data.selecting import selected
+
+_TIMES = ("pinned_until", "waits_until", "last_used")
+
+
+def _as_json(row: protocol.Held) -> dict[str, Any]:
+    fields = msgspec.structs.asdict(row)
+    return fields | {
+        name: datetime.fromtimestamp(fields[name]).astimezone().isoformat(timespec="seconds")
+        for name in _TIMES
+        if fields[name]
+    }
+
+
+def _when(seconds: float | None) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds)) if seconds else "-"
+
+
+def _share(row: protocol.Held) -> str:
+    if not row.size_bytes:
+        return "-"
+    return f"{min(100, 100 * row.cached_bytes // row.size_bytes)}% of {format_size(row.size_bytes)}"
+
+
+def _table(rows: list[protocol.Held]) -> str:
+    def kept(row: protocol.Held) -> str:
+        if row.pinned_until:
+            return f"pinned until {_when(row.pinned_until)}"
+        return f"waits for its job until {_when(row.waits_until)}" if row.waits_until else "-"
+
+    def printable(url: str) -> str:
+        return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in url)
+
+    cells = [
+        [
+            *(printable(row.url), f"{row.objects:,}", format_size(row.cached_bytes), _share(row)),
+            *(format_size(row.derived_bytes) if row.derived_bytes else "-", _when(row.last_used), kept(row)),
+        ]
+        for row in rows
+    ]
+    headers = ["URL", "objects", "cached", "share", "derived", "last used", "kept"]
+    return tabulate(cells, headers, colalign=("left", *["right"] * 4, "left", "left"), disable_numparse=True)
+
+
+@click.command()
+@click.argument("urls", metavar="[URL]...", nargs=-1)
+@json_option
+@with_settings
+def ls(cache: Cache, urls: tuple[str, ...], as_json: bool) -> None:
+    """Show what is cached, how much of it, pins and last use.
+
+    With a prefix, an object, a glob or a manifest, it counts only those objects. It makes no request to the store.
+    """
+    connector, request = cache._connector, Request.of(urls, "auto", "raise", {}) if urls else None
+    control.require_daemon(connector)
+    reply = contents.held(connector, selected(cache, request.urls) if request else None)
+    total = reply.total
+    if as_json:
+        sums = ("objects", "cached_bytes", "derived_bytes", "ram_bytes", "disk_bytes")
+        print_json({name: getattr(total, name) for name in sums} | {"datasets": list(map(_as_json, reply.rows))})
+    elif reply.rows:
+        click.echo(f"{_table(reply.rows)}\n")
+        derived = f", and {format_size(total.derived_bytes)} derived from them" if total.derived_bytes else ""
+        click.echo(f"In all: {format_size(total.cached_bytes)} of {total.objects:,} objects{derived}.")
+    else:
+        under = f" under {', '.join(map(signatures.hidden, urls))}" if urls else ""
+        click.echo(f"Nothing{under} is cached in {connector.settings.dir}.")
+
+
+@click.command()
+@click.option("--all", "everything", is_flag=True, help="Erase every cached byte, listing and index.")
+@with_dataset
+@with_settings
+def evict(cache: Cache, request: Request | None, everything: bool) -> None:
+    """Erase data from the cache: every version, and all that was derived from it.
+
+    It takes prefixes, objects, globs and manifests, and makes no request to the store. It exits 1 if some of the data
+    could not be erased. The ledger stays.
+    """
+    if everything == (request is not None):
+        raise click.UsageError("name a URL, or pass --all")
+    control.require_daemon(cache._connector)
+    freed_bytes = contents.evict(cache._connector, selected(cache, request.urls) if request else None)
+    click.echo(f"freed {format_size(freed_bytes)}")

@@ -1,0 +1,71 @@
+"""A connection's requests about warming: `engine.warming` has the meaning."""
+
+from tiercache._base.ranges import Ranges
+from tiercache._daemon import protocol
+from tiercache._engine.context import Source
+from tiercache._engine.engine import Engine
+from tiercache._engine.warming import Warming, absent
+from tiercache.errors import SpendingCapError
+
+_MAX_URLS = 16
+_MAX_CHARACTERS = 1024
+
+
+class WarmRequests:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._warming: Warming | None = None
+        self._only_check = True
+
+    @property
+    def cached_bytes(self) -> int:
+        return self._warming.cached_bytes if self._warming and self._warming.state == "running" else 0
+
+    def begin(self, request: protocol.BeginWarming) -> protocol.Done:
+        self.close()
+        urls = [url[:_MAX_CHARACTERS] for url in request.urls[:_MAX_URLS]]
+        urls += [f"and {len(request.urls) - _MAX_URLS:,} more"] * (len(request.urls) > _MAX_URLS)
+        self._warming, self._only_check = Warming(self._engine, urls), request.only_check
+        if not request.only_check:
+            self._engine.warmings.append(self._warming)
+        return protocol.Done()
+
+    def _in_state(self, state: str) -> Warming:
+        if self._warming is None or self._warming.state != state:
+            raise protocol.ProtocolError(f"this request needs a warm that is {state}")
+        return self._warming
+
+    async def warm(self, source: Source, ranges: Ranges, only_check: bool) -> protocol.Warmed:
+        engine, tiers = self._engine, self._engine.tiers
+        errors = [] if only_check else await self._in_state("running").fetch(source, ranges)
+        gets = absent(tiers, source, ranges)
+        if self._warming and self._warming.state == "listing":
+            self._warming.note_checked(source, ranges, gets)
+        rates = [source.rate(engine.prices, row) for row in gets.rows.tolist()]
+        sizes = gets.lengths.tolist()
+        return protocol.Warmed(
+            gets.total_bytes,
+            len(gets),
+            sum(rate.get_usd + size * rate.byte_usd for rate, size in zip(rates, sizes, strict=True)),
+            max(pool.capacity_bytes for pool in tiers.pools),
+            list(dict.fromkeys(map(str, errors))),
+            any(isinstance(error, SpendingCapError) for error in errors),
+        )
+
+    def fit(self, request: protocol.FitWarming) -> protocol.Fitted:
+        warming = self._in_state("listing")
+        fit = warming.fit()
+        if not self._only_check and (fit.fits or request.best_effort):
+            warming.start(request.pin_seconds)
+        elif not self._only_check:
+            warming.note_refused()
+        return protocol.Fitted(fit)
+
+    def end(self, request: protocol.EndWarming) -> protocol.Done:
+        if self._warming:
+            self._warming.end(request.outcome, request.detail[:_MAX_CHARACTERS], request.cached_bytes)
+        return protocol.Done()
+
+    def close(self) -> None:
+        if self._warming:
+            self._warming.end("interrupted")

@@ -1,0 +1,62 @@
+"""Which objects a command means, told from their URLs alone."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from tiercache._base.arrayfile import ArrayFile
+from tiercache._base.objects import ObjectTable
+from tiercache._base.ranges import Flags, ints
+from tiercache._base.strings import Strings
+from tiercache._base.urls import shared_start
+from tiercache._tiers.names import among, bare_url
+
+_CHUNK_ROWS = 1 << 14
+
+
+class Selection:
+    """It is made from a client's file.
+
+    Each of the file's `urls` means that object, and everything in that folder. Each of the `globs` in its metadata is
+    a pattern's start and its regular expression.
+    """
+
+    def __init__(self, file: ArrayFile) -> None:
+        self._urls = Strings.load(file.arrays, "urls")
+        # Hashes, since a manifest may name millions of objects.
+        self._hashes = np.sort(np.fromiter((hash(bare_url(url)) for url in self._urls), np.int64, len(self._urls)))
+        self._globs = [(start, re.compile(expression, re.DOTALL)) for start, expression in file.meta["globs"]]
+        ends = [*(bare_url(pick(self._urls)) for pick in (min, max) if len(self._urls)), *dict(self._globs)]
+        self.start = shared_start(min(ends), max(ends))
+        """What all the URLs that it matches start with."""
+
+    def _is_named(self, urls: Sequence[str]) -> Flags:
+        return among(ints([hash(url) for url in urls]), self._hashes)
+
+    def _is_in_named_folder(self, folder: str) -> bool:
+        ends = [slash.start() for slash in re.finditer("/", folder)]
+        return bool(self._is_named([folder[: end + extra] for end in ends for extra in (0, 1)]).any())
+
+    def matches(self, urls: Sequence[str]) -> Flags:
+        urls = [bare_url(url) for url in urls]
+        folders = [url[: url.rfind("/") + 1] for url in urls]
+        is_inside = {folder: self._is_in_named_folder(folder) for folder in set(folders)}
+        matched: Flags = self._is_named(urls) | np.array([is_inside[folder] for folder in folders], bool)
+        for _, glob in self._globs:
+            matched |= np.array([glob.fullmatch(url) is not None for url in urls], bool)
+        return matched
+
+    def may_match(self, prefix: str) -> bool:
+        """Whether it could mean an object of which only the start of the URL is known."""
+        return (
+            self._is_in_named_folder(prefix)
+            or any(start.startswith(prefix) or prefix.startswith(start) for start, _ in self._globs)
+            or any(url.startswith(prefix) for url in self._urls)
+        )
+
+    def touches(self, objects: ObjectTable) -> bool:
+        """Whether it means any object of a table that is sorted by URL."""
+        rows = objects.under(self.start)
+        chunks = (np.arange(first, min(first + _CHUNK_ROWS, rows.stop)) for first in rows[::_CHUNK_ROWS])
+        return any(self.matches(objects.urls.pick(chunk)).any() for chunk in chunks)

@@ -1,0 +1,56 @@
+"""The URLs of the objects in a segment. No I/O.
+
+Lookups know an object only by its digest. So that the cache can also say what it holds, and erase by URL, each
+segment has a list of names, which goes when the segment does. An object's *id* is the first half of its digest.
+It stands for one version, and the blocks and pixels that are derived from that version share it.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tiercache._base.ranges import Ints, ints
+from tiercache._tiers.extents import Keys
+
+Ids = NDArray[np.uint64]
+
+
+class Names(NamedTuple):
+    ids: Ids
+    sizes: Ints
+    urls: list[str]
+
+
+def ids_of(keys: Keys) -> Ids:
+    return np.ascontiguousarray(keys).view(np.uint64)[::3]
+
+
+def bare_url(url: str) -> str:
+    """Leave out the query of an HTTP URL, which may hold a secret."""
+    return url.partition("?")[0] if url.startswith(("http://", "https://")) else url
+
+
+def encode(object_id: int, size_bytes: int, url: str) -> bytes:
+    """One entry of a list of names. Entries are joined end to end."""
+    return b"%x %d %b\0" % (object_id, size_bytes, bare_url(url).replace("\0", " ").encode(errors="surrogateescape"))
+
+
+def decode(entries: bytes) -> Names:
+    rows = [entry.split(" ", 2) for entry in entries.decode(errors="surrogateescape").split("\0")[:-1]]
+    ids = np.array([int(row[0], 16) for row in rows], np.uint64)
+    return Names(ids, ints([int(row[1]) for row in rows]), [row[2] for row in rows])
+
+
+def without(entries: bytes, ids: Ids) -> bytes:
+    """The entries of all objects but these, whose ids are sorted."""
+    is_gone = among(decode(entries).ids, ids).tolist()
+    return b"".join(entry + b"\0" for entry, gone in zip(entries.split(b"\0"), is_gone, strict=False) if not gone)
+
+
+def among(values: NDArray[np.integer], ordered: NDArray[np.integer]) -> NDArray[np.bool_]:
+    """Like `np.isin` for a sorted second array, which this does not sort again."""
+    if not len(ordered):
+        return np.zeros(len(values), bool)
+    found: NDArray[np.bool_] = ordered.take(ordered.searchsorted(values), mode="clip") == values
+    return found
