@@ -2,7 +2,7 @@
 
 Plans count in steps. Each read has the step at which it is due, and a run: the neighbouring bytes
 that the same reader will want by some later step. Whole runs are fetched only where a tier can
-hold them that long. Otherwise exact ranges are, so a small cache costs requests but no repeated bytes.
+hold them that long. For the others exact ranges are, so a small cache costs requests but no repeated bytes.
 
 The run of a read of derived data is its block. Where the block is absent, its source bytes are staged instead.
 """
@@ -17,13 +17,14 @@ import numpy as np
 from tiercache._base.ranges import Ints, Ranges
 from tiercache._base.units import MIB
 from tiercache._cost.usage import Usage
+from tiercache._engine.admission import RunAdmission
 from tiercache._engine.blocks import Needs, lengths_of
 from tiercache._engine.context import BlockSource, Caller, Source, Waits
 from tiercache._engine.direct import left_on_disk
 from tiercache._engine.flights import Reason
 from tiercache._engine.hierarchy import Hierarchy
 from tiercache._engine.lookahead import Lookahead
-from tiercache._engine.rules import SMALL_READ_BYTES, TIGHT_GAP_BYTES, WINDOW_SHARE
+from tiercache._engine.rules import MIN_WINDOWS, SMALL_READ_BYTES, TIGHT_GAP_BYTES, WINDOW_SHARE
 from tiercache._fetch.gate import Priority
 from tiercache._tiers.eviction import Claim
 from tiercache._tiers.extents import Found
@@ -73,6 +74,8 @@ class Plan:
         for pool, holds in zip(tiers.pools, self._holds, strict=True):
             pool.holds.add(holds)
         self.needs = Needs(tiers, self._holds)
+        self._admission = RunAdmission()
+        self._working_bytes = self._epoch_bytes = 0
         self._sourced: dict[bytes, int] = {}
         self._reasons: dict[int, Reason] = {}
         self._queue: deque[Steps] = deque()
@@ -108,10 +111,13 @@ class Plan:
 
     def add(self, steps: Steps, epoch_bytes: int) -> None:
         tenant = steps.source.tenant
+        is_news = tenant not in self.tenants or steps.step > self.last_step
         self.tenants.add(tenant)
-        self.last_step = max(self.last_step, steps.step)
+        self.last_step, self._epoch_bytes = max(self.last_step, steps.step), epoch_bytes
         if tenant.name != UNPLANNED:
             tenant.epoch_bytes[self] = epoch_bytes
+        if is_news:
+            self._working_bytes = sum(tenant.working_bytes for tenant in self.tenants)
         if steps.step >= self._holds[0].position and len(steps.reads):
             self._last_source = steps.source
             self._lookahead.note_planned(steps.reads.total_bytes)
@@ -143,6 +149,7 @@ class Plan:
         for holds in self._holds:
             holds.position = step + 1
         self.needs.passed(step)
+        self._admission.passed(step)
         self._sourced = {name: due for name, due in self._sourced.items() if due > step}
         while self._staged and self._staged[0][0] <= step:
             self._staged_bytes -= self._staged.popleft()[1]
@@ -191,7 +198,7 @@ class Plan:
         return self._fetched_bytes + sum(reason.fetched_bytes for reason in self._reasons.values())
 
     def _has_overdue_runs(self, step: int) -> bool:
-        return bool(self._queue) and self._queue[0].step <= step and self._run_tier(self._queue[0]) is not None
+        return bool(self._queue) and self._queue[0].step <= step and self._takes_runs(self._queue[0])
 
     def _reason(self, epoch: int, purpose: str) -> Reason:
         if epoch not in self._reasons:
@@ -212,7 +219,7 @@ class Plan:
                 budget_bytes = self.budget_bytes
                 continue
             room_bytes = budget_bytes - self._staged_bytes
-            if steps.step <= overdue and self._run_tier(steps) is not None:
+            if steps.step <= overdue and self._takes_runs(steps):
                 room_bytes = steps.reads.total_bytes
             elif room_bytes < min(steps.reads.total_bytes, _SLICE_BYTES, budget_bytes // 4) or room_bytes <= 0:
                 return
@@ -253,15 +260,35 @@ class Plan:
 
     def _run_tier(self, steps: Steps) -> Pool | None:
         """The fastest tier that can hold whole runs for as long as they are needed."""
-        tenant = steps.source.tenant
         if steps.runs is not None:
-            rivals = len({tenant for plan in self._peers if plan._queue or plan._staged for tenant in plan.tenants})
+            window_bytes, working_bytes = self._window_bytes * steps.source.tenant.expansion, self._working_bytes
+            if not self._holds[0].position:  # the first batch may have shown only some of a mix's datasets
+                working_bytes = max(working_bytes, self._epoch_bytes)
             for pool in self._tiers.pools:
-                room_bytes = pool.capacity_bytes // max(1, rivals - len(self.tenants) + 1)
-                window_bytes = self._window_bytes * tenant.expansion
-                if tenant.working_bytes <= room_bytes or window_bytes <= room_bytes * WINDOW_SHARE:
+                room_bytes = pool.capacity_bytes // self._sharers
+                if working_bytes <= room_bytes or window_bytes <= room_bytes * WINDOW_SHARE:
                     return pool
         return None
+
+    @property
+    def _sharers(self) -> int:
+        """Into how many shares the tiers are divided: this plan's, and one for each dataset that others read."""
+        busy = {tenant for plan in self._peers if plan._queue or plan._staged for tenant in plan.tenants}
+        return len(busy - self.tenants) + 1
+
+    def _takes_runs(self, steps: Steps) -> bool:
+        """Whether it fetches whole runs: all of them, or as many as it has room for."""
+        has_many_windows = self._epoch_bytes >= MIN_WINDOWS * self._window_bytes and not steps.source.is_derived
+        return steps.runs is not None and (has_many_windows or self._run_tier(steps) is not None)
+
+    def _room_for_runs(self) -> int:
+        """What is left of this plan's share of both tiers, less the RAM through which samples pass."""
+        share_bytes = (sum(pool.capacity_bytes for pool in self._tiers.pools) - 2 * self.budget_bytes) // self._sharers
+        ours = [tenant.id for tenant in self.tenants]
+        for pool in self._tiers.pools:
+            segments = pool.segments
+            share_bytes -= int(segments.sizes[pool.held() & ~segments.copies & np.isin(segments.tenants, ours)].sum())
+        return share_bytes
 
     def _start(self, steps: Steps, reads: Ranges) -> bool:
         tiers, source, runs = self._tiers, steps.source, steps.runs
@@ -278,12 +305,14 @@ class Plan:
         self._hit_bytes = 0 if len(holes) else self._hit_bytes + reads.total_bytes
         if not len(holes):
             return True
+        if runs is not None and run_tier is None and self._takes_runs(steps):
+            return self._start_some_runs(steps, runs, holes, reason)
         if runs is None or run_tier is None:
             return tiers.load(
                 source, holes.tagged(steps.step), reason, lambda missing: missing.coalesced(TIGHT_GAP_BYTES)
             )
         # Whole runs come from disk too where they will stay, or where their samples are too small to read singly.
-        stays = source.tenant.working_bytes <= tiers.ram.pool.capacity_bytes
+        stays = self._working_bytes <= tiers.ram.pool.capacity_bytes
         if run_tier is tiers.ram.pool and (stays or not tiers.disk or reads.lengths.mean() < SMALL_READ_BYTES):
             holes = source.find(run_tier, runs[holes.tags].coalesced()).holes
             return tiers.load(source, holes, reason, lambda missing: missing.coalesced())
@@ -292,6 +321,18 @@ class Plan:
         if run_tier is not tiers.ram.pool:
             reason.disk_claim = Claim.RECYCLE
         return tiers.load(source, holes.tagged(steps.step), reason, lambda missing: wanted.coalesced())
+
+    def _start_some_runs(self, steps: Steps, runs: Ranges, holes: Ranges, reason: Reason) -> bool:
+        """Runs wait on disk, and in RAM once the disk is full."""
+        tiers, source = self._tiers, steps.source
+        absent = tiers.missing(source, holes)
+        is_admitted = self._admission.admits(source.tenant, runs[absent.tags], self._room_for_runs())
+        reason.disk_claim = Claim.RECYCLE
+        gets = tiers.missing(source, runs[absent.tags[is_admitted]].coalesced()).cut(tiers.flights.max_bytes)
+        if tiers.flights.from_store(source, gets, reason) < len(gets):
+            return False
+        holes = source.find(tiers.ram.pool, holes).holes.tagged(steps.step)
+        return tiers.load(source, holes, reason, lambda missing: missing.coalesced(TIGHT_GAP_BYTES))
 
     def _start_blocks(self, steps: Steps, source: BlockSource, reads: Ranges, reason: Reason, whole: bool) -> bool:
         """Bring from disk what is there: whole blocks where RAM can hold them, and otherwise the reads."""

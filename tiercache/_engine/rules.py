@@ -9,6 +9,8 @@ TIGHT_GAP_BYTES = 3 * KIB
 SMALL_READ_BYTES = 32 * KIB
 # Whole runs are fetched where a shuffle window takes at most this much of a tier.
 WINDOW_SHARE = 0.8
+# In less room some runs still are, if an epoch has this many windows. With fewer, keeping data for the next saves more.
+MIN_WINDOWS = 4
 # Derived blocks are held in at most this much of a tier. The rest is for the source bytes of the next ones.
 HELD_SHARE = 0.75
 # Ranges of a derived block lie below this offset, and its end mark above.
