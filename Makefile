@@ -4,21 +4,48 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # One more than the cores, since the tests often wait for a server.
 TEST_PROCESSES ?= $(shell cores=$$(nproc); echo $$((cores < 8 ? cores + 1 : 8)))
+TEST_TOOLS := psutil pytest pytest-timeout
+LOWEST_EXTRAS := audio,azure,delta,fsspec,gcs,hdf5,litdata,mds,parquet,tfrecord,webdataset
+LOWEST_TESTS := tests/test_main_job.py tests/test_image_decoder.py tests/released tests/formats tests/decoding tests/stores \
+	tests/cache/test_settings.py tests/cost/test_reports.py tests/dashboard/test_metrics.py tests/integrations/test_fsspec.py
 
-.PHONY: demo test test-frameworks test-gpu lint benchmark benchmark-peers clean
+.PHONY: demo test test-frameworks test-lowest test-pythons test-gpu lint benchmark benchmark-peers clean
 
 demo: $(VENV)/.torch
 	$(BIN)/tiercache demo
 
 test: $(VENV)/.dev
 	$(BIN)/python -m compileall -q tiercache adapters benchmarks
-	$(BIN)/pytest -q -n $(TEST_PROCESSES) --ignore tests/frameworks
+	$(BIN)/pytest -q -n $(TEST_PROCESSES) --ignore tests/frameworks --ignore tests/vision
 
 # The MDS and LitData libraries come without their requirements, which would bring torchvision and an older NumPy.
-test-frameworks:
+test-frameworks: $(VENV)-vision/.installed
 	$(MAKE) VENV=$(VENV)-frameworks $(VENV)-frameworks/.dev-frameworks
 	$(VENV)-frameworks/bin/pip install -q -c constraints.txt --no-deps litdata mosaicml-streaming
 	$(VENV)-frameworks/bin/pytest -q tests/frameworks
+	$(VENV)-vision/bin/pytest -q tests/vision
+
+# torchvision needs the very build of torch that it was made for, so it has an environment of its own.
+$(VENV)-vision/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)-vision
+	$(VENV)-vision/bin/pip install -q torch==2.14.1 torchvision==0.29.1 $(TEST_TOOLS) -e .
+	touch $@
+
+# The lowest version that pyproject.toml allows of each requirement, but for the frameworks.
+test-lowest:
+	$(PYTHON) -m venv $(VENV)-lowest
+	$(VENV)-lowest/bin/pip install -q -c constraints.txt uv torch trustme pytest-xdist $(TEST_TOOLS)
+	$(VENV)-lowest/bin/uv pip install -q --python $(VENV)-lowest --upgrade --resolution lowest-direct -e '.[$(LOWEST_EXTRAS)]'
+	$(VENV)-lowest/bin/pytest -q -n $(TEST_PROCESSES) $(LOWEST_TESTS) -k 'not moto and not emulator'
+
+# conda-forge's builds of Python: two common versions, and the newest. It needs micromamba.
+test-pythons:
+	set -e; for python in python=3.11 python=3.12 python; do \
+		prefix="$$PWD/$(VENV)-conda-$${python#*=}"; \
+		[ -d "$$prefix" ] || micromamba create -y -q -p "$$prefix" -c conda-forge "$$python" pip; \
+		"$$prefix/bin/python" -m pip install -q $(TEST_TOOLS) -e .; \
+		"$$prefix/bin/python" -m pytest -q tests/test_main_job.py tests/test_portability.py; \
+	done
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/pytest -q -rs tests/gpu
@@ -41,7 +68,7 @@ $(VENV)-peers/.installed: pyproject.toml benchmarks/peers/requirements.txt
 	touch $@
 
 clean:
-	rm -rf $(VENV) $(VENV)-frameworks $(VENV)-peers .benchmark-data
+	rm -rf $(VENV) $(VENV)-* .benchmark-data
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -35,6 +35,7 @@ def _write(path, sizes, **options):
 
 @pytest.mark.parametrize("version", [0, 1])
 def test_it_equals_the_library(store, prefix, tmp_path, version):
+    pytest.importorskip("lmdb", minversion="3")  # which can write both versions
     expected = _write(tmp_path / "train", [0, 1, 300, 2000, 2100, 9000] * 400, lib_version=version)
     store.mount(prefix, tmp_path / "train")
     data = tiercache.dataset(prefix)

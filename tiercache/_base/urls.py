@@ -29,7 +29,8 @@ def as_url(text: str) -> str:
 
 
 def shared_start(first: str, last: str) -> str:
-    return os.path.commonprefix([first, last])  # noqa: RUF071 (keys are strings, not paths)
+    differences = (at for at, pair in enumerate(zip(first, last, strict=False)) if pair[0] != pair[1])
+    return first[: next(differences, len(last))]
 
 
 def common_folder(first: str, last: str) -> str:

@@ -35,7 +35,10 @@ def _message_class() -> Any:
     for name, fields in _MESSAGES.items():
         message = file.message_type.add(name=name)
         for number, (label, kind, field) in enumerate(map(str.split, fields), start=1):
-            typed = {"type_name": f".{kind}"} if kind in _MESSAGES else {"type": f"TYPE_{kind.upper()}"}
+            is_message = kind in _MESSAGES
+            typed = (
+                {"type": "TYPE_MESSAGE", "type_name": f".{kind}"} if is_message else {"type": f"TYPE_{kind.upper()}"}
+            )
             message.field.add(name=field, number=number, label=f"LABEL_{label.upper()}", **typed)
     pool = require("google.protobuf.descriptor_pool", "tfrecord").DescriptorPool()
     pool.Add(file)
