@@ -30,3 +30,11 @@ def test_amazon_is_listed_in_parallel(node, store, prefix):
     store.configure(page_size=20)
     assert [info.url for info in node.connect().list(prefix)] == urls
     assert 100 < store.totals()["list"] <= 200  # a walk's last page overlaps the next walk's first
+
+
+def test_minio_is_recognised_and_keeps_byte_order(use, direct, folder):
+    place, keys = use("minio"), [f"{folder}{key}" for key in ("a-b", "a.b/c", "a/b", "a/b-c/d", "a0", "é")]
+    for key in keys:
+        place.put(key, b"x")
+    assert [info.key for info in direct.list(f"s3://data/{folder}", after=f"{folder}a.")] == keys[1:]
+    assert direct.origin("s3://data").lists_from_key

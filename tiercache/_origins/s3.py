@@ -36,8 +36,8 @@ _PRICES = {
     r".*\.r2\.cloudflarestorage\.com": "r2",
     r"storage\.googleapis\.com": "gcs",
 }
-# The stores that document their byte order, as their Server header names them. R2 and Storj list in other orders.
-_SORTING_SERVERS = {"AmazonS3", "AliyunOSS"}
+# The stores that promise byte order, as their Server header names them. R2 and Storj list in other orders.
+_SORTING_SERVERS = {"AmazonS3", "AliyunOSS", "MinIO"}
 _DIRECTORY_BUCKET = re.compile(r".+--[a-z0-9]+(-[a-z0-9]+)+--x-s3")
 _WRONG_REGION_STATUSES = (301, 302, 307, 400)
 _ATTEMPTS = 4
