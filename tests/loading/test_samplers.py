@@ -150,7 +150,7 @@ def test_image_folder_is_like_torchvisions(images, prefix):
     data = ImageFolder(root=f"{prefix}images", transform=np.array, target_transform=float)
     assert data.class_to_idx == {"class0": 0, "class1": 1, "class2": 2}
     assert data.targets == [0] * 9 + [1] * 9 + [2] * 8
-    assert data.samples[9] == ("class1/001.jpg", 1)
+    assert data.samples[9] == (f"{prefix}images/class1/001.jpg", 1)
     assert np.array_equal(data[9][0], Image.open(io.BytesIO(image_of(1))))
     stock = DataLoader(data, 8, sampler=Sampler(data, 8), num_workers=1, multiprocessing_context="fork")
     for theirs, ours in zip(stock, Loader(data, 8, shuffle=True), strict=True):

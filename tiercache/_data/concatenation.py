@@ -21,8 +21,8 @@ def _is_same_cache(cache: Cache, other: Cache | None) -> bool:
     """Whether a connection of one reaches the other's stores, with the same credentials."""
     if other is None:
         return False
-    ours, theirs = cache._connector, other._connector
-    return (ours.settings, ours._identity) == (theirs.settings, theirs._identity)
+    ours, theirs = (each._connector.settings.model_copy(update={"job": None}) for each in (cache, other))
+    return ours == theirs and cache._connector._identity == other._connector._identity
 
 
 class Concatenation(Dataset):

@@ -19,7 +19,7 @@ from tiercache._data.manifest import Index
 from tiercache.errors import ConfigError, DatasetError
 
 IMAGE_EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
-_OTHER_IMAGES = (".jp2", ".j2k", ".gif", ".avif", ".heic", ".jxl", ".jfif")
+OTHER_IMAGE_EXTENSIONS = (".jp2", ".j2k", ".gif", ".avif", ".heic", ".jxl", ".jfif")
 _NO_CLASSES = (
     'has no images in class folders, such as cat/1.jpg: name the folder above the classes, or use format="files"'
 )
@@ -70,7 +70,7 @@ def empty_classes(found: Found, tree: str, classes: Container[str]) -> list[str]
     def is_placeholder(row: int) -> bool:
         key = objects.urls[row][len(tree) :]
         is_mark = is_clutter(key) or key.rpartition("/")[2].startswith(".") or not objects.sizes[row]
-        return key.lower().endswith(_OTHER_IMAGES) or (is_mark and not key.endswith(".tiercache"))
+        return key.lower().endswith(OTHER_IMAGE_EXTENSIONS) or (is_mark and not key.endswith(".tiercache"))
 
     names = (name for name in found.subfolders(tree) if name not in classes and not name.startswith((".", "_", "@")))
     return [name for name in names if all(map(is_placeholder, objects.under(f"{tree}{name}/")))]
@@ -108,7 +108,7 @@ class ImageFolder(Files):
         if not len(objects):
             raise DatasetError(f"{found.description} {_NO_CLASSES}")
         if len(objects) < len(found.objects):
-            others = found.where(lambda key: "/" in key and key.lower().endswith(_OTHER_IMAGES))
+            others = found.where(lambda key: "/" in key and key.lower().endswith(OTHER_IMAGE_EXTENSIONS))
             warn_left_out(others, "are images that torchvision's ImageFolder does not take", 'format="files" has them')
         numbers: dict[str, int] = {}
         labels, trees = np.full(len(objects), -1, np.int32), trees_of(found, objects)

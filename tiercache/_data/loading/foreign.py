@@ -66,7 +66,7 @@ def _folders_in(data: Any, depth: int = _WRAPPERS) -> Iterator[Any]:
     """Yield the torch adapter's folder datasets in `data`, which may be any wrapper that keeps them as attributes."""
     if hasattr(type(data), "_tiercache_is_reordered"):
         yield data
-    elif parts := _concatenated(data):
+    elif parts := _concatenated(data) or (_subset_of(data) or ())[:1]:
         for part in parts:
             yield from _folders_in(part, depth)
     elif depth and not isinstance(data, Dataset):

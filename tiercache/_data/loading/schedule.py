@@ -2,10 +2,12 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import msgspec
 
+from tiercache._base.ranges import Ints
 from tiercache._data.arguments import one_of, whole_number
 from tiercache._data.base import Source
 from tiercache._data.order import order
@@ -45,6 +47,18 @@ def parse_state(state: object) -> _State:
         raise StateError(f"the loader state is damaged ({error}): use an earlier checkpoint") from None
 
 
+class _RenumberedOrder(Order):
+    """An order of single samples that began under another numbering. `indices` has the present index of each."""
+
+    def __init__(self, plain: Order, indices: Ints) -> None:
+        super().__init__(plain.layout, plain.batch_size, plain.shuffle, plain.seed, plain.drop_last, plain.ranks)
+        self._plain, self._indices = plain, indices
+
+    def blocks(self, epoch: int, step: int = 0, whole_node: bool = False) -> Iterator[Block]:
+        for block in self._plain.blocks(epoch, step, whole_node):
+            yield replace(block, indices=self._indices[block.indices])
+
+
 class Schedule:
     """`epoch` and `step` are the next batch's. With a limit of steps, `steps_done` counts toward it."""
 
@@ -59,6 +73,7 @@ class Schedule:
         limit: int | None = None,
     ) -> None:
         self._source = source
+        self.renumbering: tuple[str, Ints] | None = None
         self.limit = None if limit is None else whole_number(limit, "steps", 0)
         self._choices: tuple[int, Shuffle, int, bool] = (
             whole_number(batch_size, "batch_size", 1),
@@ -77,6 +92,16 @@ class Schedule:
     def arrange(self, ranks: Ranks, whole_objects: bool) -> None:
         self.whole_objects = whole_objects
         self.order = Order(self._source._layout(whole_objects), *self._choices, ranks)
+        if self.renumbering:
+            self.order = _RenumberedOrder(self.order, self.renumbering[1])
+
+    def renumber(self, renumbering: tuple[str, Ints] | None) -> None:
+        """Follow the order of a dataset that numbers the same samples in another way, or with None the source's own.
+
+        The pair is that dataset's fingerprint, which saved states then keep, and the source's index of each sample.
+        """
+        self.renumbering = renumbering
+        self.arrange(self.order.ranks, self.whole_objects)
 
     def join_ranks(self) -> None:
         """Take whole global batches from now on, for a caller that divides them itself. The order is the same."""
@@ -172,7 +197,7 @@ class Schedule:
         state = _State(
             version=_STATE_VERSION,
             order_version=order.VERSION,
-            dataset=self._source._fingerprint,
+            dataset=self.renumbering[0] if self.renumbering else self._source._fingerprint,
             samples=made.layout.samples,
             seed=made.seed,
             shuffle=made.shuffle,

@@ -57,7 +57,7 @@ class Scheduled:
         if isinstance(source, Foreign) and (self._is_resized or source.is_outdated):
             self._stop_reading()
             source.update()
-            schedule.arrange(schedule.order.ranks, schedule.whole_objects)
+            schedule.renumber(None)
         return schedule
 
     def _with_present_length(self) -> Schedule:
@@ -83,6 +83,13 @@ class Scheduled:
         """Go on from a saved place, on any number of ranks that gives the same global batch."""
         schedule, ours = self._with_present_samples(), self._source._fingerprint
         saved = state.get("dataset", ours) if isinstance(state, Mapping) else ours
-        if saved != ours and saved == fingerprint_in_first_release(self._source):
-            state = {**state, "dataset": ours}
+        renumbering = None
+        if saved != ours:  # it may be tiercache 0.1.0's name for these very samples
+            in_key_order = getattr(getattr(self._source, "data", None), "_tiercache_in_key_order", None)
+            if in_key_order and in_key_order[0] == saved and len(in_key_order[1]) == len(self._source):
+                renumbering = in_key_order
+            if renumbering or saved == fingerprint_in_first_release(self._source):
+                state = {**state, "dataset": ours}
         schedule.load_state_dict(state)
+        if renumbering or schedule.renumbering:
+            schedule.renumber(renumbering)
