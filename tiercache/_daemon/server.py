@@ -75,7 +75,7 @@ class Server:
 
     def stores(self, identity: Identity) -> Stores:
         """For a client of the daemon's own user."""
-        chosen = self.identity if identity.is_blank and not self.identity.is_blank else identity
+        chosen = self.identity if identity.yields_to(self.identity) else identity
         return self.engine.stores(chosen.key, lambda: Stores(chosen))
 
     def guest_stores(self, uid: int, guest: Guest, identity: Identity) -> tuple[Stores, Lenders]:
