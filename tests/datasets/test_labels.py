@@ -40,13 +40,24 @@ def test_auto_takes_classes_with_such_words_in_their_names(store, prefix, folder
     assert tiercache.dataset(prefix).classes == folders.split()
 
 
-@pytest.mark.parametrize("placeholder", ["b/.keep", "b/.gitkeep", "b_$folder$"])
+@pytest.mark.parametrize("placeholder", ["b/", "b/deeper/", "b/.keep", "b/.gitkeep", "b_$folder$"])
 def test_an_empty_class_keeps_its_number(store, prefix, placeholder):
     others = ["a/1.jpg", "c/1.jpg", "annotations/a.json", ".ipynb_checkpoints/1.jpg", "__MACOSX/a/._1.jpg"]
     put(store, prefix, dict.fromkeys(others, b"x") | {placeholder: b""})
     data = tiercache.dataset(prefix)
     assert (data.classes, labels(data)) == (["a", "b", "c"], [0, 2])
     assert labels(tiercache.dataset(prefix, classes=["a", "c"])) == [0, 1]
+
+
+def test_an_empty_directory_keeps_its_number_also_when_it_is_new(tmp_path, monkeypatch):
+    monkeypatch.setenv("TIERCACHE_METADATA_TTL", "0")
+    for name in ("val/a/1.jpg", "val/c/1.jpg", "train/a/1.jpg"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_bytes(b"x")
+    assert labels(tiercache.dataset(tmp_path, split="val")) == [0, 1]
+    (tmp_path / "val/b").mkdir()
+    assert labels(tiercache.dataset(tmp_path, split="val")) == labels(tiercache.dataset(tmp_path / "val")) == [0, 2]
+    assert labels(tiercache.dataset(tmp_path, split="all")) == [0, 0, 2]
 
 
 def test_classes_gives_the_training_sets_numbers(store, prefix, tmp_path):

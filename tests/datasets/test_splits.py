@@ -192,7 +192,12 @@ def test_pickles_manifests_and_commands_keep_to_the_split(store, prefix, cli, tm
     def cached_shards():
         return json.loads(cli("warm", prefix, "--check", "--json").out)["cached_bytes"] / 10240
 
-    for command, shards in ((["evict"], 0), (["warm", "--split", "val"], 1), (["warm"], 2)):
+    for command, shards in (
+        (["evict"], 0),
+        (["warm", "--split", "val"], 1),
+        (["warm"], 2),
+        (["evict", "--split", "val"], 1),
+    ):
         assert cli(*command, prefix).code == 0
         assert cached_shards() == shards
 

@@ -8,13 +8,15 @@ import click
 import msgspec
 from tabulate import tabulate
 
+from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.units import format_size
 from tiercache._cli.options import json_option, print_json, with_dataset, with_settings
 from tiercache._client import contents, control
 from tiercache._client.cache import Cache
 from tiercache._daemon import protocol
-from tiercache._data import signatures
-from tiercache._data.opening import Request
+from tiercache._data import signatures, splits
+from tiercache._data.finding import Found
+from tiercache._data.opening import Request, locate, open_dataset
 from tiercache._data.selecting import selected
 
 _TIMES = ("pinned_until", "waits_until", "last_used")
@@ -84,6 +86,16 @@ def ls(cache: Cache, urls: tuple[str, ...], as_json: bool) -> None:
         click.echo(f"Nothing{under} is cached in {connector.settings.dir}.")
 
 
+def _selection(cache: Cache, request: Request) -> ArrayFile:
+    """Only a listing tells which objects are in a split."""
+    if request.split and request.split.lower() != splits.ALL:
+        if not isinstance(found := locate(cache, request), Found):
+            open_dataset(cache, request, found)  # which checks that the manifest is of that split
+        elif found.split:
+            return contents.selection(found.objects.urls, [])
+    return selected(cache, request.urls)
+
+
 @click.command()
 @click.option("--all", "everything", is_flag=True, help="Erase every cached byte, listing and index.")
 @with_dataset
@@ -91,11 +103,11 @@ def ls(cache: Cache, urls: tuple[str, ...], as_json: bool) -> None:
 def evict(cache: Cache, request: Request | None, everything: bool) -> None:
     """Erase data from the cache: every version, and all that was derived from it.
 
-    It takes prefixes, objects, globs and manifests, and makes no request to the store. It exits 1 if some of the data
-    could not be erased. The ledger stays.
+    It takes prefixes, objects, globs and manifests, and makes no request to the store unless --split needs a listing.
+    It exits 1 if some of the data could not be erased. The ledger stays.
     """
     if everything == (request is not None):
         raise click.UsageError("name a URL, or pass --all")
     control.require_daemon(cache._connector)
-    freed_bytes = contents.evict(cache._connector, selected(cache, request.urls) if request else None)
+    freed_bytes = contents.evict(cache._connector, _selection(cache, request) if request else None)
     click.echo(f"freed {format_size(freed_bytes)}")

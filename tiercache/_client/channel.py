@@ -17,7 +17,7 @@ from typing import TypeVar
 from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import Ranges
-from tiercache._base.units import KIB
+from tiercache._base.units import KIB, MIB
 from tiercache._base.urls import dataset_name
 from tiercache._client import stages
 from tiercache._client.arena import Arena
@@ -34,7 +34,8 @@ log = logging.getLogger("tiercache")
 R = TypeVar("R", bound=protocol.Message)
 
 SILENCE_SECONDS = 10.0
-_OPEN_TABLES = 16
+# A connection keeps this many tables open, and more while they are small, since a mix reads all of its parts at once.
+_OPEN_TABLES, _OPEN_SMALL_TABLES, _SMALL_TABLES_BYTES = 16, 1024, 16 * MIB
 _BILLED = (protocol.Stat, protocol.List, protocol.Write, protocol.Warm)
 _UNMETERED = contextlib.nullcontext()
 
@@ -108,7 +109,7 @@ class Channel:
         self._inbox: deque[tuple[protocol.Reply, bool]] = deque()
         self._fds: deque[int] = deque()
         self._posted: list[bytes] = []
-        self._tables: OrderedDict[int, None] = OrderedDict()
+        self._tables: OrderedDict[int, int] = OrderedDict()
         self._arena: Arena | None = None
         self._spent: Spent | None = Spent()
         """What this connection has used so far, or None after a request whose reply did not say."""
@@ -230,9 +231,12 @@ class Channel:
 
     def table_number(self, table: Table) -> int:
         if table.number not in self._tables:
-            self.call(protocol.Open(table.number, table.dataset, table.size_bytes), protocol.Done, table.file.fd)
-            self._tables[table.number] = None
-            if len(self._tables) > _OPEN_TABLES:
+            with table.file.descriptor() as fd:
+                self.call(protocol.Open(table.number, table.dataset, table.size_bytes), protocol.Done, fd)
+            self._tables[table.number] = len(table.file.data)
+            while len(self._tables) > (
+                _OPEN_SMALL_TABLES if sum(self._tables.values()) <= _SMALL_TABLES_BYTES else _OPEN_TABLES
+            ):
                 self.send(protocol.Close(self._tables.popitem(last=False)[0]))
         self._tables.move_to_end(table.number)
         return table.number

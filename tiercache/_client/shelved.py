@@ -14,6 +14,11 @@ from tiercache.errors import DatasetError
 
 def listing(connector: Connector, prefix: str) -> ObjectTable:
     """The objects whose URLs start with `prefix`, sorted."""
+    return ObjectTable.load(listing_file(connector, prefix).arrays)
+
+
+def listing_file(connector: Connector, prefix: str) -> ArrayFile:
+    """The table of `listing`, whose metadata also has the `empty_folders` under the prefix."""
 
     def ask(channel: Channel) -> int | None:
         with progress(f"listing {prefix}", None, " objects") as bar:
@@ -25,7 +30,7 @@ def listing(connector: Connector, prefix: str) -> ObjectTable:
 
     fd = connector.run(ask)
     assert fd is not None
-    return ObjectTable.load(ArrayFile(fd, prefix).arrays)
+    return ArrayFile(fd, prefix)
 
 
 def endpoints(connector: Connector, objects: ObjectTable) -> str:

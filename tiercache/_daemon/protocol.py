@@ -67,6 +67,14 @@ class Hello(Message):
     """The same on all of one process's connections."""
     ram_limit: int | None = None
     disk_limit: int | None = None
+    opening: str = ""
+    """A random name for the opening of a dataset that has no job yet, to which this connection's counts belong."""
+
+
+class AssignOpening(Message):
+    """Move the counts of an opening to this connection's job. Answered by `Done`."""
+
+    opening: str
 
 
 class Alive(Message):
@@ -428,6 +436,7 @@ Request = (
     Hello | Open | Close | Read | Release | Begin | Expect | Advance | Waited | List | Stat | Claim | Put | Warm
     | Evict | Verify | Reserve | GetProgress | GetLedger | GetStatus | GetEndpoints | Write | Lend | Stop | Make | Keep
     | Recall | Offer | Alive | Waiting | SetStage | BeginWarming | FitWarming | EndWarming | GetContents
+    | AssignOpening
 )  # fmt: skip
 Reply = (
     Welcome | Done | Counts | Failed | Broken | Working | Notice | Progress | Pieces | Objects | Warmed | Entries

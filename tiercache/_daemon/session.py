@@ -148,7 +148,9 @@ class Session:
             raise DaemonError("this daemon is another user's, and resolves no credentials for you: upgrade tiercache")
         else:
             stores = server.stores(hello.identity or server.identity)
-        meter = engine.books.meter(hello.job[:_MAX_JOB_CHARACTERS], hello.job_cap_usd, hello.day_cap_usd)
+        meter = engine.books.meter(
+            hello.job[:_MAX_JOB_CHARACTERS], hello.job_cap_usd, hello.day_cap_usd, hello.opening[:_MAX_JOB_CHARACTERS]
+        )
         self.client = server.client(self._peer.uid, hello.client)
         self._caller = Caller(stores, meter, hello.metadata_ttl, hello.retry_seconds, self.client, self._on_listed)
         if not self._is_guest:  # a guest cannot open the files
@@ -267,6 +269,9 @@ class Session:
                 lock = await files.lend(request.size_bytes, request.url) if files else None
                 self._copies += [lock] if lock else []
                 return protocol.Done(str(lock or ""))
+            case protocol.AssignOpening():
+                await engine.books.assign(request.opening, self._caller.meter)
+                return protocol.Done()
             case protocol.GetLedger():
                 entries = await engine.books.entries()
                 return protocol.Entries(entries, await engine.books.timeline() if request.with_timeline else None)

@@ -1,5 +1,6 @@
 """From what a user wrote (prefixes, objects, globs, brace patterns) to the objects that it means."""
 
+import bisect
 import functools
 import os
 import re
@@ -161,14 +162,18 @@ class _Finder:
         self._cache, self._missing = cache, missing
         self.sweeps: list[tuple[str, ObjectTable]] = []
         self.empty_folders: list[str] = []
+        self._last_empty_folders: list[str] = []
+        """Those of the latest listing, which is the one that objects are being taken from."""
         self.named: list[ObjectInfo] = []
         self.roots: list[str] = []
         self.folders: list[str] = []
         self.listings: dict[str, ObjectTable] = {}
 
     def _list(self, prefix: str) -> ObjectTable:
-        listing = shelved.listing(self._cache._connector, prefix)
-        if len(self.listings) >= _MAPPED_LISTINGS:  # each mapped file holds a descriptor
+        file = shelved.listing_file(self._cache._connector, prefix)
+        self._last_empty_folders = sorted(file.meta.get("empty_folders", []))
+        listing = ObjectTable.load(file.arrays)
+        if len(self.listings) >= _MAPPED_LISTINGS:  # a process may have only so many mappings
             listing = ObjectTable.load({name: array.copy() for name, array in listing.store().items()})
         self.listings[prefix] = listing
         return listing
@@ -187,6 +192,8 @@ class _Finder:
             self.sweeps.append((folder, listing.take(rows)))
             self.roots.append(folder)
             self.folders.append(folder)
+            first, stop = (bisect.bisect(self._last_empty_folders, url) for url in (folder, folder + "\U0010ffff"))
+            self.empty_folders += self._last_empty_folders[first:stop]
         return bool(rows)
 
     def _add_listed(self, url: str, listing: ObjectTable) -> bool:
@@ -202,6 +209,8 @@ class _Finder:
     def add_all(self, urls: Sequence[str]) -> None:
         by_folder = defaultdict(list)
         for url in dict.fromkeys(urls):
+            if "{" in url and pattern_start(url) is not None:
+                braces.check_size(url)
             by_folder[url[: url.rfind("/") + 1] if _is_likely_object(url) else ""].append(url)
         rest, few = by_folder.pop("", []), []
         for group in by_folder.values():
@@ -298,6 +307,7 @@ class _Finder:
             if not rows.any():
                 within = "" if url == pattern else f", which {pattern} names"
                 self._lacks(NotFoundError(f"no object matches {url}{within}: check the pattern against the bucket"))
+            self.empty_folders += filter(matches, self._last_empty_folders)
             self.sweeps.append((url[: url.rfind("/", 0, pattern_start(url)) + 1], listing.take(rows)))
 
 
