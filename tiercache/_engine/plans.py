@@ -265,7 +265,7 @@ class Plan:
             if not self._holds[0].position:  # the first batch may have shown only some of a mix's datasets
                 working_bytes = max(working_bytes, self._epoch_bytes)
             for pool in self._tiers.pools:
-                room_bytes = pool.capacity_bytes // self._sharers
+                room_bytes = self._tiers.capacity_for(pool, steps.source.tenant) // self._sharers
                 if working_bytes <= room_bytes or window_bytes <= room_bytes * WINDOW_SHARE:
                     return pool
         return None
@@ -281,10 +281,10 @@ class Plan:
         has_many_windows = self._epoch_bytes >= MIN_WINDOWS * self._window_bytes and not steps.source.is_derived
         return steps.runs is not None and (has_many_windows or self._run_tier(steps) is not None)
 
-    def _room_for_runs(self) -> int:
+    def _room_for_runs(self, tenant: Tenant) -> int:
         """What is left of this plan's share of both tiers, less the RAM through which samples pass."""
-        share_bytes = (sum(pool.capacity_bytes for pool in self._tiers.pools) - 2 * self.budget_bytes) // self._sharers
-        ours = [tenant.id for tenant in self.tenants]
+        room_bytes = sum(self._tiers.capacity_for(pool, tenant) for pool in self._tiers.pools)
+        share_bytes, ours = (room_bytes - 2 * self.budget_bytes) // self._sharers, [one.id for one in self.tenants]
         for pool in self._tiers.pools:
             segments = pool.segments
             share_bytes -= int(segments.sizes[pool.held() & ~segments.copies & np.isin(segments.tenants, ours)].sum())
@@ -312,7 +312,7 @@ class Plan:
                 source, holes.tagged(steps.step), reason, lambda missing: missing.coalesced(TIGHT_GAP_BYTES)
             )
         # Whole runs come from disk too where they will stay, or where their samples are too small to read singly.
-        stays = self._working_bytes <= tiers.ram.pool.capacity_bytes
+        stays = self._working_bytes <= tiers.capacity_for(tiers.ram.pool, source.tenant)
         if run_tier is tiers.ram.pool and (stays or not tiers.disk or reads.lengths.mean() < SMALL_READ_BYTES):
             holes = source.find(run_tier, runs[holes.tags].coalesced()).holes
             return tiers.load(source, holes, reason, lambda missing: missing.coalesced())
@@ -326,7 +326,7 @@ class Plan:
         """Runs wait on disk, and in RAM once the disk is full."""
         tiers, source = self._tiers, steps.source
         absent = tiers.missing(source, holes)
-        is_admitted = self._admission.admits(source.tenant, runs[absent.tags], self._room_for_runs())
+        is_admitted = self._admission.admits(source.tenant, runs[absent.tags], self._room_for_runs(source.tenant))
         reason.disk_claim = Claim.RECYCLE
         gets = tiers.missing(source, runs[absent.tags[is_admitted]].coalesced()).cut(tiers.flights.max_bytes)
         if tiers.flights.from_store(source, gets, reason) < len(gets):
