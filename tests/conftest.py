@@ -17,7 +17,8 @@ from benchmarks.store import Store
 from tests import launcher
 from tiercache._base.identity import is_store_variable
 from tiercache._cli.main import main
-from tiercache._client import autostart
+from tiercache._client import autostart, control
+from tiercache._cost.ledger import total
 from tiercache._origins import credentials
 
 _REAL_LAUNCHER = autostart._LAUNCHER
@@ -77,8 +78,12 @@ def real_launcher(monkeypatch):
 
 
 @pytest.fixture
-def hedging(real_launcher):
-    """This test's own daemons hedge slow GETs."""
+def hedging(monkeypatch):
+    """Hedged requests show in this test's store log and node totals.
+
+    Every daemon hedges, and a busy machine can make any GET slow. So other tests count a GET and its hedges as one.
+    """
+    monkeypatch.setattr(_SharedStore, "shows_hedges", True)
 
 
 @pytest.fixture(autouse=True)
@@ -91,11 +96,33 @@ def _same_start():
         torch.default_generator.manual_seed(0)
 
 
+def _without_hedges(log):
+    """Fold each hedged request into the one that it repeats, which then counts as far as either got."""
+    rows, latest = [], {}
+    for row in log:
+        request = row.operation, row.url, row.offset, row.length
+        if not row.user_agent.endswith(" hedge"):
+            latest[request] = len(rows)
+            rows.append(row)
+        elif (at := latest.get(request)) is not None:
+            rows[at] = rows[at]._replace(sent_bytes=max(row.sent_bytes, rows[at].sent_bytes))
+    return rows
+
+
+class _Node(Node):
+    def stats(self):
+        entries = control.entries(self._connector())
+        return total(row for row in entries if _SharedStore.shows_hedges or row[1].purpose != "hedge").summary()
+
+
 class _SharedStore(Store):
     """A daemon may go on fetching for a test that has ended. The log and the totals leave that out."""
 
+    shows_hedges = False
+
     def log(self):
-        return [row for row in super().log() if "/".join(row.url.split("/", 4)[:4]) + "/" not in _finished_prefixes]
+        rows = [row for row in super().log() if "/".join(row.url.split("/", 4)[:4]) + "/" not in _finished_prefixes]
+        return rows if self.shows_hedges else _without_hedges(rows)
 
     def totals(self):
         log = self.log()
@@ -130,7 +157,7 @@ def prefix():
 @pytest.fixture(scope="session")
 def _node(tmp_path_factory):
     """Its daemon starts now, so in no test's environment, and this client keeps it from leaving when idle."""
-    with Node(tmp_path_factory.mktemp("node")) as node, node.connect():
+    with _Node(tmp_path_factory.mktemp("node")) as node, node.connect():
         yield node
 
 
@@ -149,7 +176,7 @@ def make_node(store, tmp_path, monkeypatch):
     with contextlib.ExitStack() as stack:
 
         def make(**settings):
-            node = stack.enter_context(Node(settings.pop("dir", tmp_path / f"node{next(numbers)}"), **settings))
+            node = stack.enter_context(_Node(settings.pop("dir", tmp_path / f"node{next(numbers)}"), **settings))
             for name, value in node.environment().items():
                 monkeypatch.setenv(name, value)
             return node

@@ -1,8 +1,7 @@
 """Starts the tests' daemons in a tenth of the time, by forking a process that has imported the daemon already.
 
 It takes the place of the program that a client runs to start a daemon. Each environment gets a parent of its own,
-so a daemon inherits what it would have. These daemons never hedge: a busy machine makes any GET slow, and its twin
-would spoil the tests' exact counts.
+so a daemon inherits what it would have.
 """
 
 import hashlib
@@ -67,11 +66,8 @@ def _be_parent(listener, folder, owner_pid):
     sys.path[:] = sys.argv[1:]
     from tiercache._base import linux
     from tiercache._daemon import __main__ as daemon
-    from tiercache._fetch import hedging
     from tiercache._origins import credentials
 
-    assert hedging._MAX_CREDIT
-    hedging._MAX_CREDIT = 0
     credentials.run_helper = remembering(credentials.run_helper, folder)
     daemon._hang_up()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)

@@ -14,6 +14,7 @@ import pytest
 
 from tests.cache.helpers import KIB, MIB, segments, stored_bytes, until, wait_until_on_disk, warnings_in, whole
 from tests.samples import payload, put_files
+from tiercache._base import linux
 from tiercache._base.ranges import ints
 from tiercache._tiers.disk import DiskTier, Write
 from tiercache._tiers.disk_index import RECORD, DiskIndex
@@ -116,6 +117,7 @@ def test_a_read_error_is_a_miss_and_one_warning(tmp_path, monkeypatch):
 
         assert (await read(), reads.buffer) == (([True], 0), b"data")
         monkeypatch.setattr(os, "preadv", fail)
+        monkeypatch.setattr(linux, "read_cached", fail)
         assert [await read(), await read()] == [([False], 1), ([False], 0)]
         await disk.close()
         return warnings

@@ -48,6 +48,7 @@ def test_faults_and_hedges_are_all_counted(store, prefix, make_node, hedging):
     assert any(0 < request.sent_bytes < request.length for request in gets(store))
     assert min(used["retry"].get, used["hedge"].get) > 0
     until(lambda: store.totals()["get"] >= counted["get"])  # the store may not have read an abandoned one yet
+    assert sum(request.user_agent.endswith(" hedge") for request in store.log()) == used["hedge"].get
     logged = store.totals()
     assert 0 <= logged.pop("bytes") - counted.pop("bytes") <= used["hedge"].get * 100_000
     assert counted == logged

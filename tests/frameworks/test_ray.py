@@ -34,7 +34,7 @@ def _cluster(_store, tmp_path_factory):
 @pytest.fixture
 def cluster(_cluster, node):
     for one in _cluster.nodes:
-        one.connect()  # a daemon that a task started would hedge, and so make more GETs on a loaded machine
+        one.connect()
     return _cluster
 
 

@@ -48,7 +48,7 @@ class RestOrigin(Origin):
     def _failure(self, request: Request, reply: Exchange) -> StoreError: ...
 
     async def _call(self, request: Request, meter: Meter, begin: Callable[[], Exchange] = Exchange) -> Exchange:
-        request.headers["User-Agent"] = user_agent(meter.account.job)
+        request.headers["User-Agent"] = user_agent(meter.account)
         if request.method in ("PUT", "POST"):
             request.headers["Content-Length"] = str(len(request.body))
         for _ in range(2):

@@ -182,7 +182,7 @@ class S3Origin(Origin):
     async def _send(self, request: _Request, keys: Keys | None, is_session: bool, meter: Meter) -> Exchange:
         key, query, transport = request.key, request.query, self._transport
         path = f"{self._path}/{quote(key, errors='surrogateescape')}" if key else self._path or "/"
-        lines = f"{request.headers}User-Agent: {user_agent(meter.account.job)}\r\n"
+        lines = f"{request.headers}User-Agent: {user_agent(meter.account)}\r\n"
         if keys is not None:
             pays = self._session.identity.requester_pays
             lines += self._signer(keys, is_session).headers(

@@ -15,6 +15,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 
 from tiercache._base.identity import CA_TEXT, CA_VARIABLES
 from tiercache._base.version import __version__
+from tiercache._cost.usage import Account
 from tiercache._origins.base import NoAnswerError, NoConnectionError
 from tiercache._origins.body import Body
 from tiercache._origins.connection import Connection, Exchange
@@ -54,9 +55,10 @@ class SharedBuffers(list[memoryview]):
 
 
 @functools.lru_cache(maxsize=256)
-def user_agent(job: str) -> str:
-    """Names the job, so that a store's access log can be checked against the ledger."""
-    return f"tiercache/{__version__} job/{re.sub(r'[^A-Za-z0-9._-]', '_', job)[:64]}"
+def user_agent(account: Account) -> str:
+    """Name the job and mark a hedged request, so that a store's access log can be checked against the ledger."""
+    job = re.sub(r"[^A-Za-z0-9._-]", "_", account.job)[:64]
+    return f"tiercache/{__version__} job/{job}{' hedge' if account.purpose == 'hedge' else ''}"
 
 
 @functools.lru_cache(maxsize=8)

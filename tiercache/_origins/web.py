@@ -203,7 +203,7 @@ class WebOrigin(Origin):
         on_hop: Callable[[Target], None] | None = None,
     ) -> Exchange:
         """The reply at the end of the redirects from `start`, or else from `url`. Each hop is a request."""
-        headers += f"Accept-Encoding: identity\r\nUser-Agent: {user_agent(meter.account.job)}\r\n"
+        headers += f"Accept-Encoding: identity\r\nUser-Agent: {user_agent(meter.account)}\r\n"
         target = start or Target(self.root, quote(url[len(self.root) :], _UNESCAPED, errors="surrogateescape"))
         for _ in range(_MAX_REDIRECTS + 1):
             reply = begin()
