@@ -11,7 +11,7 @@ from tiercache._base.units import MIB
 from tiercache._client.cache import Cache
 from tiercache._data import split_names
 from tiercache._data.finding import Found, folders_in, is_clutter, without_query
-from tiercache._data.formats import registry
+from tiercache._data.formats import lakehouse, registry
 from tiercache._data.formats.base import Indexing
 from tiercache._data.formats.files import empty_classes, is_classed_image, trees_of
 from tiercache.errors import ConfigError
@@ -130,6 +130,8 @@ def detect(cache: Cache, found: Found, options: dict[str, Any]) -> str:
     """The name of the format, where only one makes sense."""
     if name := by_options(options):
         return name
+    if "seq_len" not in options and lakehouse.is_table(found):  # whose reader refuses the kinds that it cannot read
+        return "parquet"
     if is_only_indexes(found):
         names = _by_index(cache, found, found.objects[0])
     else:
