@@ -11,10 +11,11 @@ import tiercache
 from tests.datasets.helpers import everything, fetched_bytes, gets
 from tests.formats.shards import Inflations, epoch_of, put_compressed
 from tiercache._base.ranges import Ranges
+from tiercache._client import contents
 from tiercache._client.channel import Wanted
 from tiercache._client.sinks import Slices
-from tiercache._daemon import protocol
 from tiercache._data import derived
+from tiercache._data.selecting import selected
 from tiercache_adapters.numpy import Loader
 
 FORK = multiprocessing.get_context("fork")
@@ -30,8 +31,7 @@ def inflations(monkeypatch, tmp_path):
 def cold(store, prefix, inflations):
     """An indexed dataset of which the cache has nothing."""
     data = tiercache.dataset(prefix)
-    with data._cache._connector.borrowed() as channel:
-        channel.call(protocol.Evict(channel.table_number(data._manifest.table)), protocol.Counts)
+    contents.evict(data._cache._connector, selected(data._cache, [prefix]))
     inflations.take()
     store.clear_log()
     return data

@@ -65,6 +65,11 @@ class Blocks:
         """Each block's place among those of its object."""
         return np.arange(len(self)) - self.rows.searchsorted(self.rows)
 
+    @cached_property
+    def stored_sizes(self) -> Ints:
+        """The bytes of each block's ranges."""
+        return np.diff(starts_of(self.ranges[:, 1])[self.firsts])
+
     def counts(self, objects: int) -> Ints:
         """The samples of each object."""
         return np.diff(self.starts[self.rows.searchsorted(np.arange(objects + 1))])

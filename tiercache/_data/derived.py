@@ -2,7 +2,8 @@
 
 A read of blocks brings what the cache has of them. For the rest the reader claims the blocks, decodes them from
 their source ranges, and hands them over, or it waits for whoever has claimed them. A block that the cache cannot
-keep stays in its maker's memory for a while, so a read always makes progress.
+keep stays in its maker's memory for a while, so a read always makes progress. So do its source bytes if they are much
+smaller: when even that memory is too small for the decoded blocks, they are then decoded again, but not fetched again.
 """
 
 import contextlib
@@ -10,9 +11,11 @@ import logging
 import mmap
 import os
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -34,8 +37,11 @@ from tiercache.errors import DatasetError
 
 log = logging.getLogger("tiercache")
 
+T = TypeVar("T")
+
 _VERSION = 1
 OWN_BYTES = 512 * MIB
+"""How much a process keeps of the blocks that the cache cannot, in each form. One read may need up to twice that."""
 # Small blocks are made many at a time. Large ones are made one to a thread, so that other ranks get some to make.
 _SMALL_GROUP_BYTES, _GROUP_BYTES = 32 * MIB, 512 * MIB
 _MAX_THREADS = 8
@@ -43,6 +49,43 @@ _FRUITLESS_ROUNDS = 2
 
 Decode = Callable[[int, list[bytes]], bytes]
 Made = dict[int, bytes | DatasetError]
+
+
+def is_worth_keeping_stored(stored_bytes: Any, decoded_bytes: Any) -> Any:
+    """Of one block's sizes, or of arrays of them."""
+    return 5 * stored_bytes < 4 * decoded_bytes
+
+
+@dataclass(slots=True)
+class LocatedBlocks(BlockReads):
+    """It also has the reads that need no announcing: every read's block in `index`, and its anchor."""
+
+    index: Blocks
+    every_block: Ints
+    every_anchor: Ints
+
+
+class _Own(Generic[T]):
+    """Values by block, of which the least recently used are dropped beyond `OWN_BYTES`. Threads may share it."""
+
+    def __init__(self, size_of: Callable[[T], int]) -> None:
+        self.values: OrderedDict[int, T] = OrderedDict()
+        self._size_of = size_of
+
+    def add(self, values: Mapping[int, T], in_use: Container[int]) -> None:
+        """Dropping a block that is `in_use` would cost a fetch in every read, so those get twice the room."""
+        self.values.update(values)
+        held = list(self.values.items())
+        size_bytes = sum(self._size_of(value) for _, value in held)
+        for block, value in held[:-1]:
+            if size_bytes <= OWN_BYTES * (2 if block in in_use else 1):
+                break
+            self.values.pop(block, None)
+            size_bytes -= self._size_of(value)
+
+    def touch(self, block: int) -> None:
+        with contextlib.suppress(KeyError):
+            self.values.move_to_end(block)
 
 
 class _Watched:
@@ -103,7 +146,7 @@ class Derived:
     ) -> None:
         self._sources, self._objects, self._connector = table, objects, connector
         self._blocks, self._recipe, self._decode = blocks, recipe, decode
-        self._own: OrderedDict[int, bytes] = OrderedDict()
+        self._own, self._own_sources = _Own[bytes](len), _Own[list[bytes]](lambda parts: sum(map(len, parts)))
         self._plain_bytes, self._has_warned = plain_bytes, False
 
     @cached_property
@@ -128,8 +171,10 @@ class Derived:
             sources = Ranges.join(sources, Ranges(self._blocks.rows[ranges.rows[bare]], 0 * bare, 0 * bare, bare))
         anchors = np.empty(len(ranges), np.int64)
         anchors[sources.tags] = np.arange(len(sources))
-        asked = ~np.isin(ranges.rows, list(self._own)) if self._own else slice(None)
-        reads = BlockReads(Wanted(self.table, ranges[asked]), anchors[asked], ranges.total_bytes)
+        own = [*list(self._own.values), *list(self._own_sources.values)]
+        asked = ~np.isin(ranges.rows, own) if own else slice(None)
+        wanted = Wanted(self.table, ranges[asked])
+        reads = LocatedBlocks(wanted, anchors[asked], ranges.total_bytes, self._blocks, ranges.rows, anchors)
         return Located(Wanted(self._sources, sources.tagged(ranges.tags[sources.tags])), sources, reads)
 
     def read(self, ranges: Ranges, sink: Sink, read: Read, is_served: bool = True) -> None:
@@ -138,16 +183,17 @@ class Derived:
         read(Wanted(self.table, todo, is_served=is_served), watched)
         todo = watched.absent(todo)
         own: list[Ranges] = []
-        while len(todo := self._from_memory(todo, self._own, sink, own)):
+        while len(todo := self._from_memory(todo, self._own.values, sink, own)):
             left_bytes = todo.total_bytes
             blocks = ints(list(dict.fromkeys(todo.rows.tolist())))
-            _, outcomes, unkept = self._make(blocks, read, insists=fruitless >= _FRUITLESS_ROUNDS)
+            sources: dict[int, list[bytes]] = {}
+            _, outcomes, unkept = self._make(blocks, read, fruitless >= _FRUITLESS_ROUNDS, sources)
             made = {}
             for block, outcome in outcomes.items():
                 if isinstance(outcome, DatasetError):
                     raise outcome
                 made[block] = outcome
-            self._hold_on_to({block: made[block] for block in unkept})
+            self._hold_on_to(made, sources, unkept, ranges.rows)
             # The maker asks the cache too, which knows whether the source bytes were a hit or a miss.
             values, absent = self._from_cache(todo, read, is_served)
             whole = np.flatnonzero(~absent)
@@ -160,7 +206,7 @@ class Derived:
     def whole(self, blocks: Ints, read: Read) -> Made:
         """Some of these blocks, at least one: each in full, or what is wrong with it."""
         for fruitless in range(_FRUITLESS_ROUNDS + 1):
-            states, found, _ = self._make(blocks, read, insists=fruitless == _FRUITLESS_ROUNDS)
+            states, found, _ = self._make(blocks, read, fruitless == _FRUITLESS_ROUNDS, {})
             if len(cached := np.flatnonzero(states >= 0)):
                 values, absent = self._from_cache(Ranges.of(blocks[cached], 0 * cached, states[cached]), read, False)
                 found |= {int(blocks[cached[at]]): values[at] for at in np.flatnonzero(~absent).tolist()}
@@ -199,29 +245,36 @@ class Derived:
                 )
             sink.take(payload, part.tags + part.offsets, part.offsets, part.lengths)
             served.append(part)
-            with contextlib.suppress(KeyError):
-                self._own.move_to_end(block)
+            self._own.touch(block)
+            self._own_sources.touch(block)
         return todo[left]
 
-    def _hold_on_to(self, unkept: dict[int, bytes]) -> None:
+    def _hold_on_to(
+        self, made: dict[int, bytes], sources: dict[int, list[bytes]], unkept: list[int], in_use: Ints
+    ) -> None:
+        for block in made.keys() - unkept:
+            self._own_sources.values.pop(block, None)
         if not unkept:
             return
-        self._own.update(unkept)
-        size_bytes = sum(map(len, list(self._own.values())))
-        with contextlib.suppress(KeyError):  # another thread was here too
-            while size_bytes > OWN_BYTES and len(self._own) > 1:
-                size_bytes -= len(self._own.popitem(last=False)[1])
+        needed = set(in_use.tolist())
+        self._own_sources.add({block: sources[block] for block in unkept if block in sources}, needed)
+        self._own.add({block: made[block] for block in unkept}, () if self._own_sources.values else needed)
         if not self._has_warned:
             self._has_warned = True
             log.warning(
                 "tiercache: the cache cannot hold the decoded blocks of %s that are in use together. Each process "
-                "decodes the rest for itself and keeps %s of them; beyond that, they are decoded again for every "
+                "decodes the rest for itself and keeps about %s of them; beyond that, they are decoded again for every "
                 "batch. Raise TIERCACHE_DISK_LIMIT or TIERCACHE_RAM_LIMIT",
                 *(self._sources.dataset, format_size(OWN_BYTES)),
             )
 
-    def _make(self, blocks: Ints, read: Read, insists: bool) -> tuple[Ints, Made, list[int]]:
-        """Make some of the blocks, unless others have: their states before, those made, and those not kept."""
+    def _make(
+        self, blocks: Ints, read: Read, insists: bool, sources: dict[int, list[bytes]]
+    ) -> tuple[Ints, Made, list[int]]:
+        """Make some of the blocks, unless others have: their states before, those made, and those not kept.
+
+        `sources` gets the source bytes of those that are worth keeping as they are stored.
+        """
         made: Made = {}
         count = self.group(blocks)
         for attempt in self._connector.attempts():
@@ -233,26 +286,34 @@ class Derived:
                     states = ints(channel.call(request, protocol.Counts).values)
                 mine = blocks[states == protocol.YOURS].tolist()
                 try:
-                    made |= self._decoded([block for block in mine if block not in made], read)
+                    made |= self._decoded([block for block in mine if block not in made], read, sources)
                     return states, made, self._hand_over(channel, made) if made else []
                 except BaseException:
                     channel.close()  # which ends the claims
                     raise
         raise AssertionError("the last attempt raises")
 
-    def _decoded(self, blocks: list[int], read: Read) -> Made:
+    def _parts(self, blocks: list[int], read: Read) -> dict[int, list[bytes]]:
+        """The bytes of each block's source ranges."""
+        parts = {block: self._own_sources.values.get(block, []) for block in blocks}
+        if absent := [block for block in blocks if not parts[block]]:
+            ranges, sink = self._blocks.sources(ints(absent)), Slices()
+            read(Wanted(self._sources, ranges, is_exact=True, is_served=False), sink)
+            for owner, part in zip(ranges.tags.tolist(), sink.result(), strict=True):
+                parts[absent[owner]].append(part)
+        return parts
+
+    def _decoded(self, blocks: list[int], read: Read, sources: dict[int, list[bytes]]) -> Made:
         if not blocks:
             return {}
-        sources, sink = self._blocks.sources(ints(blocks)), Slices()
-        read(Wanted(self._sources, sources, is_exact=True, is_served=False), sink)
-        parts: dict[int, list[bytes]] = {block: [] for block in blocks}
-        for owner, part in zip(sources.tags.tolist(), sink.result(), strict=True):
-            parts[blocks[owner]].append(part)
-        del sink
+        parts = self._parts(blocks, read)
 
         def decode(block: int) -> bytes | DatasetError:
             try:
-                return self._decode(block, parts.pop(block))
+                payload = self._decode(block, source := parts.pop(block))
+                if is_worth_keeping_stored(sum(map(len, source)), len(payload)):
+                    sources[block] = source
+                return payload
             except CompressionError as error:
                 return DatasetError(f"cannot read {self._describe(block)}: {error}")
             except DatasetError as error:

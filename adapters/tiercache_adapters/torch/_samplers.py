@@ -11,6 +11,7 @@ from torch.utils import data as torch_data
 from tiercache._data.arguments import whole_number
 from tiercache._data.base import Source
 from tiercache._data.loading.prefetching import Prefetcher
+from tiercache._data.loading.room import check_room
 from tiercache._data.loading.schedule import Schedule, parse_state
 from tiercache._data.order.order import Block
 from tiercache.errors import ConfigError, StateError
@@ -31,6 +32,7 @@ def _batches(source: Source, schedule: Schedule, sharding: Sharding, job: str | 
         runs = None if block.runs is None else block.runs[:, :, own]
         return replace(block, indices=block.indices[:, own], valid=block.valid[:, own], runs=runs)
 
+    check_room(source, order)
     epoch_bytes = schedule.epoch_bytes // (sharding.shard.num_processes if is_regular else 1)
     blocks = map(own_part, schedule.blocks())
     for block in Prefetcher(source, blocks, order.steps, order.window_bytes, epoch_bytes, job):

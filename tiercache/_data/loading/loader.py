@@ -17,6 +17,7 @@ from tiercache._data.loading.processes import Processes
 from tiercache._data.loading.pump import Pump
 from tiercache._data.loading.recipe import Recipe
 from tiercache._data.loading.report import Report, Tally, Totals, report_of
+from tiercache._data.loading.room import check_room
 from tiercache._data.loading.scheduled import Scheduled
 from tiercache.errors import ConfigError, SampleError
 
@@ -128,6 +129,7 @@ class BaseLoader(Scheduled):
         pump = self._pump
         if pump is None or self._pump_key != key or pump.place != schedule.place:
             self._drop_pump()
+            check_room(self._source, schedule.order)
             processes = self._running_processes()
             stream = Stream(cache._connector, self._job) if cache else None
             if stream:

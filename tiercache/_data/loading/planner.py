@@ -117,7 +117,7 @@ class Planner:
                 size_bytes += derived.size_bytes
             else:
                 size_bytes += int(np.where(ranges.lengths < 0, GUESSED_READ_BYTES, ranges.lengths).sum())
-            if their_runs is None or (runs is None and located.runs is None):
+            if their_runs is None or (runs is None and (derived or located.runs is None)):
                 their_runs = None
             elif runs is None:  # the source gave runs that the order knows nothing of, so any step may need them
                 their_runs = their_runs.tagged((block.epoch + 1) * self._steps or NEVER_STEP)

@@ -76,13 +76,18 @@ class Order:
             return layout.size_bytes
         if self.shuffle:
             lanes = self._lane_count * len(self.ranks.node) // self.ranks.world_size
-            return min(layout.size_bytes, max(1, lanes) * self._lanes.window_runs * run_bytes)
+            return min(layout.size_bytes, max(1, lanes) * self.lanes.window_runs * run_bytes)
         return max(MIB, 4 * run_bytes)
 
     @cached_property
-    def _lanes(self) -> Lanes:
+    def lanes(self) -> Lanes:
         filled = self._filled(self._lane_slots)
         return Lanes(self.layout, self.seed, self._full_steps * np.diff(self._lane_slots) + np.diff(filled))
+
+    def lanes_of_node(self) -> dict[int, int]:
+        """The lanes that the node reads from, each with the number of slots that it has in a global batch."""
+        numbers = np.unique(self._lane_of(self._node_slots))
+        return dict(zip(numbers.tolist(), np.diff(self._lane_slots)[numbers].tolist(), strict=True))
 
     def _filled(self, slots: Ints) -> Ints:
         """How many slots of the short last batch are filled before each of these."""
@@ -105,7 +110,7 @@ class Order:
             return
         node_lanes = np.unique(self._lane_of(self._node_slots))
         widths = np.diff(self._lane_slots)[node_lanes]
-        cursor = Cursor(self._lanes, epoch, node_lanes, step * widths) if self.shuffle is True else None
+        cursor = Cursor(self.lanes, epoch, node_lanes, step * widths) if self.shuffle is True else None
 
         def make(step: int, count: int, slots: Ints, edges: Ints) -> Block:
             """`slots` and the lanes' `edges` count only the slots that are filled in these steps."""
