@@ -114,3 +114,8 @@ def test_a_rank_prefetches_its_own_share(node, store, prefix, kind, split_batche
 def test_skipping_a_loaders_batches_names_the_line(windows):
     with pytest.raises(tiercache.ConfigError, match=r"loader\.skip\(batches\)"):
         skip_first_batches(Loader(windows, 4), 2)
+
+
+def test_a_loader_given_as_the_dataset_names_the_line(windows):
+    with pytest.raises(tiercache.ConfigError, match="def get_train_dataloader"):
+        next(iter(prepare_data_loader(DataLoader(Loader(windows, 4)), num_processes=2, process_index=0)))

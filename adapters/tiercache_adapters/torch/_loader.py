@@ -107,6 +107,14 @@ class Loader(Distributed, BaseLoader):
         """Accelerate asks for it to divide a `DataLoader` among ranks, and to skip batches on a resume."""
         raise NotADataLoaderError(
             "a Loader has no batch_sampler, since it divides the samples among ranks by itself: iterate it as it is. "
-            "In place of skip_first_batches, or in a Trainer's get_resumed_dataloader, "
-            "write loader.set_epoch(epoch); loader.skip(batches)"
+            "In place of skip_first_batches, write loader.set_epoch(epoch); loader.skip(batches). In a Trainer, write "
+            "def get_resumed_dataloader(self, loader, batches): "
+            "loader.set_epoch(int(self.state.epoch)); loader.skip(batches); return loader"
+        )
+
+    def __getitems__(self, indices: object) -> NoReturn:
+        """A `DataLoader` calls it on what it takes for a dataset, as with `Trainer(train_dataset=loader)`."""
+        raise ConfigError(
+            "a Loader is no dataset, and makes batches by itself: iterate it in place of the DataLoader. "
+            "In a Trainer, write def get_train_dataloader(self): return loader"
         )
