@@ -73,7 +73,8 @@ class WaitSampler:
     def _sample(self, now: float, seconds: float) -> None:
         """However many of a job's threads and processes wait, the time counts once."""
         waits, readers = self._waits(), defaultdict(list)
-        self._activity.connected_jobs = {one.job for one in self._connections() if one.progress_at > 0}
+        at_work = (one for one in self._connections() if one.stage != "command" or one.progress_at > 0)
+        self._activity.connected_jobs = {one.job for one in at_work}
         for one in self._connections():
             if one.stage == "job" and (one in waits or now - one.progress_at < _PAUSE_SECONDS):
                 readers[one.job].append(one)
