@@ -23,7 +23,7 @@ def our_files(raw):
 
 def tarfile_files(raw):
     with tarfile.open(fileobj=io.BytesIO(raw), mode="r:") as archive:
-        return [(info.name, archive.extractfile(info).read()) for info in archive if info.isreg()]
+        return [(info.name, archive.extractfile(info).read()) for info in archive if info.isreg() or info.islnk()]
 
 
 def our_samples(raw):
@@ -78,8 +78,9 @@ def test_odd_members_agree_with_both_libraries(format):
         ]
     )
     assert our_files(raw) == tarfile_files(raw)
-    assert our_samples(raw) == webdataset_samples(raw)
-    assert len(our_samples(raw)) == 8
+    linked = {"__key__": "hard", "txt": payload("b.txt", 512)}  # WebDataset passes over hard links
+    assert [sample for sample in our_samples(raw) if sample != linked] == webdataset_samples(raw)
+    assert len(our_samples(raw)) == 9
 
 
 def test_sizes_past_8_gib_in_either_spelling():
@@ -92,6 +93,22 @@ def test_sizes_past_8_gib_in_either_spelling():
             return head[offset : offset + length] if offset < end else tail[offset - end :][:length]
 
         assert list(tar.members(read, end + len(tail))) == [("big.bin", len(head), size), ("last.txt", end + 512, 1)]
+
+
+def test_a_key_that_comes_back_joins_its_latest_sample_unless_that_has_the_field():
+    names = ["a.jpg", "a.cls", "b.jpg", "a.jpg", "b.cls", "a.cls"]
+    assert our_samples(tar_of((name, b"%d" % number) for number, name in enumerate(names))) == [
+        {"__key__": "a", "jpg": b"0", "cls": b"1"},
+        {"__key__": "b", "jpg": b"2", "cls": b"4"},
+        {"__key__": "a", "jpg": b"3", "cls": b"5"},
+    ]
+
+
+@pytest.mark.parametrize("content", [b"x" * 700, bytes(700)], ids=["any members", "members of zeros"])
+def test_every_blocking_factor_reads(content):
+    raw = b"".join(entry(f"{number}.bin", content) for number in range(30)) + END
+    for factor in [*range(1, 513), 777, 1000, 2048, 4095, 10_000]:
+        assert len(list(members(raw + bytes(-len(raw) % (512 * factor))))) == 30, factor
 
 
 def test_macos_companions_split_no_sample():
@@ -107,7 +124,7 @@ def test_archives_joined_with_cat_are_read_to_the_end():
     ("raw", "message"),
     [
         (tar_of([("a.jpg", b""), ("a.JPG", b"")]), "a.JPG .* repeats a field"),
-        (tar_of([("a.jpg", b""), ("b.jpg", b""), ("a.cls", b"")]), "a.cls lies apart"),
+        (entry("b.jpg", type=tarfile.LNKTYPE, linkname="a.jpg") + END, "b.jpg at byte 0 is a hard link to a.jpg"),
         (entry("a.bin", format=tarfile.GNU_FORMAT, type=tarfile.GNUTYPE_SPARSE) + END, "a.bin .* sparse"),
         (entry("a.bin", pax_headers={"GNU.sparse.size": "9"}) + END, "a.bin .* sparse"),
         (entry("a.bin", bytes(900))[:1000], "cut short at byte 1000, in a.bin"),

@@ -54,7 +54,8 @@ def _derived(
     blocks = Blocks(rows, count, sizes, count, np.stack([0 * rows, objects.sizes[rows]], axis=1))
 
     def decode(block: int, parts: list[bytes]) -> bytes:
-        return inflate(objects.urls[int(rows[block])], parts[0])
+        with compression.within_memory(url := objects.urls[int(rows[block])]):
+            return inflate(url, parts[0])
 
     return Derived(table, objects, connector, blocks, "inflated", decode, plain_bytes)
 

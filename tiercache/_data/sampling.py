@@ -14,7 +14,7 @@ from tiercache._data.formats import compression, tar
 from tiercache._data.formats.base import Indexing
 from tiercache._data.formats.scanned import RecordMethod
 from tiercache._data.formats.scanning import Method, reader_of
-from tiercache._data.formats.shard_index import grouped
+from tiercache._data.formats.shard_index import consecutive
 from tiercache.errors import DatasetError
 
 _SHARDS = 4
@@ -43,7 +43,7 @@ def _plain_tar(job: Indexing, shard: ObjectInfo, head: bytes) -> tuple[int, int]
 
     count = 0
     try:
-        for count, (_, fields) in enumerate(grouped(tar.members(read, shard.size)), start=1):
+        for count, (_, fields) in enumerate(consecutive(tar.members(read, shard.size)), start=1):
             end = max(offset + size for offset, size in fields.values())
             if end >= len(head) and count >= _FEWEST_SAMPLES:
                 return count, -(-end // tar.BLOCK) * tar.BLOCK
@@ -56,8 +56,8 @@ def _plain_tar(job: Indexing, shard: ObjectInfo, head: bytes) -> tuple[int, int]
 def _cut_tar(head: bytes) -> tuple[int, int]:
     count = end = 0
     with contextlib.suppress(tar.TarError):
-        for _, fields in grouped(tar.members(reader_of(head), len(head))):
-            count, end = count + 1, max(offset + size for offset, size in fields.values())
+        for _, fields in consecutive(tar.members(reader_of(head), len(head))):
+            count, end = count + 1, max(end, *(offset + size for offset, size in fields.values()))
     return count, -(-end // tar.BLOCK) * tar.BLOCK
 
 

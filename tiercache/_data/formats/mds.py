@@ -153,6 +153,7 @@ class Mds(Chunked):
 
     @staticmethod
     def unpack(data: bytes, packing: str, plain_bytes: int) -> bytes:
+        compression.check_size(len(data), plain_bytes)
         if packing in ("brotli", "snappy"):
             plain = _inflated_by_library(data, packing, plain_bytes)
         else:

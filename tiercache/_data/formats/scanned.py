@@ -21,6 +21,7 @@ from tiercache._data.base import Read
 from tiercache._data.finding import Found
 from tiercache._data.formats import registry
 from tiercache._data.formats.base import Format, Indexing, NotIndexedError
+from tiercache._data.formats.diagnosis import diagnosed
 from tiercache._data.formats.scanning import Method, Scan, Scanning
 from tiercache._data.manifest import Index, Manifest
 from tiercache.errors import DatasetError
@@ -102,6 +103,9 @@ class ScannedFormat(Format):
                 else:
                     scans[row], where = result, _where(objects.urls[row], result.inflated_bytes)
                     problems[row] = [f"{where}, {flaw}" for flaw in Strings.load(result.arrays, "flaws")]
+                if problems[row]:
+                    is_whole = isinstance(result, str) or not len(result.arrays["offsets"])
+                    problems[row][0] = diagnosed(job, objects[row], cls.name, problems[row][0], is_whole)
                 if problems[row] and not job.skips:
                     job.damaged(problems[row][0])
         for problem in (problem for row in sorted(problems) for problem in problems[row]):

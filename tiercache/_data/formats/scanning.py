@@ -7,10 +7,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from tiercache._base.arrayfile import ArrayFile, Arrays
 from tiercache._base.objects import ObjectTable
 from tiercache._base.progress import progress
 from tiercache._base.ranges import Ranges, ints
+from tiercache._base.strings import Strings
 from tiercache._base.units import MIB, format_size, format_usd
 from tiercache._client import shelved
 from tiercache._client.channel import Table, Wanted
@@ -21,7 +24,7 @@ from tiercache._daemon import protocol
 from tiercache._data import signatures
 from tiercache._data.finding import without_query
 from tiercache._data.formats import compression, tar
-from tiercache._data.formats.shard_index import ShardIndex, grouped
+from tiercache._data.formats.shard_index import ShardIndex
 from tiercache._data.inflating import inflated, payloads
 from tiercache._data.manifest import digest
 
@@ -121,10 +124,11 @@ class Scanning:
         return file.meta.get("problem") or Scan(arrays, file.meta["inflated_bytes"])
 
     def _save(self, row: int, result: Scan | str) -> None:
+        meta = {"url": without_query(self._objects.urls[row])}  # by which `evict` finds it
         if isinstance(result, str):
-            file = ArrayFile.build({"problem": signatures.hidden(result)}, {})
+            file = ArrayFile.build(meta | {"problem": signatures.hidden(result)}, {})
         else:
-            file = ArrayFile.build({"inflated_bytes": result.inflated_bytes}, result.arrays)
+            file = ArrayFile.build(meta | {"inflated_bytes": result.inflated_bytes}, result.arrays)
         shelved.put(self._connector, self._name(row), file)
 
     def has_scanned(self, row: int) -> bool:
@@ -203,14 +207,19 @@ def reader_of(data: bytes) -> ReadAt:
 
 
 class TarMethod(Method):
-    name = "tar 2"
+    name = "tar 3"
     remedy = Method.remedy + ", or give samples_per_shard"
 
     def scan(self, read: ReadAt, size: int) -> Arrays:
+        doubts: list[str] = []
         try:
-            return ShardIndex.of(grouped(tar.members(read, size))).store()
+            index = ShardIndex.of_shard(tar.members(read, size, doubt=doubts.append))
         except tar.TarError as error:
             raise ScanError(str(error)) from None
+        counts = np.diff(index.firsts)
+        if doubts and len(counts) > 2 and counts[-1] < counts[:-1].min():
+            raise ScanError(f"it is damaged: {doubts[0]}, and its last sample lacks a member")
+        return index.store() | Strings.of(doubts).store("doubts")
 
     def is_packed(self, head: bytes) -> bool:
         return super().is_packed(head) and head[257:262] != b"ustar"  # a member's name may look like any magic
@@ -222,6 +231,7 @@ class Scanner(Scanning):
     def __init__(self, connector: Connector, table: Table, objects: ObjectTable) -> None:
         super().__init__(connector, table, objects, TarMethod())
         self.inflated: dict[int, int] = {}
+        self._has_warned = False
 
     def indexes(self, rows: Sequence[int], announces: bool = False) -> Generator[tuple[int, ShardIndex | str]]:
         with contextlib.closing(self.results(rows, announces)) as results:
@@ -230,4 +240,11 @@ class Scanner(Scanning):
                     yield row, result
                 else:
                     self.inflated[row] = result.inflated_bytes
+                    if not self._has_warned and (doubts := list(Strings.load(result.arrays, "doubts"))):
+                        self._has_warned = True
+                        log.warning(
+                            "tiercache: in %s, %s. They are read as the padding of `tar -b`. If these shards were "
+                            "packed without that option, the zeros have taken the place of members",
+                            *(self._objects.urls[row], doubts[0]),
+                        )
                     yield row, ShardIndex.load(result.arrays)

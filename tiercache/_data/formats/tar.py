@@ -4,6 +4,7 @@ The standard library's `tarfile` takes a damaged header for the end of the archi
 silently lose samples. Tests hold this reader to `tarfile`'s results on whole archives.
 """
 
+import posixpath
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -12,6 +13,10 @@ from tiercache._base.units import GIB, MIB
 BLOCK = 512
 _RECORD = 20 * BLOCK
 _LARGER_RECORDS = (126 * BLOCK, *(1 << bits for bits in range(15, 25)))  # what `tar -b` and `dd` are given
+# The large blocking factors that people choose. If every factor counted, one would explain any zeros.
+_ROUND_FACTORS = (*range(600, 1000, 100), *range(768, 4097, 256), *range(1000, 32768, 1000))
+_MAX_PADDING_BYTES = 16 * MIB + 3 * BLOCK
+_LAST_BYTES = 64
 _ZEROS = bytes(BLOCK)
 _MAX_EXTENSION_BYTES = MIB
 _REGULAR = b"0\x007"
@@ -24,10 +29,18 @@ class TarError(Exception):
     """The archive is damaged, or holds something that cannot be read by ranges."""
 
 
+class LinkError(TarError):
+    """A hard link's target is not among the members before it."""
+
+
 class Member(NamedTuple):
     name: str
     offset: int
     size: int
+
+
+class Link(Member):
+    """A hard link, with the offset and size of its target's data."""
 
 
 def _number(field: bytes) -> int:
@@ -80,18 +93,46 @@ def _not_a_header(block: bytes, at: int, previous: str) -> TarError:
     return TarError("it is not a tar, or its header at byte 0 is damaged")
 
 
-def _check_zeros(blocks: int, end: int, previous: str, is_last: bool) -> None:
-    """Zeros must be an end marker and its padding. Others have taken the place of members, as in a broken download."""
-    padding = max((record for record in _LARGER_RECORDS if end % record == 0), default=2 * _RECORD)
-    # An archive that another follows ends on a record.
-    if (blocks - 2) * BLOCK >= padding or (not is_last and (blocks == 1 or end % _RECORD)):
-        raise TarError(f"it is damaged: bytes {end - blocks * BLOCK} to {end}, after {previous}, are zeros")
+def _is_usual_padding(blocks: int, end: int) -> bool:
+    """Whether so many zero blocks can be an end marker and its padding, under the commonest blocking factors."""
+    return (blocks - 2) * BLOCK < max((record for record in _LARGER_RECORDS if end % record == 0), default=2 * _RECORD)
 
 
-def members(read: Callable[[int, int], bytes], size: int, start: int = 0) -> Iterator[Member]:
-    """The regular files from the header at `start` on. `read(offset, length)` is only asked for rising offsets."""
+def _zeros(blocks: int, end: int, previous: str) -> str:
+    return f"bytes {end - blocks * BLOCK} to {end}, after {previous}, are zeros"
+
+
+def _check_end(blocks: int, end: int, previous: str, ends_in_zeros: bool, doubt: Callable[[str], object]) -> None:
+    """Tell the padding of `tar -b` from zeros that have taken the place of members, as in a broken download.
+
+    Padding fills the last record, so some blocking factor must divide the archive's blocks and exceed the padding.
+    Damage seldom starts exactly between two members, so it shows as a last member that, unlike the others,
+    `ends_in_zeros`.
+    """
+    if _is_usual_padding(blocks, end):
+        return
+
+    def explains(factor: int) -> bool:
+        return not ends_in_zeros and blocks - 2 < factor and end % (factor * BLOCK) == 0
+
+    has_default_records = end % _RECORD == 0
+    if not any(map(explains, [*range(1, 513 if has_default_records else 4097), *_ROUND_FACTORS])):
+        raise TarError(f"it is damaged: {_zeros(blocks, end, previous)}")
+    if has_default_records:
+        doubt(_zeros(blocks, end, previous))
+
+
+def members(
+    read: Callable[[int, int], bytes], size: int, start: int = 0, doubt: Callable[[str], object] = lambda text: None
+) -> Iterator[Member]:
+    """The regular files and the hard links to them, from the header at `start` on.
+
+    `read(offset, length)` is only asked for rising offsets. `doubt` is told of padding that may be damage.
+    """
     at, name, zero_blocks = start, "the start", 0
+    ends_in_zeros, zeros_are_usual = not start, False
     overrides: dict[bytes, bytes] = {}
+    earlier: dict[str, Member | None] = {}
     while at < size:
         block = read(at, min(BLOCK, size - at))
         if not overrides and (block == _ZEROS or (zero_blocks and not block.strip(b"\0"))):
@@ -99,8 +140,9 @@ def members(read: Callable[[int, int], bytes], size: int, start: int = 0) -> Ite
             continue
         if len(block) < BLOCK and at:
             raise TarError(f"it is cut short at byte {size}, in the header after {name}")
-        if zero_blocks:
-            _check_zeros(zero_blocks, at, name, is_last=False)
+        # An archive that another follows ends on a record.
+        if zero_blocks and (zero_blocks == 1 or at % _RECORD or not _is_usual_padding(zero_blocks, at)):
+            raise TarError(f"it is damaged: {_zeros(zero_blocks, at, name)}")
         if len(block) < BLOCK or not _is_header(block):
             raise _not_a_header(block, at, name)
         kind, length, zero_blocks = block[156:157], _number(block[124:136]), 0
@@ -110,8 +152,8 @@ def members(read: Callable[[int, int], bytes], size: int, start: int = 0) -> Ite
             try:
                 if kind in b"xX" and length:
                     overrides |= _pax_records(read(at + BLOCK, length))
-                elif kind == b"L" and length:
-                    overrides[b"path"] = read(at + BLOCK, length).partition(b"\0")[0]
+                elif kind in b"LK" and length:
+                    overrides[b"path" if kind == b"L" else b"linkpath"] = read(at + BLOCK, length).partition(b"\0")[0]
             except ValueError:
                 raise _not_a_header(block, at + BLOCK, name) from None
         else:
@@ -122,13 +164,30 @@ def members(read: Callable[[int, int], bytes], size: int, start: int = 0) -> Ite
             name = raw.decode(errors="surrogateescape")
             length = 0 if kind in _WITHOUT_DATA else int(overrides.get(b"size", length))
             if kind == b"S" or any(key.startswith(b"GNU.sparse.") for key in overrides):
-                raise TarError(f"{name} at byte {at} is a sparse member (pack the shard without --sparse)")
+                raise TarError(f"{name} at byte {at} is a sparse member. To read it, pack the shard without --sparse")
             if at + BLOCK + length > size:
                 raise TarError(f"it is cut short at byte {size}, in {name}, which ends at {at + BLOCK + length}")
-            if kind in _REGULAR and not name.endswith("/"):
-                yield Member(name, at + BLOCK, length)
-            overrides = {}
+            member = Member(name, at + BLOCK, length) if kind in _REGULAR and not name.endswith("/") else None
+            if kind == b"1":
+                member = _link(name, overrides.get(b"linkpath") or block[157:257].partition(b"\0")[0], at, earlier)
+            else:
+                earlier[posixpath.normpath(name)] = member
+            if member:
+                yield member
+            last = min(length, _LAST_BYTES) if size - at - length <= _MAX_PADDING_BYTES else 0
+            zeros_are_usual |= ends_in_zeros and len(earlier) > 1
+            ends_in_zeros, overrides = last > 0 and not any(read(at + BLOCK + length - last, last)), {}
         at += BLOCK + -(-length // BLOCK) * BLOCK
     if not zero_blocks:
         raise TarError(f"it is cut short at byte {size}, after {name}: it lacks a tar's end marker")
-    _check_zeros(zero_blocks, at, name, is_last=True)
+    _check_end(zero_blocks, at, name, ends_in_zeros and not zeros_are_usual, doubt)
+
+
+def _link(name: str, raw_target: bytes, at: int, earlier: dict[str, Member | None]) -> Link | None:
+    """The hard link at this byte, which joins the `earlier` entries. It is None if it adds no regular file."""
+    path, target = posixpath.normpath(name), posixpath.normpath(raw_target.decode(errors="surrogateescape"))
+    if target not in earlier:
+        raise LinkError(f"{name} at byte {at} is a hard link to {target}, which is missing from the members before it")
+    is_new, earlier[path] = earlier.get(path) is not earlier[target], earlier[target]
+    # Given a file twice, as by `find | tar -T -`, GNU tar stores the second as a link.
+    return Link(name, *found[1:]) if is_new and (found := earlier[target]) else None

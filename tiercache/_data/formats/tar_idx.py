@@ -7,6 +7,7 @@ Nothing ties such a file to its tar. So the tar's two ends, and each unusual gap
 is indexed, and every member's header when the member is read.
 """
 
+import itertools
 import logging
 import re
 from collections.abc import Iterator
@@ -27,12 +28,17 @@ log = logging.getLogger("tiercache")
 _FIRST_LINE = re.compile(rb"(?:\xef\xbb\xbf)?v1\.([12]) +(\d{1,12})")
 _MAX_FILE_BYTES = 256 * MIB
 _FILES_AT_ONCE = 32
+_MAX_KINDS = 64
 # With more or longer gaps than these to check, a scan costs less.
 _MAX_GAPS, _MAX_GAP_BYTES = 16, 256 * KIB
 
 
 class _WrongError(Exception):
     """The file is no index of its tar."""
+
+
+class _UnlistedLinkError(_WrongError):
+    """The tar has a hard link, and `wds2idx` lists none."""
 
 
 class _Gap(NamedTuple):
@@ -57,13 +63,16 @@ def files(job: Indexing, shards: ObjectTable) -> list[ObjectInfo]:
 
 
 def _parsed(raw: bytes) -> list[tar.Member] | int:
+    """The members, or of v1.1 the count of samples, which is 0 where it cannot be trusted."""
     first, *lines = [line.strip() for line in raw.splitlines() if line.strip()] or [b""]
     if not (header := _FIRST_LINE.fullmatch(first)):
         raise _WrongError("it does not start like a v1.1 or v1.2 file of wds2idx")
     if int(header[2]) != len(lines) or not lines:
         raise _WrongError(f"it says {int(header[2])} samples, and lists {len(lines)}")
     if header[1] == b"1":
-        return len(lines)
+        # Two lines with no extension in common may be the halves of a sample whose members lie apart.
+        kinds = list({frozenset(line.split()[::3]) for line in lines})[:_MAX_KINDS]
+        return 0 if any(one.isdisjoint(other) for one, other in itertools.combinations(kinds, 2)) else len(lines)
     members = []
     for number, line in enumerate(lines, 2):
         words = line.split()
@@ -100,8 +109,10 @@ def _check(gap: _Gap, data: bytes, shard_bytes: int) -> None:
         for found in tar.members(read, shard_bytes, gap.start):
             if found == gap.member:
                 return
-            if next(grouped([found]), None):
+            if grouped([found]):
                 raise _WrongError(f"it does not list {found.name}, of {found.size} bytes at byte {found.offset}")
+    except tar.LinkError:
+        raise _UnlistedLinkError from None
     except tar.TarError:
         raise _WrongError(f"the shard has no header at or after byte {gap.start}") from None
     if gap.member:
@@ -126,7 +137,7 @@ def indexes(job: Indexing, shards: ObjectTable) -> Iterator[tuple[int, ShardInde
                 if isinstance(members := _parsed(texts.pop(info.url)), int):
                     yield row, members
                 elif gaps := _gaps(members, int(shards.sizes[row])):
-                    listed.append((row, info, ShardIndex.of(grouped(members)), gaps))
+                    listed.append((row, info, ShardIndex.of_shard(members), gaps))
             except (_WrongError, tar.TarError) as error:
                 _ignore(info, error)
         reads = [(shards[row], gap.start, gap.end - gap.start) for row, _, _, gaps in listed for gap in gaps]
@@ -135,6 +146,8 @@ def indexes(job: Indexing, shards: ObjectTable) -> Iterator[tuple[int, ShardInde
             try:
                 for gap, data in [(gap, next(contents)) for gap in gaps]:
                     _check(gap, data, int(shards.sizes[row]))
+            except _UnlistedLinkError:
+                continue
             except _WrongError as error:
                 _ignore(info, error)
             else:

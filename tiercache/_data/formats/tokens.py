@@ -1,14 +1,14 @@
-"""Windows of tokens in raw files, `.npy` files, or Megatron's `.bin` files with their `.idx`."""
+"""Windows of tokens, in bare files or in those of NumPy, llm.c, Megatron, Dolma and datatrove."""
 
-import io
-import logging
-import math
-import struct
-from typing import Any, NamedTuple
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tiercache._base.objects import ObjectInfo, ObjectTable
+from tiercache._base.objects import ObjectInfo
 from tiercache._base.ranges import Ints, Ranges, ints
 from tiercache._base.units import KIB
 from tiercache._client.channel import Wanted
@@ -17,114 +17,133 @@ from tiercache._client.sinks import Flat
 from tiercache._data.arguments import whole_number
 from tiercache._data.base import Read
 from tiercache._data.columns import Columns
-from tiercache._data.finding import Found, without_query
-from tiercache._data.formats import compression
-from tiercache._data.formats.base import Format, Indexing, warn_left_out
+from tiercache._data.finding import without_query
+from tiercache._data.formats import magics, token_indexes
+from tiercache._data.formats.base import Format, Indexing
+from tiercache._data.formats.token_files import token_files
+from tiercache._data.formats.token_headers import Stream, UnreadableError, stream_of
+from tiercache._data.formats.token_indexes import Described
 from tiercache._data.manifest import Index, Manifest
 from tiercache.errors import ConfigError, DatasetError
 
-log = logging.getLogger("tiercache")
+_NPY_HEAD_BYTES = 16 * KIB
+_PROBED_FILES = 64
+_DIGITS = re.compile(r"\d+")
 
-TOKEN_EXTENSIONS = (".bin", ".npy")
-_NOT_TOKENS = (".idx", ".json", ".yaml", ".yml", ".csv", ".md", ".txt", ".pkl", ".log", "license")
-_HEAD_BYTES = 16 * KIB
-_MEGATRON_MAGIC = b"MMIDIDX\0\0"
-_MEGATRON_HEADER = struct.Struct("<9sQBQQ")
-_MEGATRON_TYPES = dict(enumerate(("u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2"), start=1))
+_Header = Stream | UnreadableError | None
 
 
 def _is_npy(url: str) -> bool:
     return without_query(url).lower().endswith(".npy")
 
 
-def _token_files(found: Found) -> ObjectTable:
-    """Those that are named so or by the user, or else all that are not notes."""
-    named = {url for url in found.named if not url.lower().endswith(".idx")}
-
-    def is_tokens(key: str) -> bool:
-        return key.lower().endswith(TOKEN_EXTENSIONS) or found.root + key in named
-
-    def could_be(key: str) -> bool:
-        return not compression.without_extension(key.lower()).endswith(_NOT_TOKENS)
-
-    if len(table := found.where(is_tokens)):
-        others = found.where(lambda key: could_be(key) and not is_tokens(key))
-        warn_left_out(others, "are not .bin or .npy files", "If they are data, pass a list of all the objects")
-    else:
-        table = found.where(could_be)
-    for url in map(without_query, table.urls):
-        if compression.by_extension(url):
-            raise DatasetError(f"{url} is compressed, but token files are read by ranges: store it uncompressed")
-    return table
+def _asked_dtype(options: dict[str, Any]) -> np.dtype[Any] | None:
+    return np.dtype(options["dtype"]) if "dtype" in options else None
 
 
-def _npy_header(info: ObjectInfo, head: bytes) -> tuple[np.dtype[Any], int, int]:
-    file = io.BytesIO(head)
+def _header(url: str, head: bytes, size: int, options: dict[str, Any]) -> _Header:
     try:
-        is_first_version = np.lib.format.read_magic(file) == (1, 0)
-        read = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
-        shape, fortran_order, dtype = read(file)
-    except Exception as error:  # NumPy's header parser has many ways to fail
-        raise ValueError(f"its .npy header at byte 0 is damaged ({error})") from None
-    if dtype.kind not in "iuf" or (fortran_order and len(shape) > 1):
-        raise ValueError(f"it holds {dtype}{' in Fortran order' if fortran_order else ''}, not a stream of numbers")
-    end = file.tell() + math.prod(shape) * dtype.itemsize
-    if end > info.size:
-        raise ValueError(f"it ends at byte {info.size}, but its header promises {end}")
-    if end < info.size:
-        log.warning(
-            "tiercache: the array in %s ends at byte %d of %d, and the rest is left out. Save one array to a file",
-            *(without_query(info.url), end, info.size),
+        return stream_of(without_query(url), head, size, _asked_dtype(options), options["header_bytes"])
+    except UnreadableError as error:
+        return error
+
+
+def _probes(objects: Sequence[ObjectInfo]) -> list[ObjectInfo]:
+    """A few files that stand for all: one of each pattern of names, the rarest first, and others spread evenly."""
+    by_pattern = defaultdict(list)
+    for row, info in enumerate(objects):
+        by_pattern[_DIGITS.sub("0", without_query(info.url))].append(row)
+    rows = [group[0] for group in sorted(by_pattern.values(), key=len)[: _PROBED_FILES // 2]]
+    rows += np.linspace(0, len(objects) - 1, _PROBED_FILES - len(rows)).astype(int).tolist()
+    return [objects[row] for row in sorted(set(rows))]
+
+
+def _headers(job: Indexing, objects: Sequence[ObjectInfo]) -> dict[str, _Header]:
+    """The headers that were looked for, by URL. Where a few of many files have none, the others are not read."""
+
+    def read(some: Sequence[ObjectInfo]) -> dict[str, _Header]:
+        reads = [(info, 0, _NPY_HEAD_BYTES if _is_npy(info.url) else magics.HEAD_BYTES) for info in some]
+        heads = zip(some, job.read(reads, exact=True), strict=True)
+        return {info.url: _header(info.url, head, info.size, job.options) for info, head in heads}
+
+    headers = read(objects if job.thorough or len(objects) <= _PROBED_FILES else _probes(objects))
+    if any(headers.values()):
+        headers |= read([info for info in objects if info.url not in headers])
+    return headers
+
+
+def _without_header(info: ObjectInfo, described: Described | None, options: dict[str, Any]) -> Stream:
+    dtype, start, source = _asked_dtype(options), options["header_bytes"], ""
+    if described and described.dtype is not None:
+        dtype, start, source = described.dtype, 0, described.source
+    if dtype is None:
+        name = info.url + " has no .npy header, as with Dolma and OLMo, so it" * _is_npy(info.url)
+        raise ConfigError(f'{name} does not say what its tokens are: pass their type, such as dtype="uint16"')
+    if described and (end := described.tokens * dtype.itemsize) > info.size:
+        raise UnreadableError(f"it ends at byte {info.size}, but {described.source} promises {end}")
+    return Stream(dtype, start, info.size, source)
+
+
+def _is_whole(stream: Stream) -> bool:
+    return stream.end >= stream.start and not (stream.end - stream.start) % stream.dtype.itemsize
+
+
+def _not_whole(stream: Stream) -> str:
+    return f"its {stream.end} bytes are not a header of {stream.start} and whole {stream.dtype} values"
+
+
+def _check_options(url: str, stream: Stream, dtype: np.dtype[Any], header_bytes: int) -> None:
+    """`dtype` is the user's, or else the first file's."""
+    is_npy = "npy" in stream.source
+    # No vocabulary reaches 2**31, so both types read the same tokens.
+    is_alike = not is_npy and {stream.dtype.str, dtype.str} == {"<i4", "<u4"}
+    if stream.dtype != dtype and not is_alike:
+        raise DatasetError(
+            f"{url} holds {stream.dtype}, not {dtype}, as {stream.source} says: a dataset has one dtype, "
+            "so leave dtype out, or name only the files of one type"
         )
-    return dtype, file.tell(), end
+    if header_bytes not in (0, stream.start) and not is_npy:
+        raise DatasetError(
+            f"the tokens of {url} start at byte {stream.start}, not {header_bytes}, as {stream.source} says: "
+            "leave header_bytes out"
+        )
 
 
-def _idx_url(url: str) -> str:
-    return url.rpartition(".")[0] + ".idx"
+def _check_sizes(streams: dict[str, Stream | UnreadableError]) -> None:
+    """A size that does not fit the user's dtype is a cut, but many such sizes show that the dtype is wrong."""
+    bare = {url: stream for url, stream in streams.items() if isinstance(stream, Stream) and not stream.source}
+    misfits = [url for url, stream in bare.items() if not _is_whole(stream)]
+    are_even = all(bare[url].end % 2 == 0 for url in misfits)
+    if misfits and (len(misfits) == len(streams) or (are_even and len(misfits) >= max(2, len(bare) / 4))):
+        others = f", nor are those of {len(misfits) - 1} more files" * (len(misfits) > 1)
+        raise DatasetError(
+            f"{misfits[0]} is not a whole token file: {_not_whole(bare[misfits[0]])}{others}. "
+            "Check dtype and header_bytes, and that no file is cut short"
+        )
 
 
-class _Megatron(NamedTuple):
-    """What an `.idx` file says of its `.bin`: the type, and the byte at which the last sequence ends."""
+def _streams(
+    job: Indexing, objects: Sequence[ObjectInfo]
+) -> tuple[dict[str, Stream | UnreadableError], dict[str, Any]]:
+    """Where each object's tokens lie, by URL, and the manifest's metadata on how that is known."""
+    described = token_indexes.descriptions(job, objects)
+    untyped = [info for info in objects if (side := described.get(info.url)) is None or side.dtype is None]
+    headers = _headers(job, untyped)
+    has_npy_headers = any(isinstance(header, Stream) and _is_npy(url) for url, header in headers.items())
 
-    dtype: str
-    end: int
+    def stream(info: ObjectInfo) -> Stream | UnreadableError:
+        if header := headers.get(info.url):
+            return header
+        if info.url in described and described[info.url] is None:
+            return UnreadableError("its .idx file is cut short, or names no known type")
+        if has_npy_headers and _is_npy(info.url) and "dtype" not in job.options:
+            return UnreadableError("it lacks the .npy header that the other files have (if it is bare, pass dtype)")
+        try:
+            return _without_header(info, described.get(info.url), job.options)
+        except UnreadableError as error:
+            return error
 
-
-def _megatron_indexes(job: Indexing) -> dict[str, _Megatron | None]:
-    """Each of Megatron's `.idx` files by URL, or None where it is damaged."""
-    heads = job.heads(job.side_files, _HEAD_BYTES)
-    indexes: dict[str, _Megatron | None] = {}
-    reads, size = [], _MEGATRON_HEADER.size
-    for info in (info for info in job.side_files if heads[info.url].startswith(_MEGATRON_MAGIC)):
-        _, _, code, count, _ = _MEGATRON_HEADER.unpack_from(heads[info.url].ljust(size, b"\0"))
-        is_whole = code in _MEGATRON_TYPES and size + 12 * count <= info.size
-        indexes[info.url] = _Megatron(_MEGATRON_TYPES[code], 0) if is_whole else None
-        if is_whole and count:
-            reads += [(info, size + 4 * (count - 1), 4), (info, size + 12 * count - 8, 8)]
-    values = [int.from_bytes(raw, "little") for raw in job.read(reads)]
-    for (info, _, _), tokens, offset in zip(reads[::2], values[::2], values[1::2], strict=True):
-        if index := indexes[info.url]:
-            indexes[info.url] = index._replace(end=offset + tokens * np.dtype(index.dtype).itemsize)
-    return indexes
-
-
-def _raw_layout(
-    info: ObjectInfo, indexes: dict[str, _Megatron | None], options: dict[str, Any]
-) -> tuple[np.dtype[Any], int, int]:
-    """The type of a file's values, and the bytes at which they start and end."""
-    name, start = options.get("dtype"), options["header_bytes"]
-    if _idx_url(info.url) in indexes:
-        if (index := indexes[_idx_url(info.url)]) is None:
-            raise ValueError("its .idx file is cut short, or names no known type")
-        if index.end > info.size:
-            raise ValueError(f"it ends at byte {info.size}, but its .idx file promises {index.end}")
-        name = index.dtype
-    if name is None:
-        raise ConfigError(f'{info.url} does not say what its tokens are: pass their type, such as dtype="uint16"')
-    dtype = np.dtype(name)
-    if info.size < start or (info.size - start) % dtype.itemsize:
-        raise ValueError(f"its {info.size} bytes are not a header of {start} and whole {dtype} values")
-    return dtype, start, info.size
+    return {info.url: stream(info) for info in objects}, {"probed": True} if len(headers) < len(untyped) else {}
 
 
 class Tokens(Format):
@@ -137,6 +156,7 @@ class Tokens(Format):
         self._dtype = np.dtype(manifest.meta["dtype"])
         self._seq_len: int = manifest.meta["options"]["seq_len"]
         self._stride: int = manifest.meta["options"]["stride"]
+        self._is_probed = "probed" in manifest.meta
 
     @classmethod
     def checked_options(cls, options: dict[str, Any]) -> dict[str, Any]:
@@ -160,41 +180,37 @@ class Tokens(Format):
 
     @classmethod
     def side_files(cls, job: Indexing) -> list[ObjectInfo]:
-        urls = [_idx_url(url) for url in job.found.objects.urls if url.lower().endswith(".bin")]
-        return job.beside(urls, search="dtype" not in job.options)
+        return token_indexes.side_files(job, list(job.found.objects.urls))
 
     @classmethod
     def index(cls, job: Indexing) -> Index:
-        found, options = job.found, job.options
-        table = _token_files(found)
-        objects = table.rows()
-        heads = job.heads([info for info in objects if _is_npy(info.url)], _HEAD_BYTES)
-        indexes = _megatron_indexes(job)
-        dtype = np.dtype(options["dtype"]) if "dtype" in options else None
+        options, dtype, seq_len = job.options, _asked_dtype(job.options), job.options["seq_len"]
+        table = token_files(job.found, reads_text=dtype is not None and dtype.itemsize == 1)
+        streams, meta = _streams(job, table.rows())
+        for url, stream in streams.items():
+            if isinstance(stream, Stream):
+                dtype = stream.dtype if dtype is None else dtype
+                _check_options(url, stream, dtype, options["header_bytes"])
+        _check_sizes(streams)
+        token_indexes.report_missing(job)
         rows, starts, counts = [], [], []
-        for row, info in enumerate(objects):
-            try:
-                is_npy = info.url in heads
-                stored, start, end = (
-                    _npy_header(info, heads[info.url]) if is_npy else _raw_layout(info, indexes, options)
-                )
-            except ConfigError:
-                raise
-            except ValueError as error:
-                job.damaged(f"{info.url} is not a whole token file: {error}")
+        for row, (url, stream) in enumerate(streams.items()):
+            if not (isinstance(stream, Stream) and _is_whole(stream)):
+                problem = _not_whole(stream) if isinstance(stream, Stream) else stream
+                job.damaged(f"{url} is not a whole token file: {problem}")
                 continue
-            dtype = stored if dtype is None else dtype
-            if stored != dtype:
-                raise DatasetError(f"{info.url} holds {stored}, not {dtype}: a dataset has one dtype")
+            tokens = (stream.end - stream.start) // stream.dtype.itemsize
+            if tokens < seq_len:
+                job.skipped.append(f"{without_query(url)} is shorter than a window: {tokens} of {seq_len} tokens")
             rows.append(row)
-            starts.append(start)
-            counts.append(max(0, ((end - start) // stored.itemsize - options["seq_len"]) // options["stride"] + 1))
-        if dtype is None or (rows and not any(counts)):
-            raise DatasetError(
-                f"{found.description} has no file with {options['seq_len']} tokens: check it, and seq_len"
-            )
-        identity = [dtype.str, options["seq_len"], options["stride"], starts]
-        return Index(table.take(ints(rows)), ints(counts), {"offsets": ints(starts)}, {"dtype": dtype.str}, identity)
+            starts.append(stream.start)
+            counts.append(max(0, (tokens - seq_len) // options["stride"] + 1))
+        if dtype is None or not rows:
+            return Index(table.take(ints([])))
+        if not any(counts):
+            raise DatasetError(f"{job.found.description} has no file with {seq_len} tokens: check it, and seq_len")
+        identity, meta = [dtype.str, seq_len, options["stride"], starts], meta | {"dtype": dtype.str}
+        return Index(table.take(ints(rows)), ints(counts), {"offsets": ints(starts)}, meta, identity)
 
     def spans(self, indices: Ints, exact: bool = True) -> Ranges:
         rows, numbers = self.manifest.place(indices)
@@ -202,10 +218,21 @@ class Tokens(Format):
         return Ranges.of(rows, offsets, np.full(len(rows), self._seq_len * self._dtype.itemsize))
 
     def load(self, indices: Ints, read: Read) -> Columns:
-        sink = Flat()
-        read(Wanted(self.manifest.table, self.spans(indices)), sink)
+        sink, spans = Flat(), self.spans(indices)
+        read(Wanted(self.manifest.table, spans), sink)
         tokens = sink.result().view(self._dtype).reshape(len(indices), self._seq_len)
+        if self._is_probed and not spans.offsets.all():
+            self._check_starts(spans.rows[spans.offsets == 0], tokens[spans.offsets == 0])
         return {"tokens": tokens.astype(self._dtype.newbyteorder("="), copy=False)}
+
+    def _check_starts(self, rows: Ints, windows: NDArray[Any]) -> None:
+        """Most of these files were taken to be bare without a look. Their first windows show whether they are."""
+        for info, window in zip(map(self.manifest.objects.__getitem__, rows.tolist()), windows, strict=True):
+            if _header(info.url, window.tobytes()[: magics.HEAD_BYTES], info.size, self.manifest.meta["options"]):
+                raise DatasetError(
+                    f"{info.url} does not start with bare tokens, as the files beside it do: open the manifest "
+                    "that `tiercache index` makes, which reads the start of every file"
+                )
 
     def keys(self, indices: Ints) -> list[str]:
         rows, numbers = self.manifest.place(indices)

@@ -7,9 +7,11 @@ import contextlib
 import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.objects import ObjectInfo, ObjectTable
@@ -18,19 +20,51 @@ from tiercache._client.channel import Table, Wanted
 from tiercache._client.connector import Connector
 from tiercache._client.sinks import Slices
 from tiercache._data.arguments import whole_number
-from tiercache._data.base import Read
+from tiercache._data.base import Located, Read
 from tiercache._data.columns import ABSENT, Columns
 from tiercache._data.finding import Found, without_query
 from tiercache._data.formats import compression, registry, shard_counts, tar, tar_idx
-from tiercache._data.formats.base import Format, Indexing, NotIndexedError
+from tiercache._data.formats.base import Format, Indexing, NotIndexedError, with_remedy
+from tiercache._data.formats.diagnosis import diagnosed
 from tiercache._data.formats.scanning import Scanner
-from tiercache._data.formats.shard_index import ShardIndex
+from tiercache._data.formats.shard_index import IN_ORDER, LINKED, ShardIndex
 from tiercache._data.inflating import guessed_sizes
 from tiercache._data.manifest import Index, Manifest
+from tiercache._data.order.layout import RUN_BYTES
 from tiercache.errors import ConfigError, DatasetError
 
 _REMEMBERED_SAMPLES = 1 << 20
 _REMEMBERED_SHARDS = (256, 4096)
+_WHOLE_SHARD_RUNS = 4
+
+
+class _Members(NamedTuple):
+    """Some samples' `members`, which are rows of an index, with each one's sample and the read that holds it.
+
+    A sample is one read, or in a scattered shard one for each member. Reads are tagged with their samples' positions.
+    """
+
+    shard_index: ShardIndex
+    owners: Ints
+    members: Ints
+    scattering: NDArray[np.int8]
+    reads: Ranges
+    read_numbers: Ints
+
+
+def _hulls(reads: Ranges) -> Ranges:
+    """For each tag, the range from the first byte of its reads to the last."""
+    if not len(reads) or reads.tags[-1] == len(reads) - 1:
+        return reads
+    groups = np.flatnonzero(np.diff(reads.tags, prepend=-1))
+    starts = np.minimum.reduceat(reads.offsets, groups)
+    return Ranges.of(reads.rows[groups], starts, np.maximum.reduceat(reads.ends, groups) - starts)
+
+
+def _nth(reads: Ranges, places: Ints) -> Ranges:
+    """For each tag, its read at that place, or its last."""
+    tags = np.arange(len(places))
+    return reads[np.minimum(reads.tags.searchsorted(tags) + places, reads.tags.searchsorted(tags, "right") - 1)]
 
 
 def shards_of(found: Found) -> ObjectTable:
@@ -39,11 +73,29 @@ def shards_of(found: Found) -> ObjectTable:
     return shards
 
 
-def _with_fields(index: ShardIndex, url: str, options: dict[str, Any]) -> tuple[ShardIndex, list[str]]:
-    if "fields" not in options:
-        return index, []
-    index, problems = index.renamed(dict(options["fields"]))
-    return index, [f"in {url}, {problem}" for problem in problems]
+class _Fields:
+    """Applies the option `fields` to shards. It tells a wrong extension from samples that lack a member."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._wanted: dict[str, list[str]] = dict(options.get("fields", []))
+        self._seen: set[str] = set()
+
+    def applied(self, index: ShardIndex, url: str) -> tuple[ShardIndex, list[str]]:
+        """The index with only those fields, and what is wrong with the samples that this leaves out."""
+        if not self._wanted:
+            return index, []
+        self._seen |= index.extensions()
+        index, problems = index.renamed(self._wanted)
+        return index, [f"in {url}, {problem}" for problem in problems]
+
+    def check(self, problem: str) -> None:
+        """Raise if no sample so far has had some field. `problem` describes the first that lacks one."""
+        for name, extensions in self._wanted.items():
+            if self._seen.isdisjoint(extensions):
+                raise DatasetError(
+                    f"{problem}. No sample that was read has the extension {' or '.join(extensions)}: "
+                    f"in fields, give {name!r} one of {', '.join(sorted(self._seen)[:20])}"
+                )
 
 
 def _miscounted(url: str, found: int, stated: int, source: str) -> DatasetError:
@@ -61,7 +113,8 @@ class WebDataset(Format):
         super().__init__(manifest, connector)
         self.is_lazy = "members" not in manifest.arrays
         self._index = _LazyIndex(manifest, connector) if self.is_lazy else ShardIndex.load(manifest.arrays)
-        self.loads_what_it_locates = not self.is_lazy and self._inflated is None
+        self.is_scattered = "scattering" in manifest.arrays
+        self.loads_what_it_locates = not (self.is_lazy or self.is_scattered) and self._inflated is None
         # Offsets from an `.idx` file are held to the header before each member.
         self._header_bytes = tar.BLOCK if manifest.meta.get("from_idx") else 0
 
@@ -110,18 +163,23 @@ class WebDataset(Format):
             raise NotIndexedError(f"{job.found.description} is not indexed yet: make a manifest with `tiercache index`")
         indexes: dict[int, ShardIndex] = {}
         problems: dict[int, list[str]] = {}
+        fields = _Fields(job.options)
         # Closed at once on an error, so that the daemon stops fetching ahead.
         with contextlib.closing(scanner.indexes(unknown, announces=True)) as scanned:
             for row, index in itertools.chain(listed.items(), scanned):
                 if isinstance(index, str):
-                    problems[row] = [index]
+                    problems[row] = [diagnosed(job, shards[row], cls.name, index)]
                 else:
-                    indexes[row], problems[row] = _with_fields(index, shards.urls[row], job.options)
+                    indexes[row], problems[row] = fields.applied(index, shards.urls[row])
                     count, most = len(indexes[row]) + len(problems[row]), job.options.get("samples_per_shard")
                     if most and (count > most or (count < most and stated[row])):
                         raise _miscounted(shards.urls[row], count, most, source)
+                    if problems[row] and not job.skips:
+                        fields.check(problems[row][0])
                 if problems[row] and not job.skips:
                     job.damaged(problems[row][0])
+        if incomplete := [problem for row in sorted(indexes) for problem in problems[row][:1]]:
+            fields.check(incomplete[0])
         for problem in (problem for row in sorted(problems) for problem in problems[row]):
             job.damaged(problem)
         identity = cls.identity(job.options)
@@ -141,72 +199,122 @@ class WebDataset(Format):
     def narrowed(cls, saved: Manifest, options: dict[str, Any], damaged: Callable[[str], None]) -> Index:
         """The index of a manifest that has every member's offsets, with only the `fields` of these options."""
         whole, parts, starts = ShardIndex.load(saved.arrays), [], saved.arrays["starts"]
+        fields, problems = _Fields(options), []
         for url, (first, end) in zip(saved.objects.urls, itertools.pairwise(starts.tolist()), strict=True):
-            part, problems = _with_fields(whole.part(first, end), url, options)
+            part, incomplete = fields.applied(whole.part(first, end), url)
             parts.append(part)
-            for problem in problems:
-                damaged(problem)
+            problems += incomplete
+        if problems:
+            fields.check(problems[0])
+        for problem in problems:
+            damaged(problem)
         arrays, counts = ShardIndex.join(parts).store(), ints(list(map(len, parts)))
         meta = {name: value for name, value in saved.meta.items() if name in ("from_idx", "classes")}
         return Index(saved.objects, counts, arrays, meta, cls.identity(options), inflated=saved.arrays.get("inflated"))
 
-    def _members(self, indices: Ints) -> tuple[ShardIndex, Ints, Ints, Ranges]:
-        """An index that has these samples; each of their members' sample, and the members; and their spans."""
+    def _members(self, indices: Ints) -> _Members:
         rows, numbers = self.manifest.place(indices)
         index = self._index
         if isinstance(index, _LazyIndex):
             index, indices = index.gather(rows, numbers), np.arange(len(indices))
         counts = index.firsts[indices + 1] - index.firsts[indices]
         owners, place = expand(counts)
-        members, groups = index.members[index.firsts[indices][owners] + place], starts_of(counts)[:-1]
+        members, scattering = index.members[index.firsts[indices][owners] + place], index.scattering_at(indices)
+        starts_a_read = (place == 0) | (scattering[owners] != IN_ORDER)
+        groups = np.flatnonzero(starts_a_read)
         starts = np.minimum.reduceat(members[:, 1], groups) - self._header_bytes
         ends = np.maximum.reduceat(members[:, 1] + members[:, 2], groups)
-        return index, owners, members, Ranges.of(rows, starts, ends - starts)
+        reads = Ranges(rows[owners[groups]], starts, ends - starts, owners[groups])
+        return _Members(index, owners, members, scattering, reads, starts_a_read.cumsum() - 1)
 
-    def spans(self, indices: Ints, exact: bool = True) -> Ranges:
+    def _known(self, rows: Ints) -> Ints:
+        """The positions of the rows whose members can be located without reading."""
+        return np.flatnonzero(self._index.knows(rows)) if isinstance(self._index, _LazyIndex) else np.arange(len(rows))
+
+    def _reads(self, indices: Ints, exact: bool) -> Ranges:
+        """The ranges that hold these samples, each tagged with its sample's position, and sorted by that."""
         if exact or not isinstance(self._index, _LazyIndex):
-            return self._members(indices)[3]
+            return self._members(indices).reads
         rows, numbers = self.manifest.place(indices)
         lengths = self.manifest.sizes[rows] // self._index.counts[rows]
-        spans = Ranges.of(rows, numbers * lengths, lengths)
-        if len(known := np.flatnonzero(self._index.knows(rows))):
-            true = self._members(indices[known])[3]
-            spans.offsets[known], spans.lengths[known] = true.offsets, true.lengths
-        return spans
+        guesses = Ranges.of(rows, numbers * lengths, lengths)
+        if not len(known := self._known(rows)):
+            return guesses
+        true = self._members(indices[known]).reads
+        reads = Ranges.join(guesses[np.delete(guesses.tags, known)], true.tagged(known[true.tags]))
+        return reads[reads.tags.argsort(kind="stable")]
+
+    def spans(self, indices: Ints, exact: bool = True) -> Ranges:
+        return _hulls(self._reads(indices, exact))
 
     def runs(self, first: Ints, last: Ints) -> Ranges:
-        if not isinstance(self._index, _LazyIndex):
+        """A run is its whole shard where that must be scanned first, or has its samples scattered."""
+        if not (self.is_lazy or self.is_scattered):
             return super().runs(first, last)
         rows = self.manifest.place(first)[0]
-        runs = Ranges.of(rows, np.zeros_like(rows), self.manifest.objects.sizes[rows])  # a scan needs the whole shard
-        if len(known := np.flatnonzero(self._index.knows(rows))):
+        runs = Ranges.of(rows, np.zeros_like(rows), self.manifest.objects.sizes[rows])
+        if len(known := self._known(rows)):
             ends, places = np.unique(np.concatenate([first[known], last[known]]), return_inverse=True)
-            spans, (firsts, lasts) = self._members(ends)[3], places.reshape(2, -1)
+            found, (firsts, lasts) = self._members(ends), places.reshape(2, -1)
+            spans, in_order = _hulls(found.reads), found.scattering[firsts] == IN_ORDER
+            known, firsts, lasts = known[in_order], firsts[in_order], lasts[in_order]
             runs.offsets[known] = spans.offsets[firsts]
             runs.lengths[known] = spans.ends[lasts] - spans.offsets[firsts]
         return runs
 
+    def locate(self, indices: Ints, run_ends: Ints | None, exact: bool) -> list[Located]:
+        if not (self.is_lazy or self.is_scattered):
+            return super().locate(indices, run_ends, exact)
+        reads = self._reads(indices, exact)
+        located = Located(Wanted(self.manifest.table, reads), None if run_ends is None else self._runs(reads, run_ends))
+        return self._inflated.locate(located) if self._inflated else [located]
+
+    def _runs(self, reads: Ranges, run_ends: Ints) -> Ranges:
+        """The run of each read. A few samples of a scattered shard do not justify fetching all of it.
+
+        Their members of one kind often lie together, as when all images come before all labels. Then that stretch
+        is the run of each, and otherwise each is fetched by itself.
+        """
+        assert self.manifest.starts is not None
+        runs, (first, last) = self.runs(*run_ends)[reads.tags], run_ends[:, reads.tags]
+        counts = self.manifest.starts[reads.rows + 1] - self.manifest.starts[reads.rows]
+        at = np.flatnonzero((runs.offsets == 0) & (_WHOLE_SHARD_RUNS * (last - first + 1) < counts))
+        if len(at := at[self._known(reads.rows[at])]):
+            own, place = reads[at], at - reads.tags.searchsorted(reads.tags[at])
+            starts = _nth(self._members(first[at]).reads, place).offsets
+            ends = _nth(self._members(last[at]).reads, place).ends
+            is_close = (starts <= own.offsets) & (own.ends <= ends) & (ends - starts <= _WHOLE_SHARD_RUNS * RUN_BYTES)
+            runs.offsets[at] = np.where(is_close, starts, own.offsets)
+            runs.lengths[at] = np.where(is_close, ends - starts, own.lengths)
+        return runs
+
     def load(self, indices: Ints, read: Read) -> Columns:
-        index, owners, members, spans = self._members(indices)
-        starts, lengths = (starts_of(spans.lengths)[:-1] - spans.offsets)[owners] + members[:, 1], members[:, 2]
+        found = self._members(indices)
+        index, members, reads = found.shard_index, found.members, found.reads
+        starts = (starts_of(reads.lengths)[:-1] - reads.offsets)[found.read_numbers] + members[:, 1]
+        lengths = members[:, 2]
         if self._header_bytes:
             starts, lengths = np.append(starts, starts - tar.BLOCK), np.append(lengths, 0 * lengths + tar.BLOCK)
-        read(Wanted(self.manifest.table, spans), sink := Slices((starts, lengths)))
+        wanted = Wanted(self.manifest.table, Ranges.of(reads.rows, reads.offsets, reads.lengths))
+        read(wanted, sink := Slices((starts, lengths)))
         keys, contents = list(index.keys) if self.is_lazy else index.keys.pick(indices), sink.result()
         if self._header_bytes:
-            self._check_headers(contents[len(members) :], keys, owners, members, spans.rows)
+            self._check_headers(contents[len(members) :], keys, found)
         columns: Columns = {"__key__": keys}
         fields = {field: [ABSENT] * len(indices) for field in np.unique(members[:, 0]).tolist()}
-        for owner, field, value in zip(owners.tolist(), members[:, 0].tolist(), contents, strict=False):
+        for owner, field, value in zip(found.owners.tolist(), members[:, 0].tolist(), contents, strict=False):
             fields[field][owner] = value
         return columns | {index.fields[field]: values for field, values in fields.items()}
 
-    def _check_headers(self, headers: list[bytes], keys: list[str], owners: Ints, members: Ints, rows: Ints) -> None:
-        for header, owner, (_, offset, size) in zip(headers, owners.tolist(), members.tolist(), strict=True):
-            if not tar.is_header_of(header, keys[owner], size):
+    def _check_headers(self, headers: list[bytes], keys: list[str], found: _Members) -> None:
+        """A link's data lies under its target's name, but shards with links were scanned, and need no check."""
+        owners = found.owners.tolist()
+        for at, (owner, (_, offset, size)) in enumerate(zip(owners, found.members.tolist(), strict=True)):
+            if not tar.is_header_of(headers[at], keys[owner], size) and found.scattering[owner] != LINKED:
+                url = self.manifest.objects.urls[int(found.reads.rows[found.read_numbers[at]])]
                 raise DatasetError(
-                    f"{self.manifest.objects.urls[int(rows[owner])]} has no member of {keys[owner]} with {size} bytes "
-                    f"at byte {offset}, as its .idx file says: run wds2idx again, or remove that file"
+                    f"{url} has no member of {keys[owner]} with {size} bytes at byte {offset}, as its .idx file says: "
+                    "run wds2idx again, or remove that file"
                 )
 
     def keys(self, indices: Ints) -> list[str]:
@@ -223,6 +331,7 @@ class _LazyIndex:
         self.counts = np.diff(manifest.starts)
         self._manifest = manifest
         self._scanner = Scanner(connector, manifest.table, manifest.objects)
+        self._fields = _Fields(manifest.meta["options"])
         self._recent: OrderedDict[int, ShardIndex] = OrderedDict()
         self._most = int(np.clip(_REMEMBERED_SAMPLES // self.counts.mean(), *_REMEMBERED_SHARDS))
 
@@ -241,11 +350,15 @@ class _LazyIndex:
         while len(self._recent) > self._most:
             self._recent.popitem(last=False)
         places = zip(rows.tolist(), numbers.tolist(), strict=True)
-        return ShardIndex.of(shards[row].sample(number) for row, number in places)
+        gathered = ShardIndex.of(shards[row].sample(number) for row, number in places)
+        kinds = {row: index.scattering[0] for row, index in shards.items() if index.scattering is not None}
+        if not kinds:
+            return gathered
+        return replace(gathered, scattering=np.array([kinds.get(row, IN_ORDER) for row in rows.tolist()], np.int8))
 
     def _checked(self, row: int, scanned: ShardIndex | str) -> ShardIndex:
         url, meta = self._manifest.objects.urls[row], self._manifest.meta
-        index, problems = (None, [scanned]) if isinstance(scanned, str) else _with_fields(scanned, url, meta["options"])
+        index, problems = (None, [scanned]) if isinstance(scanned, str) else self._fields.applied(scanned, url)
         if self._scanner.inflated.get(row, -1) >= 0 and compression.by_extension(without_query(url)) is None:
             stated = self._manifest.arrays.get("inflated")
             if stated is None or stated[row] < 0:
@@ -253,8 +366,10 @@ class _LazyIndex:
                     f"{url} is compressed, but its name does not say so: rename it, or open the manifest that "
                     "`tiercache index` makes"
                 )
+        if index is not None and problems:
+            self._fields.check(problems[0])
         if index is None or problems:
-            raise DatasetError(f'{problems[0]}. Mend it, or open the dataset with on_error="skip"')
+            raise DatasetError(with_remedy(problems[0]))
         if len(index) != self.counts[row]:
             raise _miscounted(url, len(index), self.counts[row], meta["counted_by"])
         return index

@@ -22,14 +22,14 @@ from tiercache._client.connector import Connector
 from tiercache._client.sinks import Slices
 from tiercache._data.base import Read
 from tiercache._data.columns import Columns
-from tiercache._data.finding import is_clutter
-from tiercache._data.formats import registry
+from tiercache._data.finding import is_clutter, without_query
+from tiercache._data.formats import compression, registry
 from tiercache._data.formats.base import Format, Indexing
+from tiercache._data.formats.diagnosis import diagnosed
 from tiercache._data.manifest import Index, Manifest
 from tiercache.errors import DatasetError, TiercacheError
 
 _MAX_DIRECTORY_BYTES = 2 * GIB
-_MAX_MEMBER_BYTES = 8 * GIB
 _ARCHIVES_AT_ONCE = 4
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 # A local header's name and extra field, and the descriptor that may follow the data.
@@ -105,11 +105,15 @@ def _check_count(file: _File, size: int, archive: zipfile.ZipFile) -> None:
 
 def _refusal(entry: zipfile.ZipInfo, end: int) -> str | None:
     if entry.flag_bits & _ENCRYPTED:
-        return "is encrypted (pack it without a password)"
+        return "is encrypted. To read it, pack it without a password"
     if entry.compress_type not in (zipfile.ZIP_STORED, *_INFLATERS):
-        return f"has compression method {entry.compress_type} (pack it stored or deflated)"
-    if entry.file_size > _MAX_MEMBER_BYTES:
-        return "is over 8 GiB"
+        return f"has compression method {entry.compress_type} rather than deflate, bzip2 or LZMA. To read it, repack it"
+    if entry.file_size > compression.MAX_INFLATED_BYTES:
+        return "is over 8 GiB. To read it, split it"
+    try:
+        compression.check_size(entry.compress_size, entry.file_size)
+    except compression.LimitError as error:
+        return f"is too large: {error}"
     if not 0 <= entry.header_offset <= end - _LOCAL_HEADER.size - entry.compress_size:
         return "overlaps another, or lies outside the archive"
     return None
@@ -178,10 +182,12 @@ class Zip(Format):
         pool = ThreadPoolExecutor(_ARCHIVES_AT_ONCE, "tiercache-index")
         try:
             for row, directory in enumerate(pool.map(lambda info: _directory(job, info), objects.rows())):
-                for problem in [directory] if isinstance(directory, str) else directory.problems:
+                if isinstance(directory, str):
+                    job.damaged(diagnosed(job, objects[row], cls.name, directory))
+                    continue
+                for problem in directory.problems:
                     job.damaged(problem)
-                if not isinstance(directory, str):
-                    directories[row] = directory
+                directories[row] = directory
         finally:
             pool.shutdown(cancel_futures=True)
         if not directories:
@@ -200,8 +206,10 @@ class Zip(Format):
         for member, raw in zip(map(_Member._make, self._members[indices].tolist()), sink.result(), strict=True):
             try:
                 contents.append(_content(member, raw))
-            except ValueError as error:
+            except (ValueError, MemoryError) as error:
                 url, key = self.manifest.objects.urls[spans.rows[len(contents)]], keys[len(contents)]
+                if isinstance(error, MemoryError):
+                    raise compression.out_of_memory(f"the member {key} of {without_query(url)}") from None
                 raise DatasetError(
                     f"in {url}, the member {key} at byte {member.offset} {error}: mend the archive"
                 ) from None

@@ -23,13 +23,13 @@ from tiercache._data.base import Located, Read
 from tiercache._data.blocks import Block, Blocks, layout_of
 from tiercache._data.columns import Columns, scattered
 from tiercache._data.derived import Derived
-from tiercache._data.formats.base import Format, Indexing
+from tiercache._data.formats.base import Format, Indexing, with_remedy
 from tiercache._data.formats.chunks import indexing, listing
 from tiercache._data.formats.chunks.items import ItemError, Items, Parser, Schema
 from tiercache._data.formats.chunks.listing import Listed
 from tiercache._data.formats.chunks.tables import ShardError, offsets_of, table_bytes
 from tiercache._data.formats.chunks.values import Decode
-from tiercache._data.formats.compression import CompressionError
+from tiercache._data.formats.compression import CompressionError, within_memory
 from tiercache._data.formats.tabular import checked_columns
 from tiercache._data.manifest import Index, Manifest
 from tiercache._data.order.layout import Layout
@@ -131,7 +131,8 @@ class Chunked(Format):
 
     def _payload(self, row: int, parts: list[bytes]) -> bytes:
         try:
-            return self._unpacked(parts[0], self._kind(row)[1], int(self._items[row]), int(self._plain_bytes[row]))
+            with within_memory(self.manifest.objects.urls[row]):
+                return self._unpacked(parts[0], self._kind(row)[1], int(self._items[row]), int(self._plain_bytes[row]))
         except ShardError as error:
             raise self._damaged(row, error) from error
 
@@ -143,7 +144,7 @@ class Chunked(Format):
         return self._kinds[int(self.manifest.arrays["kinds"][row])]
 
     def _damaged(self, row: int, error: ShardError) -> DatasetError:
-        return DatasetError(f'{self.manifest.objects.urls[row]} {error}. Mend it, or leave it out with on_error="skip"')
+        return DatasetError(with_remedy(f"{self.manifest.objects.urls[row]} {error}"))
 
     def _parser(self, schema: Schema, row: int) -> Parser:
         if schema not in self._parsers:

@@ -14,6 +14,7 @@ from tiercache._data.formats.base import Indexing, NotIndexedError
 from tiercache._data.formats.chunks.items import Schema
 from tiercache._data.formats.chunks.listing import Listed
 from tiercache._data.formats.chunks.tables import ShardError, offsets_of, table_bytes
+from tiercache._data.formats.compression import within_memory
 from tiercache._data.formats.tabular import check_known
 from tiercache._data.manifest import Index
 
@@ -67,7 +68,8 @@ def _unpackable(job: Indexing, shards: Sequence[Shard], described: Described, un
     sound = []
     for (info, shard), data in zip(shards, _in_turns(job, [(info, 0, info.size) for info, _ in shards]), strict=True):
         try:
-            plain = unpacked(data, shard.packing, shard.items, shard.plain_bytes)
+            with within_memory(info.url):
+                plain = unpacked(data, shard.packing, shard.items, shard.plain_bytes)
             described(shard.schema, plain[table_bytes(shard.items) : int.from_bytes(plain[4:8], "little")])
             sound.append((info, shard))
         except ShardError as error:

@@ -17,6 +17,7 @@ from tiercache.errors import AccessError, DatasetError
 
 _INDEX = "index.json"
 _MAX_INDEX_BYTES = GIB
+_SHARD_KEYS = {"mds": b'"raw_data"', "litdata": b'"chunk_size"'}
 _SHARD = re.compile(r"\.mds(?:\.\w+)?$|(?:^|/)chunk-[^/]*\.bin$")
 
 
@@ -76,6 +77,9 @@ def _shards_in(job: Indexing, indexes: Sequence[ObjectInfo], parse: Parse, forma
         try:
             shards += [(_folder(info.url), shard) for shard in parse(text.removeprefix(codecs.BOM_UTF8), info.url)]
         except (ValueError, RecursionError, msgspec.DecodeError) as error:
+            other = "litdata" if format == "mds" else "mds"
+            if _SHARD_KEYS[other] in text and _SHARD_KEYS[format] not in text:
+                raise DatasetError(f'{info.url} is not an index of {format} shards: pass format="{other}"') from None
             job.damaged(
                 f"{info.url} is damaged before byte {info.size}, or is not an index of {format} shards: {error}"
             )

@@ -9,7 +9,7 @@ import numpy as np
 
 from tiercache._base.extras import require
 from tiercache._base.ranges import ints
-from tiercache._data.formats import compression
+from tiercache._data.formats import arrow_messages, compression
 from tiercache._data.formats.chunks.items import Field, Schema
 from tiercache._data.formats.chunks.tables import MAX_SHARD_BYTES, ShardError, offsets_of, shard_of
 
@@ -35,6 +35,8 @@ def plain(data: bytes, has_item_frames: bool) -> bytes:
 def _inflated(data: bytes, start: int, end: int, limit_bytes: int) -> bytes:
     try:
         return compression.inflate(data[start:end], "zstd", limit_bytes)
+    except compression.LimitError:
+        raise
     except compression.CompressionError as error:
         raise ShardError(f"has a damaged frame at byte {start}: {error}") from error
 
@@ -49,6 +51,7 @@ def _from_frames(data: bytes) -> bytes:
     offsets = ints(np.frombuffer(data, "<u4", items + 1, _FRAMED_HEADER.size))
     if len(falls := np.flatnonzero(np.diff(offsets) < 0)):
         raise ShardError(f"has a damaged table: its offsets fall at byte {_FRAMED_HEADER.size + 4 + 4 * falls[0]}")
+    compression.check_size(len(data), int(offsets[-1] - offsets[0]))
     parts, done = [], 0
     for at in range(start, start + frames * _FRAME.size, _FRAME.size):
         first, count, offset, length, plain_bytes = _FRAME.unpack_from(data, at)
@@ -64,10 +67,11 @@ def _from_frames(data: bytes) -> bytes:
 
 
 def _from_item_frames(data: bytes) -> bytes:
-    parts, room_bytes = [], MAX_SHARD_BYTES
+    parts, size_bytes = [], 0
     for start, end in itertools.pairwise(offsets_of(data, int.from_bytes(data[:4], "little"), len(data)).tolist()):
-        parts.append(_inflated(data, start, end, room_bytes))
-        room_bytes -= len(parts[-1])
+        parts.append(_inflated(data, start, end, MAX_SHARD_BYTES - size_bytes))
+        size_bytes += len(parts[-1])
+        compression.check_size(len(data), size_bytes)
     return shard_of(ints(list(map(len, parts))), parts)
 
 
@@ -87,6 +91,22 @@ def _cells(column: Any) -> tuple[str, list[bytes]]:
     return "msgpack", list(map(msgspec.msgpack.encode, column.to_pylist()))
 
 
+def _stated_bytes(arrow: Any, stream: Any) -> int:
+    """What the compressed buffers of an Arrow stream inflate to. Each starts with that size, which Arrow allocates."""
+    counts, total_bytes = list[tuple[int, int]](), 0
+    for message in arrow.ipc.MessageReader.open_stream(stream):
+        header = arrow_messages.Message(0, struct.pack("<I", message.metadata.size) + message.metadata.to_pybytes())
+        if header.kind == arrow_messages.SCHEMA:
+            counts, spans = header.buffer_counts(), []
+        elif header.kind == arrow_messages.DICTIONARY:
+            spans = []
+        else:
+            spans = header.buffers(counts, range(len(counts))) if header.is_compressed else []
+        for offset, length in spans:
+            total_bytes += max(0, struct.unpack_from("<q", message.body, offset - header.body)[0]) if length else 0
+    return total_bytes
+
+
 def _from_arrow(data: bytes) -> bytes:
     """Rows become items, which can be read one by one. The shard describes them, since chunks' columns differ."""
     arrow = require("pyarrow", "litdata")
@@ -96,7 +116,9 @@ def _from_arrow(data: bytes) -> bytes:
         raise ShardError(f"gives a wrong length for its Arrow rows at byte {end}")
     try:
         rows = arrow.py_buffer(data)[start:end]
-        if data.startswith(b"ARROW1", start):
+        is_file = data.startswith(b"ARROW1", start)
+        compression.check_size(len(data), _stated_bytes(arrow, rows[8:] if is_file else rows))
+        if is_file:
             file = arrow.ipc.open_file(rows)
             schema, batches = file.schema, map(file.get_batch, range(file.num_record_batches))
         else:
@@ -112,7 +134,9 @@ def _from_arrow(data: bytes) -> bytes:
         if not table.num_rows or not table.num_columns:
             raise ValueError("there are none")
         encodings, cells = zip(*map(_cells, table.columns), strict=True)
-    except (arrow.ArrowException, OSError, ValueError, TypeError) as error:
+    except MemoryError:  # Arrow's own is also an `ArrowException`
+        raise
+    except (arrow.ArrowException, OSError, ValueError, TypeError, struct.error) as error:
         raise ShardError(f"has damaged Arrow rows from byte {start}: {error}") from error
     sizes = np.array([list(map(len, column)) for column in cells], "<u4").T
     parts = list(itertools.chain.from_iterable(zip(_each(sizes), *cells, strict=True)))
