@@ -93,13 +93,15 @@ def _cells(column: Any) -> tuple[str, list[bytes]]:
 
 def _stated_bytes(arrow: Any, stream: Any) -> int:
     """What the compressed buffers of an Arrow stream inflate to. Each starts with that size, which Arrow allocates."""
-    counts, total_bytes = list[tuple[int, int]](), 0
+    counts: list[tuple[int, int]] = []
+    spans: list[tuple[int, int]]
+    total_bytes = 0
     for message in arrow.ipc.MessageReader.open_stream(stream):
         header = arrow_messages.Message(0, struct.pack("<I", message.metadata.size) + message.metadata.to_pybytes())
         if header.kind == arrow_messages.SCHEMA:
             counts, spans = header.buffer_counts(), []
         elif header.kind == arrow_messages.DICTIONARY:
-            spans = []
+            spans = header.compressed_dictionary_buffers()
         else:
             spans = header.buffers(counts, range(len(counts))) if header.is_compressed else []
         for offset, length in spans:
