@@ -1,5 +1,6 @@
 """A `ConcatDataset` keeps batched reads and prefetch."""
 
+import gzip
 import pickle
 
 import pytest
@@ -88,6 +89,17 @@ def test_a_sampler_fetches_whole_runs_of_tokens(tokens, store, prefix):
     next(items)
     eventually(lambda: sum(request.sent_bytes for request in store.log()) >= 80_000)
     assert len(fetched(store, prefix)) <= 5  # its 5,000 windows are five runs
+
+
+def test_parts_that_are_decoded_whole_are_fetched_once(node, store, prefix):
+    for part in (0, 1):
+        lines = "".join(f'{{"id": {number}}}\n' for number in range(20 * part, 20 * part + 20))
+        store.put(f"{prefix}{part}/a.jsonl.gz", gzip.compress(lines.encode()))
+    data = ConcatDataset([tiercache.dataset(f"{prefix}{part}/") for part in (0, 1)])
+    batches = list(Loader(data, 8, shuffle=True))
+    assert all(batch["id"].tolist() == batch["__index__"].tolist() for batch in batches)
+    assert sorted(valid_indices(batches)) == list(range(40))
+    assert len(fetched(store, prefix)) == 2
 
 
 def test_a_state_of_other_parts_is_refused(pair):

@@ -198,10 +198,9 @@ def test_a_filter_by_name_fetches_nothing(url, store):
 
 def test_an_empty_class_is_refused_or_keeps_its_number(root, store):
     if root.startswith("s3://"):
-        store.put_many({f"{root}/bee/.keep": b"", f"{root}/.ipynb_checkpoints/1.png": FILES["top.png"]})
+        store.put_many({f"{root}/bee/": b"", f"{root}/.ipynb_checkpoints/1.png": FILES["top.png"]})
     else:
         os.mkdir(f"{root}/bee")
-        Path(root, "bee/.keep").touch()
     with pytest.raises(FileNotFoundError, match=r"classes bee .*allow_empty=True"):
         ImageFolder(root)
     assert ImageFolder(root, allow_empty=True).targets == [label + 1 for label in LABELS]

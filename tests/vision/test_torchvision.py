@@ -104,7 +104,6 @@ def test_a_relative_path_gives_the_very_same_samples(node, local, tmp_path, monk
 
 def test_errors_have_the_same_types(node, local):
     os.mkdir(f"{local}/empty")
-    open(f"{local}/empty/.keep", "w").close()
     for kind in (ours.ImageFolder, datasets.ImageFolder):
         for root in (local, f"{local}/dog", f"{local}/absent"):
             with pytest.raises(FileNotFoundError):
