@@ -3,6 +3,7 @@
 import numpy as np
 
 import tiercache
+from tests.cache.helpers import warnings_in
 from tests.samples import payload, put_files
 from tiercache._base.units import MIB
 from tiercache_adapters.torch import Loader
@@ -53,7 +54,9 @@ def _sparse_tokens(store, prefix, tmp_path, names, size_bytes):
     store.mount_files({prefix + name: tmp_path / "zeros" for name in names})
 
 
-def test_a_cache_smaller_than_the_shuffle_window_fetches_as_many_runs_as_it_holds(make_node, store, prefix, tmp_path):
+def test_a_cache_smaller_than_the_shuffle_window_fetches_as_many_runs_as_it_holds(
+    make_node, store, prefix, tmp_path, caplog
+):
     """The first windows have 288 runs of 1 MiB. With room for half of them, half of the samples need no GET."""
     _sparse_tokens(store, prefix, tmp_path, [f"{number}.bin" for number in range(16)], 256 * MIB)
     data = make_node(ram_limit="48MiB", disk_limit="116MiB").dataset(prefix, "tokens", dtype="uint16", seq_len=16384)
@@ -62,6 +65,9 @@ def test_a_cache_smaller_than_the_shuffle_window_fetches_as_many_runs_as_it_hold
     gets = [request for request in store.log() if request.operation == "get"]
     assert 120 <= sum(request.length > MIB // 2 for request in gets) <= 164
     assert len(gets) < 0.7 * 1536
+    (warning,) = warnings_in(caplog)
+    assert "reads from 512.0 MiB of the data at a time" in warning
+    assert "TIERCACHE_DISK_LIMIT=667MiB" in warning
 
 
 def test_a_fully_shuffled_mix_fetches_no_runs_when_only_each_of_its_datasets_fits(make_node, store, prefix, tmp_path):

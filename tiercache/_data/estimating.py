@@ -3,7 +3,8 @@
 It follows the engine's rules, and tests hold it to real runs:
 
 - A node fetches whole runs where a tier holds its share of the data, or one shuffle window. Otherwise
-  it fetches samples. Walking the start of the real order tells how many bytes one GET then brings.
+  it fetches as many as it has room for, and single samples of the others. Walking the start of the real
+  order tells how many bytes one GET then brings.
 - A cache that cannot hold the node's share keeps what it has, less the room that data needs on its
   way through. Each later epoch fetches the rest.
 - Where samples are read from decoded blocks, those of one window take room from the stored bytes, in
@@ -34,6 +35,7 @@ from tiercache._engine.rules import (
     TIGHT_GAP_BYTES,
     WINDOW_SHARE,
     transit_bytes,
+    whole_run_share,
 )
 from tiercache._tiers.disk import margin_bytes
 
@@ -194,9 +196,11 @@ class Job:
     def cached(self, size: CacheSize) -> tuple[Traffic, Traffic]:
         """What indexing the shards fetches, and then what the epochs do."""
         order, survey = self._order, self.survey
-        fits = self.size_bytes / self.nodes <= size.tier_bytes
-        has_room = fits or order.window_bytes <= size.tier_bytes * WINDOW_SHARE
-        in_runs = order._has_runs and (has_room or survey.inflation > 0)  # a block is always fetched whole
+        whole_share = 1.0  # a block is always fetched whole
+        if not survey.inflation:
+            epoch_bytes = self.size_bytes / self.nodes
+            whole_share = whole_run_share(order.window_bytes, epoch_bytes, size.ram_bytes, size.disk_room_bytes)
+        in_runs = order._has_runs and whole_share > 0
         lanes, taken = self._shares
         if in_runs:  # whoever wants a sample of a run fetches all of it
             taken = np.ones_like(taken)
@@ -223,7 +227,10 @@ class Job:
             fetched_bytes, never_read = fetched_bytes + missed_bytes, never_read * (1 - taken)
         get_bytes, ahead_bytes = self._walk(size, in_runs)
         fetched_bytes += ahead_bytes * self.nodes * (1 - kept)
-        return scan, Traffic(fetched_bytes / get_bytes, fetched_bytes)
+        gets = fetched_bytes / get_bytes
+        if in_runs and whole_share < 1:
+            gets = whole_share * gets + (1 - whole_share) * fetched_bytes / self._walk(size, False)[0]
+        return scan, Traffic(gets, fetched_bytes)
 
 
 def _unseen(runs: Ranges, table: int, seen: set[tuple[int, int, int]]) -> Ranges:

@@ -23,3 +23,14 @@ def transit_bytes(ram_bytes: int, disk_bytes: int, fits: bool) -> int:
     That room is lost to data that could have stayed, so a dataset larger than the cache gets little.
     """
     return min(GIB, ram_bytes // 2, ram_bytes if fits else (ram_bytes + disk_bytes) // 16)
+
+
+def whole_run_share(window_bytes: int, epoch_bytes: float, ram_bytes: int, disk_bytes: int) -> float:
+    """Estimate the share of a dataset's runs that a plan fetches whole. The others take a request for each sample."""
+    tier_bytes = max(ram_bytes, disk_bytes)
+    if epoch_bytes <= tier_bytes or window_bytes <= tier_bytes * WINDOW_SHARE:
+        return 1.0
+    if epoch_bytes < MIN_WINDOWS * window_bytes:
+        return 0.0
+    room_bytes = ram_bytes + disk_bytes - 2 * transit_bytes(ram_bytes, disk_bytes, fits=False)
+    return min(1.0, room_bytes / (window_bytes * 9 / 8))  # an eighth of the lanes are starting their next window

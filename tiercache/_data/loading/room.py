@@ -5,6 +5,7 @@ one that cannot be kept is fetched again for every few batches. The order may no
 only remedy is more room. The model here is optimistic, so it refuses only what could not have run well.
 """
 
+import logging
 import math
 import weakref
 from collections import defaultdict
@@ -26,10 +27,13 @@ from tiercache._data.loading.planner import CHUNK_BYTES, CHUNK_SAMPLES
 from tiercache._data.opening import stored_parts
 from tiercache._data.order.order import Order
 from tiercache._data.order.spans import RunSpans, run_spans
-from tiercache._engine.rules import HELD_SHARE
+from tiercache._engine.rules import HELD_SHARE, MIN_WINDOWS, WINDOW_SHARE, whole_run_share
 from tiercache.errors import ConfigError
 
+log = logging.getLogger("tiercache")
+
 MAX_FETCH_RATIO = 1.5
+_MAX_QUIET_REQUEST_RATIO = 2
 _MOMENTS = 32
 # The disk limit also covers indexes, checksums and segments that are partly filled.
 _SEGMENT_SHARE = 0.96
@@ -57,11 +61,13 @@ def daemon_limits(connector: Connector) -> Limits | None:
     return connector.run(ask)
 
 
+def _setting(size_bytes: float) -> str:
+    return f"{math.ceil(10 * size_bytes / GIB) / 10}GiB" if size_bytes > GIB else f"{math.ceil(size_bytes / MIB)}MiB"
+
+
 def refusal(cause: str, limits: Limits, fetch_ratio: float, needed_bytes: float, alternative: str) -> ConfigError:
     """The error for a job that needs a disk limit of `needed_bytes`."""
-    room = (
-        f"{math.ceil(10 * needed_bytes / GIB) / 10}GiB" if needed_bytes > GIB else f"{math.ceil(needed_bytes / MIB)}MiB"
-    )
+    room = _setting(needed_bytes)
     return ConfigError(
         f"{cause}. The cache has {format_size(limits.ram_bytes)} of RAM and {format_size(limits.disk_bytes)} of disk, "
         f"so an epoch would fetch about {fetch_ratio:,.1f} times the data. It needs {room} of room: run `tiercache "
@@ -149,7 +155,26 @@ def check_room(source: Source, order: Order) -> None:
         if all_decoded_bytes > held_bytes:
             model = _Model(source, order, held_bytes, any(_guesses_sizes(part._format) for part in parts))
             _judge(model, order, limits, parts[0]._manifest.table.dataset, all_decoded_bytes)
+    if not parts:
+        _warn_of_single_samples(data, order)
     _checked.add(order)
+
+
+def _warn_of_single_samples(data: Dataset, order: Order) -> None:
+    """Samples that are stored as they are can be fetched singly, so too little room costs only requests."""
+    layout, window_bytes = order.layout, order.window_bytes
+    node_bytes = layout.size_bytes * len(order.ranks.node) / order.ranks.world_size
+    if node_bytes < MIN_WINDOWS * window_bytes or not (limits := daemon_limits(data._cache._connector)):
+        return
+    single_share = 1 - whole_run_share(window_bytes, node_bytes, *limits)
+    if (times := 1 + single_share * (layout.samples / layout.runs - 1)) > _MAX_QUIET_REQUEST_RATIO:
+        log.warning(
+            "tiercache: the shuffle reads from %s of the data at a time, and the cache has %s of RAM and %s of disk. "
+            "So %.0f%% of the samples are fetched singly, in about %.0f times the requests. To avoid that, run "
+            "`tiercache stop`, and start again with TIERCACHE_DISK_LIMIT=%s or more",
+            *(format_size(window_bytes), *map(format_size, limits), 100 * single_share, times),
+            _setting(window_bytes / WINDOW_SHARE / _SEGMENT_SHARE),
+        )
 
 
 def _judge(model: _Model, order: Order, limits: Limits, name: str, all_decoded_bytes: int) -> None:
