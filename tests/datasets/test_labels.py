@@ -49,6 +49,13 @@ def test_an_empty_class_keeps_its_number(store, prefix, placeholder):
     assert labels(tiercache.dataset(prefix, classes=["a", "c"])) == [0, 1]
 
 
+def test_an_empty_last_class_changes_no_label_and_so_no_fingerprint(store, prefix):
+    put(store, prefix, {"a/1.jpg": b"x", "b/1.jpg": b"x", "c/": b""})
+    data = tiercache.dataset(prefix)
+    assert data.classes == ["a", "b", "c"]
+    assert data._fingerprint == tiercache.dataset(prefix, classes=["a", "b"])._fingerprint
+
+
 def test_an_empty_directory_keeps_its_number_also_when_it_is_new(tmp_path, monkeypatch):
     monkeypatch.setenv("TIERCACHE_METADATA_TTL", "0")
     for name in ("val/a/1.jpg", "val/c/1.jpg", "train/a/1.jpg"):

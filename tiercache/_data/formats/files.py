@@ -131,7 +131,8 @@ class ImageFolder(Files):
                 "add them to classes, or name only the folders that you want"
             )
         renumbered = np.array([places[name] for name in numbers], np.int32)
-        return Index(objects, arrays={"labels": renumbered[labels]}, meta={"classes": classes}, identity=classes)
+        in_use = classes[: renumbered.max(initial=-1) + 1]  # later classes change no label, so a loader's state fits
+        return Index(objects, arrays={"labels": renumbered[labels]}, meta={"classes": classes}, identity=in_use)
 
     def load(self, indices: Ints, read: Read) -> Columns:
         return super().load(indices, read) | {"label": self.manifest.arrays["labels"][indices].astype(np.int64)}
