@@ -6,7 +6,9 @@ import tarfile
 import pytest
 
 import tiercache
+from tests.cache.helpers import gets, stored_bytes
 from tests.released import cases
+from tests.samples import payload
 
 FACTS = json.loads((cases.FOLDER / "facts.json").read_text())
 
@@ -35,7 +37,7 @@ def test_the_cache_directory_serves_every_format_with_no_get_and_the_ledger_is_w
         archive.extractall(tmp_path / "cache", filter="data")
     cases.put_objects(store)
     store.clear_log()
-    make_node(dir=tmp_path / "cache")
+    node = make_node(dir=tmp_path / "cache")
     ledger = json.loads(cli("stats", "--json").out)
     for name in ("origin", "served_bytes", "cost_usd", "saved_usd"):
         assert ledger[name] == pytest.approx(FACTS["ledger"][name])
@@ -43,4 +45,15 @@ def test_the_cache_directory_serves_every_format_with_no_get_and_the_ledger_is_w
         monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
         for name in cases.NAMES:
             assert cases.contents(saved(name)) == FACTS[name]["contents"]
-    assert store.totals()["get"] == 0
+        assert store.totals()["get"] == 0
+
+        store.clear_log()  # it kept no names, and yet evict erases exactly what is asked
+        assert payload(23, 30) in stored_bytes(node)
+        assert cli("evict", *(cases.PREFIX + name for name in ("files/23.dat", "tgz/"))).code == 0
+        assert (store.log(), payload(23, 30) in stored_bytes(node)) == ([], False)
+        node.stop()
+        assert cli("evict", cases.PREFIX + "files/24.dat").code == 0
+        for name in cases.NAMES:
+            assert cases.contents(saved(name)) == FACTS[name]["contents"]
+    fetched = {request.url.removeprefix(cases.PREFIX) for request in gets(store)}
+    assert fetched == {"files/23.dat", "files/24.dat", *(f"tgz/{part}.tar.gz" for part in range(3))}

@@ -36,9 +36,9 @@ def _when(seconds: float | None) -> str:
 
 
 def _share(row: protocol.Held) -> str:
-    if not row.size_bytes:
+    if row.share is None or not row.size_bytes:
         return "-"
-    return f"{min(100, 100 * row.cached_bytes // row.size_bytes)}% of {format_size(row.size_bytes)}"
+    return f"{int(round(100 * row.share, 6))}% of {format_size(row.size_bytes)}"
 
 
 def _table(rows: list[protocol.Held]) -> str:

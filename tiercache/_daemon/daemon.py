@@ -7,7 +7,6 @@ import logging
 import os
 import resource
 import signal
-import time
 from collections.abc import Callable
 
 import uvloop
@@ -105,8 +104,8 @@ class _Daemon:
         while not server.stopping.is_set():
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(server.stopping.wait(), _WATCH_SECONDS)
-            # Where nothing else would keep them, pins keep the daemon.
-            pinned = any(tenant.pinned_until > time.time() for tenant in server.engine.tiers.tenants.all)
+            # Where nothing else would keep them, pins and warmed data that waits for its job keep the daemon.
+            pinned = bool(server.engine.tiers.tenants.kept)
             unwanted = self._idle_limit < float("inf") and not self._home.has_lock
             is_idle = min(server.idle_seconds, site.idle_seconds) > max(self._idle_limit, _WATCH_SECONDS)
             if (unwanted and server.idle_seconds) or (is_idle and (server.engine.tiers.disk or not pinned)):

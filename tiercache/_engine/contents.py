@@ -1,5 +1,6 @@
 """`tiercache ls`: what the cache holds, by folder."""
 
+import itertools
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -23,27 +24,41 @@ if TYPE_CHECKING:
 
 _UNKNOWN = "(unknown)"
 
+Datasets = dict[str, list[Tenant]]
+"""By folder."""
+
 
 def _folders_above(url: str) -> list[str]:
     return [url[: at + 1] for at in range(url.find("//") + 2, len(url)) if url[at] == "/"]
 
 
 class _Rows:
-    """Numbers the rows. An object belongs to the innermost dataset's folder that has it, or else to its own."""
+    """Numbers the rows. An object belongs to the innermost dataset's folder that has it, or else to its own.
 
-    def __init__(self, datasets: dict[str, list[Tenant]], selection: Selection | None) -> None:
+    Where one object or one folder inside a dataset was asked for, that is the row.
+    """
+
+    def __init__(self, datasets: Datasets, selection: Selection | None) -> None:
         self._datasets, self._selection = datasets, selection
+        self.start = selection.start if selection else ""
         self.numbers: dict[str, int] = {}
 
-    def number(self, folder: str) -> int:
-        row = next((above for above in reversed(_folders_above(folder)) if above in self._datasets), folder)
-        return self.numbers.setdefault(row, len(self.numbers))
+    def is_whole(self, url: str) -> bool:
+        """Whether everything under a URL was asked for."""
+        return self._selection is None or bool(self._selection.matches([url])[0])
+
+    def number(self, place: str) -> int:
+        heads = (above for above in reversed(_folders_above(place)) if above in self._datasets or self._is_start(above))
+        return self.numbers.setdefault(next(heads, place) if place.endswith("/") else place, len(self.numbers))
+
+    def _is_start(self, folder: str) -> bool:
+        return folder.removesuffix("/") == self.start.removesuffix("/")
 
     def classify(self, urls: Sequence[str]) -> list[int]:
         is_wanted = self._selection.matches(urls).tolist() if self._selection else [True] * len(urls)
-        folders = [folder_of(url) if wanted else None for url, wanted in zip(urls, is_wanted, strict=True)]
-        numbers = {folder: -1 if folder is None else self.number(folder) for folder in set(folders)}
-        return [numbers[folder] for folder in folders]
+        places = [url if url == self.start else folder_of(url) for url in urls]
+        numbers = {place: self.number(place) for place in set(itertools.compress(places, is_wanted))}
+        return [numbers[place] if wanted else -1 for place, wanted in zip(places, is_wanted, strict=True)]
 
 
 def _bytes_by_id(tiers: Hierarchy, ids: Ids) -> Ints:
@@ -76,35 +91,50 @@ async def contents(engine: "Engine", selection: Selection | None, caller: Caller
         raise DaemonError(f"cannot read the index in {engine.settings.dir}: {error}") from None
     ids, classes = [found.ids], [found.classes]
     for prefix, unnamed in found.unnamed.items():
-        if selection is None or selection.matches([prefix])[0]:
+        if rows.is_whole(prefix):
             ids.append(unnamed)
             classes.append(np.full(len(unnamed), rows.number(folder_of(prefix) or _UNKNOWN)))
     order = np.concatenate(ids).argsort()
     numbers, sums = np.concatenate(classes)[order], _bytes_by_id(tiers, np.concatenate(ids)[order])
     is_held = (numbers >= 0) & sums.any(axis=0)
-    columns = [np.bincount(numbers[is_held], weights, len(rows.numbers)) for weights in (None, *sums[:, is_held])]
+    own = np.stack([np.bincount(numbers[is_held], weights, len(rows.numbers)) for weights in (None, *sums[:, is_held])])
 
-    total, held = Held(""), {url: Held(url) for url, number in rows.numbers.items() if columns[0][number]}
-    for url in held:
-        objects, cached_bytes, derived_bytes, ram_bytes, disk_bytes = (int(one[rows.numbers[url]]) for one in columns)
-        for row in [total, *(held[above] for above in {url, *_folders_above(url)} if above in held)]:
-            row.objects, row.cached_bytes = row.objects + objects, row.cached_bytes + cached_bytes
-            row.derived_bytes += derived_bytes
-            row.ram_bytes, row.disk_bytes = row.ram_bytes + ram_bytes, row.disk_bytes + disk_bytes
-    for url, row in held.items():
-        _add_dataset_facts(engine, row, datasets)
-        if selection is None or selection.matches([url])[0]:
-            row.size_bytes = engine.datasets.size_bytes(datasets.get(url, [])) or None
-        elif total.objects == 1 and len(sizes := found.sizes[among(found.ids, np.concatenate(ids)[order][is_held])]):
-            row.size_bytes = int(sizes[0])
-    return [total, *(held[url] for url in sorted(held))]
+    figures: defaultdict[str, Ints] = defaultdict(lambda: np.zeros(len(own), np.int64))
+    for url, number in rows.numbers.items():
+        outer = [up for up in _folders_above(url) if up in rows.numbers or (up in datasets and rows.is_whole(up))]
+        for place in {url, *outer} if own[0, number] else ():
+            figures[place] += ints(own[:, number])
+    held = [_held(url, figures[url]) for url in sorted(figures)]
+    for row in held:
+        _add_times(row, datasets, tiers.tenants.named(UNPLANNED))
+        if rows.is_whole(row.url):
+            tenants = datasets.get(row.url, [])
+            if row.url.endswith("/"):
+                row.size_bytes = engine.datasets.size_bytes(tenants) or None
+            else:
+                row.size_bytes = int(found.sizes[found.classes == rows.numbers[row.url]].max(initial=0)) or None
+            # Where the dataset's present objects are known, old versions and others in its folder do not count.
+            is_known = engine.datasets.were_opened(tenants)
+            cached_bytes = engine.datasets.cached_bytes(tenants) if is_known else row.cached_bytes
+            row.share = min(1.0, cached_bytes / row.size_bytes) if row.size_bytes else None
+    return [_held("", ints(own.sum(axis=1))), *held]
 
 
-def _add_dataset_facts(engine: "Engine", row: Held, datasets: dict[str, list[Tenant]]) -> None:
+def _held(url: str, figures: Ints) -> Held:
+    objects, cached_bytes, derived_bytes, ram_bytes, disk_bytes = figures.tolist()
+    return Held(url, objects, cached_bytes, derived_bytes=derived_bytes, ram_bytes=ram_bytes, disk_bytes=disk_bytes)
+
+
+def _add_times(row: Held, datasets: Datasets, plain_reads: Tenant) -> None:
     now = time.time()
-    around = [tenant for folder in _folders_above(row.url) for tenant in datasets.get(folder, [])]
+    around = [
+        tenant
+        for folder in _folders_above(row.url)
+        for tenant in datasets.get(folder, [])
+        if folder == row.url or row.url.startswith(tenant.name)
+    ]
     inside = [tenant for folder, tenants in datasets.items() if folder.startswith(row.url) for tenant in tenants]
     pinned_until = max((tenant.pinned_until for tenant in around), default=0.0)
     waits_until = max((tenant.waits_until for tenant in around), default=0.0)
     row.pinned_until, row.waits_until = (until if until > now else None for until in (pinned_until, waits_until))
-    row.last_used = max(tenant.used_at for tenant in inside or [engine.tiers.tenants.named(UNPLANNED)]) or None
+    row.last_used = max(tenant.used_at for tenant in inside or around or [plain_reads]) or None

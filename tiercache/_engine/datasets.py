@@ -124,6 +124,10 @@ class Datasets:
         present = (table for table in tables if table.opened_at > latest[table.tenant] - _OUTDATED_SECONDS)
         return sorted(present, key=lambda table: -table.size_bytes)
 
+    def were_opened(self, tenants: Sequence[Tenant]) -> bool:
+        """Whether this daemon knows which objects any of these datasets has."""
+        return bool(self._of(tenants))
+
     def size_bytes(self, tenants: Sequence[Tenant]) -> int:
         """The size of these datasets together, or 0 where that is not known."""
         known_bytes = max((tenant.known_bytes for tenant in tenants), default=0)

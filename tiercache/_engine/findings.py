@@ -22,6 +22,7 @@ class Held(msgspec.Struct):
     objects: int = 0
     cached_bytes: int = 0
     size_bytes: int | None = None
+    share: float | None = None
     derived_bytes: int = 0
     ram_bytes: int = 0
     disk_bytes: int = 0

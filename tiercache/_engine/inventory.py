@@ -42,7 +42,6 @@ class Inventory:
     ids: Ids
     sizes: Ints
     classes: Ints
-    url_hashes: Ints
     unnamed: dict[str, Ids]
     """The other ids, by what their URLs are known to start with."""
 
@@ -71,13 +70,13 @@ def _joined(parts: Iterable[Ids]) -> Ids:
 
 
 def _classified(lists: Iterator[bytes], classify: Classify) -> Inventory:
-    columns = [np.empty((4, 0), np.int64)]
+    columns = [np.empty((3, 0), np.int64)]
     while chunk := list(itertools.islice(lists, _CHUNK_LISTS)):
         ids, sizes, urls = names.decode(b"".join(chunk))
-        columns.append(np.stack([ids.view(np.int64), sizes, ints(classify(urls)), ints([hash(url) for url in urls])]))
+        columns.append(np.stack([ids.view(np.int64), sizes, ints(classify(urls))]))
     table = np.concatenate(columns, axis=1)
     ids, first = np.unique(table[0].view(np.uint64), return_index=True)
-    return Inventory(ids, table[1, first], table[2, first], table[3, first], {})
+    return Inventory(ids, table[1, first], table[2, first], {})
 
 
 async def take_inventory(tiers: Hierarchy, shelf: Shelf, caller: Caller, classify: Classify) -> Inventory:

@@ -23,6 +23,11 @@ _SLACK = 1.05
 _LEDGER_BYTES = 256 * KIB
 
 
+def _beyond_allowance(table_bytes: float) -> int:
+    """What the RAM tier's index and names take from its arena."""
+    return max(0, int(1.25 * table_bytes) - FREE_OVERHEAD_BYTES)
+
+
 class Need(NamedTuple):
     """What one dataset puts in the cache: stored bytes in so many objects, and what clients make of them."""
 
@@ -41,7 +46,9 @@ class Need(NamedTuple):
     def room_bytes(self, tier: str) -> int:
         """What it takes of a tier's capacity. The disk also has its checksums, its index and its manifest."""
         data_bytes = int(self.stored_bytes + self.derived_bytes)
-        return data_bytes if tier == "ram" else int(footprint(data_bytes) + 2 * self.table_bytes)
+        if tier == "ram":
+            return data_bytes + _beyond_allowance(self.table_bytes)
+        return int(footprint(data_bytes) + 2 * self.table_bytes)
 
 
 class Advice(NamedTuple):
@@ -71,7 +78,7 @@ def advise(tier: str, needs: Sequence[Need], shelf_bytes: int = 0, state_bytes: 
     # Each dataset has a part-filled segment, and another for what is derived from it.
     segments = 2 + sum(1 + bool(need.derived_bytes) for need in needs)
     if tier == "ram":
-        limit_bytes += max(0, 3 * table_bytes - FREE_OVERHEAD_BYTES)
+        limit_bytes += _beyond_allowance(table_bytes)
         limit_bytes += segments * ram_segment_bytes(int(1.5 * limit_bytes))
     else:
         limit_bytes += max(shelf_bytes, table_bytes + sum(need.index_bytes for need in needs))
