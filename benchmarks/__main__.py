@@ -9,8 +9,8 @@ DEFAULT_GROUPS = (
     *("throughput", "pixels", "transforms", "fetching", "accelerators", "gpu"),
     *("ordering", "money", "resilience", "frozen", "formats", "tables"),
 )
-# The first is long, and the second needs `PEERS_PYTHON`. The others need the environment of `make test-frameworks`.
-OTHER_GROUPS = ("soak", "peers", "adapters", "integrations")
+# The first two are long, and the third needs `PEERS_PYTHON`. The others need the environment of `make test-frameworks`.
+OTHER_GROUPS = ("soak", "endurance", "peers", "adapters", "integrations")
 
 
 def _groups(names):

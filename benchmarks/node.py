@@ -31,7 +31,7 @@ class Node:
 
     def environment(self):
         """The variables that make another process use this node."""
-        return {f"TIERCACHE_{name.upper()}": str(value) for name, value in self.settings.items()}
+        return {f"TIERCACHE_{name.upper()}": str(value) for name, value in self.settings.items() if value is not None}
 
     def connect(self, **overrides):
         return tiercache.connect(**self.settings | overrides)

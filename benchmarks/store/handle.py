@@ -88,6 +88,11 @@ class Store:
     def put_many(self, objects: Mapping[str, bytes]) -> None:
         self._ask("put", [(*_split(url), Stored.of(bytes(data))) for url, data in objects.items()])
 
+    def invent(self, bucket: str, count: int) -> str:
+        """Serves a new bucket of so many small objects, which it makes up when asked. Returns the bucket's URL."""
+        self._ask("invent", bucket, count)
+        return f"s3://{bucket}/"
+
     def delete(self, url: str) -> None:
         self._ask("delete", *_split(url))
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from benchmarks.store.directory import Sessions, is_directory
+from benchmarks.store.invented import InventedBucket
 from benchmarks.store.orders import ORDERS
 from tiercache._demo.store import Bucket, Call, Reply, Service, Stored, failure
 
@@ -121,6 +122,9 @@ class FaultyService(Service):
 
     def make_bucket(self, name: str) -> None:
         self.bucket(name)
+
+    def invent(self, name: str, count: int) -> None:
+        self.buckets[name] = InventedBucket(count)
 
     def delete(self, bucket: str, key: str) -> None:
         if bucket in self.buckets:

@@ -12,6 +12,7 @@ import click
 
 from tiercache._base.text import decode_text, read_text
 from tiercache._base.urls import is_url
+from tiercache._client import freshness
 from tiercache._client.cache import Cache
 from tiercache._data.formats import registry
 from tiercache._data.opening import Request
@@ -26,7 +27,10 @@ _SETTINGS: dict[str, tuple[list[str], str]] = {
     "group": (["--group"], "A Unix group whose members may use the daemon."),
     "ram_limit": (["--ram-limit"], "The RAM tier's size, such as 8GiB."),
     "disk_limit": (["--disk-limit"], "The disk tier's size; 0 turns it off."),
-    "metadata_ttl": (["--metadata-ttl"], "Seconds for which a listing or a version is trusted."),
+    "metadata_ttl": (
+        ["--metadata-ttl"],
+        "Trust a listing or a version for so many seconds, even an earlier one.",
+    ),
     "network": (["--network"], "same-region, cross-region, nat or internet."),
     "prices": (["--prices"], "A price profile's name, or a price file."),
     "job": (["--job"], "The name that the ledger charges."),
@@ -59,7 +63,9 @@ def _with_settings(names: tuple[str, ...], command: Command) -> Command:
     @functools.wraps(command)
     def wrapper(**arguments: Any) -> Any:
         chosen = {name: arguments.pop(name) or None for name in names}
-        return command(cache=Cache(chosen), **arguments)
+        cache = Cache(chosen)
+        with freshness.opening(cache._connector):  # however often a command needs a listing, it asks the store once
+            return command(cache=cache, **arguments)
 
     decorated: Command = wrapper
     for name in reversed(names):

@@ -14,8 +14,8 @@ import numpy as np
 from tiercache._base.objects import ObjectInfo
 from tiercache._base.ranges import Ranges
 from tiercache._base.settings import load_settings
-from tiercache._base.urls import as_url, is_url
-from tiercache._client import shelved
+from tiercache._base.urls import as_url, is_url, shared_start
+from tiercache._client import freshness, shelved
 from tiercache._client.channel import Wanted
 from tiercache._client.connector import Connector
 from tiercache._client.files import BUFFER_BYTES, ObjectFile
@@ -72,7 +72,7 @@ class Cache:
     """Get one from `tiercache.connect`. It is safe across threads and forks, and pickles without secrets.
 
     Keys are always literal, and a path stands for its `file://` URL.
-    Each call sees an object as it was at most `TIERCACHE_METADATA_TTL` ago.
+    Each call sees an object as it was at most `TIERCACHE_METADATA_TTL` ago, and by default a local file as it is.
     """
 
     def __init__(self, overrides: Mapping[str, object], in_process: bool = False) -> None:
@@ -142,8 +142,12 @@ class Cache:
         return local_copy(self._connector, self._stat([url])[0])
 
     def _stat(self, urls: Iterable[Location]) -> builtins.list[ObjectInfo]:
-        request = protocol.Stat([_checked_url(url) for url in urls])
-        return self._connector.run(lambda channel: channel.call(request, protocol.Objects)).objects
+        checked = [_checked_url(url) for url in urls]
+        prefix = shared_start(min(checked, default=""), max(checked, default=""))
+        request = protocol.Stat(checked, freshness.asked_after(prefix))
+        reply = self._connector.run(lambda channel: channel.call(request, protocol.Objects))
+        freshness.note_used(prefix, reply.asked_at)
+        return reply.objects
 
 
 def connect(*, in_process: bool = False, **settings: object) -> Cache:

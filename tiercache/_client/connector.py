@@ -209,7 +209,7 @@ class Connector:
             protocol.VERSION,
             identity,
             job or self.job,
-            chosen.metadata_ttl,
+            chosen.explicit_metadata_ttl,
             chosen.retry_seconds,
             chosen.job_cap,
             chosen.day_cap,

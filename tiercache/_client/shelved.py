@@ -6,6 +6,7 @@ from collections.abc import Callable
 from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.objects import ObjectTable
 from tiercache._base.progress import progress
+from tiercache._client import freshness
 from tiercache._client.channel import Channel, DisconnectedError
 from tiercache._client.connector import Connector
 from tiercache._daemon import protocol
@@ -19,18 +20,21 @@ def listing(connector: Connector, prefix: str) -> ObjectTable:
 
 def listing_file(connector: Connector, prefix: str) -> ArrayFile:
     """The table of `listing`, whose metadata also has the `empty_folders` under the prefix."""
+    request = protocol.List(prefix, freshness.asked_after(prefix))
 
     def ask(channel: Channel) -> int | None:
         with progress(f"listing {prefix}", None, " objects") as bar:
             channel.on_progress = lambda count: bar.update(count - bar.n)  # type: ignore[assignment]
             try:
-                return channel.call_for_file(protocol.List(prefix), protocol.Done)[1]
+                return channel.call_for_file(request, protocol.Done)[1]
             finally:
                 channel.on_progress = None
 
     fd = connector.run(ask)
     assert fd is not None
-    return ArrayFile(fd, prefix)
+    file = ArrayFile(fd, prefix)
+    freshness.note_used(prefix, file.meta.get("asked_at", 0.0))
+    return file
 
 
 def endpoints(connector: Connector, objects: ObjectTable) -> str:

@@ -58,7 +58,7 @@ class Hello(Message):
     protocol: int
     identity: Identity | None = None
     job: str = ""
-    metadata_ttl: float = 60
+    metadata_ttl: float | None = None
     retry_seconds: float = 300
     job_cap_usd: float | None = None
     day_cap_usd: float | None = None
@@ -175,13 +175,30 @@ class GetProgress(Message):
 
 
 class List(Message):
-    """Answered by `Done`, with a table of objects."""
+    """Answered by `Done`, with a table of objects. Only an open of a dataset has `asked_after`: see `freshness`."""
 
     prefix: str
+    asked_after: float | None = None
 
 
 class Stat(Message):
     urls: list[str]
+    asked_after: float | None = None
+
+
+class CreateFile(Message):
+    """Asks for a scratch file, which `WriteFile` then fills. `Counts` answers both: 1 to go on, or 0 to give up."""
+
+    size_bytes: Annotated[int, msgspec.Meta(ge=1)]
+
+
+class WriteFile(Message):
+    offset: _Count
+    data: bytes
+
+
+class FinishFile(Message):
+    """Answered by `Done`, with the scratch file for reading."""
 
 
 class GetEndpoints(Message):
@@ -393,7 +410,10 @@ class Pieces(Message):
 
 
 class Objects(Message):
+    """`asked_at` is the latest time at which the store was asked for one of them."""
+
     objects: list[ObjectInfo]
+    asked_at: float = 0.0
 
 
 class Warmed(Message):
@@ -436,7 +456,7 @@ Request = (
     Hello | Open | Close | Read | Release | Begin | Expect | Advance | Waited | List | Stat | Claim | Put | Warm
     | Evict | Verify | Reserve | GetProgress | GetLedger | GetStatus | GetEndpoints | Write | Lend | Stop | Make | Keep
     | Recall | Offer | Alive | Waiting | SetStage | BeginWarming | FitWarming | EndWarming | GetContents
-    | AssignOpening
+    | AssignOpening | CreateFile | WriteFile | FinishFile
 )  # fmt: skip
 Reply = (
     Welcome | Done | Counts | Failed | Broken | Working | Notice | Progress | Pieces | Objects | Warmed | Entries

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.objects import ObjectTable
 from tiercache._base.ranges import Ints, Ranges, ints
 from tiercache._cost.usage import Usage
@@ -34,7 +33,7 @@ class Reading:
         self.current = CurrentWait()
 
     async def open(self, request: protocol.Open, fd: int) -> None:
-        file = ArrayFile(fd, request.dataset, verify=False)
+        file = self._engine.shelf.scratch.mapped(fd, request.dataset)
         source = await self._engine.source(
             ObjectTable.load(file.arrays), request.dataset, self._caller, request.size_bytes
         )
@@ -43,6 +42,10 @@ class Reading:
         elif not self._engine.is_embedded:
             self._engine.datasets.note_opened(source, file)
         self._tables[request.table] = source
+
+    def close(self) -> None:
+        self.end()
+        self._tables.clear()
 
     def close_table(self, number: int) -> None:
         self._tables.pop(number, None)

@@ -1,6 +1,7 @@
 """One client's conversation with the engine."""
 
 import asyncio
+import contextvars
 import logging
 import os
 import socket
@@ -16,7 +17,7 @@ from tiercache._base.extras import MissingExtraError
 from tiercache._base.identity import Identity
 from tiercache._base.ranges import ints
 from tiercache._base.units import format_size
-from tiercache._daemon import guests, protocol, sockets, sparing
+from tiercache._daemon import guests, protocol, sockets, sparing, spilling
 from tiercache._daemon.link import Link
 from tiercache._daemon.reading import Reading
 from tiercache._daemon.sampling import Connection
@@ -61,7 +62,8 @@ class Session:
         self._peer = sockets.peer(connection)
         self.client, self._is_guest = Client(), self._peer.uid != os.geteuid()
         self._lenders: guests.Lenders | None = None
-        self.task = asyncio.create_task(self._run())
+        # An engine in a client must not inherit that client's open, or it would send its own tables to itself.
+        self.task = asyncio.create_task(self._run(), context=contextvars.Context())
         self._link = Link(connection, self.task.cancel)
         self.task.add_done_callback(self._clean_up)
         self._notices: deque[str] = deque(maxlen=8)
@@ -87,7 +89,9 @@ class Session:
         self._engine.listeners.discard(self._notices.append)
         self._warm.close()
         if self._reading:
-            self._reading.end()
+            self._reading.close()
+            # These refer back to the session, and the daemon seldom collects cycles.
+            self._reading, self._caller.on_listed = None, lambda count: None
         if self._lenders:
             self._lenders.forget(self)
         for lock in self._copies:
@@ -216,10 +220,14 @@ class Session:
                 await reading.open(request, os.dup(fd))
                 return protocol.Done()
             case protocol.List():
-                listing = await self._engine.catalog.listing(request.prefix, self._caller)
-                self._link.send(protocol.Done(), listing.file.fd)
+                listing = await self._engine.catalog.listing(request.prefix, self._caller, request.asked_after)
+                with listing.file.descriptor() as listing_fd:
+                    self._link.send(protocol.Done(), listing_fd)
             case protocol.Stat():
-                return protocol.Objects(await self._engine.describe(request.urls, self._caller))
+                found = await self._engine.catalog.describe(request.urls, self._caller, request.asked_after)
+                return protocol.Objects([seen.info for seen in found], max((s.asked_at for s in found), default=0.0))
+            case protocol.CreateFile():
+                await spilling.receive_file(self._engine.shelf.scratch, self._link, request.size_bytes, self._is_guest)
             case protocol.Claim():
                 await self._claim(request)
             case protocol.Make():

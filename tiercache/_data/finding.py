@@ -13,7 +13,7 @@ import numpy as np
 from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import Flags
 from tiercache._base.urls import common_folder, shared_start, split_url
-from tiercache._client import shelved
+from tiercache._client import freshness, shelved, spilling
 from tiercache._client.cache import Cache
 from tiercache._data import braces, signatures
 from tiercache.errors import AccessError, ConfigError, NotFoundError, StoreError
@@ -313,6 +313,13 @@ class _Finder:
 
 def find(cache: Cache, urls: Sequence[str], missing: list[StoreError] | None = None) -> Found:
     """A URL that means nothing raises. Given a list for such errors, it raises only if all of them do."""
+    with freshness.opening(cache._connector):
+        if any(signatures.hidden(url) != url for url in urls):
+            spilling.keep_in_memory()
+        return _find(cache, urls, missing)
+
+
+def _find(cache: Cache, urls: Sequence[str], missing: list[StoreError] | None) -> Found:
     finder = _Finder(cache, missing)
     finder.add_all(urls)
     tables = [table for _, table in finder.sweeps]

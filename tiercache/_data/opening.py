@@ -1,5 +1,6 @@
 """Opening a dataset: find its objects, and index them once for the node."""
 
+import contextlib
 import logging
 import os
 from collections.abc import Iterable, Iterator
@@ -10,7 +11,7 @@ from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.objects import ObjectTable
 from tiercache._base.urls import as_url
 from tiercache._base.version import __version__
-from tiercache._client import shelved
+from tiercache._client import freshness, shelved
 from tiercache._client.cache import Cache
 from tiercache._data import manifest, saving, signatures, splits
 from tiercache._data.arguments import one_of
@@ -25,7 +26,7 @@ from tiercache._data.manifest import Index
 from tiercache._data.mixing import Mix
 from tiercache._data.selection import Selection
 from tiercache._data.stored import Recipe, Stored
-from tiercache.errors import ConfigError, DatasetError, NotFoundError, StoreError
+from tiercache.errors import ConfigError, DatasetError, NotFoundError, ObjectChangedError, StoreError
 
 log = logging.getLogger("tiercache")
 
@@ -102,10 +103,11 @@ def dataset(
 @signatures.hiding()
 def locate(cache: Cache, request: Request, missing: list[StoreError] | None = None) -> Found | ArrayFile:
     """The objects that the URLs mean, or the manifest that they name. `missing` is as `find` has it."""
-    found = _locate_all(cache, request, missing)
-    if request.split and isinstance(found, Found):
-        return splits.chosen(found, request.likely_format, request.split, request.classes)
-    return found
+    with freshness.opening(cache._connector):
+        found = _locate_all(cache, request, missing)
+        if request.split and isinstance(found, Found):
+            return splits.chosen(found, request.likely_format, request.split, request.classes)
+        return found
 
 
 def _locate_all(cache: Cache, request: Request, missing: list[StoreError] | None) -> Found | ArrayFile:
@@ -128,7 +130,11 @@ def _locate_all(cache: Cache, request: Request, missing: list[StoreError] | None
 
 @signatures.hiding()
 def open_dataset(cache: Cache, request: Request, found: Found | ArrayFile | None = None) -> Dataset:
-    found = found or locate(cache, request)
+    with freshness.opening(cache._connector):
+        return _open(cache, request, found or locate(cache, request))
+
+
+def _open(cache: Cache, request: Request, found: Found | ArrayFile) -> Dataset:
     if isinstance(found, ArrayFile):
         manifest.check_version(found, request.urls[0])
         if "part" in found.meta:
@@ -208,7 +214,8 @@ def format_of(cache: Cache, request: Request, found: Found) -> type[Format]:
 def indexing_job(cache: Cache, request: Request, found: Found, kind: type[Format]) -> Indexing:
     options = registry.checked_options(kind, request.options)
     job = Indexing(cache, found, options, request.on_error == "skip", request.thorough, request.may_scan)
-    job.side_files = kind.side_files(job)
+    with freshness.opening(cache._connector):
+        job.side_files = kind.side_files(job)
     return job
 
 
@@ -270,11 +277,21 @@ def stored_parts(data: Dataset) -> Iterator[Stored]:
 
 def _reopen(cache: Cache, request: Request, name: str, fingerprint: str) -> Dataset:
     """Unpickle: from the node's shelf, or on another node by opening the same URLs."""
-    if file := shelved.look(cache._connector, name):
-        whole = _from_file(cache, file, (_reopen, (cache, request, name)))
-    else:
-        whole = open_dataset(cache, request)
-    for part in stored_parts(whole):
+
+    def candidates() -> Iterator[Dataset]:
+        if file := shelved.look(cache._connector, name):
+            yield _from_file(cache, file, (_reopen, (cache, request, name)))
+        earlier = None
+        with (
+            contextlib.suppress(DatasetError, NotFoundError, ObjectChangedError),
+            freshness.opening(cache._connector, is_repeat=True),
+        ):
+            earlier = open_dataset(cache, request)
+        if earlier is not None:
+            yield earlier
+        yield open_dataset(cache, request)  # the node's listing may be older than the pickle
+
+    for part in (part for whole in candidates() for part in stored_parts(whole)):
         if part._fingerprint == fingerprint:
             return part
     raise DatasetError(

@@ -1,14 +1,16 @@
 """Manifests as files, on a local disk or in the store."""
 
 import codecs
+import functools
 import os
 import secrets
+from collections.abc import Callable
 from pathlib import Path
 
-from tiercache._base.arrayfile import MAGIC, ArrayFile, sealed_memfd
+from tiercache._base.arrayfile import MAGIC, ArrayFile, Contents, written
 from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import Ranges
-from tiercache._base.units import KIB
+from tiercache._base.units import KIB, MIB
 from tiercache._base.urls import is_url
 from tiercache._client import shelved
 from tiercache._client.cache import Cache
@@ -21,6 +23,7 @@ from tiercache._data.manifest import parts_of
 from tiercache.errors import ConfigError, DatasetError
 
 _HEAD_BYTES = 4 * KIB
+_COPY_BYTES = 32 * MIB
 # Parts of a manifest's JSON header, which tell what the file was when its first bytes are damaged.
 _MARKS = (b'{"arrays": {"', b'"urls.starts": ["<i8", [', b'"part0": ["|u1", [')
 
@@ -68,16 +71,23 @@ def _is_manifest(head: bytes) -> bool:
     return not is_json and any(mark in head for mark in _MARKS)
 
 
+def _copy(size_bytes: int, read: Callable[[int, int], bytes], name: str) -> ArrayFile:
+    """Copy a manifest in parts, which `read` gives for a length and an offset."""
+    offsets = range(0, size_bytes, _COPY_BYTES)
+    contents = Contents(size_bytes, lambda: ((at, read(min(_COPY_BYTES, size_bytes - at), at)) for at in offsets))
+    return ArrayFile(written(contents), name)
+
+
 def read_local_manifest(path: str, is_expected: bool, has_no_format: bool) -> ArrayFile | None:
     """The file as a manifest. Something else gives None, or an error where a manifest `is_expected`.
 
-    It is a copy in memory, so that nothing done to the file later can reach a running job.
+    It is a copy, so that nothing done to the file later can reach a running job.
     """
     try:
         with open(path, "rb") as source:
             head = source.read(_HEAD_BYTES)
             if _is_manifest(head):
-                return ArrayFile(sealed_memfd([head, source.read()]), path)
+                return _copy(os.fstat(source.fileno()).st_size, functools.partial(os.pread, source.fileno()), path)
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     is_blank = not head.strip(b"\0") and not Path(path).suffix  # as a crash may leave a file
@@ -88,13 +98,13 @@ def read_local_manifest(path: str, is_expected: bool, has_no_format: bool) -> Ar
 def read_stored_manifest(cache: Cache, info: ObjectInfo, is_expected: bool) -> ArrayFile | None:
     """The object as a manifest. Something else gives None, or an error where a manifest `is_expected`."""
 
-    def read(length: int) -> bytes:
-        wanted, sink = Wanted([info], Ranges.of([0], [0], [min(length, info.size)])), Slices()
+    def read(length: int, offset: int = 0) -> bytes:
+        wanted, sink = Wanted([info], Ranges.of([0], [offset], [min(length, info.size)])), Slices()
         cache._connector.run(lambda channel: channel.read(wanted, sink, indexing=True))
         return sink.result()[0]
 
     if _is_manifest(read(_HEAD_BYTES)):
-        _note_seen(cache, info.url, file := ArrayFile(sealed_memfd([read(info.size)]), info.url))
+        _note_seen(cache, info.url, file := _copy(info.size, read, info.url))
         return file
     _refuse_if(is_expected, info.url)
     return None

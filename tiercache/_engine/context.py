@@ -49,7 +49,8 @@ class Caller:
 
     stores: Stores
     meter: Meter
-    metadata_ttl: float
+    metadata_ttl: float | None
+    """None where the user has set none, so that the default rules for opens and local files apply."""
     patience_seconds: float
     client: Client
     on_listed: Callable[[int], None] = field(default=lambda count: None)

@@ -14,7 +14,7 @@ import numpy as np
 from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import Ints, Ranges
-from tiercache._client import shelved
+from tiercache._client import freshness, shelved
 from tiercache._client.cache import Cache
 from tiercache._client.channel import Table, Wanted
 from tiercache._client.connector import Connector
@@ -73,17 +73,21 @@ class Indexing:
     def _look_for(self, url: str) -> ObjectInfo | None:
         """The daemon forgets what is absent, so the shelf remembers it, or every rank would ask the store."""
         name = f"absent 1 {shelved.endpoints(self.connector, self.found.objects)} {url}"
-        note = shelved.look(self.connector, name)
-        if note and 0 <= time.time() - note.meta["at"] < self.connector.settings.metadata_ttl:
+        note, settings = shelved.look(self.connector, name), self.connector.settings
+        asked_after = freshness.asked_after(url) if settings.explicit_metadata_ttl is None else None
+        if note and note.meta["at"] > (asked_after or 0) and 0 <= time.time() - note.meta["at"] < settings.metadata_ttl:
+            freshness.note_used(url, note.meta["at"])
             return None
-        info = None
+        info, asked_at = None, time.time()
         try:
-            info = shelved.listing(self.connector, url).find(url)
+            listing = shelved.listing_file(self.connector, url)
+            info, asked_at = ObjectTable.load(listing.arrays).find(url), listing.meta.get("asked_at", 0.0)
         except AccessError:
             with contextlib.suppress(NotFoundError, AccessError):
                 info = self.cache._stat([url])[0]
         if info is None:
-            shelved.put(self.connector, name, ArrayFile.build({"at": time.time()}, {}))
+            shelved.put(self.connector, name, ArrayFile.build({"at": asked_at, "url": signatures.hidden(url)}, {}))
+            freshness.note_used(url, asked_at)
         return info
 
     def damaged(self, problem: str) -> None:

@@ -1,0 +1,137 @@
+"""Whether memory stays bounded: over hundreds of jobs, and for a prefix of ten million keys."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.harness import MIB, Row, memory_bytes
+
+RAM_LIMIT_BYTES = 64 * MIB
+_ALLOWANCE_BYTES = 200e6
+_SAMPLE_SECONDS = 0.05
+
+_LIST = "import sys, tiercache; assert len(tiercache.connect().list(sys.argv[1])) == int(sys.argv[2])"
+_JOB = """
+import itertools, sys, tiercache
+from tiercache_adapters.numpy import Loader
+data = tiercache.dataset(sys.argv[1], sys.argv[3])
+assert len(data) == int(sys.argv[2])
+with Loader(data, 64, shuffle=True) as loader:
+    assert len(list(itertools.islice(loader, 4))) == 4
+"""
+_OPEN = """
+import sys, tiercache
+data = tiercache.dataset(sys.argv[1], sys.argv[3])
+assert len(data) == int(sys.argv[2]) and data[len(data) - 1]["__key__"]
+"""
+
+
+class Footprint(NamedTuple):
+    """What a process holds. The arena is the RAM tier, and `memory_files` are all of its other memfds, in bytes."""
+
+    heap: int
+    arena: int
+    memory_files: int
+    descriptors: int
+
+    @property
+    def total_bytes(self):
+        return self.heap + self.arena + self.memory_files
+
+
+def footprint(pid):
+    """A memory file that is open counts with all of its pages, and one that is only mapped with the mapping's size."""
+    files, descriptors = {}, list(Path(f"/proc/{pid}/fd").iterdir())
+    for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
+        if "/memfd:" in line and "tiercache-arena" not in line:
+            addresses, _, _, _, inode, name = line.split()[:6]
+            start, end = (int(address, 16) for address in addresses.split("-"))
+            files[int(inode)] = name, end - start
+    for path in descriptors:
+        with contextlib.suppress(FileNotFoundError):
+            if (name := os.readlink(path)).startswith("/memfd:"):
+                found = path.stat()
+                files[found.st_ino] = name, found.st_blocks * 512
+    arena = sum(size for name, size in files.values() if "tiercache-arena" in name)
+    others = sum(size for _, size in files.values()) - arena
+    return Footprint(memory_bytes(pid, "RssAnon"), arena, others, len(descriptors))
+
+
+def _start(node, program, *arguments):
+    return subprocess.Popen([sys.executable, "-c", program, *map(str, arguments)], env=os.environ | node.environment())
+
+
+def _round(node, prefix, keys):
+    """Each step is a process of its own, and each lists again."""
+    assert _start(node, _LIST, prefix, keys).wait() == 0
+    checked = node.run("warm", "--check", prefix)
+    assert "is cached" in checked.stdout, checked.stderr
+    evicted = node.run("evict", prefix)
+    assert evicted.returncode == 0, evicted.stderr
+    assert _start(node, _JOB, prefix, keys, "files").wait() == 0
+
+
+def _at_rest(pid):
+    time.sleep(3)  # for the job's prefetches to end, and the daemon's housekeeping to run
+    return footprint(pid)
+
+
+def _shown(held):
+    return f"{(held.arena + held.memory_files) / 1e6:.1f} MB, {held.heap / 1e6:.1f} MB and {held.descriptors}"
+
+
+def many_jobs(bench, rounds=500, keys=200_000):
+    prefix = bench.store.invent("rounds", keys)
+    bench.store.configure(latency_seconds=0)
+    with bench.node(ram_limit=f"{RAM_LIMIT_BYTES}B", metadata_ttl=None, idle_seconds=3600) as node:
+        pid, held = node.status()["pid"], {}
+        for number in range(1, rounds + 1):
+            _round(node, prefix, keys)
+            bench.store.clear_log()
+            if number % 10 == 0 or number == rounds:
+                held[number] = _at_rest(pid)
+                print(f"round {number}: {held[number]}", file=sys.stderr, flush=True)
+    bench.store.reset()
+    early, late = ((one.arena + one.memory_files, one.heap, one.descriptors) for one in (held[10], held[rounds]))
+    yield Row(
+        f"{rounds} rounds of a listing, `warm --check`, `evict` and a short job, on {keys:,} keys",
+        "the daemon's memory files, heap and descriptors end within 5% of round 10's",
+        f"{_shown(held[10])} after round 10; {_shown(held[rounds])} at the end",
+        all(after <= 1.05 * before for before, after in zip(early, late, strict=True)),
+    )
+
+
+def _peaks(daemon_pid, client):
+    """Return the most memory that the daemon and the client held, sampled until the client ends."""
+    daemon_bytes = client_bytes = 0
+    while client.poll() is None:
+        daemon_bytes = max(daemon_bytes, footprint(daemon_pid).total_bytes)
+        with contextlib.suppress(OSError, RuntimeError, StopIteration):  # it is ending
+            held = footprint(client.pid)
+            client_bytes = max(client_bytes, held.heap + held.memory_files)
+        time.sleep(_SAMPLE_SECONDS)
+    assert client.returncode == 0
+    return daemon_bytes, client_bytes
+
+
+def many_keys(bench, keys=10_000_000, formats=("files", "auto")):
+    prefix = bench.store.invent("keys", keys)
+    bench.store.configure(latency_seconds=0)
+    with bench.node(ram_limit=f"{RAM_LIMIT_BYTES}B", disk_limit="16GiB", metadata_ttl=None, idle_seconds=3600) as node:
+        pid = node.status()["pid"]
+        for format in formats:
+            peaks = _peaks(pid, _start(node, _OPEN, prefix, keys, format))
+            yield Row(
+                f'listing and opening {keys:,} keys with `format="{format}"`, and a 64 MiB RAM limit',
+                "within the limit plus 200 MB, memory files included",
+                f"the daemon {peaks[0] / 1e6:.0f} MB; the client {peaks[1] / 1e6:.0f} MB",
+                max(peaks) <= RAM_LIMIT_BYTES + _ALLOWANCE_BYTES,
+            )
+    bench.store.reset()
+
+
+CASES = (many_jobs, many_keys)

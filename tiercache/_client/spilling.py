@@ -1,0 +1,49 @@
+"""Writing large tables to the daemon's disk tier while a dataset is opened, so that they take no memory here."""
+
+import contextlib
+from collections.abc import Iterator
+
+from tiercache._base import arrayfile
+from tiercache._base.arrayfile import Contents
+from tiercache._base.units import MIB
+from tiercache._client.channel import Channel
+from tiercache._client.connector import Connector
+from tiercache._daemon import protocol
+
+_MESSAGE_BYTES = 2 * MIB
+
+
+def _send(channel: Channel, contents: Contents) -> int | None:
+    try:
+        if not channel.call(protocol.CreateFile(contents.size_bytes), protocol.Counts).values[0]:
+            return None
+        for offset, data in contents.chunks():
+            for at in range(0, len(data), _MESSAGE_BYTES):
+                request = protocol.WriteFile(offset + at, bytes(data[at : at + _MESSAGE_BYTES]))
+                if not channel.call(request, protocol.Counts).values[0]:
+                    return None
+        return channel.call_for_file(protocol.FinishFile(), protocol.Done)[1]
+    except BaseException:
+        channel.close()  # which gives the room back
+        raise
+
+
+@contextlib.contextmanager
+def through(connector: Connector) -> Iterator[None]:
+    # An engine in this process may keep a copy of the context, which must not keep the connector's channels open.
+    connectors = [connector]
+
+    def spill(contents: Contents) -> int | None:
+        return connectors[0].run(lambda channel: _send(channel, contents)) if connectors else None
+
+    token = arrayfile.spill.set(spill)
+    try:
+        yield
+    finally:
+        arrayfile.spill.reset(token)
+        connectors.clear()
+
+
+def keep_in_memory() -> None:
+    """Spill nothing for the rest of the present `through` block, because its tables hold secrets."""
+    arrayfile.spill.set(None)

@@ -1,0 +1,43 @@
+"""A large table that a client is writing to a scratch file.
+
+The client sends the bytes, and gets only a read-only descriptor. So it cannot change a file that others may map.
+"""
+
+import asyncio
+import contextlib
+import os
+
+from tiercache._base.arrayfile import write_at
+from tiercache._base.descriptors import Descriptor
+from tiercache._daemon import protocol
+from tiercache._daemon.link import Link
+from tiercache._tiers.scratch import ScratchSpace
+
+
+async def receive_file(scratch: ScratchSpace, link: Link, size_bytes: int, is_guest: bool) -> None:
+    """Answer `CreateFile` and the messages that follow it. A guest gets no room outside the disk tier."""
+    file: Descriptor | None = None
+    with contextlib.suppress(OSError):
+        file = await (scratch.create_on_disk if is_guest else scratch.create)(size_bytes, lambda fd: None)
+    while file is not None:
+        link.send(protocol.Counts([1]))
+        request, fd = await link.receive()
+        if fd is not None:
+            os.close(fd)
+        if isinstance(request, protocol.FinishFile):
+            result = Descriptor(file.read_only())
+            link.send(protocol.Done(), result.fd)
+            return
+        if not isinstance(request, protocol.WriteFile) or request.offset + len(request.data) > size_bytes:
+            raise protocol.ProtocolError("CreateFile must be followed by writes within the file, and then FinishFile")
+        if not await asyncio.to_thread(_write, file, request):
+            break
+    link.send(protocol.Counts([0]))
+
+
+def _write(file: Descriptor, request: protocol.WriteFile) -> bool:
+    try:
+        write_at(file.fd, request.data, request.offset)
+    except OSError:
+        return False
+    return True
