@@ -55,6 +55,8 @@ class ValueCounts:
                 counts[kind.__name__] += len(ours)
                 if kind is dict:
                     todo += (((*path, key), inner) for key, inner in _by_key(ours).items())
+                elif kind is list and _has_only_integers(ours):  # such as tokens, for which one count will do
+                    todo.append(((*path, None), [0] * any(ours)))
                 elif kind is list:
                     todo.append(((*path, None), list(itertools.chain.from_iterable(ours))))
                 elif kind is int and len(path) == 1:
@@ -84,6 +86,14 @@ def _by_key(objects: Iterable[dict[str, Any]]) -> dict[str, list[Any]]:
     for key, value in itertools.chain.from_iterable(map(dict.items, objects)):
         values[key].append(value)
     return values
+
+
+def _has_only_integers(lists: list[list[Any]]) -> bool:
+    """Adding the items up is several times faster than looking at their types."""
+    try:
+        return type(sum(map(sum, lists))) is int
+    except (TypeError, OverflowError):
+        return False
 
 
 def _widths(least: int, most: int) -> list[str]:
