@@ -127,6 +127,15 @@ def test_the_advised_size_is_enough(make_node, store, prefix, cli, kind, tier):
     assert gets(store) == []
 
 
+def test_decoded_blocks_that_ram_can_hold_leave_warmed_bytes_on_disk(make_node, store, prefix, cli):
+    node = make_node(ram_limit="32MiB", disk_limit="3MiB")
+    put_compressed(store, prefix, 6, 40, 30_000)
+    assert cli("warm", prefix).code == 0
+    read_once(prefix)
+    node.stop()
+    assert cli("warm", prefix, "--check").code == 0
+
+
 def test_the_advice_for_large_data_is_close_to_its_size():
     advice = advise("disk", [Need(140 * GIB, 1_281_167, 60)])
     assert str(advice) == "TIERCACHE_DISK_LIMIT=148GiB"

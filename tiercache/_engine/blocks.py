@@ -150,8 +150,11 @@ class Keeper:
         holes, writes = gift.holes(disk.pool), []
         if not self._has_room(disk.pool, sum(len(view) for _, view in holes)):
             return not holes
+        # Warmed bytes were fetched so that the job makes no GET. They do not give way to a block that RAM can hold.
+        spares_stored = tenant.was_warmed and self._has_room(self._tiers.ram.pool, gift.length)
+        claim = Claim.KEEP if spares_stored else Claim.RECYCLE
         for offset, view in holes:
-            if (spaces := disk.append(tenant, len(view), Claim.RECYCLE, derived=True)) is None:
+            if (spaces := disk.append(tenant, len(view), claim, derived=True)) is None:
                 break
             self._hold(gift, 1, spaces)
             at = 0

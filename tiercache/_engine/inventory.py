@@ -28,7 +28,7 @@ from tiercache._tiers.shelf import Shelf
 from tiercache._tiers.tenants import UNPLANNED
 from tiercache.errors import DatasetError, TiercacheError
 
-_CHUNK_LISTS = 64
+_CHUNK_LISTS = 8
 _CHUNK_ROWS = 1 << 16
 
 Classify = Callable[[Sequence[str]], ArrayLike]

@@ -51,6 +51,7 @@ class Tenant:
     """How much more must be read from the cache for that wait to end."""
     running_when_warmed: frozenset["Tenant"] = frozenset()
     """The warm was let in beside these, so its data never gives way to them while it waits."""
+    was_warmed: bool = False
     warmings: int = 0
     """How many warms are filling it now."""
     saved_size_bytes: int = 0
@@ -109,7 +110,7 @@ class Tenants:
         self.kept.add(tenant)
 
     def wait_for_job(self, tenant: Tenant, until: float, unread_bytes: int) -> None:
-        tenant.waits_until, tenant.unread_bytes = until, unread_bytes
+        tenant.waits_until, tenant.unread_bytes, tenant.was_warmed = until, unread_bytes, True
         tenant.running_when_warmed = frozenset(other for other in self.all if other.is_running)
         self.kept.add(tenant)
 
