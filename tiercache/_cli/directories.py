@@ -13,6 +13,7 @@ from tiercache.errors import ConfigError
 _SIGNS = ("daemon.lock", "start.lock", "ledger.sqlite", "cache-v1")
 _NEED_A_CACHE = ("cost", "evict", "ls", "stats", "verify")
 _ASK_THE_DAEMON = ("status", "stop")
+_SAY_IT_THEMSELVES = ("doctor", "serve")
 
 
 def is_cache(directory: Path) -> bool:
@@ -46,11 +47,11 @@ def check_directory(command: str | None, settings: Settings, is_flag: bool) -> N
 
     `TIERCACHE_DIR` and the config file are often set before the first job, so they are never refused.
     """
-    if command == "doctor" or not (reason := why_no_cache(settings)):
+    if command in _SAY_IT_THEMSELVES or not (reason := why_no_cache(settings)):
         return
     if is_flag and command in _NEED_A_CACHE:
         raise ConfigError(f"{reason}: check --cache-dir")
     if command in (*_NEED_A_CACHE, *_ASK_THE_DAEMON):
         click.echo(f"tiercache: {reason}: check {'--cache-dir' if is_flag else 'TIERCACHE_DIR'}", err=True)
     elif is_flag:
-        click.echo(f"tiercache: {reason}, so this is a new cache", err=True)
+        click.echo(f"tiercache: {reason}, so the cache starts empty", err=True)

@@ -149,7 +149,7 @@ def _usual_batch_size(found: Survey) -> int:
 
 
 @click.command()
-@click.option("--epochs", type=click.IntRange(1, 10**9), default=1, show_default=True)
+@click.option("--epochs", type=click.IntRange(1, 10**9), default=1, show_default=True, help="The run's epochs.")
 @click.option("--nodes", type=click.IntRange(1, 10**5), default=1, show_default=True, help="Each has its own cache.")
 @click.option(
     "--batch-size",

@@ -7,18 +7,25 @@ import click
 
 from tiercache._base.version import __version__
 from tiercache._cli import contents, cost, daemon, indexing, pack, stats, warm
+from tiercache._cli.doctor.command import doctor
+from tiercache._cli.help import Commands
 from tiercache._client import stages
 from tiercache.errors import ConfigError, TiercacheError
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(
+    cls=Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    epilog="\b\nFor Tab completion in bash, put this in ~/.bashrc:\n"
+    '  eval "$(_TIERCACHE_COMPLETE=bash_source tiercache)"',
+)
 @click.version_option(__version__, prog_name="tiercache")
 def cli() -> None:
     """A node-local cache that feeds training jobs from object storage, and says what it cost."""
 
 
 @cli.command()
-@click.option("--epochs", type=click.IntRange(min=1), default=3, show_default=True)
+@click.option("--epochs", type=click.IntRange(min=1), default=3, show_default=True, help="How many epochs to train.")
 def demo(epochs: int) -> None:
     """Train a small model from an embedded S3 server, through a daemon of its own."""
     try:
@@ -30,7 +37,7 @@ def demo(epochs: int) -> None:
 
 for command in (
     *(daemon.serve, daemon.status, daemon.stop, daemon.verify),
-    *(warm.warm, contents.ls, contents.evict, indexing.index, pack.pack, stats.stats),
+    *(warm.warm, contents.ls, contents.evict, indexing.index, pack.pack, stats.stats, doctor),
     *cost.COMMANDS,
 ):
     cli.add_command(command)

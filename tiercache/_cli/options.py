@@ -12,6 +12,7 @@ import click
 
 from tiercache._base.text import decode_text, read_text
 from tiercache._base.urls import is_url
+from tiercache._cli.directories import check_directory
 from tiercache._client import freshness
 from tiercache._client.cache import Cache
 from tiercache._data.formats import registry
@@ -65,6 +66,7 @@ def _with_settings(names: tuple[str, ...], command: Command) -> Command:
         chosen = {name: arguments.pop(name) or None for name in names}
         cache = Cache(chosen)
         with freshness.opening(cache._connector):  # however often a command needs a listing, it asks the store once
+            check_directory(click.get_current_context().command.name, cache._connector.settings, bool(chosen["dir"]))
             return command(cache=cache, **arguments)
 
     decorated: Command = wrapper

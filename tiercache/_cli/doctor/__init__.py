@@ -1,0 +1,1 @@
+"""`tiercache doctor`: checks of this machine and of a store, each with what to change."""

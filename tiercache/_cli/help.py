@@ -1,0 +1,58 @@
+"""`--help` with whole summaries, and with flags under headings."""
+
+import inspect
+from collections.abc import Callable
+
+import click
+
+from tiercache._cli.job_shape import job_options
+from tiercache._cli.options import Command, with_dataset, with_place, with_settings
+
+_STORE = {"endpoint_url", "profile", "no_sign_request", "requester_pays", "metadata_ttl"}
+_COST = {"job", "job_cap", "day_cap", "network", "prices"}
+
+
+def _added_by(decorator: Callable[[Command], Command]) -> set[str]:
+    """The names of the flags that a decorator gives a command."""
+    command = click.command("any")(decorator(lambda: None))
+    return {str(one.name) for one in command.params if isinstance(one, click.Option)}
+
+
+def _sections() -> dict[str, set[str]]:
+    place = _added_by(with_place)
+    return {
+        "The data": _added_by(with_dataset),
+        "The job that will read it": _added_by(job_options),
+        "The store": _STORE,
+        "Cost": _COST,
+        "Which cache": place,
+        "The daemon, when it starts": _added_by(with_settings) - place - _STORE - _COST,
+    }
+
+
+class SectionedCommand(click.Command):
+    """Its own flags come first. Each set of shared flags that it has in full gets a heading."""
+
+    @classmethod
+    def of(cls, command: click.Command) -> "SectionedCommand":
+        return cls(command.name, callback=command.callback, params=command.params, help=command.help)
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        flags = (one for one in self.get_params(ctx) if isinstance(one, click.Option))
+        records = {one.name: record for one in flags if (record := one.get_help_record(ctx))}
+        shared = {title: names for title, names in _sections().items() if names <= records.keys()}
+        for title, names in {"Options": records.keys() - set().union(*shared.values()), **shared}.items():
+            with formatter.section(title):
+                formatter.write_dl([record for name, record in records.items() if name in names])
+
+
+class Commands(click.Group):
+    """It lists each command with the whole first paragraph of its help, where click would cut that short."""
+
+    def add_command(self, cmd: click.Command, name: str | None = None) -> None:
+        super().add_command(SectionedCommand.of(cmd), name)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        summaries = {name: inspect.cleandoc(one.help or "").split("\n\n")[0] for name, one in self.commands.items()}
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, " ".join(text.split())) for name, text in sorted(summaries.items())])
