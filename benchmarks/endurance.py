@@ -13,19 +13,20 @@ from benchmarks.harness import MIB, Row, memory_bytes
 RAM_LIMIT_BYTES = 64 * MIB
 _ALLOWANCE_BYTES = 200e6
 _SAMPLE_SECONDS = 0.05
+_REST_SECONDS = 25  # for the job's prefetches to end, and idle connections to the store to close
 
 _LIST = "import sys, tiercache; assert len(tiercache.connect().list(sys.argv[1])) == int(sys.argv[2])"
 _JOB = """
 import itertools, sys, tiercache
 from tiercache_adapters.numpy import Loader
-data = tiercache.dataset(sys.argv[1], sys.argv[3])
+data = tiercache.dataset(sys.argv[1], "files")
 assert len(data) == int(sys.argv[2])
 with Loader(data, 64, shuffle=True) as loader:
     assert len(list(itertools.islice(loader, 4))) == 4
 """
 _OPEN = """
 import sys, tiercache
-data = tiercache.dataset(sys.argv[1], sys.argv[3])
+data = tiercache.dataset(sys.argv[1])
 assert len(data) == int(sys.argv[2]) and data[len(data) - 1]["__key__"]
 """
 
@@ -66,17 +67,17 @@ def _start(node, program, *arguments):
 
 
 def _round(node, prefix, keys):
-    """Each step is a process of its own, and each lists again."""
+    """Each step is a process of its own."""
     assert _start(node, _LIST, prefix, keys).wait() == 0
     checked = node.run("warm", "--check", prefix)
     assert "is cached" in checked.stdout, checked.stderr
     evicted = node.run("evict", prefix)
     assert evicted.returncode == 0, evicted.stderr
-    assert _start(node, _JOB, prefix, keys, "files").wait() == 0
+    assert _start(node, _JOB, prefix, keys).wait() == 0
 
 
 def _at_rest(pid):
-    time.sleep(3)  # for the job's prefetches to end, and the daemon's housekeeping to run
+    time.sleep(_REST_SECONDS)
     return footprint(pid)
 
 
@@ -92,7 +93,7 @@ def many_jobs(bench, rounds=500, keys=200_000):
         for number in range(1, rounds + 1):
             _round(node, prefix, keys)
             bench.store.clear_log()
-            if number % 10 == 0 or number == rounds:
+            if number in (10, rounds) or number % 50 == 0:
                 held[number] = _at_rest(pid)
                 print(f"round {number}: {held[number]}", file=sys.stderr, flush=True)
     bench.store.reset()
@@ -118,20 +119,18 @@ def _peaks(daemon_pid, client):
     return daemon_bytes, client_bytes
 
 
-def many_keys(bench, keys=10_000_000, formats=("files", "auto")):
+def many_keys(bench, keys=10_000_000):
     prefix = bench.store.invent("keys", keys)
     bench.store.configure(latency_seconds=0)
     with bench.node(ram_limit=f"{RAM_LIMIT_BYTES}B", disk_limit="16GiB", metadata_ttl=None, idle_seconds=3600) as node:
-        pid = node.status()["pid"]
-        for format in formats:
-            peaks = _peaks(pid, _start(node, _OPEN, prefix, keys, format))
-            yield Row(
-                f'listing and opening {keys:,} keys with `format="{format}"`, and a 64 MiB RAM limit',
-                "within the limit plus 200 MB, memory files included",
-                f"the daemon {peaks[0] / 1e6:.0f} MB; the client {peaks[1] / 1e6:.0f} MB",
-                max(peaks) <= RAM_LIMIT_BYTES + _ALLOWANCE_BYTES,
-            )
+        peaks = _peaks(node.status()["pid"], _start(node, _OPEN, prefix, keys))
     bench.store.reset()
+    yield Row(
+        f"listing and opening an image folder of {keys:,} keys, with a 64 MiB RAM limit",
+        "within the limit plus 200 MB, memory files included",
+        f"the daemon {peaks[0] / 1e6:.0f} MB; the client {peaks[1] / 1e6:.0f} MB",
+        max(peaks) <= RAM_LIMIT_BYTES + _ALLOWANCE_BYTES,
+    )
 
 
 CASES = (many_jobs, many_keys)

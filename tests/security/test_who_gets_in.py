@@ -63,6 +63,21 @@ connector = tiercache.connect()._connector
     assert [user.do(look) for user in (machine.alice, machine.bob)] == [True, False]
 
 
+def test_a_members_large_table_goes_to_the_disk_tier_where_it_cannot_change_it(machine):
+    code = """
+import os
+import numpy as np
+from tiercache._base.arrayfile import ArrayFile
+from tiercache._client import freshness, shelved
+connector = tiercache.connect()._connector
+with freshness.opening(connector):
+    file = shelved.once(connector, "large", lambda: ArrayFile.build({}, {"a": np.arange(1 << 20)}))
+path = f"/proc/self/fd/{file.fd}"
+result = [int(file.arrays["a"][-1]), "/shelf/" in os.readlink(path), os.access(path, os.W_OK)]
+"""
+    assert machine.alice.do(code) == [(1 << 20) - 1, True, False]
+
+
 def test_a_member_reads_on_without_the_daemon_and_starts_none_in_its_place(machine, store, prefix):
     store.put_many({prefix + "a": b"first", prefix + "b": b"second"})
     variables = machine.keys("bobs") | {"TIERCACHE_DIR": str(machine.dir)}

@@ -15,12 +15,18 @@ _HEAP_BYTES = 64 * MIB
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -2, -3, -8
 
 _mallopt = getattr(ctypes.PyDLL(None), "mallopt", lambda *_: 0)
+_malloc_trim = getattr(ctypes.PyDLL(None), "malloc_trim", lambda *_: 0)
 
 
 def return_large_arrays() -> None:
     _mallopt(_M_MMAP_THRESHOLD, MIB)
     _mallopt(_M_TRIM_THRESHOLD, 8 * MIB)
     _mallopt(_M_ARENA_MAX, 2)
+
+
+def return_free_memory() -> None:
+    """Give the kernel back the free pages in the middle of the heap too."""
+    _malloc_trim(ctypes.c_size_t(0))
 
 
 def keep_batches_of(size_bytes: int) -> None:

@@ -7,6 +7,7 @@ import logging
 import os
 import resource
 import signal
+import time
 from collections.abc import Callable
 
 import uvloop
@@ -24,6 +25,7 @@ from tiercache.errors import TiercacheError
 log = logging.getLogger("tiercache")
 
 _WATCH_SECONDS = 0.5
+_COLLECTING_SHARE = 0.01
 _MAX_DESCRIPTORS = 65536
 
 
@@ -50,6 +52,7 @@ class _Daemon:
         self._idle_limit = settings.idle_seconds if leaves_when_idle else float("inf")
         self._home = Home(settings)
         self._server: Server
+        self._collected_at = self._may_collect_at = time.monotonic()
 
     async def run(self, on_ready: Callable[[], None]) -> None:
         try:
@@ -111,7 +114,17 @@ class _Daemon:
             if (unwanted and server.idle_seconds) or (is_idle and (server.engine.tiers.disk or not pinned)):
                 return
             if not server.stopping.is_set():
+                self._collect_garbage()
                 await self._mend()
+
+    def _collect_garbage(self) -> None:
+        """Once a client has left, free the cycles that its requests made, in a small share of the daemon's time."""
+        began_at = time.monotonic()
+        if self._server.client_left_at > self._collected_at and began_at > self._may_collect_at:
+            gc.collect()
+            allocator.return_free_memory()
+            self._collected_at = began_at
+            self._may_collect_at = began_at + (time.monotonic() - began_at) / _COLLECTING_SHARE
 
     async def _mend(self) -> None:
         """Put back what somebody deleted. If another daemon came first, leave, and the clients go to it."""

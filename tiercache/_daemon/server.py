@@ -49,7 +49,7 @@ class Server:
         self.stopping = asyncio.Event()
         self.dashboard_url: str | None = None
         self._sessions: set[Session] = set()
-        self._started_at = self._used_at = time.monotonic()
+        self._started_at = self.client_left_at = time.monotonic()
         self._chores = [asyncio.create_task(self._beat()), asyncio.create_task(self._tend())]
         self.waits = WaitSampler(self.engine.activity, lambda: (one.doing for one in self._sessions if one.doing))
         if not is_embedded:
@@ -61,7 +61,7 @@ class Server:
 
     @property
     def idle_seconds(self) -> float:
-        return 0.0 if self._readers else time.monotonic() - self._used_at
+        return 0.0 if self._readers else time.monotonic() - self.client_left_at
 
     @property
     def is_busy(self) -> bool:
@@ -92,7 +92,7 @@ class Server:
     def forget(self, session: Session) -> None:
         self._sessions.discard(session)
         self.claims.end_all(session)
-        self._used_at = time.monotonic()
+        self.client_left_at = time.monotonic()
 
     def status(self) -> dict[str, Any]:
         settings, tiers = self.engine.settings, self.engine.tiers

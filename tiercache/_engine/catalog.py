@@ -223,6 +223,8 @@ class Catalog:
                     is_past = origin.lists_from_key and page.objects and page.objects[-1].url >= last_url
                     if (token := page.token) is None or is_past:
                         break
+                else:
+                    listing.can_be_checked = False
                 listing.note_check(section.rows, current, asked_at)
                 return asked_at
 

@@ -6,7 +6,6 @@ digest, so tables that share objects sample the same ones, and samples can be jo
 """
 
 import asyncio
-import mmap
 import sys
 import time
 from collections import OrderedDict
@@ -16,6 +15,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from tiercache._base import mapping
 from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.ranges import Ints, Ranges, ints
 from tiercache._engine import sizing
@@ -108,8 +108,7 @@ class Datasets:
     async def _sample(self, table: _Table, source: Source, file: ArrayFile) -> None:
         for first in range(_SAMPLE_OBJECTS, table.objects, _SAMPLE_OBJECTS):
             table.add(source, first)
-            if isinstance(mapped := file.data.obj, mmap.mmap):
-                mapped.madvise(mmap.MADV_DONTNEED)  # or the whole table would count as the daemon's memory
+            mapping.unmap_pages(file.data)  # or the whole table would count as the daemon's memory
             await asyncio.sleep(0)
 
     def close(self) -> None:

@@ -54,6 +54,8 @@ class Listing:
         self.asked_at: float = file.meta.get("asked_at", 0.0)
         # A search costs more than a cache hit does.
         self._locate = functools.lru_cache(_REMEMBERED_LOOKUPS)(functools.partial(_locate, self.table))
+        self.can_be_checked = True
+        """False once the store has shown that it cannot list one section in a few pages, as S3 Express cannot."""
         self._checks: list[_Check] = []
         self._check_starts: list[int] = []
         self._reads, self._counted_at = 0.0, time.monotonic()
@@ -86,6 +88,8 @@ class Listing:
 
         Where the store cannot list from a key, the section is that of the shortest prefix with few enough objects.
         """
+        if not self.can_be_checked:
+            return None
         row = self.table.urls.search(url)
         place = bisect.bisect_right(self._check_starts, row)
         if place and row in (check := self._checks[place - 1]).rows and check.asked_at > checked_after:
