@@ -116,6 +116,11 @@ def test_a_cold_node_fetches_each_byte_once(store, prefix, tmp_path, make_node, 
     assert gets(store) == []
 
 
+def test_an_estimate_counts_a_sample_once(store, prefix, tmp_path, cli):
+    store.put(prefix + "0.tar", packed(tmp_path, *shuffled_names(written(tmp_path / "a", 40, 300, links=False))))
+    assert json.loads(cli("estimate", prefix, "--json").out)["samples"] == pytest.approx(40, rel=0.25)
+
+
 @pytest.mark.parametrize("version", ["v1.1", "v1.2"])
 def test_idx_files_list_a_sample_in_pieces(store, prefix, tmp_path, caplog, version):
     samples = written(tmp_path / "a", 8, links=False)

@@ -21,6 +21,7 @@ from tiercache._data.finding import Found
 from tiercache._data.formats import detection, registry
 from tiercache._data.formats.base import NotIndexedError
 from tiercache._data.formats.scanned import ScannedFormat
+from tiercache._data.formats.tokens import Tokens
 from tiercache._data.formats.webdataset import WebDataset
 from tiercache._data.images.image import Image
 from tiercache._data.opening import (
@@ -81,7 +82,7 @@ def _all_of(cache: Cache, request: Request, missing: list[StoreError]) -> Work:
         return _samples(open_dataset(cache, request, found))
     if request.names_no_format and not detection.is_only_indexes(found):
         return _every_object(cache, request, found)
-    if not issubclass(kind := format_of(cache, request, found), WebDataset | ScannedFormat):
+    if not issubclass(kind := format_of(cache, request, found), WebDataset | ScannedFormat | Tokens):
         with contextlib.suppress(NotIndexedError):
             return _samples(open_dataset(cache, request, found))
     return _whole(cache, request, found, objects_to_scan(found, kind), {kind.name})

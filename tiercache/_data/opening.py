@@ -21,6 +21,7 @@ from tiercache._data.formats import detection, registry
 from tiercache._data.formats.base import Format, Indexing
 from tiercache._data.formats.files import ImageFolder
 from tiercache._data.formats.scanned import ScannedFormat
+from tiercache._data.formats.token_files import token_files
 from tiercache._data.formats.webdataset import WebDataset, shards_of
 from tiercache._data.manifest import Index
 from tiercache._data.mixing import Mix
@@ -223,6 +224,8 @@ def objects_to_scan(found: Found, kind: type[Format]) -> ObjectTable:
     """What indexing reads whole, for a format that has raised `NotIndexedError`, or would."""
     if kind is WebDataset:
         return shards_of(found)
+    if kind.name == "tokens":  # only their starts are read, but an epoch needs nearly all of each
+        return token_files(found, reads_text=True)
     return kind.objects_of(found) if issubclass(kind, ScannedFormat) else found.where()
 
 

@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import zlib
+from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from tiercache._data.formats import compression, tar
 from tiercache._data.formats.base import Indexing
 from tiercache._data.formats.scanned import RecordMethod
 from tiercache._data.formats.scanning import Method, reader_of
-from tiercache._data.formats.shard_index import consecutive
+from tiercache._data.formats.shard_index import Sample, consecutive
 from tiercache.errors import DatasetError
 
 _SHARDS = 4
@@ -34,6 +35,13 @@ class Sampled(NamedTuple):
     inflated_bytes: float
 
 
+def _count(runs: list[Sample]) -> int:
+    """How many samples some runs of members stand for. Where members lie apart, the commonest field tells."""
+    if len({key for key, _ in runs}) == len(runs):
+        return len(runs)
+    return max(Counter(field for _, fields in runs for field in fields).values())
+
+
 def _plain_tar(job: Indexing, shard: ObjectInfo, head: bytes) -> tuple[int, int]:
     """How many samples start a shard, and the bytes that they take. Past the head only headers are read."""
 
@@ -41,24 +49,26 @@ def _plain_tar(job: Indexing, shard: ObjectInfo, head: bytes) -> tuple[int, int]
         inside = offset + length <= len(head)
         return head[offset : offset + length] if inside else job.read([(shard, offset, length)])[0]
 
-    count = 0
+    runs = []
     try:
-        for count, (_, fields) in enumerate(consecutive(tar.members(read, shard.size)), start=1):
+        for key, fields in consecutive(tar.members(read, shard.size)):
+            runs.append((key, fields))
             end = max(offset + size for offset, size in fields.values())
-            if end >= len(head) and count >= _FEWEST_SAMPLES:
-                return count, -(-end // tar.BLOCK) * tar.BLOCK
+            if end >= len(head) and len(runs) >= _FEWEST_SAMPLES:
+                return _count(runs), -(-end // tar.BLOCK) * tar.BLOCK
     except tar.TarError as error:
         job.damaged(f"cannot read the shard {shard.url}: {error}")
         return 0, 0
-    return count, shard.size
+    return _count(runs), shard.size
 
 
 def _cut_tar(head: bytes) -> tuple[int, int]:
-    count = end = 0
+    runs, end = [], 0
     with contextlib.suppress(tar.TarError):
-        for _, fields in consecutive(tar.members(reader_of(head), len(head))):
-            count, end = count + 1, max(end, *(offset + size for offset, size in fields.values()))
-    return count, -(-end // tar.BLOCK) * tar.BLOCK
+        for key, fields in consecutive(tar.members(reader_of(head), len(head))):
+            runs.append((key, fields))
+            end = max(end, *(offset + size for offset, size in fields.values()))
+    return _count(runs), -(-end // tar.BLOCK) * tar.BLOCK
 
 
 def _inflated_start(head: bytes) -> tuple[bytes, int]:
