@@ -117,6 +117,13 @@ def test_a_split_of_an_image_tree_is_its_folder(store, prefix):
     assert [sample["label"] for sample in everything(merged)] == [0, 1, 0, 1]
 
 
+def test_all_takes_every_folder_beside_the_splits(store, prefix):
+    keys = sorted([*TREE, *(f"site{at}/eel/1.jpg" for at in range(40))])
+    put_named(store, prefix, [*keys, "notes/empty/.keep", "notes/a.txt"])
+    data = tiercache.dataset(prefix, split="all")
+    assert (data.classes, data.keys) == (["cat", "dog", "eel"], keys)
+
+
 def test_a_state_of_a_merged_image_tree_from_the_first_release_resumes_with_its_classes(store, prefix):
     put_named(store, prefix, TREE)
     data = tiercache.dataset(prefix, classes=["train", "val"])

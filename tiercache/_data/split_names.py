@@ -51,6 +51,12 @@ def kind_of(word: str) -> str | None:
     return _SPELLINGS.get(word.lower())
 
 
+def may_have_word(text: str) -> bool:
+    """False only if no name in this text has a split word."""
+    text = text.lower()
+    return any(stem in text for stem in ("train", "val", "dev", "test", "unlabel", "unsupervised", "extra"))
+
+
 def of_folder(folder: str) -> SplitName:
     """The split of a folder such as `train`, `val2017`, `seg_test` or `split=train`."""
     name = folder.rpartition("=")[2]

@@ -15,7 +15,7 @@ import numpy as np
 from tiercache._base.objects import ObjectTable
 from tiercache._base.urls import common_folder
 from tiercache._data import split_names
-from tiercache._data.finding import Found, is_clutter, without_query
+from tiercache._data.finding import Found, folders_in, is_clutter, without_query
 from tiercache._data.formats import registry
 from tiercache._data.formats.files import IMAGE_EXTENSIONS
 from tiercache._data.split_names import SplitName
@@ -28,6 +28,7 @@ _FORMAT_OF_TEXT = {"json": "jsonl", "txt": "text", "text": "text", "csv": "files
 _ONE_SAMPLE_A_FILE = ("files", "imagefolder")
 _BEFORE_NUMBER = re.compile(r"[-_. ]?(?=\d)")
 _SHOWN_NAMES = 12
+_BLOCK_ROWS = 2048
 
 # How much a check for splits looks at.
 _UNSAMPLED_ENTRIES = 2000
@@ -59,6 +60,10 @@ class _Splits:
     @property
     def kinds(self) -> set[str | None]:
         return {part.split.kind for part in self.named}
+
+    def is_nested(self, part: _Part) -> bool:
+        """Whether it is a folder that keeps its files in folders of its own."""
+        return part.folder is not None and "/" in (self.root + part.key)[len(part.folder) :]
 
     def listed(self) -> str:
         names = sorted({part.split.name for part in self.named})
@@ -118,6 +123,7 @@ class _Search:
     def _parts(self, objects: ObjectTable, root: str, parent: str, rows: range) -> Iterator[_Part]:
         """The parts in one folder: first its own entries, then what is inside its folders that are no split."""
         urls, row, steps, inner = objects.urls, rows.start, 0, []
+        is_exact = self._is_exact and _has_split_words(objects, parent, rows)
         while row < rows.stop:
             name, is_folder, _ = without_query(urls[row])[len(parent) :].partition("/")
             if is_folder:
@@ -133,13 +139,13 @@ class _Search:
                 yield (part := self._files(objects, root, parent, name, range(row, rows.stop)))
                 split, held = part.split, part.rows
             row, self._entries = max(row + 1, held.stop), self._entries + 1
-            if not (self._is_exact or (split.kind and (is_folder or self.is_shard(name)))):
+            if not (is_exact or (split.kind and (is_folder or self.is_shard(name)))):
                 steps += 1
                 if steps > _SAMPLES_A_FOLDER and self._entries > _UNSAMPLED_ENTRIES:
                     row = max(row, min(row + len(rows) // _SAMPLES_A_FOLDER, rows.stop - 1))
         for folder, held in inner:
             self._folders += 1
-            if self._is_exact or (self._folders < _FOLDERS and self._folders_without_splits < _FOLDERS_WITHOUT_SPLITS):
+            if is_exact or (self._folders < _FOLDERS and self._folders_without_splits < _FOLDERS_WITHOUT_SPLITS):
                 yield from self._parts_inside(objects, root, folder, held, parent)
             else:
                 key = without_query(urls[held.start])[len(root) :]
@@ -169,7 +175,7 @@ class _Search:
         """Whether it is a file or a folder of single samples, and there are others like it with no split's name."""
         if self.is_shard(part.key):
             return False
-        if part.folder and "/" in (splits.root + part.key)[len(part.folder) :] and part.split.is_plain:
+        if splits.is_nested(part) and part.split.is_plain:
             return False
         kind = _file_kind(part.key)
         return any(_file_kind(other.key) == kind or not part.folder for other in splits.others)
@@ -184,6 +190,13 @@ class _Search:
         return "train" in sure and len(sure) > 1
 
 
+def _has_split_words(objects: ObjectTable, parent: str, rows: range) -> bool:
+    """A quick look at all the names below a folder, which spares a slow one at each where it finds nothing."""
+    skip_bytes = len(parent.encode(errors="surrogateescape"))
+    blocks = (np.arange(first, min(first + _BLOCK_ROWS, rows.stop)) for first in rows[::_BLOCK_ROWS])
+    return any(split_names.may_have_word("/".join(objects.urls.pick(block, skip_bytes))) for block in blocks)
+
+
 def _end_of_files_with(text: str, objects: ObjectTable, parent: str, row: int, stop: int) -> int:
     """The first row from `row` on that is not a file of `parent` with this text in its name."""
     count, skip_bytes = 2, len(parent.encode(errors="surrogateescape"))
@@ -192,7 +205,7 @@ def _end_of_files_with(text: str, objects: ObjectTable, parent: str, row: int, s
             if text not in name or "/" in name:
                 return row
             row += 1
-        count = min(2 * count, _UNSAMPLED_ENTRIES)
+        count = min(2 * count, _BLOCK_ROWS)
     return row
 
 
@@ -204,15 +217,13 @@ def _are_the_classes(splits: _Splits, classes: Sequence[str]) -> bool:
     return all(part.folder and part.folder[len(splits.root) : -1] in classes for part in splits.named)
 
 
+def _has_loose_images(part: _Part, splits: _Splits) -> bool:
+    return bool(part.folder) and _file_kind(part.key) == "image" and not splits.is_nested(part)
+
+
 def _are_picture_folders(splits: _Splits) -> bool:
     """`train_images/` beside `test_images/`. Detection refuses these, and a format that the user names takes them."""
-    return all(
-        part.folder
-        and split_names.names_pictures(part.split.name)
-        and _file_kind(part.key) == "image"
-        and "/" not in (splits.root + part.key)[len(part.folder) :]
-        for part in splits.named
-    )
+    return all(split_names.names_pictures(part.split.name) and _has_loose_images(part, splits) for part in splits.named)
 
 
 def refuse_merging(found: Found, format: str, classes: Sequence[str]) -> None:
@@ -227,6 +238,8 @@ def refuse_merging(found: Found, format: str, classes: Sequence[str]) -> None:
             raise ConfigError(
                 f'{root} has the splits {splits.listed()}: pass split="{first}" for one of them, or split="all" '
                 "to merge them (--split in a command)"
+                + ". If they are classes, list them in classes="
+                * all(_has_loose_images(part, splits) for part in splits.named)
             )
 
 
@@ -250,8 +263,9 @@ def _with_trees(found: Found, format: str, classes: Sequence[str]) -> Found:
         return found
     if (parent := parents.pop()) is None or any(search.is_shard(part.key) for part in splits.named):
         return found
-    trees = [part.folder for part in splits.named + splits.others if part.folder and part.parent == parent]
-    return replace(found, trees=sorted(trees))
+    if not all((splits.root + part.key).startswith(parent) for part in splits.others):
+        return found
+    return replace(found, trees=[f"{parent}{name}/" for name, _ in folders_in(found.objects, parent)])
 
 
 def chosen(found: Found, format: str, split: str, classes: Sequence[str] = ()) -> Found:

@@ -112,6 +112,7 @@ class ImageFolder(Files):
             warn_left_out(others, "are images that torchvision's ImageFolder does not take", 'format="files" has them')
         numbers: dict[str, int] = {}
         labels, trees = np.full(len(objects), -1, np.int32), trees_of(found, objects)
+        trees = [root for root in trees if objects.under(root)]
         for root in trees:
             if found.trees and not any(folders_in(objects, root)):
                 raise DatasetError(f"{root} {_NO_CLASSES}")
