@@ -22,11 +22,6 @@ pytestmark = [pytest.mark.usefixtures("node"), pytest.mark.filterwarnings("ignor
 DAY = datetime.date(2024, 2, 29)
 
 
-@pytest.fixture(autouse=True)
-def _fresh(monkeypatch):
-    monkeypatch.setenv("TIERCACHE_METADATA_TTL", "0")
-
-
 def rows_of(url, **options):
     return sorted(everything(tiercache.dataset(url, **options)), key=lambda row: row["id"])
 

@@ -1,5 +1,6 @@
 """Tables as Iceberg, pandas and Hugging Face `datasets` write them."""
 
+import datetime
 import operator
 
 import pyarrow as pa
@@ -7,7 +8,7 @@ import pytest
 
 import tiercache
 from tests.datasets.helpers import everything
-from tests.formats.tables import assert_rows
+from tests.formats.tables import assert_rows, parquet_of
 from tests.frameworks.examples import run_example
 
 pytestmark = pytest.mark.usefixtures("node")
@@ -56,3 +57,13 @@ def test_what_pandas_writes(tmp_path):
     frame.to_parquet(tmp_path / "a.parquet")
     for name in ("a.feather", "a.parquet"):
         assert_rows(tiercache.dataset(tmp_path / name), pa.Table.from_pandas(frame).to_pylist())
+
+
+def test_int96_keeps_nanoseconds_beside_far_years(tmp_path):
+    import pandas as pd
+
+    moments = [pd.Timestamp(-1), datetime.datetime.max, pd.Timestamp(10**18 + 1)]
+    for number, (moment, unit) in enumerate(zip(moments, ["ns", "us", "ns"], strict=True)):
+        table = pa.table({"at": pa.array([moment], pa.timestamp(unit))})
+        (tmp_path / f"{number}.parquet").write_bytes(parquet_of(table, use_deprecated_int96_timestamps=True))
+    assert [row["at"] for row in everything(tiercache.dataset(tmp_path))] == moments
