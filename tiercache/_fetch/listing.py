@@ -127,7 +127,8 @@ class _Listing:
                 tokens.add(page.token)
                 following = self._group.create_task(self._ask(after, page.token))
                 await asyncio.sleep(0)  # the store works on the next page while this one is filed
-            await self._file(page.objects if upper is None else page.objects[: bisect.bisect_right(keys, upper)])
+            objects = page.objects if upper is None else page.objects[: bisect.bisect_right(keys, upper)]
+            await self._file([*objects, *(ObjectInfo(url, 0, "") for url in page.folders)])
             if following is None:
                 self._walks -= 1
                 return

@@ -67,18 +67,20 @@ class AzureOrigin(RestOrigin):
             page = ElementTree.fromstring(bytes(reply.body))
             if page.tag != "EnumerationResults":
                 raise ValueError(f"its root is <{page.tag}>")
-            objects = sorted(filter(None, map(self._listed, page.iterfind("Blobs/Blob"))))
+            listed = list(map(self._listed, page.iterfind("Blobs/Blob")))
         except (ElementTree.ParseError, ValueError) as error:
             raise TransientError(f"{self._transport.host} did not answer with a Blob listing ({error})") from None
-        return Page(objects, page.findtext("NextMarker") or None)
+        objects = sorted(entry for entry in listed if isinstance(entry, ObjectInfo))
+        return Page(objects, page.findtext("NextMarker") or None, [entry for entry in listed if isinstance(entry, str)])
 
-    def _listed(self, blob: ElementTree.Element) -> ObjectInfo | None:
+    def _listed(self, blob: ElementTree.Element) -> ObjectInfo | str:
+        """The object, or the URL of a directory."""
         name, properties = blob.find("Name"), blob.find("Properties")
         if name is None or properties is None:
             raise ValueError("a blob has no name or no properties")
-        if properties.findtext("ResourceType") == "directory" or blob.findtext("Metadata/hdi_isfolder") == "true":
-            return None
         key = unquote(name.text or "") if name.get("Encoded") == "true" else name.text
+        if properties.findtext("ResourceType") == "directory" or blob.findtext("Metadata/hdi_isfolder") == "true":
+            return f"{self.root}/{key}/"
         return ObjectInfo(
             f"{self.root}/{key}",
             int(properties.findtext("Content-Length", "")),

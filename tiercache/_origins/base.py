@@ -74,6 +74,8 @@ class Page:
 
     objects: list[ObjectInfo]
     token: str | None
+    folders: Sequence[str] = ()
+    """The URLs of directories, each with its slash, in a store that has them apart from objects."""
 
 
 class Origin(ABC):
