@@ -83,7 +83,19 @@ class Cache:
         overrides = self._overrides
         for name in overrides.keys() & {"dir", "socket"}:  # the other process may have another working directory
             overrides = overrides | {name: overrides[name] and getattr(self._connector.settings, name)}
-        return Cache, (overrides, self._in_process)
+        connector = self._connector
+        is_of_dataset = connector.opening or connector.job != connector.default_job
+        return Cache, (overrides, self._in_process), (connector.job, connector.opening) if is_of_dataset else None
+
+    def __setstate__(self, state: tuple[str, str]) -> None:
+        self._connector.job, self._connector.opening = state
+
+    def _for_dataset(self, job: str | None) -> "Cache":
+        """Return a cache for one dataset, which charges `job`, or else the job of that dataset's first loader."""
+        cache = object.__new__(Cache)
+        cache._overrides, cache._in_process = self._overrides | ({"job": job} if job else {}), self._in_process
+        cache._connector = self._connector.for_dataset(job)
+        return cache
 
     def __repr__(self) -> str:
         return f"<tiercache.Cache at {self._connector.settings.dir}>"

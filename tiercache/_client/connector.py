@@ -1,11 +1,14 @@
 """Getting a channel: to the daemon, to one that it starts, or else to an engine in this process."""
 
 import contextlib
+import copy
 import functools
 import os
+import secrets
 import socket
 import sys
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
@@ -28,10 +31,20 @@ _RESTART_EVERY_SECONDS = 30.0
 _HANDOVER_SECONDS = 10.0
 _ATTEMPTS = 8
 _IDLE_CHANNELS = 8
+_CONNECTORS_WITH_IDLE_CHANNELS = 16
+
+_recently_used: dict[int, "weakref.ref[Connector]"] = {}
 
 
 def _default_job() -> str:
     return os.environ.get("SLURM_JOB_NAME") or Path(sys.argv[0] if sys.argv else "").name.lstrip("-") or "python"
+
+
+def job_name(value: object) -> str | None:
+    """Check a user's `job=`. A number will do, and None or an empty name gives None."""
+    if value is not None and not isinstance(value, str | int):
+        raise ConfigError(f'job cannot be {value!r}: pass a name, such as "resnet"')
+    return None if value in (None, "") else str(value).encode(errors="replace").decode()
 
 
 class Connector:
@@ -42,7 +55,11 @@ class Connector:
         self.needs_daemon = False
         """Set for work that would be lost on an engine in this process, so that it fails instead."""
         self._identity = Identity.of_this_process(settings)
-        self.job = (settings.job or _default_job()).encode(errors="replace").decode()
+        self.job = self.default_job = (settings.job or _default_job()).encode(errors="replace").decode()
+        """Whom its own channels charge, and whom a loader with no name does."""
+        self.opening = ""
+        """For a dataset that has no job yet, the name under which the daemon remembers what it has cost."""
+        self._parent: Connector | None = None
         self._has_connected = False
         self._idle: list[Channel] = []
         self._gid, self._was_guest = sockets.group_id(settings.group), False
@@ -51,6 +68,24 @@ class Connector:
         """Where this process keeps its ledger while it reads by itself."""
         own = settings.model_copy(update={"dir": self.own_directory, "socket": settings.socket_path})
         self._fallback = Fallback.of(own, is_permanent=in_process)
+
+    def for_dataset(self, job: str | None) -> "Connector":
+        """Return a connector with the same settings and credentials, whose costs can be told from this one's."""
+        other = copy.copy(self)
+        other._idle, other._parent = [], self
+        if job:
+            other.settings, other.default_job = self.settings.model_copy(update={"job": job}), job
+        other.job, other.opening = other.default_job, "" if other.settings.job else secrets.token_hex(8)
+        return other
+
+    def assign_opening(self, job: str) -> None:
+        """If this is of a dataset that has no job yet, charge `job` for what it has cost so far and from now on."""
+        opening, self.opening = self.opening, ""
+        if not opening or job == self.job:
+            return
+        self.job = job
+        self.close()
+        self.run(lambda channel: channel.call(protocol.AssignOpening(opening), protocol.Done))
 
     def run(self, work: Callable[[Channel], T]) -> T:
         """Do `work`, which must be safe to repeat, on one channel after another until it is done."""
@@ -88,6 +123,7 @@ class Connector:
         finally:
             if channel.is_open and len(self._idle) < _IDLE_CHANNELS:
                 self._idle.append(channel)
+                self._note_use()
             else:
                 channel.close()
             if channel.is_embedded:
@@ -101,6 +137,15 @@ class Connector:
                 channel.send(protocol.Alive())
 
         return heartbeat.beating(beat)
+
+    def _note_use(self) -> None:
+        """Each dataset has a connector, so a mix of hundreds would keep hundreds of sockets open."""
+        _recently_used.pop(id(self), None)
+        _recently_used[id(self)] = weakref.ref(self)
+        if len(_recently_used) > _CONNECTORS_WITH_IDLE_CHANNELS:
+            for key in list(_recently_used)[:-_CONNECTORS_WITH_IDLE_CHANNELS]:
+                if (reference := _recently_used.pop(key, None)) and (connector := reference()):
+                    connector._close_idle()
 
     def _take_idle(self) -> Channel | None:
         with contextlib.suppress(IndexError):
@@ -198,6 +243,12 @@ class Connector:
         return introduce(self._identity)
 
     def close(self) -> None:
+        """Drop the idle channels, also those of the datasets that were opened with it."""
+        for connector in (self, *(reference() for reference in list(_recently_used.values()))):
+            if connector and self in (connector, connector._parent):
+                connector._close_idle()
+
+    def _close_idle(self) -> None:
         with contextlib.suppress(IndexError):
             while True:
                 self._idle.pop().close()
@@ -217,6 +268,7 @@ class Connector:
             heartbeat.client_id(),
             chosen.ram_limit,
             chosen.disk_limit,
+            opening="" if job else self.opening,
         )
 
     def start(self, job: str | None = None, in_place_of: UnfitDaemonError | None = None) -> Channel:

@@ -119,10 +119,6 @@ class Source(ABC):
     @abstractmethod
     def _keys(self, indices: Ints) -> list[str]: ...
 
-    def _stored_parts(self) -> Iterator["Dataset"]:
-        """The opened datasets that its samples come from, through any selections and mixes."""
-        return iter(())
-
 
 class Keys(Sequence[str]):
     """The samples' keys, made when they are asked for. It may also be called, like a dict's."""
@@ -190,6 +186,7 @@ class Dataset(Source):
         return []
 
     def _stored_parts(self) -> Iterator["Dataset"]:
+        """The opened datasets that its samples come from, through any selections and mixes."""
         if not self._parts():
             yield self
         for part in self._parts():

@@ -13,6 +13,7 @@ from tiercache._base.urls import as_url
 from tiercache._base.version import __version__
 from tiercache._client import freshness, shelved
 from tiercache._client.cache import Cache
+from tiercache._client.connector import job_name
 from tiercache._data import manifest, saving, signatures, splits
 from tiercache._data.arguments import one_of
 from tiercache._data.base import Dataset
@@ -89,6 +90,7 @@ def dataset(
     on_error: Literal["raise", "skip"] = "raise",
     *,
     split: str | None = None,
+    job: str | None = None,
     cache: Cache | None = None,
     **options: Any,
 ) -> Dataset:
@@ -96,9 +98,11 @@ def dataset(
 
     Each is a URL or a local path. The dataset keeps to the versions that it finds now.
     Where the data has several splits, `split` names one, such as "train", or is "all".
+    `job` is charged for opening it, and is its loaders' default. With none, its first loader's job is charged.
     docs/formats.md has the formats and their options.
     """
-    return open_dataset(cache or Cache({}), Request.of(url, format, on_error, options | {"split": split}))
+    request = Request.of(url, format, on_error, options | {"split": split})
+    return open_dataset((cache or Cache({}))._for_dataset(job_name(job)), request)
 
 
 @signatures.hiding()
@@ -148,7 +152,7 @@ def _open(cache: Cache, request: Request, found: Found | ArrayFile) -> Dataset:
         file = shelved.once(cache._connector, name, lambda: saved)
     else:
         name, file = _indexed(cache, request, found)
-    data = _from_file(cache, file, (_reopen, (cache, request, name)))
+    data = _from_file(cache, file, (_reopen, (cache, request, name, _Reopened())))
     if isinstance(found, ArrayFile):
         _check_split(data, request)
     unpickles = any(part._manifest.meta["options"].get("allow_pickle") for part in stored_parts(data))
@@ -278,12 +282,19 @@ def stored_parts(data: Dataset) -> Iterator[Stored]:
         yield from stored_parts(part)
 
 
-def _reopen(cache: Cache, request: Request, name: str, fingerprint: str) -> Dataset:
+class _Reopened(dict[str, Dataset]):
+    """The parts of one manifest by fingerprint. A pickle has it once and empty, so the manifest is opened only once."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Reopened, ()
+
+
+def _reopen(cache: Cache, request: Request, name: str, reopened: _Reopened, fingerprint: str) -> Dataset:
     """Unpickle: from the node's shelf, or on another node by opening the same URLs."""
 
     def candidates() -> Iterator[Dataset]:
         if file := shelved.look(cache._connector, name):
-            yield _from_file(cache, file, (_reopen, (cache, request, name)))
+            yield _from_file(cache, file, (_reopen, (cache, request, name, _Reopened())))
         earlier = None
         with (
             contextlib.suppress(DatasetError, NotFoundError, ObjectChangedError),
@@ -294,9 +305,11 @@ def _reopen(cache: Cache, request: Request, name: str, fingerprint: str) -> Data
             yield earlier
         yield open_dataset(cache, request)  # the node's listing may be older than the pickle
 
-    for part in (part for whole in candidates() for part in stored_parts(whole)):
-        if part._fingerprint == fingerprint:
-            return part
+    wholes = candidates()
+    while fingerprint not in reopened and (whole := next(wholes, None)) is not None:
+        reopened |= {part._fingerprint: part for part in reversed(list(stored_parts(whole)))}
+    if fingerprint in reopened:
+        return reopened[fingerprint]
     raise DatasetError(
         f"{request.urls[0]} has changed since this dataset was pickled: save a manifest with data.save(url), "
         "and open that on every node"

@@ -12,6 +12,7 @@ from tiercache import Cache, ConfigError, Dataset
 from tiercache._base.arrayfile import ArrayFile, sealed_memfd
 from tiercache._base.ranges import Ints, expand
 from tiercache._client import shelved
+from tiercache._data.loading import jobs
 from tiercache._data.opening import _from_file, stored_parts
 from tiercache._data.order.layout import Layout
 from tiercache_adapters.ray import _placing
@@ -37,7 +38,7 @@ class Parcel:
     def of(cls, data: Dataset) -> "Parcel":
         file, connector = data._to_file(), data._cache._connector
         settings = connector.settings.model_dump(include=_JOB_SETTINGS & connector.settings.model_fields_set)
-        return cls(ray.put(bytes(file.data)), file.digest, tuple((settings | {"job": connector.job}).items()))
+        return cls(ray.put(bytes(file.data)), file.digest, tuple((settings | {"job": jobs.claim(data, None)}).items()))
 
     def open(self, parts: Ints) -> tuple[Dataset, Ints]:
         """The samples of these parts, read through this node's daemon, and their indices in the whole."""

@@ -13,6 +13,7 @@ from torch.utils import data as torch_data
 
 from tiercache._data import manifest
 from tiercache._data.base import Source, checked_indices
+from tiercache._data.loading import jobs
 from tiercache._data.loading.foreign import Foreign, has_reordered_folder, source_of
 from tiercache._data.loading.planner import NEVER_STEP
 from tiercache._data.loading.prefetching import Prefetcher
@@ -113,7 +114,7 @@ class PrefetchSampler(torch_data.Sampler[Any]):
 
     def __init__(self, *given: Any, data: Any = None, sampler: Any = None, job: str | None = None) -> None:
         self._source, self.sampler = _sorted_out(given, data, sampler)
-        self._job = job
+        self._job = jobs.claim(self._source, job)
         self._prefetcher: Prefetcher | None = None
         self._is_restored = False
         self._shared_seed: int | None = None

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from tiercache._data.loading import jobs
 from tiercache._data.loading.foreign import Foreign, fingerprint_in_first_release, source_of
 from tiercache._data.loading.schedule import Schedule
 from tiercache._data.order.order import Shuffle
@@ -22,7 +23,8 @@ class Scheduled:
         world_size: int | None,
         job: str | None,
     ) -> None:
-        self._source, self._job = source_of(data), job
+        self._source = source_of(data)
+        self._job = jobs.claim(self._source, job)
         self._is_settled = rank is not None or world_size is not None
         ranks = Ranks.given(rank, world_size) if self._is_settled else Ranks.launched(self._group())
         self._schedule = Schedule(self._source, ranks, batch_size, shuffle, seed, drop_last, steps)
