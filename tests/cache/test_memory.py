@@ -1,5 +1,6 @@
 """Listings and tables leave nothing behind in the daemon, and large ones take no memory on either side."""
 
+import contextlib
 import os
 import tempfile
 from pathlib import Path
@@ -22,10 +23,8 @@ def files_held(pid):
     """Connections to the store come and go, so sockets are left out."""
     targets = []
     for path in Path(f"/proc/{pid}/fd").iterdir():
-        try:
+        with contextlib.suppress(FileNotFoundError):
             targets.append(os.readlink(path))
-        except FileNotFoundError:
-            continue
     return sum(target.startswith("/memfd:") or "/shelf/" in target for target in targets)
 
 
@@ -41,6 +40,15 @@ def test_commands_and_jobs_leave_no_memory_files_or_descriptors(make_node, store
             assert len(tiercache.dataset(prefix, "files", cache=cache)[3]["data"]) == 1000
         assert cli("evict", prefix).code == 0
     until(lambda: (footprint(pid).memory_files, files_held(pid)) == before, 30)
+
+
+def test_a_client_that_stays_keeps_no_tables_of_the_datasets_that_it_has_dropped(node, store, prefix):
+    cache, maps, counts = node.connect(), Path(f"/proc/{node.status()['pid']}/maps"), []
+    for number in range(8):
+        store.put(prefix + "a", bytes([number]))
+        assert tiercache.dataset(prefix, "files", cache=cache)[0]["data"] == bytes([number])
+        counts.append(sum("/shelf/" in line or "tiercache-blob" in line for line in maps.read_text().splitlines()))
+    assert counts[-1] <= counts[1] + 2
 
 
 def test_a_large_listing_and_manifest_lie_on_the_disk_tier_and_give_their_room_back(make_node, store, cli, tmp_path):

@@ -19,7 +19,7 @@ def test_n_files_cost_n_gets_and_then_nothing(store, prefix):
     assert store.totals() == {"get": 50, "head": 0, "list": 1, "bytes": 50_000}
     store.clear_log()
     assert len(everything(tiercache.dataset(prefix.rstrip("/")))) == 50
-    assert store.log() == []
+    assert [request.operation for request in store.log()] == ["list"]
 
 
 def test_indices_of_every_kind(store, prefix):

@@ -180,7 +180,8 @@ def test_counts_may_be_written_as_text_or_with_a_point(store, prefix):
     assert data.keys == keys
 
 
-def test_opening_a_pattern_again_asks_the_store_nothing(store, prefix):
+def test_opening_a_pattern_again_within_a_ttl_asks_the_store_nothing(store, prefix, monkeypatch):
+    monkeypatch.setenv("TIERCACHE_METADATA_TTL", "inf")
     put_shards(store, prefix, [1, 1])
     first = tiercache.dataset(prefix + "shard-{0000..0001}.tar")
     assert store.totals()["head"] == 0

@@ -110,6 +110,7 @@ class Channel:
         self._fds: deque[int] = deque()
         self._posted: list[bytes] = []
         self._tables: OrderedDict[int, int] = OrderedDict()
+        self._live_tables: weakref.WeakValueDictionary[int, Table] = weakref.WeakValueDictionary()
         self._arena: Arena | None = None
         self._spent: Spent | None = Spent()
         """What this connection has used so far, or None after a request whose reply did not say."""
@@ -231,6 +232,10 @@ class Channel:
 
     def table_number(self, table: Table) -> int:
         if table.number not in self._tables:
+            for number in self._tables.keys() - self._live_tables.keys():  # this process has dropped their datasets
+                del self._tables[number]
+                self.post(protocol.Close(number))
+            self._live_tables[table.number] = table
             with table.file.descriptor() as fd:
                 self.call(protocol.Open(table.number, table.dataset, table.size_bytes), protocol.Done, fd)
             self._tables[table.number] = len(table.file.data)
