@@ -5,12 +5,13 @@ import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 import tiercache
-from tests.cache.helpers import KIB, gets, segments, stored_bytes, wait_until_on_disk
+from tests.cache.helpers import KIB, gets, segments, stored_bytes, until, wait_until_on_disk
 from tests.datasets.helpers import everything
 from tests.formats.shards import put_compressed
 from tests.pixels.helpers import hit_rate, put_images
@@ -141,6 +142,21 @@ def test_a_running_job_gets_right_bytes_while_parts_of_its_segments_are_erased(m
                 assert batch["data"] == [objects[urls[index]] for index in batch["__index__"]]
                 if step == 1:
                     assert cli("evict", prefix + "train").code == 0
+
+
+def test_a_fetch_that_hangs_holds_nothing_up_and_its_reader_still_gets_the_bytes(make_node, store, prefix, cli):
+    node, objects = make_node(ram_limit="4MiB", metadata_ttl=600), put_folders(store, prefix, 1)
+    cache, (first, second, _) = node.connect(), objects
+    cache.list(prefix)
+    cache.read(first)
+    store.configure(down=True)
+    with ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(cache.read, second)
+        until(lambda: len(gets(store)) > 1)
+        result = cli("evict", first)
+        store.configure(down=False)
+        assert (result.code, reading.result()) == (0, objects[second])
+    assert objects[first][:64] not in all_bytes(node)
 
 
 def test_it_fails_where_a_segment_cannot_be_erased(make_node, store, prefix, cli):

@@ -55,7 +55,10 @@ def test_a_large_listing_and_manifest_lie_on_the_disk_tier_and_give_their_room_b
     node, url = make_node(disk_limit="64MiB"), store.invent("large", LARGE_KEYS)
     own_bytes = footprint(os.getpid()).memory_files
     with node.connect() as cache:
-        data, pid = tiercache.dataset([url + "class-00000/", url + "class-0000[1-9]/"], cache=cache), node.status()["pid"]
+        data, pid = (
+            tiercache.dataset([url + "class-00000/", url + "class-0000[1-9]/"], cache=cache),
+            node.status()["pid"],
+        )
         assert data[LARGE_KEYS - 1] == {"__key__": key_of(LARGE_KEYS - 1), "image": CONTENT, "label": 3}
         data.save(tmp_path / "large.tiercache")
         saved = tiercache.dataset(tmp_path / "large.tiercache", cache=cache)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from tiercache._engine.engine import Engine
 
 _PATIENCE_SECONDS = 10.0
+_FETCH_PATIENCE_SECONDS = 2.0
 _RETRY_SECONDS = 0.02
 
 
@@ -89,6 +90,7 @@ async def _erase_extents(engine: "Engine", ids: Ids | None) -> int:
     ram, disk = engine.tiers.ram, engine.tiers.disk
     last_serials = [pool.last_serial for pool in engine.tiers.pools]
     deadline, ram_bytes, disk_bytes = time.monotonic() + _PATIENCE_SECONDS, 0, 0
+    cancel_at = time.monotonic() + _FETCH_PATIENCE_SECONDS
     while True:
         if disk:
             await disk.flushed()
@@ -103,8 +105,11 @@ async def _erase_extents(engine: "Engine", ids: Ids | None) -> int:
             return max(ram_bytes, disk_bytes)
         if time.monotonic() > deadline:
             raise DaemonError(
-                f"freed {format_size(max(ram_bytes, disk_bytes))}, but the rest is being fetched or read: "
+                f"freed {format_size(max(ram_bytes, disk_bytes))}, but the rest is still being read: "
                 "stop the job or the warm, and evict again"
             )
+        if time.monotonic() > cancel_at:  # the store is slow or down, and whoever wants those bytes will ask again
+            engine.tiers.flights.cancel()
+            cancel_at = deadline
         await engine.reads.wait_for_room()  # which takes leases back from clients that have stopped
         await asyncio.sleep(_RETRY_SECONDS)
