@@ -60,9 +60,13 @@ def _probes(objects: Sequence[ObjectInfo]) -> list[ObjectInfo]:
 
 def _headers(job: Indexing, objects: Sequence[ObjectInfo]) -> dict[str, _Header]:
     """The headers that were looked for, by URL. Where a few of many files have none, the others are not read."""
+    # A bare file's first window is read whole, so that loading it later takes no second request.
+    dtype = _asked_dtype(job.options)
+    window_bytes = 0 if dtype is None else job.options["seq_len"] * dtype.itemsize
+    head_bytes = min(max(window_bytes, magics.HEAD_BYTES), _NPY_HEAD_BYTES)
 
     def read(some: Sequence[ObjectInfo]) -> dict[str, _Header]:
-        reads = [(info, 0, _NPY_HEAD_BYTES if _is_npy(info.url) else magics.HEAD_BYTES) for info in some]
+        reads = [(info, 0, _NPY_HEAD_BYTES if _is_npy(info.url) else head_bytes) for info in some]
         heads = zip(some, job.read(reads, exact=True), strict=True)
         return {info.url: _header(info.url, head, info.size, job.options) for info, head in heads}
 
