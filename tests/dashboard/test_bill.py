@@ -89,13 +89,12 @@ def test_after_a_sweep_the_tables_sort_fold_and_add_up(page, make_node, tmp_path
     expect(names(page, "jobs").last).to_have_text("The rest: 73 jobs")
     assert dollars(page, "jobs") == dollars(page, "datasets") == total == 960.25
 
-    fetched = page.locator("#jobs").get_by_role("button", name="Fetched")
-    fetched.click()
+    page.locator("#jobs thead").get_by_text("Fetched").click()
     expect(names(page, "jobs").first).to_have_text("try-119")
     assert dollars(page, "jobs") == total
     page.reload()
     expect(page.locator("#jobs [aria-sort=descending]")).to_have_text("Fetched")
-    page.locator("#jobs").get_by_role("button", name="Job").press("Enter")
+    page.locator("#jobs thead").get_by_role("button", name="Job").press("Enter")
     expect(names(page, "jobs").nth(2)).to_have_text(re.compile("try-00[01]"))
 
     page.set_viewport_size({"width": 900, "height": 800})
@@ -103,7 +102,7 @@ def test_after_a_sweep_the_tables_sort_fold_and_add_up(page, make_node, tmp_path
     page.set_viewport_size({"width": 390, "height": 800})
     expect(names(page, "datasets")).to_have_count(6)
     assert dollars(page, "jobs") == dollars(page, "datasets") == total
-    page.locator("#datasets").get_by_role("button", name="Show more").click()
+    page.locator("#datasets > button", has_text="Show more").click()
     expect(names(page, "datasets")).to_have_count(51)
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
     assert json.loads(get(url_of(node), "/state.json?jobs=x.up.%C2%B2&datasets=..&window=-1").text)["other_jobs"]
