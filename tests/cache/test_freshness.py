@@ -81,6 +81,17 @@ def test_local_files_are_checked_at_each_open_and_each_read(node, tmp_path):
     assert (values(tmp_path), files.exists(f"file://{path}")) == ([4], False)
 
 
+def test_many_local_files_are_checked_in_one_read(node, tmp_path):
+    cache, paths = node.connect(), [tmp_path / str(number) for number in range(70)]
+    for data in (b"old", b"new"):
+        for path in paths:
+            path.write_bytes(data)
+        assert cache.read_many([(path, 0, None) for path in paths]) == [data] * 70
+    paths[40].unlink()
+    with pytest.raises(FileNotFoundError, match=str(paths[40])):
+        cache.read_many([(path, 0, None) for path in paths])
+
+
 def test_a_chmod_fails_no_job_and_changes_no_fingerprint(node, tmp_path):
     (path := tmp_path / "a.dat").write_bytes(b"data")
     data = tiercache.dataset(tmp_path, "files")

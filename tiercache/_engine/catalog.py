@@ -22,6 +22,7 @@ from tiercache._engine.listings import PAGE_OBJECTS, Listing, Section, Seen
 from tiercache._fetch.fetcher import FIRST_CONTACT_SECONDS
 from tiercache._fetch.listing import list_prefix
 from tiercache._origins.base import Origin, TransientError
+from tiercache._origins.local import LocalOrigin
 from tiercache._tiers.shelf import Shelf
 from tiercache.errors import AccessError, DatasetError, NotFoundError, SpendingCapError, StoreError, TiercacheError
 
@@ -30,6 +31,7 @@ T = TypeVar("T")
 _OPEN_LISTINGS = 16
 _HEADS = 50_000
 _PARALLEL_HEADS = 256
+_LOCAL_BATCH = 32
 _PARALLEL_CHECKS = 16
 _PAGES_A_CHECK = 8
 _CHECK_AHEAD_SECONDS = 10.0
@@ -114,7 +116,9 @@ class Catalog:
                     self._check_ahead(origin, listing, seen, caller, freshness)
             else:
                 unknown.append((origin, url, freshness))
-        unknown.reverse()
+        if len(unknown) > 1:
+            found |= await self._stat_local_files([(origin, url) for origin, url, _ in unknown], caller)
+        unknown = [entry for entry in reversed(unknown) if entry[1] not in found]
 
         async def work() -> None:
             while unknown:
@@ -159,6 +163,24 @@ class Catalog:
             if not head or head.asked_at < listing.asked_at:  # it had gone by then, whatever was seen before
                 return None, None
         return head, None
+
+    async def _stat_local_files(self, wanted: list[tuple[Origin, str]], caller: Caller) -> dict[str, Seen]:
+        """Check the local files among these in batches. Those that fail are left to `_stat`, which says why."""
+        found: dict[str, Seen] = {}
+
+        async def check(origin: LocalOrigin, urls: list[str]) -> None:
+            asked_at = time.time()
+            with contextlib.suppress(TiercacheError):
+                for info in await origin.stat_many(urls, caller.meter.about("listing", origin.root + "/")):
+                    found[info.url] = self._remember(origin, info.url, info, asked_at)
+
+        batches = []
+        for origin, group in itertools.groupby(wanted, lambda pair: pair[0]):
+            if isinstance(origin, LocalOrigin) and origin.endpoint not in self._down_until:
+                urls = [url for _, url in group]
+                batches += [check(origin, urls[at : at + _LOCAL_BATCH]) for at in range(0, len(urls), _LOCAL_BATCH)]
+        await asyncio.gather(*batches)
+        return found
 
     async def _stat(self, origin: Origin, url: str, caller: Caller, freshness: _Freshness) -> Seen:
         if not self._covering(origin, url):
@@ -329,6 +351,9 @@ class Catalog:
         except NotFoundError:
             self._heads.pop((origin.endpoint, url), None)
             raise
+        return self._remember(origin, url, info, asked_at)
+
+    def _remember(self, origin: Origin, url: str, info: ObjectInfo, asked_at: float) -> Seen:
         self._heads[origin.endpoint, url] = seen = Seen(info, asked_at, time.time())
         self._heads.move_to_end((origin.endpoint, url))
         if len(self._heads) > _HEADS:

@@ -165,6 +165,20 @@ class LocalOrigin(Origin):
             found = await self._run(functools.partial(_stat, f"/{key}"), url)
         return ObjectInfo(url, found.st_size, _version(found))
 
+    async def stat_many(self, urls: Sequence[str], meter: Meter) -> list[ObjectInfo]:
+        """Describe files in one call on a thread, which costs far more than a `stat`. Any that fail are left out."""
+
+        def stat_all() -> list[ObjectInfo]:
+            infos = []
+            for url in urls:
+                with contextlib.suppress(OSError, ValueError):
+                    found = _stat(url[len(self.root) :])
+                    infos.append(ObjectInfo(url, found.st_size, _version(found)))
+            return infos
+
+        with self._counted("head", meter):
+            return await self._run(stat_all, urls[0])
+
     async def list_page(self, prefix: str, after: str | None, token: str | None, meter: Meter) -> Page:
         folder, _, start = f"/{prefix}".rpartition("/")
         walk = self._paused.pop((prefix, token or ""), None) or _walk(f"{folder}/", start, token or "", frozenset())
