@@ -204,7 +204,6 @@ def unusual_files():
         "stray bytes": plain.replace(b"\xff\xdb", b"\x00\x00\xff\xdb", 1),
         "palette": saved(image.convert("P"), "PNG", transparency=3),
         "rgba": saved(image.convert("RGBA"), "PNG"),
-        "16 bits": saved(np.asarray(image.convert("L")).astype(np.uint16) * 2, "PNG"),
         "1 bit": saved(image.convert("1"), "PNG"),
     }
 

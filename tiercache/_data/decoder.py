@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tiercache._data.sample_errors import MisfitError
 from tiercache.errors import SampleError
 
 
@@ -53,5 +54,6 @@ def checked_bytes(data: object, what: str) -> bytes:
     if isinstance(data, np.ndarray) and data.dtype == np.uint8 and data.ndim == 1:  # as HDF5 keeps files
         return data.tobytes()
     if not isinstance(data, bytes | bytearray | memoryview):
-        raise SampleError(f"{what} must be a file's bytes, not {type(data).__name__}")
+        kind = SampleError if data is None else MisfitError  # a null stands where the file was lost
+        raise kind(f"{what} must be a file's bytes, not {type(data).__name__}")
     return bytes(data)

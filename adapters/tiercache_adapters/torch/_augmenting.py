@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from tiercache._data.images.geometry import Pair
+from tiercache._data.memory import check_memory
 from tiercache._data.order.hashing import Words, hash_of
 from tiercache.errors import ConfigError, SampleError
 from tiercache_adapters.torch import _colours, _jpeg
@@ -165,6 +166,9 @@ def _augmented(
     noise = _colours.Noise(steps._noise, device) if steps._noise else None
     gain, shift = put(1 / (255 * np.array(steps._std)), -1, 1, 1), put(np.divide(steps._mean, steps._std), -1, 1, 1)
     fills = {name: _fill_bits(name, steps._mask_fill, mask[0].dtype) for name, mask in masks.items()}
+    if device.device.type == "cpu":
+        size_bytes = len(seeds) * channels * size[0] * size[1] * steps._dtype.itemsize
+        check_memory(size_bytes, f"a batch of {len(seeds)} from Augment({size})")
     layout = torch.channels_last if steps._is_channels_last else torch.contiguous_format
     result = torch.empty((len(seeds), channels, *size), dtype=steps._dtype, device=device.device, memory_format=layout)
     results = {name: mask[0].new_empty((len(seeds), len(mask[0]), *size)) for name, mask in masks.items()}

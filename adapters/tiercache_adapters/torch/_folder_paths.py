@@ -14,6 +14,9 @@ from PIL import Image, UnidentifiedImageError
 from tiercache._base.ranges import Flags, Ints
 from tiercache._base.urls import is_url, split_url
 from tiercache._data.finding import local_path, without_query
+from tiercache._data.images import depth
+from tiercache._data.images.failures import failure
+from tiercache._data.sample_errors import MisfitError
 from tiercache.errors import SampleError
 from tiercache_adapters.torch._folder_files import FolderFiles
 
@@ -24,6 +27,10 @@ _COPIED_TOGETHER = 64
 
 class UnreadableImageError(SampleError, UnidentifiedImageError):
     """Also Pillow's error, which code that was written for torchvision catches."""
+
+
+class UnsupportedImageError(UnreadableImageError, MisfitError):
+    """The image is sound, but of a kind or a range that the default loader does not read."""
 
 
 class LocalCopy(str):
@@ -71,9 +78,14 @@ def load_rgb(path: Any, content: bytes | None = None) -> Image.Image:
         with open(path, "rb") as file:
             content = file.read()
     try:
-        return Image.open(io.BytesIO(content)).convert("RGB")
+        depth.check_planes(image := Image.open(io.BytesIO(content)))
+        return depth.eight_bits(image).convert("RGB")
+    except MemoryError:
+        raise
     except Exception as error:  # each of Pillow's readers fails in its own way
-        raise UnreadableImageError(f"cannot decode the image {path}: {error}") from error
+        cause = error if isinstance(error, SampleError) else failure(content, error)
+        kind = UnsupportedImageError if isinstance(cause, MisfitError) else UnreadableImageError
+        raise kind(f"cannot decode the image {path}: {cause}") from error
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,10 @@ from numpy.typing import NDArray
 
 from tiercache._base.extras import require
 from tiercache._data.decoder import Decoder, Features, checked_bytes, decoded
+from tiercache._data.decoding.kinds import refusal
 from tiercache._data.decoding.padding import Pad, paddings
+from tiercache._data.images.masks import MaskCheck
+from tiercache._data.sample_errors import MisfitError
 from tiercache.errors import ConfigError, SampleError
 
 # Each message's fields, numbered from 1. On the wire a map is a list of pairs, and an Example is
@@ -54,7 +57,9 @@ def _parsed(data: bytes) -> Any:
         size = example.ByteSize()
         example.DiscardUnknownFields()  # protobuf takes almost any other message for this one
     if example is None or example.ByteSize() < size:
-        raise SampleError(f"these {len(data)} bytes are not a tf.train.Example, or are cut short or damaged")
+        raise refusal(
+            data, "Example", f"these {len(data)} bytes are not a tf.train.Example, or are cut short or damaged"
+        )
     return example
 
 
@@ -90,6 +95,7 @@ class Example(Decoder):
         if decode is not None and not (isinstance(decode, Mapping) and all(map(callable, decode.values()))):
             raise ConfigError(f'Example cannot take {decode!r}: map features to decoders, like {{"image": Image(224)}}')
         self._decoders = dict(decode or {})
+        self._masks = MaskCheck(self._decoders)
         _message_class()
 
     def __repr__(self) -> str:
@@ -103,13 +109,15 @@ class Example(Decoder):
         single = {entry.name: _value(entry.feature) for entry in example.features.entries}
         lists = {entry.name: _steps(entry.steps.features) for entry in example.lists.entries}
         if both := single.keys() & lists.keys():
-            raise SampleError(f"{min(both)!r} names both a feature and a list of them: decode it with TensorFlow")
+            raise MisfitError(f"{min(both)!r} names both a feature and a list of them: decode it with TensorFlow")
         features = Features(sorted((single | lists).items()))
+        if misfit := self._masks.misfit(features):
+            raise misfit
         for name, decoder in self._decoders.items():
             if name not in features:
-                raise SampleError(f"it has no feature {name!r} to decode, only {', '.join(features)}")
+                raise MisfitError(f"it has no feature {name!r} to decode, only {', '.join(features)}")
             try:
                 features[name] = decoded(decoder, features[name], seed)
             except SampleError as error:
-                raise SampleError(f"in the feature {name!r}, {error}") from error
+                raise type(error)(f"in the feature {name!r}, {error}") from error
         return features

@@ -1,5 +1,6 @@
 """Padding for fields whose lengths vary."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,11 @@ from tiercache._base.ranges import Ints, ints
 from tiercache._data.arguments import whole_number
 from tiercache._data.columns import ABSENT
 from tiercache._data.decoder import Decoder, decoded
+from tiercache._data.memory import check_memory
+from tiercache._data.sample_errors import MisfitError
 from tiercache.errors import ConfigError, SampleError
+
+_MOST_LENGTH = 1 << 28
 
 Empty = Callable[[tuple[int, ...], np.dtype[Any]], tuple[Any, NDArray[Any]]]
 
@@ -20,9 +25,9 @@ def _numbers(value: Any) -> NDArray[Any]:
     try:
         array = np.atleast_1d([] if value is None or value is ABSENT else value)
     except ValueError:
-        raise SampleError("cannot pad lists of several lengths within one sample: flatten them first") from None
+        raise MisfitError("cannot pad lists of several lengths within one sample: flatten them first") from None
     if array.dtype.kind not in "biufc":
-        raise SampleError(f"cannot pad a {type(value).__name__}: give Pad a decoder that makes numbers of it")
+        raise MisfitError(f"cannot pad a {type(value).__name__}: give Pad a decoder that makes numbers of it")
     return array
 
 
@@ -51,7 +56,7 @@ class Pad(Decoder):
         if not isinstance(value, int | float | np.integer | np.floating):
             raise ConfigError(f"value cannot be {value!r}: Pad pads with a number")
         self._decoder, self._value = decoder, value
-        self._length = None if length is None else whole_number(length, "length", 1)
+        self._length = None if length is None else whole_number(length, "length", 1, _MOST_LENGTH)
         usual_axis = decoder._ragged_axis if isinstance(decoder, Decoder) else 0
         self._axis = usual_axis if axis is None else whole_number(axis, "axis")
 
@@ -82,6 +87,7 @@ class Pad(Decoder):
         shape[self._axis] = self._length or int(lengths.max())
         lengths = lengths.clip(max=shape[self._axis])
         dtype = np.result_type(*{array.dtype for array in telling})
+        check_memory(len(arrays) * math.prod(shape) * dtype.itemsize, f"a batch of {len(arrays)} from {self!r}")
         tensor, batch = empty((len(arrays), *shape), dtype)
         batch[...] = self._filler(dtype)
         for row, array, length in zip(batch, arrays, lengths.tolist(), strict=True):

@@ -11,16 +11,18 @@ from numpy.typing import NDArray
 from tiercache._base.text import decode_text
 from tiercache._data.arguments import one_of
 from tiercache._data.decoder import Decoder, checked_bytes
+from tiercache._data.decoding.kinds import refusal
+from tiercache._data.sample_errors import MisfitError, UnrecognisedError
 from tiercache.errors import ConfigError, SampleError
 
 _WHOLE_NUMBER = re.compile(r"\s*[0-9]+\s*")
 
 
-def _text(data: object, what: str) -> str:
+def _text(data: object, what: str, decoder: str) -> str:
     try:
         return data if isinstance(data, str) else decode_text(checked_bytes(data, what), what)
     except ConfigError as error:
-        raise SampleError(str(error)) from None
+        raise refusal(checked_bytes(data, what), decoder, str(error)) from None
 
 
 class Text(Decoder):
@@ -30,7 +32,7 @@ class Text(Decoder):
         return "Text()"
 
     def _decode(self, data: bytes, seed: int, out: NDArray[Any] | None = None) -> str:
-        return _text(data, "the field")
+        return _text(data, "the field", "Text")
 
 
 class Json(Decoder):
@@ -40,11 +42,12 @@ class Json(Decoder):
         return "Json()"
 
     def _decode(self, data: bytes, seed: int, out: NDArray[Any] | None = None) -> Any:
-        text = _text(data, "the JSON")
+        text = _text(data, "the JSON", "Json")
         try:
             return int(text) if _WHOLE_NUMBER.fullmatch(text) else json.loads(text)  # JSON forbids the zeros of 007
         except (ValueError, RecursionError) as error:
-            raise SampleError(f"the JSON is not valid ({error}): it starts with {text[:20]!r}") from None
+            kind = SampleError if text.lstrip().startswith(("{", "[")) else UnrecognisedError
+            raise kind(f"the JSON is not valid ({error}): it starts with {text[:20]!r}") from None
 
 
 class Npy(Decoder):
@@ -63,12 +66,12 @@ class Npy(Decoder):
     def _decode(self, data: bytes, seed: int, out: NDArray[Any] | None = None) -> NDArray[Any]:
         file = io.BytesIO(data := checked_bytes(data, "an array"))
         if not data.startswith(np.lib.format.MAGIC_PREFIX):
-            raise SampleError(f"these {len(data)} bytes are not a .npy file: they start with {data[:12]!r}")
+            raise refusal(data, "Npy", f"these {len(data)} bytes are not a .npy file: they start with {data[:12]!r}")
         try:
             array = np.lib.format.read_array(file, allow_pickle=self._allows_pickle)
         except Exception as error:  # a damaged header fails in many ways, and with a huge shape as MemoryError
             if "allow_pickle=False" in str(error):
-                raise SampleError(
+                raise MisfitError(
                     "the array is pickled, so loading it could run any code: "
                     "if you trust it, use decoders.Npy(allow_pickle=True)"
                 ) from None

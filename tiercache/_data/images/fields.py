@@ -13,6 +13,7 @@ from tiercache._data.base import Dataset
 from tiercache._data.decoding.example import Example
 from tiercache._data.decoding.padding import Pad
 from tiercache._data.images.image import Image, say_uncached
+from tiercache._data.images.masks import MaskCheck
 from tiercache.errors import SampleError
 
 log = logging.getLogger("tiercache")
@@ -41,9 +42,10 @@ class Prepared(NamedTuple):
 
     def finished(self, decoder: Any, seed: int) -> Any:
         if self.record is None:
-            return self.images[None]
+            return decoder._as_output(self.images[None])
         example = copy.copy(decoder)
-        example._decoders = decoder._decoders | {name: _giving(image) for name, image in self.images.items()}
+        given = {name: _giving(decoder._decoders[name]._as_output(image)) for name, image in self.images.items()}
+        example._decoders = decoder._decoders | given
         return example._decode(self.record, seed)
 
 
@@ -59,7 +61,7 @@ class CachedFields:
         places: dict[tuple[str, str | None], Image] = {(name, None): image for name, image in _caching(decode).items()}
         for name, example in examples.items():
             places |= {(name, feature): image for feature, image in _caching(example._decoders).items()}
-        self._pixels, self._has_warned = {}, False
+        self._pixels, self._has_warned, self._masks = {}, False, MaskCheck(decode)
         if places and source is None:
             say_uncached("for a dataset of your own")
         elif places and source is not None:
@@ -80,10 +82,11 @@ class CachedFields:
         """Put `Prepared` in each field whose images could be rendered. Returns how many came from the cache."""
         names = {name for name, feature in self._pixels if feature is not None}
         records = {name: [features_of(sample.get(name)) for sample in samples] for name in names}
+        fitting = [{} if self._masks.misfit(sample) else sample for sample in samples]  # the others fail in their turn
         hits = 0
         for (name, feature), pixels in self._pixels.items():
             if feature is None:
-                values = [sample.get(name) for sample in samples]
+                values = [sample.get(name) for sample in fitting]
             else:
                 values = [record.get(feature) for record in records[name]]
             rendered = pixels.render(indices, values, seeds, [out.get(name) for out in outs])

@@ -6,13 +6,15 @@ import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
 
-from tiercache._data.images import jpeg, resample
+from tiercache._data.images import depth, jpeg, resample
+from tiercache._data.images.failures import failure
 from tiercache._data.images.geometry import Form, Geometry, View
+from tiercache._data.sample_errors import MisfitError
 from tiercache.errors import SampleError
 
 Shape = tuple[int, int, int]
 
-_VERSION = 1
+_VERSION = 2
 
 
 def recipe(form: Form) -> str:
@@ -50,7 +52,7 @@ def shape_of(data: bytes, form: Form) -> Shape | None:
         return *form.sides(head.height, head.width), head.channels
     try:
         with PIL.Image.open(io.BytesIO(data)) as image:
-            is_single = form.mode in ("L", "P") or image.mode == "L"
+            is_single = form.mode in ("L", "P") or image.mode == "L" or depth.is_deep_grey(image)
             channels = 1 if is_single else 3 if form.mode else len(image.getbands())
             return (*form.sides(image.height, image.width), channels) if image.height and image.width else None
     except Exception:  # Pillow's readers report damage with many unrelated types
@@ -67,25 +69,21 @@ def _ordinary_header(data: bytes, form: Form) -> jpeg.Header | None:
 def _with_pillow(data: bytes, form: Form) -> NDArray[np.uint8]:
     try:
         with PIL.Image.open(io.BytesIO(data)) as image:
-            image.load()
+            depth.check_planes(image)
             return np.atleast_3d(_convert(image, form.mode, form.is_nearest))
     except (SampleError, MemoryError):
         raise
-    except PIL.UnidentifiedImageError as error:
-        raise SampleError(
-            f"these {len(data)} bytes are not an image, or its header is damaged: they start with {bytes(data[:12])!r}"
-        ) from error
-    except (PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning) as error:
-        raise SampleError(f"{error} If the file is trusted, raise PIL.Image.MAX_IMAGE_PIXELS.") from error
     except Exception as error:  # Pillow's readers report damage with many unrelated types
-        raise SampleError(f"the image is cut short or damaged: {error}") from error
+        raise failure(data, error) from error
 
 
 def _convert(image: PIL.Image.Image, mode: str | None, is_nearest: bool) -> NDArray[np.uint8]:
-    if mode is None or mode == "P":
-        return _as_stored(image) if mode is None else _class_numbers(image)
-    if mode == "L" and is_nearest and image.getbands()[0] in ("P", "I", "F"):
-        return _class_numbers(image)
+    if mode is None:
+        return _as_stored(image)
+    if mode == "P" or (mode == "L" and is_nearest and image.getbands()[0] in ("P", "I", "F")):
+        return _class_numbers(depth.unscaled(image))
+    image = depth.eight_bits(image)
+    image.load()
     if image.mode not in (mode, "L"):
         # Alpha is dropped anyway, and Pillow would warn about dropping a palette's.
         image.info.pop("transparency", None)
@@ -94,13 +92,15 @@ def _convert(image: PIL.Image.Image, mode: str | None, is_nearest: bool) -> NDAr
 
 
 def _as_stored(image: PIL.Image.Image) -> NDArray[np.uint8]:
+    image.load()
     values = np.asarray(image)
     if values.dtype == np.uint8:
         return values
     low, high = values.min(), values.max()
     if not 0 <= low <= high <= 255 or (values.dtype.kind == "f" and (values % 1).any()):
-        raise SampleError(
-            f"the mask's values, from {low} to {high}, do not fit in uint8: decode it with your own function"
+        raise MisfitError(
+            f"the values, from {low} to {high}, do not fit in uint8: decode a mask with your own function, "
+            "and a picture with mode='RGB', or with mode='L' and the default interpolation"
         )
     return values.astype(np.uint8)
 
@@ -108,7 +108,7 @@ def _as_stored(image: PIL.Image.Image) -> NDArray[np.uint8]:
 def _class_numbers(image: PIL.Image.Image) -> NDArray[np.uint8]:
     values = np.atleast_3d(_as_stored(image))
     if values.shape[2] >= 3 and (values[..., 1:3] != values[..., :1]).any():
-        raise SampleError(
+        raise MisfitError(
             f"the mask holds {image.mode} colours, not class numbers: "
             "use mode='RGB' with interpolation='nearest', and map the colours in a transform"
         )

@@ -11,6 +11,7 @@ from tiercache._base.ranges import Flags, Ints, ints
 from tiercache._data.base import Dataset
 from tiercache._data.columns import ABSENT, Columns, samples_of
 from tiercache._data.decoder import Decoder
+from tiercache._data.decoding.rates import Rates
 from tiercache._data.loading.collation import Positional
 from tiercache._data.loading.foreign import Foreign
 from tiercache._data.loading.processes import Processes
@@ -18,9 +19,11 @@ from tiercache._data.loading.processes_lane import Failure, Job
 from tiercache._data.loading.recipe import Recipe
 from tiercache._data.order.hashing import hash_of
 from tiercache._data.order.order import Block
+from tiercache._data.sample_errors import MisfitError, RecipeError, UnrecognisedError, UserCodeError
 from tiercache.errors import DaemonError, DatasetError, SampleError, SpendingCapError, StoreError
 
 _SUBSTITUTES = 32
+_WRONG_DECODER = ". No other sample that was tried loads either, so check that this is the right decoder for the field"
 
 
 def _has_any(column: list[Any] | NDArray[Any]) -> bool:
@@ -46,6 +49,7 @@ class Batch:
             return
         self._seeds: list[int] = hash_of(recipe.seed, 5, epoch, indices).tolist()
         self._samples = samples_of(columns, self.size)
+        self._rates: list[Rates] = [{}] * self.size
         for name, decoder in () if recipe.by_sample or processes else recipe.decode.items():
             if isinstance(decoder, Decoder) and (layout := decoder._layout()):
                 self._buffers[name] = recipe.framework.empty((self.size, *layout[0]), layout[1])
@@ -70,7 +74,7 @@ class Batch:
             if not is_wanted():
                 return
             try:
-                self._samples[row] = self._recipe.made(*self._job(row), out)
+                self._samples[row], self._rates[row] = self._recipe.made(*self._job(row), out)
             except Exception as error:
                 self.failures[row] = error
 
@@ -89,12 +93,14 @@ class Batch:
             if isinstance(result, Failure):
                 self.failures[row] = result.error
             else:
-                self._samples[row] = result
+                self._samples[row], self._rates[row] = result
 
     def finish(self) -> Any:
         recipe, framework = self._recipe, self._recipe.framework
         if self.failures:
             self._mend()
+        if recipe.has_work and any(self._rates):
+            recipe.rate_check.check(self._rates, self._key)
         if recipe.collate is not None:
             batch = recipe.collate(self._samples)
         elif recipe.by_sample:
@@ -128,29 +134,46 @@ class Batch:
             column = column.tolist()
         return recipe.collator.entries(name, column, self._columns)
 
-    def _named(self, row: int) -> Exception:
+    def _key(self, row: int) -> str:
+        return self._recipe.source._keys(self._indices[row : row + 1])[0]
+
+    def _named(self, row: int, advice: str = "") -> Exception:
+        """Return the row's error with the sample's key, as a `SampleError` of the kind that decides on skipping."""
         error = self.failures[row]
         if isinstance(error, StoreError | DaemonError | SpendingCapError | MemoryError):
             return error
-        index = self._indices[row : row + 1]
         cause = str(error) if isinstance(error, SampleError) else f"{type(error).__name__}: {error}"
-        remedy = "" if self._recipe.skips else '. Mend it, or pass on_error="skip" to the loader'
-        named = SampleError(
-            f"cannot load the sample {self._recipe.source._keys(index)[0]} (index {index[0]}): {cause}{remedy}"
-        )
+        if isinstance(error, KeyError) and self._columns:
+            fields = (name for name, column in self._columns.items() if column[row] is not ABSENT)
+            cause += f". The sample's fields are {', '.join(map(str, fields))}"
+        is_misfit = isinstance(error, MisfitError | KeyError)
+        kind = RecipeError if isinstance(error, RecipeError) else MisfitError if is_misfit else SampleError
+        named = kind(f"cannot load the sample {self._key(row)} (index {self._indices[row]}): {cause}{advice}")
         named.__cause__ = error
         return named
+
+    def _advice(self, row: int) -> str:
+        """Skipping is advice only for damage. Bytes of no known format are that only if other samples load."""
+        error = self.failures[row]
+        if isinstance(error, UnrecognisedError) and len(self.failures) == self.size and self._substitute() is None:
+            return _WRONG_DECODER
+        is_damage = isinstance(error, SampleError) and not isinstance(error, MisfitError | RecipeError | UserCodeError)
+        return '. Mend it, or pass on_error="skip" to the loader' if is_damage else ""
 
     def _mend(self) -> None:
         """Put a good sample in each failed one's place. The store's failures are never skipped:
         they would differ between runs.
         """
         for row in sorted(self.failures):
-            if not isinstance(error := self._named(row), SampleError) or not self._recipe.skips:
+            if not self._recipe.skips:
+                raise self._named(row, self._advice(row))
+            if not isinstance(error := self._named(row), SampleError) or isinstance(error, RecipeError):
                 raise error
             self.skipped += [error] if self._valid[row] else []
         good = next((row for row in range(self.size) if row not in self.failures), None)
         donor, good = (self._substitute(), 0) if good is None else (self, good)
+        if donor is None:
+            raise self._all_bad()
         for row in self.failures:
             self._samples[row], self._indices[row] = donor._samples[good], donor._indices[good]
             self._valid[row] = False
@@ -159,8 +182,15 @@ class Batch:
         if donor is not self:
             self._columns = donor._columns
 
-    def _substitute(self) -> "Batch":
-        """A batch of one good sample from elsewhere in the dataset."""
+    def _all_bad(self) -> Exception:
+        if isinstance(self.failures[0], UnrecognisedError):
+            return self._named(0, _WRONG_DECODER)
+        if isinstance(error := self._named(0), MisfitError):
+            return error
+        return SampleError(f"too many samples are bad to skip: a whole batch and {_SUBSTITUTES} more. {error}")
+
+    def _substitute(self) -> "Batch | None":
+        """Return a batch of one good sample from elsewhere in the dataset, if one is soon found."""
         source = self._recipe.source
         for word in hash_of(int(self._indices[0]), np.arange(_SUBSTITUTES)).tolist():
             index = ints([word % len(source)])
@@ -169,7 +199,7 @@ class Batch:
             batch.work(range(1))
             if not batch.failures:
                 return batch
-        raise SampleError(f"too many samples are bad to skip: a whole batch and {_SUBSTITUTES} more. {self._named(0)}")
+        return None
 
 
 def batches_of(recipe: Recipe, block: Block, columns: Columns, processes: Processes | None = None) -> Iterator[Batch]:

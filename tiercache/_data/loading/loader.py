@@ -19,6 +19,8 @@ from tiercache._data.loading.recipe import Recipe
 from tiercache._data.loading.report import Report, Tally, Totals, report_of
 from tiercache._data.loading.room import check_room
 from tiercache._data.loading.scheduled import Scheduled
+from tiercache._data.memory import OutOfMemoryError, out_of_memory
+from tiercache._data.sample_errors import MisfitError
 from tiercache.errors import ConfigError, SampleError
 
 log = logging.getLogger("tiercache")
@@ -26,6 +28,8 @@ log = logging.getLogger("tiercache")
 _FREE_SKIPS = 100
 _SKIP_SHARE = 0.1
 _LOGGED_SKIPS = 3
+_MISFIT_SHARE = 0.01
+_MOST_PROCESSES = 256
 _TELL_EVERY_SECONDS = 1.0
 
 
@@ -45,14 +49,15 @@ class BaseLoader(Scheduled):
         skips = one_of(on_error, "on_error", ("raise", "skip")) == "skip"
         decode = {} if decode is None else decode
         self._recipe = Recipe(self._source, framework, self._schedule.order.seed, decode, transform, collate, skips)
-        processes = whole_number(processes, "processes", 0)
+        self._recipe.check_batch_fits(self._schedule.order.batch_size)
+        processes = whole_number(processes, "processes", 0, max(_MOST_PROCESSES, os.cpu_count() or 0))
         self._process_count = processes if self._recipe.changes_samples else 0
         self._processes: Processes | None = None
         self._stop_processes: Callable[[], object] | None = None
         self._pump: Pump | None = None
         self._pump_key: object = None
         self._stop_pump: Callable[[], object] | None = None
-        self._passes = 0
+        self._passes = self._misfits = 0
         self._tally, self._earlier = Tally(), Totals()
         self._has_started = False
         cache = self._source._cache
@@ -75,7 +80,7 @@ class BaseLoader(Scheduled):
             pump.settle()
         epoch = schedule.epoch
         is_first = not self._has_started and len(schedule) > 1
-        self._tally = Tally(epoch, self._totals(), is_first)
+        self._tally, self._misfits = Tally(epoch, self._totals(), is_first), 0
         while schedule.has_next and (schedule.epoch == epoch or schedule.limit is not None):
             asked_at = time.monotonic()
             pump = self._running_pump()
@@ -85,9 +90,11 @@ class BaseLoader(Scheduled):
                 return
             left = len(schedule) - (schedule.step if schedule.limit is None else schedule.steps_done)
             try:
-                yield self._accept(pump, self._take(pump, schedule.place + left), asked_at)
+                ready = [self._accept(pump, self._take(pump, schedule.place + left), asked_at)]
             except InterruptedStreamError:
                 return
+            # Outside the `try`, whose class may be gone when Python's exit closes this. `pop` keeps no batch alive.
+            yield ready.pop()
             if self._passes != this_pass:
                 return
 
@@ -104,22 +111,38 @@ class BaseLoader(Scheduled):
         tally = self._tally
         if delivery.error is not None:
             self._drop_pump()
+            if isinstance(delivery.error, MemoryError) and not isinstance(delivery.error, OutOfMemoryError):
+                raise out_of_memory(self._recipe.described(self._schedule.order.batch_size)) from delivery.error
             raise delivery.error
         batch = self._recipe.framework.receive(delivery.sent)
-        for error in delivery.skipped[: max(0, _LOGGED_SKIPS - tally.skipped)]:
-            log.warning("tiercache: skipped a sample: %s", error)
+        for number, error in enumerate(delivery.skipped, tally.skipped):
+            self._misfits += (is_misfit := isinstance(error, MisfitError))
+            if number < _LOGGED_SKIPS or (is_misfit and self._misfits <= _LOGGED_SKIPS):
+                log.warning("tiercache: skipped a sample: %s", error)
         pump.workers.note_wait(tally.note(delivery, asked_at, time.monotonic()))
-        if tally.skipped > _FREE_SKIPS + _SKIP_SHARE * (tally.samples + tally.skipped):
+        if delivery.skipped and (refusal := self._too_many(delivery.skipped)):
             self._drop_pump()
-            raise SampleError(
-                f"too many samples are bad to skip: {tally.skipped} of {tally.samples + tally.skipped}, "
-                f"where the cap is {_FREE_SKIPS} and a tenth. The last: {delivery.skipped[-1]}"
-            )
+            raise refusal
         self._schedule.note_delivery()
         self._has_started = True
         if tally.seconds - tally.told_seconds >= _TELL_EVERY_SECONDS or not self._schedule.has_next:
             pump.tell(*tally.news(self._totals()))
         return batch
+
+    def _too_many(self, latest: list[Exception]) -> SampleError | None:
+        skipped = self._tally.skipped
+        read, misfits = self._tally.samples + skipped, [error for error in latest if isinstance(error, MisfitError)]
+        if misfits and self._misfits > _LOGGED_SKIPS + _MISFIT_SHARE * read:
+            return SampleError(
+                f"{self._misfits} of {read} samples are sound, but do not fit the loader's arguments, and at most "
+                f"{_LOGGED_SKIPS} and a hundredth of those may be left out. The last: {misfits[-1]}"
+            )
+        if skipped > _FREE_SKIPS + _SKIP_SHARE * read:
+            return SampleError(
+                f"too many samples are bad to skip: {skipped} of {read}, "
+                f"where the cap is {_FREE_SKIPS} and a tenth. The last: {latest[-1]}"
+            )
+        return None
 
     def _running_pump(self) -> Pump:
         """The pump that has read ahead for this very place, or else a new one."""

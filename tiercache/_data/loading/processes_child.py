@@ -19,7 +19,8 @@ from tiercache._client.metering import ReadMeter
 from tiercache._data.loading.processes_imports import forget_locks
 from tiercache._data.loading.processes_lane import Failure, Job, Lane
 from tiercache._data.loading.recipe import Recipe
-from tiercache.errors import ConfigError, SampleError
+from tiercache._data.sample_errors import UserCodeError
+from tiercache.errors import ConfigError
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
 
@@ -101,7 +102,8 @@ def _seed_globals(seed: int) -> None:
 
 def _answer(recipe: Recipe, lane: Lane, board: Board) -> None:
     turn, jobs = lane.read()
-    results, meter = [], ReadMeter()
+    results: list[object] = []
+    meter = ReadMeter()
     meter.attach()
     for job in map(Job._make, jobs):
         if board.turn != turn:
@@ -126,7 +128,7 @@ def _portable(error: BaseException) -> BaseException:
         copy = pickle.loads(pickle.dumps(error))
         if type(copy) is type(error) and str(copy) == str(error):
             return error
-    return SampleError(f"{type(error).__name__}: {error}")
+    return UserCodeError(f"{type(error).__name__}: {error}")
 
 
 def unsendable(error: Exception) -> ConfigError:

@@ -1,6 +1,7 @@
 """What the user wants done to samples, and doing it to one of them."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
@@ -11,11 +12,17 @@ from numpy.typing import NDArray
 from tiercache._data.base import Dataset
 from tiercache._data.columns import ABSENT
 from tiercache._data.decoder import Decoder, decoded
+from tiercache._data.decoding import rates
 from tiercache._data.decoding.padding import paddings
 from tiercache._data.images.fields import CachedFields, Prepared
+from tiercache._data.images.masks import MaskCheck
 from tiercache._data.loading.collation import Collator, Framework
 from tiercache._data.loading.foreign import Foreign
-from tiercache.errors import ConfigError, SampleError
+from tiercache._data.loading.vision import vision_transform
+from tiercache._data.loading.vision_watch import VisionWatch
+from tiercache._data.memory import check_memory
+from tiercache._data.sample_errors import MisfitError, UserCodeError
+from tiercache.errors import ConfigError
 
 
 def _with_rng(transform: Callable[..., Any]) -> Callable[[Any, np.random.Generator], Any] | None:
@@ -52,6 +59,8 @@ class Recipe:
         self.collator = Collator(self.framework, paddings(self.decode))
         self.cached = CachedFields(self.source.equal if isinstance(self.source, Foreign) else self.source, self.decode)
         self._with_rng = None if self.transform is None else _with_rng(self.transform)
+        self._with_seed = vision_transform(self.transform, self.decode)
+        self._masks, self._watch, self.rate_check = MaskCheck(self.decode), VisionWatch(), rates.RateCheck()
         self.changes_samples = self.transform is not None or bool(self.decode) or isinstance(self.source, Foreign)
         self.by_sample = self.transform is not None or self.collate is not None or isinstance(self.source, Foreign)
         self.has_work = self.changes_samples or self.by_sample
@@ -60,15 +69,42 @@ class Recipe:
     def __reduce__(self) -> tuple[Any, ...]:
         return Recipe, tuple(getattr(self, field.name) for field in fields(self))
 
-    def made(self, sample: Any, index: int, seed: int, outs: Mapping[str, NDArray[Any]]) -> Any:
-        """The sample, decoded and transformed. The fields that `outs` names are decoded into its arrays."""
+    def described(self, batch_size: int) -> str:
+        return f"batches of batch_size={batch_size}" + (f" with decode={dict(self.decode)}" if self.decode else "")
+
+    def check_batch_fits(self, batch_size: int) -> None:
+        """Raise if what is known beforehand of a batch's size is more than the memory."""
+        layouts = [decoder._layout() for decoder in self.decode.values() if isinstance(decoder, Decoder)]
+        sample_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in filter(None, layouts))
+        rows = min(batch_size, len(self.source))
+        check_memory(rows * sample_bytes, self.described(batch_size))
+
+    def made(self, sample: Any, index: int, seed: int, outs: Mapping[str, NDArray[Any]]) -> tuple[Any, rates.Rates]:
+        """Return the sample, decoded and transformed, and the rates of its sounds.
+
+        The fields that `outs` names are decoded into its arrays.
+        """
+        found: rates.Rates = {}
+        rates.current.rates = found
+        try:
+            if self._watch.is_due:
+                return self._watch.call(self._made, sample, index, seed, outs), found
+            return self._made(sample, index, seed, outs), found
+        finally:
+            rates.current.rates = None
+
+    def _made(self, sample: Any, index: int, seed: int, outs: Mapping[str, NDArray[Any]]) -> Any:
+        rates.current.field = None
         if isinstance(self.source, Foreign) and not sample:
             sample = self.source.data[index]
             sample = dict(sample) if isinstance(sample, Mapping) else sample  # the user's own stays as it is
+        if isinstance(sample, dict) and (misfit := self._masks.misfit(sample)):
+            raise misfit
         for name, decoder in self.decode.items():
+            rates.current.field = name
             if not isinstance(sample, dict) or name not in sample:
                 has = ", ".join(map(str, sample)) if isinstance(sample, dict) else "no names"
-                raise SampleError(f"it has no field {name!r} to decode, only {has}")
+                raise MisfitError(f"it has no field {name!r} to decode, only {has}")
             if isinstance(value := sample[name], Prepared):
                 sample[name] = value.finished(decoder, seed)
             else:
@@ -76,12 +112,15 @@ class Recipe:
         if self.transform is None:
             return sample
         key = sample.get("__key__", ABSENT) if isinstance(sample, dict) else ABSENT
-        if self._with_rng is None:
+        rates.current.field = None
+        if self._with_seed is not None:
+            sample = self._with_seed(sample, seed)
+        elif self._with_rng is None:
             sample = self.transform(sample)
         else:
             sample = self._with_rng(sample, np.random.Generator(np.random.PCG64(seed)))
         if sample is None:
-            raise SampleError("transform returned None: it must return the sample")
+            raise UserCodeError("transform returned None: it must return the sample")
         if key is not ABSENT and isinstance(sample, dict) and "__key__" not in sample and self.collate is None:
             return {"__key__": key, **sample}
         return sample

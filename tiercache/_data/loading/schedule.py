@@ -16,6 +16,7 @@ from tiercache._data.order.ranks import Ranks
 from tiercache.errors import ConfigError, StateError
 
 _STATE_VERSION = 1
+_MOST_BATCH_SIZE = 1 << 24
 
 
 class _State(msgspec.Struct):
@@ -76,7 +77,7 @@ class Schedule:
         self.renumbering: tuple[str, Ints] | None = None
         self.limit = None if limit is None else whole_number(limit, "steps", 0)
         self._choices: tuple[int, Shuffle, int, bool] = (
-            whole_number(batch_size, "batch_size", 1),
+            whole_number(batch_size, "batch_size", 1, _MOST_BATCH_SIZE),
             one_of(shuffle, "shuffle", (False, True, "full")),
             whole_number(seed, "seed"),
             bool(drop_last),

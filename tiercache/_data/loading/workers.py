@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from tiercache._base import machine
 from tiercache._client.metering import ReadMeter
+from tiercache.errors import ConfigError
 
 _PERIOD_SECONDS = 0.25
 _WAIT_SHARE = 0.02
@@ -85,10 +86,16 @@ class Workers:
 
     def submit(self, task: Callable[[], None]) -> None:
         while self._count < self.sizing.threads:
-            self._count += 1
             thread = threading.Thread(target=self._work, name="tiercache-decode", daemon=True)
+            try:
+                thread.start()
+            except RuntimeError as error:
+                raise ConfigError(
+                    f"cannot start {self.sizing.threads} threads for processes={self._processes} ({error}): "
+                    "ask for fewer, or raise the limits on threads and address space"
+                ) from error
+            self._count += 1
             self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
-            thread.start()
         while self._count > self.sizing.threads:
             self._count -= 1
             self._tasks.put(None)

@@ -57,7 +57,9 @@ class Order:
         self.steps = self._full_steps + (self._left > 0 and not drop_last)
         self._lane_count = min(_MAX_LANES, size) if shuffle is True else 1
         self._lane_slots = np.arange(self._lane_count + 1) * size // self._lane_count
-        self._node_slots = np.arange(ranks.node.start * batch_size, ranks.node.stop * batch_size)
+        self._node_ends = ints([ranks.node.start, ranks.node.stop]) * batch_size
+        first_lane, last_lane = self._lane_of(self._node_ends - ints([0, 1]))
+        self._node_lanes = np.arange(first_lane, last_lane + 1)
         whole_world = len(ranks.node) == ranks.world_size
         self._has_runs = layout.dense and not layout.is_singles and (shuffle is True or whole_world)
 
@@ -86,7 +88,7 @@ class Order:
 
     def lanes_of_node(self) -> dict[int, int]:
         """The lanes that the node reads from, each with the number of slots that it has in a global batch."""
-        numbers = np.unique(self._lane_of(self._node_slots))
+        numbers = self._node_lanes
         return dict(zip(numbers.tolist(), np.diff(self._lane_slots)[numbers].tolist(), strict=True))
 
     def _filled(self, slots: Ints) -> Ints:
@@ -108,7 +110,7 @@ class Order:
         """This rank's batches from `step` to the end of the epoch, or those of all the node's ranks."""
         if step >= self.steps:
             return
-        node_lanes = np.unique(self._lane_of(self._node_slots))
+        node_lanes = self._node_lanes
         widths = np.diff(self._lane_slots)[node_lanes]
         cursor = Cursor(self.lanes, epoch, node_lanes, step * widths) if self.shuffle is True else None
 
@@ -123,14 +125,16 @@ class Order:
             table[3] //= np.diff(self._lane_slots)[lanes]
             return self._block(epoch, step, table[0], table[1:] if self._has_runs else None)
 
-        mine = self._node_slots if whole_node else self._dealt(self._node_slots, self.ranks.rank)
-        most = max(1, _BLOCK_SAMPLES // (int(widths.sum()) if cursor else len(mine)))
+        if step < self._full_steps:  # a batch_size far over the dataset's size must cost nothing
+            slots = np.arange(*self._node_ends)
+            mine = slots if whole_node else self._dealt(slots, self.ranks.rank)
+            most = max(1, _BLOCK_SAMPLES // (int(widths.sum()) if cursor else len(mine)))
         while step < self._full_steps:
             count = min(most, self._full_steps - step)
             yield make(step, count, mine, self._lane_slots)
             step += count
         if step < self.steps:
-            filled = self._node_slots[self._filled(self._node_slots + 1) > self._filled(self._node_slots)]
+            filled = ((np.arange(*self._filled(self._node_ends)) + 1) * self.global_batch - 1) // self._left
             mine = filled if whole_node else self._dealt(filled, self.ranks.rank)
             last = make(step, 1, self._filled(mine), self._filled(self._lane_slots))
             yield last if whole_node else self._padded(last)
