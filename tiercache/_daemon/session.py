@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import itertools
 import logging
 import os
 import socket
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("tiercache")
 
 _MAX_JOB_CHARACTERS = 128
+_MESSAGES_A_TURN = 32
 
 
 def _of_objects(source: Source) -> Source:
@@ -100,7 +102,7 @@ class Session:
         self._server.forget(self)
 
     async def _run(self) -> None:
-        while True:
+        for count in itertools.count(1):
             request, fd = await self._link.receive()
             self.is_busy, self._listed, self.client.heard_at = True, 0, time.monotonic()
             if self.doing:
@@ -109,6 +111,8 @@ class Session:
                 self._pass_on_notices()
                 if reply := await self._answer(request, fd):
                     self._link.send(reply)
+                elif not count % _MESSAGES_A_TURN:  # a mix's plan is thousands, and must not hold up the beats
+                    await asyncio.sleep(0)
             except (TiercacheError, ImportError) as error:
                 # An answer that nobody waits for would be taken for that of the next request.
                 if isinstance(request, protocol.UNANSWERED):

@@ -68,6 +68,8 @@ class Plan:
         self._tiers, self._peers, self._window_bytes = tiers, peers, window_bytes
         self._lookahead, self.caller = lookahead, caller
         self.tenants: set[Tenant] = set()
+        self._tightest: Tenant | None = None
+        """The one that may stage least. It is not sought at each message, since a mix may have hundreds."""
         self.last_step = -1
         """The latest that has been announced."""
         self._holds = [Holds(len(pool.segments.serials)) for pool in tiers.pools]
@@ -94,7 +96,8 @@ class Plan:
     @property
     def budget_bytes(self) -> int:
         """How far ahead it may stage: what its waiting calls for, within its share of the RAM."""
-        transit_bytes = min(map(self._tiers.transit_bytes, self.tenants), default=self._tiers.ram.size_bytes // 2)
+        tenant = self._tightest
+        transit_bytes = self._tiers.transit_bytes(tenant) if tenant else self._tiers.ram.size_bytes // 2
         return self._lookahead.within(transit_bytes // len(self._peers))
 
     @property
@@ -118,6 +121,7 @@ class Plan:
             tenant.epoch_bytes[self] = epoch_bytes
         if is_news:
             self._working_bytes = sum(tenant.working_bytes for tenant in self.tenants)
+            self._tightest = min(self.tenants, key=self._tiers.transit_bytes)
         if steps.step >= self._holds[0].position and len(steps.reads):
             self._last_source = steps.source
             self._lookahead.note_planned(steps.reads.total_bytes)
