@@ -117,10 +117,10 @@ def test_a_state_with_steps_or_bytes_warms_what_comes_next(store, prefix, tmp_pa
     rest = keys_of(loader)
     assert stages == [sorted(rest[:10]), sorted(rest[:20]), sorted(rest)]
 
-    put_files(store, prefix + "other/", 1)
+    put_files(store, other := f"{prefix[:-1]}-other/", 1)
     (tmp_path / "cut.json").write_text("{")
     for arguments, message in [
-        ([prefix + "other/", "--state", state], "another dataset"),
+        ([other, "--state", state], "another dataset"),
         ([prefix, "--state", state, "--world-size", 2], "does not divide"),
         ([prefix, "--state", tmp_path / "cut.json"], "json.dump"),
     ]:

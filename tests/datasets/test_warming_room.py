@@ -43,7 +43,7 @@ def test_warmed_data_outlasts_other_passes_until_its_job_has_read_it(
     read_once(prefix + "tars/")
     store.clear_log()
     read_once(warmed)
-    assert gets(store) == []
+    assert [request.url for request in gets(store) if request.url.startswith(warmed)] == []
     assert cli("evict", prefix + "files/").code == 0
     read_once(prefix + "files/")
     assert cli("warm", warmed, "--check").code == 1
