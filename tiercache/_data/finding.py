@@ -29,7 +29,7 @@ _CLUTTER = re.compile(
 )
 _CLUTTER_ENDINGS = (".crc", "_$folder$", ".tiercache")
 _LIST_INSTEAD_OF_HEADS = 32
-_MAPPED_LISTINGS = 16
+_MAPPED_LISTINGS = 4096
 
 
 @dataclass
