@@ -101,6 +101,16 @@ def test_folders_gzip_and_tiers(place, direct, folder):
         direct.stat(f"az://data/{folder}dir")
 
 
+@pytest.mark.usefixtures("node")
+def test_an_empty_directory_is_a_class(place, folder):
+    for name in "abc":
+        place.put(f"{folder}tree/{name}", b"", metadata={"hdi_isfolder": "true"})
+    for name in "ac":
+        place.put(f"{folder}tree/{name}/1.jpg", b"x")
+    data = tiercache.dataset(f"az://data/{folder}tree/")
+    assert (data.classes, data[1]["label"]) == (["a", "b", "c"], 2)
+
+
 def test_pages_and_encoded_names(serve, direct, monkeypatch):
     blob = (
         '<Blob><Name Encoded="true">a%EF%BF%BF</Name><Properties><Content-Length>1</Content-Length></Properties></Blob>'
