@@ -90,6 +90,11 @@ def test_arguments_past_a_limit_are_refused_at_once(make, told):
         make()
 
 
+def test_a_huge_seq_len_is_refused(tokens, prefix):
+    with pytest.raises(ConfigError, match="seq_len cannot be 2000000000: the limit is"):
+        tiercache.dataset(f"{prefix}tokens/", dtype="int32", seq_len=2 * 10**9)
+
+
 def run(program):
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=150, check=False)
     return result.returncode, result.stdout, result.stderr

@@ -26,6 +26,7 @@ from tiercache._data.formats.token_indexes import Described
 from tiercache._data.manifest import Index, Manifest
 from tiercache.errors import ConfigError, DatasetError
 
+_MOST_SEQ_LEN = 1 << 28
 _NPY_HEAD_BYTES = 16 * KIB
 _PROBED_FILES = 64
 _DIGITS = re.compile(r"\d+")
@@ -166,7 +167,7 @@ class Tokens(Format):
     def checked_options(cls, options: dict[str, Any]) -> dict[str, Any]:
         if "seq_len" not in options:
             raise ConfigError("the tokens format needs seq_len, the number of tokens in a sample")
-        seq_len = whole_number(options["seq_len"], "seq_len", 1)
+        seq_len = whole_number(options["seq_len"], "seq_len", 1, _MOST_SEQ_LEN)
         checked: dict[str, Any] = {
             "seq_len": seq_len,
             "stride": whole_number(options.get("stride", seq_len), "stride", 1),
