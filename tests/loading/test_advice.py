@@ -81,6 +81,7 @@ def test_a_mask_must_line_up_with_its_image(node, store, prefix, cache):
         (lambda: Image(resize=(10**6, 10**6)), "resize=.* is too large"),
         (lambda: Augment(10**6), "size=1000000 is too large"),
         (lambda: Pad(length=10**10), "length cannot be 10000000000: the limit is"),
+        (lambda: Loader(range(10**6), 10**6, decode={"x": Image(resize=10**4)}), "not enough memory.*resize=10000"),
         (lambda: Loader([1], 1, processes=10**6), "processes cannot be 1000000: the limit is"),
         (lambda: Loader(range(10**6), 10**6, decode={"x": Image(10**4)}), r"batch_size=1000000 with.*Image\(\(10000"),
     ],

@@ -30,6 +30,10 @@ class Decoder(ABC):
         """The shape and dtype of every result, or None where they vary."""
         return None
 
+    def _least_bytes(self) -> int:
+        """How large every result is known to be."""
+        return 0
+
     def _paddings(self, name: str) -> dict[str, Any]:
         """The `Pad` of each field or feature that is to be padded, where this decodes the field `name`."""
         return {}

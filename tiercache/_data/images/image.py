@@ -99,6 +99,10 @@ class Image(Decoder):
             return None
         return (_CHANNELS[self._mode], *size), np.dtype(np.uint8)
 
+    def _least_bytes(self) -> int:
+        size = self._geometry.size or self._geometry.resize or 0
+        return _CHANNELS.get(self._mode or "L", 1) * (size[0] * size[1] if isinstance(size, tuple) else size * size)
+
     def _decode(self, data: bytes, seed: int, out: NDArray[Any] | None = None) -> Any:
         # Imported late, so that jobs without images never load the codecs.
         from tiercache._data.images.pixels import read

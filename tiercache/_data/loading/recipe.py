@@ -1,7 +1,6 @@
 """What the user wants done to samples, and doing it to one of them."""
 
 import inspect
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
@@ -74,8 +73,7 @@ class Recipe:
 
     def check_batch_fits(self, batch_size: int) -> None:
         """Raise if what is known beforehand of a batch's size is more than the memory."""
-        layouts = [decoder._layout() for decoder in self.decode.values() if isinstance(decoder, Decoder)]
-        sample_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in filter(None, layouts))
+        sample_bytes = sum(decoder._least_bytes() for decoder in self.decode.values() if isinstance(decoder, Decoder))
         rows = min(batch_size, len(self.source))
         check_memory(rows * sample_bytes, self.described(batch_size))
 
