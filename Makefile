@@ -6,8 +6,8 @@ BIN := $(VENV)/bin
 TEST_PROCESSES ?= $(shell cores=$$(nproc); echo $$((cores < 8 ? cores + 1 : 8)))
 TEST_TOOLS := psutil pytest pytest-timeout
 LOWEST_EXTRAS := audio,azure,delta,fsspec,gcs,hdf5,litdata,mds,parquet,tfrecord,webdataset
-LOWEST_TESTS := tests/test_main_job.py tests/test_image_decoder.py tests/released tests/formats tests/decoding tests/stores \
-	tests/cache/test_settings.py tests/cost/test_reports.py tests/dashboard/test_metrics.py tests/integrations/test_fsspec.py
+LOWEST_TESTS := tests/end_to_end/test_main_job.py tests/end_to_end/released tests/formats tests/decoders tests/origins \
+	tests/base/test_settings.py tests/cost/test_reports.py tests/dashboard/test_metrics.py tests/adapters/test_fsspec.py
 
 .PHONY: demo test test-frameworks test-lowest test-pythons test-gpu lint benchmark benchmark-peers clean
 
@@ -44,7 +44,7 @@ test-pythons:
 		prefix="$$PWD/$(VENV)-conda-$${python#*=}"; \
 		[ -d "$$prefix" ] || micromamba create -y -q -p "$$prefix" -c conda-forge "$$python" pip; \
 		"$$prefix/bin/python" -m pip install -q $(TEST_TOOLS) -e .; \
-		"$$prefix/bin/python" -m pytest -q tests/test_main_job.py tests/test_portability.py; \
+		"$$prefix/bin/python" -m pytest -q tests/end_to_end/test_main_job.py tests/base/test_portability.py; \
 	done
 
 test-gpu: $(VENV)/.dev

@@ -16,7 +16,7 @@ from benchmarks.node import Node
 UNSHARE = ("unshare", "--pid", "--fork", "--kill-child")
 _OPENER = """
 import sys, time, tiercache
-from tiercache._data.formats import compression
+from tiercache._formats.reading import compression
 
 def inflate(*arguments, real=compression.inflate):
     print("inflating", flush=True)

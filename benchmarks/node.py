@@ -12,7 +12,7 @@ from pathlib import Path
 import tiercache
 from tiercache._base import linux
 from tiercache._client import control
-from tiercache._daemon import protocol
+from tiercache._protocol import messages
 
 
 class Node:
@@ -55,7 +55,7 @@ class Node:
 
     def status(self):
         """What `tiercache status --json` prints, or None where there is no daemon."""
-        reply = control.ask(self._connector(), protocol.GetStatus(), protocol.Status)
+        reply = control.ask(self._connector(), messages.GetStatus(), messages.Status)
         return reply and reply.facts
 
     def stats(self):

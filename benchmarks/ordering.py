@@ -12,9 +12,9 @@ import numpy as np
 
 from benchmarks import data
 from benchmarks.harness import IMAGES, SHARDS, TOKEN_OPTIONS, Row, drain, seconds_of
-from tiercache._data.order.layout import Layout
-from tiercache._data.order.order import Order
-from tiercache._data.order.ranks import Ranks
+from tiercache._order.layout import Layout
+from tiercache._order.order import Order
+from tiercache._order.ranks import Ranks
 from tiercache_adapters.torch import Loader
 
 _IMAGENET_SAMPLES, _IMAGENET_SAMPLE_BYTES, _IMAGENET_SHARDS = 1_281_167, 110_000, 1024

@@ -8,7 +8,7 @@ import PIL.Image
 from benchmarks import local
 from benchmarks.harness import IMAGES, Row, drain, interleaved_rates, seconds_of
 from tiercache import decoders
-from tiercache._data.order.hashing import hash_of
+from tiercache._order.hashing import hash_of
 from tiercache_adapters.torch import Loader
 
 _CORPUS = Path(__file__).parents[2] / "shared" / "corpus"

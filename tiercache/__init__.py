@@ -10,9 +10,9 @@ if sys.platform != "linux":
 from tiercache._base.objects import ObjectInfo
 from tiercache._base.version import __version__
 from tiercache._client.cache import Cache, connect
-from tiercache._data.base import Dataset
-from tiercache._data.mixing import mix
-from tiercache._data.opening import dataset
+from tiercache._datasets.base import Dataset
+from tiercache._datasets.mixing import mix
+from tiercache._datasets.opening import dataset
 from tiercache.errors import (
     AccessError,
     ConfigError,

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tiercache._data.arguments import whole_number
-from tiercache._data.loading.collation import Framework, Positional
-from tiercache._data.loading.loader import BaseLoader
+from tiercache._base.arguments import whole_number
+from tiercache._loader.collation import Framework, Positional
+from tiercache._loader.loader import BaseLoader
 from tiercache.errors import ConfigError, StateError
 
 

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tiercache._base.extras import require
-from tiercache._data.loading.collation import Positional
-from tiercache._data.loading.loader import BaseLoader
+from tiercache._loader.collation import Positional
+from tiercache._loader.loader import BaseLoader
 from tiercache.errors import ConfigError, DatasetError, SampleError
 from tiercache_adapters._arrays import Arrays, fields_of, is_numeric
 

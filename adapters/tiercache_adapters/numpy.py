@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
-from tiercache._data.loading.loader import BaseLoader
+from tiercache._loader.loader import BaseLoader
 from tiercache_adapters._arrays import Arrays
 
 __all__ = ["Loader"]

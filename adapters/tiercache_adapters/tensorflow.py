@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tiercache._base.extras import require
-from tiercache._data.loading.collation import Positional
+from tiercache._loader.collation import Positional
 from tiercache.decoders import Pad
 from tiercache.errors import ConfigError, SampleError
 from tiercache_adapters import numpy

@@ -10,8 +10,8 @@ from tiercache import Cache, ConfigError, NotFoundError
 from tiercache._base.extras import require
 from tiercache._base.units import MIB
 from tiercache._base.urls import as_url
-from tiercache._data.finding import find
-from tiercache._data.formats import registry
+from tiercache._client.finding import find
+from tiercache._formats import registry
 
 if TYPE_CHECKING:
     import webdataset

@@ -3,7 +3,7 @@
 import time
 from datetime import UTC, datetime
 
-from tiercache._demo.store import Call, Reply, failure
+from tiercache._cli.demo.store import Call, Reply, failure
 
 
 def is_directory(bucket: str) -> bool:

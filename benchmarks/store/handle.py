@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from benchmarks.store.service import Config, Request
-from tiercache._demo.store import Stored
+from tiercache._cli.demo.store import Stored
 
 
 def _split(url: str) -> tuple[str, str]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from tiercache._demo.store import Bucket, Stored
+from tiercache._cli.demo.store import Bucket, Stored
 
 _KEY = re.compile(r"class-\d{5}/(\d{10})\.jpg")
 _CLASS_OBJECTS = 10_000

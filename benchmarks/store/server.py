@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection as Channel
 import uvloop
 
 from benchmarks.store.service import FaultyService, Plan
-from tiercache._demo.store import Call, Connection
+from tiercache._cli.demo.store import Call, Connection
 
 # A limited rate releases this much time's worth of a body at once, so small bodies need one timer.
 _BURST_SECONDS = 0.01

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from benchmarks.store.directory import Sessions, is_directory
 from benchmarks.store.invented import InventedBucket
 from benchmarks.store.orders import ORDERS
-from tiercache._demo.store import Bucket, Call, Reply, Service, Stored, failure
+from tiercache._cli.demo.store import Bucket, Call, Reply, Service, Stored, failure
 
 _CREDENTIAL = re.compile(r"Credential=([^/]*)/[^/]*/([^/]*)/")
 

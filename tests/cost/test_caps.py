@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.cache.helpers import until
+from tests.helpers import until
 from tests.samples import put_files
 from tiercache._base.settings import Settings
 from tiercache._cost import ledger

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import tiercache
-from tests.cache.helpers import gets, until
+from tests.helpers import gets, until
 from tests.samples import put_files, put_shards
 from tiercache._client import control
 from tiercache._cost.ledger import LedgerFile, total

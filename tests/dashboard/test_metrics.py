@@ -5,7 +5,7 @@ import uuid
 import pytest
 
 from tests.dashboard.web import eventually, get, report_waits, scrape, state, url_of
-from tests.deploy.programs import passes
+from tests.end_to_end.deploy.programs import passes
 from tests.samples import put_files
 from tiercache._dashboard.metrics import MAX_JOBS
 

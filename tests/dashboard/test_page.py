@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.dashboard.web import eventually, report_waits, url_of
-from tests.deploy.programs import program
+from tests.end_to_end.deploy.programs import program
 from tests.samples import put_files
 
 MARKUP = "<img src=x onerror=alert(1)><b>&amp;"

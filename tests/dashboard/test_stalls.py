@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 import tiercache
 from tests.dashboard.test_page import browser, page, row  # noqa: F401
 from tests.dashboard.web import eventually, get, scrape, state, url_of
-from tests.deploy.programs import DEPLOY, program
+from tests.end_to_end.deploy.programs import DEPLOY, program
 from tests.ports import own_port
 from tests.samples import put_files
 from tiercache._engine.activity import Activity

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from tiercache._daemon import protocol
+from tiercache._protocol import messages
 
 
 def url_of(node):
@@ -56,7 +56,7 @@ def report_waits(node, job, seconds, **waits):
     """Say what a loader would, with figures that a test can check."""
 
     def tell(channel):
-        channel.send(protocol.Waited(seconds, waits))
-        channel.call(protocol.GetStatus(), protocol.Status)
+        channel.send(messages.Waited(seconds, waits))
+        channel.call(messages.GetStatus(), messages.Status)
 
     node.connect(job=job)._connector.run(tell)

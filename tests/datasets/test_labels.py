@@ -4,7 +4,7 @@ import pytest
 
 import tiercache
 from tests.datasets.helpers import everything, put, put_named
-from tiercache._data.mixing import Mix
+from tiercache._datasets.mixing import Mix
 
 pytestmark = pytest.mark.usefixtures("node")
 

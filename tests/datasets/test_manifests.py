@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import tiercache
-from tests.cache.helpers import lose_data
 from tests.datasets.helpers import everything, gets, keys_of, npy_of, put, put_named
+from tests.helpers import lose_data
 from tests.samples import put_files, put_shards
 from tiercache_adapters.torch import Loader
 

@@ -14,8 +14,9 @@ import tiercache
 from tests.datasets.helpers import everything, put, put_named
 from tests.samples import tar_of
 from tiercache._base.objects import ObjectInfo, ObjectTable
-from tiercache._data import split_names, splits
-from tiercache._data.finding import Found
+from tiercache._client.finding import Found
+from tiercache._datasets import splits
+from tiercache._formats import split_names
 from tiercache_adapters.numpy import Loader
 
 pytestmark = pytest.mark.usefixtures("node")
@@ -128,7 +129,9 @@ def test_a_state_of_a_merged_image_tree_from_the_first_release_resumes_with_its_
     put_named(store, prefix, TREE)
     data = tiercache.dataset(prefix, classes=["train", "val"])
     assert [sample["label"] for sample in everything(data)] == [0, 0, 1, 1]
-    fingerprint = tiercache._data.manifest.digest("imagefolder", data._manifest.objects.digests, None, ["train", "val"])
+    fingerprint = tiercache._formats.manifest.digest(
+        "imagefolder", data._manifest.objects.digests, None, ["train", "val"]
+    )
     assert Loader(data, 2).state_dict()["dataset"] == fingerprint
 
 

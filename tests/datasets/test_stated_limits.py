@@ -7,7 +7,7 @@ import braceexpand
 import pytest
 
 from tests.datasets.helpers import put
-from tiercache._data import braces
+from tiercache._client import braces
 
 REFUSE = """
 import resource, sys, tiercache

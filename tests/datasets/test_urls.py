@@ -124,13 +124,13 @@ def test_a_long_list_is_listed_rather_than_asked_for_one_by_one(store, prefix):
 
 def test_many_prefixes_do_not_each_hold_a_descriptor(store, prefix, monkeypatch):
     put_named(store, prefix, [f"{number}/1.jpg" for number in range(120)])
-    counts, listing = [], tiercache._client.shelved.listing_file
+    counts, listing = [], tiercache._client.metadata.listing_file
 
     def counting(*arguments):
         counts.append(len(os.listdir("/proc/self/fd")))
         return listing(*arguments)
 
-    monkeypatch.setattr(tiercache._client.shelved, "listing_file", counting)
+    monkeypatch.setattr(tiercache._client.metadata, "listing_file", counting)
     assert len(tiercache.dataset([f"{prefix}{number}/" for number in range(120)]).classes) == 120
     assert counts[-1] - counts[0] < 60
 

@@ -4,7 +4,7 @@ import gzip
 import os
 
 from tests.samples import payload, tar_of
-from tiercache._data.formats import compression
+from tiercache._formats.reading import compression
 
 
 def content(key, size):

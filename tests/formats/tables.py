@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import tiercache
 from tests.datasets.helpers import everything
 from tiercache._client.warming import warm
-from tiercache._data import warming
+from tiercache._tools import warming
 from tiercache_adapters.torch import Loader
 
 

@@ -9,10 +9,11 @@ import tiercache
 from tests.datasets.helpers import everything, fetched_bytes, gets
 from tests.formats.shards import content, epoch_of
 from tests.samples import payload
-from tiercache._data.blocks import Block, Blocks
-from tiercache._data.formats import compression, registry
-from tiercache._data.formats.blocked import BlockFormat
-from tiercache._data.manifest import Index
+from tiercache._formats import registry
+from tiercache._formats.manifest import Index
+from tiercache._formats.reading import compression
+from tiercache._formats.reading.blocked import BlockFormat
+from tiercache._formats.reading.blocks import Block, Blocks
 from tiercache_adapters.numpy import Loader
 
 BLOCKS, ROWS, SLOT, UNWANTED = 24, 16, 90_000, 2000
@@ -65,7 +66,7 @@ def test_a_sample_fetches_only_its_block_s_ranges(node, store, prefix, samples):
 
 
 def test_a_cache_that_holds_only_the_stored_bytes_decodes_once_an_epoch(make_node, store, prefix, samples, monkeypatch):
-    monkeypatch.setattr("tiercache._data.order.lanes._WINDOW_RUNS", 4)
+    monkeypatch.setattr("tiercache._order.lanes._WINDOW_RUNS", 4)
     make_node(ram_limit="7MiB", disk_limit=0)
     data = tiercache.dataset(prefix, "halves")
     for seed in range(2):

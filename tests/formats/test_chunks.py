@@ -10,7 +10,8 @@ from tests.datasets.conftest import unlisted  # noqa: F401
 from tests.datasets.helpers import everything, gets, put
 from tests.formats.chunk_helpers import blob, checked_ids, edited, large_litdata, large_mds, shuffled_epoch
 from tiercache import ConfigError, DatasetError
-from tiercache._data.formats.chunks import format, indexing
+from tiercache._formats.chunks import format as chunks
+from tiercache._formats.chunks import indexing
 from tiercache_adapters.torch import Loader
 
 pytestmark = pytest.mark.usefixtures("node")
@@ -74,7 +75,7 @@ def test_a_warmed_dataset_needs_no_request(store, prefix, cli, way):
 
 def test_reads_larger_than_the_cache_and_forgotten_tables(make_node, store, prefix, monkeypatch):
     monkeypatch.setattr(indexing, "_FEW_SHARDS", 0)
-    monkeypatch.setattr(format, "_REMEMBERED_SHARDS", (1, 1))
+    monkeypatch.setattr(chunks, "_REMEMBERED_SHARDS", (1, 1))
     put(store, prefix, large_mds(4, 1500))
     data = make_node(ram_limit="8MiB", disk_limit="0").dataset(prefix)
     assert everything(data) == [{"blob": blob(n), "id": n} for n in range(6000)]

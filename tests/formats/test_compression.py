@@ -8,7 +8,7 @@ import pytest
 import zstandard
 
 from tests.samples import payload
-from tiercache._data.formats import compression
+from tiercache._formats.reading import compression
 
 CODECS = {
     "gzip": gzip.compress,

@@ -14,8 +14,8 @@ from tiercache._base.ranges import Ranges
 from tiercache._client import contents
 from tiercache._client.channel import Wanted
 from tiercache._client.sinks import Slices
-from tiercache._data import derived
-from tiercache._data.selecting import selected
+from tiercache._formats.reading import derived
+from tiercache._tools.selecting import selected
 from tiercache_adapters.numpy import Loader
 
 FORK = multiprocessing.get_context("fork")
@@ -83,7 +83,7 @@ def test_the_ledger_counts_a_miss_and_then_a_hit(make_node, store, prefix, infla
 )
 def test_a_small_cache_holds_the_window(make_node, store, prefix, inflations, caplog, monkeypatch, limits):
     """Four lanes use one shard each at a time, of 32 shards that are twice the cache."""
-    monkeypatch.setattr("tiercache._data.order.lanes._WINDOW_RUNS", 4)
+    monkeypatch.setattr("tiercache._order.lanes._WINDOW_RUNS", 4)
     make_node(**limits)
     samples, stored_bytes = put_compressed(store, prefix, 32, 16, size=20_000)
     data = cold(store, prefix, inflations)

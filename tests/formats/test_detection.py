@@ -4,8 +4,8 @@ import pytest
 
 import tiercache
 from tests.datasets.helpers import put
-from tiercache._data.finding import find
-from tiercache._data.formats import detection, registry
+from tiercache._client.finding import find
+from tiercache._formats import detection, registry
 
 pytestmark = pytest.mark.usefixtures("node")
 

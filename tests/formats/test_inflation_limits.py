@@ -18,8 +18,8 @@ from tests.datasets.helpers import everything, put
 from tests.formats.chunk_helpers import edited, files_of
 from tests.formats.records import zip_of
 from tests.samples import tar_of
-from tiercache._data.formats import compression
-from tiercache._data.formats.chunks import repacking
+from tiercache._formats.chunks import repacking
+from tiercache._formats.reading import compression
 
 pytestmark = pytest.mark.usefixtures("node")
 

@@ -9,7 +9,7 @@ import tiercache
 from tests.datasets.helpers import everything, put
 from tests.formats.records import jsonl_of
 from tiercache._base.arrayfile import ArrayFile
-from tiercache._data.formats import json_types
+from tiercache._formats.jsonl import json_types
 from tiercache_adapters.numpy import Loader
 
 pytestmark = pytest.mark.usefixtures("node")

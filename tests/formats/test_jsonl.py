@@ -8,8 +8,8 @@ import pytest
 import tiercache
 from tests.datasets.helpers import everything, gets, put
 from tests.formats.records import jsonl_of
-from tiercache._data.formats import jsonl
-from tiercache._data.formats.scanning import reader_of
+from tiercache._formats.jsonl import format as jsonl
+from tiercache._formats.reading.scanning import reader_of
 from tiercache_adapters.torch import Loader
 
 pytestmark = pytest.mark.usefixtures("node")
@@ -50,7 +50,12 @@ def test_every_way_of_saving_reads_like_clean_text(store, prefix):
 def test_lines_are_the_same_wherever_blocks_end(monkeypatch, block_bytes):
     raw = BOM + b"ab\r\n\r\ncde\rf\n\n  \ng"
     monkeypatch.setattr(jsonl, "_BLOCK_BYTES", block_bytes)
-    assert list(jsonl._lines(reader_of(raw), len(raw))) == [(1, 3, b"ab"), (3, 9, b"cde"), (4, 13, b"f"), (7, 19, b"g")]
+    assert list(jsonl._lines(reader_of(raw), len(raw))) == [
+        (1, 3, b"ab"),
+        (3, 9, b"cde"),
+        (4, 13, b"f"),
+        (7, 19, b"g"),
+    ]
 
 
 def test_what_python_writes_is_read_back(store, prefix):

@@ -11,7 +11,7 @@ from tests.formats import chunk_samples as samples
 from tests.formats.chunk_helpers import edited, files_of
 from tests.formats.chunk_samples import COUNT, FIXTURES, assert_same
 from tiercache import ConfigError, DatasetError
-from tiercache._data.formats.chunks import leaves
+from tiercache._formats.chunks import leaves
 
 pytestmark = pytest.mark.usefixtures("node")
 

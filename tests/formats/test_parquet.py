@@ -14,7 +14,7 @@ from tests.datasets.helpers import everything, put
 from tests.formats import tables
 from tests.formats.tables import assert_rows, parquet_of
 from tests.samples import corpus
-from tiercache._data.formats.parquet import Parquet
+from tiercache._formats.parquet.format import Parquet
 from tiercache.errors import ConfigError, DatasetError
 from tiercache_adapters.torch import Loader
 
@@ -190,7 +190,7 @@ def test_missing_libraries_name_their_extras():
     program = """
 import sys
 sys.modules.update(pyarrow=None, h5py=None)
-from tiercache._data.formats import registry
+from tiercache._formats import registry
 for name in ("parquet", "arrow", "hdf5"):
     try:
         registry.named(name)

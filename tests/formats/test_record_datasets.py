@@ -9,9 +9,9 @@ import pytest
 import zstandard
 
 import tiercache
-from tests.cache.helpers import lose_data
 from tests.datasets.helpers import everything, fetched_bytes, gets, put
 from tests.formats.records import idx_of, jsonl_of, tfrecord_of, zip_of
+from tests.helpers import lose_data
 from tests.samples import payload, tar_of
 from tiercache_adapters.torch import Loader
 

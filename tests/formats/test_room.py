@@ -12,10 +12,10 @@ from tests.formats.shards import put_compressed
 from tests.formats.tables import parquet_of
 from tests.samples import payload
 from tiercache._base.units import KIB, MIB
-from tiercache._data import derived
-from tiercache._data.order.order import Order
-from tiercache._data.order.ranks import Ranks
-from tiercache._data.order.spans import run_spans
+from tiercache._formats.reading import derived
+from tiercache._order.order import Order
+from tiercache._order.ranks import Ranks
+from tiercache._order.spans import run_spans
 from tiercache_adapters.numpy import Loader
 from tiercache_adapters.torch import Sampler
 
@@ -26,9 +26,9 @@ SMALL = {"ram_limit": "2MiB", "disk_limit": 0}
 def _scaled_down(monkeypatch):
     """Row groups of 256 KiB stand for those of 32 MiB."""
     monkeypatch.setattr(derived, "OWN_BYTES", MIB)
-    monkeypatch.setattr("tiercache._data.order.lanes._WINDOW_BYTES", MIB)
-    monkeypatch.setattr("tiercache._data.loading.room.CHUNK_SAMPLES", 64)
-    monkeypatch.setattr("tiercache._data.loading.planner.CHUNK_SAMPLES", 64)
+    monkeypatch.setattr("tiercache._order.lanes._WINDOW_BYTES", MIB)
+    monkeypatch.setattr("tiercache._loader.room.CHUNK_SAMPLES", 64)
+    monkeypatch.setattr("tiercache._loader.planner.CHUNK_SAMPLES", 64)
 
 
 def opened(store, prefix, repeats=1):

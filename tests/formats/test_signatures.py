@@ -9,7 +9,7 @@ import tiercache
 from tests.datasets import conftest
 from tests.datasets.helpers import everything
 from tests.samples import tar_of
-from tiercache._data import signatures
+from tiercache._base import signatures
 
 unlisted = conftest.unlisted
 

@@ -14,7 +14,8 @@ import tiercache
 from tests.datasets.helpers import everything
 from tests.formats.tables import parquet_of
 from tiercache._base.units import GIB, KIB, MIB
-from tiercache._data.formats import arrow_sizes, parquet_files
+from tiercache._formats.arrow import arrow_sizes
+from tiercache._formats.parquet import parquet_files
 
 pytestmark = pytest.mark.usefixtures("node")
 PROGRAM = """

@@ -12,7 +12,7 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 import tiercache
 from tests.frameworks import accelerate_rank
-from tests.loading.helpers import eventually, fetched
+from tests.loader.helpers import eventually, fetched
 from tests.samples import put_files
 from tiercache_adapters.torch import Loader, PrefetchSampler, Sampler
 

@@ -9,9 +9,9 @@ import pytest
 
 import tiercache
 from tests.frameworks.examples import run_example
-from tests.loading.helpers import eventually, fetched
+from tests.loader.helpers import eventually, fetched
 from tests.samples import payload, put_files, put_shards
-from tiercache._data.loading.lookups import Lookup
+from tiercache._loader.lookups import Lookup
 from tiercache_adapters.grain import Loader, Source
 
 ONE_THREAD = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)

@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import tiercache
 from tests.frameworks.examples import run_example
-from tests.loading.helpers import eventually
+from tests.loader.helpers import eventually
 from tests.ports import own_port
 from tiercache import decoders
 from tiercache_adapters.jax import Loader

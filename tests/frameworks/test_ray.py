@@ -138,7 +138,7 @@ def test_warming_names_what_went_wrong(store, cluster, prefix, tmp_path):
 
 
 def test_a_node_that_joins_moves_little_but_its_own_share(cluster):
-    from tiercache._data.order.layout import Layout
+    from tiercache._order.layout import Layout
     from tiercache_adapters.ray._placing import shares
 
     def owners(names):

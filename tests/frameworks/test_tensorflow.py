@@ -7,7 +7,7 @@ import pytest
 
 import tiercache
 from tests.frameworks.examples import run_example
-from tests.loading.helpers import fetched
+from tests.loader.helpers import fetched
 from tiercache import decoders
 from tiercache_adapters import numpy as neutral
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.augment.helpers import EVERYTHING, awkward_files, furthest, jpeg_files, one_batch, samples_of
+from tests.adapters.augment.helpers import EVERYTHING, awkward_files, furthest, jpeg_files, one_batch, samples_of
 from tiercache import decoders
 from tiercache_adapters.torch import Augment, Loader
 

@@ -13,7 +13,7 @@ from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, Subs
 from torchvision import datasets, transforms
 
 import tiercache_adapters.torch as ours
-from tests.loading import folders
+from tests.adapters import folders
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(deprecated|pin_memory|worker processes)")
 

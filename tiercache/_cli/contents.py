@@ -8,21 +8,22 @@ import click
 import msgspec
 from tabulate import tabulate
 
+from tiercache._base import signatures
 from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.units import format_size
 from tiercache._cli.options import json_option, print_json, with_dataset, with_settings
 from tiercache._client import contents, control
 from tiercache._client.cache import Cache
-from tiercache._daemon import protocol
-from tiercache._data import signatures, splits
-from tiercache._data.finding import Found
-from tiercache._data.opening import Request, locate, open_dataset
-from tiercache._data.selecting import selected
+from tiercache._client.finding import Found
+from tiercache._datasets import splits
+from tiercache._datasets.opening import Request, locate, open_dataset
+from tiercache._protocol import messages
+from tiercache._tools.selecting import selected
 
 _TIMES = ("pinned_until", "waits_until", "last_used")
 
 
-def _as_json(row: protocol.Held) -> dict[str, Any]:
+def _as_json(row: messages.Held) -> dict[str, Any]:
     fields = msgspec.structs.asdict(row)
     return fields | {
         name: datetime.fromtimestamp(fields[name]).astimezone().isoformat(timespec="seconds")
@@ -35,14 +36,14 @@ def _when(seconds: float | None) -> str:
     return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds)) if seconds else "-"
 
 
-def _share(row: protocol.Held) -> str:
+def _share(row: messages.Held) -> str:
     if row.share is None or not row.size_bytes:
         return "-"
     return f"{int(round(100 * row.share, 6))}% of {format_size(row.size_bytes)}"
 
 
-def _table(rows: list[protocol.Held]) -> str:
-    def kept(row: protocol.Held) -> str:
+def _table(rows: list[messages.Held]) -> str:
+    def kept(row: messages.Held) -> str:
         if row.pinned_until:
             return f"pinned until {_when(row.pinned_until)}"
         return f"waits for its job until {_when(row.waits_until)}" if row.waits_until else "-"

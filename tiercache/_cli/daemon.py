@@ -8,7 +8,7 @@ from tiercache._base.units import format_size
 from tiercache._cli.options import json_option, print_json, with_place, with_settings
 from tiercache._client import control
 from tiercache._client.cache import Cache
-from tiercache._daemon import protocol
+from tiercache._protocol import messages
 from tiercache.errors import DaemonError
 
 
@@ -27,7 +27,7 @@ def serve(cache: Cache) -> None:
 @with_place
 def status(cache: Cache, as_json: bool) -> None:
     """Describe the daemon. Exits 1 when there is none."""
-    reply = control.ask(cache._connector, protocol.GetStatus(), protocol.Status)
+    reply = control.ask(cache._connector, messages.GetStatus(), messages.Status)
     if reply is None:
         raise DaemonError(
             f"no daemon listens at {cache._connector.settings.socket_path}: start one with `tiercache serve`"
@@ -55,7 +55,7 @@ def stop(cache: Cache) -> None:
 def verify(cache: Cache, as_json: bool) -> int:
     """Check the disk tier's checksums, and drop what is damaged. Exits 1 if anything was."""
     control.require_daemon(cache._connector)
-    size_bytes, damaged = cache._connector.run(lambda channel: channel.call(protocol.Verify(), protocol.Counts)).values
+    size_bytes, damaged = cache._connector.run(lambda channel: channel.call(messages.Verify(), messages.Counts)).values
     if as_json:
         print_json({"bytes": size_bytes, "damaged": damaged})
     else:

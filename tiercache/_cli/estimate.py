@@ -20,10 +20,10 @@ from tiercache._cli.stats import price_notes
 from tiercache._client import control
 from tiercache._client.cache import Cache
 from tiercache._cost.prices import Prices
-from tiercache._daemon import protocol
-from tiercache._data.estimating import CacheSize, Job, Traffic
-from tiercache._data.opening import Request
-from tiercache._data.surveying import Survey, survey
+from tiercache._datasets.opening import Request
+from tiercache._protocol import messages
+from tiercache._tools.estimating import CacheSize, Job, Traffic
+from tiercache._tools.surveying import Survey, survey
 
 # Of what one node reads. The advised size follows them.
 _OTHER_SIZES = (0.1, 0.25, 0.5, 0.75)
@@ -63,7 +63,7 @@ def _tariff(settings: Settings, prices: Prices, objects: ObjectTable) -> _Tariff
 
 def _node_settings(cache: Cache) -> dict[str, Any]:
     """The settings that a job would meet: a running daemon's, under this command's flags."""
-    reply = control.ask(cache._connector, protocol.GetStatus(), protocol.Status)
+    reply = control.ask(cache._connector, messages.GetStatus(), messages.Status)
     running: dict[str, Any] = {}
     if reply:
         running = {f"{tier}_limit": f"{reply.facts[tier]['limit_bytes']}B" for tier in ("ram", "disk")}

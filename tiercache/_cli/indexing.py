@@ -8,10 +8,10 @@ import click
 from tiercache._base.arrayfile import ArrayFile
 from tiercache._cli.options import required, with_dataset, with_settings
 from tiercache._client.cache import Cache
-from tiercache._data import splitting
-from tiercache._data.finding import Found
-from tiercache._data.opening import Request, locate, open_dataset
-from tiercache._data.saving import read_stored_manifest, write_manifest
+from tiercache._client.finding import Found
+from tiercache._datasets.opening import Request, locate, open_dataset
+from tiercache._datasets.saving import read_stored_manifest, write_manifest
+from tiercache._tools import indexing
 from tiercache.errors import ConfigError
 
 
@@ -21,7 +21,7 @@ def _part(cache: Cache, request: Request, text: str) -> ArrayFile:
         raise ConfigError(f"--part cannot be {text!r}: write it like 0/4, counting from 0")
     if not isinstance(found := locate(cache, request), Found):
         raise ConfigError(f"{request.urls[0]} is already a manifest: name the shards")
-    return splitting.index_part(cache, request, found, int(match[1]), int(match[2]))
+    return indexing.index_part(cache, request, found, int(match[1]), int(match[2]))
 
 
 def _merged(cache: Cache, request: Request) -> ArrayFile:
@@ -35,7 +35,7 @@ def _merged(cache: Cache, request: Request) -> ArrayFile:
             if (file := read_stored_manifest(cache, info, is_expected=False)) is None:
                 raise ConfigError(f"{info.url} is not a manifest: --merge takes the files that --part wrote")
             parts.append((info.url, file))
-    return splitting.merged(parts)
+    return indexing.merged(parts)
 
 
 @click.command()

@@ -10,10 +10,10 @@ import click
 
 from tiercache._base.text import read_text
 from tiercache._cli.options import Command
-from tiercache._data.base import Dataset
-from tiercache._data.loading.schedule import Schedule, parse_state
-from tiercache._data.order.order import Shuffle
-from tiercache._data.order.ranks import Ranks
+from tiercache._datasets.base import Dataset
+from tiercache._loader.schedule import Schedule, parse_state
+from tiercache._order.order import Shuffle
+from tiercache._order.ranks import Ranks
 from tiercache.errors import ConfigError, StateError
 
 _SHUFFLES: dict[str, Shuffle] = {"true": True, "false": False, "full": "full"}

@@ -29,7 +29,7 @@ def cli() -> None:
 def demo(epochs: int) -> None:
     """Train a small model from an embedded S3 server, through a daemon of its own."""
     try:
-        from tiercache._demo.training import run
+        from tiercache._cli.demo.training import run
     except ModuleNotFoundError as error:
         raise ConfigError(f"the demo needs {error.name}: pip install 'tiercache[torch]'") from None
     run(epochs)

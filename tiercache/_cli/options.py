@@ -15,8 +15,8 @@ from tiercache._base.urls import is_url
 from tiercache._cli.directories import check_directory
 from tiercache._client import freshness
 from tiercache._client.cache import Cache
-from tiercache._data.formats import registry
-from tiercache._data.opening import Request
+from tiercache._datasets.opening import Request
+from tiercache._formats import registry
 from tiercache.errors import ConfigError
 
 Command = Callable[..., Any]

@@ -5,8 +5,8 @@ import click
 from tiercache._base.units import format_size, parse_size
 from tiercache._cli.options import classes_option, names_in, split_option, with_settings
 from tiercache._client.cache import Cache
-from tiercache._data.finding import local_path
-from tiercache._data.packing import packer
+from tiercache._client.finding import local_path
+from tiercache._tools.packing import packer
 
 _SHARD_SIZE = "256MiB"
 

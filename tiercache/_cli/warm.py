@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from tiercache._base import signatures
 from tiercache._base.extras import MissingExtraError
 from tiercache._base.objects import ObjectTable
 from tiercache._base.progress import progress
@@ -14,17 +15,10 @@ from tiercache._cli.job_shape import JobShape, job_options
 from tiercache._cli.options import json_option, print_json, required, with_dataset, with_settings
 from tiercache._client import control
 from tiercache._client.cache import Cache
+from tiercache._client.finding import Found
 from tiercache._client.warming import Outcome, Warmer, Work
-from tiercache._data import signatures, warming
-from tiercache._data.base import Dataset
-from tiercache._data.finding import Found
-from tiercache._data.formats import detection, registry
-from tiercache._data.formats.base import NotIndexedError
-from tiercache._data.formats.scanned import ScannedFormat
-from tiercache._data.formats.tokens import Tokens
-from tiercache._data.formats.webdataset import WebDataset
-from tiercache._data.images.image import Image
-from tiercache._data.opening import (
+from tiercache._datasets.base import Dataset
+from tiercache._datasets.opening import (
     Request,
     format_of,
     indexing_job,
@@ -32,7 +26,14 @@ from tiercache._data.opening import (
     objects_to_scan,
     open_dataset,
 )
-from tiercache._data.stored import Stored
+from tiercache._datasets.stored import Stored
+from tiercache._decoders.images.image import Image
+from tiercache._formats import detection, registry
+from tiercache._formats.base import NotIndexedError
+from tiercache._formats.reading.scanned import ScannedFormat
+from tiercache._formats.tokens.format import Tokens
+from tiercache._formats.webdataset.format import WebDataset
+from tiercache._tools import warming
 from tiercache.errors import DatasetError, StoreError
 
 _SHOWN_ERRORS = 10
@@ -129,7 +130,7 @@ def _image_decoders(pixels: tuple[str, ...], max_side: int | None) -> dict[str, 
 def _warm_pixels(
     cache: Cache, request: Request, shape: JobShape, decoders: dict[str, Image], only_check: bool
 ) -> dict[str, int]:
-    from tiercache._data.images.warming import warm_pixels  # it loads the codecs
+    from tiercache._tools.pixel_warming import warm_pixels  # it loads the codecs
 
     datasets = [open_dataset(cache, one) for one in ([request] if shape else _each(request))]
     with progress("checking pixels" if only_check else "decoding", None, " samples") as bar:

@@ -15,13 +15,13 @@ from tiercache._base.objects import ObjectInfo
 from tiercache._base.ranges import Ranges
 from tiercache._base.settings import load_settings
 from tiercache._base.urls import as_url, is_url, shared_start
-from tiercache._client import freshness, shelved
+from tiercache._client import freshness, metadata
 from tiercache._client.channel import Wanted
 from tiercache._client.connector import Connector
 from tiercache._client.files import BUFFER_BYTES, ObjectFile
 from tiercache._client.local import local_copy
 from tiercache._client.sinks import Slices
-from tiercache._daemon import protocol
+from tiercache._protocol import messages
 from tiercache.errors import ConfigError, ObjectChangedError
 
 _RANGES_A_MESSAGE = 16384
@@ -147,7 +147,7 @@ class Cache:
 
     def list(self, prefix: Location) -> builtins.list[ObjectInfo]:
         """The objects whose URLs start with `prefix`, sorted, each with `url`, `key` and `size`."""
-        return shelved.listing(self._connector, _checked_url(prefix)).rows()
+        return metadata.listing(self._connector, _checked_url(prefix)).rows()
 
     def local(self, url: Location) -> contextlib.AbstractContextManager[str]:
         """The path of a copy of the object, which is deleted at the end of the `with` block."""
@@ -156,8 +156,8 @@ class Cache:
     def _stat(self, urls: Iterable[Location]) -> builtins.list[ObjectInfo]:
         checked = [_checked_url(url) for url in urls]
         prefix = shared_start(min(checked, default=""), max(checked, default=""))
-        request = protocol.Stat(checked, freshness.asked_after(prefix))
-        reply = self._connector.run(lambda channel: channel.call(request, protocol.Objects))
+        request = messages.Stat(checked, freshness.asked_after(prefix))
+        reply = self._connector.run(lambda channel: channel.call(request, messages.Objects))
         freshness.note_used(prefix, reply.asked_at)
         return reply.objects
 

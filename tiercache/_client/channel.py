@@ -25,18 +25,18 @@ from tiercache._client.direct import DirectReads
 from tiercache._client.metering import ReadMeter, Spent, attached_meter
 from tiercache._client.places import Places
 from tiercache._client.sinks import Sink
-from tiercache._daemon import framing, protocol, sockets
+from tiercache._protocol import framing, messages, sockets
 from tiercache._tiers.disk_tables import TABLE_ROWS
 from tiercache.errors import DaemonError
 
 log = logging.getLogger("tiercache")
 
-R = TypeVar("R", bound=protocol.Message)
+R = TypeVar("R", bound=messages.Message)
 
 SILENCE_SECONDS = 10.0
 # A connection keeps this many tables open, and more while they are small, since a mix reads all of its parts at once.
 _OPEN_TABLES, _OPEN_SMALL_TABLES, _SMALL_TABLES_BYTES = 16, 1024, 16 * MIB
-_BILLED = (protocol.Stat, protocol.List, protocol.Write, protocol.Warm)
+_BILLED = (messages.Stat, messages.List, messages.Write, messages.Warm)
 _UNMETERED = contextlib.nullcontext()
 
 _numbers = itertools.count(1)
@@ -52,7 +52,7 @@ class DisconnectedError(Exception):
 class UnfitDaemonError(Exception):
     """The daemon's Python installation cannot serve a request."""
 
-    def __init__(self, reply: protocol.Unfit, instance: str) -> None:
+    def __init__(self, reply: messages.Unfit, instance: str) -> None:
         super().__init__(f"the daemon's Python installation lacks {reply.needs}, which this process has")
         self.reply, self.instance = reply, instance
 
@@ -92,21 +92,21 @@ class Wanted:
         return replace(self, is_served=False, is_repeated=True)
 
 
-def spent_of(progress: protocol.Progress) -> Spent:
+def spent_of(progress: messages.Progress) -> Spent:
     return Spent(progress.usage, progress.store_seconds, progress.disk_seconds)
 
 
 class Channel:
     """Any failure but an answer from the daemon closes it, since the stream may be mid-message."""
 
-    def __init__(self, connection: socket.socket, hello: protocol.Hello, patience_seconds: float) -> None:
+    def __init__(self, connection: socket.socket, hello: messages.Hello, patience_seconds: float) -> None:
         self._socket = connection
         self._finalizer = weakref.finalize(self, connection.close)
         self._finalizer.atexit = False  # threads and exit handlers may still use it
         _channels[next(_numbers)] = self
-        self._frames = framing.Frames(protocol.REPLIES)
+        self._frames = framing.Frames(messages.REPLIES)
         self._buffer = memoryview(bytearray(128 * KIB))
-        self._inbox: deque[tuple[protocol.Reply, bool]] = deque()
+        self._inbox: deque[tuple[messages.Reply, bool]] = deque()
         self._fds: deque[int] = deque()
         self._posted: list[bytes] = []
         self._tables: OrderedDict[int, int] = OrderedDict()
@@ -119,13 +119,13 @@ class Channel:
         self._stage = stages.current.stage  # nothing may come before the greeting
         try:
             self._set_patience(patience_seconds)
-            welcome, fd = self.call_for_file(hello, protocol.Welcome)
+            welcome, fd = self.call_for_file(hello, messages.Welcome)
             self._stage = "job"
             if fd is None:
-                raise protocol.ProtocolError("the daemon sent no arena")
+                raise messages.ProtocolError("the daemon sent no arena")
             with open(fd, "rb", buffering=0):
                 if welcome.protocol != hello.protocol:
-                    raise protocol.mismatch(welcome.protocol, hello.protocol)
+                    raise messages.mismatch(welcome.protocol, hello.protocol)
                 if welcome.instance not in _arenas:
                     unmap_abandoned()
                 self._arena = _arenas.get(welcome.instance) or Arena.of(fd, welcome.arena_bytes, welcome.segment_bytes)
@@ -165,17 +165,17 @@ class Channel:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
-    def post(self, message: protocol.Message) -> None:
+    def post(self, message: messages.Message) -> None:
         """Have a message go out with the next one. Waking the daemon costs more than most messages do."""
         self._posted.append(framing.frame(message))
 
     def flush(self) -> None:
         self._write(b"", None)
 
-    def send(self, message: protocol.Message, fd: int | None = None) -> None:
+    def send(self, message: messages.Message, fd: int | None = None) -> None:
         if (stage := stages.current.stage) != self._stage:
             self._stage = stage
-            self.post(protocol.SetStage(stage))
+            self.post(messages.SetStage(stage))
         self._write(framing.frame(message, fd is not None), fd)
 
     def _write(self, frame: bytes, fd: int | None) -> None:
@@ -186,10 +186,10 @@ class Channel:
         except BaseException as error:
             raise self._broken(error) from None
 
-    def call(self, request: protocol.Message, kind: type[R], fd: int | None = None) -> R:
+    def call(self, request: messages.Message, kind: type[R], fd: int | None = None) -> R:
         return self.call_for_file(request, kind, fd)[0]
 
-    def call_for_file(self, request: protocol.Message, kind: type[R], fd: int | None = None) -> tuple[R, int | None]:
+    def call_for_file(self, request: messages.Message, kind: type[R], fd: int | None = None) -> tuple[R, int | None]:
         with self._metered(attached_meter()) if isinstance(request, _BILLED) else _UNMETERED:
             self.send(request, fd=fd)
             return self._receive(kind)
@@ -215,7 +215,7 @@ class Channel:
                 meter.add(spent)
 
     def _ask_spent(self) -> Spent:
-        self._spent = spent_of(self.call(protocol.GetProgress(), protocol.Progress))
+        self._spent = spent_of(self.call(messages.GetProgress(), messages.Progress))
         return self._spent
 
     def meter_prefetches(self) -> None:
@@ -227,69 +227,69 @@ class Channel:
     def stop_daemon(self) -> None:
         """Ask the daemon to leave, and wait until it has closed this channel. By then it accepts no other."""
         with contextlib.suppress(DisconnectedError):
-            self.call(protocol.Stop(), protocol.Done)
-            self._receive(protocol.Done)
+            self.call(messages.Stop(), messages.Done)
+            self._receive(messages.Done)
 
     def table_number(self, table: Table) -> int:
         if table.number not in self._tables:
             for number in self._tables.keys() - self._live_tables.keys():  # this process has dropped their datasets
                 del self._tables[number]
-                self.post(protocol.Close(number))
+                self.post(messages.Close(number))
             self._live_tables[table.number] = table
             with table.file.descriptor() as fd:
-                self.call(protocol.Open(table.number, table.dataset, table.size_bytes), protocol.Done, fd)
+                self.call(messages.Open(table.number, table.dataset, table.size_bytes), messages.Done, fd)
             self._tables[table.number] = len(table.file.data)
             while len(self._tables) > (
                 _OPEN_SMALL_TABLES if sum(self._tables.values()) <= _SMALL_TABLES_BYTES else _OPEN_TABLES
             ):
-                self.send(protocol.Close(self._tables.popitem(last=False)[0]))
+                self.send(messages.Close(self._tables.popitem(last=False)[0]))
         self._tables.move_to_end(table.number)
         return table.number
 
-    def target(self, wanted: Wanted) -> protocol.Target:
-        packed = protocol.pack_ranges(wanted.ranges)
+    def target(self, wanted: Wanted) -> messages.Target:
+        packed = messages.pack_ranges(wanted.ranges)
         if isinstance(wanted.of, Table):
-            return protocol.Target(packed, table=self.table_number(wanted.of))
+            return messages.Target(packed, table=self.table_number(wanted.of))
         if wanted.of and isinstance(wanted.of[0], str):
-            return protocol.Target(packed, urls=list(wanted.of))  # type: ignore[arg-type]
-        return protocol.Target(packed, objects=list(wanted.of))  # type: ignore[arg-type]
+            return messages.Target(packed, urls=list(wanted.of))  # type: ignore[arg-type]
+        return messages.Target(packed, objects=list(wanted.of))  # type: ignore[arg-type]
 
     def read(
         self, wanted: Wanted, sink: Sink, indexing: bool = False, epoch: int = 0, step: int = -1
-    ) -> protocol.Progress | None:
+    ) -> messages.Progress | None:
         """Copy the ranges into `sink`. The daemon takes a lease back only by closing the connection,
         so a `Release` that could be sent proves that the copy was made from the right bytes.
         """
         flags = wanted.is_exact, wanted.is_served, wanted.is_elsewhere, wanted.is_repeated
         target, meter = self.target(wanted), attached_meter()
         with self._metered(meter):
-            self.send(protocol.Read(target, indexing, epoch, step, *flags, is_metered=meter is not None))
+            self.send(messages.Read(target, indexing, epoch, step, *flags, is_metered=meter is not None))
             progress = self.finish_read(wanted, sink)
             if meter and progress:
                 self._spent = spent_of(progress)
         return progress
 
-    def finish_read(self, wanted: Wanted, sink: Sink) -> protocol.Progress | None:
-        reply, fd = self._receive(protocol.Pieces)
+    def finish_read(self, wanted: Wanted, sink: Sink) -> messages.Progress | None:
+        reply, fd = self._receive(messages.Pieces)
         taker = sink if isinstance(sink, Places) else DirectReads(sink)
         try:
             if (arena := self._arena) is None:
                 raise DisconnectedError("the daemon closed the connection")
-            sink.start(protocol.unpack(reply.lengths, 1)[0] if reply.lengths else wanted.ranges.lengths)
+            sink.start(messages.unpack(reply.lengths, 1)[0] if reply.lengths else wanted.ranges.lengths)
             while True:
                 is_sound = not reply.on_disk
                 if fd is not None:
-                    table = protocol.unpack(reply.pieces, 1 + TABLE_ROWS)
+                    table = messages.unpack(reply.pieces, 1 + TABLE_ROWS)
                     is_sound = taker.read_disk(fd, table[0], table[1:])
                     lent, fd = fd, None
                     os.close(lent)
                 elif reply.pieces and is_sound:
-                    taker.take(arena, *protocol.unpack(reply.pieces, 3))
-                self.send(protocol.Release(has_failed=not is_sound))
+                    taker.take(arena, *messages.unpack(reply.pieces, 3))
+                self.send(messages.Release(has_failed=not is_sound))
                 if reply.last:
                     taker.flush()
                     return reply.progress
-                reply, fd = self._receive(protocol.Pieces)
+                reply, fd = self._receive(messages.Pieces)
         except BaseException:
             if fd is not None:
                 os.close(fd)
@@ -307,26 +307,26 @@ class Channel:
                     self._inbox += self._frames.feed(data)
                 reply, has_fd = self._inbox.popleft()
                 if isinstance(reply, kind):
-                    if has_fd and not self._fds and kind is not protocol.Pieces:  # which can come another way
+                    if has_fd and not self._fds and kind is not messages.Pieces:  # which can come another way
                         raise DaemonError("this process has run out of descriptors: raise its `ulimit -n`")
                     return reply, self._fds.popleft() if has_fd and self._fds else None
-                if isinstance(reply, protocol.Broken):
+                if isinstance(reply, messages.Broken):
                     raise DisconnectedError(reply.text)
-                if isinstance(reply, protocol.Unfit):
+                if isinstance(reply, messages.Unfit):
                     raise UnfitDaemonError(reply, self.instance)
-                if isinstance(reply, protocol.Failed):
+                if isinstance(reply, messages.Failed):
                     break
                 self._note(reply)
         except BaseException as error:
             raise self._broken(error) from None
-        raise protocol.raised(reply)
+        raise messages.raised(reply)
 
-    def _note(self, reply: protocol.Reply) -> None:
-        if isinstance(reply, protocol.Working):
+    def _note(self, reply: messages.Reply) -> None:
+        if isinstance(reply, messages.Working):
             if self.on_progress and reply.count:
                 self.on_progress(reply.count)
-        elif not isinstance(reply, protocol.Notice):
-            raise protocol.ProtocolError(f"the daemon sent {type(reply).__name__} out of turn")
+        elif not isinstance(reply, messages.Notice):
+            raise messages.ProtocolError(f"the daemon sent {type(reply).__name__} out of turn")
         elif reply.text not in _last_notices:  # every connection of the process is told
             _last_notices.append(reply.text)
             log.warning("tiercache: %s", reply.text)

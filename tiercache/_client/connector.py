@@ -19,8 +19,8 @@ from tiercache._base.settings import Settings
 from tiercache._client import autostart, heartbeat
 from tiercache._client.channel import SILENCE_SECONDS, Channel, DisconnectedError, HungError, UnfitDaemonError
 from tiercache._client.fallback import Fallback
-from tiercache._daemon import protocol, sockets
 from tiercache._daemon.home import is_anothers, prepare_directory
+from tiercache._protocol import messages, sockets
 from tiercache.errors import ConfigError, DaemonError, TiercacheError
 
 T = TypeVar("T")
@@ -85,7 +85,7 @@ class Connector:
             return
         self.job = job
         self.close()
-        self.run(lambda channel: channel.call(protocol.AssignOpening(opening), protocol.Done))
+        self.run(lambda channel: channel.call(messages.AssignOpening(opening), messages.Done))
 
     def run(self, work: Callable[[Channel], T]) -> T:
         """Do `work`, which must be safe to repeat, on one channel after another until it is done."""
@@ -134,7 +134,7 @@ class Connector:
 
         def beat() -> None:
             with contextlib.suppress(TiercacheError, DisconnectedError, OSError), self.borrowed() as channel:
-                channel.send(protocol.Alive())
+                channel.send(messages.Alive())
 
         return heartbeat.beating(beat)
 
@@ -220,11 +220,11 @@ class Connector:
                 return None
             if sockets.peer(connection).uid == os.geteuid():
                 return Channel(connection, self._hello(job), patience_seconds)
-            from tiercache._client import lender  # it brings the origins, which other clients never load
+            from tiercache._client import credential_provider  # it brings the origins, which other clients never load
 
             channel = Channel(connection, self._hello(job, as_guest=True), patience_seconds)
             self._was_guest = True
-            lender.lend(self.settings.socket_path, self._identity, self._lending_channel)
+            credential_provider.lend(self.settings.socket_path, self._identity, self._lending_channel)
             return channel
         except HungError:
             raise
@@ -238,7 +238,7 @@ class Connector:
 
     @functools.cached_property
     def _introduction(self) -> tuple[Identity, Guest]:
-        from tiercache._origins.lending import introduce
+        from tiercache._origins.guest_credentials import introduce
 
         return introduce(self._identity)
 
@@ -253,11 +253,11 @@ class Connector:
             while True:
                 self._idle.pop().close()
 
-    def _hello(self, job: str | None, as_guest: bool = False) -> protocol.Hello:
+    def _hello(self, job: str | None, as_guest: bool = False) -> messages.Hello:
         chosen = self.settings
         identity, guest = self._introduction if as_guest else (self._identity, None)
-        return protocol.Hello(
-            protocol.VERSION,
+        return messages.Hello(
+            messages.VERSION,
             identity,
             job or self.job,
             chosen.explicit_metadata_ttl,

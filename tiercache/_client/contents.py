@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.strings import Strings
 from tiercache._client.connector import Connector
-from tiercache._daemon import protocol
+from tiercache._protocol import messages
 
 
 def selection(urls: Strings, globs: Sequence[tuple[str, str]]) -> ArrayFile:
@@ -13,12 +13,12 @@ def selection(urls: Strings, globs: Sequence[tuple[str, str]]) -> ArrayFile:
     return ArrayFile.build({"globs": globs}, urls.store("urls"))
 
 
-def held(connector: Connector, selected: ArrayFile | None) -> protocol.Contents:
-    request, fd = protocol.GetContents(selected is None), selected.fd if selected else None
-    return connector.run(lambda channel: channel.call(request, protocol.Contents, fd))
+def held(connector: Connector, selected: ArrayFile | None) -> messages.Contents:
+    request, fd = messages.GetContents(selected is None), selected.fd if selected else None
+    return connector.run(lambda channel: channel.call(request, messages.Contents, fd))
 
 
 def evict(connector: Connector, selected: ArrayFile | None) -> int:
     """Erase what is selected, or everything, and return the bytes freed."""
-    request, fd = protocol.Evict(selected is None), selected.fd if selected else None
-    return connector.run(lambda channel: channel.call(request, protocol.Counts, fd)).values[0]
+    request, fd = messages.Evict(selected is None), selected.fd if selected else None
+    return connector.run(lambda channel: channel.call(request, messages.Counts, fd)).values[0]

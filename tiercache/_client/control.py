@@ -12,15 +12,15 @@ from tiercache._client.channel import DisconnectedError
 from tiercache._client.connector import Connector
 from tiercache._cost.ledger import Entry, LedgerFile
 from tiercache._cost.timeline import Timeline
-from tiercache._daemon import protocol, sockets
+from tiercache._protocol import messages, sockets
 from tiercache.errors import DaemonError
 
-R = TypeVar("R", bound=protocol.Message)
+R = TypeVar("R", bound=messages.Message)
 
 _STOP_SECONDS = 60
 
 
-def ask(connector: Connector, request: protocol.Message, kind: type[R]) -> R | None:
+def ask(connector: Connector, request: messages.Message, kind: type[R]) -> R | None:
     """The daemon's reply, or None where there is no daemon."""
     try:
         if (channel := connector.find()) is None:
@@ -39,13 +39,13 @@ def require_daemon(connector: Connector) -> None:
 
 def entries(connector: Connector) -> list[Entry]:
     """The whole ledger: from the daemon, which knows the last second too, or else from its file."""
-    reply = ask(connector, protocol.GetLedger(), protocol.Entries)
+    reply = ask(connector, messages.GetLedger(), messages.Entries)
     return reply.entries if reply else LedgerFile(connector.own_directory).entries()
 
 
 def entries_and_timeline(connector: Connector) -> tuple[list[Entry], Timeline]:
     """The whole ledger, as `entries` gives it, and when its counts were made."""
-    if reply := ask(connector, protocol.GetLedger(with_timeline=True), protocol.Entries):
+    if reply := ask(connector, messages.GetLedger(with_timeline=True), messages.Entries):
         return reply.entries, reply.timeline or Timeline()
     file = LedgerFile(connector.own_directory)
     return file.entries(), file.timeline()
@@ -77,11 +77,11 @@ def stop(connector: Connector) -> bool:
         try:
             process = linux.open_process(pid)
         except OSError:  # it is in another container, where it can be neither watched nor signalled
-            ask(connector, protocol.Stop(), protocol.Done)
+            ask(connector, messages.Stop(), messages.Done)
             return True
         stack.callback(os.close, process)
         try:
-            ask(connector, protocol.Stop(), protocol.Done)
+            ask(connector, messages.Stop(), messages.Done)
         except DaemonError:
             if not _is_tiercache(pid):
                 raise

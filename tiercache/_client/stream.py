@@ -11,7 +11,7 @@ from tiercache._client.channel import Channel, DisconnectedError, Wanted, spent_
 from tiercache._client.connector import Connector
 from tiercache._client.metering import Spent
 from tiercache._client.sinks import Sink
-from tiercache._daemon import protocol
+from tiercache._protocol import messages
 from tiercache.errors import TiercacheError
 
 T = TypeVar("T")
@@ -40,14 +40,14 @@ class Stream:
     def __init__(self, connector: Connector, job: str | None = None, indexing: bool = False) -> None:
         self._connector, self._job, self._indexing = connector, job, indexing
         self._channel: Channel | None = None
-        self._begin = protocol.Begin()
+        self._begin = messages.Begin()
         self._expected: deque[Expected] = deque()
         self._unsent: deque[Expected] = deque()
-        self._advance: protocol.Advance | None = None
-        self._waited: deque[protocol.Waited] = deque(maxlen=16)
+        self._advance: messages.Advance | None = None
+        self._waited: deque[messages.Waited] = deque(maxlen=16)
         self._is_planning = self._interrupted = False
         self._earlier = Spent()
-        self._progress: protocol.Progress | None = None
+        self._progress: messages.Progress | None = None
 
     @property
     def lookahead_bytes(self) -> int | None:
@@ -60,7 +60,7 @@ class Stream:
 
     def begin(self, window_bytes: int = 0, fixed_lookahead_bytes: int = 0) -> None:
         """Start a new plan, whose steps count from zero."""
-        self._begin = protocol.Begin(window_bytes, fixed_lookahead_bytes)
+        self._begin = messages.Begin(window_bytes, fixed_lookahead_bytes)
         self._expected.clear()
         self._unsent.clear()
         self._advance, self._is_planning = None, False
@@ -73,14 +73,14 @@ class Stream:
     def passed(self, epoch: int, step: int) -> None:
         while self._expected and self._expected[0].step <= step:
             self._expected.popleft()
-        self._advance = protocol.Advance(epoch, step)
+        self._advance = messages.Advance(epoch, step)
 
     def note_waits(self, seconds: float, waits: dict[str, float]) -> None:
         """From any thread: tell the dashboard, with the next call, what the consumer has waited for."""
-        self._waited.append(protocol.Waited(seconds, waits))
+        self._waited.append(messages.Waited(seconds, waits))
 
-    def tell_waiting(self, seconds: float, whole_seconds: float, stage: protocol.Stage, otherwise: str) -> str | None:
-        """From any thread: send `protocol.Waiting` on another connection, since this one's read may be what waits.
+    def tell_waiting(self, seconds: float, whole_seconds: float, stage: messages.Stage, otherwise: str) -> str | None:
+        """From any thread: send `messages.Waiting` on another connection, since this one's read may be what waits.
 
         Returns the cause that the daemon counted, or None where no daemon heard.
         """
@@ -88,8 +88,8 @@ class Stream:
             with contextlib.suppress(TiercacheError, DisconnectedError, OSError):
                 if channel := self._connector.find(self._job, _TELLING_SECONDS):
                     with contextlib.closing(channel):
-                        request = protocol.Waiting(seconds, whole_seconds, stage, otherwise)
-                        return channel.call(request, protocol.Done).text
+                        request = messages.Waiting(seconds, whole_seconds, stage, otherwise)
+                        return channel.call(request, messages.Done).text
         return None
 
     def flush(self) -> None:
@@ -99,7 +99,7 @@ class Stream:
 
     def ask(self) -> None:
         """Flush, and learn how the plan stands."""
-        self._progress = self._run(lambda channel: channel.call(protocol.GetProgress(), protocol.Progress))
+        self._progress = self._run(lambda channel: channel.call(messages.GetProgress(), messages.Progress))
 
     def read(self, wanted: Wanted, sink: Sink, epoch: int = 0, step: int = 0) -> None:
         self._progress = self._run(lambda channel: channel.read(wanted, sink, self._indexing, epoch, step))
@@ -149,6 +149,6 @@ class Stream:
             channel.post(self._waited.popleft())
         while self._unsent:
             new = self._unsent.popleft()
-            runs = b"" if new.runs is None else protocol.pack_ranges(new.runs) + protocol.pack(new.runs.tags)
+            runs = b"" if new.runs is None else messages.pack_ranges(new.runs) + messages.pack(new.runs.tags)
             target = channel.target(new.wanted)
-            channel.post(protocol.Expect(target, new.epoch, new.step, new.epoch_bytes, runs, self._indexing))
+            channel.post(messages.Expect(target, new.epoch, new.step, new.epoch_bytes, runs, self._indexing))

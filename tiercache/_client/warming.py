@@ -10,7 +10,7 @@ from tiercache._base.ranges import Ranges
 from tiercache._base.units import MIB, format_size
 from tiercache._client.channel import Channel, DisconnectedError, Table, Wanted
 from tiercache._client.connector import Connector
-from tiercache._daemon import protocol
+from tiercache._protocol import messages
 from tiercache.errors import SpendingCapError, TiercacheError
 
 MESSAGE_BYTES = 512 * MIB
@@ -31,7 +31,7 @@ class Outcome:
     requests: int = 0
     cost_usd: float = 0.0
     capacity_bytes: int = 0
-    fit: protocol.Fit = field(default_factory=lambda: protocol.Fit(True, False, ""))
+    fit: messages.Fit = field(default_factory=lambda: messages.Fit(True, False, ""))
     errors: list[str] = field(default_factory=list)
     is_capped: bool = False
 
@@ -63,7 +63,7 @@ def _messages(work: Work) -> Iterator[Wanted]:
 def _ask(channel: Channel, work: Work, only_check: bool) -> Outcome:
     outcome = Outcome()
     for wanted in _messages(work):
-        reply = channel.call(protocol.Warm(channel.target(wanted), only_check), protocol.Warmed)
+        reply = channel.call(messages.Warm(channel.target(wanted), only_check), messages.Warmed)
         outcome.total_bytes += wanted.ranges.coalesced().total_bytes
         outcome.absent_bytes += reply.absent_bytes
         outcome.requests += reply.requests
@@ -81,7 +81,7 @@ class Warmer:
     """
 
     def __init__(self, connector: Connector, urls: Sequence[str], only_check: bool) -> None:
-        self._connector, self._begin = connector, protocol.BeginWarming(list(urls), only_check)
+        self._connector, self._begin = connector, messages.BeginWarming(list(urls), only_check)
         self._channel: Channel | None = None
 
     def __enter__(self) -> Self:
@@ -93,31 +93,31 @@ class Warmer:
 
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         if isinstance(error, Exception):
-            self._tell(protocol.EndWarming("capped" if isinstance(error, SpendingCapError) else "failed", str(error)))
+            self._tell(messages.EndWarming("capped" if isinstance(error, SpendingCapError) else "failed", str(error)))
         if self._channel:
             self._channel.close()
 
     def _connected(self) -> Channel:
         if self._channel is None or not self._channel.is_open:
             self._channel = self._connector.open()
-            self._channel.call(self._begin, protocol.Done)
+            self._channel.call(self._begin, messages.Done)
         return self._channel
 
-    def _tell(self, end: protocol.EndWarming) -> None:
+    def _tell(self, end: messages.EndWarming) -> None:
         if self._channel and self._channel.is_open:
             with contextlib.suppress(DisconnectedError, TiercacheError):
-                self._channel.call(end, protocol.Done)
+                self._channel.call(end, messages.Done)
 
     def run(self, work: Work, pin_seconds: float = 0, best_effort: bool = False) -> Outcome:
         """Check the work. Unless that is all, fetch what is absent if it fits, or with `best_effort` what does."""
         for attempt in self._connector.attempts():
             with attempt:
-                return self._run(self._connected(), work, protocol.FitWarming(pin_seconds, best_effort))
+                return self._run(self._connected(), work, messages.FitWarming(pin_seconds, best_effort))
         raise AssertionError("the last attempt raises")
 
-    def _run(self, channel: Channel, work: Work, request: protocol.FitWarming) -> Outcome:
+    def _run(self, channel: Channel, work: Work, request: messages.FitWarming) -> Outcome:
         outcome = _ask(channel, work, only_check=True)
-        outcome.fit = fit = channel.call(request, protocol.Fitted).fit
+        outcome.fit = fit = channel.call(request, messages.Fitted).fit
         if self._begin.only_check or not (fit.fits or request.best_effort):
             return outcome
         before = outcome.cached_bytes
@@ -134,14 +134,14 @@ class Warmer:
     def end(self, outcome: Outcome, best_effort: bool = False, lacks: str = "") -> None:
         """Say how it ended. `lacks` is anything else that was asked for and is not cached."""
         detail = outcome.errors[0] if outcome.errors else outcome.no_room if outcome.absent_bytes else lacks
-        state: protocol.WarmingOutcome = "finished"
+        state: messages.WarmingOutcome = "finished"
         if outcome.is_capped:
             state = "capped"
         elif detail and outcome.cached_bytes and (best_effort or lacks):
             state = "partial"
         elif detail:
             state = "failed" if outcome.errors or outcome.fit.fits else "did not fit"
-        self._tell(protocol.EndWarming(state, detail, outcome.cached_bytes))
+        self._tell(messages.EndWarming(state, detail, outcome.cached_bytes))
 
 
 def warm(connector: Connector, work: Work, only_check: bool, pin_seconds: float = 0) -> Outcome:

@@ -6,9 +6,9 @@ import sys
 
 from tiercache._base import logs
 from tiercache._base.settings import load_settings
-from tiercache._daemon import framing, protocol
 from tiercache._daemon.daemon import serve
 from tiercache._daemon.home import TakenError, prepare_directory
+from tiercache._protocol import framing, messages
 from tiercache.errors import TiercacheError
 
 
@@ -27,7 +27,7 @@ def main() -> None:
     except TakenError:
         pass
     except TiercacheError as error:
-        sys.stdout.buffer.write(framing.frame(protocol.failure(error)))
+        sys.stdout.buffer.write(framing.frame(messages.failure(error)))
     except Exception:
         logging.exception("the daemon failed")
         raise

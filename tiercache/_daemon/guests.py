@@ -10,8 +10,8 @@ from typing import Any
 
 from tiercache._base import linux
 from tiercache._base.arrayfile import SEALS
-from tiercache._daemon import protocol
-from tiercache._daemon.sockets import Peer
+from tiercache._protocol import messages
+from tiercache._protocol.sockets import Peer
 from tiercache.errors import DaemonError
 
 _ARENA_SEALS = linux.SEAL_SHRINK | linux.SEAL_GROW | linux.SEAL_FUTURE_WRITE
@@ -54,10 +54,10 @@ class Lenders:
     """The processes of one guest identity that wait to be asked. One answer serves them all."""
 
     def __init__(self) -> None:
-        self._waiting: dict[object, asyncio.Future[protocol.Question]] = {}
+        self._waiting: dict[object, asyncio.Future[messages.Question]] = {}
         self._asked: dict[object, asyncio.Future[Answer]] = {}
 
-    async def next_question(self, lender: object, answer: Answer | None) -> protocol.Question:
+    async def next_question(self, lender: object, answer: Answer | None) -> messages.Question:
         """Take a lender's answer to its last question, and wait until there is another for it."""
         if (asked := self._asked.pop(lender, None)) and answer is not None and not asked.done():
             asked.set_result(answer)
@@ -78,7 +78,7 @@ class Lenders:
             if self._waiting and (answer not in self._asked.values() or now > asked_at + _NEXT_LENDER_SECONDS):
                 lender, waiting = self._waiting.popitem()
                 if not waiting.done():
-                    waiting.set_result(protocol.Question(topic, dict(question)))
+                    waiting.set_result(messages.Question(topic, dict(question)))
                     self._asked[lender], asked_at = answer, now
             await asyncio.wait([answer], timeout=_POLL_SECONDS)
         return answer.result()

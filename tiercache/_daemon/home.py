@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tiercache._base import machine
 from tiercache._base.settings import Settings
-from tiercache._daemon import sockets
+from tiercache._protocol import sockets
 from tiercache.errors import ConfigError, DaemonError
 
 

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 
 from tiercache._base.units import KIB
-from tiercache._daemon import framing, protocol, sockets
+from tiercache._protocol import framing, messages, sockets
 
 _MAX_WAITING_MESSAGES = 1024
 _MAX_WAITING_FDS = 16
@@ -21,9 +21,9 @@ class Link:
         connection.setblocking(False)
         self._socket, self._on_close = connection, on_close
         self._loop = asyncio.get_running_loop()
-        self._frames = framing.Frames(protocol.REQUESTS)
+        self._frames = framing.Frames(messages.REQUESTS)
         self._buffer = memoryview(bytearray(64 * KIB))
-        self._inbox: deque[tuple[protocol.Request, bool]] = deque()
+        self._inbox: deque[tuple[messages.Request, bool]] = deque()
         self._fds: deque[int] = deque()
         self._outbox: deque[tuple[memoryview, int | None]] = deque()
         self._arrival: asyncio.Future[None] | None = None
@@ -33,7 +33,7 @@ class Link:
     def is_backed_up(self) -> bool:
         return bool(self._outbox)
 
-    async def receive(self) -> tuple[protocol.Request, int | None]:
+    async def receive(self) -> tuple[messages.Request, int | None]:
         """The next message, and its descriptor, which the caller then owns."""
         while not self._inbox:
             if self.closed:
@@ -46,7 +46,7 @@ class Link:
         message, has_fd = self._inbox.popleft()
         return message, self._fds.popleft() if has_fd and self._fds else None
 
-    def send(self, message: protocol.Message, fd: int | None = None) -> None:
+    def send(self, message: messages.Message, fd: int | None = None) -> None:
         """Queue a message. `fd` stays the caller's."""
         if len(self._outbox) > _MAX_WAITING_MESSAGES:  # it asks and asks, and reads no answer
             self.close()
@@ -80,8 +80,8 @@ class Link:
                 self.close()
         except BlockingIOError:
             return
-        except protocol.ProtocolError as error:
-            self.send(protocol.failure(error))
+        except messages.ProtocolError as error:
+            self.send(messages.failure(error))
             self.close()
         except OSError:
             self.close()

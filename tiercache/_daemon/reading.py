@@ -8,7 +8,6 @@ import numpy as np
 from tiercache._base.objects import ObjectTable
 from tiercache._base.ranges import Ints, Ranges, ints
 from tiercache._cost.usage import Usage
-from tiercache._daemon import protocol
 from tiercache._daemon.link import Link
 from tiercache._engine.activity import CurrentWait
 from tiercache._engine.context import BlockSource, Caller, Source, Waits
@@ -17,7 +16,8 @@ from tiercache._engine.flights import Reason
 from tiercache._engine.lookahead import Lookahead
 from tiercache._engine.plans import Plan, Steps
 from tiercache._engine.reads import Part, Reader
-from tiercache._fetch.gate import Priority
+from tiercache._fetch.limiter import Priority
+from tiercache._protocol import messages
 from tiercache._tiers.eviction import Claim
 from tiercache._tiers.tenants import UNPLANNED
 from tiercache.errors import TiercacheError
@@ -32,7 +32,7 @@ class Reading:
         self._plan: Plan | None = None
         self.current = CurrentWait()
 
-    async def open(self, request: protocol.Open, fd: int) -> None:
+    async def open(self, request: messages.Open, fd: int) -> None:
         file = self._engine.shelf.scratch.mapped(fd, request.dataset)
         source = await self._engine.source(
             ObjectTable.load(file.arrays), request.dataset, self._caller, request.size_bytes
@@ -52,24 +52,24 @@ class Reading:
 
     def table(self, number: int) -> Source:
         if number not in self._tables:
-            raise protocol.ProtocolError(f"table {number} was never opened")
+            raise messages.ProtocolError(f"table {number} was never opened")
         return self._tables[number]
 
-    def blocks(self, request: protocol.Make | protocol.Keep) -> tuple[BlockSource, Ints]:
+    def blocks(self, request: messages.Make | messages.Keep) -> tuple[BlockSource, Ints]:
         source = self.table(request.table)
         if not isinstance(source, BlockSource) or max(request.blocks, default=0) >= len(source.sizes):
-            raise protocol.ProtocolError(f"table {request.table} does not have these blocks")
+            raise messages.ProtocolError(f"table {request.table} does not have these blocks")
         return source, ints(request.blocks)
 
-    async def resolve(self, target: protocol.Target) -> tuple[Source, Ranges]:
-        ranges = Ranges.of(*protocol.unpack(target.ranges, 3))
+    async def resolve(self, target: messages.Target) -> tuple[Source, Ranges]:
+        ranges = Ranges.of(*messages.unpack(target.ranges, 3))
         if target.table:
             source = self.table(target.table)
         else:
             with self.current.on("store"):
                 objects = target.objects or await self._engine.describe(target.urls or [], self._caller)
             if len(ranges) and not 0 <= ranges.rows.min() <= ranges.rows.max() < len(objects):
-                raise protocol.ProtocolError("a range names no object")
+                raise messages.ProtocolError("a range names no object")
             source, rows = await self._engine.loose_source(objects, UNPLANNED, self._caller)
             ranges.rows = rows[ranges.rows]
             if target.urls:
@@ -80,9 +80,9 @@ class Reading:
         source.check(ranges)
         return source, ranges
 
-    async def read(self, request: protocol.Read) -> None:
+    async def read(self, request: messages.Read) -> None:
         source, ranges = await self.resolve(request.target)
-        lengths = protocol.pack(ranges.lengths) if request.target.urls else b""
+        lengths = messages.pack(ranges.lengths) if request.target.urls else b""
         purpose, plan = "indexing" if request.indexing else "demand", self._plan
 
         served, waits = Usage(), Waits()
@@ -98,9 +98,9 @@ class Reading:
                     if caller is not self._caller:
                         caller.meter.tally.add(served)
                 progress = self.progress() if request.step >= 0 or request.is_metered else None
-            pieces = protocol.pack(part.places, part.addresses, part.lengths)
-            self._link.send(protocol.Pieces(pieces, part.last, lengths, progress))
-            if not isinstance((await self._link.receive())[0], protocol.Release):
+            pieces = messages.pack(part.places, part.addresses, part.lengths)
+            self._link.send(messages.Pieces(pieces, part.last, lengths, progress))
+            if not isinstance((await self._link.receive())[0], messages.Release):
                 self._link.close()
 
         reader = Reader(
@@ -134,12 +134,12 @@ class Reading:
             raise
 
     async def _have_read(self, directory_fd: int, places: Ints, table: Ints) -> bool:
-        self._link.send(protocol.Pieces(protocol.pack(places, *table), False, on_disk=True), directory_fd)
-        if not isinstance(answer := (await self._link.receive())[0], protocol.Release):
-            raise protocol.ProtocolError("pieces must be answered by Release")
+        self._link.send(messages.Pieces(messages.pack(places, *table), False, on_disk=True), directory_fd)
+        if not isinstance(answer := (await self._link.receive())[0], messages.Release):
+            raise messages.ProtocolError("pieces must be answered by Release")
         return not answer.has_failed
 
-    def _earlier_tokens(self, source: Source, request: protocol.Read, reason: Reason) -> tuple[int, ...]:
+    def _earlier_tokens(self, source: Source, request: messages.Read, reason: Reason) -> tuple[int, ...]:
         """Without a plan, a block's source and then the block are separate reads, which make one miss together."""
         client = self._caller.client
         if source.is_derived and request.is_served:
@@ -149,18 +149,18 @@ class Reading:
             client.source_tokens = [*client.source_tokens[-_EARLIER_TOKENS:], reason.token]
         return ()
 
-    def begin(self, request: protocol.Begin) -> None:
+    def begin(self, request: messages.Begin) -> None:
         self.end()
         lookahead = Lookahead(time.monotonic(), request.fixed_lookahead_bytes)
         self._plan = Plan(self._engine.tiers, self._engine.plans, request.window_bytes, lookahead, self._caller)
 
-    async def expect(self, request: protocol.Expect) -> None:
+    async def expect(self, request: messages.Expect) -> None:
         try:
             source, reads = await self.resolve(request.target)
-            runs = Ranges(*protocol.unpack(request.runs, 4)) if request.runs else None
+            runs = Ranges(*messages.unpack(request.runs, 4)) if request.runs else None
             if runs is not None:
                 if len(runs) != len(reads):
-                    raise protocol.ProtocolError("each read needs one run")
+                    raise messages.ProtocolError("each read needs one run")
                 runs = replace(runs, rows=reads.rows)
                 source.check(runs)
         except TiercacheError:
@@ -170,7 +170,7 @@ class Reading:
             steps = Steps(source, request.epoch, request.step, reads.nonempty(), runs, purpose)
             self._plan.add(steps, request.epoch_bytes)
 
-    def advance(self, request: protocol.Advance) -> None:
+    def advance(self, request: messages.Advance) -> None:
         if self._plan:
             self._plan.passed(request.step, request.epoch)
 
@@ -179,7 +179,7 @@ class Reading:
             self._plan.close()
             self._plan = None
 
-    def progress(self) -> protocol.Progress:
+    def progress(self) -> messages.Progress:
         lookahead_bytes = self._plan.budget_bytes if self._plan and not self._plan.is_resident else 0
         tally, waits = self._caller.meter.tally, self._caller.waits
-        return protocol.Progress(tally, waits.store, waits.disk, lookahead_bytes)
+        return messages.Progress(tally, waits.store, waits.disk, lookahead_bytes)

@@ -10,16 +10,16 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from tiercache._daemon import protocol
 from tiercache._engine.activity import Activity, CurrentWait
 from tiercache._engine.context import Client
+from tiercache._protocol import messages
 
 _SAMPLE_SECONDS = 0.1
 _PAUSE_SECONDS = 30.0
 """A job that has not read for so long is no longer timed."""
-_ASKS_THE_STORE = frozenset((protocol.List, protocol.Stat, protocol.Open, protocol.GetEndpoints))
-_WAITS_FOR_OTHERS = frozenset((protocol.Claim, protocol.Make))
-_READS = _ASKS_THE_STORE | _WAITS_FOR_OTHERS | {protocol.Read}
+_ASKS_THE_STORE = frozenset((messages.List, messages.Stat, messages.Open, messages.GetEndpoints))
+_WAITS_FOR_OTHERS = frozenset((messages.Claim, messages.Make))
+_READS = _ASKS_THE_STORE | _WAITS_FOR_OTHERS | {messages.Read}
 
 
 @dataclass(eq=False, slots=True)
@@ -29,12 +29,12 @@ class Connection:
     job: str
     client: Client
     current: CurrentWait
-    stage: protocol.Stage = "job"
+    stage: messages.Stage = "job"
     request: type | None = None
     progress_at: float = field(default=-_PAUSE_SECONDS)
     """When its last read began, or its listing last grew."""
 
-    def begin(self, request: protocol.Message) -> None:
+    def begin(self, request: messages.Message) -> None:
         self.request = type(request)
         if self.request in _READS:
             self.progress_at = time.monotonic()
@@ -57,7 +57,7 @@ class WaitSampler:
             waits |= {one: ("store", max(one.progress_at, min(starts))) for one in followers}
         return waits
 
-    def note_loader_wait(self, sender: Connection, request: protocol.Waiting) -> str:
+    def note_loader_wait(self, sender: Connection, request: messages.Waiting) -> str:
         """Count a part of a consumer's wait, and return its cause."""
         causes = {
             cause

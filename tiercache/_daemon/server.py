@@ -12,7 +12,6 @@ from typing import Any
 from tiercache._base.identity import Guest, Identity
 from tiercache._base.settings import Settings
 from tiercache._base.version import __version__
-from tiercache._daemon import protocol, sockets
 from tiercache._daemon.claims import Claims
 from tiercache._daemon.guests import Lenders
 from tiercache._daemon.sampling import WaitSampler
@@ -20,6 +19,7 @@ from tiercache._daemon.session import Session
 from tiercache._engine.context import Client
 from tiercache._engine.engine import Engine
 from tiercache._origins.registry import BorrowedStores, Stores
+from tiercache._protocol import messages, sockets
 
 log = logging.getLogger("tiercache")
 
@@ -99,7 +99,7 @@ class Server:
         return {
             "pid": os.getpid(),
             "version": __version__,
-            "protocol": protocol.VERSION,
+            "protocol": messages.VERSION,
             "dashboard_url": self.dashboard_url,
             "dir": str(settings.dir),
             "socket": str(settings.socket_path),

@@ -18,15 +18,16 @@ from tiercache._base.extras import MissingExtraError
 from tiercache._base.identity import Identity
 from tiercache._base.ranges import ints
 from tiercache._base.units import format_size
-from tiercache._daemon import guests, protocol, sockets, sparing, spilling
+from tiercache._daemon import guests, sparing, spilling
 from tiercache._daemon.link import Link
 from tiercache._daemon.reading import Reading
 from tiercache._daemon.sampling import Connection
 from tiercache._daemon.warming import WarmRequests
-from tiercache._engine import blocks, contents, erasing, upkeep
+from tiercache._engine import blocks, contents, erasing, verification
 from tiercache._engine.context import Caller, Client, Source
 from tiercache._engine.selection import Selection
 from tiercache._origins.body import FileBody
+from tiercache._protocol import messages, sockets
 from tiercache.errors import DaemonError, TiercacheError
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ _MESSAGES_A_TURN = 32
 
 def _of_objects(source: Source) -> Source:
     if source.is_derived:
-        raise protocol.ProtocolError("this request needs a table of objects, not of derived blocks")
+        raise messages.ProtocolError("this request needs a table of objects, not of derived blocks")
     return source
 
 
@@ -48,7 +49,7 @@ async def _selection(fd: int | None) -> Selection | None:
     return None if fd is None else await asyncio.to_thread(Selection, ArrayFile(os.dup(fd), "the selection"))
 
 
-def _other_limits(hello: protocol.Hello, status: dict[str, Any]) -> Iterator[str]:
+def _other_limits(hello: messages.Hello, status: dict[str, Any]) -> Iterator[str]:
     """Yield a notice for each limit that the client has set, and that the daemon does not have."""
     for tier, asked_bytes in (("ram", hello.ram_limit), ("disk", hello.disk_limit)):
         if asked_bytes not in (None, limit_bytes := status[tier]["limit_bytes"]):
@@ -80,11 +81,11 @@ class Session:
         """Tell a waiting client that the daemon has not hung."""
         if self.is_busy and not self._link.is_backed_up:
             self._pass_on_notices()
-            self._link.send(protocol.Working(self._listed or self._warm.cached_bytes))
+            self._link.send(messages.Working(self._listed or self._warm.cached_bytes))
 
     def _pass_on_notices(self) -> None:
         while self._notices:
-            self._link.send(protocol.Notice(self._notices.popleft()))
+            self._link.send(messages.Notice(self._notices.popleft()))
 
     def _clean_up(self, _: object) -> None:
         self._link.close()
@@ -115,7 +116,7 @@ class Session:
                     await asyncio.sleep(0)
             except (TiercacheError, ImportError) as error:
                 # An answer that nobody waits for would be taken for that of the next request.
-                if isinstance(request, protocol.UNANSWERED):
+                if isinstance(request, messages.UNANSWERED):
                     self._break_off(error)
                 else:
                     self._link.send(self._refusal(error))
@@ -128,28 +129,28 @@ class Session:
                 if fd is not None:
                     os.close(fd)
 
-    def _refusal(self, error: TiercacheError | ImportError) -> protocol.Message:
+    def _refusal(self, error: TiercacheError | ImportError) -> messages.Message:
         """What this daemon's installation lacks, the client's may have."""
         if not isinstance(error, TiercacheError):
             error = MissingExtraError(f"the daemon's installation is incomplete: {error}", error.name or "tiercache")
         if not isinstance(error, MissingExtraError) or self._engine.is_embedded:
-            return protocol.failure(error)
+            return messages.failure(error)
         may_replace = self._server.is_replaceable and not self._is_guest
         settings = self._engine.settings.to_environment() if may_replace else None
-        return protocol.Unfit(str(error), error.needs, [sys.executable, *sys.path], settings)
+        return messages.Unfit(str(error), error.needs, [sys.executable, *sys.path], settings)
 
     def _break_off(self, error: Exception) -> None:
         """The client then tries a new connection, and in the end an engine of its own."""
         if not self._engine.is_embedded:
             log.error("a request failed unexpectedly", exc_info=error)
-        self._link.send(protocol.Broken(f"the daemon failed ({error!a}): see its log"))
+        self._link.send(messages.Broken(f"the daemon failed ({error!a}): see its log"))
         self._link.close()
 
-    def _greet(self, hello: protocol.Hello) -> None:
+    def _greet(self, hello: messages.Hello) -> None:
         engine, server = self._engine, self._server
         guests.admit(self._peer, server.gid, engine.tiers.ram.fd)
-        if hello.protocol != protocol.VERSION:
-            raise protocol.mismatch(protocol.VERSION, hello.protocol)
+        if hello.protocol != messages.VERSION:
+            raise messages.mismatch(messages.VERSION, hello.protocol)
         if hello.guest:
             stores, self._lenders = server.guest_stores(self._peer.uid, hello.guest, hello.identity or Identity({}))
         elif self._is_guest:
@@ -167,12 +168,12 @@ class Session:
         self.doing = Connection(meter.account.job, self.client, self._reading.current)
         engine.listeners.add(self._notices.append)
         if engine.tiers.disk and engine.tiers.disk.problem:
-            self._link.send(protocol.Notice(engine.tiers.disk.problem))
+            self._link.send(messages.Notice(engine.tiers.disk.problem))
         for notice in () if engine.is_embedded else _other_limits(hello, server.status()):
-            self._link.send(protocol.Notice(notice))
+            self._link.send(messages.Notice(notice))
         ram = engine.tiers.ram
         self._link.send(
-            protocol.Welcome(protocol.VERSION, server.instance, ram.size_bytes, ram.pool.segment_bytes), ram.fd
+            messages.Welcome(messages.VERSION, server.instance, ram.size_bytes, ram.pool.segment_bytes), ram.fd
         )
 
     def _on_listed(self, count: int) -> None:
@@ -180,16 +181,16 @@ class Session:
         if self.doing:
             self.doing.progress_at = time.monotonic()
 
-    async def _answer(self, request: protocol.Request, fd: int | None) -> protocol.Message | None:
+    async def _answer(self, request: messages.Request, fd: int | None) -> messages.Message | None:
         reading = self._reading
         match request:
-            case protocol.Hello() if reading is None:
+            case messages.Hello() if reading is None:
                 self._greet(request)
             case _ if reading is None:
-                raise protocol.ProtocolError("a connection must start with Hello")
-            case protocol.Alive():
+                raise messages.ProtocolError("a connection must start with Hello")
+            case messages.Alive():
                 pass
-            case protocol.Lend() if self._lenders:
+            case messages.Lend() if self._lenders:
                 self.is_lender = True
                 return await self._lenders.next_question(self, request.answer)
             case _:
@@ -199,119 +200,119 @@ class Session:
         return None
 
     async def _answer_reader(
-        self, reading: Reading, request: protocol.Request, fd: int | None
-    ) -> protocol.Message | None:
+        self, reading: Reading, request: messages.Request, fd: int | None
+    ) -> messages.Message | None:
         match request:
-            case protocol.Read():
+            case messages.Read():
                 await reading.read(request)
-            case protocol.Expect():
+            case messages.Expect():
                 await reading.expect(request)
-            case protocol.Advance():
+            case messages.Advance():
                 reading.advance(request)
-            case protocol.Waited():
+            case messages.Waited():
                 self._engine.activity.note_waits(self._caller.meter.account.job, request.seconds, request.waits)
-            case protocol.Waiting() if self.doing:
-                return protocol.Done(self._server.waits.note_loader_wait(self.doing, request))
-            case protocol.SetStage() if self.doing:
+            case messages.Waiting() if self.doing:
+                return messages.Done(self._server.waits.note_loader_wait(self.doing, request))
+            case messages.SetStage() if self.doing:
                 self.doing.stage = request.stage
-            case protocol.Begin():
+            case messages.Begin():
                 reading.begin(request)
-            case protocol.GetProgress():
+            case messages.GetProgress():
                 return reading.progress()
-            case protocol.Close():
+            case messages.Close():
                 reading.close_table(request.table)
-            case protocol.Open() if fd is not None:
+            case messages.Open() if fd is not None:
                 await reading.open(request, os.dup(fd))
-                return protocol.Done()
-            case protocol.List():
+                return messages.Done()
+            case messages.List():
                 listing = await self._engine.catalog.listing(request.prefix, self._caller, request.asked_after)
                 with listing.file.descriptor() as listing_fd:
-                    self._link.send(protocol.Done(), listing_fd)
-            case protocol.Stat():
+                    self._link.send(messages.Done(), listing_fd)
+            case messages.Stat():
                 found = await self._engine.catalog.describe(request.urls, self._caller, request.asked_after)
-                return protocol.Objects([seen.info for seen in found], max((s.asked_at for s in found), default=0.0))
-            case protocol.CreateFile():
+                return messages.Objects([seen.info for seen in found], max((s.asked_at for s in found), default=0.0))
+            case messages.CreateFile():
                 await spilling.receive_file(self._engine.shelf.scratch, self._link, request.size_bytes, self._is_guest)
-            case protocol.Claim():
+            case messages.Claim():
                 await self._claim(request)
-            case protocol.Make():
+            case messages.Make():
                 return await self._make(reading, request)
-            case protocol.Keep() if fd is not None:
+            case messages.Keep() if fd is not None:
                 return await self._keep(reading, request, fd)
-            case protocol.Recall():
+            case messages.Recall():
                 await sparing.recall(self._engine, self._link, _of_objects(reading.table(request.table)), request)
-            case protocol.Offer() if fd is not None:
+            case messages.Offer() if fd is not None:
                 return await sparing.offer(self._engine, _of_objects(reading.table(request.table)), request, fd)
             case _:
                 return await self._answer_keeper(reading, request, fd)
         return None
 
-    async def _answer_keeper(self, reading: Reading, request: protocol.Request, fd: int | None) -> protocol.Message:
+    async def _answer_keeper(self, reading: Reading, request: messages.Request, fd: int | None) -> messages.Message:
         engine = self._engine
         match request:
-            case protocol.Put():
+            case messages.Put():
                 if fd is not None:
                     await engine.shelf.put(self._shelf_name(request.name), fd, waits=False)
                 self._server.claims.end(self._shelf_name(request.name), self)
-                return protocol.Done()
-            case protocol.GetEndpoints():
+                return messages.Done()
+            case messages.GetEndpoints():
                 origins = [await self._caller.stores.origin(root) for root in request.roots]
-                return protocol.Done(" ".join(origin.endpoint for origin in origins))
-            case protocol.Write() if fd is not None:
+                return messages.Done(" ".join(origin.endpoint for origin in origins))
+            case messages.Write() if fd is not None:
                 await engine.write(request.url, FileBody(fd), self._caller)
-                return protocol.Done()
-            case protocol.BeginWarming():
+                return messages.Done()
+            case messages.BeginWarming():
                 return self._warm.begin(request)
-            case protocol.Warm():
+            case messages.Warm():
                 source, ranges = await reading.resolve(request.target)
                 return await self._warm.warm(_of_objects(source), ranges, request.only_check)
-            case protocol.FitWarming():
+            case messages.FitWarming():
                 return self._warm.fit(request)
-            case protocol.EndWarming():
+            case messages.EndWarming():
                 return self._warm.end(request)
-            case protocol.Evict() if request.everything == (fd is None):
-                return protocol.Counts([await erasing.evict(engine, await _selection(fd), self._caller)])
-            case protocol.GetContents() if request.everything == (fd is None):
+            case messages.Evict() if request.everything == (fd is None):
+                return messages.Counts([await erasing.evict(engine, await _selection(fd), self._caller)])
+            case messages.GetContents() if request.everything == (fd is None):
                 total, *rows = await contents.contents(engine, await _selection(fd), self._caller)
-                return protocol.Contents(total, rows)
-            case protocol.Verify():
-                return protocol.Counts(list(await upkeep.verify(engine.tiers)))
-            case protocol.Reserve():
+                return messages.Contents(total, rows)
+            case messages.Verify():
+                return messages.Counts(list(await verification.verify(engine.tiers)))
+            case messages.Reserve():
                 files = None if self._is_guest else engine.local_files  # a guest cannot enter the directory
                 lock = await files.lend(request.size_bytes, request.url) if files else None
                 self._copies += [lock] if lock else []
-                return protocol.Done(str(lock or ""))
-            case protocol.AssignOpening():
+                return messages.Done(str(lock or ""))
+            case messages.AssignOpening():
                 await engine.books.assign(request.opening, self._caller.meter)
-                return protocol.Done()
-            case protocol.GetLedger():
+                return messages.Done()
+            case messages.GetLedger():
                 entries = await engine.books.entries()
-                return protocol.Entries(entries, await engine.books.timeline() if request.with_timeline else None)
-            case protocol.GetStatus():
-                return protocol.Status(self._server.status())
-            case protocol.Stop():
+                return messages.Entries(entries, await engine.books.timeline() if request.with_timeline else None)
+            case messages.GetStatus():
+                return messages.Status(self._server.status())
+            case messages.Stop():
                 if self._is_guest and self._peer.uid != 0:
                     raise DaemonError(f"this daemon is user {os.geteuid()}'s: only that user or root can stop it")
                 self._server.stopping.set()
-                return protocol.Done()
-        raise protocol.ProtocolError(f"{type(request).__name__} is out of place, or lacks its descriptor")
+                return messages.Done()
+        raise messages.ProtocolError(f"{type(request).__name__} is out of place, or lacks its descriptor")
 
     def _shelf_name(self, name: str) -> str:
         """A manifest says what its reader will open, so no user is given one that another made."""
         return f"guest {self._peer.uid} {name}" if self._is_guest else f"client {name}"
 
-    async def _claim(self, request: protocol.Claim) -> None:
+    async def _claim(self, request: messages.Claim) -> None:
         name = self._shelf_name(request.name)
         while (fd := self._engine.shelf.get(name)) is None and not request.only_look:
             if await self._server.claims.take(name, self):
                 break
         try:
-            self._link.send(protocol.Done(), fd)
+            self._link.send(messages.Done(), fd)
         finally:
             if fd is not None:
                 os.close(fd)
 
-    async def _make(self, reading: Reading, request: protocol.Make) -> protocol.Counts:
+    async def _make(self, reading: Reading, request: messages.Make) -> messages.Counts:
         """A client waits only while it has no claim, so two of them cannot wait for each other."""
         (source, wanted), claims = reading.blocks(request), self._server.claims
         names = [f"block {name.hex()}" for name in source.names(wanted)]
@@ -323,17 +324,17 @@ class Session:
             for at, name in enumerate(names):
                 if states[at] < 0:
                     is_taken = left > 0 and claims.take_now(name, self)
-                    states[at], left = protocol.YOURS if is_taken else protocol.NOT_YOURS, left - is_taken
-            if set(states) != {protocol.NOT_YOURS}:
-                return protocol.Counts(states)
+                    states[at], left = messages.YOURS if is_taken else messages.NOT_YOURS, left - is_taken
+            if set(states) != {messages.NOT_YOURS}:
+                return messages.Counts(states)
             await claims.wait(names)
 
-    async def _keep(self, reading: Reading, request: protocol.Keep, fd: int) -> protocol.Counts:
+    async def _keep(self, reading: Reading, request: messages.Keep, fd: int) -> messages.Counts:
         try:
             (source, given), lengths = reading.blocks(request), request.lengths
             guests.check_unchangeable(fd)
             if len(lengths) != len(given) or sum(lengths) + 1 != os.fstat(fd).st_size:
-                raise protocol.ProtocolError("the blocks' lengths do not add up to their file's")
-            return protocol.Counts((await self._engine.keeper.keep(source, given, ints(lengths), fd)).tolist())
+                raise messages.ProtocolError("the blocks' lengths do not add up to their file's")
+            return messages.Counts((await self._engine.keeper.keep(source, given, ints(lengths), fd)).tolist())
         finally:
             self._server.claims.end_all(self)

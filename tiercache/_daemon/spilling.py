@@ -9,8 +9,8 @@ import os
 
 from tiercache._base.arrayfile import write_at
 from tiercache._base.descriptors import Descriptor
-from tiercache._daemon import protocol
 from tiercache._daemon.link import Link
+from tiercache._protocol import messages
 from tiercache._tiers.scratch import ScratchSpace
 
 
@@ -20,22 +20,22 @@ async def receive_file(scratch: ScratchSpace, link: Link, size_bytes: int, is_gu
     with contextlib.suppress(OSError):
         file = await (scratch.create_on_disk if is_guest else scratch.create)(size_bytes, lambda fd: None)
     while file is not None:
-        link.send(protocol.Counts([1]))
+        link.send(messages.Counts([1]))
         request, fd = await link.receive()
         if fd is not None:
             os.close(fd)
-        if isinstance(request, protocol.FinishFile):
+        if isinstance(request, messages.FinishFile):
             result = Descriptor(file.read_only())
-            link.send(protocol.Done(), result.fd)
+            link.send(messages.Done(), result.fd)
             return
-        if not isinstance(request, protocol.WriteFile) or request.offset + len(request.data) > size_bytes:
-            raise protocol.ProtocolError("CreateFile must be followed by writes within the file, and then FinishFile")
+        if not isinstance(request, messages.WriteFile) or request.offset + len(request.data) > size_bytes:
+            raise messages.ProtocolError("CreateFile must be followed by writes within the file, and then FinishFile")
         if not await asyncio.to_thread(_write, file, request):
             break
-    link.send(protocol.Counts([0]))
+    link.send(messages.Counts([0]))
 
 
-def _write(file: Descriptor, request: protocol.WriteFile) -> bool:
+def _write(file: Descriptor, request: messages.WriteFile) -> bool:
     try:
         write_at(file.fd, request.data, request.offset)
     except OSError:

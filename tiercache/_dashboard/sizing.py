@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from tiercache._base.rules import transit_bytes
 from tiercache._engine.engine import Engine
-from tiercache._engine.rules import transit_bytes
 
 _ACTIVE_SECONDS = 3600
 

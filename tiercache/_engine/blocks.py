@@ -14,12 +14,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from tiercache._base.ranges import Ints, Ranges, starts_of
+from tiercache._base.rules import BLOCK_SPAN_BYTES, HELD_SHARE
 from tiercache._engine.context import BlockSource
 from tiercache._engine.flights import Reason, hold
 from tiercache._engine.hierarchy import Hierarchy
-from tiercache._engine.rules import BLOCK_SPAN_BYTES, HELD_SHARE
 from tiercache._engine.spares import Spares
-from tiercache._fetch.gate import Priority
+from tiercache._fetch.limiter import Priority
 from tiercache._tiers.disk import Write
 from tiercache._tiers.eviction import Claim
 from tiercache._tiers.pool import Holds, Pool, Space

@@ -23,7 +23,7 @@ from tiercache._fetch.fetcher import FIRST_CONTACT_SECONDS
 from tiercache._fetch.listing import list_prefix
 from tiercache._origins.base import Origin, TransientError
 from tiercache._origins.local import LocalOrigin
-from tiercache._tiers.shelf import Shelf
+from tiercache._tiers.metadata_store import Shelf
 from tiercache.errors import AccessError, DatasetError, NotFoundError, SpendingCapError, StoreError, TiercacheError
 
 T = TypeVar("T")

@@ -11,10 +11,10 @@ import numpy as np
 from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.objects import ObjectTable, digests_of
 from tiercache._base.ranges import Ints, Ranges, expand
+from tiercache._base.rules import BLOCK_SPAN_BYTES
 from tiercache._base.urls import folder_of
 from tiercache._cost.meter import Meter
 from tiercache._cost.prices import Prices, Rate
-from tiercache._engine.rules import BLOCK_SPAN_BYTES
 from tiercache._origins.base import Origin
 from tiercache._origins.registry import Stores
 from tiercache._tiers import names

@@ -7,9 +7,9 @@ and has one process read for the whole node. So its reader is told where it lies
 import time
 
 from tiercache._base.ranges import Ranges
+from tiercache._base.rules import SMALL_READ_BYTES
 from tiercache._engine.context import Source
 from tiercache._engine.hierarchy import Hierarchy
-from tiercache._engine.rules import SMALL_READ_BYTES
 from tiercache._tiers.disk_reads import STRIDE
 from tiercache._tiers.eviction import Claim
 from tiercache._tiers.extents import Found

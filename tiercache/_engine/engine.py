@@ -35,8 +35,8 @@ from tiercache._origins.registry import Stores
 from tiercache._tiers import pins
 from tiercache._tiers.disk import DiskTier
 from tiercache._tiers.local_files import LocalFiles
+from tiercache._tiers.metadata_store import Shelf
 from tiercache._tiers.ram import RamTier
-from tiercache._tiers.shelf import Shelf
 from tiercache._tiers.tenants import UNPLANNED, Tenants
 from tiercache.errors import ConfigError
 

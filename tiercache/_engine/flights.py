@@ -15,13 +15,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tiercache._base.ranges import Flags, Ints, Ranges, ints, starts_of
+from tiercache._base.rules import MAX_GET_BYTES
 from tiercache._base.units import MIB
 from tiercache._cost.usage import Usage
 from tiercache._engine.catalog import Catalog
 from tiercache._engine.context import Source
 from tiercache._engine.fetchers import Fetchers
-from tiercache._engine.rules import MAX_GET_BYTES
-from tiercache._fetch.gate import Gate, Priority, Ticket
+from tiercache._fetch.limiter import Gate, Priority, Ticket
 from tiercache._tiers.disk import DiskTier, Write
 from tiercache._tiers.disk_reads import STRIDE, DiskReads
 from tiercache._tiers.eviction import Claim

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from tiercache._base import rules
 from tiercache._base.ranges import Ints, Ranges
-from tiercache._engine import rules
 from tiercache._engine.context import Source
 from tiercache._engine.flights import Flights, Reason
 from tiercache._tiers import pins

@@ -23,8 +23,8 @@ from tiercache._engine.hierarchy import Hierarchy
 from tiercache._tiers import names
 from tiercache._tiers.disk import DiskTier
 from tiercache._tiers.disk_index import DiskIndex
+from tiercache._tiers.metadata_store import Shelf
 from tiercache._tiers.names import Ids, among, ids_of
-from tiercache._tiers.shelf import Shelf
 from tiercache._tiers.tenants import UNPLANNED
 from tiercache.errors import DatasetError, TiercacheError
 

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tiercache._base.ranges import Ints, Ranges
+from tiercache._base.rules import MIN_WINDOWS, SMALL_READ_BYTES, TIGHT_GAP_BYTES, WINDOW_SHARE
 from tiercache._base.units import MIB
 from tiercache._cost.usage import Usage
 from tiercache._engine.admission import RunAdmission
@@ -24,8 +25,7 @@ from tiercache._engine.direct import left_on_disk
 from tiercache._engine.flights import Reason
 from tiercache._engine.hierarchy import Hierarchy
 from tiercache._engine.lookahead import Lookahead
-from tiercache._engine.rules import MIN_WINDOWS, SMALL_READ_BYTES, TIGHT_GAP_BYTES, WINDOW_SHARE
-from tiercache._fetch.gate import Priority
+from tiercache._fetch.limiter import Priority
 from tiercache._tiers.eviction import Claim
 from tiercache._tiers.extents import Found
 from tiercache._tiers.pool import Holds, Pool

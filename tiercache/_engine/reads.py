@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tiercache._base.ranges import Ints, Ranges, starts_of
+from tiercache._base.rules import TIGHT_GAP_BYTES
 from tiercache._base.units import KIB
 from tiercache._cost.prices import Prices
 from tiercache._cost.usage import Usage
@@ -23,7 +24,6 @@ from tiercache._engine.context import Source, Waits
 from tiercache._engine.direct import left_on_disk
 from tiercache._engine.flights import FROM_DISK, Flight, Reason
 from tiercache._engine.hierarchy import Hierarchy
-from tiercache._engine.rules import TIGHT_GAP_BYTES
 from tiercache._tiers.disk_tables import table_of
 from tiercache._tiers.extents import Found
 from tiercache._tiers.tenants import UNPLANNED

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tiercache._base.objects import ObjectTable
+from tiercache._base.rules import MAX_GET_BYTES
 from tiercache._base.units import GIB, KIB, MIB
-from tiercache._engine.rules import MAX_GET_BYTES
 from tiercache._tiers.disk import disk_segment_bytes, margin_bytes
 from tiercache._tiers.ram import FREE_OVERHEAD_BYTES, ram_segment_bytes
 from tiercache._tiers.segment_files import footprint

@@ -17,7 +17,7 @@ from tiercache._cost.meter import Meter
 from tiercache._engine.context import Source
 from tiercache._engine.flights import Reason
 from tiercache._engine.hierarchy import Hierarchy
-from tiercache._fetch.gate import Priority
+from tiercache._fetch.limiter import Priority
 from tiercache._tiers.disk import Write
 from tiercache._tiers.eviction import Claim
 from tiercache._tiers.extents import EXTENT, Digests, make_keys

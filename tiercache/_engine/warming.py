@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from tiercache._base.ranges import Flags, Ranges
+from tiercache._base.rules import TIGHT_GAP_BYTES
 from tiercache._engine import sizing
 from tiercache._engine.context import Source
-from tiercache._engine.findings import Fit, WarmingOutcome
 from tiercache._engine.flights import Flight, Reason
 from tiercache._engine.hierarchy import Hierarchy
-from tiercache._engine.rules import TIGHT_GAP_BYTES
-from tiercache._fetch.gate import Priority
+from tiercache._fetch.limiter import Priority
+from tiercache._protocol.findings import Fit, WarmingOutcome
 from tiercache._tiers.eviction import Claim
 from tiercache._tiers.pool import Holds, Pool
 from tiercache._tiers.tenants import WAIT_SECONDS, Tenant

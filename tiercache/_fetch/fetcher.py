@@ -11,8 +11,8 @@ from typing import TypeVar
 from tiercache._base.objects import ObjectInfo
 from tiercache._cost.meter import Meter
 from tiercache._fetch.concurrency import Concurrency
-from tiercache._fetch.gate import Gate, Priority, Ticket
 from tiercache._fetch.health import Outcomes, StoreHealth, without_secrets
+from tiercache._fetch.limiter import Gate, Priority, Ticket
 from tiercache._fetch.races import Races
 from tiercache._fetch.throttle import Throttle
 from tiercache._fetch.workers import Workers

@@ -19,7 +19,7 @@ from tiercache import errors
 from tiercache._base.mapping import address_of
 from tiercache._base.units import GIB, KIB, MIB
 from tiercache._fetch.channel import AnyWanted, Cancel, Channel, Done, Get, Open, Ping, Report, Spans, Sum
-from tiercache._fetch.nursery import Nursery
+from tiercache._fetch.fork_server import Nursery
 from tiercache._fetch.worker import Checksums, Inheritance, work
 from tiercache._origins.base import NoAnswerError, NoConnectionError, TransientError
 from tiercache._origins.connection import Exchange

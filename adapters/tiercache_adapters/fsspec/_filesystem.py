@@ -13,7 +13,7 @@ from fsspec.utils import stringify_path
 from tiercache import AccessError, ConfigError, NotFoundError, ObjectInfo, StoreError
 from tiercache._base.objects import ObjectTable
 from tiercache._base.urls import is_url, split_url
-from tiercache._client import shelved
+from tiercache._client import metadata
 from tiercache_adapters.fsspec._file import File
 from tiercache_adapters.fsspec._options import cache_for
 
@@ -91,7 +91,7 @@ class TiercacheFileSystem(ChainedFileSystem):  # type: ignore[misc]
         return {"name": name, "size": info.size, "type": "file", "ETag": info.version}
 
     def _listing(self, prefix: str) -> ObjectTable:
-        return shelved.listing(self._cache._connector, prefix)
+        return metadata.listing(self._cache._connector, prefix)
 
     def _object(self, path: Any) -> ObjectInfo:
         url = self._url(path)

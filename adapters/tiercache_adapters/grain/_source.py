@@ -10,13 +10,13 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from tiercache._base import allocator
+from tiercache._base.columns import samples_of
 from tiercache._base.ranges import ints
 from tiercache._base.units import MIB
-from tiercache._data.base import Dataset, checked_indices
-from tiercache._data.columns import samples_of
-from tiercache._data.loading.lookups import Lookup
-from tiercache._data.loading.prefetching import Prefetcher
-from tiercache._data.order.order import Block
+from tiercache._datasets.base import Dataset, checked_indices
+from tiercache._loader.lookups import Lookup
+from tiercache._loader.prefetching import Prefetcher
+from tiercache._order.order import Block
 from tiercache.errors import ConfigError, TiercacheError
 
 _BLOCK_SAMPLES = 64

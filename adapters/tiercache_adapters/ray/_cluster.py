@@ -11,10 +11,10 @@ import tiercache
 from tiercache import Cache, ConfigError, Dataset
 from tiercache._base.arrayfile import ArrayFile, sealed_memfd
 from tiercache._base.ranges import Ints, expand
-from tiercache._client import shelved
-from tiercache._data.loading import jobs
-from tiercache._data.opening import _from_file, stored_parts
-from tiercache._data.order.layout import Layout
+from tiercache._client import metadata
+from tiercache._datasets.opening import _from_file, stored_parts
+from tiercache._loader import jobs
+from tiercache._order.layout import Layout
 from tiercache_adapters.ray import _placing
 
 # The driver decides these. The directory, the limits and the credentials are each node's own.
@@ -51,7 +51,7 @@ class Parcel:
 @functools.lru_cache(maxsize=4)
 def _opened(parcel: Parcel) -> tuple[Dataset, Layout]:
     cache, name = Cache(dict(parcel.settings)), f"saved {parcel.digest}"
-    file = shelved.once(cache._connector, name, lambda: ArrayFile(sealed_memfd([ray.get(parcel.manifest)]), name))
+    file = metadata.once(cache._connector, name, lambda: ArrayFile(sealed_memfd([ray.get(parcel.manifest)]), name))
     data = _from_file(cache, file, (tiercache.dataset, ()))
     return data, _layout(data)
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from tiercache._base.objects import digests_of
 from tiercache._base.ranges import Ints
-from tiercache._data.order.hashing import hash_of
-from tiercache._data.order.layout import Layout
+from tiercache._order.hashing import hash_of
+from tiercache._order.layout import Layout
 
 _MAX_PARTS = 16384
 _SLACK = 1.05

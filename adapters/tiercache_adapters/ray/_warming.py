@@ -11,9 +11,9 @@ from tiercache._base.units import parse_duration
 from tiercache._client import control
 from tiercache._client.warming import Work
 from tiercache._client.warming import warm as warm_node
-from tiercache._data import warming
-from tiercache._data.loading.schedule import Schedule
-from tiercache._data.order.ranks import Ranks
+from tiercache._loader.schedule import Schedule
+from tiercache._order.ranks import Ranks
+from tiercache._tools import warming
 from tiercache_adapters.ray._cluster import Share, deal
 
 _BATCH_SAMPLES = 4096

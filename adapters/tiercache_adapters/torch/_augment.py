@@ -8,8 +8,8 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from tiercache._data.arguments import one_of, whole_number
-from tiercache._data.images.image import Image
+from tiercache._base.arguments import one_of, whole_number
+from tiercache._decoders.images.image import Image
 from tiercache.errors import ConfigError
 
 Field = str | int

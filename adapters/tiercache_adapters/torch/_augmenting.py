@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from tiercache._data.images.geometry import Pair
-from tiercache._data.memory import check_memory
-from tiercache._data.order.hashing import Words, hash_of
+from tiercache._base.memory import check_memory
+from tiercache._decoders.images.geometry import Pair
+from tiercache._order.hashing import Words, hash_of
 from tiercache.errors import ConfigError, SampleError
 from tiercache_adapters.torch import _colours, _jpeg
 from tiercache_adapters.torch._augment import Augment, Field, is_field

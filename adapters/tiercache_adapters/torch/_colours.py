@@ -8,7 +8,7 @@ import math
 import numpy as np
 import torch
 
-from tiercache._data.order import hashing
+from tiercache._order import hashing
 from tiercache_adapters.torch._devices import Device
 
 _GOLDEN, _FIRST, _SECOND = (int(word.view(np.int64)) for word in (hashing._GOLDEN, hashing._FIRST, hashing._SECOND))

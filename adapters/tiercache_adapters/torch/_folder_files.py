@@ -15,14 +15,14 @@ from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.ranges import Flags, Ints, expand, ints, starts_of
 from tiercache._base.urls import as_url, is_url
 from tiercache._client.cache import Cache
-from tiercache._data import manifest
-from tiercache._data.base import Dataset
-from tiercache._data.finding import folders_in, is_clutter, local_path
-from tiercache._data.formats.files import is_classed_image
-from tiercache._data.opening import Request, locate, open_dataset
-from tiercache._data.order.layout import Layout
-from tiercache._data.selection import Selection
-from tiercache._data.stored import Stored
+from tiercache._client.finding import folders_in, is_clutter, local_path
+from tiercache._datasets.base import Dataset
+from tiercache._datasets.opening import Request, locate, open_dataset
+from tiercache._datasets.selection import Selection
+from tiercache._datasets.stored import Stored
+from tiercache._formats import manifest
+from tiercache._formats.files import is_classed_image
+from tiercache._order.layout import Layout
 from tiercache.errors import ConfigError
 
 _BLOCK_FILES = 16384

@@ -12,11 +12,11 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from tiercache._base.ranges import Flags, Ints
+from tiercache._base.sample_errors import MisfitError
 from tiercache._base.urls import is_url, split_url
-from tiercache._data.finding import local_path, without_query
-from tiercache._data.images import depth
-from tiercache._data.images.failures import failure
-from tiercache._data.sample_errors import MisfitError
+from tiercache._client.finding import local_path, without_query
+from tiercache._decoders.images import depth
+from tiercache._decoders.images.failures import failure
 from tiercache.errors import SampleError
 from tiercache_adapters.torch._folder_files import FolderFiles
 

@@ -14,10 +14,10 @@ import tiercache
 from tiercache._base.ranges import Ints, ints
 from tiercache._base.urls import is_url
 from tiercache._client.cache import Cache, Read
-from tiercache._data import split_names
-from tiercache._data.base import checked_indices
-from tiercache._data.formats.base import warn_left_out
-from tiercache._data.formats.files import IMAGE_EXTENSIONS, OTHER_IMAGE_EXTENSIONS
+from tiercache._datasets.base import checked_indices
+from tiercache._formats import split_names
+from tiercache._formats.base import warn_left_out
+from tiercache._formats.files import IMAGE_EXTENSIONS, OTHER_IMAGE_EXTENSIONS
 from tiercache.errors import ConfigError, DatasetError
 from tiercache_adapters.torch._folder_files import FolderFiles, SampleTable
 from tiercache_adapters.torch._folder_paths import CachedLoader, FileFilter, empty_folders, load_rgb
@@ -250,7 +250,7 @@ class DatasetFolder(Dataset[tuple[Any, Any]]):
             self._plan = paths, self._files.dataset(rows) if (rows >= 0).all() else None, rows
         return self._plan[1:]
 
-    # Loaders and samplers look for these by name, in `tiercache._data.loading`.
+    # Loaders and samplers look for these by name, in `tiercache._loader`.
 
     @property
     def _tiercache_dataset(self) -> tiercache.Dataset | None:

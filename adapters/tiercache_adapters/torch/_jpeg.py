@@ -13,8 +13,8 @@ import PIL.Image
 import torch
 from numpy.typing import NDArray
 
-from tiercache._data.decoder import checked_bytes
-from tiercache._data.images.image import Image
+from tiercache._decoders.decoder import checked_bytes
+from tiercache._decoders.images.image import Image
 from tiercache.errors import ConfigError, SampleError
 from tiercache_adapters.torch._devices import Device
 
@@ -49,7 +49,7 @@ def _is_decoded(value: Any) -> bool:
 
 def _is_ordinary(data: bytes) -> bool:
     """A grey or YCbCr JPEG of a sane size that has its end. nvJPEG may not notice a cut file."""
-    from tiercache._data.images import jpeg  # late, so that jobs without images never load the codecs
+    from tiercache._decoders.images import jpeg  # late, so that jobs without images never load the codecs
 
     head, limit = jpeg.header(data), PIL.Image.MAX_IMAGE_PIXELS
     if head is None or not data.endswith(_END_OF_IMAGE) or (limit is not None and head.height * head.width > limit):

@@ -6,8 +6,8 @@ from typing import Any, Literal, NoReturn
 import torch
 
 import tiercache
-from tiercache._data.loading.foreign import unwrapped
-from tiercache._data.loading.loader import BaseLoader
+from tiercache._loader.loader import BaseLoader
+from tiercache._loader.user_dataset import unwrapped
 from tiercache.errors import ConfigError
 from tiercache_adapters.torch._augment import Augment
 from tiercache_adapters.torch._ranks import Distributed

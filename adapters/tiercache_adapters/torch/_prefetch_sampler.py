@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch.utils import data as torch_data
 
-from tiercache._data import manifest
-from tiercache._data.base import Source, checked_indices
-from tiercache._data.loading import jobs
-from tiercache._data.loading.foreign import Foreign, has_reordered_folder, source_of
-from tiercache._data.loading.planner import NEVER_STEP
-from tiercache._data.loading.prefetching import Prefetcher
-from tiercache._data.order.order import Block
+from tiercache._datasets.base import Source, checked_indices
+from tiercache._formats import manifest
+from tiercache._loader import jobs
+from tiercache._loader.planner import NEVER_STEP
+from tiercache._loader.prefetching import Prefetcher
+from tiercache._loader.user_dataset import Foreign, has_reordered_folder, source_of
+from tiercache._order.order import Block
 from tiercache.errors import ConfigError, StateError
 from tiercache_adapters.torch._ranks import compare_with_rank_0, group
 from tiercache_adapters.torch._sharding import Sharding, sharding_of_caller

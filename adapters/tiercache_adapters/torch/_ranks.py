@@ -6,7 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from tiercache._data.loading.scheduled import Scheduled
+from tiercache._loader.scheduled import Scheduled
 from tiercache.errors import DatasetError
 
 _checks = itertools.count()

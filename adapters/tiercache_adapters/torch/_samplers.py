@@ -8,12 +8,12 @@ from typing import Any, Literal
 import numpy as np
 from torch.utils import data as torch_data
 
-from tiercache._data.arguments import whole_number
-from tiercache._data.base import Source
-from tiercache._data.loading.prefetching import Prefetcher
-from tiercache._data.loading.room import check_room
-from tiercache._data.loading.schedule import Schedule, parse_state
-from tiercache._data.order.order import Block
+from tiercache._base.arguments import whole_number
+from tiercache._datasets.base import Source
+from tiercache._loader.prefetching import Prefetcher
+from tiercache._loader.room import check_room
+from tiercache._loader.schedule import Schedule, parse_state
+from tiercache._order.order import Block
 from tiercache.errors import ConfigError, StateError
 from tiercache_adapters.torch._ranks import Distributed, group
 from tiercache_adapters.torch._sharding import Sharding, sharding_of_caller

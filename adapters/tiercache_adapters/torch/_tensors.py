@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.utils.rnn import PackedSequence
 
-from tiercache._data.loading.collation import Framework, Positional
-from tiercache._data.order.hashing import Words
+from tiercache._loader.collation import Framework, Positional
+from tiercache._order.hashing import Words
 from tiercache_adapters.torch._augmenting import Augmenter
 from tiercache_adapters.torch._devices import Accelerator, Device, device_for
 

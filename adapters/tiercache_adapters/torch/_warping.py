@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch.nn import functional
 
-from tiercache._data.images.geometry import Pair, Span, View
+from tiercache._decoders.images.geometry import Pair, Span, View
 from tiercache_adapters.torch._devices import Device
 
 

@@ -18,9 +18,9 @@ from tiercache._client import control
 from tiercache._client.connector import Connector
 from tiercache._cost.ledger import LedgerFile
 from tiercache._cost.prices import Prices
-from tiercache._daemon import protocol
 from tiercache._daemon.home import is_anothers
 from tiercache._dashboard.address import Address
+from tiercache._protocol import messages
 from tiercache.errors import ConfigError, TiercacheError
 
 EXTRAS = {
@@ -88,7 +88,7 @@ def daemon(connector: Connector) -> tuple[Finding, Status | None]:
     """The finding, and the status of a daemon that answers."""
     settings = connector.settings
     try:
-        reply = control.ask(connector, protocol.GetStatus(), protocol.Status)
+        reply = control.ask(connector, messages.GetStatus(), messages.Status)
     except TiercacheError as error:
         remedy = "Jobs will read without the node's cache. If the daemon is yours, `tiercache stop` ends it."
         return Finding("daemon", "problem", str(error), remedy), None

@@ -17,10 +17,11 @@ from tiercache._base.units import KIB, MIB, format_size, format_usd
 from tiercache._base.urls import split_url
 from tiercache._cli.doctor.findings import Finding
 from tiercache._cli.doctor.node import EXTRAS, has_extra
+from tiercache._client.finding import is_clutter, local_path, without_query
 from tiercache._cost.meter import Meter
-from tiercache._data.finding import is_clutter, local_path, without_query
-from tiercache._data.formats import compression, registry
 from tiercache._fetch.health import without_secrets
+from tiercache._formats import registry
+from tiercache._formats.reading import compression
 from tiercache._origins.base import NoAnswerError, Origin, TransientError
 from tiercache._origins.registry import Stores
 from tiercache.errors import AccessError, NotFoundError, TiercacheError

@@ -1,0 +1,3 @@
+from tests.datasets.conftest import unlisted
+
+__all__ = ["unlisted"]

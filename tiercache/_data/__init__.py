@@ -1,1 +1,0 @@
-"""Datasets, their order, and batching. Nothing here imports a framework."""

@@ -1,1 +1,0 @@
-"""The built-in decoders other than the one for images."""

@@ -1,0 +1,1 @@
+"""Datasets: opening them, saving manifests, selections and mixes."""

@@ -1,0 +1,189 @@
+"""What every dataset offers to users, and to the loader."""
+
+import operator
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, overload
+
+import numpy as np
+
+from tiercache._base.arrayfile import ArrayFile
+from tiercache._base.columns import Columns, samples_of
+from tiercache._base.ranges import Ints, ints
+from tiercache._client.cache import Cache
+from tiercache._client.channel import Wanted
+from tiercache._client.sinks import Sink
+from tiercache._formats.located import Located, Read
+from tiercache._order.layout import Layout
+from tiercache.errors import ConfigError
+
+_KEY_BLOCK = 4096
+
+
+class OutOfRangeError(ConfigError, IndexError):
+    """Also an IndexError, which is how Python knows where a sequence ends."""
+
+
+class NotAnIndexError(ConfigError, TypeError):
+    """Also a TypeError, as a list raises."""
+
+
+def checked_indices(indices: Any, length: int) -> Ints:
+    """Indices within a dataset, with negative ones counted from its end."""
+    if isinstance(indices, slice):
+        indices = range(length)[indices]
+    if isinstance(indices, range):
+        array = np.arange(indices.start, indices.stop, indices.step)
+    elif not isinstance(indices, Iterable):
+        raise ConfigError(f"indices must be a sequence of whole numbers, not {indices!r}")
+    else:
+        array = np.asarray(indices if hasattr(indices, "__array__") else list(indices))
+    if array.dtype == bool and array.ndim == 1:
+        if len(array) != length:
+            raise ConfigError(
+                f"the mask has length {len(array)}, but the dataset has {length} samples: give one flag each"
+            )
+        return np.flatnonzero(array)
+    if array.ndim != 1 or (len(array) and array.dtype.kind not in "iu"):
+        raise ConfigError(f"indices must be a flat sequence of whole numbers, not {array.dtype} of shape {array.shape}")
+    if len(array) and not -length <= int(array.min()) <= int(array.max()) < length:
+        worst = array.max() if int(array.max()) >= length else array.min()
+        raise OutOfRangeError(f"there is no sample {worst}: the dataset has {length}")
+    array = ints(array)
+    return np.where(array < 0, array + length, array)
+
+
+class Source(ABC):
+    """What the loader needs of a dataset, ours or a user's."""
+
+    _cache: Cache | None
+    """None for a source that does not say what it reads."""
+    _fingerprint: str
+    """Equal for sources with the same samples in the same order."""
+    _prefers_whole_objects = False
+    _loads_what_it_locates = False
+    """Whether loading samples is one read, of the very ranges that `_locate` gives."""
+    _gathers = False
+    """Whether it copies many samples in one call, without the GIL."""
+    _whole_field: str | None = None
+    """The field whose value is a sample's one range as it is, where the others need no reading."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def _layout(self, whole_objects: bool) -> Layout: ...
+
+    @abstractmethod
+    def _locate(self, indices: Ints, run_ends: Ints | None = None, exact: bool = False) -> list[Located]:
+        """Where samples are stored. `run_ends` has two rows: the first and last index of each one's run.
+
+        Unless it must be `exact`, it does no I/O, and guesses what only reading would tell.
+        """
+
+    @abstractmethod
+    def _keys(self, indices: Ints) -> list[str]: ...
+
+
+class Keys(Sequence[str]):
+    """The samples' keys, made when they are asked for. It may also be called, like a dict's."""
+
+    def __init__(self, data: "Dataset") -> None:
+        self._data = data
+
+    def __call__(self) -> "Keys":
+        return self
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    @overload
+    def __getitem__(self, index: int) -> str: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[str]: ...
+    def __getitem__(self, index: int | slice) -> str | list[str]:
+        if isinstance(index, slice):
+            return self._data._keys(checked_indices(index, len(self)))
+        return self._data._keys(checked_indices([operator.index(index)], len(self)))[0]
+
+    def __iter__(self) -> Iterator[str]:
+        for first in range(0, len(self), _KEY_BLOCK):
+            yield from self[first : first + _KEY_BLOCK]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and len(self) == len(other) and all(map(operator.eq, self, other))
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} keys: {', '.join(map(repr, self[:3]))}{', ...' if len(self) > 3 else ''}>"
+
+
+class Dataset(Source):
+    """Samples as dicts, by index. Get one from `tiercache.dataset` or `tiercache.mix`.
+
+    It is safe across threads and forks, and pickles small.
+    """
+
+    _cache: Cache
+
+    @abstractmethod
+    def _load(self, indices: Ints, read: Read) -> Columns: ...
+
+    @abstractmethod
+    def _to_file(self) -> ArrayFile: ...
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        try:
+            number = operator.index(index)
+        except TypeError:
+            raise NotAnIndexError(f"{index!r} is not a whole number: for several samples, use select()") from None
+        return self.__getitems__([number])[0]
+
+    def __getitems__(self, indices: Iterable[int]) -> list[dict[str, Any]]:
+        """Several samples, in one round trip."""
+        chosen = checked_indices(indices, len(self))
+        return samples_of(self._load(chosen, self._read_now), len(chosen)) if len(chosen) else []
+
+    def _read_now(self, wanted: Wanted, sink: Sink) -> None:
+        self._cache._connector.run(lambda channel: channel.read(wanted, sink))
+
+    def _parts(self) -> list["Dataset"]:
+        """The datasets that it is made of."""
+        return []
+
+    def _stored_parts(self) -> Iterator["Dataset"]:
+        """The opened datasets that its samples come from, through any selections and mixes."""
+        if not self._parts():
+            yield self
+        for part in self._parts():
+            yield from part._stored_parts()
+
+    @property
+    def keys(self) -> Keys:
+        return Keys(self)
+
+    @property
+    def classes(self) -> list[str]:
+        """The class names of an `imagefolder` dataset, by label."""
+        lists = [part.classes for part in self._parts()]
+        longest = max(lists, key=len)
+        if any(classes != longest[: len(classes)] for classes in lists):
+            raise AttributeError("the datasets of this mix have different classes")
+        return longest
+
+    @property
+    def skipped(self) -> list[str]:
+        """What `on_error="skip"` left out, and why."""
+        return [problem for part in self._parts() for problem in part.skipped]
+
+    def select(self, indices: Iterable[int] | slice) -> "Dataset":
+        """These samples, in this order. A boolean mask works too."""
+        from tiercache._datasets.selection import Selection
+
+        return Selection(self, checked_indices(indices, len(self)))
+
+    def save(self, url: str | os.PathLike[str]) -> None:
+        """Write a manifest to a local path or to the store. `tiercache.dataset(url)` opens exactly these samples."""
+        from tiercache._datasets.saving import write_manifest
+
+        write_manifest(self._cache, self._to_file(), os.fspath(url))

@@ -1,0 +1,317 @@
+"""Opening a dataset: find its objects, and index them once for the node."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from tiercache._base import signatures
+from tiercache._base.arguments import one_of
+from tiercache._base.arrayfile import ArrayFile
+from tiercache._base.objects import ObjectTable
+from tiercache._base.urls import as_url
+from tiercache._base.version import __version__
+from tiercache._client import freshness, metadata
+from tiercache._client.cache import Cache
+from tiercache._client.connector import job_name
+from tiercache._client.finding import Found, find, is_named_like_a_manifest, local_path
+from tiercache._datasets import saving, splits
+from tiercache._datasets.base import Dataset
+from tiercache._datasets.mixing import Mix
+from tiercache._datasets.selection import Selection
+from tiercache._datasets.stored import Recipe, Stored
+from tiercache._formats import detection, manifest, registry
+from tiercache._formats.base import Format, Indexing
+from tiercache._formats.files import ImageFolder
+from tiercache._formats.manifest import Index
+from tiercache._formats.reading.scanned import ScannedFormat
+from tiercache._formats.tokens.token_files import token_files
+from tiercache._formats.webdataset.format import WebDataset, shards_of
+from tiercache.errors import ConfigError, DatasetError, NotFoundError, ObjectChangedError, StoreError
+
+log = logging.getLogger("tiercache")
+
+_Url = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for. With a cache's overrides and a digest, it is all that a pickle holds."""
+
+    urls: tuple[str, ...]
+    format: str
+    on_error: str
+    options: dict[str, Any]
+    thorough: bool = False
+    may_scan: bool = True
+    split: str | None = None
+
+    @classmethod
+    def of(cls, url: object, format: str, on_error: str, options: dict[str, Any]) -> "Request":
+        urls: list[Any] = list(url) if isinstance(url, Iterable) and not isinstance(url, str | bytes) else [url]
+        if not urls or not all(isinstance(item, str | os.PathLike) and item != "" for item in urls):
+            raise ConfigError(
+                f"cannot open {url!r}: pass a URL like s3://bucket/prefix/, a path, a list of them, or a manifest"
+            )
+        options = {name: value for name, value in options.items() if value is not None}
+        split = options.pop("split", None)
+        if split is not None and not (isinstance(split, str) and split):
+            raise ConfigError(f'split cannot be {split!r}: pass one name, such as "train", or "all"')
+        if format != "auto":
+            registry.named(format)
+        names = tuple(as_url(os.fsdecode(item)) for item in urls)
+        return cls(names, format, one_of(on_error, "on_error", ("raise", "skip")), options, split=split)
+
+    @property
+    def names_no_format(self) -> bool:
+        return self.format == "auto" and not self.options
+
+    @property
+    def classes(self) -> list[str]:
+        given = {name: value for name, value in self.options.items() if name == "classes"}
+        return list(ImageFolder.checked_options(given).get("classes", []))
+
+    @property
+    def likely_format(self) -> str:
+        """The format, as far as it is known before the objects are."""
+        return detection.by_options(self.options) or "auto" if self.format == "auto" else self.format
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"urls": tuple(map(signatures.for_pickle, self.urls))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, urls=tuple(map(signatures.from_pickle, state["urls"])))
+
+
+def dataset(
+    url: _Url | Iterable[_Url],
+    format: str = "auto",
+    on_error: Literal["raise", "skip"] = "raise",
+    *,
+    split: str | None = None,
+    job: str | None = None,
+    cache: Cache | None = None,
+    **options: Any,
+) -> Dataset:
+    """Open a prefix, an object, a glob, a brace pattern, a list of those, or a saved manifest.
+
+    Each is a URL or a local path. The dataset keeps to the versions that it finds now.
+    Where the data has several splits, `split` names one, such as "train", or is "all".
+    `job` is charged for opening it, and is its loaders' default. With none, its first loader's job is charged.
+    docs/formats.md has the formats and their options.
+    """
+    request = Request.of(url, format, on_error, options | {"split": split})
+    return open_dataset((cache or Cache({}))._for_dataset(job_name(job)), request)
+
+
+@signatures.hiding()
+def locate(cache: Cache, request: Request, missing: list[StoreError] | None = None) -> Found | ArrayFile:
+    """The objects that the URLs mean, or the manifest that they name. `missing` is as `find` has it."""
+    with freshness.opening(cache._connector):
+        found = _locate_all(cache, request, missing)
+        if request.split and isinstance(found, Found):
+            return splits.chosen(found, request.likely_format, request.split, request.classes)
+        return found
+
+
+def _locate_all(cache: Cache, request: Request, missing: list[StoreError] | None) -> Found | ArrayFile:
+    url = request.urls[0]
+    if len(request.urls) > 1:
+        if manifests := [url for url in request.urls if url.endswith(".tiercache")]:
+            raise ConfigError(f"{manifests[0]} is a manifest: open each by itself, and join them with tiercache.mix")
+        return find(cache, request.urls, missing)
+    path, is_data = local_path(url), detection.is_named_like_data(url)
+    is_expected = request.names_no_format and is_named_like_a_manifest(url)
+    if path and os.path.isfile(path):
+        return saving.read_local_manifest(path, is_expected, request.names_no_format) or find(cache, [url])
+    if path and not (os.path.exists(path) or os.path.exists(path + ".idx")) and not {*"*?[{"} & {*path}:
+        raise NotFoundError(f"there is no data or manifest at {path}: check the path, or write a URL like s3://bucket/")
+    found = find(cache, [url], missing)
+    if found.named != {url} or is_data:
+        return found
+    return saving.read_stored_manifest(cache, found.objects[0], is_expected) or found
+
+
+@signatures.hiding()
+def open_dataset(cache: Cache, request: Request, found: Found | ArrayFile | None = None) -> Dataset:
+    with freshness.opening(cache._connector):
+        return _open(cache, request, found or locate(cache, request))
+
+
+def _open(cache: Cache, request: Request, found: Found | ArrayFile) -> Dataset:
+    if isinstance(found, ArrayFile):
+        manifest.check_version(found, request.urls[0])
+        if "part" in found.meta:
+            raise DatasetError(
+                f"{request.urls[0]} is one of {found.meta['part'][1]} parts: join them with `tiercache index --merge`"
+            )
+        found = _with_asked_fields(cache, found, request)
+        _check_agreement(found, request)
+        name, saved = f"saved {found.digest}", found
+        file = metadata.once(cache._connector, name, lambda: saved)
+    else:
+        name, file = _indexed(cache, request, found)
+    data = _from_file(cache, file, (_reopen, (cache, request, name, _Reopened())))
+    if isinstance(found, ArrayFile):
+        _check_split(data, request)
+    unpickles = any(part._manifest.meta["options"].get("allow_pickle") for part in stored_parts(data))
+    if unpickles and request.options.get("allow_pickle") is not True:  # a file must not consent for its reader
+        raise ConfigError(
+            f"the manifest {request.urls[0]} was made with allow_pickle, and pickles can run any code: "
+            "pass allow_pickle=True if you trust the data"
+        )
+    if skipped := data.skipped:
+        log.warning("tiercache: left %d parts out (see .skipped), first: %s", len(skipped), skipped[0])
+    return data
+
+
+def _with_asked_fields(cache: Cache, file: ArrayFile, request: Request) -> ArrayFile:
+    """A manifest that has every member of its tars, as those of `tiercache pack` do, serves any choice of fields."""
+    has_all = file.meta.get("format") == WebDataset.name and "members" in file.arrays
+    if not has_all or "fields" in file.meta["options"] or "fields" not in request.options:
+        return file
+    saved = manifest.Manifest(file)
+    options = saved.meta["options"] | registry.checked_options(WebDataset, request.options)
+    found = Found(request.urls[0], saved.objects, saved.root, [], set(), {})
+    job = Indexing(cache, found, options, request.on_error == "skip", skipped=list(saved.meta["skipped"]))
+    index = replace(WebDataset.narrowed(saved, options, job.damaged), skipped=job.skipped)
+    return with_samples(index, found.description, WebDataset.name).to_file(WebDataset.name, options, saved.root)
+
+
+def _check_agreement(file: ArrayFile, request: Request) -> None:
+    if file.meta["kind"] != "objects":
+        return
+    kind, saved = registry.named(file.meta["format"]), file.meta["options"]
+    if request.format not in ("auto", kind.name):
+        raise ConfigError(f"the manifest {request.urls[0]} is of {kind.name}, not {request.format}: leave format out")
+    if request.options:
+        needed = {name: value for name, value in saved.items() if name != "fields"}
+        asked = registry.checked_options(kind, needed | request.options)
+        for name in request.options.keys() - {"samples_per_shard", "allow_pickle"}:
+            if asked.get(name) != saved.get(name, file.meta.get(name)):
+                raise ConfigError(f"the manifest {request.urls[0]} was made with another {name}: index the data again")
+
+
+def _check_split(data: Dataset, request: Request) -> None:
+    """A manifest has exactly the samples that were saved, so `split` can only confirm what they are."""
+    if not request.split:
+        return
+    for saved in (part._manifest for part in stored_parts(data)):
+        found = Found(f"the manifest {request.urls[0]}", saved.objects, saved.root, [], set(), {})
+        if len(splits.chosen(found, saved.meta["format"], request.split).objects) < len(saved.objects):
+            raise ConfigError(
+                f"the manifest {request.urls[0]} has more than the split {request.split}: "
+                f"index the data again with --split {request.split}"
+            )
+
+
+def format_of(cache: Cache, request: Request, found: Found) -> type[Format]:
+    """The format to read the objects in. Whatever reads them as one dataset asks here, so merged splits are refused."""
+    if not request.split:
+        splits.refuse_merging(found, request.likely_format, request.classes)
+    is_named = request.format != "auto"
+    kind = registry.named(request.format if is_named else detection.detect(cache, found, request.options))
+    registry.checked_options(kind, request.options)
+    return kind
+
+
+def indexing_job(cache: Cache, request: Request, found: Found, kind: type[Format]) -> Indexing:
+    options = registry.checked_options(kind, request.options)
+    job = Indexing(cache, found, options, request.on_error == "skip", request.thorough, request.may_scan)
+    with freshness.opening(cache._connector):
+        job.side_files = kind.side_files(job)
+    return job
+
+
+def objects_to_scan(found: Found, kind: type[Format]) -> ObjectTable:
+    """What indexing reads whole, for a format that has raised `NotIndexedError`, or would."""
+    if kind is WebDataset:
+        return shards_of(found)
+    if kind.name == "tokens":  # only their starts are read, but an epoch needs nearly all of each
+        return token_files(found, reads_text=True)
+    return kind.objects_of(found) if issubclass(kind, ScannedFormat) else found.where()
+
+
+def with_samples(index: Index, description: str, format: str) -> Index:
+    if not len(index.objects) or (index.counts is not None and not index.counts.any()):
+        reason = f"all were left out, first: {index.skipped[0]}" if index.skipped else "check the prefix and the format"
+        raise DatasetError(f"{description} has no {format} samples: {reason}")
+    return index
+
+
+def _indexed(cache: Cache, request: Request, found: Found) -> tuple[str, ArrayFile]:
+    kind = format_of(cache, request, found)
+    job = indexing_job(cache, request, found, kind)
+
+    def build() -> ArrayFile:
+        registry.warn_of_strays(found, kind.name)
+        index = with_samples(replace(kind.index(job), skipped=job.skipped), found.description, kind.name)
+        return index.to_file(kind.name, job.options, found.root)
+
+    where = metadata.endpoints(cache._connector, found.objects), found.objects.digests, job.side_files
+    how: tuple[object, ...] = (
+        kind.name,
+        job.options,
+        job.skips,
+        job.thorough,
+        found.root,
+        found.folders,
+        sorted(found.named),
+    )
+    how += found.trees, found.empty_folders
+    name = f"manifest {__version__} {manifest.digest(*where, *how)}"
+    if signatures.first_signed(found.objects):  # the shelf is on the disk
+        return name, build()
+    return name, metadata.once(cache._connector, name, build)
+
+
+def _from_file(cache: Cache, file: ArrayFile, recipe: Recipe) -> Dataset:
+    if file.meta["kind"] == "objects":
+        return Stored(cache, file, recipe)
+    parts = [_from_file(cache, part, recipe) for part in manifest.parts_of(file)]
+    if file.meta["kind"] == "selection":
+        return Selection(parts[0], file.arrays["indices"])
+    return Mix(parts, file.arrays["draws"].tolist())
+
+
+def stored_parts(data: Dataset) -> Iterator[Stored]:
+    if isinstance(data, Stored):
+        yield data
+    for part in data._parts():
+        yield from stored_parts(part)
+
+
+class _Reopened(dict[str, Dataset]):
+    """The parts of one manifest by fingerprint. A pickle has it once and empty, so the manifest is opened only once."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Reopened, ()
+
+
+def _reopen(cache: Cache, request: Request, name: str, reopened: _Reopened, fingerprint: str) -> Dataset:
+    """Unpickle: from the node's shelf, or on another node by opening the same URLs."""
+
+    def candidates() -> Iterator[Dataset]:
+        if file := metadata.look(cache._connector, name):
+            yield _from_file(cache, file, (_reopen, (cache, request, name, _Reopened())))
+        earlier = None
+        with (
+            contextlib.suppress(DatasetError, NotFoundError, ObjectChangedError),
+            freshness.opening(cache._connector, is_repeat=True),
+        ):
+            earlier = open_dataset(cache, request)
+        if earlier is not None:
+            yield earlier
+        yield open_dataset(cache, request)  # the node's listing may be older than the pickle
+
+    wholes = candidates()
+    while fingerprint not in reopened and (whole := next(wholes, None)) is not None:
+        reopened |= {part._fingerprint: part for part in reversed(list(stored_parts(whole)))}
+    if fingerprint in reopened:
+        return reopened[fingerprint]
+    raise DatasetError(
+        f"{request.urls[0]} has changed since this dataset was pickled: save a manifest with data.save(url), "
+        "and open that on every node"
+    )

@@ -1,0 +1,179 @@
+"""The public image decoder and its options."""
+
+import functools
+import logging
+from numbers import Integral, Real
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tiercache._base.arguments import whole_number
+from tiercache._base.extras import require
+from tiercache._base.memory import out_of_memory
+from tiercache._decoders.decoder import Decoder, checked_bytes
+from tiercache._decoders.images.geometry import Form, Geometry, Pair, View
+from tiercache.errors import ConfigError
+
+log = logging.getLogger("tiercache")
+
+_CHANNELS = {"RGB": 3, "L": 1, "P": 1}
+_MOST_PIXELS = 1 << 27
+
+
+class Image(Decoder):
+    """Decodes, crops and resizes an image file to uint8 `[C, H, W]`, as Pillow and torchvision would.
+
+    Images of 16 bits, and floats from 0 to 1, are scaled to 8 bits.
+    EXIF rotation is not applied. A file that Pillow refuses raises `SampleError`. Decoders with the
+    same `size`, `crop`, `resize`, `scale`, `flip` and `max_side` treat a sample's image and mask alike.
+
+    Args:
+        size: The result's side, or its (height, width). None keeps the whole image.
+        crop: "center" resizes the image until it just covers `size`, and keeps the middle.
+            "random" is torchvision's RandomResizedCrop.
+        resize: First resize the shorter side to this, or stretch to this (height, width); then cut
+            `size` from the middle or at random. A side that is still too short is padded with zeros.
+        scale: The least and greatest share of the area in a random crop without `resize`.
+        flip: Mirror half of the samples.
+        interpolation: "bilinear" or "bicubic", both antialiased, or "nearest".
+        mode: "RGB", "L" for grey, "P" for a mask's class numbers, or None for the channels as stored.
+            "P" and None imply "nearest". "L" with "nearest" keeps palette indices too.
+        max_side: Before all else, shrink an image whose longer side is over this, with the bilinear filter
+            or "nearest".
+        cache: Have a loader keep the decoded pixels in the cache's spare room. It changes no result.
+        output: What a call, or your own transform, gets: "numpy", a torch "tensor", or a "pil" image.
+    """
+
+    def __init__(
+        self,
+        size: int | tuple[int, int] | None = None,
+        crop: Literal["center", "random"] = "center",
+        *,
+        resize: int | tuple[int, int] | None = None,
+        scale: tuple[float, float] = (0.08, 1.0),
+        flip: bool = False,
+        interpolation: Literal["bilinear", "bicubic", "nearest"] = "bilinear",
+        mode: Literal["RGB", "L", "P"] | None = "RGB",
+        max_side: int | None = None,
+        cache: bool = False,
+        output: Literal["numpy", "tensor", "pil"] = "numpy",
+    ) -> None:
+        _check_choice("crop", crop, ("center", "random"))
+        _check_choice("flip", flip, (False, True))
+        _check_choice("cache", cache, (False, True))
+        _check_choice("interpolation", interpolation, ("bilinear", "bicubic", "nearest"))
+        _check_choice("mode", mode, (*_CHANNELS, None))
+        _check_choice("output", output, ("numpy", "tensor", "pil"))
+        sides, resized = _sides("size", size), _sides("resize", resize)
+        if sides is None and crop == "random":
+            raise ConfigError("crop='random' needs a size: an int or (height, width)")
+        if sides and resized and max(resized) < min(sides):
+            raise ConfigError(f"resize={resize!r} is smaller than size={size!r}: use at least {min(sides)}")
+        shorter_side = resized[0] if resized and isinstance(resize, Integral) else None
+        self._geometry = Geometry(sides, crop == "random", shorter_side or resized, _shares(scale), bool(flip))
+        self._interpolation = "nearest" if mode in ("P", None) else interpolation
+        max_side = None if max_side is None else whole_number(max_side, "max_side", 1)
+        self._mode, self._form = mode, Form(mode, self._interpolation == "nearest", max_side)
+        self._caches, self._output = bool(cache), output
+        if output == "tensor":
+            require("torch", "torch")
+
+    def __call__(self, data: bytes) -> Any:
+        if self._caches:
+            say_uncached("when it is called outside a loader's decode")
+        return super().__call__(data)
+
+    def __repr__(self) -> str:
+        geometry = self._geometry
+        return (
+            f"Image({geometry.size}, crop={'random' if geometry.random else 'center'!r}, "
+            f"resize={geometry.resize}, scale={geometry.scale}, flip={geometry.flip}, "
+            f"interpolation={self._interpolation!r}, mode={self._mode!r}, max_side={self._form.max_side}, "
+            f"cache={self._caches}, output={self._output!r})"
+        )
+
+    def _layout(self) -> tuple[tuple[int, ...], np.dtype[Any]] | None:
+        size = self._geometry.size or self._geometry.resize
+        if self._mode is None or self._output == "pil" or not isinstance(size, tuple):
+            return None
+        return (_CHANNELS[self._mode], *size), np.dtype(np.uint8)
+
+    def _least_bytes(self) -> int:
+        size = self._geometry.size or self._geometry.resize or 0
+        return _CHANNELS.get(self._mode or "L", 1) * (size[0] * size[1] if isinstance(size, tuple) else size * size)
+
+    def _decode(self, data: bytes, seed: int, out: NDArray[Any] | None = None) -> Any:
+        # Imported late, so that jobs without images never load the codecs.
+        from tiercache._decoders.images.pixels import read
+
+        try:
+            pixels, view = read(checked_bytes(data, "an image"), self._geometry, seed, self._form, self._interpolation)
+            result = self._render(pixels, view, out)
+        except MemoryError as error:
+            raise out_of_memory(repr(self)) from error
+        return result if out is not None else self._as_output(result)
+
+    def _as_output(self, result: NDArray[np.uint8]) -> Any:
+        if self._output == "tensor":
+            return require("torch", "torch").from_numpy(result)
+        return pil_image(result, self._mode == "P") if self._output == "pil" else result
+
+    def _render(self, pixels: NDArray[np.uint8], view: View, out: NDArray[Any] | None) -> NDArray[np.uint8]:
+        """The result, which shares no memory with `pixels`."""
+        from tiercache._decoders.images.resample import render
+
+        if (result := render(pixels, view, self._interpolation, out)) is out:
+            return result
+        channels, rows, columns = result.shape
+        height, width = self._geometry.size or (rows, columns)
+        if out is None:
+            out = np.empty((_CHANNELS[self._mode] if self._mode else channels, height, width), np.uint8)
+        if (rows, columns) != (height, width):
+            out.fill(0)
+        top, left = (height - rows) // 2, (width - columns + view.mirrored) // 2
+        out[:, top : top + rows, left : left + columns] = result
+        return out
+
+
+def pil_image(planes: NDArray[np.uint8], is_mask: bool) -> Any:
+    """Return `[C, H, W]` as a Pillow image. A mask gets the mode "P", whose numbers Pillow never blends."""
+    import PIL.Image
+
+    image = PIL.Image.fromarray(planes[0] if len(planes) == 1 else planes.transpose(1, 2, 0))
+    return image.convert("P") if is_mask and len(planes) == 1 else image
+
+
+@functools.cache
+def say_uncached(where: str) -> None:
+    log.warning("tiercache: Image(cache=True) keeps no pixels %s, so it decodes as usual", where)
+
+
+def _check_choice(name: str, value: object, allowed: tuple[object, ...]) -> None:
+    if value not in allowed:
+        raise ConfigError(f"{name}={value!r} is not valid: use one of {', '.join(map(repr, allowed))}")
+
+
+def _is_pair(value: object, kind: type) -> bool:
+    return (
+        isinstance(value, tuple | list)
+        and len(value) == 2
+        and all(isinstance(item, kind) and not isinstance(item, bool) for item in value)
+    )
+
+
+def _sides(name: str, value: Any) -> Pair | None:
+    if value is None:
+        return None
+    pair: Any = (value, value) if isinstance(value, Integral) else value
+    if not _is_pair(pair, Integral) or min(pair) < 1:
+        raise ConfigError(f"{name}={value!r} is not valid: use a positive int, (height, width) or None")
+    if int(pair[0]) * int(pair[1]) > _MOST_PIXELS:
+        raise ConfigError(f"{name}={value!r} is too large: the limit is {_MOST_PIXELS:,} pixels, or 11,585 a side")
+    return int(pair[0]), int(pair[1])
+
+
+def _shares(scale: Any) -> tuple[float, float]:
+    if not _is_pair(scale, Real) or not 0 < scale[0] <= scale[1] <= 1:
+        raise ConfigError(f"scale={scale!r} is not valid: use (low, high) with 0 < low <= high <= 1")
+    return float(scale[0]), float(scale[1])

@@ -1,0 +1,1 @@
+"""Arrow's IPC files, and the handling of Arrow data that Parquet shares."""

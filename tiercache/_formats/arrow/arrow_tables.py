@@ -1,0 +1,169 @@
+"""What Parquet and Arrow files share: one schema for all files, and blocks that pyarrow decodes."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tiercache._base.arrayfile import Arrays
+from tiercache._base.columns import Columns
+from tiercache._base.objects import ObjectTable
+from tiercache._base.ranges import Ints, Ranges, ints, starts_of
+from tiercache._base.units import GIB, format_size
+from tiercache._client.connector import Connector
+from tiercache._client.sinks import Flat
+from tiercache._formats.arrow import arrow_rows
+from tiercache._formats.arrow.arrow_schema import CONFLICT_REMEDY, CommonSchema, Fields, signatures
+from tiercache._formats.arrow.arrow_sizes import MAX_BLOCK_BYTES, check_block_size, decoded_bytes
+from tiercache._formats.arrow.arrow_types import pa, signature
+from tiercache._formats.located import Located, Read
+from tiercache._formats.manifest import Index, Manifest
+from tiercache._formats.reading import tabular
+from tiercache._formats.reading.blocked import BlockFormat
+from tiercache._formats.reading.blocks import Block, Blocks, Records
+from tiercache._formats.reading.tabular import DamageError, Span, UnsupportedError
+from tiercache.errors import DatasetError, TiercacheError
+
+MAX_METADATA_BYTES = GIB // 4
+# pyarrow reports damage as any of these.
+FAILURES = (pa.ArrowException, OSError, ValueError)
+
+Part = tuple[int, int, list[Span]]
+"""A block of one file: its rows, an estimate of its decoded size, and its spans."""
+
+
+class Decoded(NamedTuple):
+    """Those of the chosen columns that a block has, in its file's types, as chunked arrays.
+
+    `in_microseconds` has a second reading of the columns whose timestamps may have wrapped in nanoseconds.
+    """
+
+    columns: dict[str, Any]
+    in_microseconds: dict[str, Any]
+
+
+class Gathered:
+    """Collects files into an index, under their common schema."""
+
+    def __init__(self, objects: ObjectTable, columns: list[str] | None) -> None:
+        self._objects, self.schema = objects, CommonSchema(columns)
+        self.rows: list[int] = []
+        self._blocks: list[Block] = []
+
+    def add(self, row: int, fields: Fields, parts: Iterable[Part], absent: frozenset[str] = frozenset()) -> None:
+        blocks = [Block(len(self.rows), *part) for part in parts]
+        if blocks:  # Spark leaves files with no rows, whose schema may be anything
+            self.schema.add(self._objects.urls[row], fields, absent)
+            self.rows.append(row)
+            self._blocks += blocks
+
+    def index(self, arrays: Arrays, meta: dict[str, Any]) -> Index:
+        blocks, objects, types = Blocks.of(self._blocks), self._objects.take(ints(self.rows)), self.schema.types()
+        arrays = {**blocks.store(), **arrays, "schema": np.frombuffer(pa.schema(types.items()).serialize(), np.uint8)}
+        meta = meta | {"partial_columns": self.schema.partial(), "drifted_columns": self.schema.drifted()}
+        return Index(objects, blocks.counts(len(objects)), arrays, meta, list(signatures(types).items()))
+
+
+def lossy(name: str, kind: Any, url: str, cause: object, variants: dict[str, str]) -> DatasetError:
+    """A value would change in its column's common type. `variants` has a file for each type that the column has."""
+    others = "".join(f"; it is {own} in {other}" for own, other in variants.items())
+    return DatasetError(
+        f"the schemas disagree: the column {name!r} is read as {signature(kind)}, which cannot hold its values in "
+        f"{url} exactly ({cause}){others}. {CONFLICT_REMEDY}"
+    )
+
+
+class ArrowTables(BlockFormat):
+    option_names = ("columns",)
+
+    def __init__(self, manifest: Manifest, connector: Connector) -> None:
+        super().__init__(manifest, connector)
+        self._schema = pa.ipc.read_schema(pa.py_buffer(manifest.arrays["schema"]))
+        self._parser = arrow_rows.Parser(self._schema, set(manifest.meta.get("partial_columns", [])))
+        if record_bytes := self._parser.record_bytes:  # then the index's estimates can be made exact
+            self.blocks = replace(self.blocks, sizes=self._block_samples * record_bytes)
+
+    @classmethod
+    def checked_options(cls, options: dict[str, Any]) -> dict[str, Any]:
+        return tabular.checked_columns(options)
+
+    def recipe(self) -> object:
+        types = {field.name: field.type for field in self._schema}
+        return [arrow_rows.VERSION, pa.__version__, list(signatures(types).items())]
+
+    @abstractmethod
+    def _decoded(self, block: int, parts: list[tuple[int, bytes]]) -> Decoded:
+        """Read a block from the offset and bytes of each of its spans."""
+
+    @abstractmethod
+    def _offset(self, parts: list[tuple[int, bytes]]) -> int:
+        """Where a block starts, as an error should say it."""
+
+    def decode(self, block: int, parts: list[bytes]) -> Records:
+        placed = list(zip(self.blocks.sources(ints([block])).offsets.tolist(), parts, strict=True))
+        count, url = int(self._block_samples[block]), self.manifest.objects.urls[int(self.blocks.rows[block])]
+        try:
+            pieces = list(self._records(self._decoded(block, placed), count, url))
+            if len(pieces) == 1:
+                return Records(*pieces[0])
+            lengths = np.concatenate([np.diff(starts) for _, starts in pieces])
+            return Records(np.concatenate([data for data, _ in pieces]), starts_of(lengths))
+        except TiercacheError:
+            raise
+        except MemoryError:
+            problem = (
+                f"they take more memory than this process can get (the limit for a block is "
+                f"{format_size(MAX_BLOCK_BYTES)}). Write the file again with smaller row groups or batches"
+            )
+        except UnsupportedError as error:
+            problem = str(error)
+        except (DamageError, *FAILURES) as error:
+            problem = f"{str(error).strip()}. Mend the file, or leave it out"
+        raise DatasetError(f"cannot decode the {count:,} rows at byte {self._offset(placed)} of {url}: {problem}")
+
+    def _records(self, decoded: Decoded, count: int, url: str) -> Iterator[tuple[Any, Ints]]:
+        columns = [decoded.columns.get(name, pa.chunked_array([pa.nulls(count)])) for name in self._schema.names]
+        for column in columns:
+            column.validate(full=True)
+            if len(column) != count:
+                raise DamageError(f"it has {len(column)} rows, but the file's metadata says {count}")
+        check_block_size(sum(decoded_bytes(chunk) for column in columns for chunk in column.chunks), "it")
+        columns += decoded.in_microseconds.values()
+        table = pa.table(columns, names=list(map(str, range(len(columns)))))
+        for batch in filter(len, table.to_batches()):
+            coarse = dict(zip(decoded.in_microseconds, batch.columns[len(self._schema) :], strict=True))
+            streams = []
+            for field, array in zip(self._schema, batch.columns, strict=False):
+                try:
+                    streams += arrow_rows.streams_of(array, field.type, coarse.get(field.name))
+                except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+                    variants = self.manifest.meta.get("drifted_columns", {}).get(field.name, {})
+                    raise lossy(field.name, field.type, url, error, variants) from None
+            yield arrow_rows.records(streams, len(batch))
+
+    def parse(self, records: list[bytes], indices: Ints) -> Columns:
+        lengths = np.fromiter(map(len, records), np.int64, len(records))
+        return self._parser.columns(np.frombuffer(b"".join(records), np.uint8), starts_of(lengths))
+
+    def _payload(self, block: int, parts: list[bytes]) -> bytes:
+        """Records of one size need no offsets, and are read in one round trip with no loop over them."""
+        if self._parser.record_bytes is None:
+            return super()._payload(block, parts)
+        return bytes(self.decode(block, parts).data)
+
+    def _even_records(self, indices: Ints, record_bytes: int) -> Ranges:
+        blocks, numbers = self.blocks.place(indices)
+        return Ranges.of(blocks, numbers * record_bytes, np.full_like(numbers, record_bytes))
+
+    def locate(self, indices: Ints, run_ends: Ints | None, exact: bool) -> list[Located]:
+        if (record_bytes := self._parser.record_bytes) is None:
+            return super().locate(indices, run_ends, exact)
+        return [self._derived.locate(self._even_records(indices, record_bytes))]
+
+    def load(self, indices: Ints, read: Read) -> Columns:
+        if (record_bytes := self._parser.record_bytes) is None:
+            return super().load(indices, read)
+        self._derived.read(self._even_records(indices, record_bytes), sink := Flat(), read)
+        return self._parser.columns(sink.result(), np.arange(len(indices) + 1) * record_bytes)

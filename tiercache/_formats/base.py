@@ -1,0 +1,225 @@
+"""What a format provides: an index of some objects, and from it, byte ranges and samples."""
+
+import contextlib
+import functools
+import logging
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+
+from tiercache._base import signatures
+from tiercache._base.arrayfile import ArrayFile
+from tiercache._base.columns import Columns
+from tiercache._base.objects import ObjectInfo, ObjectTable
+from tiercache._base.ranges import Ints, Ranges
+from tiercache._client import freshness, metadata
+from tiercache._client.cache import Cache
+from tiercache._client.channel import Table, Wanted
+from tiercache._client.connector import Connector
+from tiercache._client.finding import Found, without_query
+from tiercache._client.sinks import Slices
+from tiercache._formats.located import Located, Read
+from tiercache._formats.manifest import Index, Manifest
+from tiercache._formats.reading.inflating import Inflated, inflated
+from tiercache._order.layout import Layout
+from tiercache.errors import AccessError, DatasetError, NotFoundError
+
+log = logging.getLogger("tiercache")
+
+
+def with_remedy(problem: str) -> str:
+    """Skipping is advice only for damage. A sound object that cannot be read says ". To read it, " and its remedy."""
+    return problem if ". To read it, " in problem else f'{problem}. Mend it, or leave it out with on_error="skip"'
+
+
+class NotIndexedError(DatasetError):
+    """Samples cannot be numbered without a scan, and the request allows none."""
+
+
+@dataclass
+class Indexing:
+    """One request for an index. With `thorough`, nothing is left to be indexed when it is read."""
+
+    cache: Cache
+    found: Found
+    options: dict[str, Any]
+    skips: bool
+    thorough: bool = False
+    may_scan: bool = True
+    skipped: list[str] = field(default_factory=list)
+    side_files: list[ObjectInfo] = field(default_factory=list)
+
+    @property
+    def connector(self) -> Connector:
+        return self.cache._connector
+
+    def beside(self, urls: Sequence[str], search: bool) -> list[ObjectInfo]:
+        """Those of `urls` that were listed along with the data. With `search`, the rest are looked for."""
+        listed = tuple(self.found.listings)
+        infos = {url: self.found.neighbour(url) for url in urls}
+        unknown = [url for url, info in infos.items() if info is None and search and not url.startswith(listed)]
+        # Side files come for all of the data or for none, so the first tells whether to ask for the others.
+        if unknown and self._look_for(unknown[0]):
+            try:
+                infos |= zip(unknown, self.cache._stat(unknown), strict=True)
+            except (NotFoundError, AccessError):
+                infos |= {url: self._look_for(url) for url in unknown}
+        return [info for info in infos.values() if info]
+
+    def _look_for(self, url: str) -> ObjectInfo | None:
+        """The daemon forgets what is absent, so the shelf remembers it, or every rank would ask the store."""
+        name = f"absent 1 {metadata.endpoints(self.connector, self.found.objects)} {url}"
+        note, settings = metadata.look(self.connector, name), self.connector.settings
+        asked_after = freshness.asked_after(url) if settings.explicit_metadata_ttl is None else None
+        if note and note.meta["at"] > (asked_after or 0) and 0 <= time.time() - note.meta["at"] < settings.metadata_ttl:
+            freshness.note_used(url, note.meta["at"])
+            return None
+        info, asked_at = None, time.time()
+        try:
+            listing = metadata.listing_file(self.connector, url)
+            info, asked_at = ObjectTable.load(listing.arrays).find(url), listing.meta.get("asked_at", 0.0)
+        except AccessError:
+            with contextlib.suppress(NotFoundError, AccessError):
+                info = self.cache._stat([url])[0]
+        if info is None:
+            metadata.put(self.connector, name, ArrayFile.build({"at": asked_at, "url": signatures.hidden(url)}, {}))
+            freshness.note_used(url, asked_at)
+        return info
+
+    def damaged(self, problem: str) -> None:
+        """Raise, or where the user chose to skip, record what is left out."""
+        if not self.skips:
+            raise DatasetError(with_remedy(problem))
+        self.skipped.append(signatures.hidden(problem))
+
+    def read(self, reads: Sequence[tuple[ObjectInfo, int, int]], exact: bool = False) -> list[bytes]:
+        """The bytes at each offset and length, or fewer at the object's end. If `exact`, no others are fetched."""
+        if not reads:
+            return []
+        offsets = [min(offset, info.size) for info, offset, _ in reads]
+        lengths = [min(length, info.size - at) for (info, _, length), at in zip(reads, offsets, strict=True)]
+        ranges, sink = Ranges.of(np.arange(len(reads)), offsets, lengths), Slices()
+        wanted = Wanted([read[0] for read in reads], ranges, is_exact=exact)
+        self.connector.run(lambda channel: channel.read(wanted, sink, indexing=True))
+        return sink.result()
+
+    def heads(self, objects: Sequence[ObjectInfo], limit_bytes: int) -> dict[str, bytes]:
+        """The first bytes of each object, by URL."""
+        heads = self.read([(info, 0, limit_bytes) for info in objects])
+        return {info.url: head for info, head in zip(objects, heads, strict=True)}
+
+
+def warn_left_out(objects: ObjectTable, why: str, advice: str) -> None:
+    """These objects may be data, but give no samples."""
+    if len(objects):
+        first = without_query(objects.urls[0])
+        log.warning("tiercache: %d objects %s, and are left out, first: %s. %s", len(objects), why, first, advice)
+
+
+def fetched(connector: Connector, table: Table, ranges: Ranges) -> list[bytes]:
+    """Exactly these ranges, which a decoder needs besides its block's. They do not count as served."""
+    wanted, sink = Wanted(table, ranges, is_exact=True, is_served=False), Slices()
+    connector.run(lambda channel: channel.read(wanted, sink))
+    return sink.result()
+
+
+class Format(ABC):
+    """In an object that its index calls compressed, a format's offsets count the inflated bytes."""
+
+    name: ClassVar[str]
+    option_names: ClassVar[tuple[str, ...]] = ()
+    is_lazy = False
+    """Whether some offsets are only learned by reading."""
+    is_scattered = False
+    """Whether some samples lie in pieces all over their object, which is then best fetched whole."""
+    loads_what_it_locates = False
+    """Whether `load` is one read, of the very ranges that `locate` gives."""
+    gathers = False
+    """Whether `load` copies all of its samples in one call, without the GIL."""
+    whole_field: ClassVar[str | None] = None
+    """The field whose value is a sample's span as it is, where `load` makes the others without reading."""
+
+    def __init__(self, manifest: Manifest, connector: Connector) -> None:
+        self.manifest, self._connector = manifest, connector
+        self._inflated = Inflated(manifest, connector, self.inflate) if "inflated" in manifest.arrays else None
+        if manifest.is_signed:
+            for name in ("load", "locate", "keys"):  # whose errors name objects
+                setattr(self, name, signatures.hiding()(getattr(self, name)))
+
+    @classmethod
+    def inflate(cls, url: str, data: bytes) -> bytes:
+        """The contents of an object that is compressed whole, or a `CompressionError`."""
+        return inflated(url, data)
+
+    @classmethod
+    def checked_options(cls, options: dict[str, Any]) -> dict[str, Any]:
+        """The options as JSON values, or a `ConfigError`. Their names are already known to be right."""
+        return options
+
+    @classmethod
+    def side_files(cls, job: Indexing) -> list[ObjectInfo]:
+        """Objects other than the found ones whose contents the index depends on."""
+        return []
+
+    @classmethod
+    @abstractmethod
+    def index(cls, job: Indexing) -> Index: ...
+
+    @abstractmethod
+    def spans(self, indices: Ints, exact: bool = True) -> Ranges:
+        """One range for each sample. Unless `exact`, a lazy format may guess."""
+
+    def runs(self, first: Ints, last: Ints) -> Ranges:
+        """The range from each first sample to each last, which lie in one object."""
+        starts = self.spans(first, exact=False)
+        starts.lengths = self.spans(last, exact=False).ends - starts.offsets
+        return starts
+
+    def locate(self, indices: Ints, run_ends: Ints | None, exact: bool) -> list[Located]:
+        """`Source._locate` has the contract. A sample may have any number of ranges."""
+        runs = None if run_ends is None or self.manifest.starts is None else self.runs(*run_ends)
+        located = Located(Wanted(self.manifest.table, self.spans(indices, exact)), runs)
+        return self._inflated.locate(located) if self._inflated else [located]
+
+    def layout(self, whole_objects: bool) -> Layout:
+        manifest = self.manifest
+        if manifest.starts is None:
+            return Layout.of_singles(manifest.samples, manifest.table.size_bytes)
+        layout = Layout.of_objects(np.diff(manifest.starts), manifest.objects.sizes, whole_objects)
+        if self._inflated:
+            layout.block_runs[self._inflated.is_compressed & (layout.block_runs > 0)] = 1
+        return layout
+
+    def stored_ranges(self) -> Ranges:
+        """What an epoch needs from the store, found with no work for each sample."""
+        manifest = self.manifest
+        if manifest.starts is None:
+            ranges = self.spans(np.arange(manifest.samples))
+        else:
+            rows = np.flatnonzero(np.diff(manifest.starts))
+            ranges = self.runs(manifest.starts[rows], manifest.starts[rows + 1] - 1)
+        if self._inflated is None:
+            return ranges
+        whole, sizes = self._inflated.is_compressed[ranges.rows], manifest.objects.sizes[ranges.rows]
+        return Ranges.of(ranges.rows, np.where(whole, 0, ranges.offsets), np.where(whole, sizes, ranges.lengths))
+
+    def decoded_bytes(self) -> int:
+        """About how much derived data its samples are read from."""
+        return int(self.manifest.sizes[self._inflated.is_compressed].sum()) if self._inflated else 0
+
+    def inflating(self, read: Read) -> Read:
+        """What `load` is given: it reads compressed objects as if they were plain."""
+        return functools.partial(self._inflated.read, read) if self._inflated else read
+
+    @abstractmethod
+    def load(self, indices: Ints, read: Read) -> Columns: ...
+
+    def keys(self, indices: Ints) -> list[str]:
+        """Where samples have no names: their object, and their number in it."""
+        rows, numbers = self.manifest.place(indices)
+        names = self.manifest.relative_keys(rows)
+        return [f"{name}:{number}" for name, number in zip(names, numbers.tolist(), strict=True)]

@@ -1,0 +1,276 @@
+"""Reading shards of items.
+
+A small dataset's tables are in its manifest. A large one's are read as they are needed. If any shard is packed
+(compressed, say), each is unpacked once for the node into a plain shard, which is cached as derived data.
+"""
+
+from abc import abstractmethod
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+from typing import Any, ClassVar, NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from tiercache._base.columns import Columns, scattered
+from tiercache._base.objects import ObjectInfo
+from tiercache._base.ranges import Ints, Ranges, ints
+from tiercache._client.channel import Wanted
+from tiercache._client.connector import Connector
+from tiercache._client.sinks import Sink, Slices
+from tiercache._formats.base import Format, Indexing, with_remedy
+from tiercache._formats.chunks import indexing, listing
+from tiercache._formats.chunks.items import ItemError, Items, Parser, Schema
+from tiercache._formats.chunks.listing import Listed
+from tiercache._formats.chunks.tables import ShardError, offsets_of, table_bytes
+from tiercache._formats.chunks.values import Decode
+from tiercache._formats.located import Located, Read
+from tiercache._formats.manifest import Index, Manifest
+from tiercache._formats.reading.blocks import Block, Blocks, layout_of
+from tiercache._formats.reading.compression import CompressionError, within_memory
+from tiercache._formats.reading.derived import Derived
+from tiercache._formats.reading.tabular import checked_columns
+from tiercache._order.layout import Layout
+from tiercache.errors import ConfigError, DatasetError
+
+_RECIPE_VERSION = 1
+_REMEMBERED_ITEMS = 1 << 22
+_REMEMBERED_SHARDS = (256, 8192)
+
+
+class _Table(NamedTuple):
+    offsets: NDArray[np.uint32]
+    parser: Parser
+
+
+def _groups(values: Ints) -> Iterator[tuple[int, Ints]]:
+    """Each value, with its positions."""
+    order = values.argsort(kind="stable")
+    for start, end in pairwise([*np.flatnonzero(np.diff(values[order], prepend=-1)).tolist(), len(order)]):
+        yield int(values[order[start]]), order[start:end]
+
+
+class Chunked(Format):
+    option_names: ClassVar[tuple[str, ...]] = ("columns", "allow_pickle")
+
+    @staticmethod
+    @abstractmethod
+    def parse(text: bytes, url: str) -> list[Listed]:
+        """The shards that an `index.json` lists. A damaged one raises `ValueError` or `msgspec.DecodeError`."""
+
+    @staticmethod
+    @abstractmethod
+    def decoder(encoding: str) -> Decode | None:
+        """As `Parser` has it."""
+
+    @staticmethod
+    @abstractmethod
+    def described(listed: Schema, description: bytes) -> Schema:
+        """A plain shard's schema, given its index's and the bytes after its table. Raises `ShardError`."""
+
+    @staticmethod
+    @abstractmethod
+    def unpack(data: bytes, packing: str, plain_bytes: int) -> bytes:
+        """A stored shard as a plain one. Raises `ShardError` or `CompressionError`."""
+
+    def __init__(self, manifest: Manifest, connector: Connector) -> None:
+        super().__init__(manifest, connector)
+        self._options = manifest.meta["options"]
+        self._kinds = msgspec.json.decode(manifest.meta["kinds"], type=list[tuple[Schema, str]])
+        self._items, self._plain_bytes = manifest.arrays["items"], manifest.arrays["plain_bytes"]
+        assert manifest.starts is not None
+        self._starts, self._counts = manifest.starts, np.diff(manifest.starts)
+        self._parsers: dict[Schema, Parser] = {}
+        self._recent: OrderedDict[int, _Table] = OrderedDict()
+        self._most = int(np.clip(_REMEMBERED_ITEMS // max(1, self._items.mean()), *_REMEMBERED_SHARDS))
+        self._derived: Derived | None = None
+        if any(packing for _, packing in self._kinds):
+            sizes = zip(self._counts.tolist(), self._plain_bytes.tolist(), manifest.objects.sizes.tolist(), strict=True)
+            blocks = Blocks.of([Block(row, n, plain, [(0, size)]) for row, (n, plain, size) in enumerate(sizes)])
+            recipe = [self.name, _RECIPE_VERSION]
+            self._derived = Derived(manifest.table, manifest.objects, connector, blocks, recipe, self._payload)
+        self._reads_tables = "offsets" not in manifest.arrays and not self.window_bytes()
+        self.is_lazy = self._reads_tables and self._derived is None
+        self.loads_what_it_locates = len(self._kinds) == 1 and self._derived is None and not self._reads_tables
+
+    @classmethod
+    def checked_options(cls, options: dict[str, Any]) -> dict[str, Any]:
+        checked = checked_columns(options)
+        if "allow_pickle" in options:
+            if not isinstance(options["allow_pickle"], bool):
+                raise ConfigError(f"allow_pickle cannot be {options['allow_pickle']!r}: use True or False")
+            checked["allow_pickle"] = options["allow_pickle"]
+        return checked
+
+    @classmethod
+    def side_files(cls, job: Indexing) -> list[ObjectInfo]:
+        return listing.side_files(job, cls.parse, cls.name)
+
+    @classmethod
+    def shards(cls, job: Indexing) -> list[tuple[ObjectInfo, Listed]]:
+        return listing.shards(job, cls.parse, cls.name)
+
+    @classmethod
+    def index(cls, job: Indexing) -> Index:
+        shards = cls.shards(job)
+        indexing.check_columns(job, shards)
+        for schema, url in {shard.schema: info.url for info, shard in reversed(shards) if shard.has_items}.items():
+            Parser(schema, cls.decoder, job.options, url)  # which refuses what cannot be loaded
+        return indexing.index_of(job, shards, cls.described, cls._unpacked)
+
+    @classmethod
+    def _unpacked(cls, data: bytes, packing: str, items: int, plain_bytes: int) -> bytes:
+        try:
+            plain = cls.unpack(data, packing, plain_bytes) if packing else data
+        except CompressionError as error:
+            raise ShardError(f"cannot be inflated: {error}") from error
+        offsets_of(plain, items, len(plain))
+        return plain
+
+    def _payload(self, row: int, parts: list[bytes]) -> bytes:
+        try:
+            with within_memory(self.manifest.objects.urls[row]):
+                return self._unpacked(parts[0], self._kind(row)[1], int(self._items[row]), int(self._plain_bytes[row]))
+        except ShardError as error:
+            raise self._damaged(row, error) from error
+
+    def window_bytes(self) -> int:
+        """The size of a sample, if samples are windows of a shard's items laid end to end, and otherwise 0."""
+        return 0
+
+    def _kind(self, row: int) -> tuple[Schema, str]:
+        return self._kinds[int(self.manifest.arrays["kinds"][row])]
+
+    def _damaged(self, row: int, error: ShardError) -> DatasetError:
+        return DatasetError(with_remedy(f"{self.manifest.objects.urls[row]} {error}"))
+
+    def _parser(self, schema: Schema, row: int) -> Parser:
+        if schema not in self._parsers:
+            self._parsers[schema] = Parser(schema, self.decoder, self._options, self.manifest.objects.urls[row])
+        return self._parsers[schema]
+
+    def _read(self, ranges: Ranges, sink: Sink, read: Read, is_served: bool = True) -> None:
+        """Read from plain shards."""
+        if self._derived is None:
+            read(Wanted(self.manifest.table, ranges, is_served=is_served), sink)
+        else:
+            self._derived.read(ranges, sink, read, is_served)
+
+    def _read_now(self, wanted: Wanted, sink: Sink) -> None:
+        self._connector.run(lambda channel: channel.read(wanted, sink))
+
+    def _slices(self, rows: list[int], starts: list[int], ends: list[int], read: Read) -> list[bytes]:
+        ranges, sink = Ranges.of(rows, starts, ints(ends) - starts), Slices()
+        if not ranges.total_bytes:
+            return [b""] * len(rows)
+        self._read(ranges, sink, read, is_served=False)
+        return sink.result()
+
+    def _read_tables(self, rows: list[int], read: Read) -> Iterator[tuple[int, _Table]]:
+        ends = [table_bytes(items) for items in self._items[rows].tolist()]
+        # An unpacked shard's size is not known here, but its table has been checked.
+        sizes = [None] * len(rows) if self._derived else self.manifest.objects.sizes[rows].tolist()
+        heads = self._slices(rows, [0] * len(rows), [min(e, s or e) for e, s in zip(ends, sizes, strict=True)], read)
+        tables = []
+        try:
+            for row, head, size in zip(rows, heads, sizes, strict=True):
+                tables.append(offsets_of(head, int(self._items[row]), size))
+            descriptions = self._slices(rows, ends, [int(table[0]) for table in tables], read)
+            for row, table, description in zip(rows, tables, descriptions, strict=True):
+                yield row, _Table(table, self._parser(self.described(self._kind(row)[0], description), row))
+        except ShardError as error:
+            raise self._damaged(row, error) from error
+
+    def _tables(self, rows: Iterable[int], read: Read) -> dict[int, _Table]:
+        """It takes no lock, which a fork could leave held."""
+        found = {row: self._recent.pop(row, None) for row in rows}
+        tables = {row: table for row, table in found.items() if table is not None}
+        self._recent.update(tables)
+        if unknown := sorted(found.keys() - tables.keys()):
+            for row, table in self._read_tables(unknown, read):
+                self._recent[row] = tables[row] = table
+            while len(self._recent) > self._most:
+                self._recent.popitem(last=False)
+        return tables
+
+    def _find(self, indices: Ints, read: Read) -> tuple[Ranges, dict[Parser, list[Ints]]]:
+        """Samples' ranges in their plain shards, and the positions of those that each parser is for."""
+        rows, numbers = self.manifest.place(indices)
+        parsers: dict[Parser, list[Ints]] = {}
+        if width := self.window_bytes():
+            starts = 8 + 4 * self._items[rows] + numbers * width
+            ends = starts + width
+        elif (offsets := self.manifest.arrays.get("offsets")) is not None:
+            starts, ends = ints(offsets[indices + rows]), ints(offsets[indices + rows + 1])
+        else:
+            starts, ends, groups = np.empty_like(rows), np.empty_like(rows), dict(_groups(rows))
+            for row, (offsets, parser) in self._tables(groups, read).items():
+                within = numbers[groups[row]]
+                starts[groups[row]], ends[groups[row]] = offsets[within], offsets[within + 1]
+                parsers.setdefault(parser, []).append(groups[row])
+        for kind, positions in () if parsers else _groups(self.manifest.arrays["kinds"][rows]):
+            parsers.setdefault(self._parser(self._kinds[kind][0], int(rows[positions[0]])), []).append(positions)
+        return Ranges.of(rows, starts, ends - starts), parsers
+
+    def _known(self, rows: Ints) -> Ints:
+        """The positions whose spans need no reading."""
+        return np.flatnonzero(np.isin(rows, list(self._recent))) if self._reads_tables else np.arange(len(rows))
+
+    def spans(self, indices: Ints, exact: bool = True) -> Ranges:
+        """For a packed dataset they are in its plain shards."""
+        if exact or not self._reads_tables:
+            return self._find(indices, self._read_now)[0]
+        rows, numbers = self.manifest.place(indices)
+        lengths = self._plain_bytes[rows] // self._counts[rows]
+        spans = Ranges.of(rows, numbers * lengths, lengths)
+        if len(known := self._known(rows)):
+            true = self._find(indices[known], self._read_now)[0]
+            spans.offsets[known], spans.lengths[known] = true.offsets, true.lengths
+        return spans
+
+    def runs(self, first: Ints, last: Ints) -> Ranges:
+        rows = self.manifest.place(first)[0]
+        runs = Ranges.of(rows, np.zeros_like(rows), self.manifest.objects.sizes[rows])
+        if self._derived is None and len(known := self._known(rows)):
+            true = super().runs(first[known], last[known])
+            runs.offsets[known], runs.lengths[known] = true.offsets, true.lengths
+        return runs
+
+    def locate(self, indices: Ints, run_ends: Ints | None, exact: bool) -> list[Located]:
+        if self._derived is None:
+            return super().locate(indices, run_ends, exact)
+        return [self._derived.locate(self.spans(indices, exact=False))]
+
+    def layout(self, whole_objects: bool) -> Layout:
+        if self._derived is None:
+            return super().layout(whole_objects)
+        return layout_of(self._counts, self.manifest.table.size_bytes)
+
+    def stored_ranges(self) -> Ranges:
+        rows = np.flatnonzero(self._counts)
+        return Ranges.of(rows, np.zeros_like(rows), self.manifest.objects.sizes[rows])
+
+    def decoded_bytes(self) -> int:
+        return int(self._plain_bytes.sum()) if self._derived else 0
+
+    def load(self, indices: Ints, read: Read) -> Columns:
+        spans, parsers = self._find(indices, read)
+        if len(parsers) == 1:
+            return self._parsed(spans, next(iter(parsers)), read)
+        groups = {parser: np.concatenate(positions) for parser, positions in parsers.items()}
+        parts = [
+            (at, self._parsed(spans[at].tagged(np.arange(len(at))), parser, read)) for parser, at in groups.items()
+        ]
+        return scattered(parts, len(indices))
+
+    def _parsed(self, spans: Ranges, parser: Parser, read: Read) -> Columns:
+        sink = Items(parser)
+        self._read(spans, sink, read)
+        try:
+            return sink.result()
+        except ItemError as error:
+            url, offset = self.manifest.objects.urls[int(spans.rows[error.position])], spans.offsets[error.position]
+            place = f"byte {offset}{' once unpacked' if self._derived else ''}"
+            raise DatasetError(f"the sample of {url} at {place} is damaged: {error}. Mend the shard") from error

@@ -1,0 +1,150 @@
+"""Telling which format some objects are in, for `format="auto"`."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from tiercache._base.objects import ObjectInfo, ObjectTable
+from tiercache._base.units import MIB
+from tiercache._client.cache import Cache
+from tiercache._client.finding import Found, folders_in, is_clutter, without_query
+from tiercache._formats import registry, split_names
+from tiercache._formats.base import Indexing
+from tiercache._formats.files import empty_classes, is_classed_image, trees_of
+from tiercache._formats.parquet import lakehouse
+from tiercache.errors import ConfigError
+
+_BY_OPTIONS = ("webdataset", "tokens", "imagefolder")
+_INDEX = "index.json"
+_INDEX_HEAD_BYTES = 4096
+_JSON_HEAD_BYTES = MIB
+_SURELY_CLASSES = 32
+_INDEX_LIST = re.compile(rb'"(?:(?P<mds>shards)|(?P<litdata>chunks))"\s*:\s*\[')
+
+
+def is_named_like_data(url: str) -> bool:
+    """Such an object is not looked into to see whether it is a manifest."""
+    name = "/" + without_query(url).rpartition("/")[2]
+    return name == "/" + _INDEX or (registry.by_name(name) is not None and not name.lower().endswith(".bin"))
+
+
+def is_only_indexes(found: Found) -> bool:
+    """Whether the objects are not data, but say where some is."""
+    return all(without_query(url).endswith("/" + _INDEX) for url in found.objects.urls)
+
+
+def _by_names(keys: Iterable[str]) -> set[str]:
+    names, companions = set(), set()
+    for key in keys:
+        if "imagefolder" in names and is_classed_image(key):  # there may be millions, and they say nothing new
+            continue
+        name, base = registry.by_name(key), key.rpartition("/")[2]
+        if base == _INDEX:
+            companions.add(_INDEX)
+        elif name == "tokens" and base.startswith("chunk-"):
+            names.add("litdata")
+        elif not registry.is_companion(key):
+            names.add(name or "files")
+        elif name in ("jsonl", "text"):
+            companions.add(name)
+    if "litdata" in names and _INDEX not in companions:
+        return names - {"litdata"} | {"tokens"}
+    if names == {"webdataset", "parquet"}:  # img2dataset leaves a Parquet file beside each shard
+        return {"webdataset"}
+    return names or companions - {_INDEX}
+
+
+def _by_index(cache: Cache, found: Found, index: ObjectInfo) -> set[str]:
+    """MDS and LitData give their indexes the same name."""
+    head = Indexing(cache, found, {}, skips=False).read([(index, 0, _INDEX_HEAD_BYTES)])[0]
+    match = _INDEX_LIST.search(head)
+    return {match.lastgroup} if match and match.lastgroup else set()
+
+
+def _are_json_lines(cache: Cache, found: Found, objects: ObjectTable) -> bool:
+    """Whether `.json` files hold a sample on each line, and not one in each file. One file alone is never a sample."""
+    first, count = None, 0
+    for row, url in enumerate(objects.urls):
+        key = without_query(url)[len(found.root) :]
+        if url not in found.named and registry.is_metadata(key):
+            continue
+        if not key.lower().endswith(".json"):
+            return False
+        first, count = first or objects[row], count + 1
+    if first is None or count == 1:
+        return first is not None
+    head = Indexing(cache, found, {}, skips=False).read([(first, 0, _JSON_HEAD_BYTES)])[0]
+    line, _, rest = head.strip().partition(b"\n")
+    try:
+        return rest.lstrip().startswith(b"{") and isinstance(json.loads(line), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+def refuse_invented_labels(found: Found) -> None:
+    """Raise unless the folders of these images could be classes."""
+    folders: set[str] = set()
+    trees = trees_of(found, found.objects)
+    for tree in trees:
+        with_images = (
+            name
+            for name, rows in folders_in(found.objects, tree)
+            if any(is_classed_image(key) and not is_clutter(key) for key in map(found.key, rows))
+        )
+        folders.update(itertools.islice(with_images, _SURELY_CLASSES))
+    names = sorted(folders)
+    contents = list(filter(split_names.names_contents, names))
+    if len(names) == 1 and (contents or not any(empty_classes(found, tree, names) for tree in trees)):
+        cause = f"all of its images are in one folder, {names[0]}/"
+    elif len(contents) > 1 and (
+        contents == names or (any(map(split_names.names_pictures, contents)) and 2 * len(contents) >= len(names))
+    ):
+        cause = f"its folders {', '.join(f'{name}/' for name in contents)} are not named like classes"
+    else:
+        return
+    splits = [split.name for split in map(split_names.of_folder, names) if split.kind]
+    raise ConfigError(
+        f'cannot tell the labels of {found.description}, since {cause}: pass format="files" for images with no labels, '
+        + (f'split="{splits[-1]}" for one split, ' if splits else "")
+        + 'or format="imagefolder" if these folders are the classes. If the classes lie deeper, name their folder'
+    )
+
+
+def keys_of(found: Found, objects: ObjectTable) -> Iterator[str]:
+    """The objects' keys, which are relative to the folder of their split where all splits were asked for."""
+    if not found.trees:
+        return (without_query(url)[len(found.root) :] for url in objects.urls)
+    skip, trees = found.trees[0].rstrip("/").rfind("/") + 1, tuple(found.trees)
+    return (without_query(url)[skip:].partition("/")[2] for url in objects.urls if url.startswith(trees))
+
+
+def by_options(options: dict[str, Any]) -> str | None:
+    """The format that alone has one of these options."""
+    given = options.keys() - {"seq_len"}
+    return next((name for name in _BY_OPTIONS if given & set(registry.named(name).option_names)), None)
+
+
+def detect(cache: Cache, found: Found, options: dict[str, Any]) -> str:
+    """The name of the format, where only one makes sense."""
+    if name := by_options(options):
+        return name
+    if "seq_len" not in options and lakehouse.is_table(found):  # whose reader refuses the kinds that it cannot read
+        return "parquet"
+    if is_only_indexes(found):
+        names = _by_index(cache, found, found.objects[0])
+    else:
+        names = _by_names(keys_of(found, objects := found.where()))
+        if not names and "seq_len" not in options and _are_json_lines(cache, found, objects):
+            return "jsonl"
+    if "seq_len" in options and names != {"litdata"}:  # whose chunks may hold tokens too
+        return "tokens"
+    if len(names) > 1 or "tokens" in names:
+        raise ConfigError(
+            f"cannot tell the format of {found.description}: pass format= as one of {', '.join(registry.NAMES)} "
+            f"(its objects look like {' and '.join(sorted(names))}; tokens also needs seq_len)"
+        )
+    if names == {"imagefolder"}:
+        refuse_invented_labels(found)
+    return names.pop() if names else "files"

@@ -1,0 +1,240 @@
+"""HDF5 files. Columns are the datasets that share a first dimension, and a sample is a row of each.
+
+The rows of a contiguous dataset are plain ranges of the file. Any other dataset is cut into blocks of whole
+chunks, which h5py decodes once for the node.
+"""
+
+import ast
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tiercache._base.columns import Columns, scattered
+from tiercache._base.objects import ObjectTable
+from tiercache._base.progress import progress
+from tiercache._base.ranges import Ints, Ranges, ints
+from tiercache._base.units import format_size
+from tiercache._client.channel import Wanted
+from tiercache._client.connector import Connector
+from tiercache._client.sinks import Flat, Slices
+from tiercache._formats import registry
+from tiercache._formats.base import Format, Indexing, fetched
+from tiercache._formats.hdf5 import hdf5_files
+from tiercache._formats.hdf5.hdf5_files import Column, Kind, Reader
+from tiercache._formats.located import Located, Read
+from tiercache._formats.manifest import Index, Manifest
+from tiercache._formats.reading import tabular
+from tiercache._formats.reading.blocks import Block, Blocks
+from tiercache._formats.reading.derived import Derived
+from tiercache._formats.reading.tabular import DamageError, ForeignError, Span
+from tiercache._order.layout import Layout
+from tiercache._protocol import messages
+from tiercache.errors import DatasetError
+
+_VERSION = 1
+_FILES_AT_ONCE = 256
+_Values = list[Any] | NDArray[Any]
+
+
+def _surveyed(job: Indexing, files: ObjectTable) -> Iterator[tuple[int, dict[str, Column], list[Span]]]:
+    """Each sound file's row, its columns, and the spans of its metadata."""
+    infos, is_first = files.rows(), True
+    has_signature = False
+    with progress("reading metadata", len(infos), " files") as bar:
+        for row, info in enumerate(infos):
+            if not row % _FILES_AT_ONCE:  # h5py reads one file at a time, even from several threads
+                starts = [(it, 0, hdf5_files.HEAD_BYTES) for it in infos[row : row + _FILES_AT_ONCE]]
+                has_signature |= any(hdf5_files.SIGNATURE in head for head in job.read(starts, exact=True))
+            reader = Reader(info, lambda spans, info=info: job.read([(info, *span) for span in spans], exact=True))  # type: ignore[misc]
+            try:
+                columns = hdf5_files.survey(reader, job.options.get("columns"), is_first)
+            except DamageError as error:
+                if is_first and info.size and not has_signature:
+                    tabular.check_format("hdf5", {info.url: ForeignError(error)})
+                job.damaged(f"cannot read {info.url}: {error}")
+            else:
+                is_first = False
+                yield row, columns, tabular.joined(reader.spans)
+            bar.update(1)
+
+
+def _native(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return dtype.newbyteorder("=")
+
+
+class _Column:
+    """Reads one column of all the files."""
+
+    def __init__(self, manifest: Manifest, connector: Connector, number: int) -> None:
+        self._manifest, self._connector = manifest, connector
+        self.name, shape, dtype, ragged = manifest.meta["columns"][number]
+        self._kind = Kind(tuple(shape), np.lib.format.descr_to_dtype(ast.literal_eval(dtype)), ragged)
+        own = f"column{number}."
+        arrays = {name.removeprefix(own): array for name, array in manifest.arrays.items() if name.startswith(own)}
+        self._blocks, self._offsets = Blocks.load(arrays), arrays["offsets"]
+        self.size_bytes = int(self._blocks.sizes.sum())
+        self.decoded_bytes = int(self._blocks.sizes[self._offsets[self._blocks.rows] < 0].sum())
+        recipe = ["hdf5", _VERSION, hdf5_files.h5py.version.hdf5_version, manifest.meta["columns"][number]]
+        self._derived = Derived(manifest.table, manifest.objects, connector, self._blocks, recipe, self._decode)
+
+    def _fetch(self, row: int, spans: list[Span]) -> list[bytes]:
+        return fetched(self._connector, self._manifest.table, Ranges.of([row] * len(spans), *ints(spans).T))
+
+    def _decode(self, block: int, parts: list[bytes]) -> bytes:
+        row, offsets = int(self._blocks.rows[block]), self._blocks.sources(ints([block])).offsets.tolist()
+        first, end = (self._blocks.starts[block : block + 2] - self._manifest.arrays["starts"][row]).tolist()
+        reader = Reader(
+            self._manifest.objects[row], functools.partial(self._fetch, row), zip(offsets, parts, strict=True)
+        )
+        try:
+            return hdf5_files.payload(reader, self.name, self._kind, slice(first, end))
+        except DamageError as error:
+            problem = f"{error}. Mend the file, or leave it out"
+        except MemoryError:
+            problem = (
+                "they take more memory than this process can get (the limit for a block is "
+                f"{format_size(hdf5_files.MAX_BLOCK_BYTES)}). Write the file again with smaller chunks"
+            )
+        raise DatasetError(f"cannot decode rows {first} to {end - 1} of {self.name!r} in {reader.info.url}: {problem}")
+
+    def _by_storage(self, indices: Ints) -> tuple[Ints, Ints]:
+        """The positions of the samples that are plain ranges, and of those that are decoded."""
+        is_plain = self._offsets[self._manifest.place(indices)[0]] >= 0
+        return np.flatnonzero(is_plain), np.flatnonzero(~is_plain)
+
+    def _plain(self, first: Ints, last: Ints) -> Ranges:
+        (rows, numbers), width = self._manifest.place(first), self._kind.row_bytes
+        return Ranges.of(rows, self._offsets[rows] + numbers * width, (last - first + 1) * width)
+
+    def _in_blocks(self, indices: Ints, more_bytes: int = 0) -> Ranges:
+        (blocks, numbers), width = self._blocks.place(indices), self._kind.row_bytes
+        return Ranges.of(blocks, numbers * width, np.full_like(numbers, width + more_bytes))
+
+    def locate(self, indices: Ints, run_ends: Ints | None) -> Iterator[Located]:
+        plain, decoded = self._by_storage(indices)
+        if len(plain):
+            reads = self._plain(indices[plain], indices[plain]).tagged(plain)
+            runs = None if run_ends is None else self._plain(*run_ends[:, plain])
+            yield Located(Wanted(self._manifest.table, reads), runs)
+        if len(decoded):
+            reads = self._in_blocks(indices[decoded]).tagged(decoded)
+            if self._kind.ragged:
+                reads.offsets[:] = messages.UNKNOWN_OFFSET
+                starts = self._blocks.starts
+                reads.lengths = np.maximum(
+                    1, self._blocks.sizes[reads.rows] // (starts[reads.rows + 1] - starts[reads.rows])
+                )
+            yield self._derived.locate(reads)
+
+    def stored_ranges(self) -> Ranges:
+        rows, starts = np.flatnonzero(self._offsets >= 0), self._manifest.arrays["starts"]
+        plain = self._plain(starts[rows], starts[rows + 1] - 1)
+        return Ranges.join(plain, self._blocks.sources(np.arange(len(self._blocks))))
+
+    def layout(self, size_bytes: int) -> Layout:
+        """A decoded block is one run. A contiguous dataset is cut into runs like any other file."""
+        counts = np.diff(self._blocks.starts)
+        runs = Layout.of_objects(counts, self._blocks.sizes, False).block_runs
+        return Layout(counts, np.where(self._offsets[self._blocks.rows] >= 0, runs, 1), size_bytes)
+
+    def load(self, indices: Ints, read: Read) -> _Values:
+        if self._kind.ragged:
+            return self._ragged(indices, read)
+        parts, (plain, decoded) = [], self._by_storage(indices)
+        if len(plain):
+            read(
+                Wanted(self._manifest.table, self._plain(indices[plain], indices[plain]), is_exact=True), sink := Flat()
+            )
+            parts.append((plain, self._rows(sink, len(plain))))
+        if len(decoded):
+            self._derived.read(self._in_blocks(indices[decoded]), sink := Flat(), read)
+            parts.append((decoded, self._rows(sink, len(decoded))))
+        return (parts[0][1] if len(parts) == 1 else scattered(parts, len(indices)))[self.name]
+
+    def _rows(self, sink: Flat, count: int) -> Columns:
+        kind = self._kind
+        rows = sink.result().view(kind.dtype).reshape(count, *kind.shape)
+        return {self.name: rows.astype(_native(kind.dtype), copy=False)}
+
+    def _ragged(self, indices: Ints, read: Read) -> list[Any]:
+        kind, bounds = self._kind, self._in_blocks(indices, 8)
+        self._derived.read(bounds, offsets := Flat(), read, is_served=False)
+        table = offsets.result().view(np.int64).reshape(len(indices), kind.cells + 1)
+        ranges = Ranges.of(bounds.rows.repeat(kind.cells), table[:, :-1].reshape(-1), np.diff(table).reshape(-1))
+        self._derived.read(ranges, sink := Slices(), read)
+        values: list[Any] = sink.result()
+        if kind.ragged == "array":
+            values = [np.frombuffer(value, kind.dtype).astype(_native(kind.dtype)) for value in values]
+        if not kind.shape:
+            return values
+        return list(np.fromiter(values, object, len(values)).reshape(len(indices), *kind.shape).tolist())
+
+
+class Hdf5(Format):
+    name = "hdf5"
+    option_names = ("columns",)
+
+    def __init__(self, manifest: Manifest, connector: Connector) -> None:
+        super().__init__(manifest, connector)
+        self._columns = [_Column(manifest, connector, number) for number in range(len(manifest.meta["columns"]))]
+        self._widest = max(self._columns, key=lambda column: column.size_bytes)
+
+    @classmethod
+    def checked_options(cls, options: dict[str, Any]) -> dict[str, Any]:
+        options = tabular.checked_columns(options)
+        return {"columns": list(dict.fromkeys(name.lstrip("/") for name in options["columns"]))} if options else {}
+
+    @classmethod
+    def index(cls, job: Indexing) -> Index:
+        files = registry.objects_of(job.found, cls.name)
+        kinds: dict[str, Kind] = {}
+        rows, found, metadata = list[int](), list[dict[str, Column]](), list[tuple[int, int, int]]()
+        for row, columns, spans in _surveyed(job, files):
+            if not any(block[0] for column in columns.values() for block in column.blocks):
+                continue
+            if rows:
+                ours = {name: str(column.kind) for name, column in columns.items()}
+                theirs = {name: str(kind) for name, kind in kinds.items()}
+                tabular.check_alike(ours, files.urls[row], theirs, files.urls[rows[0]])
+            kinds = kinds or {name: column.kind for name, column in columns.items()}
+            if any(column.offset < 0 for column in columns.values()):  # decoding reads it again
+                metadata += [(len(rows), *span) for span in spans]
+            rows.append(row)
+            found.append(columns)
+        arrays, counts = {"metadata": ints(metadata).reshape(-1, 3)}, ints([])
+        for number, name in enumerate(kinds):
+            blocks = Blocks.of(Block(row, *block) for row, file in enumerate(found) for block in file[name].blocks)
+            own = blocks.store() | {"offsets": ints([file[name].offset for file in found])}
+            arrays |= {f"column{number}.{key}": array for key, array in own.items()}
+            counts = blocks.counts(len(rows))
+        described = [
+            [name, kind.shape, repr(np.lib.format.dtype_to_descr(kind.dtype)), kind.ragged]
+            for name, kind in kinds.items()
+        ]
+        return Index(files.take(ints(rows)), counts, arrays, {"columns": described}, described)
+
+    def layout(self, whole_objects: bool) -> Layout:
+        return self._widest.layout(self.stored_ranges().total_bytes)
+
+    def locate(self, indices: Ints, run_ends: Ints | None, exact: bool) -> list[Located]:
+        return [located for column in self._columns for located in column.locate(indices, run_ends)]
+
+    def stored_ranges(self) -> Ranges:
+        metadata = Ranges.of(*self.manifest.arrays["metadata"].T)
+        ranges = Ranges.join(metadata, *(column.stored_ranges() for column in self._columns)).nonempty().coalesced()
+        order = np.lexsort((ranges.offsets, ranges.rows))
+        return Ranges.of(ranges.rows[order], ranges.offsets[order], ranges.lengths[order])
+
+    def decoded_bytes(self) -> int:
+        return sum(column.decoded_bytes for column in self._columns)
+
+    def spans(self, indices: Ints, exact: bool = True) -> Ranges:
+        """A sample's columns may lie anywhere in its file."""
+        rows = self.manifest.place(indices)[0]
+        return Ranges.of(rows, np.zeros_like(rows), self.manifest.objects.sizes[rows])
+
+    def load(self, indices: Ints, read: Read) -> Columns:
+        return {column.name: column.load(indices, read) for column in self._columns}

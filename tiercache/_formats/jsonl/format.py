@@ -1,0 +1,222 @@
+"""Formats with one sample a line: JSON Lines, and plain text."""
+
+import codecs
+import itertools
+import json
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+
+from tiercache._base.arrayfile import Arrays
+from tiercache._base.columns import Columns
+from tiercache._base.ranges import Ints
+from tiercache._base.units import MIB
+from tiercache._client.channel import Wanted
+from tiercache._client.sinks import Slices
+from tiercache._formats.base import Indexing
+from tiercache._formats.jsonl import json_types
+from tiercache._formats.jsonl.json_types import ColumnTypes, ValueCounts
+from tiercache._formats.located import Read
+from tiercache._formats.manifest import Index
+from tiercache._formats.reading import compression, tabular
+from tiercache._formats.reading.scanned import Places, RecordMethod, ScannedFormat
+from tiercache._formats.reading.scanning import ReadAt, ScanError
+
+T = TypeVar("T")
+
+_BLOCK_BYTES = 8 * MIB
+_MAX_LINE_BYTES = 256 * MIB
+_COUNTED_BYTES = MIB // 8
+_SAMPLED_BYTES, _SAMPLED_OBJECTS = 16 * MIB, 4
+_OTHER_FORMATS = re.compile(
+    rb"(?P<parquet>PAR1\x15)|(?P<arrow>ARROW1\0|\xff{4}..\0\0)|(?P<hdf5>\x89HDF)|(?P<zip>PK\x03\x04)"
+    rb"|(?P<webdataset>.{257}ustar(?:\x0000|  \0))",
+    re.DOTALL,
+)
+_MAGIC_BYTES = 265
+_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+
+_decode_object = msgspec.json.Decoder(dict[str, Any]).decode
+
+
+def _lines(read: ReadAt, size: int) -> Iterator[tuple[int, int, bytes]]:
+    """The number, offset and content of each line that is not blank. Only LF, CRLF and CR end a line."""
+    at, number, unfinished = 0, 0, b""
+    for start in range(0, size, _BLOCK_BYTES):
+        lines = (unfinished + read(start, min(_BLOCK_BYTES, size - start))).splitlines(keepends=True)
+        if len(lines[0]) > _MAX_LINE_BYTES:
+            raise ScanError(f"line {number + 1}, at byte {at}, is over 256 MiB. To read it, split the line")
+        unfinished = lines.pop() if start + _BLOCK_BYTES < size else b""
+        for line in lines:
+            number += 1
+            content = line.removeprefix(codecs.BOM_UTF8)  # on any line, since `cat` leaves them there
+            if content and not content.isspace():
+                yield number, at + len(line) - len(content), content.rstrip(b"\r\n")
+            at += len(line)
+
+
+def _parsed(line: bytes) -> dict[str, Any]:
+    """It raises `ValueError` with what the line is instead."""
+    try:
+        return _decode_object(line)
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        pass  # Python writes NaN, Infinity and lone surrogates, which only its own parser takes back
+    try:
+        value = json.loads(_text(line))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"is not JSON ({error.msg}: character {error.pos + 1})") from None
+    except RecursionError:
+        raise ValueError("is nested too deeply") from None
+    if not isinstance(value, dict):
+        raise ValueError("is not a JSON object")
+    return value
+
+
+def _is_object(line: bytes) -> bool:
+    try:
+        return line.startswith(b"{") and _parsed(line) is not None
+    except ValueError:
+        return False
+
+
+def _text(line: bytes) -> str:
+    try:
+        return line.decode()
+    except UnicodeDecodeError as error:
+        raise ValueError(f"is not UTF-8 (its byte {error.start + 1} is {line[error.start]:#x})") from None
+
+
+class _LineMethod(RecordMethod):
+    def is_packed(self, head: bytes) -> bool:
+        return super().is_packed(head) or head.startswith(_UTF16_MARKS)
+
+    def inflate(self, url: str, data: bytes) -> bytes:
+        data = super().inflate(url, data)
+        try:
+            return data.decode("utf-16").encode() if data.startswith(_UTF16_MARKS) else data
+        except UnicodeDecodeError as error:
+            raise compression.CompressionError(f"its UTF-16 is damaged at byte {error.start}") from None
+
+    def _check_start(self, lines: list[bytes]) -> None:
+        """Raise `ScanError` if an object that starts with these two lines is not in this format at all."""
+
+    def _values(self, read: ReadAt, size: int, parse: Callable[[bytes], T], places: Places) -> Iterator[T]:
+        """What each good line parses to, once it is added to `places`. `parse` raises `ValueError` for the others."""
+        if size and (other := _OTHER_FORMATS.match(read(0, min(size, _MAGIC_BYTES)))):
+            raise ScanError(f'it is not lines of text. To read it, pass format="{other.lastgroup}"')
+        lines = _lines(read, size)
+        first = list(itertools.islice(lines, 2))
+        self._check_start([line.strip() for _, _, line in first])
+        for number, offset, line in itertools.chain(first, lines):
+            try:
+                value = parse(line)
+            except ValueError as error:
+                places.flaw(f"line {number}, at byte {offset}, {error}")
+                continue
+            places.offsets.append(offset)
+            places.lengths.append(len(line))
+            yield value
+
+    def count(self, head: bytes) -> tuple[int, int]:
+        return sum(bool(line.strip()) for line in head.splitlines()), len(head)
+
+
+class _TextMethod(_LineMethod):
+    name = "text 1"
+
+    def scan(self, read: ReadAt, size: int) -> Arrays:
+        for _ in self._values(read, size, _text, places := Places()):
+            pass
+        return places.store()
+
+
+class _JsonMethod(_LineMethod):
+    name = "jsonl 2"
+
+    def _check_start(self, lines: list[bytes]) -> None:
+        if not lines or (lines[0] != b"[" and any(map(_is_object, lines))):
+            return
+        remedy = (
+            "To read it, write one object on each line, as `jq -c '{}'` does, or pass format=\"files\" for its bytes"
+        )
+        if lines[0].startswith(b"["):
+            raise ScanError(f"it is a JSON array, and not JSON Lines. {remedy.format('.[]')}")
+        if len(lines) > 1 and lines[0].startswith(b"{") and lines[0].endswith((b"{", b"[", b",")):
+            raise ScanError(f"it is JSON that is printed over several lines, and not JSON Lines. {remedy.format('.')}")
+
+    def scan(self, read: ReadAt, size: int) -> Arrays:
+        places, counts, rows, counted_to = Places(), ValueCounts(), [], 0
+        for row in self._values(read, size, _parsed, places):
+            rows.append(row)
+            if places.offsets[-1] > counted_to + _COUNTED_BYTES:
+                counts.add(rows)
+                rows, counted_to = [], places.offsets[-1]
+        counts.add(rows)
+        if not places.offsets and size:
+            start = read(0, min(size, _MAGIC_BYTES)).removeprefix(codecs.BOM_UTF8).lstrip()
+            if start and not start.startswith((b"{", b"\0")):
+                raise ScanError(
+                    f"none of its lines is a JSON object, and it starts with {start[:40]!r} at byte 0. To read it, "
+                    'pass the format that it is in, or format="text" for its lines as they are'
+                )
+        return {**places.store(), **counts.store()}
+
+
+class Text(ScannedFormat):
+    name = "text"
+    method = _TextMethod()
+
+    @classmethod
+    def index(cls, job: Indexing) -> Index:
+        objects = cls.objects_of(job.found)
+        return cls.index_of(job, objects, cls.scanned(job, objects, cls.method, range(len(objects))))
+
+    def load(self, indices: Ints, read: Read) -> Columns:
+        return {"text": list(map(bytes.decode, self.records(indices, read)))}
+
+
+class JsonLines(ScannedFormat):
+    name = "jsonl"
+    option_names = ("columns",)
+    method = _JsonMethod()
+    _types: ColumnTypes | None = None
+
+    @classmethod
+    def checked_options(cls, options: dict[str, Any]) -> dict[str, Any]:
+        return tabular.checked_columns(options)
+
+    @classmethod
+    def index(cls, job: Indexing) -> Index:
+        objects = cls.objects_of(job.found)
+        scans = cls.scanned(job, objects, cls.method, range(len(objects)))
+        counts = ValueCounts.load(*(scans[row].arrays for row in sorted(scans)))
+        # Some lines may lack a column, but one that all of them lack is misspelt.
+        if 0 < len(known := sorted(counts.columns)) < json_types.MAX_PATHS:
+            tabular.check_known(job.options.get("columns", []), known, job.found.description)
+        index = cls.index_of(job, objects, scans)
+        index.arrays |= counts.store()
+        return index
+
+    def load(self, indices: Ints, read: Read) -> Columns:
+        if self._types is None:
+            arrays = self.manifest.arrays
+            counts = ValueCounts.load(arrays) if json_types.ARRAY_NAME in arrays else self._sampled_counts(read)
+            self._types = ColumnTypes(counts, self.manifest.meta["options"].get("columns"))
+        return self._types.columns(list(map(_parsed, self.records(indices, read))))
+
+    def _sampled_counts(self, read: Read) -> ValueCounts:
+        """A manifest of version 0.1.0 has no counts. All of a small dataset is read for them, or else some heads."""
+        manifest, counts = self.manifest, ValueCounts()
+        assert manifest.starts is not None
+        rows, head_bytes = np.flatnonzero(np.diff(manifest.starts)), _SAMPLED_BYTES
+        if manifest.sizes.sum() > _SAMPLED_BYTES:
+            rows = np.unique(rows[np.linspace(0, len(rows) - 1, _SAMPLED_OBJECTS).astype(int)])
+            head_bytes //= len(rows)
+        for first, end in zip(manifest.starts[rows].tolist(), manifest.starts[rows + 1].tolist(), strict=True):
+            count = manifest.arrays["offsets"][first:end].searchsorted(head_bytes)
+            read(Wanted(manifest.table, self.spans(first + np.arange(count)), is_served=False), lines := Slices())
+            counts.add(list(map(_parsed, lines.result())))
+        return counts

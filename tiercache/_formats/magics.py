@@ -1,0 +1,63 @@
+"""Recognising a file's format by its first bytes. No I/O.
+
+Tokens can have any bytes, so each pattern is long enough, or is checked further, to make a chance match negligible.
+"""
+
+import re
+import struct
+
+from tiercache._formats.reading import compression
+
+HEAD_BYTES = 1024
+
+_PATTERNS = {
+    "parquet": rb"PAR1\x15",
+    "arrow": rb"ARROW1\0\0|\xff{4}..\0\0\x10\0\0\0\0\0\x0a\0",
+    "hdf5": rb"\x89HDF\r\n\x1a\n",
+    "zip": rb"PK\x03\x04[\x0a-\x3f][\0\x03]..[\0\x08\x0c\x0e]\0",
+    "webdataset": rb".{257}ustar(?:\x0000|  \0)",
+    "lmdb": rb"\0{10}\x08\0.{4}\xde\xc0\xef\xbe",
+    "safetensors": rb".{4}\0{4}\{\s*\"(?:__metadata__\"|[ -~]{0,400}\"(?:dtype|shape|data_offsets)\")",
+    "pickle": rb"\x80[\x04\x05]\x95.{3}\0{5}[\]}(\x8c]|\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19",
+    "SQLite": rb"SQLite format 3\0",
+    "GGUF": rb"GGUF[\x01-\x03]\0\0\0",
+    "PNG": rb"\x89PNG\r\n\x1a\n",
+    "JPEG": rb"\xff\xd8\xff[\xe0\xe1]..(?:JFIF|Exif)\0|\xff\xd8\xff\xdb\0[\x43\x84]\0",
+    "RIFF": rb"RIFF.{4}(?:WAVE|WEBP|AVI )",
+    "FLAC": rb"fLaC[\0\x80]\0\0\x22",
+    "MP4": rb"\0\0\0.ftyp",
+    "PDF": rb"%PDF-\d\.\d",
+    "Megatron index": rb"MMIDIDX\0\0",
+}
+_MAGICS = {name: re.compile(pattern, re.DOTALL) for name, pattern in _PATTERNS.items()}
+_RECORD_HEADER = struct.Struct("<8sI")
+
+
+def _is_tfrecord(head: bytes) -> bool:
+    """A record's length is followed by its masked CRC-32C. The library for that is an extra, and 8 bytes are few."""
+    length, stated = _RECORD_HEADER.unpack_from(head.ljust(_RECORD_HEADER.size, b"\0"))
+    if not length.endswith(bytes(4)) or stated >> 20 == 0:  # small tokens, or a length of over 4 GiB
+        return False
+    crc = 0xFFFFFFFF
+    for byte in length:
+        crc ^= byte
+        for _ in range(8):
+            crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
+    crc ^= 0xFFFFFFFF
+    return bool(((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF == stated)
+
+
+def format_of(head: bytes) -> str | None:
+    """The format of the file that starts so: its name in `format=`, where tiercache reads it."""
+    name = next((name for name, magic in _MAGICS.items() if magic.match(head)), None)
+    return name or ("tfrecord" if _is_tfrecord(head) else None)
+
+
+def codec_of(head: bytes) -> str | None:
+    """The compression of the file that starts so. gzip's magic is only three bytes, so its stream must inflate too."""
+    if (codec := compression.by_magic(head)) == "gzip":
+        try:
+            compression.inflate_start(head, 1)
+        except compression.CompressionError:
+            return None
+    return codec

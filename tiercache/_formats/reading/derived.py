@@ -1,0 +1,342 @@
+"""Derived data: blocks that one client of the node decodes, and all of them then read from the cache.
+
+A read of blocks brings what the cache has of them. For the rest the reader claims the blocks, decodes them from
+their source ranges, and hands them over, or it waits for whoever has claimed them. A block that the cache cannot
+keep stays in its maker's memory for a while, so a read always makes progress. So do its source bytes if they are much
+smaller: when even that memory is too small for the decoded blocks, they are then decoded again, but not fetched again.
+"""
+
+import contextlib
+import logging
+import mmap
+import os
+from collections import OrderedDict
+from collections.abc import Callable, Container, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from tiercache._base import machine
+from tiercache._base.arrayfile import ArrayFile, sealed_memfd
+from tiercache._base.objects import ObjectTable
+from tiercache._base.ranges import Ints, Ranges, ints, starts_of
+from tiercache._base.units import MIB, format_size
+from tiercache._client.channel import Channel, Table, Wanted
+from tiercache._client.connector import Connector
+from tiercache._client.sinks import Sink, Slices
+from tiercache._formats.located import BlockReads, Located, Read
+from tiercache._formats.manifest import digest
+from tiercache._formats.reading.blocks import Blocks
+from tiercache._formats.reading.compression import CompressionError
+from tiercache._order.hashing import hash_of
+from tiercache._protocol import messages
+from tiercache.errors import DatasetError
+
+log = logging.getLogger("tiercache")
+
+T = TypeVar("T")
+
+_VERSION = 1
+OWN_BYTES = 512 * MIB
+"""How much a process keeps of the blocks that the cache cannot, in each form. One read may need up to twice that."""
+# Small blocks are made many at a time. Large ones are made one to a thread, so that other ranks get some to make.
+_SMALL_GROUP_BYTES, _GROUP_BYTES = 32 * MIB, 512 * MIB
+_MAX_THREADS = 8
+_FRUITLESS_ROUNDS = 2
+
+Decode = Callable[[int, list[bytes]], bytes]
+Made = dict[int, bytes | DatasetError]
+
+
+def is_worth_keeping_stored(stored_bytes: Any, decoded_bytes: Any) -> Any:
+    """Of one block's sizes, or of arrays of them."""
+    return 5 * stored_bytes < 4 * decoded_bytes
+
+
+@dataclass(slots=True)
+class LocatedBlocks(BlockReads):
+    """It also has the reads that need no announcing: every read's block in `index`, and its anchor."""
+
+    index: Blocks
+    every_block: Ints
+    every_anchor: Ints
+
+
+class _Own(Generic[T]):
+    """Values by block, of which the least recently used are dropped beyond `OWN_BYTES`. Threads may share it."""
+
+    def __init__(self, size_of: Callable[[T], int]) -> None:
+        self.values: OrderedDict[int, T] = OrderedDict()
+        self._size_of = size_of
+
+    def add(self, values: Mapping[int, T], in_use: Container[int]) -> None:
+        """Dropping a block that is `in_use` would cost a fetch in every read, so those get twice the room."""
+        self.values.update(values)
+        held = list(self.values.items())
+        size_bytes = sum(self._size_of(value) for _, value in held)
+        for block, value in held[:-1]:
+            if size_bytes <= OWN_BYTES * (2 if block in in_use else 1):
+                break
+            self.values.pop(block, None)
+            size_bytes -= self._size_of(value)
+
+    def touch(self, block: int) -> None:
+        with contextlib.suppress(KeyError):
+            self.values.move_to_end(block)
+
+
+class _Watched:
+    """Passes a read on to a sink, and tells afterwards what the cache did not have."""
+
+    def __init__(self, sink: Sink) -> None:
+        self._sink = sink
+
+    def start(self, lengths: Ints) -> None:
+        self._parts: list[tuple[Ints, Ints]] = []
+        self._sink.start(lengths)
+
+    def take(self, arena: mmap.mmap | bytes, places: Ints, addresses: Ints, lengths: Ints) -> None:
+        self._parts.append((places, lengths))
+        self._sink.take(arena, places, addresses, lengths)
+
+    def absent(self, ranges: Ranges) -> Ranges:
+        if sum(int(lengths.sum()) for _, lengths in self._parts) == ranges.total_bytes:
+            return ranges[:0]
+        if not self._parts:
+            return ranges.nonempty()
+        places, lengths = np.concatenate(self._parts, axis=1)
+        starts = starts_of(ranges.lengths)
+        parents = starts.searchsorted(places, "right") - 1
+        offsets = ranges.offsets[parents] + places - starts[parents]
+        return ranges.without(parents, Ranges(ranges.rows[parents], offsets, lengths, parents))
+
+
+def placed(ranges: Ranges) -> Ranges:
+    """The ranges, tagged so that a tag plus an offset is that byte's place in the whole read."""
+    return ranges.tagged(starts_of(ranges.lengths)[:-1] - ranges.offsets)
+
+
+def pour(ranges: Ranges, values: Sequence[bytes], sink: Sink) -> None:
+    """Give a sink that has started the bytes of some `placed` ranges."""
+    pieces = Ranges(ranges.rows, starts_of(ranges.lengths)[:-1], ranges.lengths, ranges.tags + ranges.offsets)
+    if len(pieces := pieces.nonempty()):
+        sink.take(b"".join(values), pieces.tags, pieces.offsets, pieces.lengths)
+
+
+class Derived:
+    """The `blocks` of the objects in `table`. Safe across threads and forks.
+
+    `decode` makes a block from its source ranges' bytes. For one `recipe`, which is JSON, it must always give
+    the same bytes: the cache may join the parts of a block that different processes made. `plain_bytes` is how much
+    of the dataset is read with no decoding.
+    """
+
+    def __init__(
+        self,
+        table: Table,
+        objects: ObjectTable,
+        connector: Connector,
+        blocks: Blocks,
+        recipe: object,
+        decode: Decode,
+        plain_bytes: int = 0,
+    ) -> None:
+        self._sources, self._objects, self._connector = table, objects, connector
+        self._blocks, self._recipe, self._decode = blocks, recipe, decode
+        self._own, self._own_sources = _Own[bytes](len), _Own[list[bytes]](lambda parts: sum(map(len, parts)))
+        self._plain_bytes, self._has_warned = plain_bytes, False
+
+    @cached_property
+    def table(self) -> Table:
+        """Its rows are the blocks. `engine.context.BlockSource` reads it."""
+        blocks = self._blocks
+        sources = blocks.sources(np.arange(len(blocks)))
+        names = hash_of(int(digest(_VERSION, self._recipe)[:15], 16), blocks.numbers)
+        np.add.at(names, sources.tags, hash_of(sources.offsets, sources.lengths))
+        arrays = {"names": names, "rows": blocks.rows, "firsts": blocks.firsts, "ranges": blocks.ranges}
+        file = ArrayFile.build(
+            {"expansion": 1 + int(blocks.sizes.sum()) / max(1, sources.total_bytes + self._plain_bytes)},
+            self._objects.store() | {f"derived.{name}": array for name, array in arrays.items()},
+        )
+        return Table(file, self._sources.dataset, self._sources.size_bytes)
+
+    def locate(self, ranges: Ranges) -> Located:
+        """Where these ranges of blocks come from. Their tags carry over."""
+        sources = self._blocks.sources(ranges.rows)
+        bare = np.flatnonzero(np.bincount(sources.tags, minlength=len(ranges)) == 0)
+        if len(bare):  # each needs some range to carry its tag
+            sources = Ranges.join(sources, Ranges(self._blocks.rows[ranges.rows[bare]], 0 * bare, 0 * bare, bare))
+        anchors = np.empty(len(ranges), np.int64)
+        anchors[sources.tags] = np.arange(len(sources))
+        own = [*list(self._own.values), *list(self._own_sources.values)]
+        asked = ~np.isin(ranges.rows, own) if own else slice(None)
+        wanted = Wanted(self.table, ranges[asked])
+        reads = LocatedBlocks(wanted, anchors[asked], ranges.total_bytes, self._blocks, ranges.rows, anchors)
+        return Located(Wanted(self._sources, sources.tagged(ranges.tags[sources.tags])), sources, reads)
+
+    def read(self, ranges: Ranges, sink: Sink, read: Read, is_served: bool = True) -> None:
+        """Fill `sink` with ranges of blocks. The ledger counts them only if they are `is_served`."""
+        todo, watched, fruitless = placed(ranges), _Watched(sink), 0
+        read(Wanted(self.table, todo, is_served=is_served), watched)
+        todo = watched.absent(todo)
+        own: list[Ranges] = []
+        while len(todo := self._from_memory(todo, self._own.values, sink, own)):
+            left_bytes = todo.total_bytes
+            blocks = ints(list(dict.fromkeys(todo.rows.tolist())))
+            sources: dict[int, list[bytes]] = {}
+            _, outcomes, unkept = self._make(blocks, read, fruitless >= _FRUITLESS_ROUNDS, sources)
+            made = {}
+            for block, outcome in outcomes.items():
+                if isinstance(outcome, DatasetError):
+                    raise outcome
+                made[block] = outcome
+            self._hold_on_to(made, sources, unkept, ranges.rows)
+            # The maker asks the cache too, which knows whether the source bytes were a hit or a miss.
+            values, absent = self._from_cache(todo, read, is_served)
+            whole = np.flatnonzero(~absent)
+            pour(todo[whole], [values[at] for at in whole.tolist()], sink)
+            todo = self._from_memory(todo[absent], made, sink, own)
+            fruitless = fruitless + 1 if todo.total_bytes == left_bytes else 0
+        if own and is_served:
+            read(Wanted(self.table, Ranges.join(*own), is_elsewhere=True), Slices())
+
+    def whole(self, blocks: Ints, read: Read) -> Made:
+        """Some of these blocks, at least one: each in full, or what is wrong with it."""
+        for fruitless in range(_FRUITLESS_ROUNDS + 1):
+            states, found, _ = self._make(blocks, read, fruitless == _FRUITLESS_ROUNDS, {})
+            if len(cached := np.flatnonzero(states >= 0)):
+                values, absent = self._from_cache(Ranges.of(blocks[cached], 0 * cached, states[cached]), read, False)
+                found |= {int(blocks[cached[at]]): values[at] for at in np.flatnonzero(~absent).tolist()}
+            if found:
+                break
+        return found
+
+    def group(self, blocks: Ints) -> int:
+        """How many of the first of these blocks to make together."""
+        ends = self._blocks.sizes[blocks].cumsum()
+        few, most = ends.searchsorted([_SMALL_GROUP_BYTES, _GROUP_BYTES], "right").tolist()
+        return int(max(1, few, min(most, _threads())))
+
+    def _from_cache(self, ranges: Ranges, read: Read, is_served: bool) -> tuple[list[bytes], np.ndarray]:
+        """Each range's bytes, and whether the cache lacked any of them."""
+        watched = _Watched(sink := Slices())
+        read(Wanted(self.table, ranges, is_served=is_served), watched)
+        absent = np.zeros(len(ranges), bool)
+        absent[watched.absent(ranges.tagged(np.arange(len(ranges)))).tags] = True
+        return sink.result(), absent
+
+    def _from_memory(self, todo: Ranges, payloads: Mapping[int, bytes], sink: Sink, served: list[Ranges]) -> Ranges:
+        """Serve what `payloads` has, add that to `served`, and return the rest."""
+        if not payloads or not len(todo):
+            return todo
+        order, left = todo.rows.argsort(kind="stable"), np.ones(len(todo), bool)
+        blocks, firsts = np.unique(todo.rows[order], return_index=True)
+        for block, positions in zip(blocks.tolist(), np.split(order, firsts[1:]), strict=True):
+            if (payload := payloads.get(block)) is None:
+                continue
+            part, left[positions] = todo[positions], False
+            if part.ends.max() > len(payload):
+                raise DatasetError(
+                    f"{self._describe(block)} decodes to {len(payload)} bytes, but its index has a sample that ends "
+                    f"at {part.ends.max()}: index the data again"
+                )
+            sink.take(payload, part.tags + part.offsets, part.offsets, part.lengths)
+            served.append(part)
+            self._own.touch(block)
+            self._own_sources.touch(block)
+        return todo[left]
+
+    def _hold_on_to(
+        self, made: dict[int, bytes], sources: dict[int, list[bytes]], unkept: list[int], in_use: Ints
+    ) -> None:
+        for block in made.keys() - unkept:
+            self._own_sources.values.pop(block, None)
+        if not unkept:
+            return
+        needed = set(in_use.tolist())
+        self._own_sources.add({block: sources[block] for block in unkept if block in sources}, needed)
+        self._own.add({block: made[block] for block in unkept}, () if self._own_sources.values else needed)
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "tiercache: the cache cannot hold the decoded blocks of %s that are in use together. Each process "
+                "decodes the rest for itself and keeps about %s of them; beyond that, they are decoded again for every "
+                "batch. Raise TIERCACHE_DISK_LIMIT or TIERCACHE_RAM_LIMIT",
+                *(self._sources.dataset, format_size(OWN_BYTES)),
+            )
+
+    def _make(
+        self, blocks: Ints, read: Read, insists: bool, sources: dict[int, list[bytes]]
+    ) -> tuple[Ints, Made, list[int]]:
+        """Make some of the blocks, unless others have: their states before, those made, and those not kept.
+
+        `sources` gets the source bytes of those that are worth keeping as they are stored.
+        """
+        made: Made = {}
+        count = self.group(blocks)
+        for attempt in self._connector.attempts():
+            with attempt, self._connector.heartbeat(), self._connector.borrowed() as channel:
+                if insists:
+                    states = np.where(np.arange(len(blocks)) < count, messages.YOURS, messages.NOT_YOURS)
+                else:
+                    request = messages.Make(channel.table_number(self.table), blocks.tolist(), count)
+                    states = ints(channel.call(request, messages.Counts).values)
+                mine = blocks[states == messages.YOURS].tolist()
+                try:
+                    made |= self._decoded([block for block in mine if block not in made], read, sources)
+                    return states, made, self._hand_over(channel, made) if made else []
+                except BaseException:
+                    channel.close()  # which ends the claims
+                    raise
+        raise AssertionError("the last attempt raises")
+
+    def _parts(self, blocks: list[int], read: Read) -> dict[int, list[bytes]]:
+        """The bytes of each block's source ranges."""
+        parts = {block: self._own_sources.values.get(block, []) for block in blocks}
+        if absent := [block for block in blocks if not parts[block]]:
+            ranges, sink = self._blocks.sources(ints(absent)), Slices()
+            read(Wanted(self._sources, ranges, is_exact=True, is_served=False), sink)
+            for owner, part in zip(ranges.tags.tolist(), sink.result(), strict=True):
+                parts[absent[owner]].append(part)
+        return parts
+
+    def _decoded(self, blocks: list[int], read: Read, sources: dict[int, list[bytes]]) -> Made:
+        if not blocks:
+            return {}
+        parts = self._parts(blocks, read)
+
+        def decode(block: int) -> bytes | DatasetError:
+            try:
+                payload = self._decode(block, source := parts.pop(block))
+                if is_worth_keeping_stored(sum(map(len, source)), len(payload)):
+                    sources[block] = source
+                return payload
+            except CompressionError as error:
+                return DatasetError(f"cannot read {self._describe(block)}: {error}")
+            except DatasetError as error:
+                return error
+
+        if len(blocks) == 1:
+            return {blocks[0]: decode(blocks[0])}
+        with ThreadPoolExecutor(min(len(blocks), _threads()), "tiercache-derive") as threads:
+            return dict(zip(blocks, threads.map(decode, blocks), strict=True))
+
+    def _hand_over(self, channel: Channel, made: Made) -> list[int]:
+        good = {block: payload for block, payload in made.items() if not isinstance(payload, DatasetError)}
+        request = messages.Keep(channel.table_number(self.table), list(good), list(map(len, good.values())))
+        fd = sealed_memfd([*good.values(), b"\0"])
+        try:
+            return channel.call(request, messages.Counts, fd).values
+        finally:
+            os.close(fd)
+
+    def _describe(self, block: int) -> str:
+        url, offsets = self._objects.urls[int(self._blocks.rows[block])], self._blocks.sources(ints([block])).offsets
+        return f"the block at byte {offsets.min()} of {url}" if offsets.any() else url
+
+
+def _threads() -> int:
+    return min(_MAX_THREADS, machine.core_count())

@@ -1,0 +1,123 @@
+"""Objects that are compressed whole. Each is one block, so a format can read it as if it were plain."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Generator, Sequence
+
+import numpy as np
+
+from tiercache._base.objects import ObjectTable
+from tiercache._base.ranges import Ints, Ranges, ints
+from tiercache._base.units import MIB
+from tiercache._client.channel import Table, Wanted
+from tiercache._client.connector import Connector
+from tiercache._client.finding import without_query
+from tiercache._client.sinks import Sink, Slices
+from tiercache._client.stream import Expected, Stream
+from tiercache._formats.located import Located, Read
+from tiercache._formats.manifest import Manifest
+from tiercache._formats.reading import compression
+from tiercache._formats.reading.blocks import Blocks
+from tiercache._formats.reading.derived import Derived, Made, placed, pour
+from tiercache._protocol import messages
+from tiercache.errors import DatasetError
+
+_AHEAD_BYTES = 256 * MIB
+_AHEAD_OBJECTS = 512
+GUESSED_RATIO = 3
+
+Inflate = Callable[[str, bytes], bytes]
+"""From an object's URL and bytes to its inflated bytes, or a `CompressionError`."""
+
+
+def inflated(url: str, data: bytes) -> bytes:
+    """The content decides, unless there is too little of it to tell."""
+    return compression.inflate(data, compression.if_cut_in_magic(without_query(url), data))
+
+
+def guessed_sizes(stored_sizes: Ints) -> Ints:
+    """For objects that have not been inflated yet."""
+    return stored_sizes * GUESSED_RATIO
+
+
+def _derived(
+    connector: Connector,
+    table: Table,
+    objects: ObjectTable,
+    rows: Ints,
+    sizes: Ints,
+    inflate: Inflate,
+    plain_bytes: int = 0,
+) -> Derived:
+    """A block for each of the rising `rows`."""
+    count = np.arange(len(rows) + 1)
+    blocks = Blocks(rows, count, sizes, count, np.stack([0 * rows, objects.sizes[rows]], axis=1))
+
+    def decode(block: int, parts: list[bytes]) -> bytes:
+        with compression.within_memory(url := objects.urls[int(rows[block])]):
+            return inflate(url, parts[0])
+
+    return Derived(table, objects, connector, blocks, "inflated", decode, plain_bytes)
+
+
+def payloads(
+    connector: Connector, table: Table, objects: ObjectTable, rows: Sequence[int], inflate: Inflate = inflated
+) -> Generator[tuple[int, bytes | str]]:
+    """Each row with its object inflated, or with what is wrong with it. The cache keeps them for the epoch."""
+    chosen, order = np.unique(ints(rows), return_inverse=True)
+    sizes = objects.sizes[chosen]
+    derived = _derived(connector, table, objects, chosen, guessed_sizes(sizes), inflate)
+    ends, planned = sizes[order].cumsum(), 0
+    ready: Made = {}
+    with contextlib.closing(Stream(connector, indexing=True)) as stream:
+        stream.begin(fixed_lookahead_bytes=_AHEAD_BYTES)
+        for step, (row, block) in enumerate(zip(rows, order.tolist(), strict=True)):
+            horizon = min(int(ends.searchsorted(ends[step] + _AHEAD_BYTES, "right")), step + _AHEAD_OBJECTS)
+            for later in range(planned, horizon):
+                somewhere = Ranges.of([order[later]], [messages.UNKNOWN_OFFSET], [1])
+                stream.expect(Expected(Wanted(derived.table, somewhere), 0, later))
+            planned = max(planned, horizon)
+            while block not in ready:
+                coming = ints([other for other in dict.fromkeys(order[step:horizon].tolist()) if other not in ready])
+                # Where others are at work on the first blocks, this one makes the next, but only so far ahead.
+                coming = coming[: max(1, derived.group(ints([*ready, *coming])) - len(ready))]
+                ready |= derived.whole(coming, functools.partial(stream.read, step=step))
+            stream.passed(0, step)
+            payload = ready.pop(block)
+            yield row, str(payload) if isinstance(payload, DatasetError) else payload
+
+
+class Inflated:
+    """The compressed objects of a manifest. Ranges of them count in their inflated bytes."""
+
+    def __init__(self, manifest: Manifest, connector: Connector, inflate: Inflate) -> None:
+        self._table = manifest.table
+        self.is_compressed = manifest.arrays["inflated"] >= 0
+        rows = np.flatnonzero(self.is_compressed)
+        self._block_of = self.is_compressed.cumsum() - 1
+        sizes, plain_bytes = manifest.sizes[rows], int(manifest.sizes[~self.is_compressed].sum())
+        self._derived = _derived(connector, manifest.table, manifest.objects, rows, sizes, inflate, plain_bytes)
+
+    def _in_blocks(self, ranges: Ranges) -> Ranges:
+        return Ranges(self._block_of[ranges.rows], ranges.offsets, ranges.lengths, ranges.tags)
+
+    def locate(self, located: Located) -> list[Located]:
+        ranges, runs = located.wanted.ranges, located.runs
+        ours = self.is_compressed[ranges.rows]
+        parts = [self._derived.locate(self._in_blocks(ranges[ours]))] if ours.any() else []
+        if not ours.all():
+            parts.append(Located(Wanted(self._table, ranges[~ours]), None if runs is None else runs[~ours]))
+        return parts
+
+    def read(self, read: Read, wanted: Wanted, sink: Sink) -> None:
+        ranges = wanted.ranges
+        if wanted.of is not self._table or not (ours := self.is_compressed[ranges.rows]).any():
+            read(wanted, sink)
+        elif ours.all():
+            self._derived.read(self._in_blocks(ranges), sink, read, wanted.is_served)
+        else:
+            ranges, plain, unpacked = placed(ranges), Slices(), Slices()
+            read(Wanted(self._table, ranges[~ours], wanted.is_exact, wanted.is_served), plain)
+            self._derived.read(self._in_blocks(ranges[ours]), unpacked, read, wanted.is_served)
+            sink.start(ranges.lengths)
+            pour(Ranges.join(ranges[~ours], ranges[ours]), plain.result() + unpacked.result(), sink)

@@ -1,0 +1,143 @@
+"""Formats in which a sample is one range of an object, and only a scan tells where the ranges are."""
+
+import contextlib
+from abc import abstractmethod
+from array import array
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tiercache._base.arrayfile import ArrayFile, Arrays
+from tiercache._base.objects import ObjectTable
+from tiercache._base.ranges import Ints, Ranges, ints
+from tiercache._base.strings import Strings
+from tiercache._base.units import GIB
+from tiercache._client.channel import Table, Wanted
+from tiercache._client.connector import Connector
+from tiercache._client.finding import Found
+from tiercache._client.sinks import Slices
+from tiercache._formats import registry
+from tiercache._formats.base import Format, Indexing, NotIndexedError
+from tiercache._formats.diagnosis import diagnosed
+from tiercache._formats.located import Read
+from tiercache._formats.manifest import Index, Manifest
+from tiercache._formats.reading.scanning import Method, Scan, Scanning
+from tiercache.errors import DatasetError
+
+MAX_RECORD_BYTES = 2 * GIB
+_NAMED_FLAWS = 1000
+
+
+class Places:
+    """One object's records, and the flaws for which others are left out, as a scan comes upon them."""
+
+    def __init__(self) -> None:
+        self.offsets, self.lengths = array("q"), array("I")
+        self._flaws: list[str] = []
+        self._unnamed_flaws = 0
+
+    def flaw(self, problem: str) -> None:
+        if len(self._flaws) < _NAMED_FLAWS:
+            self._flaws.append(problem)
+        else:
+            self._unnamed_flaws += 1
+
+    def store(self) -> Arrays:
+        rest = [f"{self._unnamed_flaws:,} more records are damaged"] if self._unnamed_flaws else []
+        flaws = Strings.of(self._flaws + rest).store("flaws")
+        return {"offsets": ints(self.offsets), "lengths": np.asarray(self.lengths, np.uint32), **flaws}
+
+
+class RecordMethod(Method):
+    """Its `scan` gives at least the arrays of `Places`."""
+
+    @abstractmethod
+    def count(self, head: bytes) -> tuple[int, int]:
+        """How many records begin in the first bytes of an object, and the bytes that they take."""
+
+
+def joined(parts: Sequence[Arrays]) -> dict[str, NDArray[Any]]:
+    """The records of several objects, or of several manifests, as one manifest's arrays."""
+    parts = parts or [Places().store()]
+    return {name: np.concatenate([part[name] for part in parts]) for name in ("offsets", "lengths")}
+
+
+class ScannedFormat(Format):
+    method: ClassVar[RecordMethod]
+
+    def __init__(self, manifest: Manifest, connector: Connector) -> None:
+        super().__init__(manifest, connector)
+        self.loads_what_it_locates = self._inflated is None
+
+    @classmethod
+    def objects_of(cls, found: Found) -> ObjectTable:
+        if not len(objects := registry.objects_of(found, cls.name)):
+            raise DatasetError(f"{found.description} has no {cls.name} files: check the prefix and the format")
+        return objects
+
+    @classmethod
+    def inflate(cls, url: str, data: bytes) -> bytes:
+        return cls.method.inflate(url, data)
+
+    @staticmethod
+    def identity(options: dict[str, Any]) -> object:
+        return sorted(options.get("columns", []))
+
+    @classmethod
+    def scanned(cls, job: Indexing, objects: ObjectTable, method: Method, rows: Sequence[int]) -> dict[int, Scan]:
+        """The scans of these rows, less the objects that are damaged and skipped."""
+        if not rows:
+            return {}
+        scanning = Scanning(job.connector, Table.of(ArrayFile.build({}, objects.store()), objects), objects, method)
+        if not job.may_scan and not all(map(scanning.has_scanned, rows)):
+            raise NotIndexedError(f"{job.found.description} is not indexed yet: make a manifest with `tiercache index`")
+        scans: dict[int, Scan] = {}
+        problems: dict[int, list[str]] = {}
+        # Closed at once on an error, so that the daemon stops fetching ahead.
+        with contextlib.closing(scanning.results(rows, announces=True)) as results:
+            for row, result in results:
+                if isinstance(result, str):
+                    problems[row] = [result]
+                else:
+                    scans[row], where = result, _where(objects.urls[row], result.inflated_bytes)
+                    problems[row] = [f"{where}, {flaw}" for flaw in Strings.load(result.arrays, "flaws")]
+                if problems[row]:
+                    is_whole = isinstance(result, str) or not len(result.arrays["offsets"])
+                    problems[row][0] = diagnosed(job, objects[row], cls.name, problems[row][0], is_whole)
+                if problems[row] and not job.skips:
+                    job.damaged(problems[row][0])
+        for problem in (problem for row in sorted(problems) for problem in problems[row]):
+            job.damaged(problem)
+        return scans
+
+    @classmethod
+    def index_of(cls, job: Indexing, objects: ObjectTable, scans: dict[int, Scan]) -> Index:
+        rows = sorted(scans)
+        return Index(
+            objects.take(ints(rows)),
+            ints([len(scans[row].arrays["offsets"]) for row in rows]),
+            joined([scans[row].arrays for row in rows]),
+            identity=cls.identity(job.options),
+            inflated=ints([scans[row].inflated_bytes for row in rows]),
+        )
+
+    def spans(self, indices: Ints, exact: bool = True) -> Ranges:
+        arrays = self.manifest.arrays
+        return Ranges.of(self.manifest.place(indices)[0], arrays["offsets"][indices], arrays["lengths"][indices])
+
+    def records(self, indices: Ints, read: Read) -> list[bytes]:
+        sink = Slices()
+        read(Wanted(self.manifest.table, self.spans(indices)), sink)
+        return sink.result()
+
+    def damage(self, index: int, problem: str) -> DatasetError:
+        span, inflated = self.spans(ints([index])), self.manifest.arrays.get("inflated")
+        row = int(span.rows[0])
+        where = _where(self.manifest.objects.urls[row], -1 if inflated is None else int(inflated[row]))
+        return DatasetError(f"{where}, the record at byte {span.offsets[0]} {problem}")
+
+
+def _where(url: str, inflated_bytes: int) -> str:
+    return f"in {url}" if inflated_bytes < 0 else f"in {url}, once inflated"

@@ -1,0 +1,46 @@
+"""Batches on their way to the consumer."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from tiercache._loader.batches import Batch
+from tiercache._loader.pipeline import Recipe
+from tiercache._loader.reader import Loaded
+
+
+@dataclass(slots=True)
+class Delivery:
+    """One batch, and the times by which its stages were done."""
+
+    read_at: float
+    store_share: float = 0.0
+    disk_share: float = 0.0
+    decoded_at: float = 0.0
+    samples: int = 0
+    skipped: list[Exception] = field(default_factory=list)
+    pixel_reads: tuple[int, int] = (0, 0)
+    sent: Any = None
+    error: BaseException | None = None
+    is_done: bool = False
+
+    @classmethod
+    def of(cls, loaded: Loaded) -> "Delivery":
+        return cls(loaded.read_at, loaded.store_share, loaded.disk_share)
+
+    def finish(self, recipe: Recipe, batch: Batch, caught: type[BaseException] = BaseException) -> None:
+        """Collate and send the batch. An error of the `caught` kind is kept for the consumer."""
+        try:
+            if self.error is None:
+                made = batch.finish()
+                self.decoded_at = time.monotonic() if recipe.has_work else self.read_at
+                self.samples, self.skipped, self.pixel_reads = batch.samples, batch.skipped, batch.pixel_reads
+                self.sent = recipe.framework.deliver(made, batch.device_seeds)
+                if recipe.framework.computes_in_delivery:
+                    self.decoded_at = time.monotonic()
+        except caught as error:
+            self.error = error
+        self.is_done = True
+
+    def fail(self, error: BaseException) -> None:
+        self.error, self.is_done = error, True

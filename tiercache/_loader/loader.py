@@ -1,0 +1,232 @@
+"""The one loader. An adapter gives it a framework's tensors and ranks."""
+
+import logging
+import os
+import time
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal, Self
+
+from tiercache._base.arguments import one_of, whole_number
+from tiercache._base.memory import OutOfMemoryError, out_of_memory
+from tiercache._base.sample_errors import MisfitError
+from tiercache._base.settings import load_settings
+from tiercache._client.stream import InterruptedStreamError, Stream
+from tiercache._loader.collation import Framework
+from tiercache._loader.deliveries import Delivery
+from tiercache._loader.pipeline import Recipe
+from tiercache._loader.planner import Planner
+from tiercache._loader.read_ahead import Pump
+from tiercache._loader.report import Report, Tally, Totals, report_of
+from tiercache._loader.room import check_room
+from tiercache._loader.scheduled import Scheduled
+from tiercache._loader.workers.processes import Processes
+from tiercache.errors import ConfigError, SampleError
+
+log = logging.getLogger("tiercache")
+
+_FREE_SKIPS = 100
+_SKIP_SHARE = 0.1
+_LOGGED_SKIPS = 3
+_MISFIT_SHARE = 0.01
+_MOST_PROCESSES = 256
+_TELL_EVERY_SECONDS = 1.0
+
+
+class BaseLoader(Scheduled):
+    _fixed_lookahead_bytes = 0
+    """Turns self-tuning off, for the benchmark that compares the two."""
+
+    def _set_up(
+        self,
+        framework: Framework,
+        decode: Mapping[str, Callable[[Any], Any]] | None,
+        transform: Callable[..., Any] | None,
+        collate: Callable[[list[Any]], Any] | None,
+        on_error: Literal["raise", "skip"],
+        processes: int,
+    ) -> None:
+        skips = one_of(on_error, "on_error", ("raise", "skip")) == "skip"
+        decode = {} if decode is None else decode
+        self._recipe = Recipe(self._source, framework, self._schedule.order.seed, decode, transform, collate, skips)
+        self._recipe.check_batch_fits(self._schedule.order.batch_size)
+        processes = whole_number(processes, "processes", 0, max(_MOST_PROCESSES, os.cpu_count() or 0))
+        self._process_count = processes if self._recipe.changes_samples else 0
+        self._processes: Processes | None = None
+        self._stop_processes: Callable[[], object] | None = None
+        self._pump: Pump | None = None
+        self._pump_key: object = None
+        self._stop_pump: Callable[[], object] | None = None
+        self._passes = self._misfits = 0
+        self._tally, self._earlier = Tally(), Totals()
+        self._has_started = False
+        cache = self._source._cache
+        self._gpu_price = (cache._connector.settings if cache else load_settings()).gpu_price
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the place, and starts threads of its own. Trainers that spawn their ranks need one."""
+        running = dict.fromkeys(("_pump", "_stop_pump", "_processes", "_stop_processes"))
+        return self.__dict__ | running | {"_earlier": self._totals()}
+
+    def __len__(self) -> int:
+        """The batches of a whole pass, which is the same on every rank."""
+        return len(self._settled())
+
+    def __iter__(self) -> Iterator[Any]:
+        schedule = self._settled()
+        schedule.begin_pass()
+        self._passes = this_pass = self._passes + 1
+        if pump := self._pump:
+            pump.settle()
+        epoch = schedule.epoch
+        is_first = not self._has_started and len(schedule) > 1
+        self._tally, self._misfits = Tally(epoch, self._totals(), is_first), 0
+        while schedule.has_next and (schedule.epoch == epoch or schedule.limit is not None):
+            asked_at = time.monotonic()
+            pump = self._running_pump()
+            if self._passes != this_pass:  # another thread closed it meanwhile
+                self._drop_pump()
+                self._drop_processes()
+                return
+            left = len(schedule) - (schedule.step if schedule.limit is None else schedule.steps_done)
+            try:
+                ready = [self._accept(pump, self._take(pump, schedule.place + left), asked_at)]
+            except InterruptedStreamError:
+                return
+            # Outside the `try`, whose class may be gone when Python's exit closes this. `pop` keeps no batch alive.
+            yield ready.pop()
+            if self._passes != this_pass:
+                return
+
+    def _take(self, pump: Pump, allowed: int) -> Delivery:
+        try:
+            return pump.take(allowed)
+        except InterruptedStreamError:
+            raise
+        except BaseException:  # such as Ctrl-C, which may have left a batch half made
+            self._drop_pump()
+            raise
+
+    def _accept(self, pump: Pump, delivery: Delivery, asked_at: float) -> Any:
+        tally = self._tally
+        if delivery.error is not None:
+            self._drop_pump()
+            if isinstance(delivery.error, MemoryError) and not isinstance(delivery.error, OutOfMemoryError):
+                raise out_of_memory(self._recipe.described(self._schedule.order.batch_size)) from delivery.error
+            raise delivery.error
+        batch = self._recipe.framework.receive(delivery.sent)
+        for number, error in enumerate(delivery.skipped, tally.skipped):
+            self._misfits += (is_misfit := isinstance(error, MisfitError))
+            if number < _LOGGED_SKIPS or (is_misfit and self._misfits <= _LOGGED_SKIPS):
+                log.warning("tiercache: skipped a sample: %s", error)
+        pump.workers.note_wait(tally.note(delivery, asked_at, time.monotonic()))
+        if delivery.skipped and (refusal := self._too_many(delivery.skipped)):
+            self._drop_pump()
+            raise refusal
+        self._schedule.note_delivery()
+        self._has_started = True
+        if tally.seconds - tally.told_seconds >= _TELL_EVERY_SECONDS or not self._schedule.has_next:
+            pump.tell(*tally.news(self._totals()))
+        return batch
+
+    def _too_many(self, latest: list[Exception]) -> SampleError | None:
+        skipped = self._tally.skipped
+        read, misfits = self._tally.samples + skipped, [error for error in latest if isinstance(error, MisfitError)]
+        if misfits and self._misfits > _LOGGED_SKIPS + _MISFIT_SHARE * read:
+            return SampleError(
+                f"{self._misfits} of {read} samples are sound, but do not fit the loader's arguments, and at most "
+                f"{_LOGGED_SKIPS} and a hundredth of those may be left out. The last: {misfits[-1]}"
+            )
+        if skipped > _FREE_SKIPS + _SKIP_SHARE * read:
+            return SampleError(
+                f"too many samples are bad to skip: {skipped} of {read}, "
+                f"where the cap is {_FREE_SKIPS} and a tenth. The last: {latest[-1]}"
+            )
+        return None
+
+    def _running_pump(self) -> Pump:
+        """The pump that has read ahead for this very place, or else a new one."""
+        schedule, cache = self._schedule, self._source._cache
+        end = None if schedule.limit is None else schedule.place + schedule.limit - schedule.steps_done
+        key = os.getpid(), schedule.order, end
+        pump = self._pump
+        if pump is None or self._pump_key != key or pump.place != schedule.place:
+            self._drop_pump()
+            check_room(self._source, schedule.order)
+            processes = self._running_processes()
+            stream = Stream(cache._connector, self._job) if cache else None
+            if stream:
+                stream.begin(schedule.order.window_bytes, self._fixed_lookahead_bytes)
+            blocks, steps = schedule.blocks(), schedule.order.steps
+            planner = Planner(self._source, stream, blocks, steps, schedule.epoch_bytes, self._recipe.only_copies)
+            pump = Pump(self._recipe, planner, stream, schedule.place, processes)
+            self._stop_pump, self._pump, self._pump_key = weakref.finalize(self, pump.close), pump, key
+        return pump
+
+    def _running_processes(self) -> Processes | None:
+        """They outlast pumps. Call it while none runs, so that none of this loader's threads holds a lock."""
+        processes = self._processes
+        if self._process_count and not (processes and processes.is_ready):
+            self._drop_processes()
+            processes = Processes(self._recipe, self._process_count, self._job)
+            self._stop_processes, self._processes = weakref.finalize(self, processes.close), processes
+            processes.start()
+        return processes
+
+    def _drop_processes(self) -> None:
+        stop, self._processes = self._stop_processes, None
+        if stop:
+            stop()
+
+    def _drop_pump(self) -> None:
+        pump, stop = self._pump, self._stop_pump
+        if pump and stop:
+            pump.settle()
+            self._earlier, self._pump = self._totals(), None
+            stop()
+
+    def _totals(self) -> Totals:
+        return self._earlier.plus(self._pump)
+
+    def report(self) -> Report:
+        """The present or latest pass: hit rate by tier, time spent waiting and why, requests and dollars."""
+        if pump := self._pump:
+            pump.settle()
+        lookahead_bytes = (pump and pump.stream and pump.stream.lookahead_bytes) or 0
+        threads = pump.workers.width if pump and self._recipe.has_work else 0
+        return report_of(self._tally, self._totals(), lookahead_bytes, threads, self._process_count, self._gpu_price)
+
+    def skip(self, steps: int) -> None:
+        """Pass over the next `steps` batches without reading them. Call it on every rank."""
+        self._settled().skip(steps)
+
+    def describe(self, step: int, epoch: int = 0) -> list[dict[str, Any]]:
+        """What this rank reads for the batch `step` batches after the start of `epoch`, without reading it.
+
+        Each entry has a sample's `index`, `key` and `valid`, and a range's `url`, `offset` and `length`.
+        """
+        order = self._settled().order
+        if not order.steps:
+            raise ConfigError("this loader has no batches to describe")
+        more, step = divmod(whole_number(step, "step", 0), order.steps)
+        block = next(order.blocks(whole_number(epoch, "epoch", 0) + more, step))
+        indices = block.indices[0]
+        samples = zip(indices.tolist(), self._source._keys(indices), block.valid[0].tolist(), strict=True)
+        facts = [{"index": index, "key": key, "valid": valid} for index, key, valid in samples]
+        reads = [read for located in self._source._locate(indices, exact=True) for read in located.reads()]
+        reads.sort(key=lambda read: read[0])
+        return [
+            facts[at] | {"url": url, "offset": offset, "length": length} for at, url, offset, length in reads
+        ] or facts
+
+    def close(self) -> None:
+        """Stop the threads and processes, and drop the plan. Iterating again starts them anew."""
+        self._passes += 1
+        self._drop_pump()
+        self._drop_processes()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

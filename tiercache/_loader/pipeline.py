@@ -1,0 +1,124 @@
+"""What the user wants done to samples, and doing it to one of them."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tiercache._base.columns import ABSENT
+from tiercache._base.memory import check_memory
+from tiercache._base.sample_errors import MisfitError, UserCodeError
+from tiercache._datasets.base import Dataset
+from tiercache._decoders import rates
+from tiercache._decoders.decoder import Decoder, decoded
+from tiercache._decoders.images.masks import MaskCheck
+from tiercache._decoders.padding import paddings
+from tiercache._loader.cached_fields import CachedFields, Prepared
+from tiercache._loader.collation import Collator, Framework
+from tiercache._loader.user_dataset import Foreign
+from tiercache._loader.vision import vision_transform
+from tiercache._loader.vision_watch import VisionWatch
+from tiercache.errors import ConfigError
+
+
+def _with_rng(transform: Callable[..., Any]) -> Callable[[Any, np.random.Generator], Any] | None:
+    """The transform as a function of a sample and a generator, or None if it takes no generator."""
+    try:
+        parameters = inspect.signature(getattr(transform, "forward", transform)).parameters.values()
+    except (TypeError, ValueError):
+        return None
+    if any(p.name == "rng" and p.kind != p.POSITIONAL_ONLY for p in list(parameters)[1:]):
+        return lambda sample, rng: transform(sample, rng=rng)
+    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return transform if len(positional) > 1 and positional[1].default is positional[1].empty else None
+
+
+@dataclass
+class Recipe:
+    source: Dataset | Foreign
+    framework: Framework
+    seed: int
+    decode: Mapping[str, Callable[[Any], Any]]
+    transform: Callable[..., Any] | None
+    collate: Callable[[list[Any]], Any] | None
+    skips: bool
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.decode, Mapping):
+            raise ConfigError('decode must map fields to decoders, like {"image": decoders.Image(224)}')
+        named = {f"decode[{name!r}]": value for name, value in self.decode.items()}
+        for name, value in (named | {"transform": self.transform, "collate": self.collate}).items():
+            if not callable(value) and (value is not None or name in named):
+                raise ConfigError(f"{name} cannot be {value!r}: it must be callable")
+            if isinstance(value, type) and issubclass(value, Decoder):
+                raise ConfigError(f"{name} is the class {value.__name__}: make one, like decoders.{value.__name__}()")
+        self.collator = Collator(self.framework, paddings(self.decode))
+        self.cached = CachedFields(self.source.equal if isinstance(self.source, Foreign) else self.source, self.decode)
+        self._with_rng = None if self.transform is None else _with_rng(self.transform)
+        self._with_seed = vision_transform(self.transform, self.decode)
+        self._masks, self._watch, self.rate_check = MaskCheck(self.decode), VisionWatch(), rates.RateCheck()
+        self.changes_samples = self.transform is not None or bool(self.decode) or isinstance(self.source, Foreign)
+        self.by_sample = self.transform is not None or self.collate is not None or isinstance(self.source, Foreign)
+        self.has_work = self.changes_samples or self.by_sample
+        self.only_copies = not self.has_work and self.source._loads_what_it_locates
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Recipe, tuple(getattr(self, field.name) for field in fields(self))
+
+    def described(self, batch_size: int) -> str:
+        return f"batches of batch_size={batch_size}" + (f" with decode={dict(self.decode)}" if self.decode else "")
+
+    def check_batch_fits(self, batch_size: int) -> None:
+        """Raise if what is known beforehand of a batch's size is more than the memory."""
+        sample_bytes = sum(decoder._least_bytes() for decoder in self.decode.values() if isinstance(decoder, Decoder))
+        rows = min(batch_size, len(self.source))
+        check_memory(rows * sample_bytes, self.described(batch_size))
+
+    def made(self, sample: Any, index: int, seed: int, outs: Mapping[str, NDArray[Any]]) -> tuple[Any, rates.Rates]:
+        """Return the sample, decoded and transformed, and the rates of its sounds.
+
+        The fields that `outs` names are decoded into its arrays.
+        """
+        found: rates.Rates = {}
+        rates.current.rates = found
+        try:
+            if self._watch.is_due:
+                return self._watch.call(self._made, sample, index, seed, outs), found
+            return self._made(sample, index, seed, outs), found
+        finally:
+            rates.current.rates = None
+
+    def _made(self, sample: Any, index: int, seed: int, outs: Mapping[str, NDArray[Any]]) -> Any:
+        rates.current.field = None
+        if isinstance(self.source, Foreign) and not sample:
+            sample = self.source.data[index]
+            sample = dict(sample) if isinstance(sample, Mapping) else sample  # the user's own stays as it is
+        if isinstance(sample, dict) and (misfit := self._masks.misfit(sample)):
+            raise misfit
+        for name, decoder in self.decode.items():
+            rates.current.field = name
+            if not isinstance(sample, dict) or name not in sample:
+                has = ", ".join(map(str, sample)) if isinstance(sample, dict) else "no names"
+                raise MisfitError(f"it has no field {name!r} to decode, only {has}")
+            if isinstance(value := sample[name], Prepared):
+                sample[name] = value.finished(decoder, seed)
+            else:
+                sample[name] = decoded(decoder, value, seed, outs.get(name))
+        if self.transform is None:
+            return sample
+        key = sample.get("__key__", ABSENT) if isinstance(sample, dict) else ABSENT
+        rates.current.field = None
+        if self._with_seed is not None:
+            sample = self._with_seed(sample, seed)
+        elif self._with_rng is None:
+            sample = self.transform(sample)
+        else:
+            sample = self._with_rng(sample, np.random.Generator(np.random.PCG64(seed)))
+        if sample is None:
+            raise UserCodeError("transform returned None: it must return the sample")
+        if key is not ABSENT and isinstance(sample, dict) and "__key__" not in sample and self.collate is None:
+            return {"__key__": key, **sample}
+        return sample

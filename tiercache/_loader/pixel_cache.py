@@ -1,0 +1,169 @@
+"""Rendering images from pixels that the cache keeps, and giving it the pixels that it lacks.
+
+The file is always in hand. Its header gives the crop, so only the crop's rows are asked for, and its hash
+names the pixels, so this works alike for every format. Whatever goes wrong here, the image is left to be
+decoded as usual, which gives the same result or the same error.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from tiercache._base.ranges import Ints, ints
+from tiercache._base.units import MIB
+from tiercache._client.channel import Table
+from tiercache._client.spares import UNANSWERED, OwnChannels, Spares
+from tiercache._datasets.base import Dataset
+from tiercache._decoders.decoder import checked_bytes
+from tiercache._decoders.images import pixels, resample
+from tiercache._decoders.images.image import Image
+from tiercache._protocol import messages
+from tiercache.errors import SampleError
+
+_OFFER_BYTES = 8 * MIB
+# Asking costs about a twentieth of what a hit saves.
+_WORTHWHILE_SHARE = 0.05
+_TRIAL_IMAGES, _REST_IMAGES = 256, 2048
+
+
+@dataclass(slots=True)
+class _Files:
+    """Images whose objects are in one table: their positions in the request, their bytes and their pixels' shapes."""
+
+    positions: list[int]
+    data: list[bytes]
+    shapes: list[pixels.Shape]
+    spares: Spares
+
+
+@dataclass(slots=True)
+class Rendered:
+    """The results that were made, by position; how many came from the cache; and whether it lacked room for any."""
+
+    results: dict[int, NDArray[np.uint8]]
+    hits: int = 0
+    lacks_room: bool = False
+
+
+class Filled(NamedTuple):
+    """How many values are images, how many of those have their pixels cached, and how many others do not decode."""
+
+    images: int = 0
+    cached_images: int = 0
+    bad_images: int = 0
+
+
+class Patience:
+    """Whether to ask the cache: only now and then, while it has next to none of the pixels and no room for more.
+
+    Threads may race here, which only moves the next trial.
+    """
+
+    def __init__(self) -> None:
+        self._asked = self._useful = self._resting = 0
+
+    def allows(self, images: int) -> bool:
+        resting, self._resting = self._resting, max(0, self._resting - images)
+        return not resting
+
+    def note(self, asked: int, useful: int) -> None:
+        self._asked, self._useful = self._asked + asked, self._useful + useful
+        if self._asked >= _TRIAL_IMAGES:
+            self._resting = _REST_IMAGES if self._useful < _WORTHWHILE_SHARE * self._asked else 0
+            self._asked = self._useful = 0
+
+
+class CachedPixels:
+    """One decoder's pixels of one dataset's images. Safe across threads and forks."""
+
+    def __init__(self, source: Dataset, decoder: Image) -> None:
+        self._source, self._decoder, self._form = source, decoder, decoder._form
+        self._recipe, self._channels = pixels.recipe(self._form), OwnChannels(source._cache._connector)
+        self._seed, self._patience = xxhash.xxh3_64_intdigest(self._recipe.encode()), Patience()
+
+    def render(
+        self, indices: Ints, values: Sequence[Any], seeds: Sequence[int], outs: Sequence[NDArray[Any] | None]
+    ) -> Rendered:
+        """What the decoder would make of the `values` of these samples, where the cache has or wants their pixels."""
+        rendered = Rendered({})
+        if self._patience.allows(len(values)):
+            for files in self._files(indices, values):
+                self._render(files, seeds, outs, rendered)
+            self._patience.note(len(values), len(rendered.results))
+        return rendered
+
+    def fill(self, indices: Ints, values: Sequence[Any], only_check: bool) -> Filled:
+        """Cache what fits of the pixels of these samples' `values`, or only look."""
+        images = cached = 0
+        for files in self._files(indices, values):
+            states = files.spares.look(0 if only_check else sum(map(len, files.data)))
+            images += len(states)
+            if not only_check and len(wanted := np.flatnonzero(states == messages.YOURS)):
+                images -= len(wanted) - sum(1 for _ in self._made(files, wanted))
+                states = files.spares.look(0)
+            cached += int((states == messages.UNSTAGED).sum())
+        return Filled(images, cached, sum(value is not None for value in values) - images)
+
+    def _render(
+        self, files: _Files, seeds: Sequence[int], outs: Sequence[NDArray[Any] | None], rendered: Rendered
+    ) -> None:
+        decoder, positions, shapes = self._decoder, files.positions, files.shapes
+        views = [decoder._geometry.view(*shape[:2], seeds[at]) for shape, at in zip(shapes, positions, strict=True)]
+        reaches = [resample.reach(view.rows, decoder._interpolation) for view in views]
+        made: dict[int, NDArray[np.uint8]] = {}
+
+        def use(at: int, span: NDArray[np.uint8]) -> None:
+            rows = span.reshape(-1, *shapes[at][1:])
+            made[at] = decoder._render(rows, views[at].from_row(reaches[at][0]), outs[positions[at]])
+
+        firsts, ends = ints(reaches).T * ints([width * channels for _, width, channels in shapes])
+        states = files.spares.recall(firsts, ends - firsts, sum(map(len, files.data)), use)
+        hits = np.flatnonzero(states > UNANSWERED).tolist()
+        rendered.results |= {positions[at]: made[at] for at in hits}
+        rendered.hits += len(hits)
+        rendered.lacks_room |= bool((states == messages.NOT_YOURS).any())
+        for at, whole in self._made(files, np.flatnonzero(states == messages.YOURS)):
+            rendered.results[positions[at]] = decoder._render(whole, views[at], outs[positions[at]])
+
+    def _made(self, files: _Files, chosen: Ints) -> Iterator[tuple[int, NDArray[np.uint8]]]:
+        """The pixels of those that decode, which are offered to the cache many at a time."""
+        held: dict[int, memoryview] = {}
+        for at in chosen.tolist():
+            try:
+                whole = pixels.whole(files.data[at], self._form)
+            except SampleError:
+                continue
+            if whole.shape != files.shapes[at]:  # its header misled
+                continue
+            yield at, whole
+            held[at] = np.ascontiguousarray(whole).reshape(-1).data
+            if sum(map(len, held.values())) >= _OFFER_BYTES:
+                files.spares.offer(list(held), list(held.values()))
+                held = {}
+        if held:
+            files.spares.offer(list(held), list(held.values()))
+
+    def _files(self, indices: Ints, values: Sequence[Any]) -> Iterator[_Files]:
+        images: dict[int, tuple[bytes, pixels.Shape]] = {}
+        for position, value in enumerate(values):
+            with contextlib.suppress(SampleError):
+                if shape := pixels.shape_of(data := checked_bytes(value, "an image"), self._form):
+                    images[position] = data, shape
+        for located in self._source._locate(indices) if images else []:
+            table, ranges = located.wanted.of, located.wanted.ranges
+            assert isinstance(table, Table)
+            # A sample that lies in several objects goes by the first.
+            tags, firsts = np.unique(ranges.tags, return_index=True)
+            ours = {tag: first for tag, first in zip(tags.tolist(), firsts.tolist(), strict=True) if tag in images}
+            if ours:
+                files, shapes = map(list, zip(*map(images.pop, ours), strict=True))
+                names = np.array([xxhash.xxh3_64_intdigest(file, self._seed) for file in files], np.uint64)
+                columns = ranges.rows[list(ours.values())], names.view(np.int64), ints(list(map(math.prod, shapes)))
+                spares = Spares(self._channels, table, self._recipe, *columns)
+                yield _Files(list(ours), files, shapes, spares)

@@ -1,0 +1,92 @@
+"""Reading a loader's chunks from its stream."""
+
+import functools
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tiercache._base.columns import Columns
+from tiercache._client.channel import Wanted
+from tiercache._client.sinks import Sink
+from tiercache._client.stream import Stream
+from tiercache._datasets.base import Dataset, Source
+from tiercache._loader.lookups import Lookup
+from tiercache._loader.planner import Chunk
+from tiercache._order.order import Block
+
+
+class Loaded(NamedTuple):
+    """A chunk's samples, when they came, and the shares of that wait which the store and the disk caused."""
+
+    columns: Columns
+    read_at: float
+    store_share: float = 0.0
+    disk_share: float = 0.0
+
+
+class Reader:
+    """One thread uses it, and gives it the chunks in order."""
+
+    def __init__(self, source: Source, stream: Stream | None) -> None:
+        self._source, self._stream = source, stream
+        self._unpassed: deque[Chunk] = deque()
+
+    def load(self, chunk: Chunk, place: int) -> Loaded:
+        """`place` is the next batch that the consumer will take."""
+        source, block = self._source, chunk.block
+        if self._stream is None:
+            return Loaded({}, time.monotonic())
+        if not isinstance(source, Dataset):
+            return self._timed(lambda stream: self._follow(chunk, stream, place))
+
+        def columns(stream: Stream) -> Columns:
+            def read(wanted: Wanted, sink: Sink) -> None:
+                stream.read(wanted, sink, block.epoch, chunk.step)
+
+            if not source._loads_what_it_locates:
+                stream.flush()  # a shard that must be scanned first is then already on its way
+            loaded = source._load(block.indices.reshape(-1), read)
+            stream.passed(block.epoch, chunk.step)
+            return loaded
+
+        return self._timed(columns)
+
+    def look_up(self, chunk: Chunk) -> tuple[Lookup, Loaded]:
+        """Read a chunk but for the copying."""
+        assert isinstance(self._source, Dataset)
+        lookup = Lookup(self._source, chunk.block.indices.reshape(-1))
+
+        def find(stream: Stream) -> None:
+            stream.read(lookup.wanted, lookup.places, chunk.block.epoch, chunk.step)
+            stream.passed(chunk.block.epoch, chunk.step)
+
+        return lookup, self._timed(find)
+
+    def load_again(self, lookup: Lookup, first: int, block: Block, step: int) -> Loaded:
+        """The block's samples, which are the lookup's from number `first`."""
+
+        def columns(stream: Stream) -> Columns:
+            read = functools.partial(stream.read, epoch=block.epoch, step=step)
+            return lookup.load_again(first, block.indices.size, read)
+
+        return self._timed(columns)
+
+    def _timed(self, work: Callable[[Stream], Columns | None]) -> Loaded:
+        assert self._stream is not None
+        started, cpu_started, before = time.monotonic(), time.thread_time(), self._stream.spent
+        columns = work(self._stream) or {}
+        now, after = time.monotonic(), self._stream.spent
+        seconds = max(now - started, 1e-9)
+        store, disk = after.store_seconds - before.store_seconds, after.disk_seconds - before.disk_seconds
+        if after.usage.get > before.usage.get:  # a daemon that is busy fetching also answers late
+            store = max(store, seconds - disk - (time.thread_time() - cpu_started))
+        return Loaded(columns, now, store / seconds, disk / seconds)
+
+    def _follow(self, chunk: Chunk, stream: Stream, place: int) -> None:
+        """The user's dataset reads for itself, some time before its batch is taken."""
+        self._unpassed.append(chunk)
+        while self._unpassed[0].step < place:
+            done = self._unpassed.popleft()
+            stream.passed(self._unpassed[0].block.epoch, done.step)
+        stream.ask()

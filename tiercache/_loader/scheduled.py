@@ -1,0 +1,97 @@
+"""What loaders and samplers share: a dataset, a rank, and a place in the order that can be saved."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tiercache._loader import jobs
+from tiercache._loader.schedule import Schedule
+from tiercache._loader.user_dataset import Foreign, fingerprint_in_first_release, source_of
+from tiercache._order.order import Shuffle
+from tiercache._order.ranks import Ranks
+
+
+class Scheduled:
+    def __init__(
+        self,
+        data: object,
+        batch_size: int,
+        shuffle: Shuffle,
+        seed: int,
+        drop_last: bool,
+        steps: int | None,
+        rank: int | None,
+        world_size: int | None,
+        job: str | None,
+    ) -> None:
+        self._source = source_of(data)
+        self._job = jobs.claim(self._source, job)
+        self._is_settled = rank is not None or world_size is not None
+        ranks = Ranks.given(rank, world_size) if self._is_settled else Ranks.launched(self._group())
+        self._schedule = Schedule(self._source, ranks, batch_size, shuffle, seed, drop_last, steps)
+        self._settled()
+
+    def _group(self) -> tuple[int, int] | None:
+        """The rank and world size, once the framework's process group is up."""
+        return None
+
+    def _check_agreement(self, facts: dict[str, Any]) -> None:
+        """Raise on every rank of the group unless all have the same facts."""
+
+    def _settled(self) -> Schedule:
+        """The schedule. A trainer may start its process group only after it was given the loader."""
+        schedule = self._schedule
+        if not self._is_settled and (group := self._group()):
+            self._is_settled = True
+            if (ranks := Ranks.launched(group)) != schedule.order.ranks:
+                schedule.arrange(ranks, schedule.whole_objects)
+            self._check_agreement(self._shared_facts())
+        return schedule
+
+    def _shared_facts(self) -> dict[str, Any]:
+        """Return what decides the order, and so must be the same on every rank."""
+        state = self._schedule.state_dict()
+        shared = ("dataset", "samples", "shuffle", "global_batch", "drop_last", "whole_objects")
+        return {name: state[name] for name in (*shared, *["seed"] * bool(state["shuffle"]))}
+
+    def _with_present_samples(self) -> Schedule:
+        """Return the schedule, after taking in any edit of an `ImageFolder`'s samples."""
+        schedule, source = self._settled(), self._source
+        if isinstance(source, Foreign) and (self._is_resized or source.is_outdated):
+            self._stop_reading()
+            source.update()
+            schedule.renumber(None)
+        return schedule
+
+    def _with_present_length(self) -> Schedule:
+        """Return the schedule, after taking in an edit that changed the length. It is cheap enough for each step."""
+        return self._with_present_samples() if self._is_resized else self._settled()
+
+    @property
+    def _is_resized(self) -> bool:
+        return isinstance(self._source, Foreign) and not self._source.has_length(self._schedule.order.layout.samples)
+
+    def _stop_reading(self) -> None:
+        """Stop whatever reads the source in the background."""
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass this epoch. Naming the epoch of a restored state keeps its position."""
+        self._settled().set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch delivered. It is small, JSON-safe, and the same on every rank."""
+        return self._settled().state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a saved place, on any number of ranks that gives the same global batch."""
+        schedule, ours = self._with_present_samples(), self._source._fingerprint
+        saved = state.get("dataset", ours) if isinstance(state, Mapping) else ours
+        renumbering = None
+        if saved != ours:  # it may be tiercache 0.1.0's name for these very samples
+            in_key_order = getattr(getattr(self._source, "data", None), "_tiercache_in_key_order", None)
+            if in_key_order and in_key_order[0] == saved and len(in_key_order[1]) == len(self._source):
+                renumbering = in_key_order
+            if renumbering or saved == fingerprint_in_first_release(self._source):
+                state = {**state, "dataset": ours}
+        schedule.load_state_dict(state)
+        if renumbering or schedule.renumbering:
+            schedule.renumber(renumbering)

@@ -1,0 +1,62 @@
+"""From which step to which a node reads each of its runs in the first epoch, found with no work for each sample."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tiercache._base.ranges import Ints, ints, starts_of
+from tiercache._order.order import Order
+
+_MOST_RUNS = 1 << 16
+_PROBES = 8
+
+
+class RunSpans(NamedTuple):
+    """For each run: the index of one of its samples, how many the node reads, and the steps of the first and last.
+
+    Of a large dataset it has the start of the epoch. Where all runs are read all the time, it has one in `scale`.
+    """
+
+    indices: Ints
+    samples: Ints
+    first_steps: Ints
+    last_steps: Ints
+    scale: float = 1.0
+
+
+def run_spans(order: Order) -> RunSpans:
+    layout, count = order.layout, min(order.layout.runs, _MOST_RUNS)
+    if order.shuffle is True:
+        lanes = order.lanes_of_node()
+        parts = [_of_lane(order, lane, width, _MOST_RUNS // len(lanes)) for lane, width in lanes.items()]
+        places, *rest = np.concatenate(parts, axis=1)
+        return RunSpans(layout.index_at(places), rest[0], rest[1], rest[2])
+    starts, ends = layout.bounds(np.arange(count) * layout.runs // count if order.shuffle else np.arange(count))
+    samples = np.maximum(1, (ends - starts) * len(order.ranks.node) // order.ranks.world_size)
+    if order.shuffle:
+        return RunSpans(layout.index_at(starts), samples, *_spread(0, order.steps, samples), layout.runs / count)
+    # A selection or a mix may take a run's samples in any order.
+    places = starts + (ends - starts - 1) * np.arange(_PROBES)[:, None] // (_PROBES - 1)
+    steps = layout.index_at(places.reshape(-1)).reshape(places.shape) // order.global_batch
+    return RunSpans(layout.index_at(starts), samples, steps.min(axis=0), steps.max(axis=0))
+
+
+def _spread(start: Ints | int, end: Ints | int, samples: Ints) -> tuple[Ints, Ints]:
+    """Where the first and last of so many samples fall, if they are spread evenly."""
+    inset = (end - start) // (2 * samples)
+    return start + inset, end - 1 - inset
+
+
+def _of_lane(order: Order, lane: int, width: int, most_runs: int) -> Ints:
+    """Four rows, as in `RunSpans` but with places for indices. The lane has `width` slots in each batch."""
+    lanes = order.lanes
+    turns = np.arange(min(most_runs, lanes.lane_runs[lane]))
+    if not len(turns):
+        return np.empty((4, 0), np.int64)
+    starts, ends = lanes.runs(0, ints([lane]), turns)
+    windows = (turns + lanes.window_runs - lanes.first_window_runs[lane]) // lanes.window_runs
+    edges = starts_of(ends - starts)
+    first, last = _spread(
+        edges[windows.searchsorted(windows)], edges[windows.searchsorted(windows, "right")], ends - starts
+    )
+    return np.stack([starts, ends - starts, first // width, last // width])

@@ -1,0 +1,502 @@
+"""What clients and the daemon say to each other. No I/O.
+
+Fields that a side does not know are ignored, so adding one with a default needs no new version.
+A client has one request open at a time. `Working` and `Notice` may come before any reply.
+"""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from tiercache import errors
+from tiercache._base.identity import Guest, Identity
+from tiercache._base.objects import ObjectInfo
+from tiercache._base.ranges import Ints, Ranges
+from tiercache._base.rules import BLOCK_SPAN_BYTES
+from tiercache._cost.ledger import Entry
+from tiercache._cost.timeline import Timeline
+from tiercache._cost.usage import Usage
+from tiercache._protocol.findings import Fit as Fit
+from tiercache._protocol.findings import Held as Held
+from tiercache._protocol.findings import WarmingOutcome as WarmingOutcome
+
+VERSION = 3
+UNKNOWN_OFFSET = BLOCK_SPAN_BYTES // 2
+"""Past the end of any derived block. A plan puts a read there while its place in the block is not known."""
+YOURS, NOT_YOURS, UNSTAGED = -1, -2, -3
+
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+Stage = Literal["job", "read", "decode", "command"]
+"""Who makes a request: a job's own code, a loader that reads ahead or decodes, or a `tiercache` command."""
+
+
+class ProtocolError(errors.DaemonError):
+    """The other side sent something that is not this protocol."""
+
+
+class Message(msgspec.Struct, tag=True, omit_defaults=True):
+    pass
+
+
+class Target(msgspec.Struct, omit_defaults=True):
+    """Packed ranges, whose rows number an opened table, exact `objects`, or the current versions of `urls`.
+
+    Ranges of `urls` are clipped to their objects, and a negative length reads to the end.
+    """
+
+    ranges: bytes
+    table: int = 0
+    objects: list[ObjectInfo] | None = None
+    urls: list[str] | None = None
+
+
+class Hello(Message):
+    """Answered by `Welcome`, with the arena. Both keep `protocol` in every version."""
+
+    protocol: int
+    identity: Identity | None = None
+    job: str = ""
+    metadata_ttl: float | None = None
+    retry_seconds: float = 300
+    job_cap_usd: float | None = None
+    day_cap_usd: float | None = None
+    guest: Guest | None = None
+    client: str = ""
+    """The same on all of one process's connections."""
+    ram_limit: int | None = None
+    disk_limit: int | None = None
+    opening: str = ""
+    """A random name for the opening of a dataset that has no job yet, to which this connection's counts belong."""
+
+
+class AssignOpening(Message):
+    """Move the counts of an opening to this connection's job. Answered by `Done`."""
+
+    opening: str
+
+
+class Alive(Message):
+    """The client is not frozen, so it keeps its claims. No reply."""
+
+
+class Open(Message):
+    """Brings an array file with a table of objects, to be known by this number on this connection.
+
+    The rows of a table that has `derived.*` arrays are blocks of its objects: see `engine.context.BlockSource`.
+    """
+
+    table: int
+    dataset: str
+    size_bytes: _Count
+
+
+class Close(Message):
+    """Forgets a table. No reply."""
+
+    table: int
+
+
+class Read(Message):
+    """Answered by `Pieces`, each of which is met with `Release`. With a step, it follows the plan.
+
+    Of derived blocks only the cached parts come. `client.channel.Wanted` explains the flags.
+    """
+
+    target: Target
+    indexing: bool = False
+    epoch: int = 0
+    step: int = -1
+    is_exact: bool = False
+    is_served: bool = True
+    is_elsewhere: bool = False
+    is_repeated: bool = False
+    is_metered: bool = False
+    """Whether the client counts this read itself. The reply then has `Progress`, and no other plan is credited."""
+
+
+class Release(Message):
+    has_failed: bool = False
+
+
+class Begin(Message):
+    """Replaces this connection's plan with an empty one. No reply."""
+
+    window_bytes: _Count = 0
+    fixed_lookahead_bytes: _Count = 0
+
+
+class Expect(Message):
+    """Adds to the plan: `engine.plans.Steps` has the meaning. No reply."""
+
+    target: Target
+    epoch: int
+    step: _Count
+    epoch_bytes: _Count = 0
+    runs: bytes = b""
+    indexing: bool = False
+
+
+class Advance(Message):
+    """Everything due by `step` has been read. No reply."""
+
+    epoch: int
+    step: int
+
+
+class Waited(Message):
+    """A loader ran for so long since it last said, and its consumer waited for these causes. No reply."""
+
+    seconds: float
+    waits: dict[str, float]
+
+
+class Waiting(Message):
+    """A loader's consumer has waited for `whole_seconds` so far, of which `seconds` are new, for a batch in `stage`.
+
+    `Done` names the cause that was counted: what that stage's reads wait for, and `otherwise` if they do not wait.
+    """
+
+    seconds: float
+    whole_seconds: float
+    stage: Stage
+    otherwise: str
+
+
+class SetStage(Message):
+    """Says who makes the following requests. A connection starts with "job". No reply."""
+
+    stage: Stage
+
+
+class GetProgress(Message):
+    pass
+
+
+class List(Message):
+    """Answered by `Done`, with a table of objects. Only an open of a dataset has `asked_after`: see `freshness`."""
+
+    prefix: str
+    asked_after: float | None = None
+
+
+class Stat(Message):
+    urls: list[str]
+    asked_after: float | None = None
+
+
+class CreateFile(Message):
+    """Asks for a scratch file, which `WriteFile` then fills. `Counts` answers both: 1 to go on, or 0 to give up."""
+
+    size_bytes: Annotated[int, msgspec.Meta(ge=1)]
+
+
+class WriteFile(Message):
+    offset: _Count
+    data: bytes
+
+
+class FinishFile(Message):
+    """Answered by `Done`, with the scratch file for reading."""
+
+
+class GetEndpoints(Message):
+    roots: list[str]
+
+
+class Write(Message):
+    """Brings a file to be stored as this object."""
+
+    url: str
+
+
+class Claim(Message):
+    """Asks for a shelved file. `Done` without one means that the caller should make it, and `Put` it."""
+
+    name: str
+    only_look: bool = False
+
+
+class Put(Message):
+    """Ends a claim, with the file or without."""
+
+    name: str
+
+
+class Make(Message):
+    """Claims at most so many of these derived blocks. It waits until one of them is whole, or can be claimed.
+
+    Answered by `Counts`, for each block: its length where it is whole, else `YOURS` or `NOT_YOURS`.
+    """
+
+    table: int
+    blocks: list[_Count]
+    most: Annotated[int, msgspec.Meta(ge=1)]
+
+
+class Keep(Message):
+    """Ends the connection's claims, and brings a file: these blocks end to end, and then one byte.
+
+    Answered by `Counts`: the blocks that the cache has no room for.
+    """
+
+    table: int
+    blocks: list[_Count]
+    lengths: list[_Count]
+
+
+class Recall(Message):
+    """Asks for `spans` (packed offsets and lengths) of `spares` (packed rows of the table's objects, names and sizes).
+
+    Answered like `Read`. The reply's `lengths` has for each spare: its span's length where that comes; `UNSTAGED`
+    where it is cached, but does not come now; `YOURS` where the cache would keep it; and otherwise `NOT_YOURS`.
+    Without spans, it only looks for the whole of each. `source_bytes` is how much they are made from, by which the
+    cache tells when an epoch has passed.
+    """
+
+    table: int
+    recipe: str
+    spares: bytes
+    spans: bytes = b""
+    source_bytes: _Count = 0
+
+
+class Offer(Message):
+    """Brings a file with these spares end to end. The cache keeps those that it has room for."""
+
+    table: int
+    recipe: str
+    spares: bytes
+
+
+class BeginWarming(Message):
+    """Starts this connection's warm, which ends with `EndWarming`, or else is interrupted with the connection."""
+
+    urls: list[str]
+    only_check: bool = False
+
+
+class Warm(Message):
+    """Checks one part of a warm, or after `FitWarming` fetches it. A check also works outside any warm."""
+
+    target: Target
+    only_check: bool = False
+
+
+class FitWarming(Message):
+    """Asks whether the parts checked so far fit. If they do, or with `best_effort`, a warm that fetches starts."""
+
+    pin_seconds: float = 0
+    best_effort: bool = False
+
+
+class EndWarming(Message):
+    outcome: WarmingOutcome
+    detail: str = ""
+    cached_bytes: int | None = None
+
+
+class Evict(Message):
+    """Brings the file of an `engine.selection.Selection`, or means `everything`. Answered by `Counts`: bytes."""
+
+    everything: bool = False
+
+
+class GetContents(Message):
+    """Selects objects as `Evict` does. Answered by `Contents`."""
+
+    everything: bool = False
+
+
+class Verify(Message):
+    """Answered by `Counts`: the bytes read, and the extents found damaged."""
+
+
+class Reserve(Message):
+    """Asks for room for a local copy, until the connection closes. `Done` names the file to lock."""
+
+    size_bytes: _Count
+    url: str = ""
+
+
+class GetLedger(Message):
+    with_timeline: bool = False
+
+
+class GetStatus(Message):
+    pass
+
+
+class Lend(Message):
+    """A guest's answer to the last `Question`, if there was one. The next comes when the daemon has one."""
+
+    answer: dict[str, Any] | None = None
+
+
+class Stop(Message):
+    pass
+
+
+class Welcome(Message):
+    protocol: int
+    instance: str
+    arena_bytes: int
+    segment_bytes: int = 0
+
+
+class Done(Message):
+    text: str = ""
+
+
+class Counts(Message):
+    values: list[int]
+
+
+class Failed(Message):
+    kind: str
+    text: str
+
+
+class Unfit(Message):
+    """The daemon's Python installation lacks what this request `needs`: see `extras.is_installed`.
+
+    `settings` are the variables with which a client may start another daemon in its place, where one may.
+    """
+
+    text: str
+    needs: str
+    installation: list[str]
+    settings: dict[str, str] | None = None
+
+
+class Broken(Message):
+    """The daemon met a fault of its own, and closes the connection. The request may work on another."""
+
+    text: str
+
+
+class Working(Message):
+    """The daemon is alive, and a listing has found this many objects, or a warm has this many bytes cached."""
+
+    count: int = 0
+
+
+class Notice(Message):
+    text: str
+
+
+class Progress(Message):
+    """What this connection has used and waited for so far, and how far ahead its plan is staged."""
+
+    usage: Usage
+    store_seconds: float
+    disk_seconds: float
+    lookahead_bytes: int
+
+
+class Pieces(Message):
+    """Packed places, addresses and lengths. Replies about `urls` also give each range's real length.
+
+    Those `on_disk` are places and then a `tiers.disk_tables.table_of`, and bring the directory of segments.
+    They are never the last, and after a `Release` that has failed they come again, through RAM.
+    """
+
+    pieces: bytes
+    last: bool
+    lengths: bytes = b""
+    progress: Progress | None = None
+    on_disk: bool = False
+
+
+class Objects(Message):
+    """`asked_at` is the latest time at which the store was asked for one of them."""
+
+    objects: list[ObjectInfo]
+    asked_at: float = 0.0
+
+
+class Warmed(Message):
+    """What is still absent, and what fetching it would take."""
+
+    absent_bytes: int
+    requests: int
+    cost_usd: float
+    capacity_bytes: int
+    errors: list[str]
+    is_capped: bool = False
+
+
+class Fitted(Message):
+    fit: Fit
+
+
+class Contents(Message):
+    total: Held
+    rows: list[Held]
+
+
+class Entries(Message):
+    entries: list[Entry]
+    timeline: Timeline | None = None
+
+
+class Question(Message):
+    """What a guest is to resolve: `origins.lending.answer` has the meaning."""
+
+    topic: str
+    details: dict[str, Any]
+
+
+class Status(Message):
+    facts: dict[str, Any]
+
+
+Request = (
+    Hello | Open | Close | Read | Release | Begin | Expect | Advance | Waited | List | Stat | Claim | Put | Warm
+    | Evict | Verify | Reserve | GetProgress | GetLedger | GetStatus | GetEndpoints | Write | Lend | Stop | Make | Keep
+    | Recall | Offer | Alive | Waiting | SetStage | BeginWarming | FitWarming | EndWarming | GetContents
+    | AssignOpening | CreateFile | WriteFile | FinishFile
+)  # fmt: skip
+Reply = (
+    Welcome | Done | Counts | Failed | Broken | Working | Notice | Progress | Pieces | Objects | Warmed | Entries
+    | Status | Question | Unfit | Fitted | Contents
+)  # fmt: skip
+UNANSWERED = (SetStage, Close, Release, Begin, Expect, Advance, Waited, Alive)
+
+REQUESTS: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
+REPLIES: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
+
+
+def pack(*columns: NDArray[Any]) -> bytes:
+    return np.concatenate(columns, dtype=np.int64).tobytes()
+
+
+def unpack(raw: bytes, count: int) -> Ints:
+    """The `count` columns that `pack` was given, read-only."""
+    if len(raw) % (8 * count):
+        raise ProtocolError("a message has columns of unequal lengths")
+    return np.frombuffer(raw, np.int64).reshape(count, -1)
+
+
+def pack_ranges(ranges: Ranges) -> bytes:
+    return pack(ranges.rows, ranges.offsets, ranges.lengths)
+
+
+def mismatch(daemon_version: int, client_version: int) -> errors.DaemonError:
+    return errors.DaemonError(
+        f"the daemon speaks protocol {daemon_version}, and this client {client_version}: "
+        "run `tiercache stop`, or give this job another TIERCACHE_DIR"
+    )
+
+
+def failure(error: errors.TiercacheError) -> Failed:
+    kind = next(kind.__name__ for kind in type(error).__mro__ if kind.__name__ in errors.__all__)
+    return Failed(kind, str(error).encode(errors="backslashreplace").decode())
+
+
+def raised(reply: Failed) -> errors.TiercacheError:
+    kind: type[errors.TiercacheError] = (
+        getattr(errors, reply.kind) if reply.kind in errors.__all__ else errors.TiercacheError
+    )
+    return kind(reply.text)

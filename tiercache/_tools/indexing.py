@@ -1,0 +1,68 @@
+"""Scanning shards on several machines: each makes a part, and the parts are merged."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tiercache._base.arrayfile import ArrayFile
+from tiercache._base.objects import ObjectTable
+from tiercache._client.cache import Cache
+from tiercache._client.finding import Found
+from tiercache._datasets.opening import Request, format_of, indexing_job, objects_to_scan, with_samples
+from tiercache._formats import manifest, registry
+from tiercache._formats.jsonl import json_types
+from tiercache._formats.manifest import Index
+from tiercache._formats.reading import scanned
+from tiercache._formats.reading.scanned import ScannedFormat
+from tiercache._formats.webdataset.format import WebDataset
+from tiercache._formats.webdataset.shard_index import ShardIndex
+from tiercache.errors import ConfigError, DatasetError
+
+
+def index_part(cache: Cache, request: Request, found: Found, number: int, count: int) -> ArrayFile:
+    if not issubclass(kind := format_of(cache, request, found), WebDataset | ScannedFormat):
+        raise ConfigError("only tar shards, TFRecords and lines of text are indexed in parts: leave --part out")
+    shards = objects_to_scan(found, kind)
+    if count > len(shards):
+        raise ConfigError(f"{len(shards)} shards cannot make {count} parts: use fewer")
+    rows = np.arange(number * len(shards) // count, (number + 1) * len(shards) // count)
+    job = indexing_job(cache, request, replace(found, objects=shards.take(rows)), kind)
+    part = [number, count, manifest.digest(kind.name, shards.portable_digests(), job.options, count)]
+    index = kind.index(job)
+    index = replace(index, meta=index.meta | {"part": part}, skipped=job.skipped)
+    return index.to_file(kind.name, job.options, found.root)
+
+
+def merged(named: Sequence[tuple[str, ArrayFile]]) -> ArrayFile:
+    """The manifest that one machine would have made."""
+    for name, file in named:
+        manifest.check_version(file, name)
+        if "part" not in file.meta:
+            raise DatasetError(f"{name} is not a part of a manifest: make parts with `tiercache index --part`")
+        if file.meta["part"][1:] != named[0][1].meta["part"][1:]:
+            raise DatasetError(f"{name} and {named[0][0]} are parts of different data or options: index them again")
+    by_number = {file.meta["part"][0]: file for _, file in named}
+    meta = named[0][1].meta
+    if missing := [str(number) for number in range(meta["part"][1]) if number not in by_number]:
+        raise DatasetError(f"of the {meta['part'][1]} parts, {', '.join(missing)} are missing: name them all")
+    parts = [by_number[number] for number in sorted(by_number)]
+    kind = registry.named(meta["format"])
+    if issubclass(kind, ScannedFormat):
+        arrays, identity = scanned.joined([part.arrays for part in parts]), kind.identity(meta["options"])
+        if all(json_types.ARRAY_NAME in part.arrays for part in parts):
+            arrays |= json_types.ValueCounts.load(*(part.arrays for part in parts)).store()
+    else:
+        arrays = ShardIndex.join([ShardIndex.load(part.arrays) for part in parts]).store()
+        identity = WebDataset.identity(meta["options"])
+    inflated = [part.arrays.get("inflated", np.full_like(part.arrays["sizes"], -1)) for part in parts]
+    index = Index(
+        ObjectTable.join([ObjectTable.load(part.arrays) for part in parts]),
+        np.concatenate([np.diff(part.arrays["starts"]) for part in parts]),
+        arrays,
+        {"from_idx": True} if any("from_idx" in part.meta for part in parts) else {},
+        identity=identity,
+        inflated=np.concatenate(inflated),
+        skipped=[problem for part in parts for problem in part.meta["skipped"]],
+    )
+    return with_samples(index, meta["root"], kind.name).to_file(kind.name, meta["options"], meta["root"])

@@ -1,0 +1,113 @@
+"""Judging the samples of shards that nobody has indexed, from the first bytes of a few."""
+
+import bisect
+import contextlib
+import zlib
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from tiercache._base.objects import ObjectInfo, ObjectTable
+from tiercache._base.units import KIB, MIB
+from tiercache._formats.base import Indexing
+from tiercache._formats.reading import compression
+from tiercache._formats.reading.scanned import RecordMethod
+from tiercache._formats.reading.scanning import Method, reader_of
+from tiercache._formats.webdataset import tar
+from tiercache._formats.webdataset.shard_index import Sample, consecutive
+from tiercache.errors import DatasetError
+
+_SHARDS = 4
+_SHARE = 0.04
+_LEAST_BYTES, _MOST_BYTES = 64 * KIB, 16 * MIB
+_FEWEST_SAMPLES = 3
+_CUTS = 32
+_MAX_INFLATED_BYTES = 64 * MIB
+
+
+class Sampled(NamedTuple):
+    """So many samples at the start of so many shards take these bytes in the store, and these once inflated."""
+
+    shards: int
+    samples: int
+    stored_bytes: float
+    inflated_bytes: float
+
+
+def _count(runs: list[Sample]) -> int:
+    """How many samples some runs of members stand for. Where members lie apart, the commonest field tells."""
+    if len({key for key, _ in runs}) == len(runs):
+        return len(runs)
+    return max(Counter(field for _, fields in runs for field in fields).values())
+
+
+def _plain_tar(job: Indexing, shard: ObjectInfo, head: bytes) -> tuple[int, int]:
+    """How many samples start a shard, and the bytes that they take. Past the head only headers are read."""
+
+    def read(offset: int, length: int) -> bytes:
+        inside = offset + length <= len(head)
+        return head[offset : offset + length] if inside else job.read([(shard, offset, length)])[0]
+
+    runs = []
+    try:
+        for key, fields in consecutive(tar.members(read, shard.size)):
+            runs.append((key, fields))
+            end = max(offset + size for offset, size in fields.values())
+            if end >= len(head) and len(runs) >= _FEWEST_SAMPLES:
+                return _count(runs), -(-end // tar.BLOCK) * tar.BLOCK
+    except tar.TarError as error:
+        job.damaged(f"cannot read the shard {shard.url}: {error}")
+        return 0, 0
+    return _count(runs), shard.size
+
+
+def _cut_tar(head: bytes) -> tuple[int, int]:
+    runs, end = [], 0
+    with contextlib.suppress(tar.TarError):
+        for key, fields in consecutive(tar.members(reader_of(head), len(head))):
+            runs.append((key, fields))
+            end = max(end, *(offset + size for offset, size in fields.values()))
+    return _count(runs), -(-end // tar.BLOCK) * tar.BLOCK
+
+
+def _inflated_start(head: bytes) -> tuple[bytes, int]:
+    """What the start of a stream inflates to, and how many of its bytes that took."""
+    with contextlib.suppress(compression.CompressionError, zlib.error):
+        if compression.by_magic(head):
+            return compression.inflate_start(head, _MAX_INFLATED_BYTES)
+        stream = zlib.decompressobj()
+        return stream.decompress(head, _MAX_INFLATED_BYTES), len(head) - len(stream.unconsumed_tail)
+    return head, len(head)
+
+
+def _one(job: Indexing, shard: ObjectInfo, method: Method, head_bytes: int) -> Sampled:
+    (head,) = job.read([(shard, 0, head_bytes)], exact=True)
+    is_packed = method.is_packed(head)
+    if not (is_packed or isinstance(method, RecordMethod)):
+        count, size_bytes = _plain_tar(job, shard, head)
+        return Sampled(1, count, size_bytes, size_bytes)
+    counted: Callable[[bytes], tuple[int, int]] = method.count if isinstance(method, RecordMethod) else _cut_tar
+    while True:
+        start, used = _inflated_start(head) if is_packed else (head, len(head))
+        count, size_bytes = counted(start)
+        if count >= _FEWEST_SAMPLES or len(head) >= min(shard.size, _MOST_BYTES // _SHARDS):
+            break
+        (head,) = job.read([(shard, 0, min(2 * len(head), _MOST_BYTES // _SHARDS))], exact=True)
+    if not count and len(head) < shard.size and is_packed:  # its first sample is longer than all that
+        count, size_bytes = 1, len(start)
+    if is_packed and used:  # zstd and bzip2 give nothing for a block until all of it has come
+        ends = range(used, 0, -max(1, used // _CUTS))[::-1]
+        used = ends[bisect.bisect_left(ends[:-1], len(start), key=lambda end: len(_inflated_start(head[:end])[0]))]
+    return Sampled(1, count, size_bytes * used / max(1, len(start)), size_bytes)
+
+
+def sampled(job: Indexing, shards: ObjectTable, method: Method) -> Sampled:
+    filled = np.flatnonzero(shards.sizes)
+    rows = np.unique(filled[np.linspace(0, len(filled) - 1, min(len(filled), _SHARDS)).astype(int)]).tolist()
+    head_bytes = int(np.clip(shards.sizes.sum() * _SHARE, _LEAST_BYTES, _MOST_BYTES)) // max(1, len(rows))
+    parts = [_one(job, shards[row], method, head_bytes) for row in rows]
+    if not any(part.samples for part in parts):
+        raise DatasetError(f"the first shards of {job.found.description} have no samples: check the format")
+    return Sampled._make(map(sum, zip(*parts, strict=True)))

@@ -1,0 +1,196 @@
+"""What an estimate needs to know of a dataset, learned without fetching it."""
+
+import contextlib
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from tiercache._base.objects import ObjectTable
+from tiercache._base.ranges import Ints, Ranges, ints, starts_of
+from tiercache._base.units import KIB, format_size
+from tiercache._client.cache import Cache
+from tiercache._client.channel import Wanted
+from tiercache._client.finding import Found, without_query
+from tiercache._cost.usage import Usage
+from tiercache._datasets.base import Dataset, Source
+from tiercache._datasets.opening import (
+    Request,
+    format_of,
+    indexing_job,
+    locate,
+    objects_to_scan,
+    open_dataset,
+    stored_parts,
+)
+from tiercache._datasets.stored import SMALL_DATASET_BYTES
+from tiercache._formats.base import Format, Indexing, NotIndexedError
+from tiercache._formats.located import Located
+from tiercache._formats.reading import compression, shard_counts
+from tiercache._formats.reading.inflating import GUESSED_RATIO
+from tiercache._formats.reading.scanned import ScannedFormat
+from tiercache._formats.reading.scanning import Method, TarMethod
+from tiercache._formats.webdataset import tar
+from tiercache._formats.webdataset.format import WebDataset, shards_of
+from tiercache._order.layout import Layout
+from tiercache._protocol import messages
+from tiercache._tools.shard_sampling import sampled
+
+_ASSUMED_SAMPLE_BYTES = 64 * KIB
+# Between two samples lie a header, and the padding of the member before it.
+_SAMPLE_GAP_BYTES = 2 * tar.BLOCK
+
+
+@dataclass
+class Survey:
+    """`opening` is the listings and headers that each node asks for. `scanned` are the shards that it must
+    index: all at once, or where `is_lazy`, each as it is first read. `inflation` is the decoded bytes that the
+    cache keeps for each stored byte.
+    """
+
+    source: Source
+    objects: ObjectTable
+    opening: Usage
+    scanned: Ints = field(default_factory=lambda: ints([]))
+    is_lazy: bool = False
+    notes: list[str] = field(default_factory=list)
+    inflation: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.inflation:
+            size_bytes = int(self.inflation * self.source._layout(False).size_bytes)
+            self.notes.append(
+                f"Decoded, the data takes about {format_size(size_bytes)} more. A cache without room for that decodes "
+                "it again in each epoch. If the loader warns that it cannot hold the blocks, it may fetch much more."
+            )
+
+
+class _EvenShards(Source):
+    """Shards that nobody has indexed, as if all samples of each were one size."""
+
+    def __init__(self, shards: ObjectTable, counts: Ints, is_lazy: bool, is_packed: bool, gap_bytes: int) -> None:
+        self._shards, self._counts, self._starts, self._gap_bytes = shards, counts, starts_of(counts), gap_bytes
+        self._is_packed, self._is_fetched_whole = is_packed, is_lazy or is_packed
+        self._prefers_whole_objects = is_lazy and int(shards.sizes.sum()) > SMALL_DATASET_BYTES
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def _layout(self, whole_objects: bool) -> Layout:
+        return Layout.of_objects(self._counts, self._shards.sizes, whole_objects or self._is_packed)
+
+    def _spans(self, first: Ints, last: Ints) -> Ranges:
+        rows = self._starts.searchsorted(first, "right") - 1
+        stride = self._shards.sizes[rows] // self._counts[rows]
+        lengths = (last - first + 1) * stride - np.minimum(self._gap_bytes, stride // 2)
+        return Ranges.of(rows, (first - self._starts[rows]) * stride, lengths)
+
+    def _locate(self, indices: Ints, run_ends: Ints | None = None, exact: bool = False) -> list[Located]:
+        reads = self._spans(indices, indices)
+        runs = None if run_ends is None else self._spans(*run_ends)
+        if runs is not None and self._is_fetched_whole:
+            runs = Ranges.of(runs.rows, np.zeros_like(runs.rows), self._shards.sizes[runs.rows])
+        return [Located(Wanted([], reads), runs)]
+
+    def _keys(self, indices: Ints) -> list[str]:
+        return list(map(str, indices.tolist()))
+
+
+class _SharedBlocks(Source):
+    """A dataset in which the samples of a derived block share its bytes, since it is fetched once for them all."""
+
+    def __init__(self, data: Source) -> None:
+        self._data, self._prefers_whole_objects = data, data._prefers_whole_objects
+        self._sample_bytes = data._layout(False).size_bytes / len(data)
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def _layout(self, whole_objects: bool) -> Layout:
+        return self._data._layout(whole_objects)
+
+    def _locate(self, indices: Ints, run_ends: Ints | None = None, exact: bool = False) -> list[Located]:
+        return [self._shared(part) if part.blocks else part for part in self._data._locate(indices, run_ends, exact)]
+
+    def _shared(self, located: Located) -> Located:
+        reads = located.wanted.ranges
+        share = min(1.0, self._sample_bytes * len(np.unique(reads.tags)) / max(1, reads.total_bytes))
+        shares = replace(reads, lengths=ints(np.ceil(reads.lengths * share)))
+        return Located(Wanted(located.wanted.of, shares), located.runs)
+
+    def _keys(self, indices: Ints) -> list[str]:
+        return self._data._keys(indices)
+
+
+def _spent(cache: Cache) -> Usage:
+    """What this cache's connections have asked of the store."""
+    with contextlib.ExitStack() as stack:
+        channels = [stack.enter_context(cache._connector.borrowed()) for _ in list(cache._connector._idle)]
+        return Usage.sum(channel.call(messages.GetProgress(), messages.Progress).usage for channel in channels)
+
+
+def _judged(job: Indexing, shards: ObjectTable, method: Method, notes: list[str]) -> tuple[float, float]:
+    """The stored bytes of a sample, and the shards' `Survey.inflation`."""
+    found = sampled(job, shards, method)
+    notes.append(
+        f"The shards' counts are not stated, so they are judged from {found.samples:,} samples "
+        f"({format_size(int(found.stored_bytes))}) at the start of {found.shards} of them. "
+        "A manifest from `tiercache index` makes them exact, and saves the scan."
+    )
+    is_packed = found.inflated_bytes != found.stored_bytes
+    return found.stored_bytes / found.samples, is_packed * found.inflated_bytes / found.stored_bytes
+
+
+def _counts(shards: ObjectTable, sample_bytes: float) -> Ints:
+    return ints(np.maximum(1, np.rint(shards.sizes / sample_bytes)))
+
+
+def _of_tars(job: Indexing) -> Survey:
+    shards, notes = shards_of(job.found), list[str]()
+    stated = shard_counts.stated_counts(job, shards)[0]
+    opening, known = _spent(job.cache), np.array([count is not None for count in stated])
+    if known.any():
+        sample_bytes = shards.sizes[known].sum() / sum(filter(None, stated))
+        inflation: float = GUESSED_RATIO if compression.by_extension(without_query(shards.urls[0])) else 0
+    else:
+        sample_bytes, inflation = _judged(job, shards, TarMethod(), notes)
+    counts = ints([count or guess for count, guess in zip(stated, _counts(shards, sample_bytes), strict=True)])
+    is_lazy = bool(known.any()) and not job.skips
+    source = _EvenShards(shards, counts, is_lazy, inflation > 0, 0 if inflation else _SAMPLE_GAP_BYTES)
+    return Survey(source, shards, opening, shards.sizes, is_lazy, notes, inflation)
+
+
+def _of_unindexed(job: Indexing, kind: type[Format]) -> Survey:
+    shards, opening, notes = objects_to_scan(job.found, kind), _spent(job.cache), list[str]()
+    if issubclass(kind, ScannedFormat):
+        sample_bytes, inflation = _judged(job, shards, kind.method, notes)
+    else:
+        sample_bytes, inflation = _ASSUMED_SAMPLE_BYTES, 0
+        notes.append(
+            f"Only reading all of the data would count its samples, so each is taken to have "
+            f"{format_size(_ASSUMED_SAMPLE_BYTES)}. A manifest from `tiercache index` makes them exact."
+        )
+    source = _EvenShards(shards, _counts(shards, sample_bytes), False, inflation > 0, 0)
+    return Survey(source, shards, opening, shards.sizes, False, notes, inflation)
+
+
+def survey(cache: Cache, request: Request) -> Survey:
+    """`cache` must be new, and have an engine of its own, so that opening costs what it does on a cold node."""
+    request, found = replace(request, may_scan=False), locate(cache, request)
+    if not isinstance(found, Found):
+        return _of_dataset(cache, open_dataset(cache, request, found))
+    kind = format_of(cache, request, found)
+    job = indexing_job(cache, request, found, kind)
+    if kind is not WebDataset or any(info.url.endswith(".idx") for info in job.side_files):
+        with contextlib.suppress(NotIndexedError):
+            return _of_dataset(cache, open_dataset(cache, replace(request, format=kind.name), found))
+    return _of_tars(job) if kind is WebDataset else _of_unindexed(job, kind)
+
+
+def _of_dataset(cache: Cache, data: Dataset) -> Survey:
+    parts = list(stored_parts(data))
+    objects = ObjectTable.join([part._manifest.objects for part in parts])
+    is_lazy = any(part._format.is_lazy for part in parts)
+    stored_bytes = sum(part._layout(False).size_bytes for part in parts)
+    inflation = sum(part._format.decoded_bytes() for part in parts) / max(1, stored_bytes)
+    scanned = objects.sizes[: len(objects) * is_lazy]
+    return Survey(_SharedBlocks(data), objects, _spent(cache), scanned, is_lazy, [], inflation)
