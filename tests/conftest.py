@@ -89,7 +89,7 @@ def hedging(monkeypatch):
 @pytest.fixture(autouse=True)
 def _same_start():
     """The same random numbers for each test, and no loader that an earlier one left in a cycle."""
-    if any(thread.name == "tiercache-pump" for thread in threading.enumerate()):
+    if any(thread.name == "tiercache-read-ahead" for thread in threading.enumerate()):
         gc.collect()
     random.seed(0)
     if torch := sys.modules.get("torch"):

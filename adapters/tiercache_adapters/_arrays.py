@@ -13,7 +13,7 @@ from tiercache._loader.loader import BaseLoader
 from tiercache.errors import ConfigError, StateError
 
 
-class Arrays(Framework):
+class NumpyArrays(Framework):
     """Arrays that are contiguous, writable and in the machine's byte order."""
 
     def adopt_thread(self) -> None:

@@ -11,7 +11,7 @@ from tiercache._base.extras import require
 from tiercache._loader.collation import Positional
 from tiercache._loader.loader import BaseLoader
 from tiercache.errors import ConfigError, DatasetError, SampleError
-from tiercache_adapters._arrays import Arrays, fields_of, is_numeric
+from tiercache_adapters._arrays import NumpyArrays, fields_of, is_numeric
 
 __all__ = ["Loader"]
 
@@ -66,7 +66,7 @@ def _thread_settings() -> tuple[object, ...]:
     return config.jax_enable_x64, config.jax_default_device, config.jax_transfer_guard_host_to_device
 
 
-class _DeviceArrays(Arrays):
+class _DeviceArrays(NumpyArrays):
     """`device` is a device, a sharding, or None for JAX's default."""
 
     def __init__(self, device: Any, batch_size: int, world_size: int) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from tiercache._loader.loader import BaseLoader
-from tiercache_adapters._arrays import Arrays
+from tiercache_adapters._arrays import NumpyArrays
 
 __all__ = ["Loader"]
 
@@ -34,5 +34,5 @@ class Loader(BaseLoader):
         processes: int = 0,
     ) -> None:
         super().__init__(data, batch_size, shuffle, seed, drop_last, steps, rank, world_size, job)
-        self._set_up(Arrays(), decode, transform, collate, on_error, processes)
+        self._set_up(NumpyArrays(), decode, transform, collate, on_error, processes)
         self.dataset = data

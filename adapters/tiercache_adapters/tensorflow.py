@@ -146,7 +146,7 @@ class Loader(PipelineFeeder, numpy.Loader):
             schedule.restart(schedule.epoch)
             schedule.limit = 1
             batch = next(iter(probe))
-        open_axes = dict(_open_axes(fields_of(batch), self._recipe.collator.pads))
+        open_axes = dict(_open_axes(fields_of(batch), self._pipeline.collator.pads))
         is_even = order.samples % order.batch_size == 0
 
         def spec_of(array: NDArray[Any]) -> Any:

@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.peers import usage
 from tiercache._base import linux
 
-_PATIENCE_SECONDS = 150
+_TIMEOUT_SECONDS = 150
 
 
 class ContenderError(Exception):
@@ -81,7 +81,7 @@ class Host:
 
     def _reply(self):
         try:
-            error, value = self._channel.recv() if self._channel.poll(_PATIENCE_SECONDS) else ("it hangs", None)
+            error, value = self._channel.recv() if self._channel.poll(_TIMEOUT_SECONDS) else ("it hangs", None)
         except (EOFError, OSError):
             error = "its process ended"
         if error:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from benchmarks.store.service import Config, Request
-from tiercache._cli.demo.store import Stored
+from tiercache._cli.demo.store import DemoObject
 
 
 def _split(url: str) -> tuple[str, str]:
@@ -21,11 +21,11 @@ def _split(url: str) -> tuple[str, str]:
     return bucket, key
 
 
-def _mounted(path: str | Path) -> Stored:
+def _mounted(path: str | Path) -> DemoObject:
     path, stat = os.path.abspath(path), os.stat(path)
     # Hashing the content would take minutes for large files, and clients treat ETags as opaque.
     identity = os.fsencode(f"{path} {stat.st_size} {stat.st_mtime_ns}")
-    return Stored(path, stat.st_size, hashlib.md5(identity, usedforsecurity=False).hexdigest())
+    return DemoObject(path, stat.st_size, hashlib.md5(identity, usedforsecurity=False).hexdigest())
 
 
 class Store:
@@ -83,10 +83,10 @@ class Store:
 
     def put(self, url: str, data: bytes, storage_class: str = "STANDARD") -> None:
         """Stores an object, making its bucket. GLACIER and DEEP_ARCHIVE objects refuse to be read."""
-        self._ask("put", [(*_split(url), Stored.of(bytes(data), storage_class))])
+        self._ask("put", [(*_split(url), DemoObject.of(bytes(data), storage_class))])
 
     def put_many(self, objects: Mapping[str, bytes]) -> None:
-        self._ask("put", [(*_split(url), Stored.of(bytes(data))) for url, data in objects.items()])
+        self._ask("put", [(*_split(url), DemoObject.of(bytes(data))) for url, data in objects.items()])
 
     def invent(self, bucket: str, count: int) -> str:
         """Serves a new bucket of so many small objects, which it makes up when asked. Returns the bucket's URL."""

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from tiercache._cli.demo.store import Bucket, Stored
+from tiercache._cli.demo.store import Bucket, DemoObject
 
 _KEY = re.compile(r"class-\d{5}/(\d{10})\.jpg")
 _CLASS_OBJECTS = 10_000
@@ -25,7 +25,7 @@ class _Keys(Sequence[str]):
         return key_of(range(self._count)[number])
 
 
-class _Objects(Mapping[str, Stored]):
+class _Objects(Mapping[str, DemoObject]):
     def __init__(self, keys: _Keys) -> None:
         self._keys = keys
 
@@ -35,10 +35,10 @@ class _Objects(Mapping[str, Stored]):
     def __iter__(self) -> Iterator[str]:
         return iter(self._keys)
 
-    def __getitem__(self, key: str) -> Stored:
+    def __getitem__(self, key: str) -> DemoObject:
         if not (match := _KEY.fullmatch(key)) or int(match[1]) >= len(self):
             raise KeyError(key)
-        return Stored(CONTENT, len(CONTENT), f"{int(match[1]):032x}")
+        return DemoObject(CONTENT, len(CONTENT), f"{int(match[1]):032x}")
 
 
 class InventedBucket(Bucket):

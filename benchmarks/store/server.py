@@ -6,18 +6,18 @@ import resource
 import socket
 import ssl
 import time
-from multiprocessing.connection import Connection as Channel
+from multiprocessing.connection import StoreConnection as Channel
 
 import uvloop
 
 from benchmarks.store.service import FaultyService, Plan
-from tiercache._cli.demo.store import Call, Connection
+from tiercache._cli.demo.store import Call, StoreConnection
 
 # A limited rate releases this much time's worth of a body at once, so small bodies need one timer.
 _BURST_SECONDS = 0.01
 
 
-class PacedConnection(Connection):
+class PacedConnection(StoreConnection):
     """Sends one reply at a time, straight to the socket.
 
     uvloop's transports have no sendfile and don't say how much they have written, so replies go through
@@ -63,17 +63,17 @@ class PacedConnection(Connection):
             self._due_bytes = plan.body_bytes
         wait_seconds = due_at - time.monotonic()
         if wait_seconds > 0 or self._sent_bytes:
-            self._timer = self.loop.call_later(max(wait_seconds, 0), self._pump, plan)
+            self._timer = self.loop.call_later(max(wait_seconds, 0), self._read_ahead, plan)
         else:
-            self._pump(plan)
+            self._read_ahead(plan)
 
-    def _pump(self, plan: Plan) -> None:
+    def _read_ahead(self, plan: Plan) -> None:
         self._timer = None
         try:
             self._send(plan)
         except BlockingIOError:
             if not self._blocked:
-                self.loop.add_writer(self._socket.fileno(), self._pump, plan)
+                self.loop.add_writer(self._socket.fileno(), self._read_ahead, plan)
                 self._blocked = True
             return
         except (OSError, EOFError):  # the client left, or a mounted file did

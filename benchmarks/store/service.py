@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from benchmarks.store.directory import Sessions, is_directory
 from benchmarks.store.invented import InventedBucket
 from benchmarks.store.orders import ORDERS
-from tiercache._cli.demo.store import Bucket, Call, Reply, Service, Stored, failure
+from tiercache._cli.demo.store import Bucket, Call, DemoObject, Reply, Service, failure
 
 _CREDENTIAL = re.compile(r"Credential=([^/]*)/[^/]*/([^/]*)/")
 
@@ -115,7 +115,7 @@ class FaultyService(Service):
     def totals(self) -> dict[str, int]:
         return self._log.totals
 
-    def put(self, objects: list[tuple[str, str, Stored]]) -> None:
+    def put(self, objects: list[tuple[str, str, DemoObject]]) -> None:
         for bucket, key, stored in objects:
             express = stored._replace(storage_class="EXPRESS_ONEZONE") if is_directory(bucket) else None
             self.bucket(bucket).put(key, express or stored)

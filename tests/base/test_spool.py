@@ -13,8 +13,8 @@ from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.units import MIB
 from tiercache._tiers.disk import DiskTier
-from tiercache._tiers.eviction import Claim
-from tiercache._tiers.metadata_store import Shelf
+from tiercache._tiers.eviction import Precedence
+from tiercache._tiers.metadata_store import MetadataStore
 from tiercache._tiers.scratch import ScratchSpace
 from tiercache._tiers.tenants import Tenants
 
@@ -72,13 +72,13 @@ def test_rows_are_taken_and_joined_alike_in_memory_and_in_files(monkeypatch, req
 def on_a_disk_tier(folder, test):
     async def run():
         disk = DiskTier(tenants := Tenants(), folder, 32 * MIB, lambda text: None)
-        disk.release(disk.append(tenants.named("data"), 30 * MIB, Claim.KEEP))
-        shelf = Shelf(disk)
+        disk.release(disk.append(tenants.named("data"), 30 * MIB, Precedence.KEEP))
+        metadata_store = MetadataStore(disk)
         try:
-            await test(shelf, disk)
+            await test(metadata_store, disk)
         finally:
             await disk.close()
-            shelf.close()
+            metadata_store.close()
 
     asyncio.run(run())
 
@@ -88,19 +88,19 @@ def write_mark(fd):
 
 
 def test_a_file_takes_room_from_cached_data_until_its_last_user_has_gone(tmp_path):
-    async def test(shelf, disk):
+    async def test(metadata_store, disk):
         def taken_mib():
-            shelf.scratch.sweep()
+            metadata_store.scratch.sweep()
             return round((whole_bytes - disk.pool.capacity_bytes) / MIB)
 
         whole_bytes = disk.pool.capacity_bytes
-        reader = (await shelf.scratch.create(6 * MIB, write_mark)).read_only()
-        assert (taken_mib(), shelf.memory_bytes) == (6, 0)
+        reader = (await metadata_store.scratch.create(6 * MIB, write_mark)).read_only()
+        assert (taken_mib(), metadata_store.memory_bytes) == (6, 0)
         assert disk.pool.used_bytes <= 26 * MIB
-        await shelf.put("name", reader)
+        await metadata_store.put("name", reader)
         assert taken_mib() == 6
         assert [path.stat().st_ino for path in (tmp_path / "shelf").iterdir()] == [os.fstat(reader).st_ino]
-        shelf.clear()
+        metadata_store.clear()
         assert (taken_mib(), os.pread(reader, 4, 0)) == (6, b"mark")
         os.close(reader)
         await disk.flushed()
@@ -111,17 +111,17 @@ def test_a_file_takes_room_from_cached_data_until_its_last_user_has_gone(tmp_pat
 
 @pytest.mark.parametrize("trouble", ["too large", "failing"])
 def test_what_the_disk_tier_cannot_take_goes_to_the_temporary_folder_or_is_counted(tmp_path, monkeypatch, trouble):
-    async def test(shelf, disk):
+    async def test(metadata_store, disk):
         size_bytes = 17 * MIB if trouble == "too large" else MIB
         if trouble == "failing":
             (tmp_path / "shelf").touch()
         (tmp_path / "temporary").mkdir()
         monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
-        file = await shelf.scratch.create(size_bytes, write_mark)
+        file = await metadata_store.scratch.create(size_bytes, write_mark)
         assert os.readlink(f"/proc/self/fd/{file.fd}").startswith(tempfile.tempdir)
         assert (os.pread(file.fd, 4, 0), os.listdir(tempfile.tempdir)) == (b"mark", [])
         os.rmdir(tempfile.tempdir)
-        file = await shelf.scratch.create(size_bytes, write_mark)
-        assert (os.pread(file.fd, 4, 0), shelf.memory_bytes) == (b"mark", size_bytes)
+        file = await metadata_store.scratch.create(size_bytes, write_mark)
+        assert (os.pread(file.fd, 4, 0), metadata_store.memory_bytes) == (b"mark", size_bytes)
 
     on_a_disk_tier(tmp_path, test)

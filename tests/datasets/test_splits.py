@@ -14,7 +14,7 @@ import tiercache
 from tests.datasets.helpers import everything, put, put_named
 from tests.samples import tar_of
 from tiercache._base.objects import ObjectInfo, ObjectTable
-from tiercache._client.finding import Found
+from tiercache._client.finding import FoundObjects
 from tiercache._datasets import splits
 from tiercache._formats import split_names
 from tiercache_adapters.numpy import Loader
@@ -27,7 +27,7 @@ TREE = ["train/cat/1.jpg", "train/dog/1.jpg", "val/cat/2.jpg", "val/dog/2.jpg"]
 
 def found_of(keys):
     objects = ObjectTable.of([ObjectInfo(ROOT + key, 1, "v") for key in sorted(keys)])
-    return Found(ROOT, objects, ROOT, [ROOT], set(), {}, [(ROOT, objects)])
+    return FoundObjects(ROOT, objects, ROOT, [ROOT], set(), {}, [(ROOT, objects)])
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ import numpy as np
 import PIL.Image
 import pytest
 
-from tiercache._decoders.images.fork_lock import ForkGate
+from tiercache._decoders.images.fork_lock import ForkLock
 from tiercache._decoders.images.geometry import Draws
 from tiercache.decoders import Image
 from tiercache.errors import ConfigError, SampleError
@@ -293,13 +293,13 @@ def test_threads_fill_a_batch_through_a_pickled_decoder():
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_fork_waits_for_threads_inside_the_gate():
-    gate, inside, forking, finished = ForkGate(), threading.Event(), threading.Event(), []
+    limiter, inside, forking, finished = ForkLock(), threading.Event(), threading.Event(), []
     data = saved(photo(120, 160))
     expected = Image(48)(data)
-    os.register_at_fork(before=forking.set)  # Runs before the gate's own handler.
+    os.register_at_fork(before=forking.set)  # Runs before the limiter's own handler.
 
     def work():
-        with gate:
+        with limiter:
             inside.set()
             forking.wait()
             finished.append(True)
@@ -310,7 +310,7 @@ def test_a_fork_waits_for_threads_inside_the_gate():
         try:
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
             signal.alarm(30)
-            with gate:
+            with limiter:
                 os._exit(0 if finished and np.array_equal(Image(48)(data), expected) else 1)
         finally:
             os._exit(2)

@@ -89,8 +89,8 @@ def test_a_limit_lowered_across_a_restart_spares_foreign_files(make_node, store,
     node.connect().read_many(whole(prefix, files))
     node.stop()
     folders = [node.dir, *(path for path in node.dir.rglob("*") if path.is_dir())]
-    foreign = [folder / name for folder in folders for name in ("notes.txt", "my.segment", "my.blob")]
-    for path in foreign:
+    user_dataset = [folder / name for folder in folders for name in ("notes.txt", "my.segment", "my.blob")]
+    for path in user_dataset:
         path.touch()
     with open(next(node.dir.rglob("index.lmdb")), "ab") as index:  # as free pages would
         index.write(bytes(8 * MIB))
@@ -104,9 +104,9 @@ def test_a_limit_lowered_across_a_restart_spares_foreign_files(make_node, store,
     lowered.stop()
 
     make_node(dir=node.dir, disk_limit="0").connect()
-    assert set(segments(node)) <= set(foreign)
+    assert set(segments(node)) <= set(user_dataset)
     assert node.disk_bytes() < 100 * KIB
-    assert all(path.exists() for path in foreign)
+    assert all(path.exists() for path in user_dataset)
 
 
 def test_half_a_cache_keeps_its_share_and_gives_way_to_a_new_dataset(make_node, store, prefix):

@@ -8,7 +8,7 @@ import pytest
 from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._engine import datasets
-from tiercache._engine.context import Source
+from tiercache._engine.context import ObjectSource
 from tiercache._tiers.tenants import Tenant
 
 
@@ -19,7 +19,7 @@ def test_tables_too_large_to_keep_whole_are_joined_from_samples(monkeypatch):
     async def size_of(*parts):
         known, tenant = datasets.Datasets(None), Tenant("s3://b/", 0)
         for table in map(ObjectTable.of, parts):
-            source = Source(table, tenant, [(SimpleNamespace(endpoint="e"), 0)], None)
+            source = ObjectSource(table, tenant, [(SimpleNamespace(endpoint="e"), 0)], None)
             known.note_opened(source, ArrayFile.build({}, table.store()))
         await asyncio.gather(*known._sampling)
         return known.size_bytes([tenant])

@@ -76,7 +76,7 @@ def test_a_hedged_request_is_called_off_and_workers_end_with_the_daemon(hedging,
     node, data = make_node(fetch_processes=2), payload("hedged", 200_000)
     wait_for_workers(node, store)
     server, cache = serve(site := Holding(data)), node.connect(job="hedged")
-    for number in range(40):  # which earn a twin
+    for number in range(40):  # which earn a hedge
         site.put(str(number), b"x")
         cache.read(f"{server.url}/{number}")
     assert cache.read(f"{server.url}/a") == data

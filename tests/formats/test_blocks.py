@@ -13,7 +13,7 @@ from tiercache._formats import registry
 from tiercache._formats.manifest import Index
 from tiercache._formats.reading import compression
 from tiercache._formats.reading.blocked import BlockFormat
-from tiercache._formats.reading.blocks import Block, Blocks
+from tiercache._formats.reading.blocks import Blocks, DerivedBlock
 from tiercache_adapters.numpy import Loader
 
 BLOCKS, ROWS, SLOT, UNWANTED = 24, 16, 90_000, 2000
@@ -28,7 +28,9 @@ class Halves(BlockFormat):
     @classmethod
     def index(cls, job):
         starts = range(0, BLOCKS * (SLOT + UNWANTED), SLOT + UNWANTED)
-        blocks = Blocks.of(Block(0, ROWS, 4 * SLOT, [(at, 100), (at + 100 + UNWANTED, SLOT - 100)]) for at in starts)
+        blocks = Blocks.of(
+            DerivedBlock(0, ROWS, 4 * SLOT, [(at, 100), (at + 100 + UNWANTED, SLOT - 100)]) for at in starts
+        )
         return Index(job.found.objects, blocks.counts(1), blocks.store())
 
     def recipe(self):

@@ -24,7 +24,7 @@ def fetched(store, prefix):
 
 
 def loader_threads():
-    return {thread for thread in threading.enumerate() if thread.name in ("tiercache-pump", "tiercache-decode")}
+    return {thread for thread in threading.enumerate() if thread.name in ("tiercache-read-ahead", "tiercache-decode")}
 
 
 class Own:

@@ -10,8 +10,8 @@ from tests.samples import payload
 from tiercache._base.units import MIB
 from tiercache._loader.lookups import Lookup
 from tiercache._loader.portions import Portion
-from tiercache._loader.read_ahead import Pump
-from tiercache._loader.reader import Reader
+from tiercache._loader.read_ahead import ReadAhead
+from tiercache._loader.reader import ChunkReader
 from tiercache_adapters.numpy import Loader
 
 SIZE = 24 * MIB
@@ -75,7 +75,7 @@ def warm(request, make_node, store, prefix, copiers):
 
 def test_every_byte_is_right_and_counted_once_whoever_copies_it(warm, copiers, monkeypatch):
     monkeypatch.setattr("tiercache._loader.read_ahead._QUICK_SECONDS", 0)
-    report = warm.epoch(lambda: until(lambda: "tiercache-pump" in dict(copiers)))
+    report = warm.epoch(lambda: until(lambda: "tiercache-read-ahead" in dict(copiers)))
     assert all(was_in_place for _, was_in_place in copiers)
     assert report["served_bytes"] == sum(map(len, warm.samples))
     assert report["ram_hit_rate"] == 1
@@ -118,7 +118,7 @@ def test_evicted_samples_that_nobody_announced_share_requests(warm, cli):
 
 @only_tokens
 def test_a_consumer_that_waits_for_one_batch_copies_few_others(warm, copiers, monkeypatch):
-    load, load_again, wait, counts = Lookup.load, Reader.load_again, threading.Condition.wait, []
+    load, load_again, wait, counts = Lookup.load, ChunkReader.load_again, threading.Condition.wait, []
     is_asleep = threading.Event()
 
     def watched(condition, timeout=None):
@@ -132,14 +132,14 @@ def test_a_consumer_that_waits_for_one_batch_copies_few_others(warm, copiers, mo
         return load_again(*arguments)
 
     monkeypatch.setattr(Lookup, "load", lambda lookup, first, count: load(lookup, first, count) if first else None)
-    monkeypatch.setattr(Reader, "load_again", slow)
+    monkeypatch.setattr(ChunkReader, "load_again", slow)
     monkeypatch.setattr("tiercache._loader.read_ahead._QUICK_SECONDS", float("inf"))
     monkeypatch.setattr(threading.Condition, "wait", watched)
     warm.epoch()
     assert counts[0] < 6
 
 
-@pytest.mark.parametrize(("thread", "error"), [("consumer", KeyboardInterrupt), ("pump", SystemExit)])
+@pytest.mark.parametrize(("thread", "error"), [("consumer", KeyboardInterrupt), ("read-ahead", SystemExit)])
 @only_tokens
 def test_an_interrupted_copy_loses_no_batch(warm, monkeypatch, thread, error):
     load = Lookup.load
@@ -151,10 +151,10 @@ def test_an_interrupted_copy_loses_no_batch(warm, monkeypatch, thread, error):
         raise error
 
     if thread == "consumer":
-        monkeypatch.setattr(Pump, "_is_copy_due", False)
+        monkeypatch.setattr(ReadAhead, "_is_copy_due", False)
         monkeypatch.setattr("tiercache._loader.read_ahead._QUICK_SECONDS", float("inf"))
     else:
-        monkeypatch.setattr(warm.loader._recipe.framework, "suits_this_thread", lambda: False)
+        monkeypatch.setattr(warm.loader._pipeline.framework, "suits_this_thread", lambda: False)
     monkeypatch.setattr(Lookup, "load", interrupted)
     seen = []
     with pytest.raises(error):
@@ -173,7 +173,7 @@ def test_a_portion_is_sized_by_its_own_samples_and_not_by_earlier_ones(warm, mon
         return load(lookup, first, count)
 
     monkeypatch.setattr(Lookup, "load", watched)
-    warm.loader._pump._planner._sample_bytes = 1  # as after a run of tiny files
+    warm.loader._read_ahead._planner._sample_bytes = 1  # as after a run of tiny files
     for _ in range(2):
         warm.epoch()
     assert max(sizes) < 3 * MIB

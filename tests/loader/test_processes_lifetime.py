@@ -166,13 +166,13 @@ def module(tmp_path, monkeypatch):
 
 
 def test_a_fork_waits_for_another_threads_import(module, monkeypatch):
-    gate = types.SimpleNamespace(entered=threading.Event(), opened=threading.Event())
-    monkeypatch.setitem(sys.modules, "scratch_gate", gate)
+    limiter = types.SimpleNamespace(entered=threading.Event(), opened=threading.Event())
+    monkeypatch.setitem(sys.modules, "scratch_gate", limiter)
     module.write_text("import scratch_gate as gate\ngate.entered.set()\ngate.opened.wait(60)\nVALUE = 7")
 
     def import_mark(thread, real=processes.import_mark):
         mark = real(thread)
-        gate.opened.set()
+        limiter.opened.set()
         return mark
 
     def value(_):
@@ -181,7 +181,7 @@ def test_a_fork_waits_for_another_threads_import(module, monkeypatch):
     monkeypatch.setattr(processes, "import_mark", import_mark)
     with ThreadPoolExecutor(1) as pool, Loader(range(2), 2, transform=value, processes=1) as loader:
         pool.submit(value, None)
-        assert gate.entered.wait(60)
+        assert limiter.entered.wait(60)
         assert [batch.tolist() for batch in loader] == [[7, 7]]
 
 

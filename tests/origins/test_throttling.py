@@ -24,10 +24,10 @@ def fetcher():
 def stat(direct, fetcher):
     """A coroutine that looks a URL up through the fetcher. Call it outside the loop."""
 
-    def stat(url, patience=60):
+    def stat(url, timeout_seconds=60):
         origin = direct.origin(url)
         call = functools.partial(origin.stat, url[len(origin.root) + 1 :])
-        return fetcher.ask(origin, "head", url, call, direct.meter, patience)
+        return fetcher.ask(origin, "head", url, call, direct.meter, timeout_seconds)
 
     return stat
 
@@ -73,7 +73,7 @@ def test_refusals_at_first_contact_are_answers(store, serve, direct, fetcher, st
 def test_an_address_that_never_answers_is_given_up_early(direct, fetcher, stat, nowhere, monkeypatch):
     monkeypatch.setattr(fetching, "FIRST_CONTACT_SECONDS", 0)
     with pytest.raises(tiercache.StoreError, match="Check the endpoint") as caught:
-        direct.run(stat(f"http://{nowhere}/a?signature=hush", patience=3600))
+        direct.run(stat(f"http://{nowhere}/a?signature=hush", timeout_seconds=3600))
     assert "hush" not in str(caught.value)
     assert fetcher.health("store").failures["connection"] == 1
 

@@ -69,8 +69,8 @@ def test_subtracting(rng):
 @pytest.mark.parametrize("many", [1, 1000])
 def test_the_extent_map_agrees_with_a_dict(rng, monkeypatch, many):
     monkeypatch.setattr("tiercache._tiers.extents._MANY_EXTENTS", many)
-    stride, serials, next_serial = 1 << 20, np.arange(1, 7, dtype=np.uint32), itertools.count(7)
-    extents, digests, base = ExtentMap(serials, stride), digests_of(["a", "b", "c"]), rng.choice([0, 2**32 - 150])
+    stride, generations, next_serial = 1 << 20, np.arange(1, 7, dtype=np.uint32), itertools.count(7)
+    extents, digests, base = ExtentMap(generations, stride), digests_of(["a", "b", "c"]), rng.choice([0, 2**32 - 150])
     model, fill = {}, 0  # (row, byte) -> (address, the start of its extent)
     for _ in range(400):
         ranges, action = some_ranges(rng, base).coalesced(), rng.random()
@@ -84,14 +84,14 @@ def test_the_extent_map_agrees_with_a_dict(rng, monkeypatch, many):
         if action < 0.5:
             records = []
             for row, offset, length, _ in rows_of(found.holes):
-                slot = rng.randrange(len(serials))
+                slot = rng.randrange(len(generations))
                 address, fill = slot * stride + fill, fill + length
-                records.append((address, length, serials[slot], 0, 0))
+                records.append((address, length, generations[slot], 0, 0))
                 model |= {(row, offset + n): (address + n, offset) for n in range(length)}
             extents.insert(make_keys(digests[found.holes.rows], found.holes.offsets), np.array(records, EXTENT))
         elif action < 0.7:
-            slot = rng.randrange(len(serials))
-            serials[slot] = next(next_serial)
+            slot = rng.randrange(len(generations))
+            generations[slot] = next(next_serial)
             model = {byte: place for byte, place in model.items() if place[0] // stride != slot}
         elif action < 0.9 and model:
             (row, _), (_, start) = rng.choice(sorted(model.items()))

@@ -16,10 +16,10 @@ from tests.helpers import KIB, MIB, segments, stored_bytes, until, wait_until_on
 from tests.samples import payload, put_files
 from tiercache._base import linux
 from tiercache._base.ranges import ints
-from tiercache._tiers.disk import DiskTier, Write
+from tiercache._tiers.disk import DiskTier, DiskWrite
 from tiercache._tiers.disk_index import RECORD, DiskIndex
 from tiercache._tiers.disk_reads import DiskReads
-from tiercache._tiers.eviction import Claim
+from tiercache._tiers.eviction import Precedence
 from tiercache._tiers.segment_files import Location, SegmentFiles, footprint
 from tiercache._tiers.tenants import Tenants
 
@@ -106,8 +106,8 @@ def test_a_read_error_is_a_miss_and_one_warning(tmp_path, monkeypatch):
     async def scenario():
         tenants, warnings, key = Tenants(), [], bytes(range(1, 25))
         disk = DiskTier(tenants, tmp_path, 8 * MIB, warnings.append)
-        (space,) = disk.append(tenants.named("a"), 4, Claim.KEEP)
-        disk.write([Write(key, space, [memoryview(b"data")], tenants.named("a"), 0)])
+        (space,) = disk.append(tenants.named("a"), 4, Precedence.KEEP)
+        disk.write([DiskWrite(key, space, [memoryview(b"data")], tenants.named("a"), 0)])
         await disk.flushed()
         reads = DiskReads(*disk.pool.extents.everything(), ints([0]), ints([4]), ints([0]), memoryview(bytearray(4)))
 
@@ -133,10 +133,10 @@ def test_a_disk_that_is_full_from_the_start_is_used_once_it_has_room(tmp_path, m
         tenants, warnings = Tenants(), []
 
         async def write():
-            (space,) = disk.append(tenants.named("a"), 4, Claim.KEEP)
-            disk.write([Write(bytes(24), space, [memoryview(b"data")], tenants.named("a"), 0)])
+            (space,) = disk.append(tenants.named("a"), 4, Precedence.KEEP)
+            disk.write([DiskWrite(bytes(24), space, [memoryview(b"data")], tenants.named("a"), 0)])
             await disk.flushed()
-            disk.tend()
+            disk.do_housekeeping()
 
         with monkeypatch.context() as patch:
             patch.setattr(os, "mkdir", full)
@@ -168,8 +168,8 @@ def test_a_filesystem_that_cannot_read_without_waiting_still_serves(tmp_path, mo
     async def scenario():
         tenants, data = Tenants(), payload(1, 50_000)
         disk = DiskTier(tenants, tmp_path, 64 * MIB, pytest.fail)
-        (space,) = disk.append(tenants.named("a"), len(data), Claim.KEEP)
-        disk.write([Write(bytes(range(1, 25)), space, [memoryview(data)], tenants.named("a"), 0)])
+        (space,) = disk.append(tenants.named("a"), len(data), Precedence.KEEP)
+        disk.write([DiskWrite(bytes(range(1, 25)), space, [memoryview(data)], tenants.named("a"), 0)])
         await disk.flushed()
         reads = DiskReads(*disk.pool.extents.everything(), ints([7]), ints([99]), ints([0]), memoryview(bytearray(99)))
         outcomes, damaged = await disk.read(reads)
@@ -188,17 +188,17 @@ def split(view, rng):
 def test_any_part_of_an_extent_verifies_and_any_flipped_bit_does_not(tmp_path):
     rng, files = random.Random(0), SegmentFiles(tmp_path)
     files.open()
-    for serial in range(1, 150):
-        data = payload(serial, rng.choice([1, 16 * KIB, 32 * KIB, rng.randrange(1, 70_000)]))
-        where = Location(serial, rng.randrange(100), len(data), payload(-serial, 24))
-        files.write(serial, [(where, split(memoryview(data), rng), None)])
+    for generation in range(1, 150):
+        data = payload(generation, rng.choice([1, 16 * KIB, 32 * KIB, rng.randrange(1, 70_000)]))
+        where = Location(generation, rng.randrange(100), len(data), payload(-generation, 24))
+        files.write(generation, [(where, split(memoryview(data), rng), None)])
         skip = rng.randrange(len(data))
         into = memoryview(bytearray(rng.randint(1, len(data) - skip)))
-        assert files.read(serial, [(where, skip, into)]) == [True]
+        assert files.read(generation, [(where, skip, into)]) == [True]
         assert into == data[skip:][: len(into)]
-        assert files.read(serial, [(where._replace(key=bytes(24)), skip, into)]) == [False]
-        flip(tmp_path / f"{serial:08x}.segment", where.position + rng.randrange(footprint(len(data))))
-        assert files.read(serial, [(where, 0, memoryview(bytearray(len(data))))]) == [False]
+        assert files.read(generation, [(where._replace(key=bytes(24)), skip, into)]) == [False]
+        flip(tmp_path / f"{generation:08x}.segment", where.position + rng.randrange(footprint(len(data))))
+        assert files.read(generation, [(where, 0, memoryview(bytearray(len(data))))]) == [False]
     files.close()
 
 
@@ -207,7 +207,7 @@ def test_a_damaged_index_gives_only_true_records(tmp_path, damage):
     path, records = tmp_path / "index", {n: np.frombuffer(payload(n, 320), RECORD) for n in range(1, 100)}
     index = DiskIndex(path)
     index.open()
-    index.add([(serial, "name", extents) for serial, extents in records.items()])
+    index.add([(generation, "name", extents) for generation, extents in records.items()])
     index.close()
     raw = path.read_bytes()
     damaged = {
@@ -218,6 +218,6 @@ def test_a_damaged_index_gives_only_true_records(tmp_path, damage):
     }
     path.write_bytes(damaged[damage])
     index.open()
-    found = {serial: extents.tobytes() for serial, _, extents in index.records()}
+    found = {generation: extents.tobytes() for generation, _, extents in index.records()}
     index.close()
     assert found == {n: records[n].tobytes() for n in records if damage == "flipped" and n != 7}

@@ -1,4 +1,4 @@
-"""A small file is on the shelf at once, and on its disk soon after."""
+"""A small file is in the metadata store at once, and on its disk soon after."""
 
 import asyncio
 import os
@@ -9,18 +9,18 @@ import pytest
 from tiercache._base import linux
 from tiercache._base.units import MIB
 from tiercache._tiers.disk import DiskTier
-from tiercache._tiers.metadata_store import Shelf
+from tiercache._tiers.metadata_store import MetadataStore
 from tiercache._tiers.tenants import Tenants
 
 
-async def put(shelf, name, data):
+async def put(metadata_store, name, data):
     with open(linux.memory_file(name), "wb", buffering=0) as file:
         file.write(data)
-        await shelf.put(name, file.fileno(), waits=False)
+        await metadata_store.put(name, file.fileno(), waits=False)
 
 
-def got(shelf, name):
-    if (fd := shelf.get(name)) is None:
+def got(metadata_store, name):
+    if (fd := metadata_store.get(name)) is None:
         return None
     with open(fd, "rb"):
         return os.pread(fd, 2 * MIB, 0)
@@ -28,35 +28,35 @@ def got(shelf, name):
 
 @pytest.fixture
 def held_up(tmp_path):
-    """Runs a test on a shelf whose disk does nothing until the test calls `resume`."""
+    """Runs a test on a metadata store whose disk does nothing until the test calls `resume`."""
 
     async def run(test):
         disk, may_go = DiskTier(Tenants(), tmp_path, 64 * MIB, lambda text: None), threading.Event()
-        shelf, _ = Shelf(disk), disk.in_order(may_go.wait)
+        metadata_store, _ = MetadataStore(disk), disk.in_order(may_go.wait)
 
         async def resume():
             may_go.set()
             await disk.flushed()
 
         try:
-            await asyncio.wait_for(test(shelf, disk, resume), 60)
+            await asyncio.wait_for(test(metadata_store, disk, resume), 60)
         finally:
             may_go.set()
             await disk.close()
-            shelf.close()
+            metadata_store.close()
 
     return lambda test: asyncio.run(run(test))
 
 
 def test_the_latest_small_file_is_there_before_the_disk_has_it_and_after(held_up):
-    async def test(shelf, disk, resume):
+    async def test(metadata_store, disk, resume):
         for name, data in [("kept", b"old"), ("kept", b"new"), ("dropped", b"gone")]:
-            await put(shelf, name, data)
-            assert got(shelf, name) == data
-        shelf.discard("dropped")
+            await put(metadata_store, name, data)
+            assert got(metadata_store, name) == data
+        metadata_store.discard("dropped")
         await resume()
-        assert shelf.memory_bytes == 0
-        for each in (shelf, Shelf(disk)):
+        assert metadata_store.memory_bytes == 0
+        for each in (metadata_store, MetadataStore(disk)):
             assert (got(each, "kept"), got(each, "dropped")) == (b"new", None)
 
     held_up(test)
@@ -64,27 +64,29 @@ def test_the_latest_small_file_is_there_before_the_disk_has_it_and_after(held_up
 
 @pytest.mark.parametrize(("count", "size"), [(1, MIB + 1), (50, 10)])
 def test_a_large_file_or_a_backlog_waits_so_that_nothing_is_lost(held_up, count, size):
-    async def test(shelf, disk, resume):
+    async def test(metadata_store, disk, resume):
         async def put_all():
             for number in range(count):
-                await put(shelf, str(number), bytes([number]) * size)
+                await put(metadata_store, str(number), bytes([number]) * size)
 
         putting = asyncio.create_task(put_all())
         await asyncio.sleep(0)
         assert not putting.done()
         await resume()
         await putting
-        assert [got(shelf, str(number)) for number in range(count)] == [bytes([n]) * size for n in range(count)]
+        assert [got(metadata_store, str(number)) for number in range(count)] == [
+            bytes([n]) * size for n in range(count)
+        ]
 
     held_up(test)
 
 
 def test_a_file_that_the_disk_refuses_stays_in_memory(held_up, tmp_path):
-    async def test(shelf, disk, resume):
+    async def test(metadata_store, disk, resume):
         (tmp_path / "shelf").touch()
-        await put(shelf, "name", b"data")
+        await put(metadata_store, "name", b"data")
         await resume()
-        assert got(shelf, "name") == b"data"
+        assert got(metadata_store, "name") == b"data"
         assert disk.problem
 
     held_up(test)

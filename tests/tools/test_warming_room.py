@@ -12,7 +12,7 @@ from tests.formats.shards import put_compressed
 from tests.samples import put_files, put_shards
 from tiercache._base.units import GIB, KIB, MIB, parse_size
 from tiercache._engine.sizing import Need, advise
-from tiercache._tiers.eviction import Claim
+from tiercache._tiers.eviction import Precedence
 from tiercache._tiers.pool import Pool
 from tiercache._tiers.tenants import WAIT_SECONDS, Tenants
 from tiercache_adapters.numpy import Loader
@@ -56,7 +56,7 @@ def test_an_abandoned_warm_gives_way_in_the_end(monkeypatch):
     tenants.wait_for_job(warmed, WAIT_SECONDS, 50)
     for now, is_taken in ((WAIT_SECONDS - 1, False), (WAIT_SECONDS + 1, True)):
         monkeypatch.setattr("time.time", lambda now=now: now)
-        assert bool(pool.append(new, 100, Claim.RECYCLE)) == is_taken
+        assert bool(pool.append(new, 100, Precedence.RECYCLE)) == is_taken
 
 
 @pytest.mark.parametrize("job_files", [60, 200], ids=["a job that fits", "a job larger than the cache"])

@@ -39,7 +39,7 @@ Arrays = Mapping[str, NDArray[Any]]
 Chunk = tuple[int, bytes | bytearray | memoryview]
 
 
-class Contents(NamedTuple):
+class ArrayContents(NamedTuple):
     """A file that is yet to be written. Each call of `chunks` gives all of its bytes anew, with their offsets."""
 
     size_bytes: int
@@ -50,7 +50,7 @@ class Contents(NamedTuple):
             write_at(fd, data, offset)
 
 
-spill: ContextVar[Callable[[Contents], int | None] | None] = ContextVar("tiercache_spill", default=None)
+spill: ContextVar[Callable[[ArrayContents], int | None] | None] = ContextVar("tiercache_spill", default=None)
 """While a client opens a dataset, this puts a large file on the disk tier and returns its descriptor, if it can."""
 
 
@@ -65,7 +65,7 @@ def _padded(size: int) -> int:
     return -(-size // 64) * 64
 
 
-class Column(NamedTuple):
+class StreamedArray(NamedTuple):
     """An array that comes in consecutive pieces. Each call of `pieces` gives all of them anew."""
 
     dtype: np.dtype[Any]
@@ -73,7 +73,7 @@ class Column(NamedTuple):
     pieces: Callable[[], Iterable[NDArray[Any]]]
 
     @classmethod
-    def of(cls, array: NDArray[Any]) -> "Column":
+    def of(cls, array: NDArray[Any]) -> "StreamedArray":
         return cls(array.dtype, array.shape, lambda: [array])
 
     @property
@@ -87,7 +87,7 @@ class Column(NamedTuple):
         yield memoryview(bytes(-self.size_bytes % 64))
 
 
-def encode(meta: Mapping[str, Any], columns: Mapping[str, Column]) -> Contents:
+def encode(meta: Mapping[str, Any], columns: Mapping[str, StreamedArray]) -> ArrayContents:
     """Return the contents of an array file, which come in chunks of at most 2 MiB apart from a long header."""
     layout, size_bytes = {}, 0
     for name, column in sorted(columns.items()):
@@ -107,7 +107,7 @@ def encode(meta: Mapping[str, Any], columns: Mapping[str, Column]) -> Contents:
         yield offset, buffer
         yield 0, _PREAMBLE.pack(MAGIC, _VERSION, len(header), digest.digest())
 
-    return Contents(_PREAMBLE.size + len(header) + size_bytes, chunks)
+    return ArrayContents(_PREAMBLE.size + len(header) + size_bytes, chunks)
 
 
 def _sealed(fill: Callable[[int], object]) -> int:
@@ -131,7 +131,7 @@ def sealed_memfd(parts: Iterable[bytes | memoryview]) -> int:
     return _sealed(fill)
 
 
-def written(contents: Contents) -> int:
+def written(contents: ArrayContents) -> int:
     """Return a descriptor of an unchangeable file, which is in memory unless it is large and can be spilled."""
     to_disk = spill.get() if contents.size_bytes > LARGE_BYTES else None
     fd = to_disk(contents) if to_disk else None
@@ -216,8 +216,8 @@ class ArrayFile:
 
     @classmethod
     def build(cls, meta: Mapping[str, Any], arrays: Arrays) -> "ArrayFile":
-        return cls.stream(meta, {name: Column.of(array) for name, array in arrays.items()})
+        return cls.stream(meta, {name: StreamedArray.of(array) for name, array in arrays.items()})
 
     @classmethod
-    def stream(cls, meta: Mapping[str, Any], columns: Mapping[str, Column]) -> "ArrayFile":
+    def stream(cls, meta: Mapping[str, Any], columns: Mapping[str, StreamedArray]) -> "ArrayFile":
         return cls(written(encode(meta, columns)), "that was just made", verify=False)

@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from tiercache._base.arrayfile import LARGE_BYTES, ArrayFile, Arrays, Column, spill
+from tiercache._base.arrayfile import LARGE_BYTES, ArrayFile, Arrays, StreamedArray, spill
 from tiercache._base.ranges import Flags, Ints, ints
 from tiercache._base.strings import Strings
 from tiercache._base.urls import split_url
@@ -124,9 +124,11 @@ class ObjectTable:
         def blocks(name: str) -> Iterator[tuple[Any, Ints]]:
             return ((getattr(table, name), block) for table, rows in parts for block in _blocks(rows))
 
-        def numbers(name: str) -> Column:
+        def numbers(name: str) -> StreamedArray:
             like, count = getattr(parts[0][0], name), sum(_count(rows) for _, rows in parts)
-            return Column(like.dtype, (count, *like.shape[1:]), lambda: (array[rows] for array, rows in blocks(name)))
+            return StreamedArray(
+                like.dtype, (count, *like.shape[1:]), lambda: (array[rows] for array, rows in blocks(name))
+            )
 
         columns = {name: numbers(name) for name in ("sizes", "digests")}
         for name in ("urls", "versions", "classes"):

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tiercache._base.arrayfile import LARGE_BYTES, Column, encode, write_at, written
+from tiercache._base.arrayfile import LARGE_BYTES, StreamedArray, encode, write_at, written
 from tiercache._base.descriptors import Descriptor
 from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.units import MIB
@@ -95,13 +95,13 @@ def _starts(run: Sequence[_Page], name: str) -> Iterator[NDArray[Any]]:
         yield (starts := page.read(name)[1:] + starts[-1])
 
 
-def _column(run: Sequence[_Page], name: str) -> Column:
+def _column(run: Sequence[_Page], name: str) -> StreamedArray:
     like = _EMPTY[name]
     values = sum(end - start for start, end in (page.bounds(name) for page in run)) // like.itemsize
     if name.endswith(".starts"):
-        return Column(like.dtype, (values - len(run) + 1,), functools.partial(_starts, run, name))
+        return StreamedArray(like.dtype, (values - len(run) + 1,), functools.partial(_starts, run, name))
     shape = (values // int(np.prod(like.shape[1:])), *like.shape[1:])
-    return Column(like.dtype, shape, lambda: (page.read(name) for page in run))
+    return StreamedArray(like.dtype, shape, lambda: (page.read(name) for page in run))
 
 
 class Spool:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tiercache._base.arrayfile import Arrays, Column
+from tiercache._base.arrayfile import Arrays, StreamedArray
 from tiercache._base.ranges import Ints, expand, ints, starts_of
 
 _BLOCK = 16384
@@ -39,7 +39,7 @@ class Strings:
         return cls(np.concatenate([part._text for part in parts]), starts_of(lengths))
 
     @staticmethod
-    def columns(name: str, blocks: Callable[[], Iterable[tuple["Strings", Ints]]]) -> dict[str, Column]:
+    def columns(name: str, blocks: Callable[[], Iterable[tuple["Strings", Ints]]]) -> dict[str, StreamedArray]:
         """Return what `store` would for these rows of these strings, as columns that hold one block at a time."""
         count = text_bytes = 0
         for strings, rows in blocks():
@@ -54,8 +54,8 @@ class Strings:
                 yield (ends := ends[-1] + strings._lengths(rows).cumsum())
 
         return {
-            f"{name}.text": Column(np.dtype(np.uint8), (text_bytes,), texts),
-            f"{name}.starts": Column(np.dtype(np.int64), (count + 1,), starts),
+            f"{name}.text": StreamedArray(np.dtype(np.uint8), (text_bytes,), texts),
+            f"{name}.starts": StreamedArray(np.dtype(np.int64), (count + 1,), starts),
         }
 
     @classmethod

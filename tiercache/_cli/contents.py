@@ -14,9 +14,9 @@ from tiercache._base.units import format_size
 from tiercache._cli.options import json_option, print_json, with_dataset, with_settings
 from tiercache._client import contents, control
 from tiercache._client.cache import Cache
-from tiercache._client.finding import Found
+from tiercache._client.finding import FoundObjects
 from tiercache._datasets import splits
-from tiercache._datasets.opening import Request, locate, open_dataset
+from tiercache._datasets.opening import OpenRequest, locate, open_dataset
 from tiercache._protocol import messages
 from tiercache._tools.selecting import selected
 
@@ -71,7 +71,7 @@ def ls(cache: Cache, urls: tuple[str, ...], as_json: bool) -> None:
 
     With a prefix, an object, a glob or a manifest, it counts only those objects. It makes no request to the store.
     """
-    connector, request = cache._connector, Request.of(urls, "auto", "raise", {}) if urls else None
+    connector, request = cache._connector, OpenRequest.of(urls, "auto", "raise", {}) if urls else None
     control.require_daemon(connector)
     reply = contents.held(connector, selected(cache, request.urls) if request else None)
     total = reply.total
@@ -87,10 +87,10 @@ def ls(cache: Cache, urls: tuple[str, ...], as_json: bool) -> None:
         click.echo(f"Nothing{under} is cached in {connector.settings.dir}.")
 
 
-def _selection(cache: Cache, request: Request) -> ArrayFile:
+def _selection(cache: Cache, request: OpenRequest) -> ArrayFile:
     """Only a listing tells which objects are in a split."""
     if request.split and request.split.lower() != splits.ALL:
-        if not isinstance(found := locate(cache, request), Found):
+        if not isinstance(found := locate(cache, request), FoundObjects):
             open_dataset(cache, request, found)  # which checks that the manifest is of that split
         elif found.split:
             return contents.selection(found.objects.urls, [])
@@ -101,7 +101,7 @@ def _selection(cache: Cache, request: Request) -> ArrayFile:
 @click.option("--all", "everything", is_flag=True, help="Erase every cached byte, listing and index.")
 @with_dataset
 @with_settings
-def evict(cache: Cache, request: Request | None, everything: bool) -> None:
+def evict(cache: Cache, request: OpenRequest | None, everything: bool) -> None:
     """Erase data from the cache: every version, and all that was derived from it.
 
     It takes prefixes, objects, globs and manifests, and makes no request to the store unless --split needs a listing.

@@ -20,9 +20,9 @@ from tiercache._cli.stats import price_notes
 from tiercache._client import control
 from tiercache._client.cache import Cache
 from tiercache._cost.prices import Prices
-from tiercache._datasets.opening import Request
+from tiercache._datasets.opening import OpenRequest
 from tiercache._protocol import messages
-from tiercache._tools.estimating import CacheSize, Job, Traffic
+from tiercache._tools.estimating import CacheSize, JobModel, Traffic
 from tiercache._tools.surveying import Survey, survey
 
 # Of what one node reads. The advised size follows them.
@@ -84,7 +84,7 @@ def _bill(requests: float, size_bytes: float, usd: float) -> dict[str, Any]:
     return {"requests": round(requests), "bytes": round(size_bytes), "cost_usd": usd}
 
 
-def _forecast(job: Job, size: CacheSize, tariff: _Tariff) -> dict[str, Any]:
+def _forecast(job: JobModel, size: CacheSize, tariff: _Tariff) -> dict[str, Any]:
     opening, (scan, epochs) = job.survey.opening, job.cached(size)
     parts = {
         "listing": _bill(opening.requests * job.nodes, opening.bytes * job.nodes, opening.cost_usd * job.nodes),
@@ -96,7 +96,7 @@ def _forecast(job: Job, size: CacheSize, tariff: _Tariff) -> dict[str, Any]:
     return summed | saved | {"ram_bytes": size.ram_bytes, "disk_bytes": size.disk_bytes, "parts": parts}
 
 
-def _report(job: Job, size: CacheSize, tariff: _Tariff, prices: Prices) -> dict[str, Any]:
+def _report(job: JobModel, size: CacheSize, tariff: _Tariff, prices: Prices) -> dict[str, Any]:
     others = []
     for total_bytes in (int(share * job.node_bytes) for share in _OTHER_SIZES):
         ram_bytes = max(MINIMUM_RAM_BYTES, min(size.ram_bytes, total_bytes // 4))
@@ -160,7 +160,7 @@ def _usual_batch_size(found: Survey) -> int:
 @with_dataset
 @with_settings
 def estimate(
-    cache: Cache, request: Request | None, epochs: int, nodes: int, batch_size: int | None, as_json: bool
+    cache: Cache, request: OpenRequest | None, epochs: int, nodes: int, batch_size: int | None, as_json: bool
 ) -> None:
     """Forecast a shuffled run from cold: with this cache, with none, and with other sizes.
 
@@ -171,7 +171,7 @@ def estimate(
     prices = Prices(settings.prices, settings.network)
     found = survey(alone, request)
     batch_size = batch_size or _usual_batch_size(found)
-    job = Job(found, batch_size, epochs, nodes)
+    job = JobModel(found, batch_size, epochs, nodes)
     report = _report(job, _cache_size(settings), _tariff(settings, prices, found.objects), prices)
     if as_json:
         print_json(report)

@@ -8,27 +8,27 @@ import click
 from tiercache._base.arrayfile import ArrayFile
 from tiercache._cli.options import required, with_dataset, with_settings
 from tiercache._client.cache import Cache
-from tiercache._client.finding import Found
-from tiercache._datasets.opening import Request, locate, open_dataset
+from tiercache._client.finding import FoundObjects
+from tiercache._datasets.opening import OpenRequest, locate, open_dataset
 from tiercache._datasets.saving import read_stored_manifest, write_manifest
 from tiercache._tools import indexing
 from tiercache.errors import ConfigError
 
 
-def _part(cache: Cache, request: Request, text: str) -> ArrayFile:
+def _part(cache: Cache, request: OpenRequest, text: str) -> ArrayFile:
     match = re.fullmatch(r"([0-9]+)/([0-9]+)", text)
     if not match or int(match[1]) >= int(match[2]):
         raise ConfigError(f"--part cannot be {text!r}: write it like 0/4, counting from 0")
-    if not isinstance(found := locate(cache, request), Found):
+    if not isinstance(found := locate(cache, request), FoundObjects):
         raise ConfigError(f"{request.urls[0]} is already a manifest: name the shards")
     return indexing.index_part(cache, request, found, int(match[1]), int(match[2]))
 
 
-def _merged(cache: Cache, request: Request) -> ArrayFile:
+def _merged(cache: Cache, request: OpenRequest) -> ArrayFile:
     parts = []
     for url in request.urls:
         found = locate(cache, replace(request, urls=(url,)))
-        if not isinstance(found, Found):
+        if not isinstance(found, FoundObjects):
             parts.append((url, found))
             continue
         for info in found.objects.rows():
@@ -44,7 +44,7 @@ def _merged(cache: Cache, request: Request) -> ArrayFile:
 @click.option("--merge", is_flag=True, help="Join the manifests that --part wrote.")
 @with_dataset
 @with_settings
-def index(cache: Cache, request: Request | None, output: str, part: str | None, merge: bool) -> None:
+def index(cache: Cache, request: OpenRequest | None, output: str, part: str | None, merge: bool) -> None:
     """Save a manifest: every object's version, and every sample's offsets.
 
     Run again after an interruption, it scans only the shards that are left.

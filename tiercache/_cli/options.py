@@ -15,7 +15,7 @@ from tiercache._base.urls import is_url
 from tiercache._cli.directories import check_directory
 from tiercache._client import freshness
 from tiercache._client.cache import Cache
-from tiercache._datasets.opening import Request
+from tiercache._datasets.opening import OpenRequest
 from tiercache._formats import registry
 from tiercache.errors import ConfigError
 
@@ -126,7 +126,7 @@ def with_dataset(command: Command) -> Command:
         named = [*urls, *(listed_urls(from_file) if from_file else [])]
         if from_file and not named:
             raise ConfigError(f"{from_file} has no URLs: write one on each line")
-        return command(request=Request.of(named, format, on_error, options) if named else None, **arguments)
+        return command(request=OpenRequest.of(named, format, on_error, options) if named else None, **arguments)
 
     decorators: list[Callable[[Command], Command]] = [
         click.argument("urls", metavar="URL...", nargs=-1),
@@ -147,7 +147,7 @@ def with_dataset(command: Command) -> Command:
     return decorated
 
 
-def required(request: Request | None) -> Request:
+def required(request: OpenRequest | None) -> OpenRequest:
     if request is None:
         raise click.UsageError("name a URL, such as s3://bucket/prefix/")
     return request

@@ -15,11 +15,11 @@ from tiercache._cli.job_shape import JobShape, job_options
 from tiercache._cli.options import json_option, print_json, required, with_dataset, with_settings
 from tiercache._client import control
 from tiercache._client.cache import Cache
-from tiercache._client.finding import Found
+from tiercache._client.finding import FoundObjects
 from tiercache._client.warming import Outcome, Warmer, Work
 from tiercache._datasets.base import Dataset
 from tiercache._datasets.opening import (
-    Request,
+    OpenRequest,
     format_of,
     indexing_job,
     locate,
@@ -32,7 +32,7 @@ from tiercache._formats import detection, registry
 from tiercache._formats.base import NotIndexedError
 from tiercache._formats.reading.scanned import ScannedFormat
 from tiercache._formats.tokens.format import Tokens
-from tiercache._formats.webdataset.format import WebDataset
+from tiercache._formats.webdataset.format import WebDatasetFormat
 from tiercache._tools import warming
 from tiercache.errors import DatasetError, StoreError
 
@@ -46,7 +46,7 @@ _NO_ROOM_FOR_PIXELS = (
 _IN_FILE_ORDER = JobShape(batch_size=4096, shuffle="false")
 
 
-def _each(request: Request) -> list[Request]:
+def _each(request: OpenRequest) -> list[OpenRequest]:
     """A few URLs are likely as many datasets, which the cache should tell apart."""
     urls = dict.fromkeys(request.urls)
     is_one_dataset = (
@@ -55,18 +55,18 @@ def _each(request: Request) -> list[Request]:
     return [request] if is_one_dataset else [replace(request, urls=(url,)) for url in urls]
 
 
-def _named_formats(found: Found) -> set[str]:
+def _named_formats(found: FoundObjects) -> set[str]:
     return {name for url in found.objects.urls if (name := registry.by_name(found.bare(url[len(found.root) :])))}
 
 
-def _whole(cache: Cache, request: Request, found: Found, objects: ObjectTable, formats: set[str]) -> Work:
+def _whole(cache: Cache, request: OpenRequest, found: FoundObjects, objects: ObjectTable, formats: set[str]) -> Work:
     """The objects, and the files of counts and offsets that a job reads when it opens them in these formats."""
     beside = {info for name in formats for info in indexing_job(cache, request, found, registry.named(name)).side_files}
     others = sorted(info for info in beside if not objects.find(info.url))
     return [*(warming.whole_objects(ObjectTable.of(others)) if others else []), *warming.whole_objects(objects)]
 
 
-def _every_object(cache: Cache, request: Request, found: Found) -> Work:
+def _every_object(cache: Cache, request: OpenRequest, found: FoundObjects) -> Work:
     if not len(objects := found.where()):
         raise DatasetError(f"{found.description} has no data, only markers and notes: check the prefix")
     formats = _named_formats(found) & _HAVE_SIDE_FILES
@@ -76,14 +76,14 @@ def _every_object(cache: Cache, request: Request, found: Found) -> Work:
         return warming.whole_objects(objects)
 
 
-def _all_of(cache: Cache, request: Request, missing: list[StoreError]) -> Work:
+def _all_of(cache: Cache, request: OpenRequest, missing: list[StoreError]) -> Work:
     """Unless the request may scan, it reads no shard, so that checking and forecasting cost next to nothing."""
     found = locate(cache, request, missing)
-    if not isinstance(found, Found):
+    if not isinstance(found, FoundObjects):
         return _samples(open_dataset(cache, request, found))
     if request.names_no_format and not detection.is_only_indexes(found):
         return _every_object(cache, request, found)
-    if not issubclass(kind := format_of(cache, request, found), WebDataset | ScannedFormat | Tokens):
+    if not issubclass(kind := format_of(cache, request, found), WebDatasetFormat | ScannedFormat | Tokens):
         with contextlib.suppress(NotIndexedError):
             return _samples(open_dataset(cache, request, found))
     return _whole(cache, request, found, objects_to_scan(found, kind), {kind.name})
@@ -95,7 +95,9 @@ def _samples(data: Dataset) -> Work:
     return warming.scheduled(data, _IN_FILE_ORDER.schedule(data), None)
 
 
-def _work(cache: Cache, request: Request, shape: JobShape, limit_bytes: int | None, missing: list[StoreError]) -> Work:
+def _work(
+    cache: Cache, request: OpenRequest, shape: JobShape, limit_bytes: int | None, missing: list[StoreError]
+) -> Work:
     """What cannot be found or listed goes into `missing`, so that the rest is still warmed."""
     try:
         if shape:
@@ -128,7 +130,7 @@ def _image_decoders(pixels: tuple[str, ...], max_side: int | None) -> dict[str, 
 
 
 def _warm_pixels(
-    cache: Cache, request: Request, shape: JobShape, decoders: dict[str, Image], only_check: bool
+    cache: Cache, request: OpenRequest, shape: JobShape, decoders: dict[str, Image], only_check: bool
 ) -> dict[str, int]:
     from tiercache._tools.pixel_warming import warm_pixels  # it loads the codecs
 
@@ -176,7 +178,7 @@ def _show(outcome: Outcome, images: dict[str, int], as_json: bool) -> None:
 @with_settings
 def warm(
     cache: Cache,
-    request: Request | None,
+    request: OpenRequest | None,
     check: bool,
     dry_run: bool,
     best_effort: bool,

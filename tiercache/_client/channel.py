@@ -99,7 +99,7 @@ def spent_of(progress: messages.Progress) -> Spent:
 class Channel:
     """Any failure but an answer from the daemon closes it, since the stream may be mid-message."""
 
-    def __init__(self, connection: socket.socket, hello: messages.Hello, patience_seconds: float) -> None:
+    def __init__(self, connection: socket.socket, hello: messages.Hello, timeout_seconds: float) -> None:
         self._socket = connection
         self._finalizer = weakref.finalize(self, connection.close)
         self._finalizer.atexit = False  # threads and exit handlers may still use it
@@ -118,7 +118,7 @@ class Channel:
         self.on_progress: Callable[[int], None] | None = None
         self._stage = stages.current.stage  # nothing may come before the greeting
         try:
-            self._set_patience(patience_seconds)
+            self._set_timeout(timeout_seconds)
             welcome, fd = self.call_for_file(hello, messages.Welcome)
             self._stage = "job"
             if fd is None:
@@ -130,12 +130,12 @@ class Channel:
                     unmap_abandoned()
                 self._arena = _arenas.get(welcome.instance) or Arena.of(fd, welcome.arena_bytes, welcome.segment_bytes)
             self.instance, _arenas[welcome.instance] = welcome.instance, self._arena
-            self._set_patience(SILENCE_SECONDS)
+            self._set_timeout(SILENCE_SECONDS)
         except BaseException:
             self.close()
             raise
 
-    def _set_patience(self, seconds: float) -> None:
+    def _set_timeout(self, seconds: float) -> None:
         """The kernel's own timeouts cost no extra call, and start again after the process was suspended."""
         self._socket.settimeout(None)
         interval = struct.pack("ll", int(seconds), int(seconds % 1 * 1e6))

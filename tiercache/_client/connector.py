@@ -179,11 +179,11 @@ class Connector:
         channel.is_embedded = True
         return channel
 
-    def dial(self, patience_seconds: float = SILENCE_SECONDS) -> socket.socket | None:
+    def dial(self, timeout_seconds: float = SILENCE_SECONDS) -> socket.socket | None:
         """A connection on which nothing has been said, or None where no daemon listens."""
         connection, path = socket.socket(socket.AF_UNIX), self.settings.socket_path
         try:
-            connection.settimeout(patience_seconds)
+            connection.settimeout(timeout_seconds)
             with sockets.address(path) as name:
                 connection.connect(name)
             if not self._trusts(sockets.peer(connection)):
@@ -213,25 +213,25 @@ class Connector:
         gid = self.settings.socket.stat().st_gid
         return gid in daemon.groups and (os.geteuid() == 0 or gid in (os.getegid(), *os.getgroups()))
 
-    def find(self, job: str | None = None, patience_seconds: float = SILENCE_SECONDS) -> Channel | None:
+    def find(self, job: str | None = None, timeout_seconds: float = SILENCE_SECONDS) -> Channel | None:
         """A channel to the daemon, or None where none runs."""
         try:
-            if (connection := self.dial(patience_seconds)) is None:
+            if (connection := self.dial(timeout_seconds)) is None:
                 return None
             if sockets.peer(connection).uid == os.geteuid():
-                return Channel(connection, self._hello(job), patience_seconds)
+                return Channel(connection, self._hello(job), timeout_seconds)
             from tiercache._client import credential_provider  # it brings the origins, which other clients never load
 
-            channel = Channel(connection, self._hello(job, as_guest=True), patience_seconds)
+            channel = Channel(connection, self._hello(job, as_guest=True), timeout_seconds)
             self._was_guest = True
-            credential_provider.lend(self.settings.socket_path, self._identity, self._lending_channel)
+            credential_provider.lend(self.settings.socket_path, self._identity, self._provider_channel)
             return channel
         except HungError:
             raise
         except DisconnectedError:
             return None
 
-    def _lending_channel(self) -> Channel | None:
+    def _provider_channel(self) -> Channel | None:
         if (connection := self.dial()) is None:
             return None
         return Channel(connection, self._hello(None, as_guest=True), SILENCE_SECONDS)
@@ -331,7 +331,7 @@ class Connector:
             return
         fallback.probed_at = time.monotonic()
         with contextlib.suppress(ConfigError, DaemonError, DisconnectedError, OSError):
-            channel = self.find(patience_seconds=_PROBE_SECONDS)
+            channel = self.find(timeout_seconds=_PROBE_SECONDS)
             if channel is None and fallback.probed_at - fallback.started_at > _RESTART_EVERY_SECONDS:
                 channel = self.start()
             if channel is not None:

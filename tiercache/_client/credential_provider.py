@@ -24,7 +24,9 @@ def lend(place: object, identity: Identity, connect: Callable[[], Channel | None
     wanted = _wanted.setdefault((place, identity.key), fresh)
     wanted.set()
     if wanted is fresh:
-        threading.Thread(target=_live, args=(wanted, identity, connect), name="tiercache-lender", daemon=True).start()
+        threading.Thread(
+            target=_live, args=(wanted, identity, connect), name="tiercache-credentials", daemon=True
+        ).start()
 
 
 def _live(wanted: threading.Event, identity: Identity, connect: Callable[[], Channel | None]) -> None:
@@ -44,5 +46,5 @@ def _live(wanted: threading.Event, identity: Identity, connect: Callable[[], Cha
 def _answer(channel: Channel, identity: Identity) -> None:
     answer = None
     while True:
-        asked = channel.call(messages.Lend(answer), messages.Question)
+        asked = channel.call(messages.ProvideCredentials(answer), messages.Question)
         answer = guest_credentials.answer(identity, asked.topic, asked.details)

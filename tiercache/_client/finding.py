@@ -33,7 +33,7 @@ _MAPPED_LISTINGS = 4096
 
 
 @dataclass
-class Found:
+class FoundObjects:
     """`named` URLs were spelled out. `listings` are the prefixes listed on the way, with the objects' neighbours."""
 
     description: str
@@ -311,7 +311,7 @@ class _Finder:
             self.sweeps.append((url[: url.rfind("/", 0, pattern_start(url)) + 1], listing.take(rows)))
 
 
-def find(cache: Cache, urls: Sequence[str], missing: list[StoreError] | None = None) -> Found:
+def find(cache: Cache, urls: Sequence[str], missing: list[StoreError] | None = None) -> FoundObjects:
     """A URL that means nothing raises. Given a list for such errors, it raises only if all of them do."""
     with freshness.opening(cache._connector):
         if any(signatures.hidden(url) != url for url in urls):
@@ -319,7 +319,7 @@ def find(cache: Cache, urls: Sequence[str], missing: list[StoreError] | None = N
         return _find(cache, urls, missing)
 
 
-def _find(cache: Cache, urls: Sequence[str], missing: list[StoreError] | None) -> Found:
+def _find(cache: Cache, urls: Sequence[str], missing: list[StoreError] | None) -> FoundObjects:
     finder = _Finder(cache, missing)
     finder.add_all(urls)
     tables = [table for _, table in finder.sweeps]
@@ -330,6 +330,6 @@ def _find(cache: Cache, urls: Sequence[str], missing: list[StoreError] | None) -
     description = signatures.hidden(urls[0]) + (f" and {len(urls) - 1} more" if len(urls) > 1 else "")
     root = common_folder(min(finder.roots), max(finder.roots))
     named = {info.url for info in finder.named}
-    return Found(
+    return FoundObjects(
         description, objects, root, finder.folders, named, finder.listings, finder.sweeps, finder.empty_folders
     )

@@ -44,7 +44,7 @@ def endpoints(connector: Connector, objects: ObjectTable) -> str:
 
 
 def _ask(channel: Channel, name: str, only_look: bool) -> ArrayFile | None:
-    fd = channel.call_for_file(messages.Claim(name, only_look), messages.Done)[1]
+    fd = channel.call_for_file(messages.GetFile(name, only_look), messages.Done)[1]
     with contextlib.suppress(DatasetError):  # a damaged file is made again
         return None if fd is None else ArrayFile(fd, name)
     return None
@@ -72,7 +72,7 @@ def once(connector: Connector, name: str, make: Callable[[], ArrayFile]) -> Arra
                 raise
             with contextlib.suppress(DisconnectedError):
                 channel.call(messages.Put(name), messages.Done, file.fd)
-                # The shelved copy is shared with the node's other processes, and can be paged out.
+                # The stored copy is shared with the node's other processes, and can be paged out.
                 file = _ask(channel, name, only_look=True) or file
             return file
     raise AssertionError("the last attempt raises")

@@ -42,7 +42,7 @@ class Places:
 
     def take(self, arena: mmap.mmap | bytes, places: Ints, addresses: Ints, lengths: Ints) -> None:
         assert isinstance(arena, Arena)
-        pieces = np.stack([places, addresses, lengths, arena.serials_at(addresses)])
+        pieces = np.stack([places, addresses, lengths, arena.generations_at(addresses)])
         self._arena, self._in_ram = weakref.ref(arena), _added(self._in_ram, pieces)
 
     def read_disk(self, directory_fd: int, places: Ints, table: Ints) -> bool:
@@ -109,5 +109,5 @@ class Places:
         return places.searchsorted(self._starts).tolist(), addresses.tolist(), (addresses + lengths).tolist()
 
     def _check(self, arena: Arena, start: int, stop: int) -> None:
-        if (arena.serials_at(self._in_ram[1, start:stop]) != self._in_ram[3, start:stop]).any():
+        if (arena.generations_at(self._in_ram[1, start:stop]) != self._in_ram[3, start:stop]).any():
             raise MovedError

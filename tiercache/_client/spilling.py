@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from tiercache._base import arrayfile
-from tiercache._base.arrayfile import Contents
+from tiercache._base.arrayfile import ArrayContents
 from tiercache._base.units import MIB
 from tiercache._client.channel import Channel
 from tiercache._client.connector import Connector
@@ -13,7 +13,7 @@ from tiercache._protocol import messages
 _MESSAGE_BYTES = 2 * MIB
 
 
-def _send(channel: Channel, contents: Contents) -> int | None:
+def _send(channel: Channel, contents: ArrayContents) -> int | None:
     try:
         if not channel.call(messages.CreateFile(contents.size_bytes), messages.Counts).values[0]:
             return None
@@ -33,7 +33,7 @@ def through(connector: Connector) -> Iterator[None]:
     # An engine in this process may keep a copy of the context, which must not keep the connector's channels open.
     connectors = [connector]
 
-    def spill(contents: Contents) -> int | None:
+    def spill(contents: ArrayContents) -> int | None:
         return connectors[0].run(lambda channel: _send(channel, contents)) if connectors else None
 
     token = arrayfile.spill.set(spill)

@@ -1,4 +1,4 @@
-"""Which client is making a shelved file or a derived block, so that the others wait for it instead of making it too."""
+"""Which client is making a stored file or a derived block, so that the others wait for it instead of making it too."""
 
 import asyncio
 from collections.abc import Callable, Iterable

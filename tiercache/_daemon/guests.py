@@ -16,7 +16,7 @@ from tiercache.errors import DaemonError
 
 _ARENA_SEALS = linux.SEAL_SHRINK | linux.SEAL_GROW | linux.SEAL_FUTURE_WRITE
 _ANSWER_SECONDS = 75.0
-_NEXT_LENDER_SECONDS = 10.0
+_NEXT_PROVIDER_SECONDS = 10.0
 _POLL_SECONDS = 0.05
 
 Answer = dict[str, Any]
@@ -40,33 +40,33 @@ def admit(peer: Peer, gid: int | None, arena_fd: int) -> None:
 def check_unchangeable(fd: int) -> None:
     """A file that its sender can still change would reach others changed, or crash whoever maps it."""
     found = os.fstat(fd)
-    is_from_shelf = (
+    is_from_metadata_store = (
         stat.S_ISREG(found.st_mode)
         and found.st_uid == os.geteuid()
         and not found.st_mode & 0o022
         and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
     )
-    if not (is_from_shelf or linux.has_seals(fd, SEALS)):
+    if not (is_from_metadata_store or linux.has_seals(fd, SEALS)):
         raise DaemonError("a file from another user must be a sealed memfd")
 
 
-class Lenders:
+class CredentialProviders:
     """The processes of one guest identity that wait to be asked. One answer serves them all."""
 
     def __init__(self) -> None:
         self._waiting: dict[object, asyncio.Future[messages.Question]] = {}
         self._asked: dict[object, asyncio.Future[Answer]] = {}
 
-    async def next_question(self, lender: object, answer: Answer | None) -> messages.Question:
-        """Take a lender's answer to its last question, and wait until there is another for it."""
-        if (asked := self._asked.pop(lender, None)) and answer is not None and not asked.done():
+    async def next_question(self, provider: object, answer: Answer | None) -> messages.Question:
+        """Take a credential provider's answer to its last question, and wait until there is another for it."""
+        if (asked := self._asked.pop(provider, None)) and answer is not None and not asked.done():
             asked.set_result(answer)
-        self._waiting[lender] = asyncio.get_running_loop().create_future()
-        return await self._waiting[lender]
+        self._waiting[provider] = asyncio.get_running_loop().create_future()
+        return await self._waiting[provider]
 
-    def forget(self, lender: object) -> None:
-        self._waiting.pop(lender, None)
-        self._asked.pop(lender, None)
+    def forget(self, provider: object) -> None:
+        self._waiting.pop(provider, None)
+        self._asked.pop(provider, None)
 
     async def ask(self, topic: str, question: Mapping[str, object]) -> Answer:
         """One process is asked. It may have been stopped or killed, so the others follow in turn."""
@@ -75,10 +75,10 @@ class Lenders:
         while not answer.done():
             if (now := time.monotonic()) > started + _ANSWER_SECONDS:
                 return {"error": f"the job did not resolve them within {_ANSWER_SECONDS:g} s"}
-            if self._waiting and (answer not in self._asked.values() or now > asked_at + _NEXT_LENDER_SECONDS):
-                lender, waiting = self._waiting.popitem()
+            if self._waiting and (answer not in self._asked.values() or now > asked_at + _NEXT_PROVIDER_SECONDS):
+                provider, waiting = self._waiting.popitem()
                 if not waiting.done():
                     waiting.set_result(messages.Question(topic, dict(question)))
-                    self._asked[lender], asked_at = answer, now
+                    self._asked[provider], asked_at = answer, now
             await asyncio.wait([answer], timeout=_POLL_SECONDS)
         return answer.result()

@@ -10,7 +10,7 @@ from tiercache._base.ranges import Ints, Ranges, ints
 from tiercache._cost.usage import Usage
 from tiercache._daemon.link import Link
 from tiercache._engine.activity import CurrentWait
-from tiercache._engine.context import BlockSource, Caller, Source, Waits
+from tiercache._engine.context import BlockSource, Caller, ObjectSource, Waits
 from tiercache._engine.engine import Engine
 from tiercache._engine.flights import Reason
 from tiercache._engine.lookahead import Lookahead
@@ -18,7 +18,7 @@ from tiercache._engine.plans import Plan, Steps
 from tiercache._engine.reads import Part, Reader
 from tiercache._fetch.limiter import Priority
 from tiercache._protocol import messages
-from tiercache._tiers.eviction import Claim
+from tiercache._tiers.eviction import Precedence
 from tiercache._tiers.tenants import UNPLANNED
 from tiercache.errors import TiercacheError
 
@@ -28,12 +28,12 @@ _EARLIER_TOKENS = 16
 class Reading:
     def __init__(self, engine: Engine, link: Link, caller: Caller) -> None:
         self._engine, self._link, self._caller = engine, link, caller
-        self._tables: dict[int, Source] = {}
+        self._tables: dict[int, ObjectSource] = {}
         self._plan: Plan | None = None
         self.current = CurrentWait()
 
     async def open(self, request: messages.Open, fd: int) -> None:
-        file = self._engine.shelf.scratch.mapped(fd, request.dataset)
+        file = self._engine.metadata_store.scratch.mapped(fd, request.dataset)
         source = await self._engine.source(
             ObjectTable.load(file.arrays), request.dataset, self._caller, request.size_bytes
         )
@@ -50,7 +50,7 @@ class Reading:
     def close_table(self, number: int) -> None:
         self._tables.pop(number, None)
 
-    def table(self, number: int) -> Source:
+    def table(self, number: int) -> ObjectSource:
         if number not in self._tables:
             raise messages.ProtocolError(f"table {number} was never opened")
         return self._tables[number]
@@ -61,7 +61,7 @@ class Reading:
             raise messages.ProtocolError(f"table {request.table} does not have these blocks")
         return source, ints(request.blocks)
 
-    async def resolve(self, target: messages.Target) -> tuple[Source, Ranges]:
+    async def resolve(self, target: messages.Target) -> tuple[ObjectSource, Ranges]:
         ranges = Ranges.of(*messages.unpack(target.ranges, 3))
         if target.table:
             source = self.table(target.table)
@@ -117,7 +117,7 @@ class Reading:
                 # It was thought to be cached, and has no runs. So it brings its neighbours, if all of them are wanted.
                 reason.is_planned = source.tenant.working_bytes < source.tenant.size_bytes
         else:
-            reason = Reason(Priority.DEMAND, purpose, self._engine.tiers.new_token(), Claim.DEMAND)
+            reason = Reason(Priority.DEMAND, purpose, self._engine.tiers.new_token(), Precedence.DEMAND)
             # A sampler may have planned this read on another connection, and a prefetched miss is a miss.
             planners = [other for other in self._engine.plans if other.is_for(source)]
             reader.tokens = tuple(token for other in planners for token in other.tokens)
@@ -139,7 +139,7 @@ class Reading:
             raise messages.ProtocolError("pieces must be answered by Release")
         return not answer.has_failed
 
-    def _earlier_tokens(self, source: Source, request: messages.Read, reason: Reason) -> tuple[int, ...]:
+    def _earlier_tokens(self, source: ObjectSource, request: messages.Read, reason: Reason) -> tuple[int, ...]:
         """Without a plan, a block's source and then the block are separate reads, which make one miss together."""
         client = self._caller.client
         if source.is_derived and request.is_served:

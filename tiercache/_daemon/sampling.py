@@ -18,12 +18,12 @@ _SAMPLE_SECONDS = 0.1
 _PAUSE_SECONDS = 30.0
 """A job that has not read for so long is no longer timed."""
 _ASKS_THE_STORE = frozenset((messages.List, messages.Stat, messages.Open, messages.GetEndpoints))
-_WAITS_FOR_OTHERS = frozenset((messages.Claim, messages.Make))
+_WAITS_FOR_OTHERS = frozenset((messages.GetFile, messages.Make))
 _READS = _ASKS_THE_STORE | _WAITS_FOR_OTHERS | {messages.Read}
 
 
 @dataclass(eq=False, slots=True)
-class Connection:
+class SampledConnection:
     """What one connection is doing. `request` is the kind that is being served, if any."""
 
     job: str
@@ -45,10 +45,10 @@ class Connection:
 
 
 class WaitSampler:
-    def __init__(self, activity: Activity, connections: Callable[[], Iterable[Connection]]) -> None:
+    def __init__(self, activity: Activity, connections: Callable[[], Iterable[SampledConnection]]) -> None:
         self._activity, self._connections = activity, connections
 
-    def _waits(self) -> dict[Connection, tuple[str, float]]:
+    def _waits(self) -> dict[SampledConnection, tuple[str, float]]:
         """Waiting for another client's index or block is waiting for the store, while that holds a client up."""
         connections = list(self._connections())
         waits = {one: wait for one in connections if (wait := one.wait())}
@@ -57,7 +57,7 @@ class WaitSampler:
             waits |= {one: ("store", max(one.progress_at, min(starts))) for one in followers}
         return waits
 
-    def note_loader_wait(self, sender: Connection, request: messages.Waiting) -> str:
+    def note_loader_wait(self, sender: SampledConnection, request: messages.Waiting) -> str:
         """Count a part of a consumer's wait, and return its cause."""
         causes = {
             cause

@@ -13,7 +13,7 @@ from tiercache._base.identity import Guest, Identity
 from tiercache._base.settings import Settings
 from tiercache._base.version import __version__
 from tiercache._daemon.claims import Claims
-from tiercache._daemon.guests import Lenders
+from tiercache._daemon.guests import CredentialProviders
 from tiercache._daemon.sampling import WaitSampler
 from tiercache._daemon.session import Session
 from tiercache._engine.context import Client
@@ -24,7 +24,7 @@ from tiercache._protocol import messages, sockets
 log = logging.getLogger("tiercache")
 
 _BEAT_SECONDS = 0.5
-_TEND_SECONDS = 1.0
+_HOUSEKEEPING_SECONDS = 1.0
 _FROZEN_SECONDS = 6.0
 
 
@@ -42,7 +42,9 @@ class Server:
     def __init__(self, settings: Settings, identity: Identity, is_embedded: bool = False) -> None:
         self.engine, self.identity = Engine(settings, is_embedded), identity
         self.gid = None if is_embedded else sockets.group_id(settings.group)
-        self._lenders: weakref.WeakValueDictionary[tuple[int, Guest], Lenders] = weakref.WeakValueDictionary()
+        self._providers: weakref.WeakValueDictionary[tuple[int, Guest], CredentialProviders] = (
+            weakref.WeakValueDictionary()
+        )
         self._clients: weakref.WeakValueDictionary[tuple[int, str], Client] = weakref.WeakValueDictionary()
         self.instance = secrets.token_hex(8)
         self.claims = Claims(_is_frozen)
@@ -50,14 +52,14 @@ class Server:
         self.dashboard_url: str | None = None
         self._sessions: set[Session] = set()
         self._started_at = self.client_left_at = time.monotonic()
-        self._chores = [asyncio.create_task(self._beat()), asyncio.create_task(self._tend())]
+        self._chores = [asyncio.create_task(self._beat()), asyncio.create_task(self._do_housekeeping())]
         self.waits = WaitSampler(self.engine.activity, lambda: (one.doing for one in self._sessions if one.doing))
         if not is_embedded:
             self._chores.append(asyncio.create_task(self.waits.run()))
 
     @property
     def _readers(self) -> list[Session]:
-        return [session for session in self._sessions if not session.is_lender]
+        return [session for session in self._sessions if not session.is_provider]
 
     @property
     def idle_seconds(self) -> float:
@@ -78,16 +80,16 @@ class Server:
         chosen = self.identity if identity.yields_to(self.identity) else identity
         return self.engine.stores(chosen.key, lambda: Stores(chosen))
 
-    def guest_stores(self, uid: int, guest: Guest, identity: Identity) -> tuple[Stores, Lenders]:
+    def guest_stores(self, uid: int, guest: Guest, identity: Identity) -> tuple[Stores, CredentialProviders]:
         """The user is part of the key, so no guest can get at the keys that another has lent."""
-        lenders = self._lenders.setdefault((uid, guest), Lenders())
+        providers = self._providers.setdefault((uid, guest), CredentialProviders())
 
         def make() -> Stores:
             if guest.borrows:
-                return BorrowedStores(identity, lenders.ask, self.stores(self.identity))
-            return Stores(identity, lenders.ask)
+                return BorrowedStores(identity, providers.ask, self.stores(self.identity))
+            return Stores(identity, providers.ask)
 
-        return self.engine.stores((uid, guest, identity.key), make), lenders
+        return self.engine.stores((uid, guest, identity.key), make), providers
 
     def forget(self, session: Session) -> None:
         self._sessions.discard(session)
@@ -128,10 +130,10 @@ class Server:
             for session in list(self._sessions):
                 session.beat()
 
-    async def _tend(self) -> None:
+    async def _do_housekeeping(self) -> None:
         while True:
-            await asyncio.sleep(_TEND_SECONDS)
+            await asyncio.sleep(_HOUSEKEEPING_SECONDS)
             try:
-                await self.engine.tend()
+                await self.engine.do_housekeeping()
             except Exception:
                 log.exception("housekeeping failed")

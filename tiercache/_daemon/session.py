@@ -21,11 +21,11 @@ from tiercache._base.units import format_size
 from tiercache._daemon import guests, sparing, spilling
 from tiercache._daemon.link import Link
 from tiercache._daemon.reading import Reading
-from tiercache._daemon.sampling import Connection
+from tiercache._daemon.sampling import SampledConnection
 from tiercache._daemon.warming import WarmRequests
 from tiercache._engine import blocks, contents, erasing, verification
-from tiercache._engine.context import Caller, Client, Source
-from tiercache._engine.selection import Selection
+from tiercache._engine.context import Caller, Client, ObjectSource
+from tiercache._engine.selection import UrlSelection
 from tiercache._origins.body import FileBody
 from tiercache._protocol import messages, sockets
 from tiercache.errors import DaemonError, TiercacheError
@@ -39,14 +39,14 @@ _MAX_JOB_CHARACTERS = 128
 _MESSAGES_A_TURN = 32
 
 
-def _of_objects(source: Source) -> Source:
+def _of_objects(source: ObjectSource) -> ObjectSource:
     if source.is_derived:
         raise messages.ProtocolError("this request needs a table of objects, not of derived blocks")
     return source
 
 
-async def _selection(fd: int | None) -> Selection | None:
-    return None if fd is None else await asyncio.to_thread(Selection, ArrayFile(os.dup(fd), "the selection"))
+async def _selection(fd: int | None) -> UrlSelection | None:
+    return None if fd is None else await asyncio.to_thread(UrlSelection, ArrayFile(os.dup(fd), "the selection"))
 
 
 def _other_limits(hello: messages.Hello, status: dict[str, Any]) -> Iterator[str]:
@@ -64,7 +64,7 @@ class Session:
         self._server, self._engine = server, server.engine
         self._peer = sockets.peer(connection)
         self.client, self._is_guest = Client(), self._peer.uid != os.geteuid()
-        self._lenders: guests.Lenders | None = None
+        self._providers: guests.CredentialProviders | None = None
         # An engine in a client must not inherit that client's open, or it would send its own tables to itself.
         self.task = asyncio.create_task(self._run(), context=contextvars.Context())
         self._link = Link(connection, self.task.cancel)
@@ -72,10 +72,10 @@ class Session:
         self._notices: deque[str] = deque(maxlen=8)
         self._copies: list[Path] = []
         self._listed, self._warm = 0, WarmRequests(self._engine)
-        self.is_busy = self.is_lender = False
+        self.is_busy = self.is_provider = False
         self._caller: Caller
         self._reading: Reading | None = None
-        self.doing: Connection | None = None
+        self.doing: SampledConnection | None = None
 
     def beat(self) -> None:
         """Tell a waiting client that the daemon has not hung."""
@@ -95,8 +95,8 @@ class Session:
             self._reading.close()
             # These refer back to the session, and the daemon seldom collects cycles.
             self._reading, self._caller.on_listed = None, lambda count: None
-        if self._lenders:
-            self._lenders.forget(self)
+        if self._providers:
+            self._providers.forget(self)
         for lock in self._copies:
             assert self._engine.local_files is not None
             self._engine.local_files.take_back(lock)
@@ -152,7 +152,7 @@ class Session:
         if hello.protocol != messages.VERSION:
             raise messages.mismatch(messages.VERSION, hello.protocol)
         if hello.guest:
-            stores, self._lenders = server.guest_stores(self._peer.uid, hello.guest, hello.identity or Identity({}))
+            stores, self._providers = server.guest_stores(self._peer.uid, hello.guest, hello.identity or Identity({}))
         elif self._is_guest:
             raise DaemonError("this daemon is another user's, and resolves no credentials for you: upgrade tiercache")
         else:
@@ -165,7 +165,7 @@ class Session:
         if not self._is_guest:  # a guest cannot open the files
             self._caller.reads_disk_from = 0.0
         self._reading = Reading(engine, self._link, self._caller)
-        self.doing = Connection(meter.account.job, self.client, self._reading.current)
+        self.doing = SampledConnection(meter.account.job, self.client, self._reading.current)
         engine.listeners.add(self._notices.append)
         if engine.tiers.disk and engine.tiers.disk.problem:
             self._link.send(messages.Notice(engine.tiers.disk.problem))
@@ -190,9 +190,9 @@ class Session:
                 raise messages.ProtocolError("a connection must start with Hello")
             case messages.Alive():
                 pass
-            case messages.Lend() if self._lenders:
-                self.is_lender = True
-                return await self._lenders.next_question(self, request.answer)
+            case messages.ProvideCredentials() if self._providers:
+                self.is_provider = True
+                return await self._providers.next_question(self, request.answer)
             case _:
                 if fd is not None and self._is_guest:
                     guests.check_unchangeable(fd)
@@ -232,8 +232,10 @@ class Session:
                 found = await self._engine.catalog.describe(request.urls, self._caller, request.asked_after)
                 return messages.Objects([seen.info for seen in found], max((s.asked_at for s in found), default=0.0))
             case messages.CreateFile():
-                await spilling.receive_file(self._engine.shelf.scratch, self._link, request.size_bytes, self._is_guest)
-            case messages.Claim():
+                await spilling.receive_file(
+                    self._engine.metadata_store.scratch, self._link, request.size_bytes, self._is_guest
+                )
+            case messages.GetFile():
                 await self._claim(request)
             case messages.Make():
                 return await self._make(reading, request)
@@ -244,16 +246,16 @@ class Session:
             case messages.Offer() if fd is not None:
                 return await sparing.offer(self._engine, _of_objects(reading.table(request.table)), request, fd)
             case _:
-                return await self._answer_keeper(reading, request, fd)
+                return await self._answer_management(reading, request, fd)
         return None
 
-    async def _answer_keeper(self, reading: Reading, request: messages.Request, fd: int | None) -> messages.Message:
+    async def _answer_management(self, reading: Reading, request: messages.Request, fd: int | None) -> messages.Message:
         engine = self._engine
         match request:
             case messages.Put():
                 if fd is not None:
-                    await engine.shelf.put(self._shelf_name(request.name), fd, waits=False)
-                self._server.claims.end(self._shelf_name(request.name), self)
+                    await engine.metadata_store.put(self._metadata_name(request.name), fd, waits=False)
+                self._server.claims.end(self._metadata_name(request.name), self)
                 return messages.Done()
             case messages.GetEndpoints():
                 origins = [await self._caller.stores.origin(root) for root in request.roots]
@@ -297,13 +299,13 @@ class Session:
                 return messages.Done()
         raise messages.ProtocolError(f"{type(request).__name__} is out of place, or lacks its descriptor")
 
-    def _shelf_name(self, name: str) -> str:
+    def _metadata_name(self, name: str) -> str:
         """A manifest says what its reader will open, so no user is given one that another made."""
         return f"guest {self._peer.uid} {name}" if self._is_guest else f"client {name}"
 
-    async def _claim(self, request: messages.Claim) -> None:
-        name = self._shelf_name(request.name)
-        while (fd := self._engine.shelf.get(name)) is None and not request.only_look:
+    async def _claim(self, request: messages.GetFile) -> None:
+        name = self._metadata_name(request.name)
+        while (fd := self._engine.metadata_store.get(name)) is None and not request.only_look:
             if await self._server.claims.take(name, self):
                 break
         try:

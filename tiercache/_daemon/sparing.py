@@ -9,21 +9,21 @@ from tiercache._base.rules import BLOCK_SPAN_BYTES
 from tiercache._cost.usage import Usage
 from tiercache._daemon import guests
 from tiercache._daemon.link import Link
-from tiercache._engine.context import Source, Waits
+from tiercache._engine.context import ObjectSource, Waits
 from tiercache._engine.engine import Engine
 from tiercache._engine.reads import Part, Reader
 from tiercache._engine.spares import Spares, SpareSource
 from tiercache._protocol import messages
 
 
-def _source(spares: Spares, parent: Source, request: messages.Recall | messages.Offer) -> SpareSource:
+def _source(spares: Spares, parent: ObjectSource, request: messages.Recall | messages.Offer) -> SpareSource:
     objects, names, sizes = messages.unpack(request.spares, 3)
     if not len(sizes) or not 0 < sizes.min() <= sizes.max() < BLOCK_SPAN_BYTES:
         raise messages.ProtocolError("a request needs at least one spare, and each needs a size")
     return spares.source(parent, request.recipe, objects, names, sizes)
 
 
-async def recall(engine: Engine, link: Link, parent: Source, request: messages.Recall) -> None:
+async def recall(engine: Engine, link: Link, parent: ObjectSource, request: messages.Recall) -> None:
     spares, ram = engine.keeper.spares, engine.tiers.ram
     source = _source(spares, parent, request)
     source.tenant.clock += request.source_bytes
@@ -59,7 +59,7 @@ async def recall(engine: Engine, link: Link, parent: Source, request: messages.R
         ram.unpin(slots)
 
 
-async def offer(engine: Engine, parent: Source, request: messages.Offer, fd: int) -> messages.Done:
+async def offer(engine: Engine, parent: ObjectSource, request: messages.Offer, fd: int) -> messages.Done:
     source = _source(engine.keeper.spares, parent, request)
     guests.check_unchangeable(fd)
     if source.sizes.sum() != os.fstat(fd).st_size:

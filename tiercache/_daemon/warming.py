@@ -1,7 +1,7 @@
 """A connection's requests about warming: `engine.warming` has the meaning."""
 
 from tiercache._base.ranges import Ranges
-from tiercache._engine.context import Source
+from tiercache._engine.context import ObjectSource
 from tiercache._engine.engine import Engine
 from tiercache._engine.warming import Warming, absent
 from tiercache._protocol import messages
@@ -35,7 +35,7 @@ class WarmRequests:
             raise messages.ProtocolError(f"this request needs a warm that is {state}")
         return self._warming
 
-    async def warm(self, source: Source, ranges: Ranges, only_check: bool) -> messages.Warmed:
+    async def warm(self, source: ObjectSource, ranges: Ranges, only_check: bool) -> messages.Warmed:
         engine, tiers = self._engine, self._engine.tiers
         errors = [] if only_check else await self._in_state("running").fetch(source, ranges)
         gets = absent(tiers, source, ranges)

@@ -21,7 +21,7 @@ _FREE_ENTRIES = 100
 
 
 @dataclass
-class Totals:
+class LedgerTotals:
     """The ledger, added up. The last uses are texts as `Timeline.last_uses` gives them."""
 
     all: Usage
@@ -33,7 +33,7 @@ class Totals:
     timeline: Timeline
 
     @classmethod
-    def of(cls, entries: list[Entry], timeline: Timeline) -> "Totals":
+    def of(cls, entries: list[Entry], timeline: Timeline) -> "LedgerTotals":
         by_day = grouped(entries, lambda day, _: day)
         return cls(
             Usage.sum(by_day.values()),
@@ -50,7 +50,7 @@ class Observer:
     """`totals` and `history` are as of the last `refresh`."""
 
     def __init__(self, engine: Engine) -> None:
-        self.totals, self.history = Totals.of([], Timeline()), History()
+        self.totals, self.history = LedgerTotals.of([], Timeline()), History()
         self.has_earlier_reads = False
         """Whether the ledger had anything when this daemon started."""
         self._stores = StoreWatch()
@@ -70,7 +70,7 @@ class Observer:
     async def _read(self) -> None:
         entries, timeline = await self._engine.books.entries(), await self._engine.books.timeline()
         rest_seconds = max(0, len(entries) - _FREE_ENTRIES) * _REST_SECONDS_AN_ENTRY
-        totals = await asyncio.to_thread(Totals.of, entries, timeline)
+        totals = await asyncio.to_thread(LedgerTotals.of, entries, timeline)
         if self._read_at > -math.inf:
             self._changed_at = {
                 job: self._changed_at.get(job, 0.0) if usage == self.totals.by_job.get(job) else time.time()

@@ -25,7 +25,7 @@ _USAGE_KEYS: dict[str, Callable[[Usage], float]] = {
 
 
 @dataclass(frozen=True)
-class View:
+class TableView:
     """How the page wants a table: sorted by which column, which way, and with how many rows."""
 
     column: str = "cost"
@@ -33,7 +33,7 @@ class View:
     most: int = MAX_ROWS
 
     @classmethod
-    def parse(cls, text: str) -> "View":
+    def parse(cls, text: str) -> "TableView":
         """Read a text like `cost.down.50`. Anything else gives the default."""
         match text.split("."):
             case [column, "up" | "down" as way, most] if len(most) < 4 and most.isdecimal():
@@ -42,7 +42,7 @@ class View:
 
 
 @dataclass(frozen=True)
-class Table:
+class PageTable:
     """Every name that a table could show, with its last use, and the ledger's counts for those that have any.
 
     `keys` sort by the columns that are particular to this table.
@@ -55,7 +55,7 @@ class Table:
     def usage(self, name: str) -> Usage:
         return self.usages.get(name) or Usage()
 
-    def chosen(self, view: View, urgent: Collection[str] = ()) -> list[str]:
+    def chosen(self, view: TableView, urgent: Collection[str] = ()) -> list[str]:
         """The names to show, in order. The urgent ones and the few latest are among them, wherever they rank."""
         keys = {"name": str.casefold, "seen": self.last_uses.__getitem__, **self.keys}
         of_usage = _USAGE_KEYS.get(view.column, _USAGE_KEYS["cost"])

@@ -9,7 +9,7 @@ from tiercache._cost.notes import dates_of, guess_note, price_note
 from tiercache._cost.timeline import utc_text
 from tiercache._dashboard import history
 from tiercache._dashboard.observer import Observer
-from tiercache._dashboard.rows import Table, View
+from tiercache._dashboard.rows import PageTable, TableView
 from tiercache._engine.engine import Engine
 from tiercache._tiers.tenants import UNPLANNED, Tenant
 
@@ -19,7 +19,7 @@ Json = dict[str, Any]
 
 
 def page_state(engine: Engine, observer: Observer, status: Json, query: Mapping[str, str]) -> Json:
-    """`query` has the page's choices: the charts' `window` in seconds, and a `View` of `jobs` and of `datasets`."""
+    """`query` has the page's choices: the charts' `window` in seconds, and a view of `jobs` and of `datasets`."""
     now, totals = time.time(), observer.totals
     return {
         "now": now,
@@ -33,8 +33,8 @@ def page_state(engine: Engine, observer: Observer, status: Json, query: Mapping[
         "totals": totals.all.summary(),
         "dates": dates_of(totals.by_day),
         "history": _history(observer, query.get("window", ""), status["uptime_seconds"], now),
-        **_jobs(engine, observer, View.parse(query.get("jobs", "")), now),
-        **_datasets(engine, observer, View.parse(query.get("datasets", "")), now),
+        **_jobs(engine, observer, TableView.parse(query.get("jobs", "")), now),
+        **_datasets(engine, observer, TableView.parse(query.get("datasets", "")), now),
         "stores": observer.stores(),
         "warmings": observer.holdings.warmings(),
         "sizing": observer.holdings.sizing(),
@@ -50,7 +50,7 @@ def _history(observer: Observer, window: str, uptime_seconds: float, now: float)
     return {"step_seconds": step_seconds, "starts_at": None, "rates": rates, "note": note if has_restarted else None}
 
 
-def _jobs(engine: Engine, observer: Observer, view: View, now: float) -> Json:
+def _jobs(engine: Engine, observer: Observer, view: TableView, now: float) -> Json:
     totals, noted = observer.totals, engine.activity.jobs
     active = {name for name in engine.activity.connected_jobs if now - observer.seen_at(name) < _ACTIVE_JOB_SECONDS}
     waits = {name: job.present(now) if name in active else job.total for name, job in noted.items()}
@@ -76,7 +76,7 @@ def _jobs(engine: Engine, observer: Observer, view: View, now: float) -> Json:
             "has_loader": noted[name].reported_at > 0,
         }
 
-    table = Table(last_uses, totals.by_job, keys)
+    table = PageTable(last_uses, totals.by_job, keys)
     names = table.chosen(view, urgent=[*sorted(stalls), *sorted(active & last_uses.keys())[: view.most // 2]])
     rows = [
         {
@@ -91,7 +91,7 @@ def _jobs(engine: Engine, observer: Observer, view: View, now: float) -> Json:
     return {"jobs": rows, "other_jobs": table.rest(names)}
 
 
-def _datasets(engine: Engine, observer: Observer, view: View, now: float) -> Json:
+def _datasets(engine: Engine, observer: Observer, view: TableView, now: float) -> Json:
     totals = observer.totals
     tenants: dict[str, list[Tenant]] = {}
     for tenant in engine.tiers.tenants.all:
@@ -105,7 +105,7 @@ def _datasets(engine: Engine, observer: Observer, view: View, now: float) -> Jso
     def held(name: str) -> Json:
         return observer.holdings.dataset(name, tenants.get(name, []))
 
-    table = Table(last_uses, totals.by_dataset, {"cached": lambda name: held(name)["cached_bytes"] or 0})
+    table = PageTable(last_uses, totals.by_dataset, {"cached": lambda name: held(name)["cached_bytes"] or 0})
     names = table.chosen(view)
     rows = [
         {"name": name, "last_use": last_uses[name], "usage": table.usage(name).summary(), **held(name)}

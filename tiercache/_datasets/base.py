@@ -54,7 +54,7 @@ def checked_indices(indices: Any, length: int) -> Ints:
     return np.where(array < 0, array + length, array)
 
 
-class Source(ABC):
+class SampleSource(ABC):
     """What the loader needs of a dataset, ours or a user's."""
 
     _cache: Cache | None
@@ -118,7 +118,7 @@ class Keys(Sequence[str]):
         return f"<{len(self)} keys: {', '.join(map(repr, self[:3]))}{', ...' if len(self) > 3 else ''}>"
 
 
-class Dataset(Source):
+class Dataset(SampleSource):
     """Samples as dicts, by index. Get one from `tiercache.dataset` or `tiercache.mix`.
 
     It is safe across threads and forks, and pickles small.

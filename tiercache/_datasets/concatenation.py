@@ -10,7 +10,7 @@ from tiercache._base.columns import Columns, scattered
 from tiercache._base.ranges import Ints, ints, starts_of
 from tiercache._base.units import MIB
 from tiercache._client.cache import Cache
-from tiercache._datasets.base import Dataset, Source, checked_indices
+from tiercache._datasets.base import Dataset, SampleSource, checked_indices
 from tiercache._datasets.selection import Selection
 from tiercache._formats import manifest
 from tiercache._formats.located import Located, Read
@@ -33,7 +33,7 @@ class Concatenation(Dataset):
     nothing of runs, and with `has_runs` it gives each sample's run when it locates the sample.
     """
 
-    def __init__(self, parts: Sequence[Source], cache: Cache, has_runs: bool = True) -> None:
+    def __init__(self, parts: Sequence[SampleSource], cache: Cache, has_runs: bool = True) -> None:
         self._sources, self._cache, self._has_runs = list(parts), cache, has_runs
         self._starts = starts_of(ints([len(part) for part in parts]))
         self._is_located = [_is_same_cache(cache, part._cache) for part in parts]

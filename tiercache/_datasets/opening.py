@@ -16,19 +16,19 @@ from tiercache._base.version import __version__
 from tiercache._client import freshness, metadata
 from tiercache._client.cache import Cache
 from tiercache._client.connector import job_name
-from tiercache._client.finding import Found, find, is_named_like_a_manifest, local_path
+from tiercache._client.finding import FoundObjects, find, is_named_like_a_manifest, local_path
 from tiercache._datasets import saving, splits
 from tiercache._datasets.base import Dataset
 from tiercache._datasets.mixing import Mix
 from tiercache._datasets.selection import Selection
-from tiercache._datasets.stored import Recipe, Stored
+from tiercache._datasets.stored import Reopener, Stored
 from tiercache._formats import detection, manifest, registry
 from tiercache._formats.base import Format, Indexing
-from tiercache._formats.files import ImageFolder
+from tiercache._formats.files import ImageFolderFormat
 from tiercache._formats.manifest import Index
 from tiercache._formats.reading.scanned import ScannedFormat
 from tiercache._formats.tokens.token_files import token_files
-from tiercache._formats.webdataset.format import WebDataset, shards_of
+from tiercache._formats.webdataset.format import WebDatasetFormat, shards_of
 from tiercache.errors import ConfigError, DatasetError, NotFoundError, ObjectChangedError, StoreError
 
 log = logging.getLogger("tiercache")
@@ -37,7 +37,7 @@ _Url = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
-class Request:
+class OpenRequest:
     """What the user asked for. With a cache's overrides and a digest, it is all that a pickle holds."""
 
     urls: tuple[str, ...]
@@ -49,7 +49,7 @@ class Request:
     split: str | None = None
 
     @classmethod
-    def of(cls, url: object, format: str, on_error: str, options: dict[str, Any]) -> "Request":
+    def of(cls, url: object, format: str, on_error: str, options: dict[str, Any]) -> "OpenRequest":
         urls: list[Any] = list(url) if isinstance(url, Iterable) and not isinstance(url, str | bytes) else [url]
         if not urls or not all(isinstance(item, str | os.PathLike) and item != "" for item in urls):
             raise ConfigError(
@@ -71,7 +71,7 @@ class Request:
     @property
     def classes(self) -> list[str]:
         given = {name: value for name, value in self.options.items() if name == "classes"}
-        return list(ImageFolder.checked_options(given).get("classes", []))
+        return list(ImageFolderFormat.checked_options(given).get("classes", []))
 
     @property
     def likely_format(self) -> str:
@@ -102,21 +102,21 @@ def dataset(
     `job` is charged for opening it, and is its loaders' default. With none, its first loader's job is charged.
     docs/formats.md has the formats and their options.
     """
-    request = Request.of(url, format, on_error, options | {"split": split})
+    request = OpenRequest.of(url, format, on_error, options | {"split": split})
     return open_dataset((cache or Cache({}))._for_dataset(job_name(job)), request)
 
 
 @signatures.hiding()
-def locate(cache: Cache, request: Request, missing: list[StoreError] | None = None) -> Found | ArrayFile:
+def locate(cache: Cache, request: OpenRequest, missing: list[StoreError] | None = None) -> FoundObjects | ArrayFile:
     """The objects that the URLs mean, or the manifest that they name. `missing` is as `find` has it."""
     with freshness.opening(cache._connector):
         found = _locate_all(cache, request, missing)
-        if request.split and isinstance(found, Found):
+        if request.split and isinstance(found, FoundObjects):
             return splits.chosen(found, request.likely_format, request.split, request.classes)
         return found
 
 
-def _locate_all(cache: Cache, request: Request, missing: list[StoreError] | None) -> Found | ArrayFile:
+def _locate_all(cache: Cache, request: OpenRequest, missing: list[StoreError] | None) -> FoundObjects | ArrayFile:
     url = request.urls[0]
     if len(request.urls) > 1:
         if manifests := [url for url in request.urls if url.endswith(".tiercache")]:
@@ -135,12 +135,12 @@ def _locate_all(cache: Cache, request: Request, missing: list[StoreError] | None
 
 
 @signatures.hiding()
-def open_dataset(cache: Cache, request: Request, found: Found | ArrayFile | None = None) -> Dataset:
+def open_dataset(cache: Cache, request: OpenRequest, found: FoundObjects | ArrayFile | None = None) -> Dataset:
     with freshness.opening(cache._connector):
         return _open(cache, request, found or locate(cache, request))
 
 
-def _open(cache: Cache, request: Request, found: Found | ArrayFile) -> Dataset:
+def _open(cache: Cache, request: OpenRequest, found: FoundObjects | ArrayFile) -> Dataset:
     if isinstance(found, ArrayFile):
         manifest.check_version(found, request.urls[0])
         if "part" in found.meta:
@@ -167,20 +167,22 @@ def _open(cache: Cache, request: Request, found: Found | ArrayFile) -> Dataset:
     return data
 
 
-def _with_asked_fields(cache: Cache, file: ArrayFile, request: Request) -> ArrayFile:
+def _with_asked_fields(cache: Cache, file: ArrayFile, request: OpenRequest) -> ArrayFile:
     """A manifest that has every member of its tars, as those of `tiercache pack` do, serves any choice of fields."""
-    has_all = file.meta.get("format") == WebDataset.name and "members" in file.arrays
+    has_all = file.meta.get("format") == WebDatasetFormat.name and "members" in file.arrays
     if not has_all or "fields" in file.meta["options"] or "fields" not in request.options:
         return file
     saved = manifest.Manifest(file)
-    options = saved.meta["options"] | registry.checked_options(WebDataset, request.options)
-    found = Found(request.urls[0], saved.objects, saved.root, [], set(), {})
+    options = saved.meta["options"] | registry.checked_options(WebDatasetFormat, request.options)
+    found = FoundObjects(request.urls[0], saved.objects, saved.root, [], set(), {})
     job = Indexing(cache, found, options, request.on_error == "skip", skipped=list(saved.meta["skipped"]))
-    index = replace(WebDataset.narrowed(saved, options, job.damaged), skipped=job.skipped)
-    return with_samples(index, found.description, WebDataset.name).to_file(WebDataset.name, options, saved.root)
+    index = replace(WebDatasetFormat.narrowed(saved, options, job.damaged), skipped=job.skipped)
+    return with_samples(index, found.description, WebDatasetFormat.name).to_file(
+        WebDatasetFormat.name, options, saved.root
+    )
 
 
-def _check_agreement(file: ArrayFile, request: Request) -> None:
+def _check_agreement(file: ArrayFile, request: OpenRequest) -> None:
     if file.meta["kind"] != "objects":
         return
     kind, saved = registry.named(file.meta["format"]), file.meta["options"]
@@ -194,12 +196,12 @@ def _check_agreement(file: ArrayFile, request: Request) -> None:
                 raise ConfigError(f"the manifest {request.urls[0]} was made with another {name}: index the data again")
 
 
-def _check_split(data: Dataset, request: Request) -> None:
+def _check_split(data: Dataset, request: OpenRequest) -> None:
     """A manifest has exactly the samples that were saved, so `split` can only confirm what they are."""
     if not request.split:
         return
     for saved in (part._manifest for part in stored_parts(data)):
-        found = Found(f"the manifest {request.urls[0]}", saved.objects, saved.root, [], set(), {})
+        found = FoundObjects(f"the manifest {request.urls[0]}", saved.objects, saved.root, [], set(), {})
         if len(splits.chosen(found, saved.meta["format"], request.split).objects) < len(saved.objects):
             raise ConfigError(
                 f"the manifest {request.urls[0]} has more than the split {request.split}: "
@@ -207,7 +209,7 @@ def _check_split(data: Dataset, request: Request) -> None:
             )
 
 
-def format_of(cache: Cache, request: Request, found: Found) -> type[Format]:
+def format_of(cache: Cache, request: OpenRequest, found: FoundObjects) -> type[Format]:
     """The format to read the objects in. Whatever reads them as one dataset asks here, so merged splits are refused."""
     if not request.split:
         splits.refuse_merging(found, request.likely_format, request.classes)
@@ -217,7 +219,7 @@ def format_of(cache: Cache, request: Request, found: Found) -> type[Format]:
     return kind
 
 
-def indexing_job(cache: Cache, request: Request, found: Found, kind: type[Format]) -> Indexing:
+def indexing_job(cache: Cache, request: OpenRequest, found: FoundObjects, kind: type[Format]) -> Indexing:
     options = registry.checked_options(kind, request.options)
     job = Indexing(cache, found, options, request.on_error == "skip", request.thorough, request.may_scan)
     with freshness.opening(cache._connector):
@@ -225,9 +227,9 @@ def indexing_job(cache: Cache, request: Request, found: Found, kind: type[Format
     return job
 
 
-def objects_to_scan(found: Found, kind: type[Format]) -> ObjectTable:
+def objects_to_scan(found: FoundObjects, kind: type[Format]) -> ObjectTable:
     """What indexing reads whole, for a format that has raised `NotIndexedError`, or would."""
-    if kind is WebDataset:
+    if kind is WebDatasetFormat:
         return shards_of(found)
     if kind.name == "tokens":  # only their starts are read, but an epoch needs nearly all of each
         return token_files(found, reads_text=True)
@@ -241,7 +243,7 @@ def with_samples(index: Index, description: str, format: str) -> Index:
     return index
 
 
-def _indexed(cache: Cache, request: Request, found: Found) -> tuple[str, ArrayFile]:
+def _indexed(cache: Cache, request: OpenRequest, found: FoundObjects) -> tuple[str, ArrayFile]:
     kind = format_of(cache, request, found)
     job = indexing_job(cache, request, found, kind)
 
@@ -262,15 +264,15 @@ def _indexed(cache: Cache, request: Request, found: Found) -> tuple[str, ArrayFi
     )
     how += found.trees, found.empty_folders
     name = f"manifest {__version__} {manifest.digest(*where, *how)}"
-    if signatures.first_signed(found.objects):  # the shelf is on the disk
+    if signatures.first_signed(found.objects):  # the metadata store is on the disk
         return name, build()
     return name, metadata.once(cache._connector, name, build)
 
 
-def _from_file(cache: Cache, file: ArrayFile, recipe: Recipe) -> Dataset:
+def _from_file(cache: Cache, file: ArrayFile, reopener: Reopener) -> Dataset:
     if file.meta["kind"] == "objects":
-        return Stored(cache, file, recipe)
-    parts = [_from_file(cache, part, recipe) for part in manifest.parts_of(file)]
+        return Stored(cache, file, reopener)
+    parts = [_from_file(cache, part, reopener) for part in manifest.parts_of(file)]
     if file.meta["kind"] == "selection":
         return Selection(parts[0], file.arrays["indices"])
     return Mix(parts, file.arrays["draws"].tolist())
@@ -290,8 +292,8 @@ class _Reopened(dict[str, Dataset]):
         return _Reopened, ()
 
 
-def _reopen(cache: Cache, request: Request, name: str, reopened: _Reopened, fingerprint: str) -> Dataset:
-    """Unpickle: from the node's shelf, or on another node by opening the same URLs."""
+def _reopen(cache: Cache, request: OpenRequest, name: str, reopened: _Reopened, fingerprint: str) -> Dataset:
+    """Unpickle: from the node's metadata store, or on another node by opening the same URLs."""
 
     def candidates() -> Iterator[Dataset]:
         if file := metadata.look(cache._connector, name):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tiercache._base import signatures
-from tiercache._base.arrayfile import MAGIC, ArrayFile, Contents, written
+from tiercache._base.arrayfile import MAGIC, ArrayContents, ArrayFile, written
 from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import Ranges
 from tiercache._base.units import KIB, MIB
@@ -74,7 +74,7 @@ def _is_manifest(head: bytes) -> bool:
 def _copy(size_bytes: int, read: Callable[[int, int], bytes], name: str) -> ArrayFile:
     """Copy a manifest in parts, which `read` gives for a length and an offset."""
     offsets = range(0, size_bytes, _COPY_BYTES)
-    contents = Contents(size_bytes, lambda: ((at, read(min(_COPY_BYTES, size_bytes - at), at)) for at in offsets))
+    contents = ArrayContents(size_bytes, lambda: ((at, read(min(_COPY_BYTES, size_bytes - at), at)) for at in offsets))
     return ArrayFile(written(contents), name)
 
 
@@ -116,7 +116,7 @@ def _note_seen(cache: Cache, url: str, file: ArrayFile) -> None:
 
 
 def last_seen_manifest(cache: Cache, url: str) -> ArrayFile | None:
-    """The manifest that this node last opened or saved at a URL, if its shelf still has it. No request is made."""
+    """Return the manifest that this node last opened or saved at a URL, if it still has it. No request is made."""
     note = metadata.look(cache._connector, f"manifest at {without_query(url)}")
     return note and metadata.look(cache._connector, f"saved {note.meta['copy']}")
 

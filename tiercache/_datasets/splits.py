@@ -14,7 +14,7 @@ import numpy as np
 
 from tiercache._base.objects import ObjectTable
 from tiercache._base.urls import common_folder
-from tiercache._client.finding import Found, folders_in, is_clutter, without_query
+from tiercache._client.finding import FoundObjects, folders_in, is_clutter, without_query
 from tiercache._formats import registry, split_names
 from tiercache._formats.files import IMAGE_EXTENSIONS
 from tiercache._formats.split_names import SplitName
@@ -225,7 +225,7 @@ def _are_picture_folders(splits: _Splits) -> bool:
     return all(split_names.names_pictures(part.split.name) and _has_loose_images(part, splits) for part in splits.named)
 
 
-def refuse_merging(found: Found, format: str, classes: Sequence[str]) -> None:
+def refuse_merging(found: FoundObjects, format: str, classes: Sequence[str]) -> None:
     """Raise if one prefix or glob holds several splits. Several URLs may each be another split."""
     search = _Search(format, is_exact=False)
     for root, objects in found.sweeps[:_FOLDERS]:
@@ -251,7 +251,7 @@ def _matching(splits: _Splits, asked: str) -> list[_Part]:
     return by_name if any(part.rank for part in by_name) else by_kind
 
 
-def _with_trees(found: Found, format: str, classes: Sequence[str]) -> Found:
+def _with_trees(found: FoundObjects, format: str, classes: Sequence[str]) -> FoundObjects:
     """Where the splits are folders side by side, the classes are inside them."""
     search = _Search(format, is_exact=False)
     if format not in ("auto", "imagefolder"):
@@ -267,7 +267,7 @@ def _with_trees(found: Found, format: str, classes: Sequence[str]) -> Found:
     return replace(found, trees=[f"{parent}{name}/" for name, _ in folders_in(found.objects, parent)])
 
 
-def chosen(found: Found, format: str, split: str, classes: Sequence[str] = ()) -> Found:
+def chosen(found: FoundObjects, format: str, split: str, classes: Sequence[str] = ()) -> FoundObjects:
     """Only the objects of this split. Where it is a folder, the result is as if the user had named that folder."""
     if split.lower() == ALL:
         return _with_trees(found, format, classes)

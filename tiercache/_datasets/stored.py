@@ -17,14 +17,14 @@ from tiercache._order.layout import Layout
 # Up to here the whole of a lazily indexed dataset is about one shuffle window.
 SMALL_DATASET_BYTES = GIB
 
-Recipe = tuple[Callable[..., Dataset], tuple[Any, ...]]
+Reopener = tuple[Callable[..., Dataset], tuple[Any, ...]]
 
 
 class Stored(Dataset):
-    """`recipe` is a function and its arguments that, given the fingerprint too, open it again."""
+    """`reopener` is a function and its arguments that, given the fingerprint too, open it again."""
 
-    def __init__(self, cache: Cache, file: ArrayFile, recipe: Recipe) -> None:
-        self._cache, self._recipe = cache, recipe
+    def __init__(self, cache: Cache, file: ArrayFile, reopener: Reopener) -> None:
+        self._cache, self._reopener = cache, reopener
         self._manifest = manifest = Manifest(file)
         self._format = registry.named(file.meta["format"])(manifest, cache._connector)
         self._fingerprint = file.meta["fingerprint"]
@@ -35,7 +35,7 @@ class Stored(Dataset):
         self._prefers_whole_objects = fetches_whole and manifest.table.size_bytes > SMALL_DATASET_BYTES
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._recipe[0], (*self._recipe[1], self._fingerprint)
+        return self._reopener[0], (*self._reopener[1], self._fingerprint)
 
     def __repr__(self) -> str:
         return f"<tiercache.Dataset of {len(self):,} {self._format.name} samples in {self._manifest.table.dataset}>"

@@ -39,7 +39,7 @@ class CurrentWait:
 
 
 @dataclass(slots=True)
-class Waiting:
+class WaitTotals:
     """Seconds that a job's loaders ran, added up over its ranks, and how many of them went on each cause."""
 
     seconds: float = 0.0
@@ -59,7 +59,7 @@ class Waiting:
 
 
 @dataclass(slots=True)
-class Span:
+class WaitSpan:
     """So many seconds, the last of which ended at a certain time."""
 
     seconds: float = 0.0
@@ -74,20 +74,20 @@ class Span:
 
 
 @dataclass(slots=True)
-class Job:
+class JobActivity:
     """`recent` fades, so that a cold first epoch does not name the bottleneck for ever. `latest` fades in seconds."""
 
     seen_at: float
-    total: Waiting = field(default_factory=Waiting)
-    recent: Waiting = field(default_factory=Waiting)
-    latest: Waiting = field(default_factory=Waiting)
+    total: WaitTotals = field(default_factory=WaitTotals)
+    recent: WaitTotals = field(default_factory=WaitTotals)
+    latest: WaitTotals = field(default_factory=WaitTotals)
     noted_at: float = -math.inf
     reported_at: float = -math.inf
     """When a loader last said what it waited for."""
-    sampled: Span = field(default_factory=Span)
-    sampled_waits: Span = field(default_factory=Span)
+    sampled: WaitSpan = field(default_factory=WaitSpan)
+    sampled_waits: WaitSpan = field(default_factory=WaitSpan)
     """The time and the waiting that the daemon has counted by itself since a loader's last report."""
-    stall: Span = field(default_factory=Span)
+    stall: WaitSpan = field(default_factory=WaitSpan)
 
     def add(self, seconds: float, waits: Mapping[str, float], now: float) -> None:
         age, self.noted_at = max(0.0, now - self.noted_at), now
@@ -99,7 +99,7 @@ class Job:
         """How long the longest of its present waits for the store has lasted."""
         return self.stall.seconds if now - self.stall.ended_at < _FRESH_SECONDS else 0.0
 
-    def present(self, now: float) -> Waiting:
+    def present(self, now: float) -> WaitTotals:
         """The recent waiting, or that of the last few seconds if most of those went on the store."""
         latest = self.latest
         is_held_up = now - self.noted_at < _FRESH_SECONDS and latest.waits["store"] > max(1.0, latest.seconds / 2)
@@ -117,7 +117,7 @@ class Activity:
     """`jobs` are in the order in which they were last heard of."""
 
     def __init__(self, clock: Callable[[], float] = time.time) -> None:
-        self.jobs: dict[str, Job] = {}
+        self.jobs: dict[str, JobActivity] = {}
         self.connected_jobs: set[str] = set()
         self._clock = clock
 
@@ -135,7 +135,7 @@ class Activity:
         kept = min(1.0, max(0.0, room) / sum(waits.values())) if waits else 1.0
         new_seconds = max(0.0, seconds - noted.sampled.after(now - seconds))
         noted.add(new_seconds, {cause: wait * kept for cause, wait in waits.items()}, now)
-        noted.reported_at, noted.sampled, noted.sampled_waits = now, Span(), Span()
+        noted.reported_at, noted.sampled, noted.sampled_waits = now, WaitSpan(), WaitSpan()
 
     def note_sample(self, job: str, seconds: float, cause: str | None, idle_seconds: float) -> None:
         """The daemon has watched the job's own reads for `seconds`, and found one waiting for `cause`, or none.
@@ -156,10 +156,10 @@ class Activity:
         """One of the job's waits for the store has lasted so long, and goes on."""
         now = self._clock()
         if job in self.jobs and self.jobs[job].stalled_seconds(now) <= seconds <= _MAX_NOTE_SECONDS:
-            self.jobs[job].stall = Span(seconds, now)
+            self.jobs[job].stall = WaitSpan(seconds, now)
 
-    def _seen(self, job: str, at: float) -> Job:
-        noted = self.jobs.get(job) or Job(at)
+    def _seen(self, job: str, at: float) -> JobActivity:
+        noted = self.jobs.get(job) or JobActivity(at)
         noted.seen_at = max(noted.seen_at, at)
         _put_last(self.jobs, job, noted, MAX_JOBS)
         return noted

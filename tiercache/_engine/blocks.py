@@ -20,8 +20,8 @@ from tiercache._engine.flights import Reason, hold
 from tiercache._engine.hierarchy import Hierarchy
 from tiercache._engine.spares import Spares
 from tiercache._fetch.limiter import Priority
-from tiercache._tiers.disk import Write
-from tiercache._tiers.eviction import Claim
+from tiercache._tiers.disk import DiskWrite
+from tiercache._tiers.eviction import Precedence
 from tiercache._tiers.pool import Holds, Pool, Space
 
 # The latest blocks are held even with no plan, or those that one read needs would evict each other.
@@ -102,7 +102,7 @@ class Keeper:
 
     def __init__(self, tiers: Hierarchy, needs: Callable[[], Iterable[Needs]]) -> None:
         self._tiers, self._needs = tiers, needs
-        self._recent = [Holds(len(pool.segments.serials)) for pool in tiers.pools]
+        self._recent = [Holds(len(pool.segments.generations)) for pool in tiers.pools]
         for pool, holds in zip(tiers.pools, self._recent, strict=True):
             pool.holds.add(holds)
         self._writing: set[bytes] = set()
@@ -152,15 +152,17 @@ class Keeper:
             return not holes
         # Warmed bytes were fetched so that the job makes no GET. They do not give way to a block that RAM can hold.
         spares_stored = tenant.was_warmed and self._has_room(self._tiers.ram.pool, gift.length)
-        claim = Claim.KEEP if spares_stored else Claim.RECYCLE
+        precedence = Precedence.KEEP if spares_stored else Precedence.RECYCLE
         for offset, view in holes:
-            if (spaces := disk.append(tenant, len(view), claim, derived=True)) is None:
+            if (spaces := disk.append(tenant, len(view), precedence, derived=True)) is None:
                 break
             self._hold(gift, 1, spaces)
             at = 0
             for space in spaces:
                 key = gift.name + (offset + at).to_bytes(8, "big")
-                writes.append(Write(key, space, [view[at : at + space.length]], tenant, gift.mark, gift.object_name))
+                writes.append(
+                    DiskWrite(key, space, [view[at : at + space.length]], tenant, gift.mark, gift.object_name)
+                )
                 at += space.length
         if writes:
             self._writing.add(gift.name)
@@ -177,7 +179,7 @@ class Keeper:
         pool = self._tiers.ram.pool
         holes = gift.holes(pool)
         if holes and self._has_room(pool, sum(len(view) for _, view in holes)):
-            reason = Reason(Priority.DEMAND, "demand", 0, Claim.RECYCLE if is_copy else Claim.STAGE)
+            reason = Reason(Priority.DEMAND, "demand", 0, Precedence.RECYCLE if is_copy else Precedence.STAGE)
             flight = self._tiers.flights.from_memory(gift.source, gift.name, holes, reason, is_copy, gift.mark)
             self._tiers.ram.note_name(flight.spaces, gift.object_name)
             waits.append(flight.task)

@@ -23,7 +23,7 @@ from tiercache._fetch.fetcher import FIRST_CONTACT_SECONDS
 from tiercache._fetch.listing import list_prefix
 from tiercache._origins.base import Origin, TransientError
 from tiercache._origins.local import LocalOrigin
-from tiercache._tiers.metadata_store import Shelf
+from tiercache._tiers.metadata_store import MetadataStore
 from tiercache.errors import AccessError, DatasetError, NotFoundError, SpendingCapError, StoreError, TiercacheError
 
 T = TypeVar("T")
@@ -72,7 +72,7 @@ class _Shared:
     began_at: float = field(default_factory=time.time)
 
 
-def _shelf_name(endpoint: str, prefix: str) -> str:
+def _metadata_name(endpoint: str, prefix: str) -> str:
     return f"listing 1 {endpoint} {prefix}"
 
 
@@ -81,8 +81,8 @@ def _listing_meter(caller: Caller, prefix: str) -> Meter:
 
 
 class Catalog:
-    def __init__(self, fetchers: Fetchers, shelf: Shelf, warn: Callable[[str], None]) -> None:
-        self._fetchers, self._shelf, self._warn = fetchers, shelf, warn
+    def __init__(self, fetchers: Fetchers, metadata_store: MetadataStore, warn: Callable[[str], None]) -> None:
+        self._fetchers, self._metadata_store, self._warn = fetchers, metadata_store, warn
         self._listings: OrderedDict[tuple[str, str], Listing] = OrderedDict()
         self._heads: OrderedDict[tuple[str, str], Seen] = OrderedDict()
         self._running: dict[tuple[str, str, object], _Shared] = {}
@@ -138,7 +138,7 @@ class Catalog:
         self._heads.pop((origin.endpoint, url), None)
         for listing in self._covering(origin, url):
             del self._listings[origin.endpoint, listing.prefix]
-            self._shelf.discard(_shelf_name(origin.endpoint, listing.prefix))
+            self._metadata_store.discard(_metadata_name(origin.endpoint, listing.prefix))
 
     def erase(self, touches: Callable[[ObjectTable], bool], matches: Callable[[list[str]], Flags]) -> None:
         """Forget the open listings whose tables are touched, and the HEADs whose URLs match."""
@@ -235,12 +235,14 @@ class Catalog:
         key, after = split_url(section.prefix)[1], section.after and split_url(section.after)[1]
         meter, last_url = _listing_meter(caller, listing.prefix), listing.table.urls[section.rows[-1]]
 
-        async def work(patience: float) -> float:
+        async def work(timeout_seconds: float) -> float:
             async with self._checking:
                 asked_at, current, token = time.time(), set[ObjectInfo](), None
                 for _ in range(_PAGES_A_CHECK):
                     call = functools.partial(origin.list_page, key, after, token)
-                    page = await self._fetchers[origin].ask(origin, "list", section.prefix, call, meter, patience)
+                    page = await self._fetchers[origin].ask(
+                        origin, "list", section.prefix, call, meter, timeout_seconds
+                    )
                     current.update(page.objects)
                     is_past = origin.lists_from_key and page.objects and page.objects[-1].url >= last_url
                     if (token := page.token) is None or is_past:
@@ -266,13 +268,15 @@ class Catalog:
         stale: T | None,
     ) -> T:
         """Ask the store, or while it is down give `stale`. Only the first to find it down waits for long."""
-        endpoint, patience, started = key[1], caller.patience_seconds, time.monotonic()
+        endpoint, timeout_seconds, started = key[1], caller.timeout_seconds, time.monotonic()
         if stale is not None:
             if started < self._down_until.get(endpoint, 0):
                 return stale
-            patience = min(patience, _RECHECK_SECONDS if endpoint in self._down_until else FIRST_CONTACT_SECONDS)
+            timeout_seconds = min(
+                timeout_seconds, _RECHECK_SECONDS if endpoint in self._down_until else FIRST_CONTACT_SECONDS
+            )
         try:
-            fresh = await self._once(key, caller, freshness.asked_after, lambda: work(patience))
+            fresh = await self._once(key, caller, freshness.asked_after, lambda: work(timeout_seconds))
         except TransientError as error:
             if stale is None:
                 raise
@@ -293,7 +297,7 @@ class Catalog:
         return sorted(found, key=lambda listing: -listing.asked_at)
 
     def _open_saved(self, origin: Origin, url: str) -> None:
-        """Open the listing of the nearest folder that has one on the shelf, as after a restart."""
+        """Open the listing of the nearest folder that has one in the metadata store, as after a restart."""
         end = len(url)
         while (end := url.rfind("/", len(origin.root), end)) >= 0:
             if self._saved(origin.endpoint, url[: end + 1]) or self._saved(origin.endpoint, url[:end]):
@@ -301,9 +305,9 @@ class Catalog:
 
     def _saved(self, endpoint: str, prefix: str) -> Listing | None:
         listing = self._listings.get((endpoint, prefix))
-        if listing is None and (fd := self._shelf.get(_shelf_name(endpoint, prefix))) is not None:
+        if listing is None and (fd := self._metadata_store.get(_metadata_name(endpoint, prefix))) is not None:
             with contextlib.suppress(DatasetError):
-                listing = Listing(prefix, self._shelf.scratch.mapped(fd, prefix, verify=True))
+                listing = Listing(prefix, self._metadata_store.scratch.mapped(fd, prefix, verify=True))
         if listing is not None:
             self._keep(endpoint, listing)
         return listing
@@ -314,7 +318,7 @@ class Catalog:
         if len(self._listings) > _OPEN_LISTINGS:
             self._listings.popitem(last=False)
 
-    async def _list(self, origin: Origin, prefix: str, caller: Caller, patience: float) -> Listing:
+    async def _list(self, origin: Origin, prefix: str, caller: Caller, timeout_seconds: float) -> Listing:
         shared, count = self._running["list", origin.endpoint, prefix], 0
 
         def found(more: int) -> None:
@@ -323,30 +327,32 @@ class Catalog:
             for waiter in shared.waiters:
                 waiter.on_listed(count)
 
-        key, meter, scratch = split_url(prefix)[1], _listing_meter(caller, prefix), self._shelf.scratch
-        spool = await list_prefix(self._fetchers[origin], origin, key, meter, patience, found, scratch.create)
+        key, meter, scratch = split_url(prefix)[1], _listing_meter(caller, prefix), self._metadata_store.scratch
+        spool = await list_prefix(self._fetchers[origin], origin, key, meter, timeout_seconds, found, scratch.create)
         fd = await spool.finish(lambda: {"asked_at": shared.began_at, "listed_at": time.time()})
         listing = Listing(prefix, scratch.mapped(fd, prefix))
         for old in [
             old for old, seen in self._heads.items() if old[1].startswith(prefix) and seen.asked_at < shared.began_at
         ]:
             del self._heads[old]
-        name = _shelf_name(origin.endpoint, prefix)
+        name = _metadata_name(origin.endpoint, prefix)
         self._listings.pop((origin.endpoint, prefix), None)
         if not len(listing.table):  # not kept: the user's next step is to put something there
-            self._shelf.discard(name)
+            self._metadata_store.discard(name)
             return listing
-        await self._shelf.put(name, listing.file.fd)
-        if (shelved := self._shelf.get(name)) is not None:  # this may be on the disk, where the first is in memory
+        await self._metadata_store.put(name, listing.file.fd)
+        if (
+            shelved := self._metadata_store.get(name)
+        ) is not None:  # this may be on the disk, where the first is in memory
             listing = Listing(prefix, scratch.mapped(shelved, prefix))
         self._keep(origin.endpoint, listing)
         return listing
 
-    async def _head(self, origin: Origin, url: str, caller: Caller, patience: float) -> Seen:
+    async def _head(self, origin: Origin, url: str, caller: Caller, timeout_seconds: float) -> Seen:
         meter, asked_at = caller.meter.about("listing", origin.root + "/"), time.time()
         try:
             info = await self._fetchers[origin].ask(
-                origin, "head", url, lambda meter: origin.stat(split_url(url)[1], meter), meter, patience
+                origin, "head", url, lambda meter: origin.stat(split_url(url)[1], meter), meter, timeout_seconds
             )
         except NotFoundError:
             self._heads.pop((origin.endpoint, url), None)

@@ -13,7 +13,7 @@ from tiercache._base.urls import folder_of
 from tiercache._engine.context import Caller
 from tiercache._engine.hierarchy import Hierarchy
 from tiercache._engine.inventory import take_inventory
-from tiercache._engine.selection import Selection
+from tiercache._engine.selection import UrlSelection
 from tiercache._protocol.findings import Held
 from tiercache._tiers.names import Ids, among, ids_of
 from tiercache._tiers.tenants import UNPLANNED, Tenant
@@ -38,7 +38,7 @@ class _Rows:
     Where one object or one folder inside a dataset was asked for, that is the row.
     """
 
-    def __init__(self, datasets: Datasets, selection: Selection | None) -> None:
+    def __init__(self, datasets: Datasets, selection: UrlSelection | None) -> None:
         self._datasets, self._selection = datasets, selection
         self.start = selection.start if selection else ""
         self.numbers: dict[str, int] = {}
@@ -78,7 +78,7 @@ def _bytes_by_id(tiers: Hierarchy, ids: Ids) -> Ints:
     return np.vstack([once, sums.sum(axis=(1, 2))])
 
 
-async def contents(engine: "Engine", selection: Selection | None, caller: Caller) -> list[Held]:
+async def contents(engine: "Engine", selection: UrlSelection | None, caller: Caller) -> list[Held]:
     """The total, and then a row for each dataset or folder. A row includes the rows inside it, as with `du`."""
     tiers, datasets = engine.tiers, defaultdict(list)
     for tenant in tiers.tenants.all:
@@ -86,7 +86,7 @@ async def contents(engine: "Engine", selection: Selection | None, caller: Caller
             datasets[folder_of(tenant.name)].append(tenant)
     rows = _Rows(dict(datasets), selection)
     try:
-        found = await take_inventory(tiers, engine.shelf, caller, rows.classify)
+        found = await take_inventory(tiers, engine.metadata_store, caller, rows.classify)
     except OSError as error:
         raise DaemonError(f"cannot read the index in {engine.settings.dir}: {error}") from None
     ids, classes = [found.ids], [found.classes]

@@ -51,7 +51,7 @@ class Caller:
     meter: Meter
     metadata_ttl: float | None
     """None where the user has set none, so that the default rules for opens and local files apply."""
-    patience_seconds: float
+    timeout_seconds: float
     client: Client
     on_listed: Callable[[int], None] = field(default=lambda count: None)
     waits: Waits = field(default_factory=Waits)
@@ -63,7 +63,7 @@ class Caller:
         return self.meter is other.meter if isinstance(error, SpendingCapError) else self.stores is other.stores
 
 
-class Source:
+class ObjectSource:
     """A table of objects as one caller reaches them. `buckets` has each bucket's origin and first row."""
 
     is_derived = False
@@ -116,7 +116,7 @@ class Source:
             raise ConfigError("a range lies outside its object: the manifest is damaged, so index the data again")
 
 
-class BlockSource(Source):
+class BlockSource(ObjectSource):
     """Its rows are blocks that clients derive from ranges of the `parent`'s objects. The store has none of them.
 
     A block's digest shares its first half with its object's, so evicting the object finds the block too.
@@ -124,7 +124,7 @@ class BlockSource(Source):
 
     is_derived = True
 
-    def __init__(self, parent: Source, file: ArrayFile) -> None:
+    def __init__(self, parent: ObjectSource, file: ArrayFile) -> None:
         super().__init__(parent.table, parent.tenant, [], parent.caller)
         self.parent = parent
         self._names, self._rows, self._firsts, self._ranges = (

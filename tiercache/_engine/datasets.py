@@ -19,7 +19,7 @@ from tiercache._base import mapping
 from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.ranges import Ints, Ranges, ints
 from tiercache._engine import sizing
-from tiercache._engine.context import Source
+from tiercache._engine.context import ObjectSource
 from tiercache._engine.hierarchy import Hierarchy
 from tiercache._tiers.extents import Digests
 from tiercache._tiers.tenants import Tenant
@@ -38,7 +38,7 @@ def _priorities(digests: Digests, sizes: Ints) -> NDArray[np.float64]:
 
 
 @dataclass(eq=False)
-class _Table:
+class _DatasetTable:
     tenant: Tenant
     file_digest: str
     objects: int
@@ -51,7 +51,7 @@ class _Table:
     threshold: float = 0.0
     """The highest priority that was left out. Each object in the sample stands for at least so many bytes."""
 
-    def add(self, source: Source, first: int) -> None:
+    def add(self, source: ObjectSource, first: int) -> None:
         rows = np.arange(first, min(first + _SAMPLE_OBJECTS, self.objects))
         self.size_bytes += int(source.sizes[rows].sum())
         digests = np.concatenate([self.digests, source.digests(rows)])
@@ -65,7 +65,7 @@ class _Table:
 class _Union:
     """The sampled objects of some tables, each once. `new_bytes` is what each table adds to those before it."""
 
-    def __init__(self, tables: Sequence[_Table]) -> None:
+    def __init__(self, tables: Sequence[_DatasetTable]) -> None:
         threshold = max(table.threshold for table in tables)
         digests = np.concatenate([table.digests for table in tables])
         sizes = np.concatenate([table.sizes for table in tables])
@@ -81,10 +81,10 @@ class _Union:
 class Datasets:
     def __init__(self, tiers: Hierarchy) -> None:
         self._tiers = tiers
-        self._tables: OrderedDict[tuple[Tenant, str, str], _Table] = OrderedDict()
+        self._tables: OrderedDict[tuple[Tenant, str, str], _DatasetTable] = OrderedDict()
         self._sampling: set[asyncio.Task[None]] = set()
 
-    def note_opened(self, source: Source, file: ArrayFile) -> None:
+    def note_opened(self, source: ObjectSource, file: ArrayFile) -> None:
         """A table replaces the one that had the same first and last URL, as after objects were overwritten."""
         if not (count := len(source.table)):
             return
@@ -92,7 +92,9 @@ class Datasets:
         table = self._tables.pop(key, None)
         if table is None or table.file_digest != file.digest:
             file_bytes = max(len(file.data), table.file_bytes if table else 0)
-            table = _Table(source.tenant, file.digest, count, sizing.mean_url_bytes(source.table), file_bytes, 0.0)
+            table = _DatasetTable(
+                source.tenant, file.digest, count, sizing.mean_url_bytes(source.table), file_bytes, 0.0
+            )
             table.add(source, 0)
             if count > _SAMPLE_OBJECTS:
                 self._sampling.add(task := asyncio.create_task(self._sample(table, source, file)))
@@ -105,7 +107,7 @@ class Datasets:
     def _sampled_objects(self) -> int:
         return sum(len(table.sizes) for table in self._tables.values())
 
-    async def _sample(self, table: _Table, source: Source, file: ArrayFile) -> None:
+    async def _sample(self, table: _DatasetTable, source: ObjectSource, file: ArrayFile) -> None:
         for first in range(_SAMPLE_OBJECTS, table.objects, _SAMPLE_OBJECTS):
             table.add(source, first)
             mapping.unmap_pages(file.data)  # or the whole table would count as the daemon's memory
@@ -115,7 +117,7 @@ class Datasets:
         for task in self._sampling:
             task.cancel()
 
-    def _of(self, tenants: Iterable[Tenant]) -> list[_Table]:
+    def _of(self, tenants: Iterable[Tenant]) -> list[_DatasetTable]:
         """The present tables of these datasets, the largest first."""
         latest = dict.fromkeys(tenants, 0.0)
         tables = [table for table in self._tables.values() if table.tenant in latest]

@@ -8,15 +8,15 @@ import time
 
 from tiercache._base.ranges import Ranges
 from tiercache._base.rules import SMALL_READ_BYTES
-from tiercache._engine.context import Source
+from tiercache._engine.context import ObjectSource
 from tiercache._engine.hierarchy import Hierarchy
 from tiercache._tiers.disk_reads import STRIDE
-from tiercache._tiers.eviction import Claim
+from tiercache._tiers.eviction import Precedence
 from tiercache._tiers.extents import Found
 from tiercache._tiers.tenants import UNPLANNED
 
 
-def left_on_disk(tiers: Hierarchy, source: Source, holes: Ranges) -> Found | None:
+def left_on_disk(tiers: Hierarchy, source: ObjectSource, holes: Ranges) -> Found | None:
     """Those of RAM's `holes` that the caller should read from disk, if any."""
     tenant, ram = source.tenant, tiers.ram.pool
     if (
@@ -27,7 +27,7 @@ def left_on_disk(tiers: Hierarchy, source: Source, holes: Ranges) -> Found | Non
         # A disk that is too small recycles its segments, so a planned read may be gone before its turn.
         or not ram.capacity_bytes < tenant.working_bytes <= tiers.capacity_for(tiers.disk.pool, tenant)
         or holes.total_bytes < SMALL_READ_BYTES * max(1, len(holes))
-        or ram.room_bytes(tenant, Claim.KEEP, True, 0)
+        or ram.room_bytes(tenant, Precedence.KEEP, True, 0)
     ):
         return None
     found = source.find(tiers.disk.pool, holes)

@@ -21,7 +21,7 @@ from tiercache._engine import sizing
 from tiercache._engine.activity import Activity
 from tiercache._engine.blocks import Keeper
 from tiercache._engine.catalog import Catalog
-from tiercache._engine.context import Caller, Source
+from tiercache._engine.context import Caller, ObjectSource
 from tiercache._engine.datasets import Datasets
 from tiercache._engine.fetchers import Fetchers
 from tiercache._engine.flights import Flights
@@ -35,7 +35,7 @@ from tiercache._origins.registry import Stores
 from tiercache._tiers import pins
 from tiercache._tiers.disk import DiskTier
 from tiercache._tiers.local_files import LocalFiles
-from tiercache._tiers.metadata_store import Shelf
+from tiercache._tiers.metadata_store import MetadataStore
 from tiercache._tiers.ram import RamTier
 from tiercache._tiers.tenants import UNPLANNED, Tenants
 from tiercache.errors import ConfigError
@@ -74,20 +74,20 @@ class Engine:
         try:
             limit_bytes = _default_disk_bytes(settings.dir) if settings.disk_limit is None else settings.disk_limit
             disk = DiskTier(tenants, settings.dir / _DISK_FOLDER, limit_bytes, self.warn) if limit_bytes else None
-            self.shelf = Shelf(disk)
+            self.metadata_store = MetadataStore(disk)
             pins.load(tenants, settings.dir / _DISK_FOLDER)
             if disk:
                 self.local_files = LocalFiles(disk)
-                disk.summer = fetchers.workers.checksums if fetchers.workers else None
+                disk.checksummer = fetchers.workers.checksums if fetchers.workers else None
                 disk.set_overhead("state", _state_bytes(settings.dir))
                 disk.wait_for_deletions()
             elif not is_embedded:
                 _delete_disk_tier(settings.dir / _DISK_FOLDER)
         except OSError as error:
             self.warn(f"the disk tier in {settings.dir} cannot start ({error}), so only RAM is used")
-            disk, self.shelf, self.local_files = None, Shelf(None), None
+            disk, self.metadata_store, self.local_files = None, MetadataStore(None), None
             self.unusable_disk = folder if os.path.isdir(folder := settings.dir / _DISK_FOLDER) else None
-        self.catalog = Catalog(fetchers, self.shelf, self.warn)
+        self.catalog = Catalog(fetchers, self.metadata_store, self.warn)
         self.tiers = Hierarchy(tenants, ram, disk, Flights(ram, disk, tenants, fetchers, self.catalog))
         self.reads = Reads(self.tiers, self.prices)
         self.datasets, self._datasets_saved = Datasets(self.tiers), (time.monotonic(), 0.0)
@@ -120,19 +120,19 @@ class Engine:
         self._stores.move_to_end(key)
         return self._stores[key]
 
-    async def source(self, table: ObjectTable, name: str, caller: Caller, size_bytes: int = 0) -> Source:
+    async def source(self, table: ObjectTable, name: str, caller: Caller, size_bytes: int = 0) -> ObjectSource:
         """Make a table that is sorted by URL readable. A named one is a dataset, of `size_bytes`."""
         tenant = self.tiers.tenants.named(name)
         if name != UNPLANNED:
             tenant.size_bytes = max(tenant.size_bytes, size_bytes)
         buckets = [(await caller.stores.origin(root), row) for root, row in table.roots()]
-        return Source(table, tenant, buckets, caller)
+        return ObjectSource(table, tenant, buckets, caller)
 
     async def describe(self, urls: Sequence[str], caller: Caller) -> list[ObjectInfo]:
         """Return the version of each URL that a plain read should get."""
         return [seen.info for seen in await self.catalog.describe(urls, caller)]
 
-    async def loose_source(self, objects: Sequence[ObjectInfo], name: str, caller: Caller) -> tuple[Source, Ints]:
+    async def loose_source(self, objects: Sequence[ObjectInfo], name: str, caller: Caller) -> tuple[ObjectSource, Ints]:
         """A source of objects that come in any order, and the row that each has in it."""
         rows = {info: row for row, info in enumerate(sorted(set(objects)))}
         source = await self.source(ObjectTable.of(list(rows)), name, caller)
@@ -145,7 +145,7 @@ class Engine:
             raise ConfigError(f"cannot write to {url}, which is a folder: add a name")
         origin, meter = await caller.stores.origin_to_write(root), caller.meter.about("indexing", root + "/")
         await self._fetchers[origin].ask(
-            origin, "put", url, lambda meter: origin.write(key, body, meter), meter, caller.patience_seconds
+            origin, "put", url, lambda meter: origin.write(key, body, meter), meter, caller.timeout_seconds
         )
         self.catalog.forget(origin, url)
 
@@ -153,19 +153,19 @@ class Engine:
         """The limit at which a tier would hold all of these. By default it is the disk's, unless that is off."""
         disk = self.tiers.disk
         state_bytes = disk.overhead_bytes("state") if disk else 0
-        return sizing.advise(tier or ("disk" if disk else "ram"), needs, self.shelf.size_bytes, state_bytes)
+        return sizing.advise(tier or ("disk" if disk else "ram"), needs, self.metadata_store.size_bytes, state_bytes)
 
-    async def tend(self) -> None:
+    async def do_housekeeping(self) -> None:
         """Call this about once a second."""
         tiers = self.tiers
         index_bytes = sum(pool.extents.memory_bytes for pool in tiers.pools)
         index_bytes += index_bytes // 2  # merging copies half an index
         index_bytes += sum(map(len, tiers.ram.names.values()))
-        tiers.ram.make_way(index_bytes + self.shelf.memory_bytes + self._fetchers.memory_bytes)
-        self.shelf.scratch.sweep()
+        tiers.ram.make_way(index_bytes + self.metadata_store.memory_bytes + self._fetchers.memory_bytes)
+        self.metadata_store.scratch.sweep()
         if tiers.disk and self.local_files:
             self.local_files.sweep()
-            tiers.disk.tend()
+            tiers.disk.do_housekeeping()
             tiers.disk.set_overhead("state", _state_bytes(self.settings.dir))
         tiers.review_kept()
         if time.monotonic() - self._datasets_saved[0] > _SAVE_DATASETS_SECONDS:
@@ -198,7 +198,7 @@ class Engine:
         for stores in self._stores.values():
             stores.close()
         self._fetchers.close()
-        self.shelf.close()
+        self.metadata_store.close()
         self.tiers.ram.close()
 
 
@@ -206,7 +206,7 @@ def _delete_disk_tier(directory: Path) -> None:
     """A limit of zero is as hard as any other, also on what an earlier daemon cached."""
     if directory.is_dir():
         disk = DiskTier(Tenants(), directory, 0, log.warning)
-        Shelf(disk)
+        MetadataStore(disk)
         LocalFiles(disk)
         disk.shut_down()
 

@@ -9,20 +9,20 @@ import numpy as np
 from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.units import format_size
 from tiercache._engine.context import Caller
-from tiercache._engine.inventory import shelved_files, tables_in, take_inventory
-from tiercache._engine.selection import Selection
+from tiercache._engine.inventory import metadata_files, tables_in, take_inventory
+from tiercache._engine.selection import UrlSelection
 from tiercache._tiers.names import Ids
 from tiercache.errors import DaemonError
 
 if TYPE_CHECKING:
     from tiercache._engine.engine import Engine
 
-_PATIENCE_SECONDS = 10.0
-_FETCH_PATIENCE_SECONDS = 2.0
+_TIMEOUT_SECONDS = 10.0
+_FETCH_TIMEOUT_SECONDS = 2.0
 _RETRY_SECONDS = 0.02
 
 
-async def evict(engine: "Engine", selection: Selection | None, caller: Caller) -> int:
+async def evict(engine: "Engine", selection: UrlSelection | None, caller: Caller) -> int:
     """Erase what the selection means, or everything, and return the bytes freed. It raises if any are left."""
     tiers = engine.tiers
     if engine.unusable_disk:
@@ -32,7 +32,7 @@ async def evict(engine: "Engine", selection: Selection | None, caller: Caller) -
         ids = await _ids(engine, selection, caller) if selection else None
         await _erase_metadata(engine, selection)
         freed_bytes = await _erase_extents(engine, ids)
-        engine.shelf.scratch.sweep()
+        engine.metadata_store.scratch.sweep()
         if tiers.disk:
             await tiers.disk.shrink_index()
     except OSError as error:
@@ -53,52 +53,52 @@ async def evict(engine: "Engine", selection: Selection | None, caller: Caller) -
     return freed_bytes
 
 
-async def _ids(engine: "Engine", selection: Selection, caller: Caller) -> Ids:
+async def _ids(engine: "Engine", selection: UrlSelection, caller: Caller) -> Ids:
     """The objects that the selection means, and the unnamed ones that it may mean."""
-    found = await take_inventory(engine.tiers, engine.shelf, caller, selection.matches)
+    found = await take_inventory(engine.tiers, engine.metadata_store, caller, selection.matches)
     unnamed = [ids for prefix, ids in found.unnamed.items() if selection.may_match(prefix)]
     return np.unique(np.concatenate([found.ids[found.classes > 0], *unnamed]))
 
 
-def _describes(file: ArrayFile, selection: Selection) -> bool:
-    """Whether a file of the shelf may say something about a selected object."""
+def _describes(file: ArrayFile, selection: UrlSelection) -> bool:
+    """Whether a file of the metadata store may say something about a selected object."""
     if tables := list(tables_in(file.arrays)):
         return any(map(selection.touches, tables))
     # Release 0.1.0 did not say which shard an index is of.
     return "url" not in file.meta or bool(selection.matches([file.meta["url"]])[0])
 
 
-async def _erase_metadata(engine: "Engine", selection: Selection | None) -> None:
+async def _erase_metadata(engine: "Engine", selection: UrlSelection | None) -> None:
     if selection is None:
         engine.catalog.clear()
-        engine.shelf.clear()
+        engine.metadata_store.clear()
         return
     kept, copies = {}, set()
-    for name, file in shelved_files(engine.shelf):
+    for name, file in metadata_files(engine.metadata_store):
         if file is None or await asyncio.to_thread(_describes, file, selection):
-            engine.shelf.drop_file(name)
+            engine.metadata_store.drop_file(name)
             copies.add(file and file.meta.get("copy"))  # a note says which file is a copy of the manifest at its URL
         else:
             kept[name] = file.digest
     for name in [name for name, digest in kept.items() if digest in copies]:
-        engine.shelf.drop_file(name)
+        engine.metadata_store.drop_file(name)
     engine.catalog.erase(selection.touches, selection.matches)
 
 
 async def _erase_extents(engine: "Engine", ids: Ids | None) -> int:
     """Segments that are being read or written must wait. What a running job fetches meanwhile is new, and stays."""
     ram, disk = engine.tiers.ram, engine.tiers.disk
-    last_serials = [pool.last_serial for pool in engine.tiers.pools]
-    deadline, ram_bytes, disk_bytes = time.monotonic() + _PATIENCE_SECONDS, 0, 0
-    cancel_at = time.monotonic() + _FETCH_PATIENCE_SECONDS
+    last_generations = [pool.last_generation for pool in engine.tiers.pools]
+    deadline, ram_bytes, disk_bytes = time.monotonic() + _TIMEOUT_SECONDS, 0, 0
+    cancel_at = time.monotonic() + _FETCH_TIMEOUT_SECONDS
     while True:
         if disk:
             await disk.flushed()
-        in_ram = ram.erase(ids, last_serials[0])
+        in_ram = ram.erase(ids, last_generations[0])
         ram.wipe()
         ram_bytes, is_complete = ram_bytes + in_ram.size_bytes, in_ram.is_complete
         if disk:
-            on_disk = disk.pool.erase(ids, last_serials[1])
+            on_disk = disk.pool.erase(ids, last_generations[1])
             disk_bytes, is_complete = disk_bytes + on_disk.size_bytes, is_complete and on_disk.is_complete
             await disk.wipe(on_disk, ids)
         if is_complete:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from tiercache._base import machine
 from tiercache._fetch.fetcher import Fetcher
 from tiercache._fetch.health import StoreHealth
-from tiercache._fetch.workers import Workers, default_count
+from tiercache._fetch.workers import FetchWorkers, default_count
 from tiercache._origins.base import Origin
 from tiercache._tiers.ram import RamTier
 from tiercache._tiers.segment_files import checksums_of
@@ -21,10 +21,10 @@ class Fetchers:
         self._warn = warn
         self._by_endpoint: dict[str, Fetcher] = {}
         self._max_requests = max(8, min(_MAX_REQUESTS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4))
-        self.workers: Workers | None = None
+        self.workers: FetchWorkers | None = None
         if processes := default_count(machine.core_count(), ram.limit_bytes) if processes is None else processes:
             try:
-                self.workers = Workers(processes, ram.map, checksums_of, warn)
+                self.workers = FetchWorkers(processes, ram.map, checksums_of, warn)
                 ram.make_way(self.memory_bytes)
             except OSError as error:
                 warn(f"cannot start fetch workers ({error}), so the daemon fetches by itself")

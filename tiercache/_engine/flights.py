@@ -19,12 +19,12 @@ from tiercache._base.rules import MAX_GET_BYTES
 from tiercache._base.units import MIB
 from tiercache._cost.usage import Usage
 from tiercache._engine.catalog import Catalog
-from tiercache._engine.context import Source
+from tiercache._engine.context import ObjectSource
 from tiercache._engine.fetchers import Fetchers
-from tiercache._fetch.limiter import Gate, Priority, Ticket
-from tiercache._tiers.disk import DiskTier, Write
+from tiercache._fetch.limiter import Limiter, Priority, Ticket
+from tiercache._tiers.disk import DiskTier, DiskWrite
 from tiercache._tiers.disk_reads import STRIDE, DiskReads
-from tiercache._tiers.eviction import Claim
+from tiercache._tiers.eviction import Precedence
 from tiercache._tiers.extents import EXTENT, KEY, Extents, Found, make_keys, pack_extent
 from tiercache._tiers.pool import Holds, Space
 from tiercache._tiers.ram import RamTier
@@ -52,8 +52,8 @@ class Reason:
     priority: Priority
     purpose: str
     token: int
-    ram_claim: Claim
-    disk_claim: Claim = Claim.KEEP
+    ram_precedence: Precedence
+    disk_precedence: Precedence = Precedence.KEEP
     ram_holds: Holds | None = None
     disk_holds: Holds | None = None
     is_planned: bool = False
@@ -64,13 +64,13 @@ class Reason:
 @dataclass(slots=True, eq=False)
 class Flight:
     id: int
-    source: Source
+    source: ObjectSource
     reason: Reason
     keys: bytearray = field(default_factory=bytearray)
     """Those of its extents in RAM, end to end."""
     spaces: list[Space] = field(default_factory=list)
     disk_spaces: list[Space] = field(default_factory=list)
-    queue: tuple[Gate, Ticket] | None = None
+    queue: tuple[Limiter, Ticket] | None = None
     task: "asyncio.Task[None]" = field(init=False)
     landed: bool = False
     awaited: bool = False
@@ -129,9 +129,9 @@ class Flights:
     def is_crowded(self) -> bool:
         return len(self.active) > _MAX_FLIGHTS // 2
 
-    def is_backlogged(self, source: Source) -> bool:
+    def is_backlogged(self, source: ObjectSource) -> bool:
         """Whether far more loads have been started than the store or the disk is working on."""
-        return self._disk_flights > _DISK_BACKLOG or self._fetchers[source.origin(0)].gate.is_backlogged
+        return self._disk_flights > _DISK_BACKLOG or self._fetchers[source.origin(0)].limiter.is_backlogged
 
     def urge(self, flight: Flight) -> None:
         flight.awaited = True
@@ -145,7 +145,7 @@ class Flights:
             if flight.queue and ours and (reasons is None or not (flight.awaited or flight.queue[1].admitted)):
                 flight.task.cancel()
 
-    def from_store(self, source: Source, gets: Ranges, reason: Reason) -> int:
+    def from_store(self, source: ObjectSource, gets: Ranges, reason: Reason) -> int:
         """Start a GET for each range, which no tier may hold. Returns how many found room."""
         digests, started = source.digests(gets.rows).tobytes(), 0
         # Leave room for disk reads while a store hangs, and for demand while prefetch queues.
@@ -156,12 +156,14 @@ class Flights:
             if len(self.active) >= most or (self._store_bytes and self._store_bytes + length > limit_bytes):
                 break
             flight = self._flight(source, reason)
-            disk_spaces = disk.append(source.tenant, length, reason.disk_claim) if disk else None
+            disk_spaces = disk.append(source.tenant, length, reason.disk_precedence) if disk else None
             if disk_spaces is None:
                 disk = None  # asking again would cost another search for victims
             digest = digests[16 * started : 16 * started + 16]
-            claim = reason.ram_claim if disk_spaces is None else max(reason.ram_claim, Claim.STAGE)
-            if not self._take_room(flight, digest, offset, length, claim, bool(disk_spaces), reason.token << 1, until):
+            precedence = reason.ram_precedence if disk_spaces is None else max(reason.ram_precedence, Precedence.STAGE)
+            if not self._take_room(
+                flight, digest, offset, length, precedence, bool(disk_spaces), reason.token << 1, until
+            ):
                 if disk and disk_spaces:
                     disk.pool.give_back(disk_spaces)
                 break
@@ -172,13 +174,13 @@ class Flights:
             if source.tenant.name == UNPLANNED:
                 self._tenants.note_miss(source.tenant, hash((digest, offset)))
             self._store_bytes += length
-            flight.queue = self._fetchers[source.origin(row)].gate, Ticket(reason.priority, length)
+            flight.queue = self._fetchers[source.origin(row)].limiter, Ticket(reason.priority, length)
             self._launch(flight, self._fetch(flight, row, digest, offset, name))
             started += 1
         self._publish()
         return started
 
-    def from_disk(self, source: Source, found: Found, reason: Reason) -> bool:
+    def from_disk(self, source: ObjectSource, found: Found, reason: Reason) -> bool:
         """Start reading the pieces found on disk, which RAM may not hold. False if some found no room."""
         assert self._disk is not None
         self._disk.pool.touch(found.extents["address"] // STRIDE, source.tenant)
@@ -195,9 +197,9 @@ class Flights:
         self._publish()
         return first == len(found.pieces)
 
-    def _start_reading(self, source: Source, found: Found, reason: Reason) -> bool:
+    def _start_reading(self, source: ObjectSource, found: Found, reason: Reason) -> bool:
         pieces, stride = found.pieces, self._ram.pool.stride
-        spaces = self._ram.append(source.tenant, pieces.total_bytes, reason.ram_claim, True, source.is_derived)
+        spaces = self._ram.append(source.tenant, pieces.total_bytes, reason.ram_precedence, True, source.is_derived)
         if spaces is None:
             return False
         which, inside, lengths, addresses = _laid_into(spaces, pieces.lengths)
@@ -205,7 +207,7 @@ class Flights:
         on_disk, skipped = found.extents.take(which), found.skipped[which] + inside
         flight, extents = self._flight(source, reason), np.empty(len(which), EXTENT)
         extents["address"], extents["length"], extents["flight"] = addresses, lengths, flight.id
-        extents["serial"] = self._ram.pool.segments.serials[addresses // stride]
+        extents["generation"] = self._ram.pool.segments.generations[addresses // stride]
         # Bytes fetched for this same reader are still a miss after a detour over the disk.
         marks = on_disk["mark"]
         extents["mark"] = np.where(marks >> 1 == reason.token, marks, reason.token << 1 | FROM_DISK)
@@ -219,13 +221,19 @@ class Flights:
         return True
 
     def from_memory(
-        self, source: Source, digest: bytes, holes: list[tuple[int, memoryview]], reason: Reason, copy: bool, mark: int
+        self,
+        source: ObjectSource,
+        digest: bytes,
+        holes: list[tuple[int, memoryview]],
+        reason: Reason,
+        copy: bool,
+        mark: int,
     ) -> Flight:
         """Start copying bytes to their offsets, which RAM may not hold, for as long as they find room."""
         flight, pairs = self._flight(source, reason), list[tuple[memoryview, memoryview]]()
         for offset, view in holes:
             had = len(flight.spaces)
-            if not self._take_room(flight, digest, offset, len(view), reason.ram_claim, copy, mark, 0):
+            if not self._take_room(flight, digest, offset, len(view), reason.ram_precedence, copy, mark, 0):
                 break
             targets = [self._ram.view(space) for space in flight.spaces[had:]]
             pairs += zip(targets, itertools.chain(*_cut([view], list(map(len, targets)))), strict=True)
@@ -239,7 +247,7 @@ class Flights:
         self._publish()
         return flight
 
-    def _flight(self, source: Source, reason: Reason) -> Flight:
+    def _flight(self, source: ObjectSource, reason: Reason) -> Flight:
         return Flight(next(self._ids) % 0xFFFFFFFF + 1, source, reason)
 
     def _take_room(
@@ -248,12 +256,12 @@ class Flights:
         digest: bytes,
         offset: int,
         length: int,
-        claim: Claim,
+        precedence: Precedence,
         copy: bool,
         mark: int,
         until: int,
     ) -> bool:
-        spaces = self._ram.append(flight.source.tenant, length, claim, copy, flight.source.is_derived)
+        spaces = self._ram.append(flight.source.tenant, length, precedence, copy, flight.source.is_derived)
         if spaces is None:
             return False
         hold(flight.reason.ram_holds, spaces, until)
@@ -262,7 +270,7 @@ class Flights:
             key = _key(digest, offset)
             flight.keys += key
             self._new_keys += key
-            self._new_extents += pack_extent(space.address, space.length, space.serial, mark, flight.id)
+            self._new_extents += pack_extent(space.address, space.length, space.generation, mark, flight.id)
             offset += space.length
         return True
 
@@ -303,8 +311,8 @@ class Flights:
         info, origin = source.table[row], source.origin(row)
         views = [self._ram.view(space) for space in flight.spaces]
         try:
-            meter, patience = source.meter(reason.purpose), source.caller.patience_seconds
-            await self._fetchers[origin].read(origin, info, offset, views, ticket, meter, patience)
+            meter, timeout_seconds = source.meter(reason.purpose), source.caller.timeout_seconds
+            await self._fetchers[origin].read(origin, info, offset, views, ticket, meter, timeout_seconds)
         except (ObjectChangedError, NotFoundError):
             self._catalog.forget(origin, info.url)
             raise
@@ -314,7 +322,7 @@ class Flights:
             writes = []
             parts = _cut(views, [space.length for space in flight.disk_spaces])
             for space, part in zip(flight.disk_spaces, parts, strict=True):
-                writes.append(Write(_key(digest, offset), space, part, source.tenant, reason.token << 1, name))
+                writes.append(DiskWrite(_key(digest, offset), space, part, source.tenant, reason.token << 1, name))
                 offset += space.length
             writes[-1].done = functools.partial(self._ram.release, flight.spaces)
             self._disk.write(writes)

@@ -8,7 +8,7 @@ import numpy as np
 
 from tiercache._base import rules
 from tiercache._base.ranges import Ints, Ranges
-from tiercache._engine.context import Source
+from tiercache._engine.context import ObjectSource
 from tiercache._engine.flights import Flights, Reason
 from tiercache._tiers import pins
 from tiercache._tiers.disk import DiskTier
@@ -64,7 +64,7 @@ class Hierarchy:
 
     def cached_tenants(self) -> set[Tenant]:
         """Those that have a segment in some tier."""
-        owners = (pool.segments.tenants[pool.segments.serials > 0].tolist() for pool in self.pools)
+        owners = (pool.segments.tenants[pool.segments.generations > 0].tolist() for pool in self.pools)
         return {self.tenants.all[number] for number in set(itertools.chain(*owners))}
 
     def fits(self, tenant: Tenant) -> bool:
@@ -78,13 +78,13 @@ class Hierarchy:
         for owner in set(self.ram.pool.segments.tenants[ram_slots].tolist()):
             self.tenants.note_use(self.tenants.all[owner], 0, time.time())
 
-    def missing(self, source: Source, ranges: Ranges) -> Ranges:
+    def missing(self, source: ObjectSource, ranges: Ranges) -> Ranges:
         """The parts of `ranges` that no tier holds or is loading."""
         for pool in self.pools:
             ranges = source.find(pool, ranges).holes
         return ranges
 
-    def load(self, source: Source, holes: Ranges, reason: Reason, widen: Callable[[Ranges], Ranges]) -> bool:
+    def load(self, source: ObjectSource, holes: Ranges, reason: Reason, widen: Callable[[Ranges], Ranges]) -> bool:
         """Start loading holes of the RAM tier. False if some of them found no room.
 
         `widen` turns what must come from the store into the disjoint ranges worth fetching.

@@ -1,7 +1,7 @@
 """Which objects the tiers hold, from the names that their segments keep. It makes no request to a store.
 
-Release 0.1.0 kept no names. Its objects get theirs from the listings and manifests on the shelf, when they are first
-asked for. Of the rest, only their dataset's name is known, which is the start of their URLs.
+Release 0.1.0 kept no names. Its objects get theirs from the listings and manifests in the metadata store, when they
+are first asked for. Of the rest, only their dataset's name is known, which is the start of their URLs.
 """
 
 import asyncio
@@ -23,7 +23,7 @@ from tiercache._engine.hierarchy import Hierarchy
 from tiercache._tiers import names
 from tiercache._tiers.disk import DiskTier
 from tiercache._tiers.disk_index import DiskIndex
-from tiercache._tiers.metadata_store import Shelf
+from tiercache._tiers.metadata_store import MetadataStore
 from tiercache._tiers.names import Ids, among, ids_of
 from tiercache._tiers.tenants import UNPLANNED
 from tiercache.errors import DatasetError, TiercacheError
@@ -46,11 +46,11 @@ class Inventory:
     """The other ids, by what their URLs are known to start with."""
 
 
-def shelved_files(shelf: Shelf) -> Iterator[tuple[str, ArrayFile | None]]:
+def metadata_files(metadata_store: MetadataStore) -> Iterator[tuple[str, ArrayFile | None]]:
     """Each file's name and contents, or None for those of a damaged one."""
-    for name in shelf.files():
+    for name in metadata_store.files():
         try:
-            if (fd := shelf.open_file(name)) is not None:
+            if (fd := metadata_store.open_file(name)) is not None:
                 yield name, ArrayFile(fd, name, verify=False)
         except DatasetError:
             yield name, None
@@ -79,11 +79,13 @@ def _classified(lists: Iterator[bytes], classify: Classify) -> Inventory:
     return Inventory(ids, table[1, first], table[2, first], {})
 
 
-async def take_inventory(tiers: Hierarchy, shelf: Shelf, caller: Caller, classify: Classify) -> Inventory:
+async def take_inventory(
+    tiers: Hierarchy, metadata_store: MetadataStore, caller: Caller, classify: Classify
+) -> Inventory:
     """Name everything that the tiers hold or are fetching now. It raises `OSError` if the index cannot be read."""
     found, unnamed = await _read_names(tiers, classify)
     if len(unnamed) and tiers.disk:
-        if await _name_from_shelf(tiers.disk, shelf, caller, unnamed):
+        if await _name_from_metadata(tiers.disk, metadata_store, caller, unnamed):
             found, unnamed = await _read_names(tiers, classify)
         owners = await tiers.disk.read_index(lambda index: _owners(index, unnamed))
         for prefix in sorted(owners, key=len, reverse=True):
@@ -116,15 +118,15 @@ def _owners(index: DiskIndex, ids: Ids) -> dict[str, Ids]:
     return {name: _joined(some) for name, some in parts.items()}
 
 
-async def _name_from_shelf(disk: DiskTier, shelf: Shelf, caller: Caller, unnamed: Ids) -> bool:
-    """Save the names that the shelf's tables have for these ids, and say whether there were any."""
+async def _name_from_metadata(disk: DiskTier, metadata_store: MetadataStore, caller: Caller, unnamed: Ids) -> bool:
+    """Save the names that the metadata store's tables have for these ids, and say whether there were any."""
     keys, extents = disk.pool.extents.everything()
     is_unnamed = among(ids_of(keys), unnamed)
-    ids, serials = ids_of(keys)[is_unnamed], extents["serial"][is_unnamed]
+    ids, generations = ids_of(keys)[is_unnamed], extents["generation"][is_unnamed]
     order = ids.argsort()
-    ids, serials = ids[order], serials[order]
+    ids, generations = ids[order], generations[order]
     is_left = np.ones(len(ids), bool)
-    for _, file in shelved_files(shelf) if len(ids) else ():
+    for _, file in metadata_files(metadata_store) if len(ids) else ():
         for table in tables_in(file.arrays) if file else ():
             async for rows, wanted in _ids_in(table, caller):
                 first = ids.searchsorted(wanted)
@@ -133,9 +135,11 @@ async def _name_from_shelf(disk: DiskTier, shelf: Shelf, caller: Caller, unnamed
                 which, at = which[is_left[at]], at[is_left[at]]
                 is_left[at] = False
                 lists: defaultdict[int, dict[bytes, None]] = defaultdict(dict)
-                for serial, id_, row in zip(serials[at].tolist(), ids[at].tolist(), rows[which].tolist(), strict=True):
-                    lists[serial][names.encode(id_, table.sizes[row], table.urls[row])] = None
-                disk.add_names([(serial, b"".join(entries)) for serial, entries in lists.items()])
+                for generation, id_, row in zip(
+                    generations[at].tolist(), ids[at].tolist(), rows[which].tolist(), strict=True
+                ):
+                    lists[generation][names.encode(id_, table.sizes[row], table.urls[row])] = None
+                disk.add_names([(generation, b"".join(entries)) for generation, entries in lists.items()])
         await asyncio.sleep(0)
     return not is_left.all()
 

@@ -20,13 +20,13 @@ from tiercache._base.units import MIB
 from tiercache._cost.usage import Usage
 from tiercache._engine.admission import RunAdmission
 from tiercache._engine.blocks import Needs, lengths_of
-from tiercache._engine.context import BlockSource, Caller, Source, Waits
+from tiercache._engine.context import BlockSource, Caller, ObjectSource, Waits
 from tiercache._engine.direct import left_on_disk
 from tiercache._engine.flights import Reason
 from tiercache._engine.hierarchy import Hierarchy
 from tiercache._engine.lookahead import Lookahead
 from tiercache._fetch.limiter import Priority
-from tiercache._tiers.eviction import Claim
+from tiercache._tiers.eviction import Precedence
 from tiercache._tiers.extents import Found
 from tiercache._tiers.pool import Holds, Pool
 from tiercache._tiers.tenants import UNPLANNED, Tenant
@@ -34,7 +34,7 @@ from tiercache._tiers.tenants import UNPLANNED, Tenant
 _RETRY_SECONDS = 0.02
 _RESIDENT_PROOF_BYTES = 16 * MIB
 _RESIDENT_SHARE = 0.98
-_PATIENCE_SECONDS = 2.0
+_TIMEOUT_SECONDS = 2.0
 _SLICE_BYTES = 16 * MIB
 
 
@@ -42,7 +42,7 @@ _SLICE_BYTES = 16 * MIB
 class Steps:
     """Reads that are due by `step`, and the run of each, tagged with the step at which it is finished."""
 
-    source: Source
+    source: ObjectSource
     epoch: int
     step: int
     reads: Ranges
@@ -72,7 +72,7 @@ class Plan:
         """The one that may stage least. It is not sought at each message, since a mix may have hundreds."""
         self.last_step = -1
         """The latest that has been announced."""
-        self._holds = [Holds(len(pool.segments.serials)) for pool in tiers.pools]
+        self._holds = [Holds(len(pool.segments.generations)) for pool in tiers.pools]
         for pool, holds in zip(tiers.pools, self._holds, strict=True):
             pool.holds.add(holds)
         self.needs = Needs(tiers, self._holds)
@@ -84,7 +84,7 @@ class Plan:
         self._staged: deque[tuple[int, int]] = deque()
         self._staged_bytes = 0
         self._timer: asyncio.TimerHandle | None = None
-        self._last_source: Source | None = None
+        self._last_source: ObjectSource | None = None
         self._fetched_bytes = self._missed_bytes = self._hit_bytes = 0
         self._was_backlogged = self._leaves_on_disk = False
         peers.add(self)
@@ -136,7 +136,7 @@ class Plan:
         """
         self._stage(overdue=step)
         started = progress_at = time.monotonic()
-        while self._has_overdue_runs(step) and time.monotonic() - progress_at < _PATIENCE_SECONDS:
+        while self._has_overdue_runs(step) and time.monotonic() - progress_at < _TIMEOUT_SECONDS:
             fetched_bytes = self._all_fetched_bytes
             await asyncio.sleep(_RETRY_SECONDS / 4)
             progress_at = time.monotonic() if self._all_fetched_bytes > fetched_bytes else progress_at
@@ -146,7 +146,7 @@ class Plan:
                 break
         self._was_backlogged = self._last_source is not None and self._tiers.flights.is_backlogged(self._last_source)
         ahead = self._reason(epoch, purpose)
-        return Reason(Priority.DEMAND, purpose, ahead.token, Claim.DEMAND, ahead.disk_claim, is_planned=True)
+        return Reason(Priority.DEMAND, purpose, ahead.token, Precedence.DEMAND, ahead.disk_precedence, is_planned=True)
 
     def passed(self, step: int, epoch: int) -> None:
         """Everything due by `step` has been read."""
@@ -163,14 +163,14 @@ class Plan:
             self._fetched_bytes += self._reasons.pop(old).fetched_bytes
         self._stage()
 
-    def is_for(self, source: Source) -> bool:
+    def is_for(self, source: ObjectSource) -> bool:
         """Whether reads of this source on other connections are likely the ones that it has planned."""
         ours, theirs = self.caller, source.caller
         return source.tenant in self.tenants and (
             ours.meter.account.job == theirs.meter.account.job or ours.client is theirs.client
         )
 
-    def note_read(self, source: Source, size_bytes: int, served: Usage, waits: Waits) -> None:
+    def note_read(self, source: ObjectSource, size_bytes: int, served: Usage, waits: Waits) -> None:
         # A scan's reads are not counted as served, and it reads all that it fetches.
         is_scan = not (served.ram_bytes or served.disk_bytes or served.origin_bytes)
         if not source.is_derived:
@@ -210,7 +210,7 @@ class Plan:
             purpose = "prefetch" if purpose == "demand" else purpose
             token = self._tiers.new_token()
             self._reasons[epoch] = Reason(
-                Priority.PREFETCH, purpose, token, Claim.STAGE, Claim.KEEP, ram_holds, disk_holds
+                Priority.PREFETCH, purpose, token, Precedence.STAGE, Precedence.KEEP, ram_holds, disk_holds
             )
         return self._reasons[epoch]
 
@@ -323,7 +323,7 @@ class Plan:
         # Otherwise each read is staged from disk when its turn comes.
         wanted = runs[source.find(tiers.pools[-1], holes).holes.tags]
         if run_tier is not tiers.ram.pool:
-            reason.disk_claim = Claim.RECYCLE
+            reason.disk_precedence = Precedence.RECYCLE
         return tiers.load(source, holes.tagged(steps.step), reason, lambda missing: wanted.coalesced())
 
     def _start_some_runs(self, steps: Steps, runs: Ranges, holes: Ranges, reason: Reason) -> bool:
@@ -331,7 +331,7 @@ class Plan:
         tiers, source = self._tiers, steps.source
         absent = tiers.missing(source, holes)
         is_admitted = self._admission.admits(source.tenant, runs[absent.tags], self._room_for_runs(source.tenant))
-        reason.disk_claim = Claim.RECYCLE
+        reason.disk_precedence = Precedence.RECYCLE
         gets = tiers.missing(source, runs[absent.tags[is_admitted]].coalesced()).cut(tiers.flights.max_bytes)
         if tiers.flights.from_store(source, gets, reason) < len(gets):
             return False

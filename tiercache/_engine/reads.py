@@ -20,7 +20,7 @@ from tiercache._base.units import KIB
 from tiercache._cost.prices import Prices
 from tiercache._cost.usage import Usage
 from tiercache._engine.activity import CurrentWait
-from tiercache._engine.context import Source, Waits
+from tiercache._engine.context import ObjectSource, Waits
 from tiercache._engine.direct import left_on_disk
 from tiercache._engine.flights import FROM_DISK, Flight, Reason
 from tiercache._engine.hierarchy import Hierarchy
@@ -74,7 +74,7 @@ class Reads:
         self._tiers, self._prices = tiers, prices
         self._leases: dict[object, tuple[float, Reader]] = {}
 
-    async def read(self, source: Source, request: Ranges, reason: Reason, reader: Reader) -> None:
+    async def read(self, source: ObjectSource, request: Ranges, reason: Reason, reader: Reader) -> None:
         """Lend every byte of `request`, whose tags are its positions. The final part says that it is.
 
         Of derived blocks it lends only what the tiers have.
@@ -114,7 +114,7 @@ class Reads:
                 todo = todo[np.lexsort((todo.offsets, todo.tags))]
 
     async def _read_disk(
-        self, source: Source, request: Ranges, in_ram: Found, reason: Reason, reader: Reader
+        self, source: ObjectSource, request: Ranges, in_ram: Found, reason: Reason, reader: Reader
     ) -> Ranges | None:
         """Have the client read some of RAM's holes from disk. Returns the holes that are left, if it did."""
         disk, holes, started = self._tiers.disk, in_ram.holes, time.monotonic()
@@ -143,7 +143,7 @@ class Reads:
             del self._leases[lease]
             ram.unpin(slots)
 
-    async def _load(self, source: Source, todo: Ranges, found: Found, reason: Reason, reader: Reader) -> Found:
+    async def _load(self, source: ObjectSource, todo: Ranges, found: Found, reason: Reason, reader: Reader) -> Found:
         """Load some of the holes, wait for what is on its way, and look again."""
         tiers, ram = self._tiers, self._tiers.ram
         if len(found.holes):
@@ -166,7 +166,7 @@ class Reads:
             return found
         return source.find(ram.pool, todo)
 
-    async def _wait(self, source: Source, flights: list[Flight], waits: Waits) -> None:
+    async def _wait(self, source: ObjectSource, flights: list[Flight], waits: Waits) -> None:
         ram, started = self._tiers.ram, time.monotonic()
         slots = np.array([space.slot for flight in flights for space in flight.spaces])
         ram.pin(slots)  # what lands first must not be evicted before the rest has
@@ -197,7 +197,7 @@ class Reads:
             if now - since > _LEASE_SECONDS:
                 reader.revoke()
 
-    def _widen(self, source: Source, missing: Ranges, reason: Reason) -> Ranges:
+    def _widen(self, source: ObjectSource, missing: Ranges, reason: Reason) -> Ranges:
         """Fetch a little more than was asked, unless the surplus would be evicted and fetched again."""
         if reason.is_exact:
             return missing.coalesced()
@@ -208,14 +208,14 @@ class Reads:
         block_bytes = min(_BLOCK_BYTES, 1 << max(0, gap_bytes.bit_length() - 1))
         return missing.aligned(block_bytes, source.table.sizes[missing.rows]).coalesced(gap_bytes - block_bytes)
 
-    def _touch(self, source: Source, found: Found) -> None:
+    def _touch(self, source: ObjectSource, found: Found) -> None:
         slots = found.extents["address"] // self._tiers.ram.pool.stride
         self._tiers.ram.pool.touch(slots, source.tenant)
         if source.tenant.name == UNPLANNED:  # such as of a warmed dataset, which is then in use
             self._tiers.note_borrowing(slots)
 
     def _count(
-        self, source: Source, request: Ranges, pieces: Ranges, marks: NDArray[Any], reason: Reason, reader: Reader
+        self, source: ObjectSource, request: Ranges, pieces: Ranges, marks: NDArray[Any], reason: Reason, reader: Reader
     ) -> None:
         size_bytes = pieces.total_bytes
         source.tenant.clock += size_bytes * reader.is_served

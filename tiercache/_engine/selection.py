@@ -15,7 +15,7 @@ from tiercache._tiers.names import among, bare_url
 _CHUNK_ROWS = 1 << 14
 
 
-class Selection:
+class UrlSelection:
     """It is made from a client's file.
 
     Each of the file's `urls` means that object, and everything in that folder. Each of the `globs` in its metadata is

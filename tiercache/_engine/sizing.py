@@ -68,10 +68,10 @@ def mean_url_bytes(objects: ObjectTable) -> float:
     return sum(len(objects.urls[row].encode(errors="replace")) for row in rows) / max(1, len(rows))
 
 
-def advise(tier: str, needs: Sequence[Need], shelf_bytes: int = 0, state_bytes: int = 0) -> Advice:
+def advise(tier: str, needs: Sequence[Need], metadata_bytes: int = 0, state_bytes: int = 0) -> Advice:
     """The limit at which a tier holds all of these, so that `warm` accepts them and later epochs make no GET.
 
-    `shelf_bytes` is what listings and manifests take on the disk now, and `state_bytes` the ledger and the log.
+    `metadata_bytes` is what listings and manifests take on the disk now, and `state_bytes` the ledger and the log.
     """
     limit_bytes = _SLACK * sum(need.room_bytes(tier) for need in needs)
     table_bytes = sum(need.table_bytes for need in needs)
@@ -81,7 +81,7 @@ def advise(tier: str, needs: Sequence[Need], shelf_bytes: int = 0, state_bytes: 
         limit_bytes += _beyond_allowance(table_bytes)
         limit_bytes += segments * ram_segment_bytes(int(1.5 * limit_bytes))
     else:
-        limit_bytes += max(shelf_bytes, table_bytes + sum(need.index_bytes for need in needs))
+        limit_bytes += max(metadata_bytes, table_bytes + sum(need.index_bytes for need in needs))
         limit_bytes += state_bytes + _LEDGER_BYTES
         limit_bytes += segments * disk_segment_bytes(int(1.5 * limit_bytes)) + margin_bytes(int(1.5 * limit_bytes))
     unit = GIB if limit_bytes > 32 * GIB else MIB

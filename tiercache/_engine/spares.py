@@ -14,12 +14,12 @@ import xxhash
 
 from tiercache._base.ranges import Flags, Ints, Ranges, starts_of
 from tiercache._cost.meter import Meter
-from tiercache._engine.context import Source
+from tiercache._engine.context import ObjectSource
 from tiercache._engine.flights import Reason
 from tiercache._engine.hierarchy import Hierarchy
 from tiercache._fetch.limiter import Priority
-from tiercache._tiers.disk import Write
-from tiercache._tiers.eviction import Claim
+from tiercache._tiers.disk import DiskWrite
+from tiercache._tiers.eviction import Precedence
 from tiercache._tiers.extents import EXTENT, Digests, make_keys
 from tiercache._tiers.pool import Pool, Space
 from tiercache._tiers.tenants import SPARE_PREFIX, Tenant
@@ -31,7 +31,7 @@ _STAGING_SECONDS = 0.2
 _STUCK_SECONDS = 5.0
 
 
-class SpareSource(Source):
+class SpareSource(ObjectSource):
     """Its rows are one request's spares, each made from one of the `parent`'s objects.
 
     A spare's digest shares its first half with its object's, so evicting the object finds it too.
@@ -39,7 +39,7 @@ class SpareSource(Source):
 
     is_derived = True
 
-    def __init__(self, parent: Source, tenant: Tenant, objects: Ints, names: Ints, sizes: Ints) -> None:
+    def __init__(self, parent: ObjectSource, tenant: Tenant, objects: Ints, names: Ints, sizes: Ints) -> None:
         parent.check(Ranges.of(objects, 0 * objects, 0 * objects))
         super().__init__(parent.table, tenant, [], parent.caller)
         self.parent, self._sizes, self._digests = parent, sizes, parent.digests(objects)
@@ -70,7 +70,7 @@ class Spares:
         self._turns = asyncio.Semaphore(_OFFERS_AT_ONCE)
         self._started_at: dict[asyncio.Task[None], float] = {}
 
-    def source(self, parent: Source, recipe: str, objects: Ints, names: Ints, sizes: Ints) -> SpareSource:
+    def source(self, parent: ObjectSource, recipe: str, objects: Ints, names: Ints, sizes: Ints) -> SpareSource:
         """The spares of one dataset and recipe are a tenant of their own, whose clock counts their sources' bytes."""
         dataset, tenants = parent.tenant, self._tiers.tenants
         tenant = tenants.named(SPARE_PREFIX + xxhash.xxh3_64_hexdigest(ascii((dataset.name, recipe)).encode()))
@@ -110,7 +110,7 @@ class Spares:
         return ready, absent
 
     def new_reason(self) -> Reason:
-        return Reason(Priority.DEMAND, "demand", self._tiers.new_token(), Claim.STAGE)
+        return Reason(Priority.DEMAND, "demand", self._tiers.new_token(), Precedence.STAGE)
 
     def room_bytes(self, source: SpareSource) -> int:
         """How much more of these spares some tier would keep. None would while a disk holds the offers up."""
@@ -127,7 +127,7 @@ class Spares:
         owed_bytes = sum(
             max(0, tenant.working_bytes - pool.bytes_of(tenant)) for tenant in in_use if tenant.working_bytes
         )
-        return pool.room_bytes(source.tenant, Claim.KEEP, is_copy, owed_bytes)
+        return pool.room_bytes(source.tenant, Precedence.KEEP, is_copy, owed_bytes)
 
     async def keep(self, source: SpareSource, fd: int) -> None:
         """Store what fits of the spares, which lie end to end in a sealed file. It takes over the descriptor.
@@ -174,7 +174,7 @@ class Spares:
         parts: list[tuple[int, int, int]] = []
         spaces: list[Space] = []
         for row, offset, length in np.stack([fitting.rows, fitting.offsets, fitting.lengths], axis=1).tolist():
-            if (taken := append(source.tenant, length, Claim.KEEP, is_copy, True)) is None:
+            if (taken := append(source.tenant, length, Precedence.KEEP, is_copy, True)) is None:
                 break
             for space in taken:
                 parts.append((row, offset, space.length))
@@ -193,7 +193,7 @@ class Spares:
             names = source.object_names(placed.rows)
             for at, (start, space, name) in enumerate(zip(starts, spaces, names, strict=True)):
                 key = keys[24 * at : 24 * at + 24]
-                writes.append(Write(key, space, [file[start:][: space.length]], source.tenant, 0, name))
+                writes.append(DiskWrite(key, space, [file[start:][: space.length]], source.tenant, 0, name))
         if disk and writes:
             writes[-1].done = written.set
             disk.write(writes)
@@ -212,7 +212,7 @@ class Spares:
             # A reader may have brought some of these bytes from disk meanwhile.
             new = np.ones(len(placed), bool)
             new[source.find(ram.pool, placed).pieces.tags] = False
-            extents = np.array([(space.address, space.length, space.serial, 0, 0) for space in spaces], EXTENT)
+            extents = np.array([(space.address, space.length, space.generation, 0, 0) for space in spaces], EXTENT)
             ram.pool.extents.insert(make_keys(source.digests(placed.rows), placed.offsets)[new], extents[new])
             ram.note_arrived(spaces)
             for space, name in zip(spaces, source.object_names(placed.rows), strict=True):

@@ -15,12 +15,12 @@ import numpy as np
 from tiercache._base.ranges import Flags, Ranges
 from tiercache._base.rules import TIGHT_GAP_BYTES
 from tiercache._engine import sizing
-from tiercache._engine.context import Source
+from tiercache._engine.context import ObjectSource
 from tiercache._engine.flights import Flight, Reason
 from tiercache._engine.hierarchy import Hierarchy
 from tiercache._fetch.limiter import Priority
 from tiercache._protocol.findings import Fit, WarmingOutcome
-from tiercache._tiers.eviction import Claim
+from tiercache._tiers.eviction import Precedence
 from tiercache._tiers.pool import Holds, Pool
 from tiercache._tiers.tenants import WAIT_SECONDS, Tenant
 from tiercache.errors import TiercacheError
@@ -35,7 +35,7 @@ _RATE_SECONDS = 10.0
 _YIELDING_SECONDS, _STUCK_SECONDS = 120.0, 3.0
 
 
-def absent(tiers: Hierarchy, source: Source, ranges: Ranges) -> Ranges:
+def absent(tiers: Hierarchy, source: ObjectSource, ranges: Ranges) -> Ranges:
     """The GETs that it would take to have all of `ranges` in the cache. What is on its way may yet fail."""
     ranges = ranges.nonempty().coalesced()
     found = source.find(tiers.ram.pool, source.find(tiers.disk.pool, ranges).holes if tiers.disk else ranges)
@@ -66,8 +66,8 @@ class Warming:
         self.ended_at: float | None = None
         self._wholes: defaultdict[Tenant, _Lack] = defaultdict(_Lack)
         self._lacks: dict[Pool, defaultdict[Tenant, _Lack]] = {pool: defaultdict(_Lack) for pool in engine.tiers.pools}
-        # For each slot, the dataset that has found some of its bytes there, and the segment's serial at that time.
-        self._found = {pool: np.zeros((2, len(pool.segments.serials)), np.int64) for pool in engine.tiers.pools}
+        # For each slot, the dataset that has found some of its bytes there, and the segment's generation at that time.
+        self._found = {pool: np.zeros((2, len(pool.segments.generations)), np.int64) for pool in engine.tiers.pools}
         self._holds: dict[Pool, Holds] = {}
         self._pool, self._owed_bytes, self._budget_bytes = engine.tiers.pools[-1], 0.0, math.inf
         self._absent_at_check: deque[int] = deque()
@@ -88,7 +88,7 @@ class Warming:
             samples.popleft()
         return max(0.0, (samples[-1][1] - samples[0][1]) / max(1e-3, now - samples[0][0]))
 
-    def note_checked(self, source: Source, ranges: Ranges, gets: Ranges) -> None:
+    def note_checked(self, source: ObjectSource, ranges: Ranges, gets: Ranges) -> None:
         """Add a part to the whole, with the GETs that it lacks."""
         tiers, tenant, url_bytes = self._tiers, source.tenant, sizing.mean_url_bytes(source.table)
         ranges = ranges.nonempty().coalesced()
@@ -99,7 +99,7 @@ class Warming:
         for pool in reversed(tiers.pools):
             found = source.find(pool, ranges)
             slots, ranges = found.extents["address"] // pool.stride, found.holes
-            self._found[pool][0, slots], self._found[pool][1, slots] = tenant.id, found.extents["serial"]
+            self._found[pool][0, slots], self._found[pool][1, slots] = tenant.id, found.extents["generation"]
             self._lacks[pool][tenant].add(ranges.coalesced(TIGHT_GAP_BYTES), url_bytes)
 
     def _tier(self, pool: Pool) -> str:
@@ -114,8 +114,8 @@ class Warming:
         """The segments with its bytes, and the others of its datasets where those are pinned or being read."""
         segments, now = pool.segments, time.time()
         kept = [tenant.id for tenant in self._wholes if tenant.is_running or tenant.pinned_until > now]
-        own: Flags = (self._found[pool][1] == segments.serials) | np.isin(segments.tenants, kept) & ~segments.copies
-        return own & (segments.serials > 0)
+        own: Flags = (self._found[pool][1] == segments.generations) | np.isin(segments.tenants, kept) & ~segments.copies
+        return own & (segments.generations > 0)
 
     def _others(self) -> list[Tenant]:
         """The datasets that it must leave room for."""
@@ -191,13 +191,13 @@ class Warming:
         """Set aside the room that `fit` found. What it has found in the cache becomes its datasets' own."""
         tiers, now = self._tiers, time.time()
         for pool in tiers.pools:
-            segments, (finders, serials) = pool.segments, self._found[pool]
+            segments, (finders, generations) = pool.segments, self._found[pool]
             pinned = [tenant.id for tenant in tiers.tenants.kept if tenant.pinned_until > now]
             if pool is self._pool or pool is not tiers.ram.pool:
-                self._holds[pool] = holds = Holds(len(serials))
+                self._holds[pool] = holds = Holds(len(generations))
                 holds.until[self._own(pool)] = 0
                 pool.holds.add(holds)
-            is_taken = (serials == segments.serials) & (serials > 0) & (segments.tenants != finders)
+            is_taken = (generations == segments.generations) & (generations > 0) & (segments.tenants != finders)
             is_taken &= ~np.isin(segments.tenants, pinned)
             for number in set(finders[is_taken].tolist()):
                 owner = tiers.disk if tiers.disk and pool is tiers.disk.pool else pool
@@ -236,15 +236,19 @@ class Warming:
         for warming in sorted(ended, key=lambda warming: warming.ended_at or 0.0)[:-MAX_ENDED_WARMINGS]:
             self._engine.warmings.remove(warming)
 
-    async def fetch(self, source: Source, ranges: Ranges) -> list[TiercacheError]:
+    async def fetch(self, source: ObjectSource, ranges: Ranges) -> list[TiercacheError]:
         """Fetch what is absent of a part, and return the errors met. Parts come in the order of their checks."""
         tiers, ranges = self._tiers, ranges.nonempty().coalesced().tagged(0)
         self._part_bytes = absent(tiers, source, ranges).total_bytes
         if self._absent_at_check:  # a job may have fetched some of it since
             self._settled_bytes += self._absent_at_check.popleft() - self._part_bytes
-        ram_claim, disk_claim = (Claim.WARM, Claim.KEEP) if self._pool is tiers.ram.pool else (Claim.KEEP, Claim.WARM)
+        ram_precedence, disk_precedence = (
+            (Precedence.WARM, Precedence.KEEP) if self._pool is tiers.ram.pool else (Precedence.KEEP, Precedence.WARM)
+        )
         holds = self._holds.get(tiers.ram.pool), self._holds[tiers.disk.pool] if tiers.disk else None
-        self._reason = reason = Reason(Priority.WARM, "warm", tiers.new_token(), ram_claim, disk_claim, *holds)
+        self._reason = reason = Reason(
+            Priority.WARM, "warm", tiers.new_token(), ram_precedence, disk_precedence, *holds
+        )
         tiers.tenants.note_use(source.tenant, ranges.total_bytes, time.time())
         for pool in tiers.pools:
             pool.touch(source.find(pool, ranges).extents["address"] // pool.stride, source.tenant)
@@ -263,7 +267,7 @@ class Warming:
         self._reason = None
         return [flight.error for flight in started if isinstance(flight.error, TiercacheError)]
 
-    async def _start_fetches(self, source: Source, todo: Ranges, reason: Reason) -> list[Flight]:
+    async def _start_fetches(self, source: ObjectSource, todo: Ranges, reason: Reason) -> list[Flight]:
         tiers, flights = self._tiers, self._tiers.flights
         started: list[Flight] = []
         progress_at = time.monotonic()

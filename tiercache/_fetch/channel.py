@@ -6,13 +6,13 @@ from typing import Any, Generic, TypeVar, cast
 
 import msgspec
 
-from tiercache._origins.azure import AzureWanted
-from tiercache._origins.gcs import GcsWanted
-from tiercache._origins.s3_replies import S3Wanted
+from tiercache._origins.azure import AzureRangeCheck
+from tiercache._origins.gcs import GcsRangeCheck
+from tiercache._origins.s3_replies import S3RangeCheck
 from tiercache._origins.transport import Route
-from tiercache._origins.web import WebWanted
+from tiercache._origins.web import WebRangeCheck
 
-AnyWanted = S3Wanted | GcsWanted | AzureWanted | WebWanted
+AnyRangeCheck = S3RangeCheck | GcsRangeCheck | AzureRangeCheck | WebRangeCheck
 Spans = list[tuple[int, int]]
 """Addresses in the arena, and lengths."""
 
@@ -21,7 +21,7 @@ class _Message(msgspec.Struct, array_like=True, tag=True, gc=False):
     pass
 
 
-class Open(_Message):
+class OpenRoute(_Message):
     """From now on, this number means this route."""
 
     number: int
@@ -29,13 +29,13 @@ class Open(_Message):
 
 
 class Get(_Message):
-    """`number` is the job's, and is not used again before its `Done`."""
+    """`number` is the job's, and is not used again before its `Fetched`."""
 
     number: int
     route: int
     target: str
     headers: str
-    wanted: AnyWanted
+    wanted: AnyRangeCheck
     spans: Spans
 
 
@@ -54,13 +54,13 @@ class Ping(_Message):
     pass
 
 
-class Alive(_Message):
+class WorkerAlive(_Message):
     """A worker's first word, and its answer to a `Ping`."""
 
     pid: int
 
 
-class Done(_Message):
+class Fetched(_Message):
     """The worker has finished with a job's spans. `error` is a class's name and a message.
 
     Only a reply that is not the object comes with its headers and body.
@@ -75,14 +75,14 @@ class Done(_Message):
     sums: tuple[bytes, ...] = ()
 
 
-Order = Open | Get | Sum | Cancel | Ping
-Report = Alive | Done
+Order = OpenRoute | Get | Sum | Cancel | Ping
+Report = WorkerAlive | Fetched
 M = TypeVar("M", Order, Report)
 
 _encode = msgspec.msgpack.Encoder().encode
 
 
-class Channel(asyncio.Protocol, Generic[M]):
+class WorkerChannel(asyncio.Protocol, Generic[M]):
     """All that is posted in one turn of the loop leaves in one write."""
 
     def __init__(self, incoming: Any, on_message: Callable[[M], None], on_end: Callable[[], None]) -> None:

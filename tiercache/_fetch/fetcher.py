@@ -12,10 +12,10 @@ from tiercache._base.objects import ObjectInfo
 from tiercache._cost.meter import Meter
 from tiercache._fetch.concurrency import Concurrency
 from tiercache._fetch.health import Outcomes, StoreHealth, without_secrets
-from tiercache._fetch.limiter import Gate, Priority, Ticket
+from tiercache._fetch.limiter import Limiter, Priority, Ticket
 from tiercache._fetch.races import Races
 from tiercache._fetch.throttle import Throttle
-from tiercache._fetch.workers import Workers
+from tiercache._fetch.workers import FetchWorkers
 from tiercache._origins.base import Origin, ServerError, ThrottledError, TransientError
 from tiercache._origins.transport import SharedBuffers
 from tiercache.errors import StoreError
@@ -37,10 +37,10 @@ class _OutOfTimeError(TransientError):
 
 @dataclass(slots=True)
 class _Throttled:
-    """A bucket or host that has asked for fewer requests. Its own gate keeps it from slowing the endpoint's others."""
+    """A bucket or host that has asked for fewer requests. With its own limiter, it slows no other."""
 
     throttle: Throttle
-    gate: Gate
+    limiter: Limiter
     reason: str = ""
 
 
@@ -51,7 +51,7 @@ class _Request:
     origin: Origin
     url: str
     ticket: Ticket
-    patience: float
+    timeout_seconds: float
     is_probe: bool = False
     failing_since: float | None = None
     throttled: _Throttled | None = None
@@ -63,14 +63,14 @@ class _Request:
 
     async def enter_throttle(self, entry: _Throttled) -> None:
         self.throttled, self.throttle_ticket = entry, Ticket(self.ticket.priority, 0)
-        self.ticket.on_promotion = functools.partial(entry.gate.promote, self.throttle_ticket)
-        await entry.gate.enter(self.throttle_ticket)
+        self.ticket.on_promotion = functools.partial(entry.limiter.promote, self.throttle_ticket)
+        await entry.limiter.enter(self.throttle_ticket)
         while (seconds := entry.throttle.held_until - time.monotonic()) > 0:
             await asyncio.sleep(seconds)
 
     def leave_throttle(self) -> None:
         if self.throttled and self.throttle_ticket:
-            self.throttled.gate.leave(self.throttle_ticket)
+            self.throttled.limiter.leave(self.throttle_ticket)
             self.throttled = self.throttle_ticket = self.ticket.on_promotion = None
 
 
@@ -85,9 +85,9 @@ async def _within_cap(
 
 
 class Fetcher:
-    def __init__(self, max_requests: int, warn: Callable[[str], None], workers: Workers | None) -> None:
+    def __init__(self, max_requests: int, warn: Callable[[str], None], workers: FetchWorkers | None) -> None:
         self._concurrency = Concurrency(max(1, max_requests * 4 // 5))
-        self.gate = Gate(self._concurrency)
+        self.limiter = Limiter(self._concurrency)
         self._warn, self._workers = warn, workers
         self._outcomes = Outcomes()
         self._races = Races(self._outcomes.failed)
@@ -103,16 +103,18 @@ class Fetcher:
         url: str,
         call: Callable[[Meter], Awaitable[T]],
         meter: Meter,
-        patience: float,
+        timeout_seconds: float,
     ) -> T:
-        """Make a request that reads no object, retrying for up to `patience` seconds."""
+        """Make a request that reads no object, retrying for up to `timeout_seconds` seconds."""
 
         async def prepared(meter: Meter) -> T:
             await origin.prepare(meter)
             return await call(meter)
 
         attempt = functools.partial(_within_cap, prepared, (origin.price_profile, origin.storage_class, operation, 0))
-        return await self._retry(_Request(origin, url, Ticket(Priority.DEMAND, 0), patience, True), attempt, meter)
+        return await self._retry(
+            _Request(origin, url, Ticket(Priority.DEMAND, 0), timeout_seconds, True), attempt, meter
+        )
 
     async def read(
         self,
@@ -122,7 +124,7 @@ class Fetcher:
         into: Sequence[memoryview],
         ticket: Ticket,
         meter: Meter,
-        patience: float,
+        timeout_seconds: float,
     ) -> None:
         """Fill `into`, which is in the arena. Nothing writes to it once this has returned or raised."""
         if self._workers:
@@ -133,14 +135,14 @@ class Fetcher:
                 _within_cap, get, (origin.price_profile, info.storage_class, "get", ticket.size_bytes)
             )
         attempt = functools.partial(self._races.run, get, ticket.size_bytes)
-        await self._retry(_Request(origin, info.url, ticket, patience), attempt, meter)
+        await self._retry(_Request(origin, info.url, ticket, timeout_seconds), attempt, meter)
 
     def health(self, endpoint: str) -> StoreHealth:
         outcomes, now, usual_limit = self._outcomes, time.monotonic(), self._concurrency.limit
         throttles = [entry.throttle for entry in self._throttled.values() if not self._is_over(entry, now)]
         return StoreHealth(
             endpoint=without_secrets(endpoint),
-            in_flight=self.gate.in_flight,
+            in_flight=self.limiter.in_flight,
             queued=self._queued,
             retrying=self._retrying,
             is_throttled=any(throttle.is_felt(now, usual_limit) for throttle in throttles),
@@ -159,13 +161,13 @@ class Fetcher:
                     await self._enter(request)
                     result = await self._attempt(request, call, meter)
                 except TransientError as error:
-                    self.gate.leave(ticket)
+                    self.limiter.leave(ticket)
                     backoff_until = time.monotonic() + random.uniform(0, backoff_seconds)
                     await self._after_failure(request, error)
                 else:
                     return result
                 finally:
-                    self.gate.leave(ticket)
+                    self.limiter.leave(ticket)
                     request.leave_throttle()
                 await asyncio.sleep(backoff_until - time.monotonic())
                 backoff_seconds = min(2 * backoff_seconds, _MAX_BACKOFF_SECONDS)
@@ -188,17 +190,17 @@ class Fetcher:
         return result
 
     async def _enter(self, request: _Request) -> None:
-        """Wait for a place at the endpoint's gate, and first at the throttled bucket's or host's own."""
+        """Wait for a place at the endpoint's limiter, and first at the throttled bucket's or host's own."""
         self._queued += 1
         try:
             while True:
                 if self._throttled and (entry := self._throttle_of(request)):
                     await self._wait_out(request, entry)
-                await self.gate.enter(request.ticket)
+                await self.limiter.enter(request.ticket)
                 entry = self._throttle_of(request) if self._throttled else None
                 if entry is None or (entry is request.throttled and entry.throttle.held_until <= time.monotonic()):
                     return
-                self.gate.leave(request.ticket)  # the store began to throttle while this request was queued
+                self.limiter.leave(request.ticket)  # the store began to throttle while this request was queued
                 request.leave_throttle()
         finally:
             self._queued -= 1
@@ -209,7 +211,7 @@ class Fetcher:
 
         def seconds_left() -> float:
             served_seconds = max(0.0, throttle.served_at - began)
-            return (request.failing_since or began) + served_seconds + request.patience - time.monotonic()
+            return (request.failing_since or began) + served_seconds + request.timeout_seconds - time.monotonic()
 
         turn = asyncio.ensure_future(request.enter_throttle(entry))
         try:
@@ -229,14 +231,14 @@ class Fetcher:
         """Slow down if the store asked for that, and give up if the retry time is over."""
         now = time.monotonic()
         failing_seconds = now - self._note_failing(request, now)
-        patience = request.patience
+        timeout_seconds = request.timeout_seconds
         if request.is_probe and not self._has_answered:
-            patience = min(patience, FIRST_CONTACT_SECONDS)
+            timeout_seconds = min(timeout_seconds, FIRST_CONTACT_SECONDS)
         if isinstance(error, ThrottledError):
-            hold_seconds = min(error.retry_after_seconds, patience - failing_seconds)
+            hold_seconds = min(error.retry_after_seconds, timeout_seconds - failing_seconds)
             throttle = self._slow_down(request, str(error), hold_seconds)
         url = without_secrets(request.url)
-        if failing_seconds >= patience or isinstance(error, _OutOfTimeError):
+        if failing_seconds >= timeout_seconds or isinstance(error, _OutOfTimeError):
             is_busy = isinstance(error, ThrottledError | _OutOfTimeError)
             raise TransientError(
                 f"gave up on {url} after {failing_seconds:.0f} s: {error}. "
@@ -246,9 +248,9 @@ class Fetcher:
         waits_long = isinstance(error, ThrottledError) and hold_seconds > _WARN_SECONDS
         if (failing_seconds > _WARN_SECONDS or waits_long) and now - self._warned_at > 6 * _WARN_SECONDS:
             self._warned_at = now
-            self._warn(f"cannot read {url}: {error}; retrying for up to {patience:.0f} s")
+            self._warn(f"cannot read {url}: {error}; retrying for up to {timeout_seconds:.0f} s")
         if isinstance(error, ThrottledError) and request.throttled and hold_seconds <= 0:
-            await asyncio.sleep(random.uniform(0, min(throttle.pause_seconds(now), patience - failing_seconds)))
+            await asyncio.sleep(random.uniform(0, min(throttle.pause_seconds(now), timeout_seconds - failing_seconds)))
 
     def _note_failing(self, request: _Request, since: float) -> float:
         if request.failing_since is None:
@@ -260,8 +262,8 @@ class Fetcher:
         now, entry = time.monotonic(), self._throttle_of(request)
         if entry is None:
             self._throttled = {scope: old for scope, old in self._throttled.items() if not self._is_over(old, now)}
-            throttle = Throttle(self.gate.in_flight + 1, now)
-            entry = self._throttled[request.scope] = _Throttled(throttle, Gate(throttle))
+            throttle = Throttle(self.limiter.in_flight + 1, now)
+            entry = self._throttled[request.scope] = _Throttled(throttle, Limiter(throttle))
         entry.reason = reason
         entry.throttle.refused(now, hold_seconds)
         self._races.paused_until = max(self._races.paused_until, entry.throttle.held_until)

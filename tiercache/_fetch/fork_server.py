@@ -46,7 +46,7 @@ def _disown(kept_fd: int) -> None:
         os.dup2(nowhere, fd)
 
 
-class Nursery:
+class ForkServer:
     """Make it on the main thread, before there are others. Each worker runs `work` with its end of a socket."""
 
     def __init__(self, work: Callable[[socket.socket], object]) -> None:
@@ -68,7 +68,7 @@ class Nursery:
         os._exit(0)
 
     def spawn(self) -> socket.socket:
-        """A socket whose other end a new worker alone holds. Raises ConnectionError once the nursery has died."""
+        """A socket whose other end a new worker alone holds. Raises ConnectionError once the fork server has died."""
         ours, theirs = socket.socketpair()
         with theirs:
             try:

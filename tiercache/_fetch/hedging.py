@@ -1,6 +1,6 @@
-"""When a slow GET earns a twin. No I/O: callers report what they saw.
+"""When a slow GET earns a hedge. No I/O: callers report what they saw.
 
-A twin helps only a request that is slow by itself. When many are slow, it adds to the load and the bill.
+A hedge helps only a request that is slow by itself. When many are slow, it adds to the load and the bill.
 """
 
 from collections import deque
@@ -19,7 +19,7 @@ _CROWD_SECONDS = 8.0
 
 
 class Hedging:
-    """Each finished GET earns 3% of a twin, so twins never add more than that to the requests."""
+    """Each finished GET earns 3% of a hedge, so hedges never add more than that to the requests."""
 
     def __init__(self) -> None:
         self._recent: deque[float] = deque(maxlen=128)
@@ -46,7 +46,7 @@ class Hedging:
             self._slow_seconds = max(_SOONEST_SECONDS, _SLOW_MEDIANS * median, _SLOW_TAILS * tail)
 
     def try_spend(self, started: float, waited_seconds: float, size_bytes: int) -> bool:
-        """Whether a request that has waited this long gets its twin now."""
+        """Whether a request that has waited this long gets its hedge now."""
         now, due_seconds = started + waited_seconds, self._slow_seconds + size_bytes / _SLOW_BYTES_PER_SECOND
         is_overtaken = self._latest_start > started
         if is_overtaken and waited_seconds >= due_seconds / 2:

@@ -33,7 +33,7 @@ class Ticket:
     on_promotion: Callable[[], None] | None = None
 
 
-class Gate:
+class Limiter:
     """Lower priorities leave some places free, so demand never queues behind them."""
 
     def __init__(self, concurrency: Concurrency | Throttle) -> None:

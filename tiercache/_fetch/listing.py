@@ -70,7 +70,7 @@ async def list_prefix(
     origin: Origin,
     prefix: str,
     meter: Meter,
-    patience: float,
+    timeout_seconds: float,
     found: Callable[[int], None],
     create_file: CreateFile,
 ) -> Spool:
@@ -78,7 +78,7 @@ async def list_prefix(
 
     async def ask(after: str | None, token: str | None) -> Page:
         call = functools.partial(origin.list_page, prefix, after, token)
-        return await fetcher.ask(origin, "list", f"{origin.root}/{prefix}", call, meter, patience)
+        return await fetcher.ask(origin, "list", f"{origin.root}/{prefix}", call, meter, timeout_seconds)
 
     listing = _Listing(origin, ask, found, Spool(create_file), may_split=True)
     try:

@@ -1,4 +1,4 @@
-"""GETs under way. A slow one gets twins, and the first success ends them all."""
+"""GETs under way. A slow one gets hedges, and the first success ends them all."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ from tiercache._fetch.hedging import Hedging
 from tiercache.errors import StoreError
 
 _TICK_SECONDS = 0.05
-_MAX_TWINS = 2
+_MAX_HEDGES = 2
 
 
 @dataclass(slots=True, eq=False)
@@ -23,23 +23,23 @@ class _Race:
     meter: Meter
     started: float
     ticks: int = 0
-    twins: "tuple[asyncio.Task[None], ...]" = ()
+    hedges: "tuple[asyncio.Task[None], ...]" = ()
     is_won: bool = False
 
 
 class Races:
     """One timer serves them all. It counts ticks, since time for which this process was held up is not the store's."""
 
-    def __init__(self, on_twin_failure: Callable[[StoreError, float], None]) -> None:
+    def __init__(self, on_hedge_failure: Callable[[StoreError, float], None]) -> None:
         self.paused_until = 0.0
-        """No twin is sent before this time."""
-        self._on_twin_failure = on_twin_failure
+        """No hedge is sent before this time."""
+        self._on_hedge_failure = on_hedge_failure
         self._hedging = Hedging()
         self._running: set[_Race] = set()
         self._is_ticking = False
 
     async def run(self, call: Callable[[Meter], Awaitable[None]], size_bytes: int, meter: Meter) -> None:
-        """Run `call` in this task, and its twins in others. They have all ended when this returns or raises."""
+        """Run `call` in this task, and its hedges in others. They have all ended when this returns or raises."""
         me = asyncio.current_task()
         assert me is not None
         race, succeeded = _Race(me, call, size_bytes, meter, time.monotonic()), False
@@ -56,41 +56,41 @@ class Races:
         finally:
             self._running.remove(race)
             self._hedging.ended(race.started, time.monotonic(), succeeded)
-            if race.twins:
-                await _end(race.twins)
+            if race.hedges:
+                await _end(race.hedges)
 
     def _tick(self) -> None:
         may_hedge = time.monotonic() >= self.paused_until
         for race in self._running:
             waited_seconds, race.ticks = race.ticks * _TICK_SECONDS, race.ticks + 1
-            may_have_twin = may_hedge and waited_seconds and len(race.twins) < _MAX_TWINS and not race.is_won
-            if may_have_twin and self._hedging.try_spend(race.started, waited_seconds, race.size_bytes):
-                race.twins += (asyncio.create_task(self._run_twin(race)),)
+            may_have_hedge = may_hedge and waited_seconds and len(race.hedges) < _MAX_HEDGES and not race.is_won
+            if may_have_hedge and self._hedging.try_spend(race.started, waited_seconds, race.size_bytes):
+                race.hedges += (asyncio.create_task(self._run_hedge(race)),)
                 race.ticks = 1
         self._is_ticking = bool(self._running)
         if self._is_ticking:
             asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
 
-    async def _run_twin(self, race: _Race) -> None:
+    async def _run_hedge(self, race: _Race) -> None:
         began = time.monotonic()
         try:
             await race.call(race.meter.about("hedge"))
         except Exception as error:
             if isinstance(error, StoreError):
-                self._on_twin_failure(error, time.monotonic() - began)
+                self._on_hedge_failure(error, time.monotonic() - began)
             return  # the first attempt decides what the failure means
         if not race.is_won and race in self._running:
             race.is_won = True
             race.task.cancel()
 
 
-async def _end(twins: "tuple[asyncio.Task[None], ...]") -> None:
-    """A twin in a fetch worker takes a while to stop, so a cancellation meanwhile is put off until it has."""
-    running = [twin for twin in twins if twin.cancel()]
+async def _end(hedges: "tuple[asyncio.Task[None], ...]") -> None:
+    """A hedge in a fetch worker takes a while to stop, so a cancellation meanwhile is put off until it has."""
+    running = [hedge for hedge in hedges if hedge.cancel()]
     try:
         if running:
             await asyncio.wait(running)
     finally:
-        while not all(twin.done() for twin in running):
+        while not all(hedge.done() for hedge in running):
             with contextlib.suppress(asyncio.CancelledError):
                 await asyncio.wait(running)

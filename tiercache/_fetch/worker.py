@@ -12,7 +12,18 @@ import uvloop
 
 from tiercache._base.mapping import MADV_POPULATE_READ, address_of, advise
 from tiercache._base.units import KIB
-from tiercache._fetch.channel import Alive, Cancel, Channel, Done, Get, Open, Order, Ping, Spans, Sum
+from tiercache._fetch.channel import (
+    Cancel,
+    Fetched,
+    Get,
+    OpenRoute,
+    Order,
+    Ping,
+    Spans,
+    Sum,
+    WorkerAlive,
+    WorkerChannel,
+)
 from tiercache._origins.base import TransientError
 from tiercache._origins.connection import Exchange
 from tiercache._origins.transport import Route, Transport
@@ -55,12 +66,12 @@ class _Worker:
         self._routes: dict[int, Route] = {}
         self._transports: dict[Route, Transport] = {}
         self._tasks: dict[int, asyncio.Task[None]] = {}
-        self._channel: Channel[Order] = Channel(Order, self._obey, lambda: os._exit(0))
+        self._channel: WorkerChannel[Order] = WorkerChannel(Order, self._obey, lambda: os._exit(0))
 
     async def run(self, end: socket.socket) -> None:
         # The daemon takes the socket's closing as proof that nothing more is written, so the loop gets only a copy.
         await asyncio.get_running_loop().connect_accepted_socket(lambda: self._channel, end.dup())
-        self._channel.post(Alive(os.getpid()))
+        self._channel.post(WorkerAlive(os.getpid()))
         await asyncio.Event().wait()
 
     def _obey(self, order: Order) -> None:
@@ -72,15 +83,15 @@ class _Worker:
                 self._tasks[order.number] = task
             case Sum():
                 sums = tuple(self._shared.checksums(key, self._views(spans)) for key, spans in order.extents)
-                self._channel.post(Done(order.number, sums=sums))
+                self._channel.post(Fetched(order.number, sums=sums))
             case Cancel() if order.number in self._tasks:
                 self._tasks[order.number].cancel()
-            case Open():
+            case OpenRoute():
                 if order.number in self._routes:
                     self._transports.pop(self._routes[order.number], None)  # its idle connections time out
                 self._routes[order.number] = order.route
             case Ping():
-                self._channel.post(Alive(os.getpid()))
+                self._channel.post(WorkerAlive(os.getpid()))
 
     def _views(self, spans: Spans) -> list[memoryview]:
         for address, length in spans:
@@ -96,7 +107,7 @@ class _Worker:
 
     def _report(self, number: int, exchange: Exchange, task: "asyncio.Task[None]") -> None:
         del self._tasks[number]
-        done = Done(number, exchange.status, exchange.body_bytes)
+        done = Fetched(number, exchange.status, exchange.body_bytes)
         if not task.cancelled() and (error := task.exception()):
             if not isinstance(error, TiercacheError):
                 error = TransientError(f"a fetch worker met {type(error).__name__}")

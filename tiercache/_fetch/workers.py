@@ -18,8 +18,19 @@ from dataclasses import dataclass
 from tiercache import errors
 from tiercache._base.mapping import address_of
 from tiercache._base.units import GIB, KIB, MIB
-from tiercache._fetch.channel import AnyWanted, Cancel, Channel, Done, Get, Open, Ping, Report, Spans, Sum
-from tiercache._fetch.fork_server import Nursery
+from tiercache._fetch.channel import (
+    AnyRangeCheck,
+    Cancel,
+    Fetched,
+    Get,
+    OpenRoute,
+    Ping,
+    Report,
+    Spans,
+    Sum,
+    WorkerChannel,
+)
+from tiercache._fetch.fork_server import ForkServer
 from tiercache._fetch.worker import Checksums, Inheritance, work
 from tiercache._origins.base import NoAnswerError, NoConnectionError, TransientError
 from tiercache._origins.connection import Exchange
@@ -49,14 +60,14 @@ def default_count(cores: int, ram_bytes: int) -> int:
 class _Job:
     weight: int
     ended: "asyncio.Future[None]"
-    done: Done | None = None
+    done: Fetched | None = None
 
 
 class _Process:
     """One worker. It gets no job before it has given its pid, since it could not be killed."""
 
     def __init__(self) -> None:
-        self.channel: Channel[Report] = Channel(Report, self._hear, self._gone)
+        self.channel: WorkerChannel[Report] = WorkerChannel(Report, self._hear, self._gone)
         self.pid = self.load = 0
         self.ended = asyncio.Event()
         self._routes: dict[Route, int] = {}
@@ -68,7 +79,7 @@ class _Process:
         if number is None:
             if len(self._routes) >= _MAX_ROUTES:
                 self._routes.clear()
-            self.channel.post(Open(len(self._routes), route))
+            self.channel.post(OpenRoute(len(self._routes), route))
             number = self._routes[route] = len(self._routes)
         return number
 
@@ -106,7 +117,7 @@ class _Process:
 
     def _hear(self, report: Report) -> None:
         self._silent_ticks = 0
-        if isinstance(report, Done):
+        if isinstance(report, Fetched):
             job = self._jobs.pop(report.number)
             self.load -= job.weight
             job.done = report
@@ -120,10 +131,10 @@ class _Process:
         self.pid = 0
         self.ended.set()
         for number in list(self._jobs):
-            self._hear(Done(number, error=(TransientError.__name__, "a fetch worker died")))
+            self._hear(Fetched(number, error=(TransientError.__name__, "a fetch worker died")))
 
 
-class Workers:
+class FetchWorkers:
     """Make it in the event loop, on the main thread, before there are other threads."""
 
     def __init__(self, count: int, arena: memoryview, checksums: Checksums, warn: Callable[[str], None]) -> None:
@@ -131,15 +142,15 @@ class Workers:
         """What they may take beside the arena, with the process that forks them."""
         self._warn, self._arena, self._base = warn, arena, address_of(arena)
         self._sent = mmap.mmap(-1, _MAX_JOBS)
-        self._nursery = Nursery(functools.partial(work, Inheritance(arena, self._sent, checksums)))
+        self._fork_server = ForkServer(functools.partial(work, Inheritance(arena, self._sent, checksums)))
         self._numbers = list(range(_MAX_JOBS))
         self._processes: list[_Process] = []
-        self._keepers = [asyncio.create_task(self._keep_one()) for _ in range(count)]
+        self._supervisors = [asyncio.create_task(self._keep_one()) for _ in range(count)]
 
     async def get(self, route: Route, target: str, headers: str, exchange: Exchange) -> bool:
         """Complete an exchange whose buffers are in the arena. False means that the caller must send it itself."""
         process, wanted = self._least_busy(), exchange.accept
-        if process is None or not isinstance(wanted, AnyWanted):
+        if process is None or not isinstance(wanted, AnyRangeCheck):
             return False
         number = self._numbers[-1]
         self._sent[number] = False
@@ -184,9 +195,9 @@ class Workers:
         return found
 
     def close(self) -> None:
-        for keeper in self._keepers:
-            keeper.cancel()
-        self._nursery.close()
+        for supervisor in self._supervisors:
+            supervisor.cancel()
+        self._fork_server.close()
 
     def _least_busy(self) -> _Process | None:
         best = None
@@ -198,7 +209,7 @@ class Workers:
     def _spans(self, views: Sequence[memoryview]) -> Spans:
         return [(address_of(view) - self._base, len(view)) for view in views]
 
-    async def _finish(self, process: _Process, job: _Job) -> Done:
+    async def _finish(self, process: _Process, job: _Job) -> Fetched:
         """Wait for the job that has just been started under the last free number."""
         number = self._numbers.pop()
         try:
@@ -217,7 +228,7 @@ class Workers:
             process, born_at = _Process(), loop.time()
             self._processes.append(process)
             try:
-                await process.watch(self._nursery.spawn())
+                await process.watch(self._fork_server.spawn())
                 self._warn("a fetch worker died or hung; its requests are sent again")
             except ConnectionError:
                 self._warn("no fetch worker can be started, so the daemon fetches by itself until it is restarted")

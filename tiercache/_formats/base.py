@@ -20,7 +20,7 @@ from tiercache._client import freshness, metadata
 from tiercache._client.cache import Cache
 from tiercache._client.channel import Table, Wanted
 from tiercache._client.connector import Connector
-from tiercache._client.finding import Found, without_query
+from tiercache._client.finding import FoundObjects, without_query
 from tiercache._client.sinks import Slices
 from tiercache._formats.located import Located, Read
 from tiercache._formats.manifest import Index, Manifest
@@ -45,7 +45,7 @@ class Indexing:
     """One request for an index. With `thorough`, nothing is left to be indexed when it is read."""
 
     cache: Cache
-    found: Found
+    found: FoundObjects
     options: dict[str, Any]
     skips: bool
     thorough: bool = False
@@ -71,7 +71,7 @@ class Indexing:
         return [info for info in infos.values() if info]
 
     def _look_for(self, url: str) -> ObjectInfo | None:
-        """The daemon forgets what is absent, so the shelf remembers it, or every rank would ask the store."""
+        """The daemon forgets what is absent, so the metadata store remembers it, or every rank would ask the store."""
         name = f"absent 1 {metadata.endpoints(self.connector, self.found.objects)} {url}"
         note, settings = metadata.look(self.connector, name), self.connector.settings
         asked_after = freshness.asked_after(url) if settings.explicit_metadata_ttl is None else None

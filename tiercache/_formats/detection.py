@@ -9,7 +9,7 @@ from typing import Any
 from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.units import MIB
 from tiercache._client.cache import Cache
-from tiercache._client.finding import Found, folders_in, is_clutter, without_query
+from tiercache._client.finding import FoundObjects, folders_in, is_clutter, without_query
 from tiercache._formats import registry, split_names
 from tiercache._formats.base import Indexing
 from tiercache._formats.files import empty_classes, is_classed_image, trees_of
@@ -30,7 +30,7 @@ def is_named_like_data(url: str) -> bool:
     return name == "/" + _INDEX or (registry.by_name(name) is not None and not name.lower().endswith(".bin"))
 
 
-def is_only_indexes(found: Found) -> bool:
+def is_only_indexes(found: FoundObjects) -> bool:
     """Whether the objects are not data, but say where some is."""
     return all(without_query(url).endswith("/" + _INDEX) for url in found.objects.urls)
 
@@ -56,14 +56,14 @@ def _by_names(keys: Iterable[str]) -> set[str]:
     return names or companions - {_INDEX}
 
 
-def _by_index(cache: Cache, found: Found, index: ObjectInfo) -> set[str]:
+def _by_index(cache: Cache, found: FoundObjects, index: ObjectInfo) -> set[str]:
     """MDS and LitData give their indexes the same name."""
     head = Indexing(cache, found, {}, skips=False).read([(index, 0, _INDEX_HEAD_BYTES)])[0]
     match = _INDEX_LIST.search(head)
     return {match.lastgroup} if match and match.lastgroup else set()
 
 
-def _are_json_lines(cache: Cache, found: Found, objects: ObjectTable) -> bool:
+def _are_json_lines(cache: Cache, found: FoundObjects, objects: ObjectTable) -> bool:
     """Whether `.json` files hold a sample on each line, and not one in each file. One file alone is never a sample."""
     first, count = None, 0
     for row, url in enumerate(objects.urls):
@@ -83,7 +83,7 @@ def _are_json_lines(cache: Cache, found: Found, objects: ObjectTable) -> bool:
         return False
 
 
-def refuse_invented_labels(found: Found) -> None:
+def refuse_invented_labels(found: FoundObjects) -> None:
     """Raise unless the folders of these images could be classes."""
     folders: set[str] = set()
     trees = trees_of(found, found.objects)
@@ -112,7 +112,7 @@ def refuse_invented_labels(found: Found) -> None:
     )
 
 
-def keys_of(found: Found, objects: ObjectTable) -> Iterator[str]:
+def keys_of(found: FoundObjects, objects: ObjectTable) -> Iterator[str]:
     """The objects' keys, which are relative to the folder of their split where all splits were asked for."""
     if not found.trees:
         return (without_query(url)[len(found.root) :] for url in objects.urls)
@@ -126,7 +126,7 @@ def by_options(options: dict[str, Any]) -> str | None:
     return next((name for name in _BY_OPTIONS if given & set(registry.named(name).option_names)), None)
 
 
-def detect(cache: Cache, found: Found, options: dict[str, Any]) -> str:
+def detect(cache: Cache, found: FoundObjects, options: dict[str, Any]) -> str:
     """The name of the format, where only one makes sense."""
     if name := by_options(options):
         return name

@@ -11,7 +11,7 @@ from tiercache._base.columns import Columns
 from tiercache._base.objects import ObjectTable
 from tiercache._base.ranges import Ints, Ranges
 from tiercache._client.channel import Wanted
-from tiercache._client.finding import Found, folders_in, is_clutter
+from tiercache._client.finding import FoundObjects, folders_in, is_clutter
 from tiercache._client.sinks import Slices
 from tiercache._formats.base import Format, Indexing, warn_left_out
 from tiercache._formats.located import Read
@@ -50,7 +50,7 @@ def is_classed_image(key: str) -> bool:
     return "/" in key and key.lower().endswith(IMAGE_EXTENSIONS)
 
 
-def trees_of(found: Found, images: ObjectTable) -> list[str]:
+def trees_of(found: FoundObjects, images: ObjectTable) -> list[str]:
     """The folders that hold the classes. Several prefixes are either such trees, or the classes themselves."""
     if found.trees or len(found.folders) < 2:
         return found.trees or [found.root]
@@ -60,7 +60,7 @@ def trees_of(found: Found, images: ObjectTable) -> list[str]:
     return list(held) if are_all_held and 2 * nested > len(images) else [found.root]
 
 
-def empty_classes(found: Found, tree: str, classes: Container[str]) -> list[str]:
+def empty_classes(found: FoundObjects, tree: str, classes: Container[str]) -> list[str]:
     """The folders in `tree`, other than `classes`, that are empty or hold only placeholders or unreadable images.
 
     A folder of other files, such as `annotations/`, is no class, and neither is a hidden one.
@@ -90,7 +90,7 @@ def _checked_classes(classes: Any) -> list[str]:
     return list(map(str, classes))
 
 
-class ImageFolder(Files):
+class ImageFolderFormat(Files):
     """The first folder under the prefix is the class. Labels follow sorted order, or that of `classes`."""
 
     name = "imagefolder"

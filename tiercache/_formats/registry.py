@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tiercache._base.objects import ObjectTable
-from tiercache._client.finding import Found
+from tiercache._client.finding import FoundObjects
 from tiercache._formats.base import Format, warn_left_out
 from tiercache._formats.files import is_classed_image
 from tiercache.errors import ConfigError
@@ -41,8 +41,8 @@ class _Entry(NamedTuple):
 
 _ENTRIES = {
     "files": _Entry("files", "Files"),
-    "imagefolder": _Entry("files", "ImageFolder"),
-    "webdataset": _Entry("webdataset.format", "WebDataset", rf"tgz|tar(?:{_COMPRESSED})?"),
+    "imagefolder": _Entry("files", "ImageFolderFormat"),
+    "webdataset": _Entry("webdataset.format", "WebDatasetFormat", rf"tgz|tar(?:{_COMPRESSED})?"),
     "tokens": _Entry("tokens.format", "Tokens", "bin|npy"),
     "tfrecord": _Entry(
         "tfrecord",
@@ -69,7 +69,9 @@ _ENTRIES = {
         never=_NOTES,
         last=r"\.json$",
     ),
-    "text": _Entry("jsonl.format", "Text", f"te?xt{_COMPRESSED}", r"part-\d{5}.*\.txt", also=r"\.te?xt$", never=_NOTES),
+    "text": _Entry(
+        "jsonl.format", "TextLines", f"te?xt{_COMPRESSED}", r"part-\d{5}.*\.txt", also=r"\.te?xt$", never=_NOTES
+    ),
     "mds": _Entry("chunks.mds", "Mds", r"mds(?:\.\w+)?"),
     "litdata": _Entry("chunks.litdata", "LitData"),
     "hdf5": _Entry("hdf5.format", "Hdf5", "h5|hdf5|hdf"),
@@ -127,7 +129,7 @@ def is_metadata(key: str) -> bool:
     return _METADATA.search(key.lower()) is not None
 
 
-def objects_of(found: Found, name: str) -> ObjectTable:
+def objects_of(found: FoundObjects, name: str) -> ObjectTable:
     """Those that the user named, and those that are named like this format's, or else that could be."""
     entry = _ENTRIES[name]
     also, never, last = (re.compile(pattern, re.I).search for pattern in (entry.also, entry.never, entry.last))
@@ -147,7 +149,7 @@ def objects_of(found: Found, name: str) -> ObjectTable:
     return objects
 
 
-def warn_of_strays(found: Found, name: str) -> None:
+def warn_of_strays(found: FoundObjects, name: str) -> None:
     """Objects that no format would take by their names may be data all the same."""
     if name not in _CHOSEN_BY_NAME:
         return

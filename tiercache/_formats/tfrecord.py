@@ -22,7 +22,7 @@ from tiercache._formats.base import Indexing
 from tiercache._formats.located import Read
 from tiercache._formats.manifest import Index
 from tiercache._formats.reading import compression
-from tiercache._formats.reading.scanned import MAX_RECORD_BYTES, Places, RecordMethod, ScannedFormat
+from tiercache._formats.reading.scanned import MAX_RECORD_BYTES, RecordMethod, SampleRanges, ScannedFormat
 from tiercache._formats.reading.scanning import ReadAt, Scan, ScanError
 from tiercache.errors import ConfigError
 
@@ -74,7 +74,7 @@ class _Method(RecordMethod):
         return compression.inflate(data, "zlib") if _is_zlib(data) else super().inflate(url, data)
 
     def scan(self, read: ReadAt, size: int) -> Arrays:
-        places, at = Places(), 0
+        places, at = SampleRanges(), 0
         while at < size:
             length = _record_bytes(read(at, min(_HEADER.size, size - at)))
             if length is None and size - at >= _HEADER.size:

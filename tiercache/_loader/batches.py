@@ -14,9 +14,9 @@ from tiercache._datasets.base import Dataset
 from tiercache._decoders.decoder import Decoder
 from tiercache._decoders.rates import Rates
 from tiercache._loader.collation import Positional
-from tiercache._loader.pipeline import Recipe
-from tiercache._loader.user_dataset import Foreign
-from tiercache._loader.workers.pipe import Failure, Job
+from tiercache._loader.pipeline import Pipeline
+from tiercache._loader.user_dataset import UserDataset
+from tiercache._loader.workers.pipe import Failure, WorkerTask
 from tiercache._loader.workers.processes import Processes
 from tiercache._order.hashing import hash_of
 from tiercache._order.order import Block
@@ -35,9 +35,9 @@ class Batch:
     """Call `work` for every row, on any threads, and then `finish`. With `processes`, the threads wait for those."""
 
     def __init__(
-        self, recipe: Recipe, epoch: int, indices: Ints, valid: Flags, columns: Columns, processes: Processes | None
+        self, pipeline: Pipeline, epoch: int, indices: Ints, valid: Flags, columns: Columns, processes: Processes | None
     ) -> None:
-        self._recipe, self._epoch, self._columns, self._processes = recipe, epoch, columns, processes
+        self._pipeline, self._epoch, self._columns, self._processes = pipeline, epoch, columns, processes
         self._indices, self._valid = indices.copy(), valid.copy()
         self.size, self.samples = len(indices), int(valid.sum())
         self.failures: dict[int, BaseException] = {}
@@ -45,27 +45,27 @@ class Batch:
         self._pixel_hits: list[int] = []
         self._samples: list[Any] = []
         self._buffers: dict[str, tuple[Any, NDArray[Any]]] = {}
-        if not recipe.has_work:
+        if not pipeline.has_work:
             return
-        self._seeds: list[int] = hash_of(recipe.seed, 5, epoch, indices).tolist()
+        self._seeds: list[int] = hash_of(pipeline.seed, 5, epoch, indices).tolist()
         self._samples = samples_of(columns, self.size)
         self._rates: list[Rates] = [{}] * self.size
-        for name, decoder in () if recipe.by_sample or processes else recipe.decode.items():
+        for name, decoder in () if pipeline.by_sample or processes else pipeline.decode.items():
             if isinstance(decoder, Decoder) and (layout := decoder._layout()):
-                self._buffers[name] = recipe.framework.empty((self.size, *layout[0]), layout[1])
+                self._buffers[name] = pipeline.framework.empty((self.size, *layout[0]), layout[1])
 
     def device_seeds(self) -> NDArray[np.uint64]:
         """For choices made on the device, apart from those of decoders and transforms."""
-        return hash_of(self._recipe.seed, 11, self._epoch, self._indices)
+        return hash_of(self._pipeline.seed, 11, self._epoch, self._indices)
 
     @property
     def pixel_reads(self) -> tuple[int, int]:
         """How many images came from cached pixels, and how many could have."""
-        return sum(self._pixel_hits), self.size * len(self._recipe.cached)
+        return sum(self._pixel_hits), self.size * len(self._pipeline.cached)
 
     def work(self, rows: range, is_wanted: Callable[[], bool] = lambda: True) -> None:
         outs = [{name: array[row] for name, (_, array) in self._buffers.items()} for row in rows]
-        if self._recipe.cached and is_wanted():
+        if self._pipeline.cached and is_wanted():
             self._render_cached(slice(rows.start, rows.stop), outs)
         if self._processes:
             self._hand_over(self._processes, list(rows) if is_wanted() else [])
@@ -74,19 +74,19 @@ class Batch:
             if not is_wanted():
                 return
             try:
-                self._samples[row], self._rates[row] = self._recipe.made(*self._job(row), out)
+                self._samples[row], self._rates[row] = self._pipeline.made(*self._job(row), out)
             except Exception as error:
                 self.failures[row] = error
 
     def _render_cached(self, rows: slice, outs: list[dict[str, NDArray[Any]]]) -> None:
-        source, indices = self._recipe.source, self._indices[rows]
-        if isinstance(source, Foreign) and source.equal is not None:
+        source, indices = self._pipeline.source, self._indices[rows]
+        if isinstance(source, UserDataset) and source.equal is not None:
             with contextlib.suppress(DatasetError, SampleError):  # each is then read alone, and the bad one named
                 self._samples[rows] = source.equal.__getitems__(indices)
-        self._pixel_hits.append(self._recipe.cached.prepare(self._samples[rows], indices, self._seeds[rows], outs))
+        self._pixel_hits.append(self._pipeline.cached.prepare(self._samples[rows], indices, self._seeds[rows], outs))
 
-    def _job(self, row: int) -> Job:
-        return Job(self._samples[row], int(self._indices[row]), self._seeds[row])
+    def _job(self, row: int) -> WorkerTask:
+        return WorkerTask(self._samples[row], int(self._indices[row]), self._seeds[row])
 
     def _hand_over(self, processes: Processes, rows: list[int]) -> None:
         for row, result in zip(rows, processes.made([self._job(row) for row in rows]), strict=True):
@@ -96,15 +96,15 @@ class Batch:
                 self._samples[row], self._rates[row] = result
 
     def finish(self) -> Any:
-        recipe, framework = self._recipe, self._recipe.framework
+        pipeline, framework = self._pipeline, self._pipeline.framework
         if self.failures:
             self._mend()
-        if recipe.has_work and any(self._rates):
-            recipe.rate_check.check(self._rates, self._key)
-        if recipe.collate is not None:
-            batch = recipe.collate(self._samples)
-        elif recipe.by_sample:
-            batch = recipe.collator.samples(self._samples)
+        if pipeline.has_work and any(self._rates):
+            pipeline.rate_check.check(self._rates, self._key)
+        if pipeline.collate is not None:
+            batch = pipeline.collate(self._samples)
+        elif pipeline.by_sample:
+            batch = pipeline.collator.samples(self._samples)
         else:
             names = [name for name, column in self._columns.items() if _has_any(column)]
             batch = {key: value for name in names for key, value in self._entries(name).items()}
@@ -116,26 +116,26 @@ class Batch:
         return batch
 
     def _entries(self, name: str) -> dict[str, Any]:
-        column, recipe = self._columns[name], self._recipe
+        column, pipeline = self._columns[name], self._pipeline
         if name in self._buffers:
             return {name: self._buffers[name][0]}
-        if isinstance(column, np.ndarray) and column.dtype == object and name not in recipe.decode:
+        if isinstance(column, np.ndarray) and column.dtype == object and name not in pipeline.decode:
             kept = (sample.get(name) for sample in self._samples) if self.failures else column
             return {name: [None if value is ABSENT else value for value in kept]}
         is_numeric = isinstance(column, np.ndarray) and column.dtype.kind in "biufc"
-        if name in recipe.decode or self.failures:
+        if name in pipeline.decode or self.failures:
             values = [sample.get(name, ABSENT) for sample in self._samples]
-            if name in recipe.decode or not is_numeric:
-                return recipe.collator.entries(name, values, self._columns)
+            if name in pipeline.decode or not is_numeric:
+                return pipeline.collator.entries(name, values, self._columns)
             column = np.array(values, np.asarray(column).dtype)
         if isinstance(column, np.ndarray):
             if is_numeric:
-                return {name: recipe.framework.tensor(column)}
+                return {name: pipeline.framework.tensor(column)}
             column = column.tolist()
-        return recipe.collator.entries(name, column, self._columns)
+        return pipeline.collator.entries(name, column, self._columns)
 
     def _key(self, row: int) -> str:
-        return self._recipe.source._keys(self._indices[row : row + 1])[0]
+        return self._pipeline.source._keys(self._indices[row : row + 1])[0]
 
     def _named(self, row: int, advice: str = "") -> Exception:
         """Return the row's error with the sample's key, as a `SampleError` of the kind that decides on skipping."""
@@ -165,7 +165,7 @@ class Batch:
         they would differ between runs.
         """
         for row in sorted(self.failures):
-            if not self._recipe.skips:
+            if not self._pipeline.skips:
                 raise self._named(row, self._advice(row))
             if not isinstance(error := self._named(row), SampleError) or isinstance(error, RecipeError):
                 raise error
@@ -191,20 +191,22 @@ class Batch:
 
     def _substitute(self) -> "Batch | None":
         """Return a batch of one good sample from elsewhere in the dataset, if one is soon found."""
-        source = self._recipe.source
+        source = self._pipeline.source
         for word in hash_of(int(self._indices[0]), np.arange(_SUBSTITUTES)).tolist():
             index = ints([word % len(source)])
             columns = source._load(index, source._read_now) if isinstance(source, Dataset) else {}
-            batch = Batch(self._recipe, self._epoch, index, np.zeros(1, bool), columns, self._processes)
+            batch = Batch(self._pipeline, self._epoch, index, np.zeros(1, bool), columns, self._processes)
             batch.work(range(1))
             if not batch.failures:
                 return batch
         return None
 
 
-def batches_of(recipe: Recipe, block: Block, columns: Columns, processes: Processes | None = None) -> Iterator[Batch]:
+def batches_of(
+    pipeline: Pipeline, block: Block, columns: Columns, processes: Processes | None = None
+) -> Iterator[Batch]:
     """A batch for each of the block's rows, whose samples `columns` has one after another."""
     width = block.indices.shape[1]
     for row in range(len(block)):
         part = {name: column[row * width : (row + 1) * width] for name, column in columns.items()}
-        yield Batch(recipe, block.epoch, block.indices[row], block.valid[row], part, processes)
+        yield Batch(pipeline, block.epoch, block.indices[row], block.valid[row], part, processes)

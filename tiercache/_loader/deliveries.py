@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tiercache._loader.batches import Batch
-from tiercache._loader.pipeline import Recipe
+from tiercache._loader.pipeline import Pipeline
 from tiercache._loader.reader import Loaded
 
 
@@ -28,15 +28,15 @@ class Delivery:
     def of(cls, loaded: Loaded) -> "Delivery":
         return cls(loaded.read_at, loaded.store_share, loaded.disk_share)
 
-    def finish(self, recipe: Recipe, batch: Batch, caught: type[BaseException] = BaseException) -> None:
+    def finish(self, pipeline: Pipeline, batch: Batch, caught: type[BaseException] = BaseException) -> None:
         """Collate and send the batch. An error of the `caught` kind is kept for the consumer."""
         try:
             if self.error is None:
                 made = batch.finish()
-                self.decoded_at = time.monotonic() if recipe.has_work else self.read_at
+                self.decoded_at = time.monotonic() if pipeline.has_work else self.read_at
                 self.samples, self.skipped, self.pixel_reads = batch.samples, batch.skipped, batch.pixel_reads
-                self.sent = recipe.framework.deliver(made, batch.device_seeds)
-                if recipe.framework.computes_in_delivery:
+                self.sent = pipeline.framework.deliver(made, batch.device_seeds)
+                if pipeline.framework.computes_in_delivery:
                     self.decoded_at = time.monotonic()
         except caught as error:
             self.error = error

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterator
 
 from tiercache._client.connector import Connector, job_name
-from tiercache._datasets.base import Dataset, Source
-from tiercache._loader.user_dataset import Foreign
+from tiercache._datasets.base import Dataset, SampleSource
+from tiercache._loader.user_dataset import UserDataset
 
 _WRAPPERS = 5
 _HELD_VALUES = 1024
@@ -24,13 +24,13 @@ def _held_datasets(holder: object, depth: int, seen: set[int]) -> Iterator[Datas
                     yield from _held_datasets(inner, depth - 1, seen)
 
 
-def _connectors(source: Source) -> list[Connector]:
-    holders = (source._inner, source.data) if isinstance(source, Foreign) else (source,)
+def _connectors(source: SampleSource) -> list[Connector]:
+    holders = (source._inner, source.data) if isinstance(source, UserDataset) else (source,)
     parts = (part for holder in holders for part in _held_datasets(holder, _WRAPPERS, set()))
     return list(dict.fromkeys(part._cache._connector for part in parts))
 
 
-def claim(source: Source, job: str | None) -> str | None:
+def claim(source: SampleSource, job: str | None) -> str | None:
     """Return a new loader's job, and charge that for opening those of its datasets that have no job yet.
 
     A loader with no name of its own has that of its first named dataset, or else the program's.

@@ -14,9 +14,9 @@ from tiercache._base.settings import load_settings
 from tiercache._client.stream import InterruptedStreamError, Stream
 from tiercache._loader.collation import Framework
 from tiercache._loader.deliveries import Delivery
-from tiercache._loader.pipeline import Recipe
+from tiercache._loader.pipeline import Pipeline
 from tiercache._loader.planner import Planner
-from tiercache._loader.read_ahead import Pump
+from tiercache._loader.read_ahead import ReadAhead
 from tiercache._loader.report import Report, Tally, Totals, report_of
 from tiercache._loader.room import check_room
 from tiercache._loader.scheduled import Scheduled
@@ -48,15 +48,15 @@ class BaseLoader(Scheduled):
     ) -> None:
         skips = one_of(on_error, "on_error", ("raise", "skip")) == "skip"
         decode = {} if decode is None else decode
-        self._recipe = Recipe(self._source, framework, self._schedule.order.seed, decode, transform, collate, skips)
-        self._recipe.check_batch_fits(self._schedule.order.batch_size)
+        self._pipeline = Pipeline(self._source, framework, self._schedule.order.seed, decode, transform, collate, skips)
+        self._pipeline.check_batch_fits(self._schedule.order.batch_size)
         processes = whole_number(processes, "processes", 0, max(_MOST_PROCESSES, os.cpu_count() or 0))
-        self._process_count = processes if self._recipe.changes_samples else 0
+        self._process_count = processes if self._pipeline.changes_samples else 0
         self._processes: Processes | None = None
         self._stop_processes: Callable[[], object] | None = None
-        self._pump: Pump | None = None
-        self._pump_key: object = None
-        self._stop_pump: Callable[[], object] | None = None
+        self._read_ahead: ReadAhead | None = None
+        self._read_ahead_key: object = None
+        self._stop_read_ahead: Callable[[], object] | None = None
         self._passes = self._misfits = 0
         self._tally, self._earlier = Tally(), Totals()
         self._has_started = False
@@ -65,7 +65,7 @@ class BaseLoader(Scheduled):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the place, and starts threads of its own. Trainers that spawn their ranks need one."""
-        running = dict.fromkeys(("_pump", "_stop_pump", "_processes", "_stop_processes"))
+        running = dict.fromkeys(("_read_ahead", "_stop_read_ahead", "_processes", "_stop_processes"))
         return self.__dict__ | running | {"_earlier": self._totals()}
 
     def __len__(self) -> int:
@@ -76,21 +76,21 @@ class BaseLoader(Scheduled):
         schedule = self._settled()
         schedule.begin_pass()
         self._passes = this_pass = self._passes + 1
-        if pump := self._pump:
-            pump.settle()
+        if read_ahead := self._read_ahead:
+            read_ahead.settle()
         epoch = schedule.epoch
         is_first = not self._has_started and len(schedule) > 1
         self._tally, self._misfits = Tally(epoch, self._totals(), is_first), 0
         while schedule.has_next and (schedule.epoch == epoch or schedule.limit is not None):
             asked_at = time.monotonic()
-            pump = self._running_pump()
+            read_ahead = self._running_read_ahead()
             if self._passes != this_pass:  # another thread closed it meanwhile
-                self._drop_pump()
+                self._drop_read_ahead()
                 self._drop_processes()
                 return
             left = len(schedule) - (schedule.step if schedule.limit is None else schedule.steps_done)
             try:
-                ready = [self._accept(pump, self._take(pump, schedule.place + left), asked_at)]
+                ready = [self._accept(read_ahead, self._take(read_ahead, schedule.place + left), asked_at)]
             except InterruptedStreamError:
                 return
             # Outside the `try`, whose class may be gone when Python's exit closes this. `pop` keeps no batch alive.
@@ -98,35 +98,35 @@ class BaseLoader(Scheduled):
             if self._passes != this_pass:
                 return
 
-    def _take(self, pump: Pump, allowed: int) -> Delivery:
+    def _take(self, read_ahead: ReadAhead, allowed: int) -> Delivery:
         try:
-            return pump.take(allowed)
+            return read_ahead.take(allowed)
         except InterruptedStreamError:
             raise
         except BaseException:  # such as Ctrl-C, which may have left a batch half made
-            self._drop_pump()
+            self._drop_read_ahead()
             raise
 
-    def _accept(self, pump: Pump, delivery: Delivery, asked_at: float) -> Any:
+    def _accept(self, read_ahead: ReadAhead, delivery: Delivery, asked_at: float) -> Any:
         tally = self._tally
         if delivery.error is not None:
-            self._drop_pump()
+            self._drop_read_ahead()
             if isinstance(delivery.error, MemoryError) and not isinstance(delivery.error, OutOfMemoryError):
-                raise out_of_memory(self._recipe.described(self._schedule.order.batch_size)) from delivery.error
+                raise out_of_memory(self._pipeline.described(self._schedule.order.batch_size)) from delivery.error
             raise delivery.error
-        batch = self._recipe.framework.receive(delivery.sent)
+        batch = self._pipeline.framework.receive(delivery.sent)
         for number, error in enumerate(delivery.skipped, tally.skipped):
             self._misfits += (is_misfit := isinstance(error, MisfitError))
             if number < _LOGGED_SKIPS or (is_misfit and self._misfits <= _LOGGED_SKIPS):
                 log.warning("tiercache: skipped a sample: %s", error)
-        pump.workers.note_wait(tally.note(delivery, asked_at, time.monotonic()))
+        read_ahead.workers.note_wait(tally.note(delivery, asked_at, time.monotonic()))
         if delivery.skipped and (refusal := self._too_many(delivery.skipped)):
-            self._drop_pump()
+            self._drop_read_ahead()
             raise refusal
         self._schedule.note_delivery()
         self._has_started = True
         if tally.seconds - tally.told_seconds >= _TELL_EVERY_SECONDS or not self._schedule.has_next:
-            pump.tell(*tally.news(self._totals()))
+            read_ahead.tell(*tally.news(self._totals()))
         return batch
 
     def _too_many(self, latest: list[Exception]) -> SampleError | None:
@@ -144,31 +144,35 @@ class BaseLoader(Scheduled):
             )
         return None
 
-    def _running_pump(self) -> Pump:
-        """The pump that has read ahead for this very place, or else a new one."""
+    def _running_read_ahead(self) -> ReadAhead:
+        """The read-ahead thread that has read ahead for this very place, or else a new one."""
         schedule, cache = self._schedule, self._source._cache
         end = None if schedule.limit is None else schedule.place + schedule.limit - schedule.steps_done
         key = os.getpid(), schedule.order, end
-        pump = self._pump
-        if pump is None or self._pump_key != key or pump.place != schedule.place:
-            self._drop_pump()
+        read_ahead = self._read_ahead
+        if read_ahead is None or self._read_ahead_key != key or read_ahead.place != schedule.place:
+            self._drop_read_ahead()
             check_room(self._source, schedule.order)
             processes = self._running_processes()
             stream = Stream(cache._connector, self._job) if cache else None
             if stream:
                 stream.begin(schedule.order.window_bytes, self._fixed_lookahead_bytes)
             blocks, steps = schedule.blocks(), schedule.order.steps
-            planner = Planner(self._source, stream, blocks, steps, schedule.epoch_bytes, self._recipe.only_copies)
-            pump = Pump(self._recipe, planner, stream, schedule.place, processes)
-            self._stop_pump, self._pump, self._pump_key = weakref.finalize(self, pump.close), pump, key
-        return pump
+            planner = Planner(self._source, stream, blocks, steps, schedule.epoch_bytes, self._pipeline.only_copies)
+            read_ahead = ReadAhead(self._pipeline, planner, stream, schedule.place, processes)
+            self._stop_read_ahead, self._read_ahead, self._read_ahead_key = (
+                weakref.finalize(self, read_ahead.close),
+                read_ahead,
+                key,
+            )
+        return read_ahead
 
     def _running_processes(self) -> Processes | None:
-        """They outlast pumps. Call it while none runs, so that none of this loader's threads holds a lock."""
+        """Return the worker processes. Call it while no read-ahead thread runs, since that might hold a lock."""
         processes = self._processes
         if self._process_count and not (processes and processes.is_ready):
             self._drop_processes()
-            processes = Processes(self._recipe, self._process_count, self._job)
+            processes = Processes(self._pipeline, self._process_count, self._job)
             self._stop_processes, self._processes = weakref.finalize(self, processes.close), processes
             processes.start()
         return processes
@@ -178,22 +182,22 @@ class BaseLoader(Scheduled):
         if stop:
             stop()
 
-    def _drop_pump(self) -> None:
-        pump, stop = self._pump, self._stop_pump
-        if pump and stop:
-            pump.settle()
-            self._earlier, self._pump = self._totals(), None
+    def _drop_read_ahead(self) -> None:
+        read_ahead, stop = self._read_ahead, self._stop_read_ahead
+        if read_ahead and stop:
+            read_ahead.settle()
+            self._earlier, self._read_ahead = self._totals(), None
             stop()
 
     def _totals(self) -> Totals:
-        return self._earlier.plus(self._pump)
+        return self._earlier.plus(self._read_ahead)
 
     def report(self) -> Report:
         """The present or latest pass: hit rate by tier, time spent waiting and why, requests and dollars."""
-        if pump := self._pump:
-            pump.settle()
-        lookahead_bytes = (pump and pump.stream and pump.stream.lookahead_bytes) or 0
-        threads = pump.workers.width if pump and self._recipe.has_work else 0
+        if read_ahead := self._read_ahead:
+            read_ahead.settle()
+        lookahead_bytes = (read_ahead and read_ahead.stream and read_ahead.stream.lookahead_bytes) or 0
+        threads = read_ahead.workers.width if read_ahead and self._pipeline.has_work else 0
         return report_of(self._tally, self._totals(), lookahead_bytes, threads, self._process_count, self._gpu_price)
 
     def skip(self, steps: int) -> None:
@@ -222,7 +226,7 @@ class BaseLoader(Scheduled):
     def close(self) -> None:
         """Stop the threads and processes, and drop the plan. Iterating again starts them anew."""
         self._passes += 1
-        self._drop_pump()
+        self._drop_read_ahead()
         self._drop_processes()
 
     def __enter__(self) -> Self:

@@ -18,7 +18,7 @@ from tiercache._decoders.images.masks import MaskCheck
 from tiercache._decoders.padding import paddings
 from tiercache._loader.cached_fields import CachedFields, Prepared
 from tiercache._loader.collation import Collator, Framework
-from tiercache._loader.user_dataset import Foreign
+from tiercache._loader.user_dataset import UserDataset
 from tiercache._loader.vision import vision_transform
 from tiercache._loader.vision_watch import VisionWatch
 from tiercache.errors import ConfigError
@@ -37,8 +37,8 @@ def _with_rng(transform: Callable[..., Any]) -> Callable[[Any, np.random.Generat
 
 
 @dataclass
-class Recipe:
-    source: Dataset | Foreign
+class Pipeline:
+    source: Dataset | UserDataset
     framework: Framework
     seed: int
     decode: Mapping[str, Callable[[Any], Any]]
@@ -56,17 +56,19 @@ class Recipe:
             if isinstance(value, type) and issubclass(value, Decoder):
                 raise ConfigError(f"{name} is the class {value.__name__}: make one, like decoders.{value.__name__}()")
         self.collator = Collator(self.framework, paddings(self.decode))
-        self.cached = CachedFields(self.source.equal if isinstance(self.source, Foreign) else self.source, self.decode)
+        self.cached = CachedFields(
+            self.source.equal if isinstance(self.source, UserDataset) else self.source, self.decode
+        )
         self._with_rng = None if self.transform is None else _with_rng(self.transform)
         self._with_seed = vision_transform(self.transform, self.decode)
         self._masks, self._watch, self.rate_check = MaskCheck(self.decode), VisionWatch(), rates.RateCheck()
-        self.changes_samples = self.transform is not None or bool(self.decode) or isinstance(self.source, Foreign)
-        self.by_sample = self.transform is not None or self.collate is not None or isinstance(self.source, Foreign)
+        self.changes_samples = self.transform is not None or bool(self.decode) or isinstance(self.source, UserDataset)
+        self.by_sample = self.transform is not None or self.collate is not None or isinstance(self.source, UserDataset)
         self.has_work = self.changes_samples or self.by_sample
         self.only_copies = not self.has_work and self.source._loads_what_it_locates
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Recipe, tuple(getattr(self, field.name) for field in fields(self))
+        return Pipeline, tuple(getattr(self, field.name) for field in fields(self))
 
     def described(self, batch_size: int) -> str:
         return f"batches of batch_size={batch_size}" + (f" with decode={dict(self.decode)}" if self.decode else "")
@@ -93,7 +95,7 @@ class Recipe:
 
     def _made(self, sample: Any, index: int, seed: int, outs: Mapping[str, NDArray[Any]]) -> Any:
         rates.current.field = None
-        if isinstance(self.source, Foreign) and not sample:
+        if isinstance(self.source, UserDataset) and not sample:
             sample = self.source.data[index]
             sample = dict(sample) if isinstance(sample, Mapping) else sample  # the user's own stays as it is
         if isinstance(sample, dict) and (misfit := self._masks.misfit(sample)):

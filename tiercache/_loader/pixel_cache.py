@@ -33,7 +33,7 @@ _TRIAL_IMAGES, _REST_IMAGES = 256, 2048
 
 
 @dataclass(slots=True)
-class _Files:
+class _SourceFiles:
     """Images whose objects are in one table: their positions in the request, their bytes and their pixels' shapes."""
 
     positions: list[int]
@@ -59,7 +59,7 @@ class Filled(NamedTuple):
     bad_images: int = 0
 
 
-class Patience:
+class LookupBackoff:
     """Whether to ask the cache: only now and then, while it has next to none of the pixels and no room for more.
 
     Threads may race here, which only moves the next trial.
@@ -85,17 +85,17 @@ class CachedPixels:
     def __init__(self, source: Dataset, decoder: Image) -> None:
         self._source, self._decoder, self._form = source, decoder, decoder._form
         self._recipe, self._channels = pixels.recipe(self._form), OwnChannels(source._cache._connector)
-        self._seed, self._patience = xxhash.xxh3_64_intdigest(self._recipe.encode()), Patience()
+        self._seed, self._backoff = xxhash.xxh3_64_intdigest(self._recipe.encode()), LookupBackoff()
 
     def render(
         self, indices: Ints, values: Sequence[Any], seeds: Sequence[int], outs: Sequence[NDArray[Any] | None]
     ) -> Rendered:
         """What the decoder would make of the `values` of these samples, where the cache has or wants their pixels."""
         rendered = Rendered({})
-        if self._patience.allows(len(values)):
+        if self._backoff.allows(len(values)):
             for files in self._files(indices, values):
                 self._render(files, seeds, outs, rendered)
-            self._patience.note(len(values), len(rendered.results))
+            self._backoff.note(len(values), len(rendered.results))
         return rendered
 
     def fill(self, indices: Ints, values: Sequence[Any], only_check: bool) -> Filled:
@@ -111,7 +111,7 @@ class CachedPixels:
         return Filled(images, cached, sum(value is not None for value in values) - images)
 
     def _render(
-        self, files: _Files, seeds: Sequence[int], outs: Sequence[NDArray[Any] | None], rendered: Rendered
+        self, files: _SourceFiles, seeds: Sequence[int], outs: Sequence[NDArray[Any] | None], rendered: Rendered
     ) -> None:
         decoder, positions, shapes = self._decoder, files.positions, files.shapes
         views = [decoder._geometry.view(*shape[:2], seeds[at]) for shape, at in zip(shapes, positions, strict=True)]
@@ -131,7 +131,7 @@ class CachedPixels:
         for at, whole in self._made(files, np.flatnonzero(states == messages.YOURS)):
             rendered.results[positions[at]] = decoder._render(whole, views[at], outs[positions[at]])
 
-    def _made(self, files: _Files, chosen: Ints) -> Iterator[tuple[int, NDArray[np.uint8]]]:
+    def _made(self, files: _SourceFiles, chosen: Ints) -> Iterator[tuple[int, NDArray[np.uint8]]]:
         """The pixels of those that decode, which are offered to the cache many at a time."""
         held: dict[int, memoryview] = {}
         for at in chosen.tolist():
@@ -149,7 +149,7 @@ class CachedPixels:
         if held:
             files.spares.offer(list(held), list(held.values()))
 
-    def _files(self, indices: Ints, values: Sequence[Any]) -> Iterator[_Files]:
+    def _files(self, indices: Ints, values: Sequence[Any]) -> Iterator[_SourceFiles]:
         images: dict[int, tuple[bytes, pixels.Shape]] = {}
         for position, value in enumerate(values):
             with contextlib.suppress(SampleError):
@@ -166,4 +166,4 @@ class CachedPixels:
                 names = np.array([xxhash.xxh3_64_intdigest(file, self._seed) for file in files], np.uint64)
                 columns = ranges.rows[list(ours.values())], names.view(np.int64), ints(list(map(math.prod, shapes)))
                 spares = Spares(self._channels, table, self._recipe, *columns)
-                yield _Files(list(ours), files, shapes, spares)
+                yield _SourceFiles(list(ours), files, shapes, spares)

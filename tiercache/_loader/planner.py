@@ -8,7 +8,7 @@ import numpy as np
 
 from tiercache._base.units import MIB
 from tiercache._client.stream import Expected, Stream
-from tiercache._datasets.base import Source
+from tiercache._datasets.base import SampleSource
 from tiercache._loader.user_dataset import GUESSED_READ_BYTES
 from tiercache._order.order import Block
 
@@ -41,7 +41,7 @@ class Planner:
 
     def __init__(
         self,
-        source: Source,
+        source: SampleSource,
         stream: Stream | None,
         blocks: Iterator[Block],
         steps: int,

@@ -13,9 +13,9 @@ from tiercache._base.units import MIB
 from tiercache._loader.batches import batches_of
 from tiercache._loader.deliveries import Delivery
 from tiercache._loader.lookups import Lookup
-from tiercache._loader.pipeline import Recipe
+from tiercache._loader.pipeline import Pipeline
 from tiercache._loader.planner import Chunk
-from tiercache._loader.reader import Loaded, Reader
+from tiercache._loader.reader import ChunkReader, Loaded
 from tiercache._order.order import Block
 
 _PORTION_BYTES = 8 * MIB
@@ -28,7 +28,7 @@ class Portion:
     `place` is that of the first, counted across epochs.
     """
 
-    recipe: Recipe
+    pipeline: Pipeline
     lookup: Lookup
     first: int
     block: Block
@@ -52,7 +52,7 @@ class Portion:
         self._make(columns)
         return True
 
-    def read_again(self, reader: Reader) -> None:
+    def read_again(self, reader: ChunkReader) -> None:
         """Make them from the daemon, on the reader's thread."""
         loaded = reader.load_again(self.lookup, self.first, self.block, self.place)
         self._note_read(loaded)
@@ -69,13 +69,13 @@ class Portion:
             delivery.read_at, delivery.store_share, delivery.disk_share = loaded[1:]
 
     def _make(self, columns: Columns) -> None:
-        for batch, delivery in zip(batches_of(self.recipe, self.block, columns), self.deliveries, strict=True):
-            delivery.finish(self.recipe, batch, Exception)  # on the consumer's thread, Ctrl-C must get through
+        for batch, delivery in zip(batches_of(self.pipeline, self.block, columns), self.deliveries, strict=True):
+            delivery.finish(self.pipeline, batch, Exception)  # on the consumer's thread, Ctrl-C must get through
 
 
-def portions_of(recipe: Recipe, chunk: Chunk, lookup: Lookup, loaded: Loaded) -> Iterator[Portion]:
+def portions_of(pipeline: Pipeline, chunk: Chunk, lookup: Lookup, loaded: Loaded) -> Iterator[Portion]:
     count = max(1, _PORTION_BYTES * len(chunk.block) // max(1, lookup.size_bytes))
     for row in range(0, len(chunk.block), count):
         block, first = chunk.block.part(row, count), row * chunk.block.indices.shape[1]
         place, deliveries = chunk.step + 1 - len(chunk.block) + row, [Delivery.of(loaded) for _ in block.indices]
-        yield Portion(recipe, lookup, first, block, place, deliveries)
+        yield Portion(pipeline, lookup, first, block, place, deliveries)

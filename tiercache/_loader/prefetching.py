@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 
 from tiercache._client.stream import Stream
-from tiercache._datasets.base import Source
+from tiercache._datasets.base import SampleSource
 from tiercache._loader.planner import Chunk, Planner
 from tiercache._order.order import Block
 
@@ -16,7 +16,7 @@ class Prefetcher:
 
     def __init__(
         self,
-        source: Source,
+        source: SampleSource,
         blocks: Iterator[Block],
         steps: int,
         window_bytes: int,

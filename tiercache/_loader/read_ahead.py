@@ -16,13 +16,13 @@ from tiercache._client.stream import InterruptedStreamError, Stream
 from tiercache._loader.batches import Batch, batches_of
 from tiercache._loader.deliveries import Delivery
 from tiercache._loader.long_waits import TELL_EVERY_SECONDS, LongWaits
-from tiercache._loader.pipeline import Recipe
+from tiercache._loader.pipeline import Pipeline
 from tiercache._loader.planner import Chunk, Planner
 from tiercache._loader.portions import Portion, portions_of
-from tiercache._loader.reader import Loaded, Reader
-from tiercache._loader.user_dataset import Foreign
+from tiercache._loader.reader import ChunkReader, Loaded
+from tiercache._loader.user_dataset import UserDataset
 from tiercache._loader.workers.processes import Processes
-from tiercache._loader.workers.threads import Workers, core_share, is_own_thread
+from tiercache._loader.workers.threads import DecodingThreads, core_share, is_own_thread
 from tiercache.errors import TiercacheError
 
 _READY_BATCHES = 3
@@ -37,28 +37,30 @@ _SETTLE_SECONDS = 1.0
 _RECHECK_SECONDS = 1.0
 
 
-def _adopt_decoding_thread(recipe: Recipe) -> None:
+def _adopt_decoding_thread(pipeline: Pipeline) -> None:
     """A loader with no cache tells the daemon nothing, so the daemon times its threads' reads as a job's own."""
-    recipe.framework.adopt_thread()
-    if recipe.source._cache:
+    pipeline.framework.adopt_thread()
+    if pipeline.source._cache:
         stages.current.stage = "decode"
 
 
-class Pump:
+class ReadAhead:
     """It plans as far as its planner goes, but reads only up to the place that it is allowed.
 
     `place` is the next batch to be taken, counted across epochs.
     """
 
     def __init__(
-        self, recipe: Recipe, planner: Planner, stream: Stream | None, place: int, processes: Processes | None
+        self, pipeline: Pipeline, planner: Planner, stream: Stream | None, place: int, processes: Processes | None
     ) -> None:
-        self._recipe, self._planner, self.stream, self._processes = recipe, planner, stream, processes
+        self._pipeline, self._planner, self.stream, self._processes = pipeline, planner, stream, processes
         self.place = self._allowed = place
-        self.workers = Workers(functools.partial(_adopt_decoding_thread, recipe), processes.count if processes else 0)
-        self._reader = Reader(recipe.source, stream)
+        self.workers = DecodingThreads(
+            functools.partial(_adopt_decoding_thread, pipeline), processes.count if processes else 0
+        )
+        self._reader = ChunkReader(pipeline.source, stream)
         self._long_waits = LongWaits(stream) if stream else None
-        self.only_plans = isinstance(recipe.source, Foreign)
+        self.only_plans = isinstance(pipeline.source, UserDataset)
         """Whether the samples are read by the user's dataset, so that the stream only announces them."""
         self._changed = threading.Condition()  # re-entrant: the collector may call `close` at any point
         self._pid, self._cores = os.getpid(), core_share()
@@ -69,14 +71,14 @@ class Pump:
         self._left_at = 0.0
         self.is_closed = self._is_consumer_quick = False
         self._news = self._news_told = 0
-        self._thread = threading.Thread(target=self._run, name="tiercache-pump", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="tiercache-read-ahead", daemon=True)
         self._thread.start()
 
     def take(self, allowed: int) -> Delivery:
         """Wait for the next batch, or copy it. Reading may go on until the place `allowed`."""
         # A slow consumer never copies: each thread that does has a heap of its own to fault in.
         asked_at = time.monotonic()
-        may_copy = asked_at - self._left_at < _QUICK_SECONDS and self._recipe.framework.suits_this_thread()
+        may_copy = asked_at - self._left_at < _QUICK_SECONDS and self._pipeline.framework.suits_this_thread()
         self._is_consumer_quick = may_copy
         while True:
             with self._changed:
@@ -104,7 +106,7 @@ class Pump:
 
     def _tell_of_long_wait(self, asked_at: float) -> None:
         if self._long_waits:
-            is_decoding = self._recipe.has_work and self._deliveries
+            is_decoding = self._pipeline.has_work and self._deliveries
             self._long_waits.tell(asked_at, "decode" if is_decoding else "read", is_first=not self._left_at)
 
     @property
@@ -144,9 +146,9 @@ class Pump:
     def _run(self) -> None:
         stages.current.stage = "read"
         try:
-            self._recipe.framework.adopt_thread()
+            self._pipeline.framework.adopt_thread()
             while (chunk := self._planner.peek()) and self._wait_for_turn(chunk):
-                chunk.is_lookup |= self._recipe.only_copies and not self._planner.lookahead_bytes
+                chunk.is_lookup |= self._pipeline.only_copies and not self._planner.lookahead_bytes
                 if chunk.is_lookup:
                     self._look_up(chunk)
                 else:
@@ -198,7 +200,7 @@ class Pump:
 
     @property
     def _is_copy_due(self) -> bool:
-        is_left = self._is_consumer_quick and not self._recipe.source._gathers
+        is_left = self._is_consumer_quick and not self._pipeline.source._gathers
         return bool(self._moved) or (not is_left and self._is_near)
 
     @property
@@ -244,7 +246,7 @@ class Pump:
 
     def _look_up(self, chunk: Chunk) -> None:
         lookup, loaded = self._reader.look_up(chunk)
-        portions = list(portions_of(self._recipe, chunk, lookup, loaded))
+        portions = list(portions_of(self._pipeline, chunk, lookup, loaded))
         allocator.keep_batches_of(lookup.size_bytes // len(portions))
         with self._changed:
             self._uncopied += portions
@@ -253,22 +255,22 @@ class Pump:
 
     def _cut(self, chunk: Chunk, loaded: Loaded) -> None:
         most = max(_READY_BATCHES, self.workers.batches_to_fill(chunk.block.indices.shape[1]))
-        batches = batches_of(self._recipe, chunk.block, loaded.columns, self._processes)
+        batches = batches_of(self._pipeline, chunk.block, loaded.columns, self._processes)
         for _ in range(len(chunk.block)):
-            if self._recipe.has_work:  # decoded batches are large, so few are made ahead
+            if self._pipeline.has_work:  # decoded batches are large, so few are made ahead
                 self._wait_until(lambda: len(self._deliveries) < most)
             if self.is_closed:
                 return
             self._start(next(batches), Delivery.of(loaded))
 
     def _start(self, batch: Batch, delivery: Delivery) -> None:
-        if not self._recipe.has_work:
-            delivery.finish(self._recipe, batch)
+        if not self._pipeline.has_work:
+            delivery.finish(self._pipeline, batch)
             self._add(delivery)
             return
         self._add(delivery)
         rows = self.workers.task_rows(batch.size)
-        if self._recipe.cached and not self._processes:
+        if self._pipeline.cached and not self._processes:
             rows = max(rows, min(_CACHED_TASK_ROWS, batch.size // self._cores))
         firsts = range(0, batch.size, rows)
         finished = itertools.count(1)
@@ -279,7 +281,7 @@ class Pump:
             except BaseException as error:  # such as SystemExit from a transform, or a worker's death
                 delivery.error = error
             if next(finished) == len(firsts) and not self.is_closed:
-                delivery.finish(self._recipe, batch)
+                delivery.finish(self._pipeline, batch)
                 self._wake()
 
         for first in firsts:

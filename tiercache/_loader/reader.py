@@ -10,7 +10,7 @@ from tiercache._base.columns import Columns
 from tiercache._client.channel import Wanted
 from tiercache._client.sinks import Sink
 from tiercache._client.stream import Stream
-from tiercache._datasets.base import Dataset, Source
+from tiercache._datasets.base import Dataset, SampleSource
 from tiercache._loader.lookups import Lookup
 from tiercache._loader.planner import Chunk
 from tiercache._order.order import Block
@@ -25,10 +25,10 @@ class Loaded(NamedTuple):
     disk_share: float = 0.0
 
 
-class Reader:
+class ChunkReader:
     """One thread uses it, and gives it the chunks in order."""
 
-    def __init__(self, source: Source, stream: Stream | None) -> None:
+    def __init__(self, source: SampleSource, stream: Stream | None) -> None:
         self._source, self._stream = source, stream
         self._unpassed: deque[Chunk] = deque()
 

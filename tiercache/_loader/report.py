@@ -7,7 +7,7 @@ from tiercache._base.units import format_size, format_usd
 from tiercache._client.metering import Spent
 from tiercache._cost.usage import Usage
 from tiercache._loader.deliveries import Delivery
-from tiercache._loader.read_ahead import Pump
+from tiercache._loader.read_ahead import ReadAhead
 from tiercache._loader.workers.threads import core_share
 
 _CAUSES = ("store", "disk", "decode", "copy")
@@ -31,7 +31,7 @@ _OWN_REQUESTS_SHARE = 0.25
 
 @dataclass(frozen=True)
 class Totals:
-    """What a loader's pumps have used, and their decoding threads' work.
+    """What a loader's read-ahead threads have used, and their decoding threads' work.
 
     `own_requests`, `store_seconds` and `disk_seconds` are of the reads that a user's dataset or transform made.
     """
@@ -43,19 +43,19 @@ class Totals:
     busy_seconds: float = 0.0
     cpu_seconds: float = 0.0
 
-    def plus(self, pump: Pump | None) -> "Totals":
-        if pump is None:
+    def plus(self, read_ahead: ReadAhead | None) -> "Totals":
+        if read_ahead is None:
             return self
-        planned, own = pump.stream.spent if pump.stream else Spent(), pump.workers.meter.spent
+        planned, own = read_ahead.stream.spent if read_ahead.stream else Spent(), read_ahead.workers.meter.spent
         # The plan of a user's dataset is credited with what that reads on threads of its own.
-        waited = own.plus(planned) if pump.only_plans else own
+        waited = own.plus(planned) if read_ahead.only_plans else own
         return Totals(
             Usage.sum((self.usage, planned.usage, own.usage)),
             self.own_requests + own.usage.requests,
             self.store_seconds + waited.store_seconds,
             self.disk_seconds + waited.disk_seconds,
-            self.busy_seconds + pump.workers.all_busy_seconds,
-            self.cpu_seconds + pump.workers.all_cpu_seconds,
+            self.busy_seconds + read_ahead.workers.all_busy_seconds,
+            self.cpu_seconds + read_ahead.workers.all_cpu_seconds,
         )
 
 

@@ -19,12 +19,12 @@ from tiercache._base.rules import HELD_SHARE, MIN_WINDOWS, WINDOW_SHARE, whole_r
 from tiercache._base.units import GIB, MIB, format_size
 from tiercache._client.channel import Channel
 from tiercache._client.connector import Connector
-from tiercache._datasets.base import Dataset, Source
+from tiercache._datasets.base import Dataset, SampleSource
 from tiercache._datasets.opening import stored_parts
 from tiercache._formats.base import Format
 from tiercache._formats.reading import derived
 from tiercache._loader.planner import CHUNK_BYTES, CHUNK_SAMPLES
-from tiercache._loader.user_dataset import Foreign
+from tiercache._loader.user_dataset import UserDataset
 from tiercache._order.order import Order
 from tiercache._order.spans import RunSpans, run_spans
 from tiercache._protocol import messages
@@ -97,7 +97,7 @@ class _Moment(NamedTuple):
     refetched_bytes: float
 
 
-def _uses(source: Source, spans: RunSpans) -> list[_Uses]:
+def _uses(source: SampleSource, spans: RunSpans) -> list[_Uses]:
     tables = defaultdict(list)
     for located in source._locate(spans.indices):
         if isinstance(reads := located.blocks, derived.LocatedBlocks):
@@ -110,7 +110,7 @@ def _uses(source: Source, spans: RunSpans) -> list[_Uses]:
 class _Model:
     """With `is_guessed`, decoded sizes are not known yet, and are trusted only as far as the stored sizes."""
 
-    def __init__(self, source: Source, order: Order, held_bytes: float, is_guessed: bool) -> None:
+    def __init__(self, source: SampleSource, order: Order, held_bytes: float, is_guessed: bool) -> None:
         self.spans = spans = run_spans(order)
         self.tables, self._held_bytes, self._is_guessed = _uses(source, spans), held_bytes, is_guessed
         # Ranks with small batches read from different lanes, so their own memories add up.
@@ -143,9 +143,9 @@ def _guesses_sizes(kind: Format) -> bool:
     return kind.is_lazy or kind.name == "arrow"
 
 
-def check_room(source: Source, order: Order) -> None:
+def check_room(source: SampleSource, order: Order) -> None:
     """Raise `ConfigError` if the order's blocks would be fetched over and over, in any epoch alike."""
-    data = source._inner if isinstance(source, Foreign) else source
+    data = source._inner if isinstance(source, UserDataset) else source
     if order in _checked or not isinstance(data, Dataset) or order.layout.is_singles or not order.steps:
         return
     parts = [part for part in dict.fromkeys(stored_parts(data)) if part._format.decoded_bytes()]

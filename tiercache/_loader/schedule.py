@@ -9,7 +9,7 @@ import msgspec
 
 from tiercache._base.arguments import one_of, whole_number
 from tiercache._base.ranges import Ints
-from tiercache._datasets.base import Source
+from tiercache._datasets.base import SampleSource
 from tiercache._order import order
 from tiercache._order.order import Block, Order, Shuffle
 from tiercache._order.ranks import Ranks
@@ -65,7 +65,7 @@ class Schedule:
 
     def __init__(
         self,
-        source: Source,
+        source: SampleSource,
         ranks: Ranks,
         batch_size: int,
         shuffle: Shuffle,

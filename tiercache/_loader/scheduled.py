@@ -5,7 +5,7 @@ from typing import Any
 
 from tiercache._loader import jobs
 from tiercache._loader.schedule import Schedule
-from tiercache._loader.user_dataset import Foreign, fingerprint_in_first_release, source_of
+from tiercache._loader.user_dataset import UserDataset, fingerprint_in_first_release, source_of
 from tiercache._order.order import Shuffle
 from tiercache._order.ranks import Ranks
 
@@ -56,7 +56,7 @@ class Scheduled:
     def _with_present_samples(self) -> Schedule:
         """Return the schedule, after taking in any edit of an `ImageFolder`'s samples."""
         schedule, source = self._settled(), self._source
-        if isinstance(source, Foreign) and (self._is_resized or source.is_outdated):
+        if isinstance(source, UserDataset) and (self._is_resized or source.is_outdated):
             self._stop_reading()
             source.update()
             schedule.renumber(None)
@@ -68,7 +68,9 @@ class Scheduled:
 
     @property
     def _is_resized(self) -> bool:
-        return isinstance(self._source, Foreign) and not self._source.has_length(self._schedule.order.layout.samples)
+        return isinstance(self._source, UserDataset) and not self._source.has_length(
+            self._schedule.order.layout.samples
+        )
 
     def _stop_reading(self) -> None:
         """Stop whatever reads the source in the background."""

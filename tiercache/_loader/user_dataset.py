@@ -9,7 +9,7 @@ import numpy as np
 from tiercache._base.ranges import Ints, ints
 from tiercache._base.units import KIB
 from tiercache._client.cache import Cache, Read, wanted_of
-from tiercache._datasets.base import Dataset, Source
+from tiercache._datasets.base import Dataset, SampleSource
 from tiercache._datasets.concatenation import Concatenation
 from tiercache._formats import manifest
 from tiercache._formats.located import Located
@@ -89,12 +89,12 @@ def _has_concatenation(data: Dataset | None) -> bool:
     return isinstance(data, Concatenation) or (data is not None and any(map(_has_concatenation, data._parts())))
 
 
-def fingerprint_in_first_release(source: Source) -> str:
+def fingerprint_in_first_release(source: SampleSource) -> str:
     """Return the fingerprint in the states that tiercache 0.1.0 saved for these samples.
 
     It knew a `ConcatDataset` by its length alone.
     """
-    data, inner = (source.data, source._inner) if isinstance(source, Foreign) else (None, source)
+    data, inner = (source.data, source._inner) if isinstance(source, UserDataset) else (None, source)
     if isinstance(inner, Dataset) and _has_concatenation(inner) and not has_reordered_folder(data):
         return manifest.digest("foreign", len(source))
     return source._fingerprint
@@ -113,7 +113,7 @@ def _stated_reads(data: Any) -> tuple[Callable[[int], Iterable[Read]], Cache] | 
     return data.reads, held[0] if held else Cache({})
 
 
-class Foreign(Source):
+class UserDataset(SampleSource):
     """Its samples come from `data[i]`. What they will read comes from `data.reads(i)`, or from the dataset
     of ours that it wraps sample for sample, or is not known.
     """
@@ -132,7 +132,7 @@ class Foreign(Source):
     @property
     def is_outdated(self) -> bool:
         """Whether the samples of a folder dataset in it have been edited since the last `update`."""
-        return self._is_editable and Foreign(self.data)._fingerprint != self._fingerprint
+        return self._is_editable and UserDataset(self.data)._fingerprint != self._fingerprint
 
     def update(self) -> None:
         """Find out what the dataset reads, as it is now. No other thread may be using it."""
@@ -154,7 +154,7 @@ class Foreign(Source):
         self._fingerprint = manifest.digest("foreign", self._length, *known, *reordered)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Foreign, (self.data,)
+        return UserDataset, (self.data,)
 
     def __len__(self) -> int:
         return self._length
@@ -187,5 +187,5 @@ class Foreign(Source):
         return [str(index) for index in indices.tolist()] if self._inner is None else self._inner._keys(indices)
 
 
-def source_of(data: object) -> Dataset | Foreign:
-    return data if isinstance(data, Dataset) else Foreign(data)
+def source_of(data: object) -> Dataset | UserDataset:
+    return data if isinstance(data, Dataset) else UserDataset(data)

@@ -6,14 +6,14 @@ from typing import Any
 import msgspec
 
 from tiercache._base.identity import Identity
-from tiercache._origins.credentials import Lender, Secret, Session
+from tiercache._origins.credentials import CredentialProvider, Login, Secret
 from tiercache.errors import ConfigError
 
 # botocore addresses all such buckets alike. Dots, capitals and AWS's reserved suffixes get rules of their own.
 _PLAIN_BUCKET = re.compile(r"(?=.{3,63}$)[a-z0-9]+(?:-[a-z0-9]+)*(?<!-s3alias)")
 
 
-class Location(msgspec.Struct):
+class BucketLocation(msgspec.Struct):
     url: str
     region: str
     service: str
@@ -25,22 +25,22 @@ class Location(msgspec.Struct):
     """Whether requests are signed with the keys of an S3 Express session."""
 
 
-class Keys(Secret, frozen=True):
+class AwsKeys(Secret, frozen=True):
     access_key: str
     secret_key: str
     token: str | None
 
 
-class AwsSession(Session[Keys]):
+class AwsSession(Login[AwsKeys]):
     cloud, library = "AWS", "botocore"
     remedy = "set AWS_PROFILE or AWS_ACCESS_KEY_ID"
 
-    def __init__(self, identity: Identity, lender: Lender | None = None) -> None:
+    def __init__(self, identity: Identity, provider: CredentialProvider | None = None) -> None:
         files = {"AWS_SHARED_CREDENTIALS_FILE": ".aws/credentials", "AWS_CONFIG_FILE": ".aws/config"}
-        super().__init__(identity, Keys, [identity.path(*file) for file in files.items()], lender)
-        self._path_style: Location | None = None
+        super().__init__(identity, AwsKeys, [identity.path(*file) for file in files.items()], provider)
+        self._path_style: BucketLocation | None = None
 
-    async def locate(self, bucket: str, region: str | None = None) -> Location:
+    async def locate(self, bucket: str, region: str | None = None) -> BucketLocation:
         """Runs botocore, but for further buckets of an endpoint that takes the bucket in the path."""
         plain = region is None and _PLAIN_BUCKET.fullmatch(bucket)
         async with self._lock:
@@ -49,8 +49,8 @@ class AwsSession(Session[Keys]):
             answer = await self._ask_botocore(bucket, region, self._keys is None and not self.identity.anonymous)
             if "location" not in answer:
                 raise ConfigError(f"cannot reach s3://{bucket}: {answer['error']}. Check the URL and the AWS settings")
-            location = msgspec.convert(answer["location"], Location)
-            if self._lender:  # no path of a guest's is opened
+            location = msgspec.convert(answer["location"], BucketLocation)
+            if self._provider:  # no path of a guest's is opened
                 location.ca_bundle = None
             if plain and location.url == f"{location.endpoint.rstrip('/')}/{bucket}":
                 self._path_style = location

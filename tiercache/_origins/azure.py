@@ -12,8 +12,8 @@ from tiercache._origins.azure_account import find_account
 from tiercache._origins.base import Page, TransientError, changed
 from tiercache._origins.body import Body
 from tiercache._origins.connection import Exchange
-from tiercache._origins.replies import Wanted, bare_etag, byte_range, failure, header_version
-from tiercache._origins.rest import Request, RestOrigin, escape
+from tiercache._origins.replies import RangeCheck, bare_etag, byte_range, failure, header_version
+from tiercache._origins.rest import RestOrigin, RestRequest, escape
 from tiercache._origins.tokens import AzureSession, Token
 from tiercache.errors import ConfigError, NotFoundError, StoreError
 
@@ -25,12 +25,12 @@ def _storage_class(tier: str | None) -> str:
     return "STANDARD" if not tier or tier == "Hot" else tier.upper()
 
 
-class AzureWanted(Wanted):
+class AzureRangeCheck(RangeCheck):
     def __call__(self, reply: Exchange) -> int | None:
         info = self.info
         if reply.status < 300 and bare_etag(reply.header(b"etag")) not in ("", info.version):
             raise changed(info.url)
-        return Wanted.__call__(self, reply)
+        return RangeCheck.__call__(self, reply)
 
 
 class AzureOrigin(RestOrigin):
@@ -51,7 +51,7 @@ class AzureOrigin(RestOrigin):
         url = f"{self.root}/{key}"
         if not key:
             raise NotFoundError(f"{url} is a container, not an object: add a key")
-        reply = await self._call(Request("head", url, "HEAD", f"{self._container}/{escape(key)}"), meter)
+        reply = await self._call(RestRequest("head", url, "HEAD", f"{self._container}/{escape(key)}"), meter)
         if reply.header(b"x-ms-meta-hdi_isfolder").lower() == "true":
             raise NotFoundError(f"{url} is a folder, not an object: add a name")
         if not (size := reply.header(b"content-length")).isdecimal():
@@ -62,7 +62,7 @@ class AzureOrigin(RestOrigin):
     async def list_page(self, prefix: str, after: str | None, token: str | None, meter: Meter) -> Page:
         fields = {"restype": "container", "comp": "list", "include": "metadata", "prefix": prefix, "marker": token}
         query = {name: value for name, value in fields.items() if value}
-        reply = await self._call(Request("list", f"{self.root}/{prefix}", "GET", self._container, query), meter)
+        reply = await self._call(RestRequest("list", f"{self.root}/{prefix}", "GET", self._container, query), meter)
         try:
             page = ElementTree.fromstring(bytes(reply.body))
             if page.tag != "EnumerationResults":
@@ -90,17 +90,17 @@ class AzureOrigin(RestOrigin):
 
     async def read(self, info: ObjectInfo, offset: int, into: Sequence[memoryview], meter: Meter) -> None:
         wanted, length = byte_range(offset, into)
-        accept = AzureWanted(info, offset, length)
+        accept = AzureRangeCheck(info, offset, length)
         path = f"{self._container}/{escape(info.url[len(self.root) + 1 :])}"
         headers = {"x-ms-range": wanted, "If-Match": f'"{header_version(info)}"', "Accept-Encoding": "identity"}
-        request = Request("get", info.url, "GET", path, {}, headers, storage_class=info.storage_class)
+        request = RestRequest("get", info.url, "GET", path, {}, headers, storage_class=info.storage_class)
         await self._call(request, meter, lambda: Exchange(into, accept))
 
     async def write(self, key: str, body: Body, meter: Meter) -> None:
         path, headers = f"{self._container}/{escape(key)}", {"x-ms-blob-type": "BlockBlob"}
-        await self._call(Request("put", f"{self.root}/{key}", "PUT", path, {}, headers, body), meter)
+        await self._call(RestRequest("put", f"{self.root}/{key}", "PUT", path, {}, headers, body), meter)
 
-    def _prepare(self, request: Request, token: Token | None) -> None:
+    def _prepare(self, request: RestRequest, token: Token | None) -> None:
         request.headers |= {"x-ms-date": formatdate(usegmt=True), "x-ms-version": _API_VERSION}
         if self._anonymous:
             return
@@ -111,7 +111,7 @@ class AzureOrigin(RestOrigin):
         else:
             request.query |= self._account.sas
 
-    def _failure(self, request: Request, reply: Exchange) -> StoreError:
+    def _failure(self, request: RestRequest, reply: Exchange) -> StoreError:
         code = reply.header(b"x-ms-error-code")
         detail = "it is archived: rehydrate it first" if code == "BlobArchived" else ""
         return failure(reply, self._transport.host, request.url, request.operation == "list", code, _DENIED, detail)

@@ -109,7 +109,7 @@ class Origin(ABC):
     async def read(self, info: ObjectInfo, offset: int, into: Sequence[memoryview], meter: Meter) -> None:
         """Fill `into` from exactly this version, or raise.
 
-        Only right bytes may ever be written, since a hedged twin shares the buffers, and nothing
+        Only right bytes may ever be written, since a hedged hedge shares the buffers, and nothing
         may be written once the call has ended or been cancelled.
         """
 

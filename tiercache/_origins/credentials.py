@@ -40,11 +40,11 @@ class Secret(msgspec.Struct, frozen=True, kw_only=True):
 
 
 S = TypeVar("S", bound=Secret)
-Lender = Callable[[str, Mapping[str, object]], Awaitable[dict[str, Any]]]
+CredentialProvider = Callable[[str, Mapping[str, object]], Awaitable[dict[str, Any]]]
 """Puts a question on a topic to a guest, which answers as `lending.answer` does."""
 
 
-class Session(ABC, Generic[S]):
+class Login(ABC, Generic[S]):
     """A helper prints a JSON object, with `credentials` (an `S`, or null) or an `error`.
 
     With `is_unfit`, the error is that this Python installation cannot run the helper.
@@ -56,10 +56,12 @@ class Session(ABC, Generic[S]):
     remedy: str
     """How to provide credentials."""
 
-    def __init__(self, identity: Identity, kind: type[S], files: Sequence[str], lender: Lender | None) -> None:
-        """A change to one of `files` makes it resolve again. With a `lender`, it touches no file and runs nothing."""
-        self.identity, self._kind, self._lender = identity, kind, lender
-        self._files = () if lender else files
+    def __init__(
+        self, identity: Identity, kind: type[S], files: Sequence[str], provider: CredentialProvider | None
+    ) -> None:
+        """A change to one of `files` makes it resolve again. With a `provider`, it touches no file and runs nothing."""
+        self.identity, self._kind, self._provider = identity, kind, provider
+        self._files = () if provider else files
         self._keys: S | None = None
         self._problem: str | None = None
         self._lock = asyncio.Lock()
@@ -127,14 +129,14 @@ class Session(ABC, Generic[S]):
     async def _ask(self, topic: str, question: Mapping[str, object], credentials: bool = True) -> dict[str, Any]:
         """Run a helper, with `_lock` held, and keep the credentials if they were asked for."""
         stamps = await self._file_stamps()
-        if self._lender:
-            answer = await self._lender(topic, question)
+        if self._provider:
+            answer = await self._provider(topic, question)
         else:
             answer = await self._helpers.run(
                 lambda: run_helper(self.identity, topic, question), "the credential helper"
             )
         has_keys = self._keys is not None and time.time() < (self._keys.expires_at or math.inf)
-        if answer.get("is_unfit") and not self._lender and not (credentials and has_keys):
+        if answer.get("is_unfit") and not self._provider and not (credentials and has_keys):
             raise MissingExtraError(f"cannot resolve the {self.cloud} credentials: {answer['error']}", self.library)
         if credentials:
             self._asked_at, self._stamps, self._problem = time.monotonic(), stamps, answer.get("error")

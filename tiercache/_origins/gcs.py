@@ -13,8 +13,8 @@ from tiercache._cost.prices import MULTI_REGIONAL
 from tiercache._origins.base import NoAnswerError, NoConnectionError, Page, ThrottledError, TransientError, changed
 from tiercache._origins.body import Body
 from tiercache._origins.connection import Exchange
-from tiercache._origins.replies import Wanted, byte_range, failure, refuse_transcoded
-from tiercache._origins.rest import Request, RestOrigin, escape
+from tiercache._origins.replies import RangeCheck, byte_range, failure, refuse_transcoded
+from tiercache._origins.rest import RestOrigin, RestRequest, escape
 from tiercache._origins.single_flight import SingleFlight
 from tiercache._origins.tokens import GoogleSession, Token
 from tiercache.errors import AccessError, ConfigError, NotFoundError, StoreError
@@ -33,7 +33,7 @@ class _Object(msgspec.Struct, rename="camel"):
     storage_class: str = "STANDARD"
 
 
-class _Listing(msgspec.Struct, rename="camel"):
+class _GcsListing(msgspec.Struct, rename="camel"):
     items: list[_Object] = []
     next_page_token: str | None = None
 
@@ -42,13 +42,13 @@ class _Bucket(msgspec.Struct, rename="camel"):
     location_type: str
 
 
-class GcsWanted(Wanted):
+class GcsRangeCheck(RangeCheck):
     def __call__(self, reply: Exchange) -> int | None:
         info = self.info
         if reply.status < 300 and reply.header(b"x-goog-generation") not in ("", info.version):
             raise changed(info.url)
         refuse_transcoded(reply, info.url)
-        return Wanted.__call__(self, reply)
+        return RangeCheck.__call__(self, reply)
 
 
 class GcsOrigin(RestOrigin):
@@ -87,7 +87,7 @@ class GcsOrigin(RestOrigin):
         bucket, found = self._objects.removesuffix("/o"), ""
         for path in (f"{bucket}/storageLayout", bucket):
             try:
-                reply = await self._call(Request("head", self.root, "GET", path, {"fields": "locationType"}), meter)
+                reply = await self._call(RestRequest("head", self.root, "GET", path, {"fields": "locationType"}), meter)
                 found = self._parse(reply, _Bucket).location_type
                 break
             except (ThrottledError, NoConnectionError, NoAnswerError):
@@ -101,31 +101,31 @@ class GcsOrigin(RestOrigin):
         url = f"{self.root}/{key}"
         if not key:
             raise NotFoundError(f"{url} is a bucket, not an object: add a key")
-        request = Request("head", url, "GET", f"{self._objects}/{escape(key, safe='')}", {"fields": _FIELDS})
+        request = RestRequest("head", url, "GET", f"{self._objects}/{escape(key, safe='')}", {"fields": _FIELDS})
         return self._info(self._parse(await self._call(request, meter), _Object))._replace(url=url)
 
     async def list_page(self, prefix: str, after: str | None, token: str | None, meter: Meter) -> Page:
         fields = {"prefix": prefix, "startOffset": after, "pageToken": token, "prettyPrint": "false"}
         query = {name: value for name, value in fields.items() if value}
         query["fields"] = f"nextPageToken,items({_FIELDS})"
-        reply = await self._call(Request("list", f"{self.root}/{prefix}", "GET", self._objects, query), meter)
-        page = self._parse(reply, _Listing)
+        reply = await self._call(RestRequest("list", f"{self.root}/{prefix}", "GET", self._objects, query), meter)
+        page = self._parse(reply, _GcsListing)
         objects = [self._info(item) for item in page.items if item.name > (after or "")]  # startOffset is inclusive
         return Page(sorted(objects), page.next_page_token or None)
 
     async def read(self, info: ObjectInfo, offset: int, into: Sequence[memoryview], meter: Meter) -> None:
         wanted, length = byte_range(offset, into)
-        accept = GcsWanted(info, offset, length)
+        accept = GcsRangeCheck(info, offset, length)
         path = f"/download{self._objects}/{escape(info.url[len(self.root) + 1 :], safe='')}"
         query = {"alt": "media", "ifGenerationMatch": info.version}
         headers = {"Range": wanted, "Accept-Encoding": "gzip"}  # or an object stored with gzip arrives inflated
-        request = Request("get", info.url, "GET", path, query, headers, storage_class=info.storage_class)
+        request = RestRequest("get", info.url, "GET", path, query, headers, storage_class=info.storage_class)
         await self._call(request, meter, lambda: Exchange(into, accept))
 
     async def write(self, key: str, body: Body, meter: Meter) -> None:
         query, headers = {"uploadType": "media", "name": key}, {"Content-Type": "application/octet-stream"}
         path = f"/upload{self._objects}"
-        await self._call(Request("put", f"{self.root}/{key}", "POST", path, query, headers, body), meter)
+        await self._call(RestRequest("put", f"{self.root}/{key}", "POST", path, query, headers, body), meter)
 
     def _info(self, item: _Object) -> ObjectInfo:
         storage_class = "STANDARD" if item.storage_class in _STANDARD else item.storage_class
@@ -139,14 +139,14 @@ class GcsOrigin(RestOrigin):
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise TransientError(f"{self._transport.host} did not answer as Cloud Storage does ({error})") from None
 
-    def _prepare(self, request: Request, token: Token | None) -> None:
+    def _prepare(self, request: RestRequest, token: Token | None) -> None:
         if self._identity.requester_pays:
             project = next(filter(None, map(self._identity.environment.get, _PROJECTS)), token and token.project)
             if not isinstance(project, str):
                 raise ConfigError(f"requester pays needs a project to bill for {self.root}: set GOOGLE_CLOUD_PROJECT")
             request.query["userProject"] = project
 
-    def _failure(self, request: Request, reply: Exchange) -> StoreError:
+    def _failure(self, request: RestRequest, reply: Exchange) -> StoreError:
         text = reply.body[:4096].decode(errors="replace")
         match = re.search(r'"message":\s*"((?:[^"\\]|\\.)*)"', text)
         detail = " ".join((match[1] if match else text).split())[:300]

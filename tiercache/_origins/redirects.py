@@ -15,7 +15,7 @@ _MAX_TARGETS = 4096
 _WAIT_SECONDS = 5.0
 
 
-class Target(NamedTuple):
+class RedirectTarget(NamedTuple):
     root: str
     path: str
     """With the query, and quoted."""
@@ -25,10 +25,10 @@ class Redirects:
     def __init__(self) -> None:
         self.are_usual = False
         """Whether the server has ever redirected a request."""
-        self._targets: OrderedDict[str, tuple[str, Target]] = OrderedDict()
+        self._targets: OrderedDict[str, tuple[str, RedirectTarget]] = OrderedDict()
         self._pending: dict[str, asyncio.Future[Exchange | None]] = {}
 
-    def get(self, info: ObjectInfo) -> Target | None:
+    def get(self, info: ObjectInfo) -> RedirectTarget | None:
         known = self._targets.get(info.url)
         if known is None or known[0] != info.version:
             return None
@@ -39,12 +39,12 @@ class Redirects:
         known = self._targets.get(url)
         return known[1].root if known else None
 
-    def remember(self, info: ObjectInfo, target: Target) -> None:
+    def remember(self, info: ObjectInfo, target: RedirectTarget) -> None:
         self._targets[info.url] = info.version, target
         if len(self._targets) > _MAX_TARGETS:
             self._targets.popitem(last=False)
 
-    def forget(self, info: ObjectInfo, target: Target) -> None:
+    def forget(self, info: ObjectInfo, target: RedirectTarget) -> None:
         """The target was refused. One that another request has got since then is kept."""
         if self.get(info) is target:
             del self._targets[info.url]

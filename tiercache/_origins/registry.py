@@ -9,7 +9,7 @@ from tiercache._origins.aws_session import AwsSession
 from tiercache._origins.azure import AzureOrigin
 from tiercache._origins.azure_account import find_account
 from tiercache._origins.base import Origin
-from tiercache._origins.credentials import Lender
+from tiercache._origins.credentials import CredentialProvider
 from tiercache._origins.filesystems import FsspecOrigin
 from tiercache._origins.gcs import GcsOrigin
 from tiercache._origins.local import LocalOrigin
@@ -22,12 +22,12 @@ from tiercache.errors import AccessError, ConfigError
 class Stores:
     """One identity's origins, opened when first needed and shared by all of its clients."""
 
-    def __init__(self, identity: Identity, lender: Lender | None = None) -> None:
-        """With a `lender` they are a guest's: it resolves the credentials, and nothing local is read or run."""
-        self._identity = identity = identity.as_guest() if lender else identity
-        self._lender = lender
-        self._aws = AwsSession(identity, lender)
-        self._google, self._azure = GoogleSession(identity, lender), AzureSession(identity, lender)
+    def __init__(self, identity: Identity, provider: CredentialProvider | None = None) -> None:
+        """With a `provider` they are a guest's: it resolves the credentials, and nothing local is read or run."""
+        self._identity = identity = identity.as_guest() if provider else identity
+        self._provider = provider
+        self._aws = AwsSession(identity, provider)
+        self._google, self._azure = GoogleSession(identity, provider), AzureSession(identity, provider)
         self._origins: dict[str, Origin] = {}
         self._opening: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # a slow store delays no other
 
@@ -41,7 +41,7 @@ class Stores:
     async def origin_to_write(self, root: str) -> Origin:
         return await self.origin(root)
 
-    def may_lend(self, root: str) -> bool:
+    def may_share(self, root: str) -> bool:
         """Whether this identity alone, and nothing in `root`, decides the endpoint and the account."""
         scheme, _, name = root.partition("://")
         if scheme in ("s3", "s3a", "gs", "gcs"):
@@ -63,8 +63,8 @@ class Stores:
             case "az" | "abfs" | "abfss":
                 return AzureOrigin(root, self._azure)
             case "http" | "https":
-                return await WebOrigin.open(root, self._identity, self._lender)
-            case scheme if self._lender:
+                return await WebOrigin.open(root, self._identity, self._provider)
+            case scheme if self._provider:
                 raise AccessError(
                     f"the daemon is another user's, and opens no {scheme}:// URL for you: "
                     "read them with tiercache.connect(in_process=True), or through a daemon of your own"
@@ -82,17 +82,17 @@ class Stores:
 class BorrowedStores(Stores):
     """For a guest that names no store. It reads the daemon's own buckets as the daemon, and the rest as itself."""
 
-    def __init__(self, identity: Identity, lender: Lender, daemons: Stores) -> None:
-        super().__init__(identity, lender)
+    def __init__(self, identity: Identity, provider: CredentialProvider, daemons: Stores) -> None:
+        super().__init__(identity, provider)
         self._daemons = daemons
 
     async def origin(self, root: str) -> Origin:
-        if self._daemons.may_lend(root):
+        if self._daemons.may_share(root):
             return await self._daemons.origin(root)
         return await super().origin(root)
 
     async def origin_to_write(self, root: str) -> Origin:
-        if self._daemons.may_lend(root):
+        if self._daemons.may_share(root):
             raise AccessError(
                 f"the daemon is another user's, and lends its credentials for {root} only to read: "
                 "give this job credentials of its own, or save to a local file"

@@ -21,7 +21,7 @@ _THROTTLING_CODES = re.compile(
 _FAULT_CODES = {"RequestTimeout", "RequestTimeoutException", "InternalError"}
 
 
-class Wanted(msgspec.Struct, array_like=True, tag=True):
+class RangeCheck(msgspec.Struct, array_like=True, tag=True):
     """A range of one version, as an exchange's `accept`. It is plain data, so that a fetch worker can apply it.
 
     Each store's subclass first refuses the replies that are of another version.

@@ -18,7 +18,7 @@ escape = functools.partial(quote, errors="surrogateescape")
 
 
 @dataclass(slots=True)
-class Request:
+class RestRequest:
     """`operation` is what the ledger counts it as. `path` is quoted, and follows the endpoint's own."""
 
     operation: str
@@ -41,13 +41,13 @@ class RestOrigin(Origin):
         self._transport.close()
 
     @abstractmethod
-    def _prepare(self, request: Request, token: Token | None) -> None:
+    def _prepare(self, request: RestRequest, token: Token | None) -> None:
         """Add what every request to this store carries, but for the token itself."""
 
     @abstractmethod
-    def _failure(self, request: Request, reply: Exchange) -> StoreError: ...
+    def _failure(self, request: RestRequest, reply: Exchange) -> StoreError: ...
 
-    async def _call(self, request: Request, meter: Meter, begin: Callable[[], Exchange] = Exchange) -> Exchange:
+    async def _call(self, request: RestRequest, meter: Meter, begin: Callable[[], Exchange] = Exchange) -> Exchange:
         request.headers["User-Agent"] = user_agent(meter.account)
         if request.method in ("PUT", "POST"):
             request.headers["Content-Length"] = str(len(request.body))

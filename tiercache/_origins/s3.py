@@ -12,13 +12,13 @@ from xml.etree import ElementTree
 from tiercache._base.identity import CA_TEXT
 from tiercache._base.objects import ObjectInfo
 from tiercache._cost.meter import Meter
-from tiercache._origins.aws_session import AwsSession, Keys, Location
+from tiercache._origins.aws_session import AwsKeys, AwsSession, BucketLocation
 from tiercache._origins.base import Origin, Page, TransientError
 from tiercache._origins.body import Body, sha256_of
 from tiercache._origins.connection import Exchange
 from tiercache._origins.replies import bare_etag, first_byte, header_version, object_size
 from tiercache._origins.s3_express import ExpressSession
-from tiercache._origins.s3_replies import STALE_KEYS, S3Wanted, error_field, parse_page, region_of, s3_failure
+from tiercache._origins.s3_replies import STALE_KEYS, S3RangeCheck, error_field, parse_page, region_of, s3_failure
 from tiercache._origins.sigv4 import EMPTY_SHA256, Signer
 from tiercache._origins.single_flight import SingleFlight
 from tiercache._origins.transport import Transport, user_agent
@@ -45,7 +45,7 @@ _CREATE_SESSION = "session="  # as it is signed; it is sent without the equals s
 
 
 @dataclass(slots=True)
-class _Request:
+class _S3Request:
     """`operation` is what the ledger counts it as. `query` is quoted and sorted."""
 
     operation: str
@@ -72,7 +72,7 @@ class S3Origin(Origin):
             raise ConfigError(f"an unsigned request cannot pay for {root}: drop --no-sign-request or --requester-pays")
         return cls(root, session, await session.locate(bucket))
 
-    def __init__(self, root: str, session: AwsSession, location: Location) -> None:
+    def __init__(self, root: str, session: AwsSession, location: BucketLocation) -> None:
         self.root, self._session = root, session
         host = urlsplit(location.endpoint).hostname or ""
         self.price_profile = next((name for hosts, name in _PRICES.items() if re.fullmatch(hosts, host)), None)
@@ -87,11 +87,11 @@ class S3Origin(Origin):
         self._knows_region = False
         self._settle(location)
 
-    def _settle(self, location: Location) -> None:
+    def _settle(self, location: BucketLocation) -> None:
         self._location, self._path = location, urlsplit(location.url).path
         environment = self._session.identity.environment | ({CA_TEXT: location.ca_text} if location.ca_text else {})
         self._transport = Transport(location.url, environment, location.ca_bundle)
-        self._signing: tuple[Keys, Signer] | None = None
+        self._signing: tuple[AwsKeys, Signer] | None = None
 
     def close(self) -> None:
         self._transport.close()
@@ -100,11 +100,11 @@ class S3Origin(Origin):
         url = f"{self.root}/{key}"
         if not key:
             raise NotFoundError(f"{url} is a bucket, not an object: add a key")
-        request = _Request("head", "HEAD", url, key)
+        request = _S3Request("head", "HEAD", url, key)
         reply = await self._exchange(request, meter)
         if reply.status == 400:  # it may mean throttling, a wrong region or more, and only a GET's error says which
             headers = f"Range: bytes=0-0\r\nAccept-Encoding: {self._encoding}\r\n"
-            reply = await self._exchange(_Request("get", "GET", url, key, headers=headers, begin=first_byte), meter)
+            reply = await self._exchange(_S3Request("get", "GET", url, key, headers=headers, begin=first_byte), meter)
         if reply.status == 416:
             raise TransientError(f"{self._transport.host} answered 400 to a HEAD of the empty object {url}")
         if reply.status not in (200, 206):
@@ -121,7 +121,7 @@ class S3Origin(Origin):
         fields |= {"continuation-token": token} if token else {"start-after": after} if after else {}
         query = "&".join(f"{name}={quote(value, safe='')}" for name, value in sorted(fields.items()))
         url = f"{self.root}/{prefix}"
-        reply = await self._call(_Request("list", "GET", url, query=query), meter)
+        reply = await self._call(_S3Request("list", "GET", url, query=query), meter)
         is_sorting = self.price_profile in ("s3", "gcs") or reply.header(b"server") in _SORTING_SERVERS
         self.lists_from_key = is_sorting and not self._is_directory
         try:
@@ -137,25 +137,25 @@ class S3Origin(Origin):
         headers = f"Range: bytes={offset}-{offset + length - 1}\r\nAccept-Encoding: {self._encoding}\r\n"
         headers += f'If-Match: "{header_version(info)}"\r\n' if info.version else ""
         key = info.url[len(self.root) + 1 :]
-        begin = functools.partial(Exchange, into, S3Wanted(info, offset, length))
-        await self._call(_Request("get", "GET", info.url, key, "", headers, begin, info.storage_class), meter)
+        begin = functools.partial(Exchange, into, S3RangeCheck(info, offset, length))
+        await self._call(_S3Request("get", "GET", info.url, key, "", headers, begin, info.storage_class), meter)
 
     async def write(self, key: str, body: Body, meter: Meter) -> None:
         headers, digest = f"Content-Length: {len(body)}\r\n", await asyncio.to_thread(sha256_of, body)
         url = f"{self.root}/{key}"
-        await self._call(_Request("put", "PUT", url, key, headers=headers, body=body, payload_sha256=digest), meter)
+        await self._call(_S3Request("put", "PUT", url, key, headers=headers, body=body, payload_sha256=digest), meter)
 
     async def _create_session(self, meter: Meter) -> Exchange:
         """It reads no object and costs what a HEAD does, so the ledger counts it as one."""
-        return await self._call(_Request("head", "GET", self.root, query=_CREATE_SESSION), meter)
+        return await self._call(_S3Request("head", "GET", self.root, query=_CREATE_SESSION), meter)
 
-    async def _call(self, request: _Request, meter: Meter) -> Exchange:
+    async def _call(self, request: _S3Request, meter: Meter) -> Exchange:
         reply = await self._exchange(request, meter)
         if reply.status == 200 or (reply.status == 206 and request.operation == "get"):
             return reply
         raise self._failure(request, reply)
 
-    async def _exchange(self, request: _Request, meter: Meter) -> Exchange:
+    async def _exchange(self, request: _S3Request, meter: Meter) -> Exchange:
         """One request, sent again only to follow a region or to use renewed keys."""
         express = self._express if request.query != _CREATE_SESSION else None
         for attempt in range(_ATTEMPTS):
@@ -179,7 +179,7 @@ class S3Origin(Origin):
                 break
         return reply
 
-    async def _send(self, request: _Request, keys: Keys | None, is_session: bool, meter: Meter) -> Exchange:
+    async def _send(self, request: _S3Request, keys: AwsKeys | None, is_session: bool, meter: Meter) -> Exchange:
         key, query, transport = request.key, request.query, self._transport
         path = f"{self._path}/{quote(key, errors='surrogateescape')}" if key else self._path or "/"
         lines = f"{request.headers}User-Agent: {user_agent(meter.account)}\r\n"
@@ -197,14 +197,14 @@ class S3Origin(Origin):
                 meter.request(self.price_profile, storage_class, request.operation, reply.status, reply.body_bytes)
         return reply
 
-    def _signer(self, keys: Keys, is_session: bool) -> Signer:
+    def _signer(self, keys: AwsKeys, is_session: bool) -> Signer:
         if self._signing is None or self._signing[0] is not keys:
             where = self._location
             signer = Signer(keys.access_key, keys.secret_key, keys.token, where.region, where.service, is_session)
             self._signing = keys, signer
         return self._signing[1]
 
-    async def _follow_region(self, reply: Exchange, location: Location, meter: Meter) -> bool:
+    async def _follow_region(self, reply: Exchange, location: BucketLocation, meter: Meter) -> bool:
         """Whether the bucket is in another region than the request went to. If so, requests go there from now on."""
         region = region_of(reply)
         is_vague = reply.status != 400 or error_field(reply, "Code") in ("", "IllegalLocationConstraintException")
@@ -220,8 +220,8 @@ class S3Origin(Origin):
 
     async def _ask_region(self, meter: Meter) -> str:
         """HeadBucket names the region even when it refuses. It goes unsigned, since a signature needs the region."""
-        return region_of(await self._send(_Request("head", "HEAD", self.root), None, False, meter))
+        return region_of(await self._send(_S3Request("head", "HEAD", self.root), None, False, meter))
 
-    def _failure(self, request: _Request, reply: Exchange) -> StoreError:
+    def _failure(self, request: _S3Request, reply: Exchange) -> StoreError:
         denied = _UNSIGNED if self._session.identity.anonymous else _DENIED_SESSION if self._is_directory else _DENIED
         return s3_failure(reply, self._transport.host, request.url, not request.key, denied)

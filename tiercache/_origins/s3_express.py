@@ -11,7 +11,7 @@ from datetime import datetime
 from xml.etree import ElementTree
 
 from tiercache._cost.meter import Meter
-from tiercache._origins.aws_session import Keys
+from tiercache._origins.aws_session import AwsKeys
 from tiercache._origins.base import TransientError
 from tiercache._origins.connection import Exchange
 from tiercache._origins.replies import http_time
@@ -26,11 +26,11 @@ class ExpressSession:
     def __init__(self, create: Callable[[Meter], Awaitable[Exchange]]) -> None:
         """`create` sends a CreateSession request."""
         self._create = create
-        self._keys: Keys | None = None
+        self._keys: AwsKeys | None = None
         self._renew_at = self._expires_at = 0.0
-        self._renewal: SingleFlight[Keys] = SingleFlight()
+        self._renewal: SingleFlight[AwsKeys] = SingleFlight()
 
-    async def keys(self, meter: Meter) -> Keys:
+    async def keys(self, meter: Meter) -> AwsKeys:
         """Valid keys. One request renews them shortly before they expire, while the others go on with the old."""
         now, keys = time.time(), self._keys
         if keys is not None and now < self._expires_at and (now < self._renew_at or self._renewal.is_running):
@@ -43,12 +43,12 @@ class ExpressSession:
             self._renew_at = time.time() + _RENEW_AGAIN_SECONDS
             return keys
 
-    def discard(self, keys: Keys) -> None:
+    def discard(self, keys: AwsKeys) -> None:
         """The bucket has refused these keys."""
         if self._keys is keys:
             self._keys = None
 
-    async def _renew(self, meter: Meter) -> Keys:
+    async def _renew(self, meter: Meter) -> AwsKeys:
         asked_at = time.time()
         reply = await self._create(meter)
         try:
@@ -59,6 +59,6 @@ class ExpressSession:
         except (ElementTree.ParseError, ValueError):  # their messages could quote a key
             raise TransientError("the answer to CreateSession is not a session") from None
         seconds = expires_at - (http_time(reply.header(b"date")) or asked_at)  # this machine's clock may be off
-        self._keys, self._expires_at = Keys(access_key, secret_key, token), asked_at + seconds
+        self._keys, self._expires_at = AwsKeys(access_key, secret_key, token), asked_at + seconds
         self._renew_at = self._expires_at - min(_RENEW_EARLY_SECONDS, seconds / 4)
         return self._keys

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 from tiercache._base.objects import ObjectInfo
 from tiercache._origins.base import Page, changed
 from tiercache._origins.connection import Exchange
-from tiercache._origins.replies import Wanted, bare_etag, failure, transcoded
+from tiercache._origins.replies import RangeCheck, bare_etag, failure, transcoded
 from tiercache.errors import AccessError, StoreError
 
 STALE_KEYS = {"ExpiredToken", "InvalidToken", "InvalidAccessKeyId", "SignatureDoesNotMatch", "TokenRefreshRequired"}
@@ -38,7 +38,7 @@ def s3_failure(reply: Exchange, host: str, url: str, is_listing: bool, denied: s
     return failure(reply, host, url, is_listing, code, denied, detail)
 
 
-class S3Wanted(Wanted):
+class S3RangeCheck(RangeCheck):
     def __call__(self, reply: Exchange) -> int | None:
         info = self.info
         etag = reply.header(b"etag")
@@ -46,7 +46,7 @@ class S3Wanted(Wanted):
             raise changed(info.url)  # the store ignored If-Match
         if reply.status == 200 and b"content-length" not in reply.headers and not etag.startswith('"'):
             raise transcoded(info.url)  # R2 and Google inflate gzip objects, with a weak ETag and no length
-        return Wanted.__call__(self, reply)
+        return RangeCheck.__call__(self, reply)
 
 
 def parse_page(body: bytes, root: str, default_class: str) -> Page:

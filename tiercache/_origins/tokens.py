@@ -1,7 +1,7 @@
 """One identity's OAuth tokens for Google Cloud and for Azure."""
 
 from tiercache._base.identity import Identity
-from tiercache._origins.credentials import Lender, Secret, Session
+from tiercache._origins.credentials import CredentialProvider, Login, Secret
 
 
 class Token(Secret, frozen=True):
@@ -9,7 +9,7 @@ class Token(Secret, frozen=True):
     project: str | None = None
 
 
-class TokenSession(Session[Token]):
+class TokenSession(Login[Token]):
     async def _resolve(self) -> None:
         await self._ask("token", {"cloud": self.cloud})
 
@@ -18,15 +18,17 @@ class GoogleSession(TokenSession):
     cloud, library = "Google", "google.auth"
     remedy = "set GOOGLE_APPLICATION_CREDENTIALS, or run `gcloud auth application-default login`"
 
-    def __init__(self, identity: Identity, lender: Lender | None = None) -> None:
+    def __init__(self, identity: Identity, provider: CredentialProvider | None = None) -> None:
         gcloud = identity.path("CLOUDSDK_CONFIG", ".config/gcloud")
         file = identity.environment.get("GOOGLE_APPLICATION_CREDENTIALS")
-        super().__init__(identity, Token, [file or f"{gcloud}/application_default_credentials.json"], lender)
+        super().__init__(identity, Token, [file or f"{gcloud}/application_default_credentials.json"], provider)
 
 
 class AzureSession(TokenSession):
     cloud, library = "Azure", "azure.identity"
     remedy = "set AZURE_STORAGE_CONNECTION_STRING, AZURE_STORAGE_ACCOUNT_KEY or AZURE_STORAGE_SAS_TOKEN, run `az login`"
 
-    def __init__(self, identity: Identity, lender: Lender | None = None) -> None:
-        super().__init__(identity, Token, [f"{identity.path('AZURE_CONFIG_DIR', '.azure')}/azureProfile.json"], lender)
+    def __init__(self, identity: Identity, provider: CredentialProvider | None = None) -> None:
+        super().__init__(
+            identity, Token, [f"{identity.path('AZURE_CONFIG_DIR', '.azure')}/azureProfile.json"], provider
+        )

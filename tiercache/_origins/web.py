@@ -14,10 +14,10 @@ from tiercache._base.text import decode_text
 from tiercache._cost.meter import Meter
 from tiercache._origins.base import Origin, Page, TransientError, changed
 from tiercache._origins.connection import Exchange
-from tiercache._origins.credentials import Lender
-from tiercache._origins.redirects import Redirects, Target
+from tiercache._origins.credentials import CredentialProvider
+from tiercache._origins.redirects import Redirects, RedirectTarget
 from tiercache._origins.replies import (
-    Wanted,
+    RangeCheck,
     byte_range,
     failure,
     first_byte,
@@ -72,7 +72,7 @@ def _shown(url: str) -> str:
     return url.partition("?")[0]
 
 
-class WebWanted(Wanted):
+class WebRangeCheck(RangeCheck):
     def __call__(self, reply: Exchange) -> int | None:
         info = self.info
         if reply.status in (200, 206):
@@ -80,14 +80,14 @@ class WebWanted(Wanted):
             if other or object_size(reply) not in (None, info.size):
                 raise changed(_shown(info.url))
         refuse_transcoded(reply, _shown(info.url))
-        return Wanted.__call__(self, reply)
+        return RangeCheck.__call__(self, reply)
 
 
 class WebOrigin(Origin):
     price_profile = "free"
 
     @classmethod
-    async def open(cls, root: str, identity: Identity, lender: Lender | None = None) -> "WebOrigin":
+    async def open(cls, root: str, identity: Identity, provider: CredentialProvider | None = None) -> "WebOrigin":
         if "@" in root:
             host = root.rpartition("@")[2]
             raise ConfigError(f"a login in a URL of {host} would be saved with the cache: put it in ~/.netrc")
@@ -97,9 +97,9 @@ class WebOrigin(Origin):
         host = urlsplit(root).hostname or ""
         if identity.anonymous:
             return origin
-        if lender is None:
+        if provider is None:
             origin._login = await Threads(1, _NETRC_SECONDS).run(lambda: netrc_login(path, host), path)
-        elif "error" in (answer := await lender("netrc", {"host": host})):
+        elif "error" in (answer := await provider("netrc", {"host": host})):
             raise ConfigError(f"cannot look up the login for {host}: {answer['error']}")
         else:
             origin._login = str(answer["login"])
@@ -140,7 +140,7 @@ class WebOrigin(Origin):
 
     async def read(self, info: ObjectInfo, offset: int, into: Sequence[memoryview], meter: Meter) -> None:
         wanted, length = byte_range(offset, into)
-        accept = WebWanted(info, offset, length)
+        accept = WebRangeCheck(info, offset, length)
         headers = f"Range: {wanted}\r\n{_condition(header_version(info))}"
         begin = functools.partial(Exchange, into, accept)
         reply = await self._get_remembered(info, headers, meter, begin)
@@ -177,7 +177,7 @@ class WebOrigin(Origin):
         """The reply by way of the object's own URL. Other reads of the object wait to learn where that leads."""
         is_awaited, throttled = self._redirects.begin_lookup(info.url), None
 
-        def on_hop(target: Target) -> None:
+        def on_hop(target: RedirectTarget) -> None:
             nonlocal is_awaited
             self._redirects.remember(info, target)
             if is_awaited and target.root != self.root:
@@ -199,12 +199,12 @@ class WebOrigin(Origin):
         headers: str,
         meter: Meter,
         begin: Callable[[], Exchange],
-        start: Target | None = None,
-        on_hop: Callable[[Target], None] | None = None,
+        start: RedirectTarget | None = None,
+        on_hop: Callable[[RedirectTarget], None] | None = None,
     ) -> Exchange:
         """The reply at the end of the redirects from `start`, or else from `url`. Each hop is a request."""
         headers += f"Accept-Encoding: identity\r\nUser-Agent: {user_agent(meter.account)}\r\n"
-        target = start or Target(self.root, quote(url[len(self.root) :], _UNESCAPED, errors="surrogateescape"))
+        target = start or RedirectTarget(self.root, quote(url[len(self.root) :], _UNESCAPED, errors="surrogateescape"))
         for _ in range(_MAX_REDIRECTS + 1):
             reply = begin()
             try:
@@ -221,7 +221,7 @@ class WebOrigin(Origin):
         raise StoreError(f"{_shown(url)} redirects more than {_MAX_REDIRECTS} times: use the final URL")
 
     @staticmethod
-    def _next_hop(root: str, target: str, location: bytes, url: str) -> Target:
+    def _next_hop(root: str, target: str, location: bytes, url: str) -> RedirectTarget:
         try:
             hop = urlsplit(urljoin(root + target, quote(location, f"{_UNESCAPED}#")))
         except ValueError:
@@ -229,7 +229,7 @@ class WebOrigin(Origin):
         if hop.scheme not in ("https", root.partition(":")[0]):
             raise StoreError(f"{_shown(url)} redirects to a {hop.scheme}: URL, which is less safe: use the final URL")
         query = f"?{hop.query}" if hop.query else ""
-        return Target(f"{hop.scheme}://{hop.netloc.rpartition('@')[2]}", f"{hop.path or '/'}{query}")
+        return RedirectTarget(f"{hop.scheme}://{hop.netloc.rpartition('@')[2]}", f"{hop.path or '/'}{query}")
 
     def _transport(self, root: str) -> Transport:
         if root not in self._transports:

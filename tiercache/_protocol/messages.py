@@ -211,8 +211,8 @@ class Write(Message):
     url: str
 
 
-class Claim(Message):
-    """Asks for a shelved file. `Done` without one means that the caller should make it, and `Put` it."""
+class GetFile(Message):
+    """Asks for a stored file. `Done` without one means that the caller should make it, and `Put` it."""
 
     name: str
     only_look: bool = False
@@ -328,7 +328,7 @@ class GetStatus(Message):
     pass
 
 
-class Lend(Message):
+class ProvideCredentials(Message):
     """A guest's answer to the last `Question`, if there was one. The next comes when the daemon has one."""
 
     answer: dict[str, Any] | None = None
@@ -453,8 +453,9 @@ class Status(Message):
 
 
 Request = (
-    Hello | Open | Close | Read | Release | Begin | Expect | Advance | Waited | List | Stat | Claim | Put | Warm
-    | Evict | Verify | Reserve | GetProgress | GetLedger | GetStatus | GetEndpoints | Write | Lend | Stop | Make | Keep
+    Hello | Open | Close | Read | Release | Begin | Expect | Advance | Waited | List | Stat | GetFile | Put | Warm
+    | Evict | Verify | Reserve | GetProgress | GetLedger | GetStatus | GetEndpoints | Write | ProvideCredentials
+    | Stop | Make | Keep
     | Recall | Offer | Alive | Waiting | SetStage | BeginWarming | FitWarming | EndWarming | GetContents
     | AssignOpening | CreateFile | WriteFile | FinishFile
 )  # fmt: skip

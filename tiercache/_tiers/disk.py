@@ -23,7 +23,7 @@ from tiercache._base.ranges import Flags, Ints
 from tiercache._base.units import KIB, MIB
 from tiercache._tiers.disk_index import RECORD, DiskIndex, Saved
 from tiercache._tiers.disk_reads import STRIDE, DiskReads
-from tiercache._tiers.eviction import Claim
+from tiercache._tiers.eviction import Precedence
 from tiercache._tiers.extents import EXTENT, KEY
 from tiercache._tiers.names import Ids
 from tiercache._tiers.pool import Erased, Pool, Space, segment_size
@@ -34,7 +34,7 @@ T = TypeVar("T")
 
 _BATCH_SECONDS = 0.005
 _BATCH_EXTENTS = 1024
-_BATCH_BYTES = 16 * MIB  # an index that is being shelved waits for one batch
+_BATCH_BYTES = 16 * MIB  # an index that is being stored waits for one batch
 # Later writes go through the page cache. A backlog holds up the RAM tier, and a kill would lose it.
 _LAG_SECONDS = 0.05
 _PAUSE_SECONDS = 2.0
@@ -46,11 +46,11 @@ _CORES_A_READER, _MOST_READERS = 4, 4
 # In the index, this follows the tenant's name for a segment of derived data.
 _DERIVED = "\0derived"
 
-Summer = Callable[[Sequence[tuple[bytes, Sequence[memoryview]]]], Awaitable[list[bytes | None]]]
+Checksummer = Callable[[Sequence[tuple[bytes, Sequence[memoryview]]]], Awaitable[list[bytes | None]]]
 
 
 @dataclass(slots=True)
-class Write:
+class DiskWrite:
     """Bytes on their way into `space`. `done` is called when `views` are no longer needed."""
 
     key: bytes
@@ -82,7 +82,7 @@ class DiskTier:
         self._writer = ThreadPoolExecutor(1, "tiercache-write")
         readers = min(-(-machine.core_count() // _CORES_A_READER), _MOST_READERS)
         self._readers = ThreadPoolExecutor(readers, "tiercache-read")
-        self._queue: list[Write] = []
+        self._queue: list[DiskWrite] = []
         self._flusher: asyncio.Task[None] | None = None
         self._writing_since: float | None = None
         self._paused_until = 0.0
@@ -92,7 +92,7 @@ class DiskTier:
         self._has_run_out = False
         self.problem: str | None = None
         """The warning, for as long as writes fail."""
-        self.summer: Summer | None = None
+        self.checksummer: Checksummer | None = None
         """Works out checksums in other processes. The writing thread holds the GIL for those that it is left."""
         sizes, saved = {}, []
         try:
@@ -117,27 +117,27 @@ class DiskTier:
 
     def _restore(self, tenants: Tenants, sizes: dict[int, int], saved: list[Saved]) -> None:
         slots: dict[int, int] = {}
-        orphans, parts, serials = set(sizes), [], []
-        owners = {serial: name for serial, name, _ in saved}  # a segment's last record says whose it is
-        for serial, _, records in saved:
-            if serial not in sizes:
-                orphans.add(serial)
+        orphans, parts, generations = set(sizes), [], []
+        owners = {generation: name for generation, name, _ in saved}  # a segment's last record says whose it is
+        for generation, _, records in saved:
+            if generation not in sizes:
+                orphans.add(generation)
                 continue
-            if serial not in slots:
-                orphans.discard(serial)
-                is_derived = owners[serial].endswith(_DERIVED)
-                tenant = tenants.named(owners[serial].removesuffix(_DERIVED))
-                slots[serial] = self.pool.occupy(tenant, serial, sizes[serial], derived=is_derived)
+            if generation not in slots:
+                orphans.discard(generation)
+                is_derived = owners[generation].endswith(_DERIVED)
+                tenant = tenants.named(owners[generation].removesuffix(_DERIVED))
+                slots[generation] = self.pool.occupy(tenant, generation, sizes[generation], derived=is_derived)
             parts.append(records.view(np.uint8))
-            serials.append((serial, slots[serial], len(records)))
-        for serial in orphans:
-            self._delete(serial)
+            generations.append((generation, slots[generation], len(records)))
+        for generation in orphans:
+            self._delete(generation)
         if parts:
             records = np.concatenate(parts).view(RECORD)
-            serial_of, slot_of, counts = np.array(serials).T
+            generation_of, slot_of, counts = np.array(generations).T
             extents = np.zeros(len(records), EXTENT)
             extents["address"] = slot_of.repeat(counts) * STRIDE + records["position"]
-            extents["length"], extents["serial"] = records["length"], serial_of.repeat(counts)
+            extents["length"], extents["generation"] = records["length"], generation_of.repeat(counts)
             self.pool.extents.restore(np.ascontiguousarray(records["key"]), extents)
             np.add.at(self.pool.segments.filled, extents["address"] // STRIDE, extents["length"].astype(np.int64))
 
@@ -151,24 +151,24 @@ class DiskTier:
             del self._overheads[what]
         self.pool.resize(self.limit_bytes - sum(self._overheads.values()))
 
-    def tend(self) -> None:
+    def do_housekeeping(self) -> None:
         """Call this about once a second, to give back the room that failed writes took.
 
         Once the disk has been full, the tier is as large as the disk lets it be, so that eviction works.
         """
         if self._spoilt:
             self._free(list(self._spoilt))
-            self._spoilt &= set(self.pool.segments.serials.tolist())
+            self._spoilt &= set(self.pool.segments.generations.tolist())
         if self._has_run_out:
             with contextlib.suppress(OSError):
                 room_bytes = self.pool.used_bytes + shutil.disk_usage(self.directory).free
                 others_bytes = sum(self._overheads.values()) - self._overheads.get("shortfall", 0)
                 self.set_overhead("shortfall", max(0, self.limit_bytes - others_bytes - room_bytes))
 
-    def _free(self, serials: list[int]) -> None:
+    def _free(self, generations: list[int]) -> None:
         """Free those of these segments that nobody is using."""
         segments = self.pool.segments
-        for slot in np.flatnonzero(np.isin(segments.serials, serials) & (segments.pins == 0)).tolist():
+        for slot in np.flatnonzero(np.isin(segments.generations, generations) & (segments.pins == 0)).tolist():
             self.pool.free(slot)
 
     def in_order(self, work: Callable[[], T]) -> "asyncio.Future[T]":
@@ -193,14 +193,16 @@ class DiskTier:
         now = time.monotonic()
         return now >= self._paused_until and now - (self._writing_since or now) < _STUCK_SECONDS
 
-    def append(self, tenant: Tenant, size_bytes: int, claim: Claim, derived: bool = False) -> list[Space] | None:
-        return self.pool.append(tenant, size_bytes, claim, derived=derived) if self.is_writable else None
+    def append(
+        self, tenant: Tenant, size_bytes: int, precedence: Precedence, derived: bool = False
+    ) -> list[Space] | None:
+        return self.pool.append(tenant, size_bytes, precedence, derived=derived) if self.is_writable else None
 
     def release(self, spaces: Sequence[Space]) -> None:
         for space in spaces:
             self.pool.segments.pins[space.slot] -= 1
 
-    def write(self, writes: Sequence[Write]) -> None:
+    def write(self, writes: Sequence[DiskWrite]) -> None:
         """Queue writes. Their spaces are released, and become readable, when they are on disk."""
         self._queue += writes
         if self._flusher is None:
@@ -210,7 +212,7 @@ class DiskTier:
         """Wait for the writes and deletions that are queued now."""
         if self._queue or self._writing_since is not None:
             done = asyncio.Event()
-            self._queue.append(Write(b"", Space(-1, 0, 0, 0), (), Tenant("", 0), 0, done=done.set))
+            self._queue.append(DiskWrite(b"", Space(-1, 0, 0, 0), (), Tenant("", 0), 0, done=done.set))
             await done.wait()
         await self.in_order(lambda: None)
 
@@ -232,19 +234,19 @@ class DiskTier:
         sizes = itertools.accumulate(write.space.length for write in self._queue[:_BATCH_EXTENTS])
         return max(1, sum(size_bytes <= _BATCH_BYTES for size_bytes in sizes))
 
-    async def _write_batch(self, batch: list[Write]) -> None:
+    async def _write_batch(self, batch: list[DiskWrite]) -> None:
         self._writing_since = time.monotonic()
-        if self.summer:
-            for write, sums in zip(batch, await self.summer([(w.key, w.views) for w in batch]), strict=True):
+        if self.checksummer:
+            for write, sums in zip(batch, await self.checksummer([(w.key, w.views) for w in batch]), strict=True):
                 write.sums = sums
         try:
             index_bytes = await self.in_order(lambda: self._store(batch))
         except OSError as error:
             self.failed(error)
-            self._spoilt |= {write.space.serial for write in batch if not write.space.address % STRIDE}
+            self._spoilt |= {write.space.generation for write in batch if not write.space.address % STRIDE}
         else:
             self.problem = None if batch else self.problem
-            rows = [(w.space.address, w.space.length, w.space.serial, w.mark, 0) for w in batch]
+            rows = [(w.space.address, w.space.length, w.space.generation, w.mark, 0) for w in batch]
             self.pool.extents.insert(np.array([write.key for write in batch], KEY), np.array(rows, EXTENT))
             for write in batch:
                 self.pool.segments.filled[write.space.slot] += write.space.length
@@ -253,19 +255,19 @@ class DiskTier:
         self.release([write.space for write in batch])
         self.set_overhead("index", self._overheads.get("index", 0))
 
-    def _store(self, batch: list[Write]) -> int:
-        by_segment: defaultdict[int, list[Write]] = defaultdict(list)
+    def _store(self, batch: list[DiskWrite]) -> int:
+        by_segment: defaultdict[int, list[DiskWrite]] = defaultdict(list)
         for write in sorted(batch, key=lambda write: write.space.address):
-            by_segment[write.space.serial].append(write)
+            by_segment[write.space.generation].append(write)
         records, named, due = [], [], min((write.queued_at for write in batch), default=0.0)
-        for serial, writes in by_segment.items():
-            places = [Location(serial, w.space.address % STRIDE, w.space.length, w.key) for w in writes]
+        for generation, writes in by_segment.items():
+            places = [Location(generation, w.space.address % STRIDE, w.space.length, w.key) for w in writes]
             extents = [(place, w.views, w.sums) for place, w in zip(places, writes, strict=True)]
-            self._files.write(serial, extents, may_wait=time.monotonic() - due < _LAG_SECONDS)
+            self._files.write(generation, extents, may_wait=time.monotonic() - due < _LAG_SECONDS)
             rows = np.array([(place.key, place.position, place.length) for place in places], RECORD)
             suffix = _DERIVED if self.pool.segments.derived[writes[0].space.slot] else ""
-            records.append((serial, writes[0].tenant.name + suffix, rows))
-            named.append((serial, b"".join(dict.fromkeys(write.name for write in writes))))
+            records.append((generation, writes[0].tenant.name + suffix, rows))
+            named.append((generation, b"".join(dict.fromkeys(write.name for write in writes))))
         self._index.add(records, named)
         return self._index.size_bytes()
 
@@ -275,14 +277,19 @@ class DiskTier:
         return await self.in_order(lambda: read(self._index))
 
     def add_names(self, named: Sequence[tuple[int, bytes]]) -> None:
-        """Name objects that were stored without, in the segments with these serials."""
-        alive = set(self.pool.segments.serials.tolist())
-        self._writer.submit(self._index.add, [], [(serial, entries) for serial, entries in named if serial in alive])
+        """Name objects that were stored without, in the segments with these generations."""
+        alive = set(self.pool.segments.generations.tolist())
+        self._writer.submit(
+            self._index.add, [], [(generation, entries) for generation, entries in named if generation in alive]
+        )
 
     def hand_over(self, slots: Ints, tenant: Tenant) -> None:
         """Make segments of stored bytes another dataset's, also after a restart."""
         self.pool.hand_over(slots, tenant)
-        records = [(serial, tenant.name, np.empty(0, RECORD)) for serial in self.pool.segments.serials[slots].tolist()]
+        records = [
+            (generation, tenant.name, np.empty(0, RECORD))
+            for generation in self.pool.segments.generations[slots].tolist()
+        ]
         self._writer.submit(self._index.add, records)
 
     async def wipe(self, erased: Erased, ids: Ids | None) -> None:
@@ -291,31 +298,33 @@ class DiskTier:
         A segment whose bytes cannot be removed in place is deleted. It raises `OSError` where that fails too.
         """
         segments = self.pool.segments
-        gaps = self.pool.gaps(np.flatnonzero((segments.serials > 0) & (segments.pins == 0)))
+        gaps = self.pool.gaps(np.flatnonzero((segments.generations > 0) & (segments.pins == 0)))
         todo = defaultdict(list)
-        for serial, *gap in np.stack([segments.serials[gaps.rows], gaps.offsets, gaps.lengths], axis=1).tolist():
-            todo[serial].append(gap)
-        changed = dict(zip(segments.serials[erased.slots].tolist(), erased.slots.tolist(), strict=True))
+        for generation, *gap in np.stack(
+            [segments.generations[gaps.rows], gaps.offsets, gaps.lengths], axis=1
+        ).tolist():
+            todo[generation].append(gap)
+        changed = dict(zip(segments.generations[erased.slots].tolist(), erased.slots.tolist(), strict=True))
 
         def wipe_segments() -> dict[int, int]:
             sizes = {}
-            for serial, some in todo.items():
+            for generation, some in todo.items():
                 with contextlib.suppress(OSError):
-                    if serial in changed and ids is not None:
-                        self._index.forget(serial, ids)
-                    sizes[serial] = self._files.wipe(serial, some)
+                    if generation in changed and ids is not None:
+                        self._index.forget(generation, ids)
+                    sizes[generation] = self._files.wipe(generation, some)
             return sizes
 
         sizes = await self.in_order(wipe_segments)
-        for serial in changed.keys() & sizes.keys():
-            if segments.serials[changed[serial]] == serial:
-                self.pool.shrink(changed[serial], sizes[serial])
+        for generation in changed.keys() & sizes.keys():
+            if segments.generations[changed[generation]] == generation:
+                self.pool.shrink(changed[generation], sizes[generation])
         self._free(list(failed := todo.keys() - sizes.keys()))
-        kept = set(segments.serials.tolist()) - failed
+        kept = set(segments.generations.tolist()) - failed
 
         def delete_the_rest() -> None:
-            for serial in self._files.sizes().keys() - kept:
-                self._files.delete(serial)
+            for generation in self._files.sizes().keys() - kept:
+                self._files.delete(generation)
 
         await self.in_order(delete_the_rest)
 
@@ -328,11 +337,11 @@ class DiskTier:
             self._warn(self.problem)
         self._failed_at = now
 
-    def _delete(self, serial: int) -> None:
+    def _delete(self, generation: int) -> None:
         def delete() -> None:
             with contextlib.suppress(OSError):  # the next start removes what this leaves
-                self._files.delete(serial)
-                self._index.delete(serial)
+                self._files.delete(generation)
+                self._index.delete(generation)
 
         self._writer.submit(delete)
 
@@ -352,10 +361,10 @@ class DiskTier:
         for error in errors.values():
             if not isinstance(error, FileNotFoundError):  # which an eviction causes too
                 self.failed(error)
-        serials = reads.extents["serial"]
-        damaged = ~outcomes & np.isin(serials, self.pool.segments.serials)
+        generations = reads.extents["generation"]
+        damaged = ~outcomes & np.isin(generations, self.pool.segments.generations)
         self.pool.extents.discard(reads.keys[damaged])
-        self._free([*errors, *(serials[damaged].tolist() if drop_segments else ())])
+        self._free([*errors, *(generations[damaged].tolist() if drop_segments else ())])
         return outcomes, len(np.unique(reads.keys[damaged]))
 
     async def mend(self) -> None:
@@ -373,7 +382,7 @@ class DiskTier:
             return
         self.failed(FileNotFoundError("its files were deleted"))
         await self.flushed()
-        self._free([serial for serial in self.pool.segments.serials.tolist() if serial])
+        self._free([generation for generation in self.pool.segments.generations.tolist() if generation])
         with contextlib.suppress(OSError):
             await self.in_order(reopen)
             self._paused_until = 0.0

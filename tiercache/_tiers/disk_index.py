@@ -1,6 +1,6 @@
 """The disk tier's index in LMDB, read once at start and appended to afterwards. Everything here blocks.
 
-A record lists the extents of one write to one segment. Its key is the segment's serial and a
+A record lists the extents of one write to one segment. Its key is the segment's generation and a
 counter; its value is an XXH3 of the rest, the length and text of the tenant's name, and `RECORD`s.
 The `names` of its objects follow under a key with one more byte, as an XXH3 and then a zlib stream.
 Release 0.1.0 wrote no names.
@@ -148,7 +148,7 @@ class DiskIndex:
         return self._environment is None or not os.path.exists(self._path)
 
     def records(self) -> Iterator[Saved]:
-        """The serial, tenant and extents of every undamaged record."""
+        """The generation, tenant and extents of every undamaged record."""
         with self._transaction(write=False) as txn:
             for key, value in _entries(txn):
                 self._counter = max(self._counter, _KEY.unpack_from(key)[1])
@@ -169,22 +169,22 @@ class DiskIndex:
             yield txn
 
     def add(self, records: Sequence[Saved], named: Sequence[tuple[int, bytes]] = ()) -> None:
-        """Add records, and lists of names with their segments' serials."""
+        """Add records, and lists of names with their segments' generations."""
         with self._transaction() as txn:
-            for serial, tenant, extents in records:
+            for generation, tenant, extents in records:
                 name = tenant.encode(errors="surrogateescape")
-                _put(txn, self._next_key(serial), len(name).to_bytes(4, "little") + name + extents.tobytes())
-            for serial, entries in named:
-                _put(txn, self._next_key(serial) + _NAMES, zlib.compress(entries, 1))
+                _put(txn, self._next_key(generation), len(name).to_bytes(4, "little") + name + extents.tobytes())
+            for generation, entries in named:
+                _put(txn, self._next_key(generation) + _NAMES, zlib.compress(entries, 1))
 
-    def _next_key(self, serial: int) -> bytes:
+    def _next_key(self, generation: int) -> bytes:
         self._counter += 1
-        return _KEY.pack(serial, self._counter)
+        return _KEY.pack(generation, self._counter)
 
-    def forget(self, serial: int, ids: names.Ids) -> None:
+    def forget(self, generation: int, ids: names.Ids) -> None:
         """Take the extents and the names of some objects out of a segment's records."""
         with self._transaction() as txn:
-            for key, value in list(_entries(txn, _KEY.pack(serial, 0)[:4])):
+            for key, value in list(_entries(txn, _KEY.pack(generation, 0)[:4])):
                 if len(key) == _KEY.size:
                     extents = np.frombuffer(value, RECORD, offset=_extents_at(value))
                     kept = extents[~names.among(names.ids_of(extents["key"]), ids)]
@@ -192,8 +192,8 @@ class DiskIndex:
                 else:
                     _put(txn, key, zlib.compress(names.without(zlib.decompress(value), ids), 1))
 
-    def delete(self, serial: int) -> None:
-        prefix = _KEY.pack(serial, 0)[:4]
+    def delete(self, generation: int) -> None:
+        prefix = _KEY.pack(generation, 0)[:4]
         with self._transaction() as txn:
             cursor = txn.cursor()
             cursor.set_range(prefix)

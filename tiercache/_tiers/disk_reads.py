@@ -25,26 +25,26 @@ class DiskReads:
     buffer: memoryview
 
     def run(self, files: SegmentFiles) -> tuple[Flags, dict[int, OSError]]:
-        """Whether each was filled with bytes that verify, and the errors of segments by serial. It blocks."""
+        """Whether each was filled with bytes that verify, and the errors of segments by generation. It blocks."""
         order = self.extents["address"].argsort()
         extents, raw, buffer = self.extents.take(order), self.keys[order].tobytes(), self.buffer
-        columns = [extents["serial"], extents["address"] % STRIDE, extents["length"], self.skipped[order]]
+        columns = [extents["generation"], extents["address"] % STRIDE, extents["length"], self.skipped[order]]
         columns += [self.addresses[order], (self.addresses + self.lengths)[order]]
         rows = zip(range(0, len(raw), KEY.itemsize), *(column.tolist() for column in columns), strict=True)
         reads = [
-            (Location(serial, position, length, raw[at : at + KEY.itemsize]), skip, buffer[start:end])
-            for at, serial, position, length, skip, start, end in rows
+            (Location(generation, position, length, raw[at : at + KEY.itemsize]), skip, buffer[start:end])
+            for at, generation, position, length, skip, start, end in rows
         ]
         outcomes, errors = np.zeros(len(reads), bool), {}
         todo = list(zip(order.tolist(), reads, strict=True))
         for may_wait in (False, True):
             started = []
-            for serial, group in itertools.groupby(todo, lambda entry: entry[1][0].serial):
+            for generation, group in itertools.groupby(todo, lambda entry: entry[1][0].generation):
                 entries = list(group)
                 try:
-                    results = files.read(serial, [read for _, read in entries], may_wait)
+                    results = files.read(generation, [read for _, read in entries], may_wait)
                 except OSError as error:
-                    errors[serial] = error.with_traceback(None)
+                    errors[generation] = error.with_traceback(None)
                     continue
                 for entry, result in zip(entries, results, strict=True):
                     outcomes[entry[0]] = bool(result)

@@ -1,6 +1,6 @@
 """Reads of the disk tier as a table of numbers, which the daemon makes and a client carries out.
 
-Each column is a piece. Its rows: the segment's serial; where the whole pages around the piece start, and their
+Each column is a piece. Its rows: the segment's generation; where the whole pages around the piece start, and their
 length; the same for their checksums; the first page's number; the piece's start in those pages, and its length;
 and its extent's key, in three words.
 """
@@ -30,19 +30,19 @@ def table_of(found: Found, digests: Digests) -> Ints:
     pages = position + start, np.minimum(end * PAGE_BYTES, extent_bytes) - start
     sums = position + extent_bytes + 8 * first, 8 * (end - first)
     keys = make_keys(digests, found.pieces.offsets - skipped).view(np.int64).reshape(-1, 3).T
-    return np.vstack([extents["serial"], *pages, *sums, first, skipped - start, lengths, keys], dtype=np.int64)
+    return np.vstack([extents["generation"], *pages, *sums, first, skipped - start, lengths, keys], dtype=np.int64)
 
 
 class _Files(dict[int, int]):
-    """Descriptors by serial, of which it keeps only a few open."""
+    """Descriptors by generation, of which it keeps only a few open."""
 
     def __init__(self, directory_fd: int) -> None:
         self._directory_fd = directory_fd
 
-    def __missing__(self, serial: int) -> int:
+    def __missing__(self, generation: int) -> int:
         if len(self) >= _OPEN_FILES:
             os.close(self.popitem()[1])
-        self[serial] = fd = open_segment(self._directory_fd, serial, os.O_RDONLY)
+        self[generation] = fd = open_segment(self._directory_fd, generation, os.O_RDONLY)
         return fd
 
     def close(self) -> None:
@@ -58,10 +58,12 @@ def values_of(directory_fd: int, table: Ints, count: int) -> list[bytes] | None:
     values, rows, keys = [], table[:8, : count + 2 * _STRETCH].T.tolist(), table[8:, :count].T.tobytes()
     with contextlib.suppress(OSError), contextlib.closing(_Files(directory_fd)) as files:
         _start_reading(files, rows[:_STRETCH])
-        for number, (serial, pages_at, pages_bytes, sums_at, sums_bytes, page, skip, length) in enumerate(rows[:count]):
+        for number, (generation, pages_at, pages_bytes, sums_at, sums_bytes, page, skip, length) in enumerate(
+            rows[:count]
+        ):
             if not number % _STRETCH:
                 _start_reading(files, rows[number + _STRETCH : number + 2 * _STRETCH])
-            fd, key = files[serial], keys[number * KEY.itemsize : (number + 1) * KEY.itemsize]
+            fd, key = files[generation], keys[number * KEY.itemsize : (number + 1) * KEY.itemsize]
             pages, stored = os.pread(fd, pages_bytes, pages_at), os.pread(fd, sums_bytes, sums_at)
             if len(pages) < pages_bytes or page_checksums(key, page, [memoryview(pages)]) != stored:
                 return None
@@ -73,12 +75,12 @@ def values_of(directory_fd: int, table: Ints, count: int) -> list[bytes] | None:
 def _start_reading(files: _Files, rows: list[list[int]]) -> None:
     """Put all of the reads in flight at once, unless a few of them show that the page cache has them."""
     with contextlib.suppress(OSError):  # not cached, or the filesystem cannot tell
-        for serial, pages_at, pages_bytes, *_ in rows[:: len(rows) // _PROBES + 1]:
-            linux.read_cached(files[serial], [bytearray(1)], pages_at + pages_bytes // 2)
+        for generation, pages_at, pages_bytes, *_ in rows[:: len(rows) // _PROBES + 1]:
+            linux.read_cached(files[generation], [bytearray(1)], pages_at + pages_bytes // 2)
         return
-    for serial, pages_at, pages_bytes, sums_at, sums_bytes, *_ in rows:
+    for generation, pages_at, pages_bytes, sums_at, sums_bytes, *_ in rows:
         if sums_at < pages_at + pages_bytes + PAGE_BYTES:
             pages_bytes = sums_at + sums_bytes - pages_at
         else:
-            os.posix_fadvise(files[serial], sums_at, sums_bytes, os.POSIX_FADV_WILLNEED)
-        os.posix_fadvise(files[serial], pages_at, pages_bytes, os.POSIX_FADV_WILLNEED)
+            os.posix_fadvise(files[generation], sums_at, sums_bytes, os.POSIX_FADV_WILLNEED)
+        os.posix_fadvise(files[generation], pages_at, pages_bytes, os.POSIX_FADV_WILLNEED)

@@ -38,7 +38,7 @@ class _Rank(enum.IntEnum):
     HELD = 10
 
 
-class Claim(enum.IntEnum):
+class Precedence(enum.IntEnum):
     """How much a newcomer may displace: the highest rank that it can evict."""
 
     KEEP = _Rank.OWN_DERIVED
@@ -50,9 +50,9 @@ class Claim(enum.IntEnum):
 
 @dataclass(slots=True)
 class Segments:
-    """One entry for each slot of a tier. A serial of 0 is a free slot; later segments have higher ones."""
+    """One entry for each slot of a tier. A generation of 0 is a free slot; later segments have higher ones."""
 
-    serials: NDArray[np.uint32]
+    generations: NDArray[np.uint32]
     tenants: Ints
     sizes: Ints
     filled: Ints
@@ -66,9 +66,9 @@ class Segments:
     """Whether clients made its bytes from others."""
 
     @classmethod
-    def empty(cls, serials: NDArray[np.uint32]) -> "Segments":
-        tenants, sizes, filled, pins, touched = np.zeros((5, len(serials)), np.int64)
-        return cls(serials, tenants, sizes, filled, pins, touched, *np.zeros((2, len(serials)), bool))
+    def empty(cls, generations: NDArray[np.uint32]) -> "Segments":
+        tenants, sizes, filled, pins, touched = np.zeros((5, len(generations)), np.int64)
+        return cls(generations, tenants, sizes, filled, pins, touched, *np.zeros((2, len(generations)), bool))
 
 
 def victims(
@@ -77,11 +77,11 @@ def victims(
     tenants: Tenants,
     newcomer: Tenant | None,
     copy: bool,
-    claim: Claim,
+    precedence: Precedence,
     now: float,
 ) -> Ints:
     """The slots that a newcomer may take, best first. `held` marks those that a plan still needs."""
-    used = segments.serials > 0
+    used = segments.generations > 0
     slots = np.flatnonzero(used & (segments.pins == 0))
     owners, held, copies = segments.tenants[slots], held[slots], segments.copies[slots]
     share = np.bincount(segments.tenants[used], segments.sizes[used], len(tenants.all))
@@ -94,7 +94,7 @@ def victims(
         waiting[number] = tenant is not newcomer and tenants.is_waiting(tenant, newcomer, now)
         seen[number], busy[number] = max(0.0, tenant.seen_at), tenant.is_running or tenant.warmings
     warmed = waiting[owners] & ~copies
-    if claim is Claim.WARM and newcomer is not None:
+    if precedence is Precedence.WARM and newcomer is not None:
         choices = {
             _Rank.SPARE: spare[owners],
             _Rank.HELD: held & busy[owners],
@@ -104,11 +104,11 @@ def victims(
             _Rank.OWN: warmed,
         }
         rank = np.select(list(choices.values()), list(choices), _Rank.IDLE)
-        order = np.lexsort((-segments.serials[slots].astype(np.int64), seen[owners], rank))
-        return slots[order[rank[order] <= claim]]
+        order = np.lexsort((-segments.generations[slots].astype(np.int64), seen[owners], rank))
+        return slots[order[rank[order] <= precedence]]
 
     rank = np.full(len(slots), _Rank.OTHER)
-    age = -segments.serials[slots].astype(np.int64)
+    age = -segments.generations[slots].astype(np.int64)
     group = -share[owners]
     rank[pinned[owners]] = _Rank.PINNED
     if newcomer is not None:
@@ -127,7 +127,7 @@ def victims(
             rank[stale], age[stale] = _Rank.STALE, segments.touched[slots[stale]]
     rank[warmed & ~pinned[owners]] = _Rank.WARMED
     rank[held] = np.where(copies[held], _Rank.HELD_COPY, _Rank.HELD)
-    age[held & copies] = segments.serials[slots[held & copies]]
+    age[held & copies] = segments.generations[slots[held & copies]]
     gone = idle[owners] & ~warmed
     rank[gone], group[gone] = _Rank.IDLE, seen[owners[gone]] + held[gone] * now
     spares, allowed = spare[owners], np.ones(len(slots), bool)
@@ -139,4 +139,4 @@ def victims(
     else:
         rank[spares], group[spares] = _Rank.SPARE, 2 * ~gone[spares] + ~copies[spares]
     order = np.lexsort((age, group, rank))
-    return slots[order[allowed[order] & (rank[order] <= claim)]]
+    return slots[order[allowed[order] & (rank[order] <= precedence)]]

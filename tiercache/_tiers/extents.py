@@ -3,7 +3,7 @@
 An extent's key is its object's digest followed by its offset, big-endian, so that one sorted array
 answers a whole batch of lookups. Inserts go to a small array that is merged into the large one now
 and then. Freeing a segment touches neither: an extent is alive only while its segment still has the
-serial number that it was written under. Callers insert only holes, so live extents never overlap.
+generation number that it was written under. Callers insert only holes, so live extents never overlap.
 """
 
 import struct
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from tiercache._base.ranges import Flags, Ints, Ranges, expand
 
 KEY = np.dtype("S24")
-EXTENT = np.dtype([("address", "<i8"), ("length", "<u4"), ("serial", "<u4"), ("mark", "<u4"), ("flight", "<u4")])
+EXTENT = np.dtype([("address", "<i8"), ("length", "<u4"), ("generation", "<u4"), ("mark", "<u4"), ("flight", "<u4")])
 pack_extent = struct.Struct("<q4I").pack
 _DEAD = 0xFFFFFFFF
 _QUIET_LOOKUPS = 64
@@ -96,10 +96,10 @@ def _heads(keys: Keys) -> NDArray[np.uint32]:
 
 
 class ExtentMap:
-    """`serials` is the pool's live array: the serial of each segment, which starts at `slot * stride`."""
+    """`generations` is the pool's live array: the generation of each segment, which starts at `slot * stride`."""
 
-    def __init__(self, serials: NDArray[np.uint32], stride: int) -> None:
-        self._serials, self._stride = serials, stride
+    def __init__(self, generations: NDArray[np.uint32], stride: int) -> None:
+        self._generations, self._stride = generations, stride
         self._large, self._small = _Level.empty(), _Level.empty()
         self._quiet_lookups = 0
 
@@ -108,7 +108,7 @@ class ExtentMap:
         return (len(self._large.keys) + len(self._small.keys)) * (KEY.itemsize + EXTENT.itemsize + 4)
 
     def _alive(self, extents: Extents) -> Flags:
-        alive: Flags = self._serials[extents["address"] // self._stride] == extents["serial"]
+        alive: Flags = self._generations[extents["address"] // self._stride] == extents["generation"]
         return alive
 
     def _merge(self, level: _Level, keys: Keys, extents: Extents) -> None:
@@ -149,7 +149,7 @@ class ExtentMap:
             if not clash.any():
                 break
             first = np.flatnonzero(clash)
-            age = (extents["serial"].astype(np.uint64) << 32) + (extents["address"] % self._stride).view(np.uint64)
+            age = (extents["generation"].astype(np.uint64) << 32) + (extents["address"] % self._stride).view(np.uint64)
             keep = np.ones(len(keys), bool)
             keep[first + (age[first + 1] < age[first])] = False
             keys, extents = keys[keep], extents.compress(keep)
@@ -160,7 +160,7 @@ class ExtentMap:
         for level in (self._large, self._small):
             if len(level.keys):
                 at = np.minimum(level.keys.searchsorted(keys), len(level.keys) - 1)
-                level.extents["serial"][at[level.keys[at] == keys]] = _DEAD
+                level.extents["generation"][at[level.keys[at] == keys]] = _DEAD
 
     def everything(self) -> tuple[Keys, Extents]:
         self.compact()

@@ -27,7 +27,7 @@ def _file_name(name: str) -> str:
     return xxhash.xxh3_128_hexdigest(name.encode(errors="surrogateescape")) + ".blob"
 
 
-class Shelf:
+class MetadataStore:
     def __init__(self, disk: DiskTier | None) -> None:
         self._disk, self.scratch = disk, ScratchSpace(disk)
         self._on_disk: OrderedDict[str, int] = OrderedDict()
@@ -47,7 +47,7 @@ class Shelf:
 
     @property
     def memory_bytes(self) -> int:
-        """The size of the listings and indexes that the engine holds in memory, on the shelf or off it."""
+        """The size of the listings and indexes that the engine holds in memory, in the metadata store or off it."""
         return self.scratch.memory_bytes
 
     @property

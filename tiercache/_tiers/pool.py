@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tiercache._base.ranges import Flags, Ints, Ranges
-from tiercache._tiers.eviction import Claim, Segments, victims
+from tiercache._tiers.eviction import Precedence, Segments, victims
 from tiercache._tiers.extents import ExtentMap
 from tiercache._tiers.names import Ids, among, ids_of
 from tiercache._tiers.tenants import SPARE_PREFIX, UNPLANNED, Tenant, Tenants
@@ -19,7 +19,7 @@ class Space(NamedTuple):
     """Room for `length` bytes in one segment. It comes pinned: unpin its slot when it is written."""
 
     slot: int
-    serial: int
+    generation: int
     address: int
     length: int
 
@@ -43,20 +43,20 @@ class Holds:
 class Pool:
     """A pinned segment is being written or read, and is never freed. A held one is freed last.
 
-    `serials` has a zero for each slot. `footprint` gives the room that so many bytes take, with their checksums.
+    `generations` has a zero for each slot. `footprint` gives the room that so many bytes take, with their checksums.
     """
 
     def __init__(
         self,
         tenants: Tenants,
-        serials: NDArray[np.uint32],
+        generations: NDArray[np.uint32],
         segment_bytes: int,
         stride: int,
         footprint: Callable[[Any], Any] = lambda length: length,
-        on_free: Callable[[int], None] = lambda serial: None,
+        on_free: Callable[[int], None] = lambda generation: None,
     ) -> None:
-        self.segments, slots = Segments.empty(serials), len(serials)
-        self.extents = ExtentMap(self.segments.serials, stride)
+        self.segments, slots = Segments.empty(generations), len(generations)
+        self.extents = ExtentMap(self.segments.generations, stride)
         self.segment_bytes, self.stride = segment_bytes, stride
         self.capacity_bytes = slots * segment_bytes
         self.used_bytes = 0
@@ -64,7 +64,7 @@ class Pool:
         self._tenants, self._footprint, self._on_free = tenants, footprint, on_free
         self._free = list(range(slots))
         self._open: dict[tuple[int, bool, bool], tuple[int, int, int]] = {}
-        self.last_serial = 0
+        self.last_generation = 0
 
     @property
     def filled_bytes(self) -> int:
@@ -72,7 +72,7 @@ class Pool:
         return int(self.segments.filled.sum())
 
     def held(self) -> Flags:
-        held = np.zeros(len(self.segments.serials), bool)
+        held = np.zeros(len(self.segments.generations), bool)
         for holds in self.holds:
             held |= holds.until >= holds.position
         return held
@@ -80,9 +80,9 @@ class Pool:
     def bytes_of(self, tenant: Tenant) -> int:
         return int(self.segments.sizes[self.segments.tenants == tenant.id].sum())
 
-    def room_bytes(self, tenant: Tenant, claim: Claim, copy: bool, owed_bytes: int) -> int:
+    def room_bytes(self, tenant: Tenant, precedence: Precedence, copy: bool, owed_bytes: int) -> int:
         """How much `append` would take in new segments, if it had to leave `owed_bytes` for others."""
-        takeable_bytes = int(self.segments.sizes[self._victims(tenant, copy, claim)].sum())
+        takeable_bytes = int(self.segments.sizes[self._victims(tenant, copy, precedence)].sum())
         count = (self.capacity_bytes - self.used_bytes + takeable_bytes - owed_bytes) // self.segment_bytes
         return max(0, count) * self._fitting(self.segment_bytes)
 
@@ -110,29 +110,29 @@ class Pool:
         self._open = {stream: end for stream, end in self._open.items() if end[0] not in closed}
 
     def append(
-        self, tenant: Tenant, size_bytes: int, claim: Claim, copy: bool = False, derived: bool = False
+        self, tenant: Tenant, size_bytes: int, precedence: Precedence, copy: bool = False, derived: bool = False
     ) -> list[Space] | None:
-        """Room for all of `size_bytes`, in order, or None if `claim` cannot make it."""
-        slot, serial, fill = self._open.get((tenant.id, copy, derived), (0, -1, 0))
-        is_open = self.segments.serials[slot] == serial
+        """Room for all of `size_bytes`, in order, or None if `precedence` cannot make it."""
+        slot, generation, fill = self._open.get((tenant.id, copy, derived), (0, -1, 0))
+        is_open = self.segments.generations[slot] == generation
         length = min(size_bytes, self._fitting(self.segment_bytes - fill)) if is_open else 0
         spaces = []
         if length:
-            spaces.append(Space(slot, serial, slot * self.stride + fill, length))
+            spaces.append(Space(slot, generation, slot * self.stride + fill, length))
             self.segments.pins[slot] += 1
             self.segments.touched[slot] = tenant.clock
             fill += self._footprint(length)
         left, whole = size_bytes - length, self._fitting(self.segment_bytes)
-        if left and not self._make_room(-(-left // whole), tenant, copy, claim):
+        if left and not self._make_room(-(-left // whole), tenant, copy, precedence):
             self.segments.pins[slot] -= len(spaces)
             return None
         while left:
-            slot = self.occupy(tenant, self.last_serial + 1, self.segment_bytes, copy, derived)
-            serial, length = self.last_serial, min(left, whole)
-            spaces.append(Space(slot, serial, slot * self.stride, length))
+            slot = self.occupy(tenant, self.last_generation + 1, self.segment_bytes, copy, derived)
+            generation, length = self.last_generation, min(left, whole)
+            spaces.append(Space(slot, generation, slot * self.stride, length))
             self.segments.pins[slot] += 1
             left, fill = left - length, self._footprint(length)
-        self._open[tenant.id, copy, derived] = slot, serial, fill
+        self._open[tenant.id, copy, derived] = slot, generation, fill
         return spaces
 
     def give_back(self, spaces: list[Space]) -> None:
@@ -140,54 +140,56 @@ class Pool:
         first, segments = spaces[0], self.segments
         copy, derived = bool(segments.copies[first.slot]), bool(segments.derived[first.slot])
         stream = int(segments.tenants[first.slot]), copy, derived
-        self._open[stream] = first.slot, first.serial, first.address % self.stride
+        self._open[stream] = first.slot, first.generation, first.address % self.stride
         for space in spaces:
             self.segments.pins[space.slot] -= 1
             if not space.address % self.stride:
                 self.free(space.slot)
 
-    def occupy(self, tenant: Tenant, serial: int, size_bytes: int, copy: bool = False, derived: bool = False) -> int:
+    def occupy(
+        self, tenant: Tenant, generation: int, size_bytes: int, copy: bool = False, derived: bool = False
+    ) -> int:
         """Put a segment in the lowest free slot."""
         slot, segments = heapq.heappop(self._free), self.segments
-        segments.serials[slot], segments.tenants[slot], segments.sizes[slot] = serial, tenant.id, size_bytes
+        segments.generations[slot], segments.tenants[slot], segments.sizes[slot] = generation, tenant.id, size_bytes
         segments.touched[slot], segments.copies[slot], segments.derived[slot] = tenant.clock, copy, derived
         self.used_bytes += size_bytes
-        self.last_serial = max(self.last_serial, serial)
+        self.last_generation = max(self.last_generation, generation)
         return slot
 
     def free(self, slot: int) -> None:
         segments = self.segments
-        serial = int(segments.serials[slot])
+        generation = int(segments.generations[slot])
         self.used_bytes -= int(segments.sizes[slot])
-        segments.serials[slot] = segments.sizes[slot] = segments.filled[slot] = 0
+        segments.generations[slot] = segments.sizes[slot] = segments.filled[slot] = 0
         for holds in self.holds:
             holds.until[slot] = -1
         heapq.heappush(self._free, slot)
-        self._on_free(serial)
+        self._on_free(generation)
 
-    def erase(self, ids: Ids | None, last_serial: int) -> Erased:
-        """Forget the extents of these objects, or of all, in the unpinned segments up to a serial.
+    def erase(self, ids: Ids | None, last_generation: int) -> Erased:
+        """Forget the extents of these objects, or of all, in the unpinned segments up to a generation.
 
         Segments that are then empty are freed. The caller wipes the bytes.
         """
         segments, (keys, extents) = self.segments, self.extents.everything()
         slots, lengths = extents["address"] // self.stride, extents["length"]
-        is_chosen = (extents["serial"] <= last_serial) & (True if ids is None else among(ids_of(keys), ids))
+        is_chosen = (extents["generation"] <= last_generation) & (True if ids is None else among(ids_of(keys), ids))
         self._close(np.unique(slots[is_chosen]))
         is_gone = is_chosen & (segments.pins[slots] == 0)
         self.extents.discard(keys[is_gone])
         changed, left = np.unique(slots[is_gone]), np.bincount(slots[~is_gone], lengths[~is_gone], len(segments.pins))
         segments.filled[changed] = left[changed]
-        for slot in np.flatnonzero((segments.serials > 0) & (segments.pins == 0) & (left == 0)).tolist():
+        for slot in np.flatnonzero((segments.generations > 0) & (segments.pins == 0) & (left == 0)).tolist():
             self.free(slot)
         return Erased(int(lengths[is_gone].sum()), changed[left[changed] > 0], not (is_chosen & ~is_gone).any())
 
     def renumber(self, slots: Ints) -> None:
-        """Give unpinned segments new serials, so that clients distrust what they looked up in them before."""
-        extents, serials = self.extents.everything()[1], self.segments.serials
-        serials[slots] = self.last_serial + 1 + np.arange(len(slots))
-        self.last_serial += len(slots)
-        extents["serial"] = serials[extents["address"] // self.stride]
+        """Give unpinned segments new generations, so that clients distrust what they looked up in them before."""
+        extents, generations = self.extents.everything()[1], self.segments.generations
+        generations[slots] = self.last_generation + 1 + np.arange(len(slots))
+        self.last_generation += len(slots)
+        extents["generation"] = generations[extents["address"] // self.stride]
 
     def gaps(self, slots: Ints) -> Ranges:
         """The parts of these segments that no extent uses. Rows are slots, which must be sorted."""
@@ -207,7 +209,7 @@ class Pool:
         """Change the capacity, and return the slots freed. Pinned segments wait for the next call."""
         self.capacity_bytes, freed = max(0, capacity_bytes), []
         if self.used_bytes > self.capacity_bytes:
-            for slot in self._victims(None, False, Claim.DEMAND):
+            for slot in self._victims(None, False, Precedence.DEMAND):
                 self.free(slot)
                 freed.append(slot)
                 if self.used_bytes <= self.capacity_bytes:
@@ -217,16 +219,18 @@ class Pool:
     def _fitting(self, room_bytes: int) -> int:
         return max(0, 2 * room_bytes - int(self._footprint(room_bytes)))
 
-    def _victims(self, tenant: Tenant | None, copy: bool, claim: Claim) -> list[int]:
-        slots: list[int] = victims(self.segments, self.held(), self._tenants, tenant, copy, claim, time.time()).tolist()
+    def _victims(self, tenant: Tenant | None, copy: bool, precedence: Precedence) -> list[int]:
+        slots: list[int] = victims(
+            self.segments, self.held(), self._tenants, tenant, copy, precedence, time.time()
+        ).tolist()
         return slots
 
-    def _make_room(self, count: int, tenant: Tenant, copy: bool, claim: Claim) -> bool:
+    def _make_room(self, count: int, tenant: Tenant, copy: bool, precedence: Precedence) -> bool:
         lacking_bytes = self.used_bytes + count * self.segment_bytes - self.capacity_bytes
         lacking_slots = count - len(self._free)
         chosen = []
         if lacking_bytes > 0 or lacking_slots > 0:
-            for slot in self._victims(tenant, copy, claim):
+            for slot in self._victims(tenant, copy, precedence):
                 chosen.append(slot)
                 lacking_bytes -= int(self.segments.sizes[slot])
                 if lacking_bytes <= 0 and len(chosen) >= lacking_slots:

@@ -1,6 +1,6 @@
 """The RAM tier: one memfd that the engine writes and clients map read-only.
 
-The page after its segments starts a table of their serials, by which clients check copies made without a lease.
+The page after its segments starts a table of their generations, by which clients check copies made without a lease.
 """
 
 import asyncio
@@ -17,7 +17,7 @@ from tiercache._base.mapping import address_of, advise, map_aligned
 from tiercache._base.ranges import Ints
 from tiercache._base.units import KIB, MIB
 from tiercache._tiers import names
-from tiercache._tiers.eviction import Claim
+from tiercache._tiers.eviction import Precedence
 from tiercache._tiers.pool import Erased, Pool, Space, segment_size
 from tiercache._tiers.populating import Populator
 from tiercache._tiers.tenants import Tenant, Tenants
@@ -41,10 +41,10 @@ class RamTier:
         self.fd = linux.memory_file("tiercache-arena")
         os.ftruncate(self.fd, table_at + 4 * slots)
         whole = map_aligned(self.fd, table_at + 4 * slots)
-        self.map, serials = whole[: self.size_bytes], np.frombuffer(whole[table_at:], np.uint32)
-        self.pool = Pool(tenants, serials, segment_bytes, stride=segment_bytes, on_free=self._note_freed)
+        self.map, generations = whole[: self.size_bytes], np.frombuffer(whole[table_at:], np.uint32)
+        self.pool = Pool(tenants, generations, segment_bytes, stride=segment_bytes, on_free=self._note_freed)
         self.names: dict[int, bytearray] = {}
-        """By serial. Objects that were read from the disk tier are named only there."""
+        """By generation. Objects that were read from the disk tier are named only there."""
         self._is_dirty = np.zeros(slots, bool)
         linux.add_seals(self.fd, linux.SEAL_SHRINK | linux.SEAL_GROW)
         with contextlib.suppress(OSError):  # before Linux 5.1
@@ -53,8 +53,10 @@ class RamTier:
         self._populator = Populator(self._base)
         self._waiters: list[asyncio.Future[None]] = []
 
-    def append(self, tenant: Tenant, size_bytes: int, claim: Claim, copy: bool, derived: bool) -> list[Space] | None:
-        spaces = self.pool.append(tenant, size_bytes, claim, copy, derived)
+    def append(
+        self, tenant: Tenant, size_bytes: int, precedence: Precedence, copy: bool, derived: bool
+    ) -> list[Space] | None:
+        spaces = self.pool.append(tenant, size_bytes, precedence, copy, derived)
         if spaces:
             for space in spaces:
                 self._is_dirty[space.slot] = True
@@ -66,23 +68,26 @@ class RamTier:
 
     def note_name(self, spaces: Iterable[Space], name: bytes) -> None:
         for space in spaces:
-            if not (entries := self.names.setdefault(space.serial, bytearray())).endswith(name):
+            if not (entries := self.names.setdefault(space.generation, bytearray())).endswith(name):
                 entries += name
 
     def note_arrived(self, spaces: Iterable[Space]) -> None:
         for space in spaces:
             self.pool.segments.filled[space.slot] += space.length
 
-    def _note_freed(self, serial: int) -> None:
-        self.names.pop(serial, None)
+    def _note_freed(self, generation: int) -> None:
+        self.names.pop(generation, None)
 
-    def erase(self, ids: names.Ids | None, last_serial: int) -> Erased:
+    def erase(self, ids: names.Ids | None, last_generation: int) -> Erased:
         """As `Pool.erase`. Call `wipe` afterwards."""
-        serials, erased = self.pool.segments.serials, self.pool.erase(ids, last_serial)
+        generations, erased = self.pool.segments.generations, self.pool.erase(ids, last_generation)
         if ids is not None and len(erased.slots):
-            kept = [names.without(bytes(self.names.pop(serial, b"")), ids) for serial in serials[erased.slots].tolist()]
+            kept = [
+                names.without(bytes(self.names.pop(generation, b"")), ids)
+                for generation in generations[erased.slots].tolist()
+            ]
             self.pool.renumber(erased.slots)
-            self.names.update(zip(serials[erased.slots].tolist(), map(bytearray, kept), strict=True))
+            self.names.update(zip(generations[erased.slots].tolist(), map(bytearray, kept), strict=True))
         return erased
 
     def wipe(self) -> None:
@@ -93,7 +98,7 @@ class RamTier:
         addresses = self._base + gaps.rows * self.pool.stride + gaps.offsets
         for address, length in zip(addresses.tolist(), gaps.lengths.tolist(), strict=True):
             ctypes.memset(address, 0, length)
-        self._is_dirty &= segments.serials > 0
+        self._is_dirty &= segments.generations > 0
 
     def pin(self, slots: Ints) -> None:
         """Pin each distinct slot once. Give `unpin` the same array."""

@@ -53,7 +53,7 @@ def _fill(file: Descriptor, size_bytes: int, write: Callable[[int], None]) -> No
 
 @dataclass(slots=True)
 class _Counted:
-    """A file on the disk tier that is not on the shelf. `fd` has no lock, and serves to see whether others have."""
+    """A file on the disk tier that is not in the metadata store. `fd` has no lock, and shows if others have one."""
 
     fd: int
     path: Path | None

@@ -31,7 +31,7 @@ def footprint(length: int) -> int:
 class Location(NamedTuple):
     """Where an extent is stored."""
 
-    serial: int
+    generation: int
     position: int
     length: int
     key: bytes
@@ -72,8 +72,8 @@ def checksums_of(key: bytes, views: Sequence[memoryview]) -> bytes:
     return page_checksums(key, 0, views)
 
 
-def open_segment(directory_fd: int, serial: int, flags: int) -> int:
-    return os.open(f"{serial:08x}.segment", flags | os.O_NOFOLLOW, 0o600, dir_fd=directory_fd)
+def open_segment(directory_fd: int, generation: int, flags: int) -> int:
+    return os.open(f"{generation:08x}.segment", flags | os.O_NOFOLLOW, 0o600, dir_fd=directory_fd)
 
 
 def _room_bytes(status: os.stat_result) -> int:
@@ -106,14 +106,14 @@ class SegmentFiles:
         return self._directory < 0 or not os.fstat(self._directory).st_nlink
 
     def sizes(self) -> dict[int, int]:
-        """The room that each segment takes, by serial. Files of other names are not ours."""
+        """The room that each segment takes, by generation. Files of other names are not ours."""
         with os.scandir(self._directory) as entries:
             named = ((_NAME.fullmatch(entry.name), entry) for entry in entries)
             return {int(match[1], 16): _room_bytes(entry.stat()) for match, entry in named if match}
 
-    def wipe(self, serial: int, gaps: Sequence[tuple[int, int]]) -> int:
+    def wipe(self, generation: int, gaps: Sequence[tuple[int, int]]) -> int:
         """Erase a segment's bytes at each position and length. Returns the room that it then takes."""
-        fd = self._open(serial, os.O_WRONLY)
+        fd = self._open(generation, os.O_WRONLY)
         try:
             end = os.fstat(fd).st_size
             for position, length in gaps:
@@ -123,22 +123,25 @@ class SegmentFiles:
         finally:
             os.close(fd)
 
-    def delete(self, serial: int) -> None:
+    def delete(self, generation: int) -> None:
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(f"{serial:08x}.segment", dir_fd=self._directory)
+            os.unlink(f"{generation:08x}.segment", dir_fd=self._directory)
 
-    def _open(self, serial: int, flags: int) -> int:
-        return open_segment(self._directory, serial, flags)
+    def _open(self, generation: int, flags: int) -> int:
+        return open_segment(self._directory, generation, flags)
 
     @property
     def directory_fd(self) -> int:
         return self._directory
 
     def write(
-        self, serial: int, extents: Sequence[tuple[Location, Sequence[memoryview], bytes | None]], may_wait: bool = True
+        self,
+        generation: int,
+        extents: Sequence[tuple[Location, Sequence[memoryview], bytes | None]],
+        may_wait: bool = True,
     ) -> None:
         """Write one segment's extents, which are sorted by position; neighbours share a system call."""
-        fd = self._open(serial, os.O_WRONLY | os.O_CREAT)
+        fd = self._open(generation, os.O_WRONLY | os.O_CREAT)
         try:
             buffers: list[bytes | memoryview] = []
             start = end = 0
@@ -152,13 +155,13 @@ class SegmentFiles:
         finally:
             os.close(fd)
 
-    def read(self, serial: int, reads: Sequence[Read], may_wait: bool = True) -> list[bool | None]:
+    def read(self, generation: int, reads: Sequence[Read], may_wait: bool = True) -> list[bool | None]:
         """Fill each read's buffer from so far into its extent, and say whether the bytes verified.
 
         Unless it `may_wait`, a read that the page cache cannot fill is only started, and gives None.
         So one thread keeps many in flight.
         """
-        fd = self._open(serial, os.O_RDONLY)
+        fd = self._open(generation, os.O_RDONLY)
         try:
             return [_read(fd, *read, may_wait) for read in reads]
         finally:

@@ -91,7 +91,7 @@ class CacheSize:
         return max(0, min(stored_bytes, sum(rooms) - self.transit_bytes(stored_bytes + held_bytes)))
 
 
-class Job:
+class JobModel:
     """`batch_size` is what one node's ranks take together. Every result is for all the nodes."""
 
     def __init__(self, survey: Survey, batch_size: int, epochs: int, nodes: int) -> None:

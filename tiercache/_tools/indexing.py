@@ -8,20 +8,20 @@ import numpy as np
 from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.objects import ObjectTable
 from tiercache._client.cache import Cache
-from tiercache._client.finding import Found
-from tiercache._datasets.opening import Request, format_of, indexing_job, objects_to_scan, with_samples
+from tiercache._client.finding import FoundObjects
+from tiercache._datasets.opening import OpenRequest, format_of, indexing_job, objects_to_scan, with_samples
 from tiercache._formats import manifest, registry
 from tiercache._formats.jsonl import json_types
 from tiercache._formats.manifest import Index
 from tiercache._formats.reading import scanned
 from tiercache._formats.reading.scanned import ScannedFormat
-from tiercache._formats.webdataset.format import WebDataset
+from tiercache._formats.webdataset.format import WebDatasetFormat
 from tiercache._formats.webdataset.shard_index import ShardIndex
 from tiercache.errors import ConfigError, DatasetError
 
 
-def index_part(cache: Cache, request: Request, found: Found, number: int, count: int) -> ArrayFile:
-    if not issubclass(kind := format_of(cache, request, found), WebDataset | ScannedFormat):
+def index_part(cache: Cache, request: OpenRequest, found: FoundObjects, number: int, count: int) -> ArrayFile:
+    if not issubclass(kind := format_of(cache, request, found), WebDatasetFormat | ScannedFormat):
         raise ConfigError("only tar shards, TFRecords and lines of text are indexed in parts: leave --part out")
     shards = objects_to_scan(found, kind)
     if count > len(shards):
@@ -54,7 +54,7 @@ def merged(named: Sequence[tuple[str, ArrayFile]]) -> ArrayFile:
             arrays |= json_types.ValueCounts.load(*(part.arrays for part in parts)).store()
     else:
         arrays = ShardIndex.join([ShardIndex.load(part.arrays) for part in parts]).store()
-        identity = WebDataset.identity(meta["options"])
+        identity = WebDatasetFormat.identity(meta["options"])
     inflated = [part.arrays.get("inflated", np.full_like(part.arrays["sizes"], -1)) for part in parts]
     index = Index(
         ObjectTable.join([ObjectTable.load(part.arrays) for part in parts]),

@@ -10,11 +10,11 @@ from tiercache._base.ranges import Ints, Ranges, ints, starts_of
 from tiercache._base.units import KIB, format_size
 from tiercache._client.cache import Cache
 from tiercache._client.channel import Wanted
-from tiercache._client.finding import Found, without_query
+from tiercache._client.finding import FoundObjects, without_query
 from tiercache._cost.usage import Usage
-from tiercache._datasets.base import Dataset, Source
+from tiercache._datasets.base import Dataset, SampleSource
 from tiercache._datasets.opening import (
-    Request,
+    OpenRequest,
     format_of,
     indexing_job,
     locate,
@@ -30,7 +30,7 @@ from tiercache._formats.reading.inflating import GUESSED_RATIO
 from tiercache._formats.reading.scanned import ScannedFormat
 from tiercache._formats.reading.scanning import Method, TarMethod
 from tiercache._formats.webdataset import tar
-from tiercache._formats.webdataset.format import WebDataset, shards_of
+from tiercache._formats.webdataset.format import WebDatasetFormat, shards_of
 from tiercache._order.layout import Layout
 from tiercache._protocol import messages
 from tiercache._tools.shard_sampling import sampled
@@ -47,7 +47,7 @@ class Survey:
     cache keeps for each stored byte.
     """
 
-    source: Source
+    source: SampleSource
     objects: ObjectTable
     opening: Usage
     scanned: Ints = field(default_factory=lambda: ints([]))
@@ -64,7 +64,7 @@ class Survey:
             )
 
 
-class _EvenShards(Source):
+class _EvenShards(SampleSource):
     """Shards that nobody has indexed, as if all samples of each were one size."""
 
     def __init__(self, shards: ObjectTable, counts: Ints, is_lazy: bool, is_packed: bool, gap_bytes: int) -> None:
@@ -95,10 +95,10 @@ class _EvenShards(Source):
         return list(map(str, indices.tolist()))
 
 
-class _SharedBlocks(Source):
+class _SharedBlocks(SampleSource):
     """A dataset in which the samples of a derived block share its bytes, since it is fetched once for them all."""
 
-    def __init__(self, data: Source) -> None:
+    def __init__(self, data: SampleSource) -> None:
         self._data, self._prefers_whole_objects = data, data._prefers_whole_objects
         self._sample_bytes = data._layout(False).size_bytes / len(data)
 
@@ -173,17 +173,17 @@ def _of_unindexed(job: Indexing, kind: type[Format]) -> Survey:
     return Survey(source, shards, opening, shards.sizes, False, notes, inflation)
 
 
-def survey(cache: Cache, request: Request) -> Survey:
+def survey(cache: Cache, request: OpenRequest) -> Survey:
     """`cache` must be new, and have an engine of its own, so that opening costs what it does on a cold node."""
     request, found = replace(request, may_scan=False), locate(cache, request)
-    if not isinstance(found, Found):
+    if not isinstance(found, FoundObjects):
         return _of_dataset(cache, open_dataset(cache, request, found))
     kind = format_of(cache, request, found)
     job = indexing_job(cache, request, found, kind)
-    if kind is not WebDataset or any(info.url.endswith(".idx") for info in job.side_files):
+    if kind is not WebDatasetFormat or any(info.url.endswith(".idx") for info in job.side_files):
         with contextlib.suppress(NotIndexedError):
             return _of_dataset(cache, open_dataset(cache, replace(request, format=kind.name), found))
-    return _of_tars(job) if kind is WebDataset else _of_unindexed(job, kind)
+    return _of_tars(job) if kind is WebDatasetFormat else _of_unindexed(job, kind)
 
 
 def _of_dataset(cache: Cache, data: Dataset) -> Survey:

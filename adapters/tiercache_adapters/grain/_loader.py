@@ -11,7 +11,7 @@ _IterDataset: Any = _grain.IterDataset
 _DatasetIterator: Any = _grain.DatasetIterator
 
 
-class _Pass(_DatasetIterator):  # type: ignore[misc]
+class _BatchPass(_DatasetIterator):  # type: ignore[misc]
     """Restored, it is the rest of the saved pass, even if that is nothing."""
 
     def __init__(self, loader: "Loader") -> None:
@@ -39,8 +39,8 @@ class _Batches(_IterDataset):  # type: ignore[misc]
         super().__init__()
         self._loader = loader
 
-    def __iter__(self) -> _Pass:
-        return _Pass(self._loader)
+    def __iter__(self) -> _BatchPass:
+        return _BatchPass(self._loader)
 
     def __str__(self) -> str:
         return "tiercache.Loader"

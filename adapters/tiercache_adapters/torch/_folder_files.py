@@ -17,7 +17,7 @@ from tiercache._base.urls import as_url, is_url
 from tiercache._client.cache import Cache
 from tiercache._client.finding import folders_in, is_clutter, local_path
 from tiercache._datasets.base import Dataset
-from tiercache._datasets.opening import Request, locate, open_dataset
+from tiercache._datasets.opening import OpenRequest, locate, open_dataset
 from tiercache._datasets.selection import Selection
 from tiercache._datasets.stored import Stored
 from tiercache._formats import manifest
@@ -91,7 +91,7 @@ class FolderFiles:
     """
 
     def __init__(self, root: Any) -> None:
-        cache, request = Cache({}), Request.of(root, "files", "raise", {"split": "all"})
+        cache, request = Cache({}), OpenRequest.of(root, "files", "raise", {"split": "all"})
         found = locate(cache, request)
         folder = request.urls[0].removesuffix("/") + "/"
         self._chosen: Dataset | None = None
@@ -100,7 +100,7 @@ class FolderFiles:
             self.folders = [name for name in found.subfolders(folder) if not is_clutter(f"{name}/")]
             self.prefix = os.path.join(os.path.expanduser(root), "")
         else:
-            self._chosen = open_dataset(cache, Request.of(root, "imagefolder", "raise", {}), found)
+            self._chosen = open_dataset(cache, OpenRequest.of(root, "imagefolder", "raise", {}), found)
             data = self._chosen._base if isinstance(self._chosen, Selection) else self._chosen
         if not isinstance(data, Stored) or (self._chosen is not None and data._format.name != "imagefolder"):
             raise ConfigError(f"{root} is not one image folder: open each of its parts, and use a ConcatDataset")

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch.utils import data as torch_data
 
-from tiercache._datasets.base import Source, checked_indices
+from tiercache._datasets.base import SampleSource, checked_indices
 from tiercache._formats import manifest
 from tiercache._loader import jobs
 from tiercache._loader.planner import NEVER_STEP
 from tiercache._loader.prefetching import Prefetcher
-from tiercache._loader.user_dataset import Foreign, has_reordered_folder, source_of
+from tiercache._loader.user_dataset import UserDataset, has_reordered_folder, source_of
 from tiercache._order.order import Block
 from tiercache.errors import ConfigError, StateError
 from tiercache_adapters.torch._ranks import compare_with_rank_0, group
@@ -41,7 +41,7 @@ def _saved(value: Any) -> Any:
     return copy.deepcopy(value.state_dict()) if hasattr(value, "state_dict") else None
 
 
-def _sorted_out(given: tuple[Any, ...], data: Any, sampler: Any) -> tuple[Source, Any]:
+def _sorted_out(given: tuple[Any, ...], data: Any, sampler: Any) -> tuple[SampleSource, Any]:
     """Of two arguments in either order, the dataset is the one that says what it reads."""
     if len(given) + (data is not None) + (sampler is not None) != 2:
         raise ConfigError("PrefetchSampler takes a dataset and a sampler: call PrefetchSampler(data, sampler)")
@@ -81,7 +81,7 @@ def _checked_across_ranks(items: Iterator[Any], sharding: Sharding) -> Iterator[
 
 
 def _blocks(
-    source: Source, items: Iterator[tuple[int, Any]], groups: deque[list[Any]], sharding: Sharding
+    source: SampleSource, items: Iterator[tuple[int, Any]], groups: deque[list[Any]], sharding: Sharding
 ) -> Iterator[Block]:
     """Yield the indices that this rank will read of the numbered items. Each block's items are added to `groups`."""
     layout = source._layout(False)
@@ -196,7 +196,7 @@ class PrefetchSampler(torch_data.Sampler[Any]):
             return itertools.chain(list(itertools.islice(items, behind, behind + 1)), items)
 
     def _items(self, items: Iterator[Any] | None) -> Iterator[Any]:
-        if isinstance(self._source, Foreign) and self._source.is_outdated:
+        if isinstance(self._source, UserDataset) and self._source.is_outdated:
             self._source.update()
         groups, sharding = deque[list[Any]](), sharding_of_caller()
         items = items or (self._draw_for_all_ranks(sharding) if sharding else self._draw())

@@ -9,7 +9,7 @@ import numpy as np
 from torch.utils import data as torch_data
 
 from tiercache._base.arguments import whole_number
-from tiercache._datasets.base import Source
+from tiercache._datasets.base import SampleSource
 from tiercache._loader.prefetching import Prefetcher
 from tiercache._loader.room import check_room
 from tiercache._loader.schedule import Schedule, parse_state
@@ -19,7 +19,7 @@ from tiercache_adapters.torch._ranks import Distributed, group
 from tiercache_adapters.torch._sharding import Sharding, sharding_of_caller
 
 
-def _batches(source: Source, schedule: Schedule, sharding: Sharding, job: str | None) -> Iterator[list[int]]:
+def _batches(source: SampleSource, schedule: Schedule, sharding: Sharding, job: str | None) -> Iterator[list[int]]:
     """Yield every batch from the schedule's place on, and prefetch the part of each that this rank will read."""
     order, rows = schedule.order, deque[list[int]]()
     is_regular = sharding.cycle > 1 and order.batch_size % sharding.cycle == 0
@@ -78,7 +78,7 @@ class Sampler(Distributed, torch_data.Sampler[int]):
         return self._with_present_length().order.samples
 
     def __iter__(self) -> Iterator[int]:
-        return _Pass(self)
+        return _IndexPass(self)
 
     def _make_way(self, sharding: Sharding | None) -> None:
         """Leave the division among ranks to a framework that makes its own, or refuse."""
@@ -164,7 +164,7 @@ class Sampler(Distributed, torch_data.Sampler[int]):
         self._passes += 1
 
 
-class _Pass(Iterator[int]):
+class _IndexPass(Iterator[int]):
     """It begins with its first index, since a `DataLoader` makes iterators that it never reads.
 
     A `StatefulDataLoader` saves it too. Restored, it is the rest of that pass, even if that is nothing.

@@ -16,7 +16,7 @@ from tiercache._decoders.images.geometry import Pair, Span, View
 from tiercache_adapters.torch._devices import Device
 
 
-class _Axis:
+class _WarpAxis:
     """For each sample and each pixel of the result along one axis, its place in the resized crop."""
 
     def __init__(self, spans: Sequence[Span], size: int, mirrored: Sequence[bool]) -> None:
@@ -62,9 +62,9 @@ class Crops:
         self._views, self._size, self._device = views, size, device
         self._mirrored = [view.mirrored for view in views]
 
-    def _axes(self) -> tuple[_Axis, _Axis]:
-        rows = _Axis([view.rows for view in self._views], self._size[0], [False] * len(self._views))
-        return rows, _Axis([view.columns for view in self._views], self._size[1], self._mirrored)
+    def _axes(self) -> tuple[_WarpAxis, _WarpAxis]:
+        rows = _WarpAxis([view.rows for view in self._views], self._size[0], [False] * len(self._views))
+        return rows, _WarpAxis([view.columns for view in self._views], self._size[1], self._mirrored)
 
     def of_images(self, images: torch.Tensor, is_bicubic: bool) -> torch.Tensor:
         """New float32 images, from 0 to 255."""
@@ -78,7 +78,7 @@ class Crops:
         narrow = self._blended(images.permute(0, 3, 1, 2), columns, is_bicubic)
         return _floats(self._blended(narrow.permute(0, 3, 2, 1), rows, is_bicubic).permute(0, 2, 1, 3))
 
-    def _blended(self, lines: torch.Tensor, axis: _Axis, is_bicubic: bool) -> torch.Tensor:
+    def _blended(self, lines: torch.Tensor, axis: _WarpAxis, is_bicubic: bool) -> torch.Tensor:
         """Resample dimension 1. A weighted sum of a table's rows is what `embedding_bag` does, in one kernel."""
         count, length = lines.shape[:2]
         sources, weights = axis.taps(is_bicubic)

@@ -73,7 +73,7 @@ def test_evicting_all_leaves_no_byte_in_ram_or_on_disk(make_node, store, prefix,
     ],
 )
 def test_the_daemon_lends_its_credentials_only_where_it_chose_the_endpoint(root, is_lent):
-    assert Stores(Identity({"AZURE_STORAGE_ACCOUNT_NAME": "ours"})).may_lend(root) is is_lent
+    assert Stores(Identity({"AZURE_STORAGE_ACCOUNT_NAME": "ours"})).may_share(root) is is_lent
 
 
 def test_no_path_or_profile_of_a_guests_reaches_the_daemons_origins():

@@ -6,7 +6,7 @@ import pytest
 import tiercache
 from tests.daemon.security.users import ALICE, OWNER, TEAM
 
-STATUS = "result = control.ask(tiercache.Cache({})._connector, protocol.GetStatus(), protocol.Status).facts['pid']"
+STATUS = "result = control.ask(tiercache.Cache({})._connector, messages.GetStatus(), messages.Status).facts['pid']"
 
 
 def test_primary_and_supplementary_members_get_in_and_nobody_else(machine):
@@ -44,7 +44,7 @@ result += [cache._connector.run(lambda channel: channel.is_embedded)]
 
 def test_a_member_cannot_stop_the_daemon(machine):
     assert "only that user or root" in machine.bob.do("control.stop(tiercache.Cache({})._connector)")
-    asked = "control.ask(tiercache.Cache({})._connector, protocol.Stop(), protocol.Done)"
+    asked = "control.ask(tiercache.Cache({})._connector, messages.Stop(), messages.Done)"
     assert "only that user or root" in machine.bob.do(asked)
     assert machine.bob.do(STATUS) == machine.daemon.pid
 
@@ -57,7 +57,7 @@ from tiercache._client import metadata
 connector = tiercache.connect()._connector
 """
     look = start + "result = metadata.look(connector, 'note') is not None"
-    unsealed = "connector.run(lambda channel: channel.call(protocol.Put('note'), protocol.Done, memory_file('')))"
+    unsealed = "connector.run(lambda channel: channel.call(messages.Put('note'), messages.Done, memory_file('')))"
     assert "must be a sealed memfd" in machine.alice.do(start + unsealed)
     assert machine.alice.do(start + "metadata.put(connector, 'note', ArrayFile.build({}, {}))") is None
     assert [user.do(look) for user in (machine.alice, machine.bob)] == [True, False]
@@ -73,7 +73,7 @@ connector = tiercache.connect()._connector
 with freshness.opening(connector):
     file = metadata.once(connector, "large", lambda: ArrayFile.build({}, {"a": np.arange(1 << 20)}))
 path = f"/proc/self/fd/{file.fd}"
-result = [int(file.arrays["a"][-1]), "/shelf/" in os.readlink(path), os.access(path, os.W_OK)]
+result = [int(file.arrays["a"][-1]), "/metadata store/" in os.readlink(path), os.access(path, os.W_OK)]
 """
     assert machine.alice.do(code) == [(1 << 20) - 1, True, False]
 

@@ -8,8 +8,8 @@ import pytest
 import tiercache
 from tests.loader.pixels.helpers import CROP, assert_same, epoch, hit_rate, put_images
 from tests.samples import put_files
-from tiercache._loader.pixel_cache import Patience
-from tiercache._tiers.eviction import SPARE_PREFIX, Claim
+from tiercache._loader.pixel_cache import LookupBackoff
+from tiercache._tiers.eviction import SPARE_PREFIX, Precedence
 from tiercache._tiers.pool import Pool
 from tiercache._tiers.tenants import Tenants
 from tiercache.decoders import Image
@@ -95,12 +95,12 @@ def test_a_cache_with_next_to_no_pixels_is_seldom_asked():
     def asked(useful):
         count = 0
         for _ in range(720):
-            if patience.allows(32):
-                patience.note(32, useful)
+            if timeout_seconds.allows(32):
+                timeout_seconds.note(32, useful)
                 count += 1
         return count
 
-    patience = Patience()
+    timeout_seconds = LookupBackoff()
     assert [asked(useful) for useful in (2, 1, 32)] == [720, 80, 720]
 
 
@@ -108,21 +108,21 @@ def _filled(*owners):
     """A full tier with one segment for each `(name, is_copy)`, whose owners have all gone idle."""
     tenants = Tenants()
     pool = Pool(tenants, np.zeros(len(owners), np.uint32), 100, 100)
-    for serial, (name, is_copy) in enumerate(owners, 1):
-        pool.occupy(tenants.named(name), serial, 100, is_copy, name.startswith(SPARE_PREFIX))
+    for generation, (name, is_copy) in enumerate(owners, 1):
+        pool.occupy(tenants.named(name), generation, 100, is_copy, name.startswith(SPARE_PREFIX))
     return tenants, pool
 
 
 def test_spares_go_before_even_an_idle_datasets_bytes():
     tenants, pool = _filled(("idle", False), (SPARE_PREFIX + "a", False))
-    assert [pool.append(tenants.named("new"), 100, Claim.KEEP)[0].slot for _ in range(2)] == [1, 0]
+    assert [pool.append(tenants.named("new"), 100, Precedence.KEEP)[0].slot for _ in range(2)] == [1, 0]
 
 
 def test_spares_displace_only_spares_and_copies():
     tenants, pool = _filled(("idle", False), ("idle", True), (SPARE_PREFIX + "abandoned", False))
     new = tenants.named(SPARE_PREFIX + "new")
-    assert [pool.room_bytes(new, Claim.KEEP, False, owed_bytes) for owed_bytes in (0, 1)] == [100, 0]
-    assert pool.append(new, 100, Claim.KEEP)[0].slot == 2
-    assert pool.append(new, 100, Claim.DEMAND) is None
-    assert pool.append(new, 100, Claim.STAGE, copy=True)[0].slot == 1
-    assert pool.append(new, 100, Claim.DEMAND, copy=True) is None
+    assert [pool.room_bytes(new, Precedence.KEEP, False, owed_bytes) for owed_bytes in (0, 1)] == [100, 0]
+    assert pool.append(new, 100, Precedence.KEEP)[0].slot == 2
+    assert pool.append(new, 100, Precedence.DEMAND) is None
+    assert pool.append(new, 100, Precedence.STAGE, copy=True)[0].slot == 1
+    assert pool.append(new, 100, Precedence.DEMAND, copy=True) is None

@@ -24,7 +24,7 @@ _XML = '<?xml version="1.0" encoding="UTF-8"?>\n'
 _XML_TYPE = "Content-Type: application/xml\r\n"
 
 
-class Stored(NamedTuple):
+class DemoObject(NamedTuple):
     content: bytes | str  # a str is a file's path, for connections that know how to send one
     size: int
     etag: str
@@ -67,11 +67,11 @@ class Bucket:
     """Objects by key. Keys are sorted when first listed, so that loading many stays linear."""
 
     def __init__(self) -> None:
-        self.objects: dict[str, Stored] = {}
+        self.objects: dict[str, DemoObject] = {}
         self._keys: list[str] = []
         self._sorted = True
 
-    def put(self, key: str, stored: Stored) -> None:
+    def put(self, key: str, stored: DemoObject) -> None:
         if key not in self.objects:
             self._keys.append(key)
             self._sorted = False
@@ -137,7 +137,7 @@ class Service:
         if call.operation == "list" and call.query.get("list-type") == "2":
             return self._list(bucket, call)
         if call.operation == "put" and not call.query and b"x-amz-copy-source" not in call.headers:
-            stored = Stored.of(call.body, call.headers.get(b"x-amz-storage-class", b"STANDARD").decode())
+            stored = DemoObject.of(call.body, call.headers.get(b"x-amz-storage-class", b"STANDARD").decode())
             bucket.put(call.key, stored)
             return Reply(200, f'ETag: "{stored.etag}"\r\n')
         if call.operation == "delete" and call.key:
@@ -200,7 +200,7 @@ class Service:
         return Reply(200, _XML_TYPE, body, 0, len(body))
 
 
-class Connection(asyncio.Protocol):
+class StoreConnection(asyncio.Protocol):
     """Parses one client's requests and hands each to `respond`. Malformed HTTP ends the connection."""
 
     def __init__(self, service: Service, latency_seconds: float = 0) -> None:
@@ -288,13 +288,13 @@ class EmbeddedStore:
 
     def put(self, bucket: str, key: str, data: bytes) -> None:
         """Stores an object, making its bucket. Any request sent afterwards sees it."""
-        stored, done = Stored.of(data), threading.Event()
+        stored, done = DemoObject.of(data), threading.Event()
         self._loop.call_soon_threadsafe(lambda: self._service.bucket(bucket).put(key, stored))
         self._loop.call_soon_threadsafe(done.set)
         done.wait()
 
     async def _serve(self, listener: socket.socket) -> None:
-        connect = functools.partial(Connection, self._service, self._latency_seconds)
+        connect = functools.partial(StoreConnection, self._service, self._latency_seconds)
         server = await self._loop.create_server(connect, sock=listener, backlog=4096)
         await self._stop.wait()
         server.close()

@@ -4,10 +4,10 @@ import os
 import threading
 
 
-class ForkGate:
-    """Any number of threads may be inside `with gate:`, and a fork waits until none is.
+class ForkLock:
+    """Any number of threads may be inside `with limiter:`, and a fork waits until none is.
 
-    A gate lives as long as the process. It is not reentrant.
+    A limiter lives as long as the process. It is not reentrant.
     """
 
     def __init__(self) -> None:

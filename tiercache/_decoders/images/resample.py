@@ -14,7 +14,7 @@ import PIL.Image
 from numpy.typing import NDArray
 
 from tiercache._decoders.images import shortcut
-from tiercache._decoders.images.fork_lock import ForkGate
+from tiercache._decoders.images.fork_lock import ForkLock
 from tiercache._decoders.images.geometry import Pair, Span, View
 
 _RADIUS = {"nearest": 1, "bilinear": 1, "bicubic": 2}
@@ -27,7 +27,7 @@ _MAX_MULTIPLICATIONS = 2**18
 _MAX_CACHED_PIXELS = 1024
 
 # BLAS and OpenCV take process-wide locks, which a forked child must not inherit held.
-_native = ForkGate()
+_native = ForkLock()
 # OpenCV's thread pool would fight the loader's too, and does not survive a fork.
 cv2.setNumThreads(0)
 # glibc keeps free memory only up to twice the largest block that it has ever unmapped. Without this

@@ -19,7 +19,7 @@ _BUFFERS = {1: 0, 4: 3, 5: 3, 13: 1, 16: 1, 19: 3, 20: 3, 22: 0, 25: 3, 26: 3}
 
 
 @dataclass(slots=True)
-class _Table:
+class _FlatTable:
     """A table in a FlatBuffer."""
 
     data: bytes
@@ -45,10 +45,10 @@ class _Table:
     def number(self, field: int, code: str) -> int:
         return 0 if (at := self._place(field)) is None else self._number(code, at)
 
-    def table(self, field: int) -> "_Table":
+    def table(self, field: int) -> "_FlatTable":
         if (at := self._place(field)) is None:
             raise ValueError("a part is missing")
-        return _Table(self.data, self._follow(at))
+        return _FlatTable(self.data, self._follow(at))
 
     def _vector(self, field: int, item_bytes: int) -> range:
         if (at := self._place(field)) is None:
@@ -59,16 +59,16 @@ class _Table:
             raise ValueError("a list runs past its end")
         return range(start, end, item_bytes)
 
-    def tables(self, field: int) -> list["_Table"]:
-        return [_Table(self.data, self._follow(at)) for at in self._vector(field, 4)]
+    def tables(self, field: int) -> list["_FlatTable"]:
+        return [_FlatTable(self.data, self._follow(at)) for at in self._vector(field, 4)]
 
     def structs(self, field: int, layout: str) -> list[tuple[int, ...]]:
         places = self._vector(field, struct.calcsize(layout))
         return list(struct.iter_unpack(layout, self.data[places.start : places.stop]))
 
 
-def _root(data: bytes) -> _Table:
-    return _Table(data, struct.unpack_from("<I", data)[0])
+def _root(data: bytes) -> _FlatTable:
+    return _FlatTable(data, struct.unpack_from("<I", data)[0])
 
 
 def prefix(head: bytes) -> tuple[int, int]:
@@ -83,7 +83,7 @@ def footer_blocks(footer: bytes) -> list[Span]:
     return [(offset, size) for field in (2, 3) for offset, size, _ in root.structs(field, "<qi4xq")]
 
 
-class Message:
+class IpcMessage:
     """`header` is the bytes at `offset`: the prefix and the metadata."""
 
     def __init__(self, offset: int, header: bytes) -> None:
@@ -122,7 +122,7 @@ class Message:
         """For each column of a schema: its buffers in every batch, and its fields that may have more."""
         return [self._counts(field) for field in self._content.tables(1)]
 
-    def _counts(self, field: _Table) -> tuple[int, int]:
+    def _counts(self, field: _FlatTable) -> tuple[int, int]:
         if field.has(4):  # the indices into a dictionary
             return 2, 0
         kind, children = field.number(2, "B"), [self._counts(child) for child in field.tables(5)]

@@ -219,7 +219,7 @@ class _Gapped(list[Any]):
         return np.array(part, self.dtype) if isinstance(key, slice) and None not in part else part
 
 
-class Parser:
+class RowParser:
     """Turns the records of one schema into columns: arrays of plain numbers, and lists of anything else.
 
     The numbers of the `partial` columns, which some files lack, are a list in every batch.

@@ -22,7 +22,7 @@ from tiercache._formats.located import Located, Read
 from tiercache._formats.manifest import Index, Manifest
 from tiercache._formats.reading import tabular
 from tiercache._formats.reading.blocked import BlockFormat
-from tiercache._formats.reading.blocks import Block, Blocks, Records
+from tiercache._formats.reading.blocks import Blocks, DerivedBlock, Records
 from tiercache._formats.reading.tabular import DamageError, Span, UnsupportedError
 from tiercache.errors import DatasetError, TiercacheError
 
@@ -50,10 +50,10 @@ class Gathered:
     def __init__(self, objects: ObjectTable, columns: list[str] | None) -> None:
         self._objects, self.schema = objects, CommonSchema(columns)
         self.rows: list[int] = []
-        self._blocks: list[Block] = []
+        self._blocks: list[DerivedBlock] = []
 
     def add(self, row: int, fields: Fields, parts: Iterable[Part], absent: frozenset[str] = frozenset()) -> None:
-        blocks = [Block(len(self.rows), *part) for part in parts]
+        blocks = [DerivedBlock(len(self.rows), *part) for part in parts]
         if blocks:  # Spark leaves files with no rows, whose schema may be anything
             self.schema.add(self._objects.urls[row], fields, absent)
             self.rows.append(row)
@@ -81,7 +81,7 @@ class ArrowTables(BlockFormat):
     def __init__(self, manifest: Manifest, connector: Connector) -> None:
         super().__init__(manifest, connector)
         self._schema = pa.ipc.read_schema(pa.py_buffer(manifest.arrays["schema"]))
-        self._parser = arrow_rows.Parser(self._schema, set(manifest.meta.get("partial_columns", [])))
+        self._parser = arrow_rows.RowParser(self._schema, set(manifest.meta.get("partial_columns", [])))
         if record_bytes := self._parser.record_bytes:  # then the index's estimates can be made exact
             self.blocks = replace(self.blocks, sizes=self._block_samples * record_bytes)
 

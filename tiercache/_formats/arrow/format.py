@@ -16,7 +16,7 @@ from tiercache._base.objects import ObjectInfo
 from tiercache._base.units import KIB, MIB
 from tiercache._formats import registry
 from tiercache._formats.arrow import arrow_messages
-from tiercache._formats.arrow.arrow_messages import BATCH, DICTIONARY, SCHEMA, Message
+from tiercache._formats.arrow.arrow_messages import BATCH, DICTIONARY, SCHEMA, IpcMessage
 from tiercache._formats.arrow.arrow_schema import Fields
 from tiercache._formats.arrow.arrow_sizes import check_block_size
 from tiercache._formats.arrow.arrow_tables import FAILURES, MAX_METADATA_BYTES, ArrowTables, Decoded, Gathered, Part
@@ -24,7 +24,7 @@ from tiercache._formats.arrow.arrow_types import pa
 from tiercache._formats.base import Indexing
 from tiercache._formats.manifest import Index
 from tiercache._formats.reading import tabular
-from tiercache._formats.reading.tabular import DamageError, ForeignError, Span, UnsupportedError, Walk
+from tiercache._formats.reading.tabular import DamageError, OtherFormatError, Span, UnsupportedError, Walk
 
 log = logging.getLogger("tiercache")
 
@@ -67,15 +67,15 @@ class _Messages:
             raise DamageError(f"it is not Arrow IPC data at byte {offset}, where it has {head!r}")
         return (yield from self.read(offset, skip + length, ahead)) if length else b""
 
-    def message(self, offset: int, header: bytes) -> Message:
+    def message(self, offset: int, header: bytes) -> IpcMessage:
         with _parsing("message", offset):
-            message = Message(offset, header)
+            message = IpcMessage(offset, header)
         if message.end > self._size:
             raise DamageError(f"it ends at byte {self._size}, inside the message at byte {offset}")
         return message
 
-    def of_stream(self, offset: int, wants_all: bool) -> Walk[list[Message]]:
-        messages: list[Message] = []
+    def of_stream(self, offset: int, wants_all: bool) -> Walk[list[IpcMessage]]:
+        messages: list[IpcMessage] = []
         ahead = 0
         while offset < self._size and (header := (yield from self.header(offset, ahead))):
             messages.append(last := self.message(offset, header))
@@ -88,7 +88,7 @@ class _Messages:
             log.warning("tiercache: %s has no end marker at byte %d, so it may be cut short", self._url, offset)
         return messages
 
-    def of_file(self) -> Walk[list[Message]]:
+    def of_file(self) -> Walk[list[IpcMessage]]:
         end = self._size - _TAIL.size
         length, magic = _TAIL.unpack((yield from self.read(max(0, end), _TAIL.size)))
         if magic != _MAGIC or length > min(end, MAX_METADATA_BYTES):
@@ -102,7 +102,7 @@ class _Messages:
         return [self.message(offset, header) for (offset, _), header in zip(spans, headers, strict=True)]
 
 
-def _parts(messages: list[Message], schema: Message, chosen: set[int]) -> Iterator[Part]:
+def _parts(messages: list[IpcMessage], schema: IpcMessage, chosen: set[int]) -> Iterator[Part]:
     with _parsing("schema", schema.offset):
         counts = schema.buffer_counts()
     dictionaries: dict[int, list[Span]] = {}
@@ -150,7 +150,7 @@ def _read_headers(columns: list[str] | None, info: ObjectInfo) -> Walk[tuple[Fie
     except DamageError:
         if head.startswith((_MAGIC, arrow_messages.CONTINUATION)):
             raise
-        raise ForeignError(f"it has {head!r} at byte 0, which is not how Arrow IPC data starts") from None
+        raise OtherFormatError(f"it has {head!r} at byte 0, which is not how Arrow IPC data starts") from None
     chosen = {number for number, (name, _) in enumerate(fields) if columns is None or name in columns}
     messages = yield from finder.of_file() if start else finder.of_stream(first.end, len(chosen) == len(fields))
     return fields, list(_parts(messages, first, chosen))
@@ -164,7 +164,7 @@ def _inflated_bytes(data: bytes | memoryview, buffers: list[Span]) -> int:
 def _inflated_dictionary_bytes(message: bytes) -> int:
     with _parsing("dictionary", 0):
         header = message[: sum(arrow_messages.prefix(message))]
-        return _inflated_bytes(message, Message(0, header).compressed_dictionary_buffers())
+        return _inflated_bytes(message, IpcMessage(0, header).compressed_dictionary_buffers())
 
 
 class Arrow(ArrowTables):
@@ -179,10 +179,10 @@ class Arrow(ArrowTables):
         return gathered.index({}, {})
 
     @staticmethod
-    def _batch(parts: list[tuple[int, bytes]]) -> tuple[int, Message]:
+    def _batch(parts: list[tuple[int, bytes]]) -> tuple[int, IpcMessage]:
         """Which of a block's parts is the header of its batch, and that message."""
-        number = next(at for at, (offset, data) in enumerate(parts) if Message(offset, data).kind == BATCH)
-        return number, Message(*parts[number])
+        number = next(at for at, (offset, data) in enumerate(parts) if IpcMessage(offset, data).kind == BATCH)
+        return number, IpcMessage(*parts[number])
 
     def _offset(self, parts: list[tuple[int, bytes]]) -> int:
         return self._batch(parts)[1].offset
@@ -198,7 +198,7 @@ class Arrow(ArrowTables):
             stream[len(lead) + offset - batch.body :][: len(data)] = np.frombuffer(data, np.uint8)
         size_bytes = sum(_inflated_dictionary_bytes(data) for _, data in parts[1:number])
         if batch.is_compressed:
-            spans = batch.buffers(Message(*parts[0]).buffer_counts(), chosen)
+            spans = batch.buffers(IpcMessage(*parts[0]).buffer_counts(), chosen)
             size_bytes += _inflated_bytes(stream.data, [(len(lead) + at - batch.body, size) for at, size in spans])
         check_block_size(size_bytes, "it")
         options = pa.ipc.IpcReadOptions(included_fields=chosen, use_threads=False)

@@ -28,7 +28,7 @@ from tiercache._formats.chunks.tables import ShardError, offsets_of, table_bytes
 from tiercache._formats.chunks.values import Decode
 from tiercache._formats.located import Located, Read
 from tiercache._formats.manifest import Index, Manifest
-from tiercache._formats.reading.blocks import Block, Blocks, layout_of
+from tiercache._formats.reading.blocks import Blocks, DerivedBlock, layout_of
 from tiercache._formats.reading.compression import CompressionError, within_memory
 from tiercache._formats.reading.derived import Derived
 from tiercache._formats.reading.tabular import checked_columns
@@ -40,7 +40,7 @@ _REMEMBERED_ITEMS = 1 << 22
 _REMEMBERED_SHARDS = (256, 8192)
 
 
-class _Table(NamedTuple):
+class _OffsetTable(NamedTuple):
     offsets: NDArray[np.uint32]
     parser: Parser
 
@@ -83,12 +83,12 @@ class Chunked(Format):
         assert manifest.starts is not None
         self._starts, self._counts = manifest.starts, np.diff(manifest.starts)
         self._parsers: dict[Schema, Parser] = {}
-        self._recent: OrderedDict[int, _Table] = OrderedDict()
+        self._recent: OrderedDict[int, _OffsetTable] = OrderedDict()
         self._most = int(np.clip(_REMEMBERED_ITEMS // max(1, self._items.mean()), *_REMEMBERED_SHARDS))
         self._derived: Derived | None = None
         if any(packing for _, packing in self._kinds):
             sizes = zip(self._counts.tolist(), self._plain_bytes.tolist(), manifest.objects.sizes.tolist(), strict=True)
-            blocks = Blocks.of([Block(row, n, plain, [(0, size)]) for row, (n, plain, size) in enumerate(sizes)])
+            blocks = Blocks.of([DerivedBlock(row, n, plain, [(0, size)]) for row, (n, plain, size) in enumerate(sizes)])
             recipe = [self.name, _RECIPE_VERSION]
             self._derived = Derived(manifest.table, manifest.objects, connector, blocks, recipe, self._payload)
         self._reads_tables = "offsets" not in manifest.arrays and not self.window_bytes()
@@ -168,7 +168,7 @@ class Chunked(Format):
         self._read(ranges, sink, read, is_served=False)
         return sink.result()
 
-    def _read_tables(self, rows: list[int], read: Read) -> Iterator[tuple[int, _Table]]:
+    def _read_tables(self, rows: list[int], read: Read) -> Iterator[tuple[int, _OffsetTable]]:
         ends = [table_bytes(items) for items in self._items[rows].tolist()]
         # An unpacked shard's size is not known here, but its table has been checked.
         sizes = [None] * len(rows) if self._derived else self.manifest.objects.sizes[rows].tolist()
@@ -179,11 +179,11 @@ class Chunked(Format):
                 tables.append(offsets_of(head, int(self._items[row]), size))
             descriptions = self._slices(rows, ends, [int(table[0]) for table in tables], read)
             for row, table, description in zip(rows, tables, descriptions, strict=True):
-                yield row, _Table(table, self._parser(self.described(self._kind(row)[0], description), row))
+                yield row, _OffsetTable(table, self._parser(self.described(self._kind(row)[0], description), row))
         except ShardError as error:
             raise self._damaged(row, error) from error
 
-    def _tables(self, rows: Iterable[int], read: Read) -> dict[int, _Table]:
+    def _tables(self, rows: Iterable[int], read: Read) -> dict[int, _OffsetTable]:
         """It takes no lock, which a fork could leave held."""
         found = {row: self._recent.pop(row, None) for row in rows}
         tables = {row: table for row, table in found.items() if table is not None}

@@ -69,7 +69,7 @@ def _assembled(tree: int | Nest, fields: dict[int, _Column], count: int) -> _Col
     return list(map(list, rows)) if tree.kind == "list" else list(rows)
 
 
-class _Lent:
+class _BorrowedItems:
     """A read's ranges laid end to end, all of which are in pieces of `memory`."""
 
     def __init__(self, memory: mmap.mmap | bytes, places: Ints, addresses: Ints, lengths: Ints) -> None:
@@ -132,7 +132,7 @@ class Parser:
         self._fixed = ints([field.size or 0 for field in schema.fields])
         self._stated = np.flatnonzero([field.size is None and not schema.is_bare for field in schema.fields])
 
-    def cut(self, lent: _Lent, lengths: Ints) -> dict[int, _Stored]:
+    def cut(self, lent: _BorrowedItems, lengths: Ints) -> dict[int, _Stored]:
         """Copy out each chosen field: as the rows of a matrix where it is arrays of one length."""
         starts, header_bytes = starts_of(lengths)[:-1], 4 * len(self._stated)
         sizes = lengths[:, None] if self._schema.is_bare else np.tile(self._fixed, (len(lengths), 1))
@@ -192,7 +192,7 @@ class Items:
             self._gathering()[1].take(arena, places, addresses, lengths)
             return
         try:
-            self._outcome = self._parser.cut(_Lent(arena, places, addresses, lengths), self._lengths)
+            self._outcome = self._parser.cut(_BorrowedItems(arena, places, addresses, lengths), self._lengths)
         except ItemError as error:  # kept for later: only a read that ends well proves that these were the bytes
             self._outcome = error.with_traceback(None)
 
@@ -208,6 +208,6 @@ class Items:
         if isinstance(self._outcome, ItemError):
             raise self._outcome
         if self._outcome is None:
-            whole = _Lent(self._gathering()[0], ints([0]), ints([0]), ints([self._total_bytes]))
+            whole = _BorrowedItems(self._gathering()[0], ints([0]), ints([0]), ints([self._total_bytes]))
             self._outcome = self._parser.cut(whole, self._lengths)
         return self._parser.columns(self._outcome, len(self._lengths))

@@ -44,7 +44,7 @@ class _Config(msgspec.Struct):
     types: Any = None
 
 
-class _Index(msgspec.Struct):
+class _LitDataIndex(msgspec.Struct):
     chunks: list[_Chunk]
     config: _Config | None
 
@@ -109,7 +109,7 @@ class LitData(Chunked):
 
     @staticmethod
     def parse(text: bytes, url: str) -> list[Listed]:
-        index = msgspec.json.decode(text, type=_Index)
+        index = msgspec.json.decode(text, type=_LitDataIndex)
         if not index.chunks:
             return []
         config = index.config or _Config()

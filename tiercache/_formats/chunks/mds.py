@@ -49,7 +49,7 @@ _DECODERS: dict[str, Decode] = {
 }
 
 
-class _File(msgspec.Struct):
+class _MdsFile(msgspec.Struct):
     basename: str
     bytes: _Size
 
@@ -68,12 +68,12 @@ class _Columns(msgspec.Struct):
 class _Shard(_Columns, kw_only=True):
     format: str = "mds"
     samples: _Size
-    raw_data: _File
-    zip_data: _File | None = None
+    raw_data: _MdsFile
+    zip_data: _MdsFile | None = None
     compression: str | None = None
 
 
-class _Index(msgspec.Struct):
+class _MdsIndex(msgspec.Struct):
     version: int
     shards: list[_Shard]
 
@@ -113,7 +113,7 @@ class Mds(Chunked):
 
     @staticmethod
     def parse(text: bytes, url: str) -> list[Listed]:
-        index = msgspec.json.decode(text, type=_Index)
+        index = msgspec.json.decode(text, type=_MdsIndex)
         if index.version != 2:
             raise DatasetError(f"{url} has version {index.version}, not 2: write the shards with MosaicML Streaming")
         listed = []

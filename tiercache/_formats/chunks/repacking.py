@@ -98,7 +98,7 @@ def _stated_bytes(arrow: Any, stream: Any) -> int:
     spans: list[tuple[int, int]]
     total_bytes = 0
     for message in arrow.ipc.MessageReader.open_stream(stream):
-        header = arrow_messages.Message(0, struct.pack("<I", message.metadata.size) + message.metadata.to_pybytes())
+        header = arrow_messages.IpcMessage(0, struct.pack("<I", message.metadata.size) + message.metadata.to_pybytes())
         if header.kind == arrow_messages.SCHEMA:
             counts, spans = header.buffer_counts(), []
         elif header.kind == arrow_messages.DICTIONARY:

@@ -23,13 +23,13 @@ from tiercache._client.sinks import Flat, Slices
 from tiercache._formats import registry
 from tiercache._formats.base import Format, Indexing, fetched
 from tiercache._formats.hdf5 import hdf5_files
-from tiercache._formats.hdf5.hdf5_files import Column, Kind, Reader
+from tiercache._formats.hdf5.hdf5_files import Column, Hdf5Reader, Kind
 from tiercache._formats.located import Located, Read
 from tiercache._formats.manifest import Index, Manifest
 from tiercache._formats.reading import tabular
-from tiercache._formats.reading.blocks import Block, Blocks
+from tiercache._formats.reading.blocks import Blocks, DerivedBlock
 from tiercache._formats.reading.derived import Derived
-from tiercache._formats.reading.tabular import DamageError, ForeignError, Span
+from tiercache._formats.reading.tabular import DamageError, OtherFormatError, Span
 from tiercache._order.layout import Layout
 from tiercache._protocol import messages
 from tiercache.errors import DatasetError
@@ -48,12 +48,12 @@ def _surveyed(job: Indexing, files: ObjectTable) -> Iterator[tuple[int, dict[str
             if not row % _FILES_AT_ONCE:  # h5py reads one file at a time, even from several threads
                 starts = [(it, 0, hdf5_files.HEAD_BYTES) for it in infos[row : row + _FILES_AT_ONCE]]
                 has_signature |= any(hdf5_files.SIGNATURE in head for head in job.read(starts, exact=True))
-            reader = Reader(info, lambda spans, info=info: job.read([(info, *span) for span in spans], exact=True))  # type: ignore[misc]
+            reader = Hdf5Reader(info, lambda spans, info=info: job.read([(info, *span) for span in spans], exact=True))  # type: ignore[misc]
             try:
                 columns = hdf5_files.survey(reader, job.options.get("columns"), is_first)
             except DamageError as error:
                 if is_first and info.size and not has_signature:
-                    tabular.check_format("hdf5", {info.url: ForeignError(error)})
+                    tabular.check_format("hdf5", {info.url: OtherFormatError(error)})
                 job.damaged(f"cannot read {info.url}: {error}")
             else:
                 is_first = False
@@ -86,7 +86,7 @@ class _Column:
     def _decode(self, block: int, parts: list[bytes]) -> bytes:
         row, offsets = int(self._blocks.rows[block]), self._blocks.sources(ints([block])).offsets.tolist()
         first, end = (self._blocks.starts[block : block + 2] - self._manifest.arrays["starts"][row]).tolist()
-        reader = Reader(
+        reader = Hdf5Reader(
             self._manifest.objects[row], functools.partial(self._fetch, row), zip(offsets, parts, strict=True)
         )
         try:
@@ -206,7 +206,9 @@ class Hdf5(Format):
             found.append(columns)
         arrays, counts = {"metadata": ints(metadata).reshape(-1, 3)}, ints([])
         for number, name in enumerate(kinds):
-            blocks = Blocks.of(Block(row, *block) for row, file in enumerate(found) for block in file[name].blocks)
+            blocks = Blocks.of(
+                DerivedBlock(row, *block) for row, file in enumerate(found) for block in file[name].blocks
+            )
             own = blocks.store() | {"offsets": ints([file[name].offset for file in found])}
             arrays |= {f"column{number}.{key}": array for key, array in own.items()}
             counts = blocks.counts(len(rows))

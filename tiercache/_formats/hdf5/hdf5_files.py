@@ -67,7 +67,7 @@ class Column:
     """The rows, decoded size and spans of each."""
 
 
-class Reader:
+class Hdf5Reader:
     """Serves h5py's reads, and remembers those that `parts` did not cover."""
 
     def __init__(self, info: ObjectInfo, fetch: Fetch, parts: Iterable[tuple[int, bytes]] = ()) -> None:
@@ -217,7 +217,7 @@ def _column(dataset: Any, kind: Kind, storage: list[tuple[int, Span]], heap: _He
     return column
 
 
-def survey(reader: Reader, columns: list[str] | None, is_first: bool) -> dict[str, Column]:
+def survey(reader: Hdf5Reader, columns: list[str] | None, is_first: bool) -> dict[str, Column]:
     url, size = reader.info.url, reader.info.size
     with reader.opened(walks_trees=True) as file:
         datasets = dict(_datasets(file))
@@ -234,7 +234,7 @@ def survey(reader: Reader, columns: list[str] | None, is_first: bool) -> dict[st
         }
 
 
-def payload(reader: Reader, name: str, kind: Kind, rows: slice) -> bytes:
+def payload(reader: Hdf5Reader, name: str, kind: Kind, rows: slice) -> bytes:
     """Rows end to end. Ragged ones are the int64 offset of each element and of their end, and then the elements."""
     with reader.opened() as file:
         values = file[name][rows]

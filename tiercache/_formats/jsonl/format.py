@@ -22,7 +22,7 @@ from tiercache._formats.jsonl.json_types import ColumnTypes, ValueCounts
 from tiercache._formats.located import Read
 from tiercache._formats.manifest import Index
 from tiercache._formats.reading import compression, tabular
-from tiercache._formats.reading.scanned import Places, RecordMethod, ScannedFormat
+from tiercache._formats.reading.scanned import RecordMethod, SampleRanges, ScannedFormat
 from tiercache._formats.reading.scanning import ReadAt, ScanError
 
 T = TypeVar("T")
@@ -103,7 +103,7 @@ class _LineMethod(RecordMethod):
     def _check_start(self, lines: list[bytes]) -> None:
         """Raise `ScanError` if an object that starts with these two lines is not in this format at all."""
 
-    def _values(self, read: ReadAt, size: int, parse: Callable[[bytes], T], places: Places) -> Iterator[T]:
+    def _values(self, read: ReadAt, size: int, parse: Callable[[bytes], T], places: SampleRanges) -> Iterator[T]:
         """What each good line parses to, once it is added to `places`. `parse` raises `ValueError` for the others."""
         if size and (other := _OTHER_FORMATS.match(read(0, min(size, _MAGIC_BYTES)))):
             raise ScanError(f'it is not lines of text. To read it, pass format="{other.lastgroup}"')
@@ -128,7 +128,7 @@ class _TextMethod(_LineMethod):
     name = "text 1"
 
     def scan(self, read: ReadAt, size: int) -> Arrays:
-        for _ in self._values(read, size, _text, places := Places()):
+        for _ in self._values(read, size, _text, places := SampleRanges()):
             pass
         return places.store()
 
@@ -148,7 +148,7 @@ class _JsonMethod(_LineMethod):
             raise ScanError(f"it is JSON that is printed over several lines, and not JSON Lines. {remedy.format('.')}")
 
     def scan(self, read: ReadAt, size: int) -> Arrays:
-        places, counts, rows, counted_to = Places(), ValueCounts(), [], 0
+        places, counts, rows, counted_to = SampleRanges(), ValueCounts(), [], 0
         for row in self._values(read, size, _parsed, places):
             rows.append(row)
             if places.offsets[-1] > counted_to + _COUNTED_BYTES:
@@ -165,7 +165,7 @@ class _JsonMethod(_LineMethod):
         return {**places.store(), **counts.store()}
 
 
-class Text(ScannedFormat):
+class TextLines(ScannedFormat):
     name = "text"
     method = _TextMethod()
 

@@ -14,7 +14,7 @@ from tiercache._base.objects import ObjectInfo
 from tiercache._base.ranges import Flags, Ints, expand, ints, starts_of
 from tiercache._base.strings import Strings
 from tiercache._base.units import KIB, MIB
-from tiercache._formats.reading.tabular import DamageError, ForeignError, UnsupportedError, Walk
+from tiercache._formats.reading.tabular import DamageError, OtherFormatError, UnsupportedError, Walk
 
 _MAGIC = struct.pack("<I", 0xBEEFC0DE)
 _VERSIONS = {16: 1, 24: 3}  # by the size of a page's header
@@ -29,7 +29,7 @@ _DUPLICATE_KEYS = 4
 _MOST_BYTES, _LEAST_BYTES = 32 * MIB, 256 * KIB
 
 
-class Entries(NamedTuple):
+class LmdbEntries(NamedTuple):
     keys: Strings
     offsets: Ints
     lengths: Ints
@@ -52,7 +52,7 @@ def _meta(page: bytes, offset: int) -> _Meta:
             meta = _Meta(header_bytes, *fields)
             if version == expected and meta.page_bytes in _PAGE_SIZES and meta.depth <= _MAX_DEPTH:
                 return meta
-    raise (DamageError if offset else ForeignError)(
+    raise (DamageError if offset else OtherFormatError)(
         f"it has no header of a 64-bit LMDB 0.9 or 1.0 file at byte {offset}"
     )
 
@@ -88,7 +88,7 @@ class _Nodes:
     def check_inside(self, ends: Ints) -> None:
         self.check(ends <= self._starts + self._meta.page_bytes, "is damaged")
 
-    def entries(self, file_bytes: int) -> Entries:
+    def entries(self, file_bytes: int) -> LmdbEntries:
         meta, at = self._meta, self.at
         lengths, flags, key_lengths = self.numbers(at, 4), self.numbers(at + 4, 2), self.numbers(at + 6, 2)
         self.check(flags <= _ON_OWN_PAGES, "names a sub-database, and only an environment's main database is read")
@@ -101,10 +101,10 @@ class _Nodes:
         self.check(offsets + lengths <= file_bytes, f"has a value beyond the file's end, at byte {file_bytes}")
         owners, places = expand(key_lengths)
         text: NDArray[np.uint8] = self._data[at[owners] + _NODE_BYTES + places]
-        return Entries(Strings(text, starts_of(key_lengths)), offsets, lengths)
+        return LmdbEntries(Strings(text, starts_of(key_lengths)), offsets, lengths)
 
 
-def entries(files: int, info: ObjectInfo) -> Walk[Entries]:
+def entries(files: int, info: ObjectInfo) -> Walk[LmdbEntries]:
     """The main database as it was last committed, in key order. So many `files` are being read at once."""
     meta = _meta((yield [(0, _META_BYTES)])[0], 0)
     other = _meta((yield [(meta.page_bytes, _META_BYTES)])[0], meta.page_bytes)
@@ -114,7 +114,7 @@ def entries(files: int, info: ObjectInfo) -> Walk[Entries]:
             "its header at byte 0 allows several values for a key (dupsort), and a sample has one. "
             "To read it, copy it to a database with one key for each value"
         )
-    size, found = meta.page_bytes, list[Entries]()
+    size, found = meta.page_bytes, list[LmdbEntries]()
     level, step = ints([meta.root]), max(_LEAST_BYTES, _MOST_BYTES // files) // size
     for depth in range(meta.depth, 0, -1):
         if len(beyond := level[(level < 2) | (level >= info.size // size)]):
@@ -137,7 +137,7 @@ def entries(files: int, info: ObjectInfo) -> Walk[Entries]:
     return result
 
 
-def join(parts: list[Entries]) -> Entries:
+def join(parts: list[LmdbEntries]) -> LmdbEntries:
     offsets, lengths = [part.offsets for part in parts], [part.lengths for part in parts]
     keys = Strings.join([part.keys for part in parts])
-    return Entries(keys, np.concatenate([ints([]), *offsets]), np.concatenate([ints([]), *lengths]))
+    return LmdbEntries(keys, np.concatenate([ints([]), *offsets]), np.concatenate([ints([]), *lengths]))

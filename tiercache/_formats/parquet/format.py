@@ -14,7 +14,7 @@ import numpy as np
 from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import Ints, Ranges, ints
 from tiercache._base.urls import split_url
-from tiercache._client.finding import Found, without_query
+from tiercache._client.finding import FoundObjects, without_query
 from tiercache._formats import registry
 from tiercache._formats.arrow.arrow_schema import Fields, signatures
 from tiercache._formats.arrow.arrow_tables import ArrowTables, Decoded, Gathered, lossy
@@ -29,7 +29,7 @@ _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _WHOLE_NUMBER = re.compile(r"-?[0-9]{1,18}")
 
 
-def _data_files(found: Found, tables: list[delta.Snapshot]) -> ObjectTable:
+def _data_files(found: FoundObjects, tables: list[delta.Snapshot]) -> ObjectTable:
     """Of the files in a Delta table's folder, only the live ones and those that the user named."""
     files = registry.objects_of(found, "parquet")
     if tables:

@@ -11,7 +11,7 @@ from collections import Counter
 from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.urls import split_url
 from tiercache._client import metadata
-from tiercache._client.finding import Found
+from tiercache._client.finding import FoundObjects
 from tiercache._formats.base import Indexing
 from tiercache.errors import AccessError, DatasetError, NotFoundError
 
@@ -42,7 +42,7 @@ def _part(listing: ObjectTable, prefix: str) -> dict[str, ObjectInfo]:
     return {listing.urls[row][len(prefix) :]: listing[row] for row in listing.under(prefix)}
 
 
-def is_table(found: Found) -> bool:
+def is_table(found: FoundObjects) -> bool:
     """Whether the user named the folder of a table, whatever else its files look like."""
     objects, root = found.objects, found.root
     if objects.under(root + DELTA_LOG) or objects.find(root + _HUDI_PROPERTIES):

@@ -15,7 +15,7 @@ from tiercache._formats.arrow.arrow_tables import FAILURES, MAX_METADATA_BYTES, 
 from tiercache._formats.arrow.arrow_types import pa, signature
 from tiercache._formats.reading import tabular
 from tiercache._formats.reading.sparse_file import SparseFile
-from tiercache._formats.reading.tabular import DamageError, ForeignError, Span, UnsupportedError, Walk
+from tiercache._formats.reading.tabular import DamageError, OtherFormatError, Span, UnsupportedError, Walk
 
 pq = require("pyarrow.parquet", "parquet")
 
@@ -103,7 +103,7 @@ def _footer(info: ObjectInfo) -> Walk[tuple[Span, bytes]]:
         raise UnsupportedError(f"its footer, before byte {end}, is encrypted. To read it, write a decrypted copy")
     if magic != _MAGIC:
         if (head := (yield [(0, len(_MAGIC))])[0]) != _MAGIC:
-            raise ForeignError(f"it has {head!r} at byte 0, where a Parquet file has {_MAGIC!r}")
+            raise OtherFormatError(f"it has {head!r} at byte 0, where a Parquet file has {_MAGIC!r}")
         raise DamageError(f"it is cut short: it has {magic!r} at byte {end + 4}, not {_MAGIC!r}")
     if length > min(end - len(_MAGIC), MAX_METADATA_BYTES):
         raise DamageError(f"the length of its footer, at byte {end}, cannot be {length:,}")

@@ -13,7 +13,7 @@ from tiercache._base.ranges import Ints, Ranges, expand, ints, starts_of
 from tiercache._order.layout import Layout
 
 
-class Block(NamedTuple):
+class DerivedBlock(NamedTuple):
     """`ranges` are offsets and lengths in the object at `row`. `size_bytes` estimates the decoded size."""
 
     row: int
@@ -40,7 +40,7 @@ class Blocks:
     ranges: Ints
 
     @classmethod
-    def of(cls, blocks: Iterable[Block]) -> "Blocks":
+    def of(cls, blocks: Iterable[DerivedBlock]) -> "Blocks":
         blocks = list(blocks)
         return cls(
             ints([block.row for block in blocks]),

@@ -16,7 +16,7 @@ from tiercache._base.strings import Strings
 from tiercache._base.units import GIB
 from tiercache._client.channel import Table, Wanted
 from tiercache._client.connector import Connector
-from tiercache._client.finding import Found
+from tiercache._client.finding import FoundObjects
 from tiercache._client.sinks import Slices
 from tiercache._formats import registry
 from tiercache._formats.base import Format, Indexing, NotIndexedError
@@ -30,7 +30,7 @@ MAX_RECORD_BYTES = 2 * GIB
 _NAMED_FLAWS = 1000
 
 
-class Places:
+class SampleRanges:
     """One object's records, and the flaws for which others are left out, as a scan comes upon them."""
 
     def __init__(self) -> None:
@@ -51,7 +51,7 @@ class Places:
 
 
 class RecordMethod(Method):
-    """Its `scan` gives at least the arrays of `Places`."""
+    """Its `scan` gives at least the arrays of `SampleRanges`."""
 
     @abstractmethod
     def count(self, head: bytes) -> tuple[int, int]:
@@ -60,7 +60,7 @@ class RecordMethod(Method):
 
 def joined(parts: Sequence[Arrays]) -> dict[str, NDArray[Any]]:
     """The records of several objects, or of several manifests, as one manifest's arrays."""
-    parts = parts or [Places().store()]
+    parts = parts or [SampleRanges().store()]
     return {name: np.concatenate([part[name] for part in parts]) for name in ("offsets", "lengths")}
 
 
@@ -72,7 +72,7 @@ class ScannedFormat(Format):
         self.loads_what_it_locates = self._inflated is None
 
     @classmethod
-    def objects_of(cls, found: Found) -> ObjectTable:
+    def objects_of(cls, found: FoundObjects) -> ObjectTable:
         if not len(objects := registry.objects_of(found, cls.name)):
             raise DatasetError(f"{found.description} has no {cls.name} files: check the prefix and the format")
         return objects

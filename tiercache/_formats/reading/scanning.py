@@ -107,7 +107,7 @@ class _Pieces:
 
 
 class Scanning:
-    """Each result goes to the node's shelf as soon as it is known, so an interrupted scan resumes."""
+    """Each result goes to the node's metadata store as soon as it is known, so an interrupted scan resumes."""
 
     def __init__(self, connector: Connector, table: Table, objects: ObjectTable, method: Method) -> None:
         self._connector, self._table, self._objects, self._method = connector, table, objects, method

@@ -24,7 +24,7 @@ class DamageError(Exception):
     """What is wrong with a file, and at which byte. Whoever knows the file adds its name."""
 
 
-class ForeignError(DamageError):
+class OtherFormatError(DamageError):
     """The file does not even start like one of this format. If no file does, the format is wrong."""
 
 
@@ -68,7 +68,7 @@ def check_alike(types: Mapping[str, str], url: str, expected: Mapping[str, str],
 
 def check_format(format: str, failures: Mapping[str, object]) -> None:
     """Raise if all of these results, by URL, say that the file is in another format."""
-    if failures and all(isinstance(failure, ForeignError) for failure in failures.values()):
+    if failures and all(isinstance(failure, OtherFormatError) for failure in failures.values()):
         url, failure = next(iter(failures.items()))
         others = ", and neither are the files after it" if len(failures) > 1 else ""
         raise DatasetError(f"{url} is not in the {format} format{others}: {failure}. Check format= and the URL")

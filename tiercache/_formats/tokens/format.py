@@ -23,7 +23,7 @@ from tiercache._formats.located import Read
 from tiercache._formats.manifest import Index, Manifest
 from tiercache._formats.tokens import token_indexes
 from tiercache._formats.tokens.token_files import token_files
-from tiercache._formats.tokens.token_headers import Stream, UnreadableError, stream_of
+from tiercache._formats.tokens.token_headers import TokenStream, UnreadableError, stream_of
 from tiercache._formats.tokens.token_indexes import Described
 from tiercache.errors import ConfigError, DatasetError
 
@@ -32,7 +32,7 @@ _NPY_HEAD_BYTES = 16 * KIB
 _PROBED_FILES = 64
 _DIGITS = re.compile(r"\d+")
 
-_Header = Stream | UnreadableError | None
+_Header = TokenStream | UnreadableError | None
 
 
 def _is_npy(url: str) -> bool:
@@ -78,7 +78,7 @@ def _headers(job: Indexing, objects: Sequence[ObjectInfo]) -> dict[str, _Header]
     return headers
 
 
-def _without_header(info: ObjectInfo, described: Described | None, options: dict[str, Any]) -> Stream:
+def _without_header(info: ObjectInfo, described: Described | None, options: dict[str, Any]) -> TokenStream:
     dtype, start, source = _asked_dtype(options), options["header_bytes"], ""
     if described and described.dtype is not None:
         dtype, start, source = described.dtype, 0, described.source
@@ -87,18 +87,18 @@ def _without_header(info: ObjectInfo, described: Described | None, options: dict
         raise ConfigError(f'{name} does not say what its tokens are: pass their type, such as dtype="uint16"')
     if described and (end := described.tokens * dtype.itemsize) > info.size:
         raise UnreadableError(f"it ends at byte {info.size}, but {described.source} promises {end}")
-    return Stream(dtype, start, info.size, source)
+    return TokenStream(dtype, start, info.size, source)
 
 
-def _is_whole(stream: Stream) -> bool:
+def _is_whole(stream: TokenStream) -> bool:
     return stream.end >= stream.start and not (stream.end - stream.start) % stream.dtype.itemsize
 
 
-def _not_whole(stream: Stream) -> str:
+def _not_whole(stream: TokenStream) -> str:
     return f"its {stream.end} bytes are not a header of {stream.start} and whole {stream.dtype} values"
 
 
-def _check_options(url: str, stream: Stream, dtype: np.dtype[Any], header_bytes: int) -> None:
+def _check_options(url: str, stream: TokenStream, dtype: np.dtype[Any], header_bytes: int) -> None:
     """`dtype` is the user's, or else the first file's."""
     is_npy = "npy" in stream.source
     # No vocabulary reaches 2**31, so both types read the same tokens.
@@ -115,9 +115,9 @@ def _check_options(url: str, stream: Stream, dtype: np.dtype[Any], header_bytes:
         )
 
 
-def _check_sizes(streams: dict[str, Stream | UnreadableError]) -> None:
+def _check_sizes(streams: dict[str, TokenStream | UnreadableError]) -> None:
     """A size that does not fit the user's dtype is a cut, but many such sizes show that the dtype is wrong."""
-    bare = {url: stream for url, stream in streams.items() if isinstance(stream, Stream) and not stream.source}
+    bare = {url: stream for url, stream in streams.items() if isinstance(stream, TokenStream) and not stream.source}
     misfits = [url for url, stream in bare.items() if not _is_whole(stream)]
     are_even = all(bare[url].end % 2 == 0 for url in misfits)
     if misfits and (len(misfits) == len(streams) or (are_even and len(misfits) >= max(2, len(bare) / 4))):
@@ -130,14 +130,14 @@ def _check_sizes(streams: dict[str, Stream | UnreadableError]) -> None:
 
 def _streams(
     job: Indexing, objects: Sequence[ObjectInfo]
-) -> tuple[dict[str, Stream | UnreadableError], dict[str, Any]]:
+) -> tuple[dict[str, TokenStream | UnreadableError], dict[str, Any]]:
     """Where each object's tokens lie, by URL, and the manifest's metadata on how that is known."""
     described = token_indexes.descriptions(job, objects)
     untyped = [info for info in objects if (side := described.get(info.url)) is None or side.dtype is None]
     headers = _headers(job, untyped)
-    has_npy_headers = any(isinstance(header, Stream) and _is_npy(url) for url, header in headers.items())
+    has_npy_headers = any(isinstance(header, TokenStream) and _is_npy(url) for url, header in headers.items())
 
-    def stream(info: ObjectInfo) -> Stream | UnreadableError:
+    def stream(info: ObjectInfo) -> TokenStream | UnreadableError:
         if header := headers.get(info.url):
             return header
         if info.url in described and described[info.url] is None:
@@ -194,15 +194,15 @@ class Tokens(Format):
         table = token_files(job.found, reads_text=dtype is not None and dtype.itemsize == 1)
         streams, meta = _streams(job, table.rows())
         for url, stream in streams.items():
-            if isinstance(stream, Stream):
+            if isinstance(stream, TokenStream):
                 dtype = stream.dtype if dtype is None else dtype
                 _check_options(url, stream, dtype, options["header_bytes"])
         _check_sizes(streams)
         token_indexes.report_missing(job)
         rows, starts, counts = [], [], []
         for row, (url, stream) in enumerate(streams.items()):
-            if not (isinstance(stream, Stream) and _is_whole(stream)):
-                problem = _not_whole(stream) if isinstance(stream, Stream) else stream
+            if not (isinstance(stream, TokenStream) and _is_whole(stream)):
+                problem = _not_whole(stream) if isinstance(stream, TokenStream) else stream
                 job.damaged(f"{url} is not a whole token file: {problem}")
                 continue
             tokens = (stream.end - stream.start) // stream.dtype.itemsize

@@ -3,7 +3,7 @@
 import re
 
 from tiercache._base.objects import ObjectTable
-from tiercache._client.finding import Found, without_query
+from tiercache._client.finding import FoundObjects, without_query
 from tiercache._formats import registry
 from tiercache._formats.base import warn_left_out
 from tiercache._formats.reading import compression
@@ -38,7 +38,7 @@ def _other_format(key: str) -> str | None:
     return None if kind == "tokens" else kind
 
 
-def token_files(found: Found, reads_text: bool) -> ObjectTable:
+def token_files(found: FoundObjects, reads_text: bool) -> ObjectTable:
     """The objects that are named like token files or by the user, or else all that could be token files.
 
     With `reads_text` a token is a byte, so a text file that the user named is taken too.

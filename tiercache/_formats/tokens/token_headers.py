@@ -27,7 +27,7 @@ class UnreadableError(Exception):
     """The file is damaged, or is an array that is no stream of tokens. The message calls the file "it"."""
 
 
-class Stream(NamedTuple):
+class TokenStream(NamedTuple):
     """A file's tokens lie from byte `start` to byte `end`. `source` is what says so, or empty if the user did."""
 
     dtype: np.dtype[Any]
@@ -36,7 +36,7 @@ class Stream(NamedTuple):
     source: str
 
 
-def _npy(url: str, head: bytes, size: int) -> Stream:
+def _npy(url: str, head: bytes, size: int) -> TokenStream:
     file = io.BytesIO(head)
     try:
         is_first_version = np.lib.format.read_magic(file) == (1, 0)
@@ -56,10 +56,10 @@ def _npy(url: str, head: bytes, size: int) -> Stream:
             "tiercache: the array in %s ends at byte %d of %d, and the rest is left out. Save one array to a file",
             *(url, end, size),
         )
-    return Stream(dtype, file.tell(), end, "its .npy header")
+    return TokenStream(dtype, file.tell(), end, "its .npy header")
 
 
-def _llm_c(url: str, head: bytes, size: int, asked: np.dtype[Any] | None) -> Stream | None:
+def _llm_c(url: str, head: bytes, size: int, asked: np.dtype[Any] | None) -> TokenStream | None:
     """The header is 256 int32: a magic number, a version, the count of tokens, and zeros."""
     magic, version, count, rest = _LLM_C.unpack_from(head.ljust(_LLM_C.size, b"\0"))
     if magic in _LLM_C_OTHERS and 0 < version < 16:
@@ -76,10 +76,10 @@ def _llm_c(url: str, head: bytes, size: int, asked: np.dtype[Any] | None) -> Str
     end = _LLM_C.size + count * width
     if count < 0 or end != size:
         raise UnreadableError(f"it ends at byte {size}, but its llm.c header promises {end}")
-    return Stream(np.dtype(f"<u{width}"), _LLM_C.size, end, "its llm.c header")
+    return TokenStream(np.dtype(f"<u{width}"), _LLM_C.size, end, "its llm.c header")
 
 
-def stream_of(url: str, head: bytes, size: int, asked: np.dtype[Any] | None, header_bytes: int) -> Stream | None:
+def stream_of(url: str, head: bytes, size: int, asked: np.dtype[Any] | None, header_bytes: int) -> TokenStream | None:
     """What the header in a file's first bytes says, or None if the file has no header that is known here.
 
     A file of another format raises `DatasetError`, unless the user has said how long its header is.

@@ -20,7 +20,7 @@ from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import Ints, Ranges, expand, ints, starts_of
 from tiercache._client.channel import Table, Wanted
 from tiercache._client.connector import Connector
-from tiercache._client.finding import Found, without_query
+from tiercache._client.finding import FoundObjects, without_query
 from tiercache._client.sinks import Slices
 from tiercache._formats import registry
 from tiercache._formats.base import Format, Indexing, NotIndexedError, with_remedy
@@ -69,7 +69,7 @@ def _nth(reads: Ranges, places: Ints) -> Ranges:
     return reads[np.minimum(reads.tags.searchsorted(tags) + places, reads.tags.searchsorted(tags, "right") - 1)]
 
 
-def shards_of(found: Found) -> ObjectTable:
+def shards_of(found: FoundObjects) -> ObjectTable:
     if not len(shards := registry.objects_of(found, "webdataset")):
         raise DatasetError(f"{found.description} has no .tar shards: check the prefix and the format")
     return shards
@@ -107,7 +107,7 @@ def _miscounted(url: str, found: int, stated: int, source: str) -> DatasetError:
     )
 
 
-class WebDataset(Format):
+class WebDatasetFormat(Format):
     name = "webdataset"
     option_names = ("fields", "samples_per_shard")
 
@@ -326,7 +326,7 @@ class WebDataset(Format):
 
 
 class _LazyIndex:
-    """The indexes of the shards that were read lately. The node's shelf has the others."""
+    """The indexes of the shards that were read lately. The node's metadata store has the others."""
 
     def __init__(self, manifest: Manifest, connector: Connector) -> None:
         assert manifest.starts is not None

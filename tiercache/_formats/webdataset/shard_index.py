@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tiercache._base.arrayfile import Arrays
 from tiercache._base.ranges import Ints, ints, starts_of
 from tiercache._base.strings import Strings
-from tiercache._formats.webdataset.tar import Link, Member, TarError
+from tiercache._formats.webdataset.tar import HardLink, Member, TarError
 
 _METADATA = re.compile(r"__[^/]*__($|/)")
 
@@ -74,7 +74,7 @@ class ShardIndex:
         members = list(members)
         index = cls.of(grouped(members))
         starts, ends = index.members[:, 1], index.members[:, 1] + index.members[:, 2]
-        if any(isinstance(member, Link) for member in members):
+        if any(isinstance(member, HardLink) for member in members):
             return replace(index, scattering=np.full(len(index), LINKED, np.int8))
         if (starts[1:] < ends[:-1]).any():
             return replace(index, scattering=np.full(len(index), APART, np.int8))

@@ -39,7 +39,7 @@ class Member(NamedTuple):
     size: int
 
 
-class Link(Member):
+class HardLink(Member):
     """A hard link, with the offset and size of its target's data."""
 
 
@@ -183,11 +183,11 @@ def members(
     _check_end(zero_blocks, at, name, ends_in_zeros and not zeros_are_usual, doubt)
 
 
-def _link(name: str, raw_target: bytes, at: int, earlier: dict[str, Member | None]) -> Link | None:
+def _link(name: str, raw_target: bytes, at: int, earlier: dict[str, Member | None]) -> HardLink | None:
     """The hard link at this byte, which joins the `earlier` entries. It is None if it adds no regular file."""
     path, target = posixpath.normpath(name), posixpath.normpath(raw_target.decode(errors="surrogateescape"))
     if target not in earlier:
         raise LinkError(f"{name} at byte {at} is a hard link to {target}, which is missing from the members before it")
     is_new, earlier[path] = earlier.get(path) is not earlier[target], earlier[target]
     # Given a file twice, as by `find | tar -T -`, GNU tar stores the second as a link.
-    return Link(name, *found[1:]) if is_new and (found := earlier[target]) else None
+    return HardLink(name, *found[1:]) if is_new and (found := earlier[target]) else None

@@ -17,9 +17,9 @@ from tiercache._base.forking import die_with_parent
 from tiercache._base.sample_errors import UserCodeError
 from tiercache._client import stages
 from tiercache._client.metering import ReadMeter
-from tiercache._loader.pipeline import Recipe
+from tiercache._loader.pipeline import Pipeline
 from tiercache._loader.workers.imports import forget_locks
-from tiercache._loader.workers.pipe import Failure, Job, Lane
+from tiercache._loader.workers.pipe import Failure, Lane, WorkerTask
 from tiercache.errors import ConfigError
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
@@ -51,7 +51,7 @@ class Board:
         self._numbers[1] = -1 if index is None else index
 
 
-def live(recipe: Recipe, job: str | None, lanes: list[Lane], board: Board, parent_pid: int) -> None:
+def live(pipeline: Pipeline, job: str | None, lanes: list[Lane], board: Board, parent_pid: int) -> None:
     """Answer on the lanes until the loader hangs up. The thread that forked must outlive it."""
     gc.freeze()  # collecting the parent's garbage would copy its pages, and could free its CUDA memory
     if not die_with_parent(parent_pid):
@@ -59,19 +59,19 @@ def live(recipe: Recipe, job: str | None, lanes: list[Lane], board: Board, paren
     forget_locks()
     _leave_signals_to_parent()
     _use_one_thread()
-    stages.current.stage = "decode" if recipe.source._cache else "job"
-    if job and recipe.source._cache:
-        recipe.source._cache._connector.job = job  # the daemon matches reads to a plan by their process or job
+    stages.current.stage = "decode" if pipeline.source._cache else "job"
+    if job and pipeline.source._cache:
+        pipeline.source._cache._connector.job = job  # the daemon matches reads to a plan by their process or job
     poller, by_fd = select.poll(), {}
     for lane in lanes:
-        lane.take_side(is_worker=True, patience_seconds=None)
+        lane.take_side(is_worker=True, timeout_seconds=None)
         poller.register(lane.bell, select.POLLIN)
         by_fd[lane.bell.fileno()] = lane
     while True:
         for fd, _ in poller.poll():
             if not by_fd[fd].wait():
                 return
-            _answer(recipe, by_fd[fd], board)
+            _answer(pipeline, by_fd[fd], board)
 
 
 def _leave_signals_to_parent() -> None:
@@ -100,18 +100,18 @@ def _seed_globals(seed: int) -> None:
         torch.default_generator.manual_seed(seed & 0xFFFFFFFF)
 
 
-def _answer(recipe: Recipe, lane: Lane, board: Board) -> None:
+def _answer(pipeline: Pipeline, lane: Lane, board: Board) -> None:
     turn, jobs = lane.read()
     results: list[object] = []
     meter = ReadMeter()
     meter.attach()
-    for job in map(Job._make, jobs):
+    for job in map(WorkerTask._make, jobs):
         if board.turn != turn:
             break
         board.sample = job.number
         try:
             _seed_globals(job.seed)
-            results.append(recipe.made(job.sample, job.number, job.seed, {}))
+            results.append(pipeline.made(job.sample, job.number, job.seed, {}))
         except BaseException as error:
             results.append(Failure(_portable(error), "".join(traceback.format_exception(error))))
     board.sample = None

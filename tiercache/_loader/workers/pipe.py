@@ -20,7 +20,7 @@ from tiercache._base import linux
 _BUFFER_BYTES = 1 << 16
 
 
-class Job(NamedTuple):
+class WorkerTask(NamedTuple):
     """What `Recipe.made` needs for one sample."""
 
     sample: Any
@@ -72,11 +72,11 @@ class Lane:
         self._file = open(linux.memory_file("tiercache-rows"), "r+b", buffering=0)  # noqa: SIM115
         self.bell, self._other_bell = socket.socketpair()
 
-    def take_side(self, is_worker: bool, patience_seconds: float | None) -> None:
+    def take_side(self, is_worker: bool, timeout_seconds: float | None) -> None:
         if is_worker:
             self.bell, self._other_bell = self._other_bell, self.bell
         self._other_bell.close()
-        self.bell.settimeout(patience_seconds)
+        self.bell.settimeout(timeout_seconds)
 
     def write(self, message: object) -> None:
         with open(self._file.fileno(), "wb", _BUFFER_BYTES, closefd=False) as file:

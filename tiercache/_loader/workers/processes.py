@@ -15,10 +15,10 @@ from typing import Any
 from tiercache._base.ranges import ints
 from tiercache._client.metering import Spent, attached_meter
 from tiercache._client.stream import InterruptedStreamError
-from tiercache._loader.pipeline import Recipe
+from tiercache._loader.pipeline import Pipeline
 from tiercache._loader.workers.child import Board, live, unsendable
 from tiercache._loader.workers.imports import import_mark
-from tiercache._loader.workers.pipe import Failure, Job, Lane
+from tiercache._loader.workers.pipe import Failure, Lane, WorkerTask
 from tiercache._loader.workers.threads import LANES, is_own_thread
 from tiercache.errors import ConfigError, TiercacheError
 
@@ -28,19 +28,22 @@ _IMPORT_SECONDS = 30.0
 _IMPORT_POLL_SECONDS = 0.01
 
 
-class _Worker:
-    def __init__(self, recipe: Recipe, job: str | None) -> None:
+class _WorkerProcess:
+    def __init__(self, pipeline: Pipeline, job: str | None) -> None:
         self.lanes, self.board = [Lane() for _ in range(LANES)], Board()
         self._reaping = threading.Lock()  # of two threads that wait for a process, only one learns its status
         # Only a fork passes on lambdas and closures, and runs no script's top level a second time.
         self.process: BaseProcess = multiprocessing.get_context("fork").Process(
-            target=live, args=(recipe, job, self.lanes, self.board, os.getpid()), name="tiercache-worker", daemon=False
+            target=live,
+            args=(pipeline, job, self.lanes, self.board, os.getpid()),
+            name="tiercache-worker",
+            daemon=False,
         )
         self.process.start()
         # Or multiprocessing would wait for it at exit, even in a later fork of this process.
         multiprocessing.process._children.discard(self.process)  # type: ignore[attr-defined]
         for lane in self.lanes:
-            lane.take_side(is_worker=False, patience_seconds=_RECHECK_SECONDS)
+            lane.take_side(is_worker=False, timeout_seconds=_RECHECK_SECONDS)
 
     def has_answered(self, lane: Lane) -> bool:
         """Wait until it has, or has ended. A process that it forked may keep the lane open after that."""
@@ -51,10 +54,10 @@ class _Worker:
                 if self.status(0) is not None:
                     return False
 
-    def status(self, patience_seconds: float | None) -> int | None:
+    def status(self, timeout_seconds: float | None) -> int | None:
         """Its exit status, or None while it runs."""
         with self._reaping:
-            self.process.join(patience_seconds)
+            self.process.join(timeout_seconds)
             return self.process.exitcode
 
     def kill(self) -> None:
@@ -85,15 +88,15 @@ class Processes:
     goes, and a new thread has no OpenMP team, and none of the caller's modes such as `no_grad`, to pass on.
     """
 
-    def __init__(self, recipe: Recipe, count: int, job: str | None) -> None:
+    def __init__(self, pipeline: Pipeline, count: int, job: str | None) -> None:
         if multiprocessing.current_process().daemon:
             raise ConfigError(
                 "a daemonic process, such as a pool's worker, may not start processes: "
                 "make the loader in an ordinary process, or leave processes out"
             )
-        self._recipe, self.count, self._job, self._pid = recipe, count, job, os.getpid()
-        self._workers: list[_Worker] = []
-        self._idle: queue.SimpleQueue[tuple[_Worker, Lane]] = queue.SimpleQueue()
+        self._pipeline, self.count, self._job, self._pid = pipeline, count, job, os.getpid()
+        self._workers: list[_WorkerProcess] = []
+        self._idle: queue.SimpleQueue[tuple[_WorkerProcess, Lane]] = queue.SimpleQueue()
         self._forked, self._closing = threading.Event(), threading.Event()
         self._error: BaseException | None = None
         self._thread = threading.Thread(
@@ -115,7 +118,7 @@ class Processes:
             return False
         return all(worker.status(0) is None for worker in self._workers)
 
-    def made(self, jobs: Sequence[Job]) -> list[Any]:
+    def made(self, jobs: Sequence[WorkerTask]) -> list[Any]:
         """Each job's sample, or its `Failure`. It raises what is no one sample's fault."""
         worker, lane = self._idle.get()
         try:
@@ -132,7 +135,7 @@ class Processes:
                 raise failure.error
         return results
 
-    def _exchange(self, worker: _Worker, lane: Lane, jobs: Sequence[Job]) -> list[Any] | Exception:
+    def _exchange(self, worker: _WorkerProcess, lane: Lane, jobs: Sequence[WorkerTask]) -> list[Any] | Exception:
         if self._closing.is_set():
             return []
         try:
@@ -147,9 +150,11 @@ class Processes:
             raise unsendable(error) from error
         return [] if self._closing.is_set() else self._death(worker)
 
-    def _death(self, worker: _Worker) -> TiercacheError:
+    def _death(self, worker: _WorkerProcess) -> TiercacheError:
         ending, index = worker.ending(), worker.board.sample
-        where = "" if index is None else f" at the sample {self._recipe.source._keys(ints([index]))[0]} (index {index})"
+        where = (
+            "" if index is None else f" at the sample {self._pipeline.source._keys(ints([index]))[0]} (index {index})"
+        )
         return TiercacheError(
             f"the loader's worker process {worker.process.pid}{where} {ending}: "
             "use fewer processes if memory is short, or leave processes out to debug it in this process"
@@ -194,7 +199,7 @@ class Processes:
             if mark is None and not is_late:
                 time.sleep(_IMPORT_POLL_SECONDS)
                 continue
-            worker = _Worker(self._recipe, self._job)
+            worker = _WorkerProcess(self._pipeline, self._job)
             if is_late or import_mark(starting_thread) == mark:
                 self._workers.append(worker)
             else:

@@ -22,7 +22,7 @@ LANES = 2
 
 
 def is_own_thread() -> bool:
-    return threading.current_thread().name in ("tiercache-pump", "tiercache-decode", "tiercache-processes")
+    return threading.current_thread().name in ("tiercache-read-ahead", "tiercache-decode", "tiercache-processes")
 
 
 def core_share() -> int:
@@ -54,7 +54,7 @@ class Sizing:
                 self._calm_periods, self.threads = 0, max(1, self.threads - max(1, self.threads // 4))
 
 
-class Workers:
+class DecodingThreads:
     """Runs tasks in the order given. One thread submits and closes; another may call `note_wait`.
 
     Where the tasks are for so many `processes`, the number of threads is fixed.

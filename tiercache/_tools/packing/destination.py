@@ -11,7 +11,7 @@ from tiercache._base.arrayfile import sealed_memfd
 from tiercache._base.objects import ObjectInfo
 from tiercache._base.urls import as_url
 from tiercache._client.cache import Cache
-from tiercache._client.finding import Found, local_path
+from tiercache._client.finding import FoundObjects, local_path
 from tiercache._protocol import messages
 from tiercache.errors import ConfigError
 
@@ -32,7 +32,7 @@ def _one_spelling(folder: str) -> str:
 class Destination:
     """`cache` must trust no earlier listing."""
 
-    def __init__(self, cache: Cache, url: str, source: Found) -> None:
+    def __init__(self, cache: Cache, url: str, source: FoundObjects) -> None:
         self._cache, self.url = cache, as_url(url).removesuffix("/") + "/"
         if _one_spelling(self.url).startswith(tuple(map(_one_spelling, source.folders or [source.root]))):
             raise ConfigError(f"{url} is inside the source, {source.description}: choose a destination outside it")

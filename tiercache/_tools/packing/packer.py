@@ -10,14 +10,14 @@ from tiercache._base.progress import progress
 from tiercache._base.ranges import ints
 from tiercache._base.units import GIB, MIB, format_size
 from tiercache._client.cache import Cache
-from tiercache._client.finding import Found, find, folders_in
+from tiercache._client.finding import FoundObjects, find, folders_in
 from tiercache._datasets import splits
-from tiercache._datasets.opening import Request, open_dataset
+from tiercache._datasets.opening import OpenRequest, open_dataset
 from tiercache._datasets.stored import Stored
 from tiercache._formats import detection
 from tiercache._formats.files import IMAGE_EXTENSIONS, is_classed_image
 from tiercache._formats.manifest import Index, digest
-from tiercache._formats.webdataset.format import WebDataset
+from tiercache._formats.webdataset.format import WebDatasetFormat
 from tiercache._formats.webdataset.shard_index import ShardIndex
 from tiercache._order.hashing import hash_of
 from tiercache._tools.packing.destination import CLASSES, MANIFEST, SIZES, Destination
@@ -101,12 +101,12 @@ def _describe(destination: Destination, shards: dict[str, Shard], classes: list[
         ints(list(counts.values())),
         ShardIndex.join([shard.index() for shard in shards.values()]).store(),
         meta={"classes": classes} if classes else {},
-        identity=WebDataset.identity({}),
+        identity=WebDatasetFormat.identity({}),
     )
-    destination.update(MANIFEST, bytes(index.to_file(WebDataset.name, {}, destination.url).data))
+    destination.update(MANIFEST, bytes(index.to_file(WebDatasetFormat.name, {}, destination.url).data))
 
 
-def _opened(cache: Cache, request: Request, found: Found) -> tuple[Stored, str, int]:
+def _opened(cache: Cache, request: OpenRequest, found: FoundObjects) -> tuple[Stored, str, int]:
     """The source's samples, their format, and the number of files that it leaves out."""
     keys, format = list(detection.keys_of(found, objects := found.where())), request.likely_format
     if not request.split:
@@ -132,7 +132,7 @@ def pack(
 ) -> Packed:
     """Write the shards of `source` that the folder `url` lacks. The same source and options give the same bytes."""
     cache = Cache(cache._overrides | {"metadata_ttl": 0})  # an old listing would hide a change, or a finished shard
-    request = Request.of(source, options.format, "raise", {"split": split, "classes": classes})
+    request = OpenRequest.of(source, options.format, "raise", {"split": split, "classes": classes})
     found = find(cache, request.urls)
     if found.named == set(request.urls):
         raise ConfigError(f"{source} is one file: name a folder, a prefix or a pattern of small files")

@@ -15,7 +15,7 @@ _END_BYTES = 2 * tarfile.BLOCKSIZE
 _LARGEST_PLAIN_SIZE = 8**11 - 1
 
 
-class Member(NamedTuple):
+class PackedMember(NamedTuple):
     """`content` is a file's place among the source's keys, or else the bytes themselves."""
 
     key: str
@@ -50,7 +50,7 @@ def _archive_bytes(member_bytes: int) -> int:
 
 @dataclass
 class Shard:
-    samples: list[list[Member]] = field(default_factory=list)
+    samples: list[list[PackedMember]] = field(default_factory=list)
     member_bytes: int = 0
 
     @property
@@ -58,7 +58,7 @@ class Shard:
         return _archive_bytes(self.member_bytes)
 
     @property
-    def members(self) -> list[Member]:
+    def members(self) -> list[PackedMember]:
         return [member for sample in self.samples for member in sample]
 
     def parts(self, files: Iterator[bytes]) -> Iterator[bytes]:
@@ -80,15 +80,15 @@ class Shard:
         return ShardIndex.of(placed)
 
 
-def members_of(sample: Sample, sizes: Sequence[int], labels: Sequence[int] | None) -> list[Member]:
-    members = [Member(sample.key, extension, sizes[row], row) for extension, row in sample.files]
+def members_of(sample: Sample, sizes: Sequence[int], labels: Sequence[int] | None) -> list[PackedMember]:
+    members = [PackedMember(sample.key, extension, sizes[row], row) for extension, row in sample.files]
     if labels is not None:
         text = b"%d" % labels[sample.files[0][1]]
-        members.append(Member(sample.key, "cls", len(text), text))
+        members.append(PackedMember(sample.key, "cls", len(text), text))
     return members
 
 
-def filled(samples: Iterable[list[Member]], most_bytes: int | None, most_samples: int | None) -> list[Shard]:
+def filled(samples: Iterable[list[PackedMember]], most_bytes: int | None, most_samples: int | None) -> list[Shard]:
     """Each shard takes samples until the next would pass a limit, and at least one."""
     shards: list[Shard] = []
     for sample in samples:
