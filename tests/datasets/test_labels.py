@@ -53,7 +53,7 @@ def test_an_empty_last_class_changes_no_label_and_so_no_fingerprint(store, prefi
     put(store, prefix, {"a/1.jpg": b"x", "b/1.jpg": b"x", "c/": b""})
     data = tiercache.dataset(prefix)
     assert data.classes == ["a", "b", "c"]
-    assert data._fingerprint == tiercache.dataset(prefix, classes=["a", "b"])._fingerprint
+    assert data.fingerprint == tiercache.dataset(prefix, classes=["a", "b"]).fingerprint
 
 
 def test_an_empty_directory_keeps_its_number_also_when_it_is_new(tmp_path, monkeypatch):

@@ -39,7 +39,7 @@ def test_a_manifest_opens_on_a_new_node_with_no_listing_and_no_scan(store, prefi
     assert gets(store, ".tar") == []
     for opened in (local, stored, pickle.loads(pickle.dumps(local))):
         assert [everything(data) for data in opened] == expected
-        assert [data._fingerprint for data in opened] == [data._fingerprint for data in datasets]
+        assert [data.fingerprint for data in opened] == [data.fingerprint for data in datasets]
     assert local[1].classes == ["cat", "dog"]
     assert text[1]["tokens"].tolist() == [4, 5, 6, 7]
     assert store.totals()["list"] == 0
@@ -112,7 +112,7 @@ def test_index_saves_the_true_counts_and_every_offset(store, prefix, tmp_path, c
     assert (result.code, result.out) == (0, f"saved {prefix}m.tiercache: 5 samples in 2 objects\n")
     assert cli("evict", prefix).code == 0
     data = tiercache.dataset(prefix + "m.tiercache")
-    assert not data._format.is_lazy
+    assert not data.format.is_lazy
     assert (data.keys, data[4]) == (keys, {"__key__": keys[4], "label": b"1"})
 
 
@@ -172,7 +172,7 @@ def test_a_manifest_of_version_1_still_opens(store):
     """The file is a mix of every format, a selection and lazy shards. Never write it again."""
     put_first_release_data(store)
     data = tiercache.dataset(Path(__file__).parent / "version-1.tiercache")
-    lazy, shards, images, text, files = data._parts()
+    lazy, shards, images, text, files = data.parts()
     assert lazy.keys == ["s0000-00000", "s0000-00001", "s0001-00000"]
     assert [sample["cls"] for sample in everything(lazy)] == [b"0", b"0", b"1"]
     assert everything(shards) == [{"__key__": "s0001-00000", "label": b"1"}, {"__key__": "s0000-00000", "label": b"0"}]

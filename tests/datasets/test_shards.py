@@ -116,7 +116,7 @@ def test_known_counts_put_the_scan_off(store, prefix, source, pattern):
     assert sorted(order) == keys != order
     assert fetched_bytes(store, ".tar") == stored_bytes(prefix)
     at_once = tiercache.dataset(prefix + pattern, on_error="skip")
-    assert not at_once._format.is_lazy
+    assert not at_once.format.is_lazy
     assert everything(lazy) == everything(at_once)
     with Loader(lazy, 8, shuffle=True) as first:
         next(iter(first))
@@ -130,7 +130,7 @@ def test_a_scanned_shard_is_planned_in_exact_runs(store, prefix):
     lazy, at_once = tiercache.dataset(prefix, samples_per_shard=4), tiercache.dataset(prefix)
     lazy[0]
     first, last = np.array([1, 5, 0]), np.array([2, 6, 0])
-    planned, exact = lazy._format.runs(first, last), at_once._format.runs(first, last)
+    planned, exact = lazy.format.runs(first, last), at_once.format.runs(first, last)
     assert planned.offsets.tolist() == [exact.offsets[0], 0, exact.offsets[2]]
     assert planned.lengths.tolist() == [exact.lengths[0], stored_bytes(prefix) // 3, exact.lengths[2]]
 

@@ -130,7 +130,7 @@ def test_a_state_of_a_merged_image_tree_from_the_first_release_resumes_with_its_
     data = tiercache.dataset(prefix, classes=["train", "val"])
     assert [sample["label"] for sample in everything(data)] == [0, 0, 1, 1]
     fingerprint = tiercache._formats.manifest.digest(
-        "imagefolder", data._manifest.objects.digests, None, ["train", "val"]
+        "imagefolder", data.manifest.objects.digests, None, ["train", "val"]
     )
     assert Loader(data, 2).state_dict()["dataset"] == fingerprint
 

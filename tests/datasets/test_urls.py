@@ -149,7 +149,7 @@ def test_names_and_braces_need_no_listing(scheme, node, unlisted):
     cache = node.connect(endpoint_url=unlisted.endpoint)
 
     braces = tiercache.dataset(root + "s-{00..39}.tar", cache=cache)
-    assert braces._format.is_lazy
+    assert braces.format.is_lazy
     assert braces.keys == [str(number) for number in range(40)]
     assert tiercache.dataset([root + path[6:] for path in shards], cache=cache).keys == braces.keys
     assert tiercache.dataset(root + "s-07.tar", cache=cache).keys == ["7"]

@@ -278,9 +278,9 @@ def test_bad_options_are_named(options):
 
 
 def test_layouts():
-    assert Image((4, 6))._layout() == ((3, 4, 6), np.uint8)
-    assert Image(resize=(4, 6), mode="P")._layout() == ((1, 4, 6), np.uint8)
-    assert Image()._layout() is Image(resize=4)._layout() is Image(4, mode=None)._layout() is None
+    assert Image((4, 6)).layout() == ((3, 4, 6), np.uint8)
+    assert Image(resize=(4, 6), mode="P").layout() == ((1, 4, 6), np.uint8)
+    assert Image().layout() is Image(resize=4).layout() is Image(4, mode=None).layout() is None
 
 
 def test_threads_fill_a_batch_through_a_pickled_decoder():

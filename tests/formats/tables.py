@@ -122,7 +122,7 @@ def assert_works_as_a_dataset(data, field, tmp_path):
 def assert_warms(store, data, most_bytes):
     """Of a dataset that has only been opened."""
     store.clear_log()
-    assert not warm(data._cache._connector, warming.all_samples(data), only_check=False).errors
+    assert not warm(data.cache._connector, warming.all_samples(data), only_check=False).errors
     assert store.totals()["bytes"] <= most_bytes
     store.clear_log()
     indices_of(data)

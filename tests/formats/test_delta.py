@@ -59,7 +59,7 @@ def test_the_next_open_sees_a_commit_also_after_a_fork(tmp_path):
     write_deltalake(tmp_path, pa.table({"id": [1, 2]}))
     files = DeltaTable(tmp_path).file_uris()
     first = tiercache.dataset(tmp_path, "parquet")
-    assert first._fingerprint == tiercache.dataset(files)._fingerprint
+    assert first.fingerprint == tiercache.dataset(files).fingerprint
     write_deltalake(tmp_path, pa.table({"id": [8]}), mode="overwrite")
     child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(rows_of(tmp_path) != [{"id": 8}]))
     child.start()

@@ -31,7 +31,7 @@ def inflations(monkeypatch, tmp_path):
 def cold(store, prefix, inflations):
     """An indexed dataset of which the cache has nothing."""
     data = tiercache.dataset(prefix)
-    contents.evict(data._cache._connector, selected(data._cache, [prefix]))
+    contents.evict(data.cache._connector, selected(data.cache, [prefix]))
     inflations.take()
     store.clear_log()
     return data
@@ -135,6 +135,6 @@ def test_a_daemon_killed_during_the_making_costs_nothing_more(make_node, store, 
 def test_a_range_beyond_its_block_is_an_error(node, store, prefix):
     put_compressed(store, prefix, 1, 2)
     data = tiercache.dataset(prefix)
-    beyond = Wanted(data._manifest.table, Ranges.of([0], [10_000], [1000]))
+    beyond = Wanted(data.manifest.table, Ranges.of([0], [10_000], [1000]))
     with pytest.raises(tiercache.DatasetError, match=r"000\.tar\.gz decodes to 10240 bytes"):
-        data._format.inflating(data._read_now)(beyond, Slices())
+        data.format.inflating(data.read_now)(beyond, Slices())

@@ -62,7 +62,7 @@ def test_after_a_sample_is_skipped(data):
 
 def test_in_a_manifest_that_has_no_counts(data, tmp_path):
     """As version 0.1.0 saved them."""
-    file = data._to_file()
+    file = data.to_file()
     arrays = {name: array for name, array in file.arrays.items() if name != json_types.ARRAY_NAME}
     (tmp_path / "old.tiercache").write_bytes(ArrayFile.build(file.meta, arrays).data)
     assert_one_type(tiercache.dataset(tmp_path / "old.tiercache"))
@@ -74,7 +74,7 @@ def test_in_a_manifest_that_was_indexed_in_parts(data, prefix, tmp_path, cli):
         assert cli("index", prefix, "--part", f"{number}/2", "-o", part).code == 0
     assert cli("index", "--merge", *parts, "-o", tmp_path / "all.tiercache").code == 0
     merged = tiercache.dataset(tmp_path / "all.tiercache")
-    assert json_types.ARRAY_NAME in merged._to_file().arrays
+    assert json_types.ARRAY_NAME in merged.to_file().arrays
     assert_one_type(merged)
 
 
@@ -83,4 +83,4 @@ def test_keys_without_end_are_not_all_followed(store, prefix):
     store.put(prefix + "a.jsonl", jsonl_of(rows))
     data = tiercache.dataset(prefix)
     assert repr(data[-1]) == repr(rows[-1] | {"score": float(len(rows) - 1)})
-    assert len(json_types.ValueCounts.load(data._to_file().arrays).paths) == 2 * json_types.MAX_PATHS + 1
+    assert len(json_types.ValueCounts.load(data.to_file().arrays).paths) == 2 * json_types.MAX_PATHS + 1

@@ -92,7 +92,7 @@ def test_compressed_shards_are_judged_too_but_never_for_a_missing_daemon(make_no
 
 @pytest.mark.parametrize(("shuffle", "batch_size"), [(False, 16), (True, 16), (True, 2)])
 def test_spans_follow_the_order(node, store, prefix, shuffle, batch_size):
-    order = Order(opened(store, prefix)[0]._layout(False), batch_size, shuffle, 3, False, Ranks.given(0, 1))
+    order = Order(opened(store, prefix)[0].layout(False), batch_size, shuffle, 3, False, Ranks.given(0, 1))
     batches = [set((row // 32).tolist()) for block in order.blocks(0) for row in block.indices]
     spans = run_spans(order)
     assert spans.samples.sum() == 800

@@ -63,7 +63,7 @@ def test_an_image_folder_keeps_its_labels_and_classes(node, store, prefix, tmp_p
     assert data.classes == json.loads((tmp_path / "classes.json").read_text()) == ["cat", "zebra"]
     expected = [{name: sample[name] for name in ("__key__", "jpeg", "cls")} for sample in theirs]
     assert list(data) == list(tiercache.dataset(tmp_path)) == expected
-    assert data._fingerprint == tiercache.dataset(tmp_path, on_error="skip")._fingerprint
+    assert data.fingerprint == tiercache.dataset(tmp_path, on_error="skip").fingerprint
 
 
 def test_captions_beside_images_are_kept(node, prefix, tmp_path):
@@ -109,7 +109,7 @@ def test_its_manifest_serves_any_choice_of_fields(node, store, prefix, tmp_path)
     data = pickle.loads(pickle.dumps(tiercache.dataset(saved, fields=fields, on_error="skip")))
     assert [tuple(sample.values()) for sample in data] == [("cat/1", b"a", b"0"), ("dog/3", b"c", b"1")]
     assert (list(data[0]), data.classes, len(data.skipped)) == (["__key__", "image", "label"], ["cat", "dog"], 1)
-    assert data._fingerprint == tiercache.dataset(tmp_path, fields=fields, on_error="skip")._fingerprint
+    assert data.fingerprint == tiercache.dataset(tmp_path, fields=fields, on_error="skip").fingerprint
 
 
 def test_after_kill_9_only_the_rest_is_done(make_node, store, prefix):

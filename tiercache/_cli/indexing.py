@@ -55,7 +55,7 @@ def index(cache: Cache, request: OpenRequest | None, output: str, part: str | No
     if merge:
         file = _merged(cache, request)
     else:
-        file = _part(cache, request, part) if part else open_dataset(cache, request)._to_file()
+        file = _part(cache, request, part) if part else open_dataset(cache, request).to_file()
     write_manifest(cache, file, output)
     objects = len(file.arrays.get("sizes", ()))
     samples = int(file.arrays["starts"][-1]) if "starts" in file.arrays else objects

@@ -57,33 +57,33 @@ def checked_indices(indices: Any, length: int) -> Ints:
 class SampleSource(ABC):
     """What the loader needs of a dataset, ours or a user's."""
 
-    _cache: Cache | None
+    cache: Cache | None
     """None for a source that does not say what it reads."""
-    _fingerprint: str
+    fingerprint: str
     """Equal for sources with the same samples in the same order."""
-    _prefers_whole_objects = False
-    _loads_what_it_locates = False
-    """Whether loading samples is one read, of the very ranges that `_locate` gives."""
-    _gathers = False
+    prefers_whole_objects = False
+    loads_what_it_locates = False
+    """Whether loading samples is one read, of the very ranges that `locate` gives."""
+    gathers = False
     """Whether it copies many samples in one call, without the GIL."""
-    _whole_field: str | None = None
+    whole_field: str | None = None
     """The field whose value is a sample's one range as it is, where the others need no reading."""
 
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def _layout(self, whole_objects: bool) -> Layout: ...
+    def layout(self, whole_objects: bool) -> Layout: ...
 
     @abstractmethod
-    def _locate(self, indices: Ints, run_ends: Ints | None = None, exact: bool = False) -> list[Located]:
+    def locate(self, indices: Ints, run_ends: Ints | None = None, exact: bool = False) -> list[Located]:
         """Where samples are stored. `run_ends` has two rows: the first and last index of each one's run.
 
         Unless it must be `exact`, it does no I/O, and guesses what only reading would tell.
         """
 
     @abstractmethod
-    def _keys(self, indices: Ints) -> list[str]: ...
+    def keys_at(self, indices: Ints) -> list[str]: ...
 
 
 class Keys(Sequence[str]):
@@ -104,8 +104,8 @@ class Keys(Sequence[str]):
     def __getitem__(self, index: slice) -> list[str]: ...
     def __getitem__(self, index: int | slice) -> str | list[str]:
         if isinstance(index, slice):
-            return self._data._keys(checked_indices(index, len(self)))
-        return self._data._keys(checked_indices([operator.index(index)], len(self)))[0]
+            return self._data.keys_at(checked_indices(index, len(self)))
+        return self._data.keys_at(checked_indices([operator.index(index)], len(self)))[0]
 
     def __iter__(self) -> Iterator[str]:
         for first in range(0, len(self), _KEY_BLOCK):
@@ -124,13 +124,13 @@ class Dataset(SampleSource):
     It is safe across threads and forks, and pickles small.
     """
 
-    _cache: Cache
+    cache: Cache
 
     @abstractmethod
-    def _load(self, indices: Ints, read: Read) -> Columns: ...
+    def load(self, indices: Ints, read: Read) -> Columns: ...
 
     @abstractmethod
-    def _to_file(self) -> ArrayFile: ...
+    def to_file(self) -> ArrayFile: ...
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         try:
@@ -142,21 +142,21 @@ class Dataset(SampleSource):
     def __getitems__(self, indices: Iterable[int]) -> list[dict[str, Any]]:
         """Several samples, in one round trip."""
         chosen = checked_indices(indices, len(self))
-        return samples_of(self._load(chosen, self._read_now), len(chosen)) if len(chosen) else []
+        return samples_of(self.load(chosen, self.read_now), len(chosen)) if len(chosen) else []
 
-    def _read_now(self, wanted: Wanted, sink: Sink) -> None:
-        self._cache._connector.run(lambda channel: channel.read(wanted, sink))
+    def read_now(self, wanted: Wanted, sink: Sink) -> None:
+        self.cache._connector.run(lambda channel: channel.read(wanted, sink))
 
-    def _parts(self) -> list["Dataset"]:
+    def parts(self) -> list["Dataset"]:
         """The datasets that it is made of."""
         return []
 
-    def _stored_parts(self) -> Iterator["Dataset"]:
+    def stored_parts(self) -> Iterator["Dataset"]:
         """The opened datasets that its samples come from, through any selections and mixes."""
-        if not self._parts():
+        if not self.parts():
             yield self
-        for part in self._parts():
-            yield from part._stored_parts()
+        for part in self.parts():
+            yield from part.stored_parts()
 
     @property
     def keys(self) -> Keys:
@@ -165,7 +165,7 @@ class Dataset(SampleSource):
     @property
     def classes(self) -> list[str]:
         """The class names of an `imagefolder` dataset, by label."""
-        lists = [part.classes for part in self._parts()]
+        lists = [part.classes for part in self.parts()]
         longest = max(lists, key=len)
         if any(classes != longest[: len(classes)] for classes in lists):
             raise AttributeError("the datasets of this mix have different classes")
@@ -174,7 +174,7 @@ class Dataset(SampleSource):
     @property
     def skipped(self) -> list[str]:
         """What `on_error="skip"` left out, and why."""
-        return [problem for part in self._parts() for problem in part.skipped]
+        return [problem for part in self.parts() for problem in part.skipped]
 
     def select(self, indices: Iterable[int] | slice) -> "Dataset":
         """These samples, in this order. A boolean mask works too."""
@@ -186,4 +186,4 @@ class Dataset(SampleSource):
         """Write a manifest to a local path or to the store. `tiercache.dataset(url)` opens exactly these samples."""
         from tiercache._datasets.saving import write_manifest
 
-        write_manifest(self._cache, self._to_file(), os.fspath(url))
+        write_manifest(self.cache, self.to_file(), os.fspath(url))

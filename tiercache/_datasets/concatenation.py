@@ -34,23 +34,23 @@ class Concatenation(Dataset):
     """
 
     def __init__(self, parts: Sequence[SampleSource], cache: Cache, has_runs: bool = True) -> None:
-        self._sources, self._cache, self._has_runs = list(parts), cache, has_runs
+        self._sources, self.cache, self._has_runs = list(parts), cache, has_runs
         self._starts = starts_of(ints([len(part) for part in parts]))
-        self._is_located = [_is_same_cache(cache, part._cache) for part in parts]
-        self.can_load = all(self._is_located) and len(self._parts()) == len(parts)
-        self._fingerprint = manifest.digest("concatenation", [part._fingerprint for part in parts])
+        self._is_located = [_is_same_cache(cache, part.cache) for part in parts]
+        self.can_load = all(self._is_located) and len(self.parts()) == len(parts)
+        self.fingerprint = manifest.digest("concatenation", [part.fingerprint for part in parts])
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Concatenation, (self._sources, self._cache, self._has_runs)
+        return Concatenation, (self._sources, self.cache, self._has_runs)
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
     def select(self, indices: Iterable[int] | slice) -> Dataset:
         chosen = checked_indices(indices, len(self))
-        return Selection(Concatenation(self._sources, self._cache, 2 * len(chosen) >= len(self)), chosen)
+        return Selection(Concatenation(self._sources, self.cache, 2 * len(chosen) >= len(self)), chosen)
 
-    def _parts(self) -> list[Dataset]:
+    def parts(self) -> list[Dataset]:
         return [part for part in self._sources if isinstance(part, Dataset)]
 
     def _split(self, indices: Ints) -> Iterator[tuple[int, Ints, Ints]]:
@@ -62,33 +62,33 @@ class Concatenation(Dataset):
 
     @cached_property
     def _part_layouts(self) -> list[Layout]:
-        return [part._layout(False) for part in self._sources]
+        return [part.layout(False) for part in self._sources]
 
-    def _layout(self, whole_objects: bool) -> Layout:
+    def layout(self, whole_objects: bool) -> Layout:
         size_bytes = sum(layout.size_bytes for layout in self._part_layouts)
         return Layout.of_singles(len(self), min(size_bytes, MIB * len(self)))  # larger samples would change the order
 
-    def _locate(self, indices: Ints, run_ends: Ints | None = None, exact: bool = False) -> list[Located]:
+    def locate(self, indices: Ints, run_ends: Ints | None = None, exact: bool = False) -> list[Located]:
         found = []
         for number, positions, own in self._split(indices):
             layout = self._part_layouts[number]
             ends = np.stack(layout.run_ends(own)) if self._has_runs and layout.dense and not layout.is_singles else None
-            for located in self._sources[number]._locate(own, ends, exact) if self._is_located[number] else []:
+            for located in self._sources[number].locate(own, ends, exact) if self._is_located[number] else []:
                 located.wanted.ranges.tags = positions[located.wanted.ranges.tags]
                 found.append(located)
         return found
 
-    def _load(self, indices: Ints, read: Read) -> Columns:
+    def load(self, indices: Ints, read: Read) -> Columns:
         assert self.can_load
-        parts = self._parts()
-        loaded = [(positions, parts[number]._load(own, read)) for number, positions, own in self._split(indices)]
+        parts = self.parts()
+        loaded = [(positions, parts[number].load(own, read)) for number, positions, own in self._split(indices)]
         return scattered(loaded, len(indices))
 
-    def _keys(self, indices: Ints) -> list[str]:
+    def keys_at(self, indices: Ints) -> list[str]:
         keys: list[tuple[Ints, Columns]] = [
-            (positions, {"": self._sources[number]._keys(own)}) for number, positions, own in self._split(indices)
+            (positions, {"": self._sources[number].keys_at(own)}) for number, positions, own in self._split(indices)
         ]
         return list(scattered(keys, len(indices)).get("", []))
 
-    def _to_file(self) -> ArrayFile:
+    def to_file(self) -> ArrayFile:
         raise ConfigError("a ConcatDataset has no manifest: save each of its datasets")

@@ -38,9 +38,9 @@ class Mix(Dataset):
     def __init__(self, parts: Sequence[Dataset], draws: Sequence[int]) -> None:
         self._datasets, self._draws = list(parts), list(draws)
         self._starts = starts_of(ints(draws))
-        self._cache = parts[0]._cache
-        self._prefers_whole_objects = any(part._prefers_whole_objects for part in parts)
-        self._fingerprint = manifest.digest("mix", [part._fingerprint for part in parts], self._draws)
+        self.cache = parts[0].cache
+        self.prefers_whole_objects = any(part.prefers_whole_objects for part in parts)
+        self.fingerprint = manifest.digest("mix", [part.fingerprint for part in parts], self._draws)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Mix, (self._datasets, self._draws)
@@ -51,7 +51,7 @@ class Mix(Dataset):
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def _parts(self) -> list[Dataset]:
+    def parts(self) -> list[Dataset]:
         return self._datasets
 
     def _split(self, indices: Ints) -> Iterator[tuple[int, Ints, Ints]]:
@@ -74,7 +74,7 @@ class Mix(Dataset):
 
     @cached_property
     def _part_layouts(self) -> list[Layout]:
-        return [part._layout(False) for part in self._datasets]
+        return [part.layout(False) for part in self._datasets]
 
     def _drawn(self, number: int, draws: Ints) -> Ints:
         """The part's own index for each draw. Draws follow its storage, so that they form runs."""
@@ -86,10 +86,10 @@ class Mix(Dataset):
             places[thinned] = _scaled(places[thinned], size, extra)
         return self._part_layouts[number].index_at(places)
 
-    def _layout(self, whole_objects: bool) -> Layout:
+    def layout(self, whole_objects: bool) -> Layout:
         layouts = []
         for part, draws in zip(self._datasets, self._draws, strict=True):
-            layout = part._layout(whole_objects and part._prefers_whole_objects)
+            layout = part.layout(whole_objects and part.prefers_whole_objects)
             passes, extra = divmod(draws, len(part))
             if layout.is_singles or passes * len(layout.block_runs) > _MAX_BLOCKS:
                 layouts.append(Layout.of_singles(draws, layout.size_bytes * draws // len(part)))
@@ -111,39 +111,39 @@ class Mix(Dataset):
             places[positions] = self._starts[number] + draws
         return places
 
-    def _locate(self, indices: Ints, run_ends: Ints | None = None, exact: bool = False) -> list[Located]:
+    def locate(self, indices: Ints, run_ends: Ints | None = None, exact: bool = False) -> list[Located]:
         end_places = None if run_ends is None else self._place_of(run_ends.reshape(-1)).reshape(2, -1)
         found = []
         for number, positions, draws in self._split(indices):
             ends = None
             if end_places is not None:
                 ends = self._drawn(number, end_places[:, positions].reshape(-1) - self._starts[number]).reshape(2, -1)
-            for located in self._datasets[number]._locate(self._drawn(number, draws), ends, exact):
+            for located in self._datasets[number].locate(self._drawn(number, draws), ends, exact):
                 located.wanted.ranges.tags = positions[located.wanted.ranges.tags]
                 found.append(located)
         return found
 
-    def _load(self, indices: Ints, read: Read) -> Columns:
+    def load(self, indices: Ints, read: Read) -> Columns:
         parts = [
-            (positions, self._datasets[number]._load(self._drawn(number, draws), read))
+            (positions, self._datasets[number].load(self._drawn(number, draws), read))
             for number, positions, draws in self._split(indices)
         ]
         return scattered(parts, len(indices))
 
-    def _keys(self, indices: Ints) -> list[str]:
+    def keys_at(self, indices: Ints) -> list[str]:
         parts: list[tuple[Ints, Columns]] = [
-            (positions, {"": self._datasets[number]._keys(self._drawn(number, draws))})
+            (positions, {"": self._datasets[number].keys_at(self._drawn(number, draws))})
             for number, positions, draws in self._split(indices)
         ]
         return list(scattered(parts, len(indices)).get("", []))
 
-    def _to_file(self) -> ArrayFile:
-        return manifest.composite("mix", [part._to_file() for part in self._datasets], {"draws": ints(self._draws)})
+    def to_file(self) -> ArrayFile:
+        return manifest.composite("mix", [part.to_file() for part in self._datasets], {"draws": ints(self._draws)})
 
 
 def _check_classes(parts: Iterable[Dataset]) -> None:
     """A label must mean one class in all parts. A part may lack the last classes, or have none."""
-    classed = [stored for part in parts for stored in part._stored_parts() if hasattr(stored, "classes")]
+    classed = [stored for part in parts for stored in part.stored_parts() if hasattr(stored, "classes")]
     if not classed:
         return
     fullest = max(classed, key=lambda part: len(part.classes))

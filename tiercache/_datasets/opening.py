@@ -156,7 +156,7 @@ def _open(cache: Cache, request: OpenRequest, found: FoundObjects | ArrayFile) -
     data = _from_file(cache, file, (_reopen, (cache, request, name, _Reopened())))
     if isinstance(found, ArrayFile):
         _check_split(data, request)
-    unpickles = any(part._manifest.meta["options"].get("allow_pickle") for part in stored_parts(data))
+    unpickles = any(part.manifest.meta["options"].get("allow_pickle") for part in stored_parts(data))
     if unpickles and request.options.get("allow_pickle") is not True:  # a file must not consent for its reader
         raise ConfigError(
             f"the manifest {request.urls[0]} was made with allow_pickle, and pickles can run any code: "
@@ -200,7 +200,7 @@ def _check_split(data: Dataset, request: OpenRequest) -> None:
     """A manifest has exactly the samples that were saved, so `split` can only confirm what they are."""
     if not request.split:
         return
-    for saved in (part._manifest for part in stored_parts(data)):
+    for saved in (part.manifest for part in stored_parts(data)):
         found = FoundObjects(f"the manifest {request.urls[0]}", saved.objects, saved.root, [], set(), {})
         if len(splits.chosen(found, saved.meta["format"], request.split).objects) < len(saved.objects):
             raise ConfigError(
@@ -281,7 +281,7 @@ def _from_file(cache: Cache, file: ArrayFile, reopener: Reopener) -> Dataset:
 def stored_parts(data: Dataset) -> Iterator[Stored]:
     if isinstance(data, Stored):
         yield data
-    for part in data._parts():
+    for part in data.parts():
         yield from stored_parts(part)
 
 
@@ -310,7 +310,7 @@ def _reopen(cache: Cache, request: OpenRequest, name: str, reopened: _Reopened, 
 
     wholes = candidates()
     while fingerprint not in reopened and (whole := next(wholes, None)) is not None:
-        reopened |= {part._fingerprint: part for part in reversed(list(stored_parts(whole)))}
+        reopened |= {part.fingerprint: part for part in reversed(list(stored_parts(whole)))}
     if fingerprint in reopened:
         return reopened[fingerprint]
     raise DatasetError(

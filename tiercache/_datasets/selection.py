@@ -17,10 +17,10 @@ from tiercache._order.layout import Layout
 class Selection(Dataset):
     def __init__(self, base: Dataset, indices: Ints) -> None:
         self._base, self._indices = base, indices
-        self._cache, self._prefers_whole_objects = base._cache, base._prefers_whole_objects
-        self._loads_what_it_locates, self._gathers = base._loads_what_it_locates, base._gathers
-        self._whole_field = base._whole_field
-        self._fingerprint = manifest.digest("selection", base._fingerprint, indices)
+        self.cache, self.prefers_whole_objects = base.cache, base.prefers_whole_objects
+        self.loads_what_it_locates, self.gathers = base.loads_what_it_locates, base.gathers
+        self.whole_field = base.whole_field
+        self.fingerprint = manifest.digest("selection", base.fingerprint, indices)
 
     def __reduce__(self) -> tuple[Any, ...]:
         indices, steps = self._indices, np.unique(np.diff(self._indices))
@@ -37,12 +37,12 @@ class Selection(Dataset):
     def select(self, indices: Iterable[int] | slice) -> Dataset:
         return Selection(self._base, self._indices[checked_indices(indices, len(self))])
 
-    def _parts(self) -> list[Dataset]:
+    def parts(self) -> list[Dataset]:
         return [self._base]
 
-    def _layout(self, whole_objects: bool) -> Layout:
+    def layout(self, whole_objects: bool) -> Layout:
         """Samples that share a run of the base share one here, whatever order they were selected in."""
-        base = self._base._layout(whole_objects)
+        base = self._base.layout(whole_objects)
         size_bytes = base.size_bytes * len(self) // max(1, base.samples)
         if base.is_singles or not len(self):
             return Layout.of_singles(len(self), size_bytes)
@@ -53,14 +53,14 @@ class Selection(Dataset):
         dense = base.dense and 2 * len(self) >= (ends - starts).sum()
         return Layout(counts, np.ones_like(counts), size_bytes, bool(dense), order.take, order.argsort().take)
 
-    def _locate(self, indices: Ints, run_ends: Ints | None = None, exact: bool = False) -> list[Located]:
-        return self._base._locate(self._indices[indices], None if run_ends is None else self._indices[run_ends], exact)
+    def locate(self, indices: Ints, run_ends: Ints | None = None, exact: bool = False) -> list[Located]:
+        return self._base.locate(self._indices[indices], None if run_ends is None else self._indices[run_ends], exact)
 
-    def _load(self, indices: Ints, read: Read) -> Columns:
-        return self._base._load(self._indices[indices], read)
+    def load(self, indices: Ints, read: Read) -> Columns:
+        return self._base.load(self._indices[indices], read)
 
-    def _keys(self, indices: Ints) -> list[str]:
-        return self._base._keys(self._indices[indices])
+    def keys_at(self, indices: Ints) -> list[str]:
+        return self._base.keys_at(self._indices[indices])
 
-    def _to_file(self) -> ArrayFile:
-        return manifest.composite("selection", [self._base._to_file()], {"indices": self._indices})
+    def to_file(self) -> ArrayFile:
+        return manifest.composite("selection", [self._base.to_file()], {"indices": self._indices})

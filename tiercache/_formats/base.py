@@ -180,7 +180,7 @@ class Format(ABC):
         return starts
 
     def locate(self, indices: Ints, run_ends: Ints | None, exact: bool) -> list[Located]:
-        """`Source._locate` has the contract. A sample may have any number of ranges."""
+        """`SampleSource.locate` has the contract. A sample may have any number of ranges."""
         runs = None if run_ends is None or self.manifest.starts is None else self.runs(*run_ends)
         located = Located(Wanted(self.manifest.table, self.spans(indices, exact)), runs)
         return self._inflated.locate(located) if self._inflated else [located]

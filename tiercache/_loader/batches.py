@@ -135,7 +135,7 @@ class Batch:
         return pipeline.collator.entries(name, column, self._columns)
 
     def _key(self, row: int) -> str:
-        return self._pipeline.source._keys(self._indices[row : row + 1])[0]
+        return self._pipeline.source.keys_at(self._indices[row : row + 1])[0]
 
     def _named(self, row: int, advice: str = "") -> Exception:
         """Return the row's error with the sample's key, as a `SampleError` of the kind that decides on skipping."""
@@ -194,7 +194,7 @@ class Batch:
         source = self._pipeline.source
         for word in hash_of(int(self._indices[0]), np.arange(_SUBSTITUTES)).tolist():
             index = ints([word % len(source)])
-            columns = source._load(index, source._read_now) if isinstance(source, Dataset) else {}
+            columns = source.load(index, source.read_now) if isinstance(source, Dataset) else {}
             batch = Batch(self._pipeline, self._epoch, index, np.zeros(1, bool), columns, self._processes)
             batch.work(range(1))
             if not batch.failures:

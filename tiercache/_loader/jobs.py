@@ -14,7 +14,7 @@ _HELD_VALUES = 1024
 def _held_datasets(holder: object, depth: int, seen: set[int]) -> Iterator[Dataset]:
     """The opened datasets in a dataset of ours, or among the attributes of the user's own."""
     if isinstance(holder, Dataset):
-        yield from holder._stored_parts()
+        yield from holder.stored_parts()
     elif depth and id(holder) not in seen:
         seen.add(id(holder))
         for value in list(getattr(holder, "__dict__", {}).values()):
@@ -27,7 +27,7 @@ def _held_datasets(holder: object, depth: int, seen: set[int]) -> Iterator[Datas
 def _connectors(source: SampleSource) -> list[Connector]:
     holders = (source._inner, source.data) if isinstance(source, UserDataset) else (source,)
     parts = (part for holder in holders for part in _held_datasets(holder, _WRAPPERS, set()))
-    return list(dict.fromkeys(part._cache._connector for part in parts))
+    return list(dict.fromkeys(part.cache._connector for part in parts))
 
 
 def claim(source: SampleSource, job: str | None) -> str | None:

@@ -60,7 +60,7 @@ class BaseLoader(Scheduled):
         self._passes = self._misfits = 0
         self._tally, self._earlier = Tally(), Totals()
         self._has_started = False
-        cache = self._source._cache
+        cache = self._source.cache
         self._gpu_price = (cache._connector.settings if cache else load_settings()).gpu_price
 
     def __getstate__(self) -> dict[str, Any]:
@@ -146,7 +146,7 @@ class BaseLoader(Scheduled):
 
     def _running_read_ahead(self) -> ReadAhead:
         """The read-ahead thread that has read ahead for this very place, or else a new one."""
-        schedule, cache = self._schedule, self._source._cache
+        schedule, cache = self._schedule, self._source.cache
         end = None if schedule.limit is None else schedule.place + schedule.limit - schedule.steps_done
         key = os.getpid(), schedule.order, end
         read_ahead = self._read_ahead
@@ -215,9 +215,9 @@ class BaseLoader(Scheduled):
         more, step = divmod(whole_number(step, "step", 0), order.steps)
         block = next(order.blocks(whole_number(epoch, "epoch", 0) + more, step))
         indices = block.indices[0]
-        samples = zip(indices.tolist(), self._source._keys(indices), block.valid[0].tolist(), strict=True)
+        samples = zip(indices.tolist(), self._source.keys_at(indices), block.valid[0].tolist(), strict=True)
         facts = [{"index": index, "key": key, "valid": valid} for index, key, valid in samples]
-        reads = [read for located in self._source._locate(indices, exact=True) for read in located.reads()]
+        reads = [read for located in self._source.locate(indices, exact=True) for read in located.reads()]
         reads.sort(key=lambda read: read[0])
         return [
             facts[at] | {"url": url, "offset": offset, "length": length} for at, url, offset, length in reads

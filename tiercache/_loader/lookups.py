@@ -13,13 +13,13 @@ class Lookup:
     """`data` must load what it locates. Have the daemon read `wanted` into `places`, and then `load` on any thread."""
 
     def __init__(self, data: Dataset, indices: Ints) -> None:
-        (located,) = data._locate(indices)
+        (located,) = data.locate(indices)
         self.data, self._indices = data, indices
         self.wanted, self.places = located.wanted, Places(located.wanted.ranges)
         self.size_bytes = self.wanted.ranges.total_bytes
         self._others: Columns = {}
-        if data._whole_field:  # it is left empty
-            self._others = data._load(indices, lambda wanted, sink: sink.start(wanted.ranges.lengths))
+        if data.whole_field:  # it is left empty
+            self._others = data.load(indices, lambda wanted, sink: sink.start(wanted.ranges.lengths))
 
     def load(self, first: int, count: int) -> Columns | None:
         """So many of its samples from number `first`, or None if they have been evicted meanwhile."""
@@ -28,13 +28,13 @@ class Lookup:
             self.places.copy(first, wanted.ranges, sink)
 
         try:
-            if field := self.data._whole_field:
+            if field := self.data.whole_field:
                 others = {name: column[first : first + count] for name, column in self._others.items()}
                 return others | {field: self.places.values(first, count)}
-            return self.data._load(self._indices[first : first + count], read)
+            return self.data.load(self._indices[first : first + count], read)
         except MovedError:
             return None
 
     def load_again(self, first: int, count: int, read: Read) -> Columns:
         """The same, from the daemon. They were counted when they were looked up."""
-        return self.data._load(self._indices[first : first + count], lambda wanted, sink: read(wanted.again(), sink))
+        return self.data.load(self._indices[first : first + count], lambda wanted, sink: read(wanted.again(), sink))

@@ -65,7 +65,7 @@ class Pipeline:
         self.changes_samples = self.transform is not None or bool(self.decode) or isinstance(self.source, UserDataset)
         self.by_sample = self.transform is not None or self.collate is not None or isinstance(self.source, UserDataset)
         self.has_work = self.changes_samples or self.by_sample
-        self.only_copies = not self.has_work and self.source._loads_what_it_locates
+        self.only_copies = not self.has_work and self.source.loads_what_it_locates
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Pipeline, tuple(getattr(self, field.name) for field in fields(self))

@@ -84,7 +84,7 @@ class CachedPixels:
 
     def __init__(self, source: Dataset, decoder: Image) -> None:
         self._source, self._decoder, self._form = source, decoder, decoder._form
-        self._recipe, self._channels = pixels.recipe(self._form), OwnChannels(source._cache._connector)
+        self._recipe, self._channels = pixels.recipe(self._form), OwnChannels(source.cache._connector)
         self._seed, self._backoff = xxhash.xxh3_64_intdigest(self._recipe.encode()), LookupBackoff()
 
     def render(
@@ -155,7 +155,7 @@ class CachedPixels:
             with contextlib.suppress(SampleError):
                 if shape := pixels.shape_of(data := checked_bytes(value, "an image"), self._form):
                     images[position] = data, shape
-        for located in self._source._locate(indices) if images else []:
+        for located in self._source.locate(indices) if images else []:
             table, ranges = located.wanted.of, located.wanted.ranges
             assert isinstance(table, Table)
             # A sample that lies in several objects goes by the first.

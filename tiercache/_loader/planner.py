@@ -109,7 +109,7 @@ class Planner:
         if self._stream is None or not self.lookahead_bytes:
             return block.indices.size * self._sample_bytes
         size_bytes, runs = 0, None if block.runs is None else block.runs.reshape(3, -1)
-        for located in self._source._locate(block.indices.reshape(-1), None if runs is None else runs[:2]):
+        for located in self._source.locate(block.indices.reshape(-1), None if runs is None else runs[:2]):
             wanted, ranges, their_runs = located.wanted, located.wanted.ranges, located.runs
             positions = ranges.tags
             if derived := located.blocks:

@@ -23,7 +23,7 @@ class Prefetcher:
         epoch_bytes: int,
         job: str | None,
     ) -> None:
-        self._stream = Stream(source._cache._connector, job) if source._cache else None
+        self._stream = Stream(source.cache._connector, job) if source.cache else None
         if self._stream:
             self._stream.begin(window_bytes)
         self._planner = Planner(source, self._stream, blocks, steps, epoch_bytes, looks_up=True)

@@ -40,7 +40,7 @@ _RECHECK_SECONDS = 1.0
 def _adopt_decoding_thread(pipeline: Pipeline) -> None:
     """A loader with no cache tells the daemon nothing, so the daemon times its threads' reads as a job's own."""
     pipeline.framework.adopt_thread()
-    if pipeline.source._cache:
+    if pipeline.source.cache:
         stages.current.stage = "decode"
 
 
@@ -200,7 +200,7 @@ class ReadAhead:
 
     @property
     def _is_copy_due(self) -> bool:
-        is_left = self._is_consumer_quick and not self._pipeline.source._gathers
+        is_left = self._is_consumer_quick and not self._pipeline.source.gathers
         return bool(self._moved) or (not is_left and self._is_near)
 
     @property

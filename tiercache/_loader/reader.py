@@ -44,9 +44,9 @@ class ChunkReader:
             def read(wanted: Wanted, sink: Sink) -> None:
                 stream.read(wanted, sink, block.epoch, chunk.step)
 
-            if not source._loads_what_it_locates:
+            if not source.loads_what_it_locates:
                 stream.flush()  # a shard that must be scanned first is then already on its way
-            loaded = source._load(block.indices.reshape(-1), read)
+            loaded = source.load(block.indices.reshape(-1), read)
             stream.passed(block.epoch, chunk.step)
             return loaded
 

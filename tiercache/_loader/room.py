@@ -99,7 +99,7 @@ class _Moment(NamedTuple):
 
 def _uses(source: SampleSource, spans: RunSpans) -> list[_Uses]:
     tables = defaultdict(list)
-    for located in source._locate(spans.indices):
+    for located in source.locate(spans.indices):
         if isinstance(reads := located.blocks, derived.LocatedBlocks):
             runs = located.wanted.ranges.tags[reads.every_anchor]
             sizes = reads.index.stored_sizes[reads.every_block], reads.index.sizes[reads.every_block]
@@ -148,13 +148,13 @@ def check_room(source: SampleSource, order: Order) -> None:
     data = source._inner if isinstance(source, UserDataset) else source
     if order in _checked or not isinstance(data, Dataset) or order.layout.is_singles or not order.steps:
         return
-    parts = [part for part in dict.fromkeys(stored_parts(data)) if part._format.decoded_bytes()]
-    all_decoded_bytes = sum(part._format.decoded_bytes() for part in parts)
-    if all_decoded_bytes > derived.OWN_BYTES and (limits := daemon_limits(data._cache._connector)):
+    parts = [part for part in dict.fromkeys(stored_parts(data)) if part.format.decoded_bytes()]
+    all_decoded_bytes = sum(part.format.decoded_bytes() for part in parts)
+    if all_decoded_bytes > derived.OWN_BYTES and (limits := daemon_limits(data.cache._connector)):
         held_bytes = HELD_SHARE * (limits.ram_bytes + _SEGMENT_SHARE * limits.disk_bytes)
         if all_decoded_bytes > held_bytes:
-            model = _Model(source, order, held_bytes, any(_guesses_sizes(part._format) for part in parts))
-            _judge(model, order, limits, parts[0]._manifest.table.dataset, all_decoded_bytes)
+            model = _Model(source, order, held_bytes, any(_guesses_sizes(part.format) for part in parts))
+            _judge(model, order, limits, parts[0].manifest.table.dataset, all_decoded_bytes)
     if not parts:
         _warn_of_single_samples(data, order)
     _checked.add(order)
@@ -164,7 +164,7 @@ def _warn_of_single_samples(data: Dataset, order: Order) -> None:
     """Samples that are stored as they are can be fetched singly, so too little room costs only requests."""
     layout, window_bytes = order.layout, order.window_bytes
     node_bytes = layout.size_bytes * len(order.ranks.node) / order.ranks.world_size
-    if node_bytes < MIN_WINDOWS * window_bytes or not (limits := daemon_limits(data._cache._connector)):
+    if node_bytes < MIN_WINDOWS * window_bytes or not (limits := daemon_limits(data.cache._connector)):
         return
     single_share = 1 - whole_run_share(window_bytes, node_bytes, *limits)
     if (times := 1 + single_share * (layout.samples / layout.runs - 1)) > _MAX_QUIET_REQUEST_RATIO:

@@ -82,7 +82,7 @@ class Schedule:
             whole_number(seed, "seed"),
             bool(drop_last),
         )
-        self.arrange(ranks, source._prefers_whole_objects)
+        self.arrange(ranks, source.prefers_whole_objects)
         if self.limit and not self.order.steps:
             raise ConfigError(
                 f"{len(source)} samples make no batch of {self.order.global_batch}, so steps cannot be met"
@@ -92,7 +92,7 @@ class Schedule:
 
     def arrange(self, ranks: Ranks, whole_objects: bool) -> None:
         self.whole_objects = whole_objects
-        self.order = Order(self._source._layout(whole_objects), *self._choices, ranks)
+        self.order = Order(self._source.layout(whole_objects), *self._choices, ranks)
         if self.renumbering:
             self.order = _RenumberedOrder(self.order, self.renumbering[1])
 
@@ -198,7 +198,7 @@ class Schedule:
         state = _State(
             version=_STATE_VERSION,
             order_version=order.VERSION,
-            dataset=self.renumbering[0] if self.renumbering else self._source._fingerprint,
+            dataset=self.renumbering[0] if self.renumbering else self._source.fingerprint,
             samples=made.layout.samples,
             seed=made.seed,
             shuffle=made.shuffle,
@@ -213,7 +213,7 @@ class Schedule:
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         state, made = parse_state(saved), self.order
-        if state.dataset != self._source._fingerprint:
+        if state.dataset != self._source.fingerprint:
             raise StateError(
                 f"the state is from another dataset, or this one has changed ({state.samples} samples then, "
                 f"{made.layout.samples} now): open the manifest that was saved with the checkpoint"

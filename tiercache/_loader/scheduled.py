@@ -85,7 +85,7 @@ class Scheduled:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved place, on any number of ranks that gives the same global batch."""
-        schedule, ours = self._with_present_samples(), self._source._fingerprint
+        schedule, ours = self._with_present_samples(), self._source.fingerprint
         saved = state.get("dataset", ours) if isinstance(state, Mapping) else ours
         renumbering = None
         if saved != ours:  # it may be tiercache 0.1.0's name for these very samples

@@ -47,7 +47,7 @@ def _wrapped(data: Any) -> Dataset | None:
         base = _wrapped(subset[0])
         return None if base is None else base.select(subset[1])
     if parts := [source_of(unwrapped(part)) for part in _concatenated(data)]:
-        cache = next((part._cache for part in parts if part._cache), None)
+        cache = next((part.cache for part in parts if part.cache), None)
         return Concatenation(parts, cache) if cache else None
     inner: Dataset | None = getattr(data, "_tiercache_dataset", None)
     return inner if inner is not None and len(inner) == len(data) else None
@@ -86,7 +86,7 @@ def has_reordered_folder(data: Any) -> bool:
 
 
 def _has_concatenation(data: Dataset | None) -> bool:
-    return isinstance(data, Concatenation) or (data is not None and any(map(_has_concatenation, data._parts())))
+    return isinstance(data, Concatenation) or (data is not None and any(map(_has_concatenation, data.parts())))
 
 
 def fingerprint_in_first_release(source: SampleSource) -> str:
@@ -97,7 +97,7 @@ def fingerprint_in_first_release(source: SampleSource) -> str:
     data, inner = (source.data, source._inner) if isinstance(source, UserDataset) else (None, source)
     if isinstance(inner, Dataset) and _has_concatenation(inner) and not has_reordered_folder(data):
         return manifest.digest("foreign", len(source))
-    return source._fingerprint
+    return source.fingerprint
 
 
 def _stated_reads(data: Any) -> tuple[Callable[[int], Iterable[Read]], Cache] | None:
@@ -132,7 +132,7 @@ class UserDataset(SampleSource):
     @property
     def is_outdated(self) -> bool:
         """Whether the samples of a folder dataset in it have been edited since the last `update`."""
-        return self._is_editable and UserDataset(self.data)._fingerprint != self._fingerprint
+        return self._is_editable and UserDataset(self.data).fingerprint != self.fingerprint
 
     def update(self) -> None:
         """Find out what the dataset reads, as it is now. No other thread may be using it."""
@@ -142,16 +142,16 @@ class UserDataset(SampleSource):
         self.equal = ours if self._inner is not None and isinstance(ours := unwrapped(data), Dataset) else None
         """The dataset of ours that has the very same samples."""
         if self._inner is not None:
-            self._cache, self._fingerprint = self._inner._cache, self._inner._fingerprint
+            self.cache, self.fingerprint = self._inner.cache, self._inner.fingerprint
             return
-        self._cache, self._probes = None, []
+        self.cache, self._probes = None, []
         if stated := _stated_reads(data):
-            self._reads, self._cache = stated
+            self._reads, self.cache = stated
             spread = np.linspace(0, self._length - 1, min(_PROBES, self._length)).astype(int).tolist()
             self._probes = [wanted_of(self._reads(index)) for index in spread]
         known = [part for wanted in self._probes for part in (wanted.of, wanted.ranges.offsets, wanted.ranges.lengths)]
         reordered = ["reordered"] * has_reordered_folder(data)  # so that a state of the earlier order is refused
-        self._fingerprint = manifest.digest("foreign", self._length, *known, *reordered)
+        self.fingerprint = manifest.digest("foreign", self._length, *known, *reordered)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return UserDataset, (self.data,)
@@ -159,16 +159,16 @@ class UserDataset(SampleSource):
     def __len__(self) -> int:
         return self._length
 
-    def _layout(self, whole_objects: bool) -> Layout:
+    def layout(self, whole_objects: bool) -> Layout:
         if self._inner is not None:
-            return self._inner._layout(whole_objects)
+            return self._inner.layout(whole_objects)
         lengths = [np.where(w.ranges.lengths < 0, GUESSED_READ_BYTES, w.ranges.lengths).sum() for w in self._probes]
         return Layout.of_singles(self._length, self._length * int(np.mean(lengths or [0])))
 
-    def _locate(self, indices: Ints, run_ends: Ints | None = None, exact: bool = False) -> list[Located]:
+    def locate(self, indices: Ints, run_ends: Ints | None = None, exact: bool = False) -> list[Located]:
         if self._inner is not None:
-            return self._inner._locate(indices, run_ends, exact)
-        if self._cache is None:
+            return self._inner.locate(indices, run_ends, exact)
+        if self.cache is None:
             return []
         reads = [self._reads_of(index, exact) for index in indices.tolist()]
         wanted = wanted_of(read for sample in reads for read in sample)
@@ -183,8 +183,8 @@ class UserDataset(SampleSource):
                 raise
             return []  # a plan is only a hint: a bad sample fails, or is skipped, when its turn comes
 
-    def _keys(self, indices: Ints) -> list[str]:
-        return [str(index) for index in indices.tolist()] if self._inner is None else self._inner._keys(indices)
+    def keys_at(self, indices: Ints) -> list[str]:
+        return [str(index) for index in indices.tolist()] if self._inner is None else self._inner.keys_at(indices)
 
 
 def source_of(data: object) -> Dataset | UserDataset:

@@ -45,16 +45,16 @@ def warm_pixels(
     totals, seen = Counter[str](), set[str]()
     threads = machine.core_count()
     pending: deque[Future[Filled]] = deque()
-    with ThreadPoolExecutor(threads) as pool, contextlib.closing(Stream(data._cache._connector)) as stream:
+    with ThreadPoolExecutor(threads) as pool, contextlib.closing(Stream(data.cache._connector)) as stream:
 
         def read(wanted: Wanted, sink: Sink) -> None:
             stream.read(replace(wanted, is_served=False), sink)
 
         for indices in _tasks(schedule):
             if not seen:  # a plan says how much of the dataset the node needs, and so how much room is spare
-                for located in data._locate(indices):
+                for located in data.locate(indices):
                     stream.expect(Expected(located.wanted, 0, 0, None, schedule.epoch_bytes))
-            samples = [_with_features(sample, fields) for sample in samples_of(data._load(indices, read), len(indices))]
+            samples = [_with_features(sample, fields) for sample in samples_of(data.load(indices, read), len(indices))]
             seen.update(*samples)
             for name, pixels in cached.items():
                 pending.append(pool.submit(pixels.fill, indices, [sample.get(name) for sample in samples], only_check))

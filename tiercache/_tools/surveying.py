@@ -57,7 +57,7 @@ class Survey:
 
     def __post_init__(self) -> None:
         if self.inflation:
-            size_bytes = int(self.inflation * self.source._layout(False).size_bytes)
+            size_bytes = int(self.inflation * self.source.layout(False).size_bytes)
             self.notes.append(
                 f"Decoded, the data takes about {format_size(size_bytes)} more. A cache without room for that decodes "
                 "it again in each epoch. If the loader warns that it cannot hold the blocks, it may fetch much more."
@@ -70,12 +70,12 @@ class _EvenShards(SampleSource):
     def __init__(self, shards: ObjectTable, counts: Ints, is_lazy: bool, is_packed: bool, gap_bytes: int) -> None:
         self._shards, self._counts, self._starts, self._gap_bytes = shards, counts, starts_of(counts), gap_bytes
         self._is_packed, self._is_fetched_whole = is_packed, is_lazy or is_packed
-        self._prefers_whole_objects = is_lazy and int(shards.sizes.sum()) > SMALL_DATASET_BYTES
+        self.prefers_whole_objects = is_lazy and int(shards.sizes.sum()) > SMALL_DATASET_BYTES
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def _layout(self, whole_objects: bool) -> Layout:
+    def layout(self, whole_objects: bool) -> Layout:
         return Layout.of_objects(self._counts, self._shards.sizes, whole_objects or self._is_packed)
 
     def _spans(self, first: Ints, last: Ints) -> Ranges:
@@ -84,14 +84,14 @@ class _EvenShards(SampleSource):
         lengths = (last - first + 1) * stride - np.minimum(self._gap_bytes, stride // 2)
         return Ranges.of(rows, (first - self._starts[rows]) * stride, lengths)
 
-    def _locate(self, indices: Ints, run_ends: Ints | None = None, exact: bool = False) -> list[Located]:
+    def locate(self, indices: Ints, run_ends: Ints | None = None, exact: bool = False) -> list[Located]:
         reads = self._spans(indices, indices)
         runs = None if run_ends is None else self._spans(*run_ends)
         if runs is not None and self._is_fetched_whole:
             runs = Ranges.of(runs.rows, np.zeros_like(runs.rows), self._shards.sizes[runs.rows])
         return [Located(Wanted([], reads), runs)]
 
-    def _keys(self, indices: Ints) -> list[str]:
+    def keys_at(self, indices: Ints) -> list[str]:
         return list(map(str, indices.tolist()))
 
 
@@ -99,17 +99,17 @@ class _SharedBlocks(SampleSource):
     """A dataset in which the samples of a derived block share its bytes, since it is fetched once for them all."""
 
     def __init__(self, data: SampleSource) -> None:
-        self._data, self._prefers_whole_objects = data, data._prefers_whole_objects
-        self._sample_bytes = data._layout(False).size_bytes / len(data)
+        self._data, self.prefers_whole_objects = data, data.prefers_whole_objects
+        self._sample_bytes = data.layout(False).size_bytes / len(data)
 
     def __len__(self) -> int:
         return len(self._data)
 
-    def _layout(self, whole_objects: bool) -> Layout:
-        return self._data._layout(whole_objects)
+    def layout(self, whole_objects: bool) -> Layout:
+        return self._data.layout(whole_objects)
 
-    def _locate(self, indices: Ints, run_ends: Ints | None = None, exact: bool = False) -> list[Located]:
-        return [self._shared(part) if part.blocks else part for part in self._data._locate(indices, run_ends, exact)]
+    def locate(self, indices: Ints, run_ends: Ints | None = None, exact: bool = False) -> list[Located]:
+        return [self._shared(part) if part.blocks else part for part in self._data.locate(indices, run_ends, exact)]
 
     def _shared(self, located: Located) -> Located:
         reads = located.wanted.ranges
@@ -117,8 +117,8 @@ class _SharedBlocks(SampleSource):
         shares = replace(reads, lengths=ints(np.ceil(reads.lengths * share)))
         return Located(Wanted(located.wanted.of, shares), located.runs)
 
-    def _keys(self, indices: Ints) -> list[str]:
-        return self._data._keys(indices)
+    def keys_at(self, indices: Ints) -> list[str]:
+        return self._data.keys_at(indices)
 
 
 def _spent(cache: Cache) -> Usage:
@@ -188,9 +188,9 @@ def survey(cache: Cache, request: OpenRequest) -> Survey:
 
 def _of_dataset(cache: Cache, data: Dataset) -> Survey:
     parts = list(stored_parts(data))
-    objects = ObjectTable.join([part._manifest.objects for part in parts])
-    is_lazy = any(part._format.is_lazy for part in parts)
-    stored_bytes = sum(part._layout(False).size_bytes for part in parts)
-    inflation = sum(part._format.decoded_bytes() for part in parts) / max(1, stored_bytes)
+    objects = ObjectTable.join([part.manifest.objects for part in parts])
+    is_lazy = any(part.format.is_lazy for part in parts)
+    stored_bytes = sum(part.layout(False).size_bytes for part in parts)
+    inflation = sum(part.format.decoded_bytes() for part in parts) / max(1, stored_bytes)
     scanned = objects.sizes[: len(objects) * is_lazy]
     return Survey(_SharedBlocks(data), objects, _spent(cache), scanned, is_lazy, [], inflation)

@@ -21,7 +21,7 @@ def whole_objects(objects: ObjectTable) -> Work:
 
 
 def all_samples(data: Stored) -> Work:
-    return [(data._manifest.table, data._format.stored_ranges())]
+    return [(data.manifest.table, data.format.stored_ranges())]
 
 
 def _merged(ranges: Ranges) -> Ranges:
@@ -53,7 +53,7 @@ def scheduled(data: Dataset, schedule: Schedule, limit_bytes: int | None) -> Wor
     for block in upcoming(schedule):
         indices = block.indices.reshape(-1)
         ends = np.stack([indices, indices]) if block.runs is None else block.runs[:2].reshape(2, -1)
-        for located in data._locate(indices, ends) if len(indices) else []:
+        for located in data.locate(indices, ends) if len(indices) else []:
             table, reads = located.wanted.of, located.wanted.ranges
             assert isinstance(table, Table)
             ranges = _distinct((reads if located.runs is None else located.runs).tagged(reads.tags + passed))

@@ -41,7 +41,7 @@ class Source:
             raise ConfigError(f"order cannot be {order!r}: pass indices with len and [i], such as a grain.MapDataset")
         self._data, self._order = data, range(len(data)) if order is None else order
         self._lock = threading.Lock()
-        self._size_bytes, self._length, self._last = data._layout(False).size_bytes, len(self._order), 0
+        self._size_bytes, self._length, self._last = data.layout(False).size_bytes, len(self._order), 0
         self._block_samples = max(1, min(_BLOCK_SAMPLES, _BLOCK_BYTES * len(data) // max(1, self._size_bytes)))
         self._forget()
 
@@ -58,7 +58,7 @@ class Source:
 
     def __repr__(self) -> str:
         """Grain's `DataLoader` refuses a checkpoint whose source had another."""
-        return f"tiercache.Source({self._data._fingerprint}, {len(self)})"
+        return f"tiercache.Source({self._data.fingerprint}, {len(self)})"
 
     def __len__(self) -> int:
         return self._length
@@ -111,19 +111,19 @@ class Source:
         if not (self._lookup and positions[0] in self._lookup[0] and positions.step == self._lookup[0].step):
             self._lookup, ahead = None, range(positions[0], self._length, positions.step)
             ahead = ahead[: _LOOKUP_BLOCKS * self._block_samples]
-            if not (prefetcher.is_idle and self._data._loads_what_it_locates):
+            if not (prefetcher.is_idle and self._data.loads_what_it_locates):
                 return None
             if not (indices := self._indices_at(prefetcher, ahead)):
                 return None
             lookup = Lookup(self._data, ints(indices))
-            self._data._read_now(lookup.wanted, lookup.places)
+            self._data.read_now(lookup.wanted, lookup.places)
             self._lookup = ahead, lookup
         found, lookup = self._lookup
         if positions[-1] not in found:
             return None
         # Another lookup for each evicted block would read and count the blocks after it again and again.
         part = found.index(positions[0]), len(positions)
-        return samples_of(lookup.load(*part) or lookup.load_again(*part, self._data._read_now), len(positions))
+        return samples_of(lookup.load(*part) or lookup.load_again(*part, self._data.read_now), len(positions))
 
     def _indices_at(self, prefetcher: Prefetcher, positions: range) -> list[int]:
         """None of them where the order has a bad index, which ends the plan."""
@@ -136,7 +136,7 @@ class Source:
 
 
 def _blocks(data: Dataset, order: Sequence[int], start: int, width: int) -> Iterator[Block]:
-    layout, step = data._layout(False), 0
+    layout, step = data.layout(False), 0
     while left := len(order) - start:
         shape = max(1, min(_PLANNED_BLOCKS, left // width)), min(width, left)
         indices = checked_indices([order[start + at] for at in range(math.prod(shape))], len(data))

@@ -23,7 +23,7 @@ _JOB_SETTINGS = {"endpoint_url", "profile", "no_sign_request", "requester_pays",
 
 def _layout(data: Dataset) -> Layout:
     """A shard that is indexed when it is first read is fetched whole, so it goes to one node."""
-    return data._layout(any(part._format.is_lazy or part._prefers_whole_objects for part in stored_parts(data)))
+    return data.layout(any(part.format.is_lazy or part.prefers_whole_objects for part in stored_parts(data)))
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Parcel:
 
     @classmethod
     def of(cls, data: Dataset) -> "Parcel":
-        file, connector = data._to_file(), data._cache._connector
+        file, connector = data.to_file(), data.cache._connector
         settings = connector.settings.model_dump(include=_JOB_SETTINGS & connector.settings.model_fields_set)
         return cls(ray.put(bytes(file.data)), file.digest, tuple((settings | {"job": jobs.claim(data, None)}).items()))
 

@@ -26,7 +26,7 @@ def _warm_share(share: Share, pin_seconds: float) -> int:
     for parts in np.array_split(share.parts, pieces):
         data, _ = share.parcel.open(parts)
         work += warming.scheduled(data, Schedule(data, Ranks.given(0, 1), _BATCH_SAMPLES, False, 0, False), None)
-    connector = data._cache._connector
+    connector = data.cache._connector
     control.require_daemon(connector)
     outcome = warm_node(connector, work, False, pin_seconds)
     if errors := outcome.errors:

@@ -69,7 +69,7 @@ class _FolderSelection(Selection):
 
     def __init__(self, base: Stored, rows: Ints, classes: list[str]) -> None:
         super().__init__(base, rows)
-        objects, self._classes = base._manifest.objects, classes
+        objects, self._classes = base.manifest.objects, classes
         self._size_bytes = int(objects.sizes[rows].sum())
         self._fingerprint = manifest.digest("imagefolder", objects.digests[rows], None, classes)
 
@@ -102,9 +102,9 @@ class FolderFiles:
         else:
             self._chosen = open_dataset(cache, OpenRequest.of(root, "imagefolder", "raise", {}), found)
             data = self._chosen._base if isinstance(self._chosen, Selection) else self._chosen
-        if not isinstance(data, Stored) or (self._chosen is not None and data._format.name != "imagefolder"):
+        if not isinstance(data, Stored) or (self._chosen is not None and data.format.name != "imagefolder"):
             raise ConfigError(f"{root} is not one image folder: open each of its parts, and use a ConcatDataset")
-        self.data, self.root_url = data, data._manifest.root
+        self.data, self.root_url = data, data.manifest.root
         if self._chosen is not None:
             self.folders, self.prefix = data.classes, local_path(self.root_url) or self.root_url
 
@@ -121,16 +121,16 @@ class FolderFiles:
 
     def paths(self, rows: Ints) -> list[str]:
         prefix = self.prefix
-        return [prefix + key for key in self.data._keys(rows)]
+        return [prefix + key for key in self.data.keys_at(rows)]
 
     def read(self, rows: Ints) -> list[bytes]:
         """Return the files' bytes, in one round trip."""
-        return list(self.data._load(rows, self.data._read_now)[self.data._whole_field or ""]) if len(rows) else []
+        return list(self.data.load(rows, self.data.read_now)[self.data.whole_field or ""]) if len(rows) else []
 
     def have_endings(self, rows: Ints, endings: tuple[str, ...]) -> Flags:
         """Return whether each file's name, in lower case, has one of these endings."""
-        if self.data._manifest.is_signed or not all(ending and ending.isascii() for ending in endings):
-            return np.array([key.lower().endswith(endings) for key in self.data._keys(rows)], bool)
+        if self.data.manifest.is_signed or not all(ending and ending.isascii() for ending in endings):
+            return np.array([key.lower().endswith(endings) for key in self.data.keys_at(rows)], bool)
         text, starts = self._url_arrays
         width = max(map(len, endings), default=1)
         tails = _LOWER_CASE[text.take(starts[rows + 1, None] - np.arange(width, 0, -1), mode="clip")]
@@ -141,14 +141,14 @@ class FolderFiles:
     @property
     def _url_arrays(self) -> tuple[NDArray[np.uint8], Ints]:
         """The URLs' bytes, and where each starts. Decoding them all would take a second for each million."""
-        arrays = self.data._manifest.arrays
+        arrays = self.data.manifest.arrays
         return arrays["urls.text"], arrays["urls.starts"]
 
     def rows_of(self, paths: Sequence[Any]) -> Ints:
         """Return each path's row, or -1 where it is none of these files."""
         keys = list(map(self._key_of, paths))
-        if self.data._manifest.is_signed or _SEARCHES_PER_SCAN * len(keys) > len(self.data) + _BLOCK_FILES:
-            rows = self._signed_rows if self.data._manifest.is_signed else self._rows_by_key()
+        if self.data.manifest.is_signed or _SEARCHES_PER_SCAN * len(keys) > len(self.data) + _BLOCK_FILES:
+            rows = self._signed_rows if self.data.manifest.is_signed else self._rows_by_key()
             return ints([rows.get(key, -1) for key in keys])
         return ints([-1 if key is None else self._search(self.root_url + key) for key in keys])
 
@@ -162,7 +162,7 @@ class FolderFiles:
         return url[len(self.root_url) :] if url.startswith(self.root_url) else None
 
     def _search(self, url: str) -> int:
-        urls = self.data._manifest.objects.urls
+        urls = self.data.manifest.objects.urls
         row = urls.search(url)
         return row if row < len(urls) and urls[row] == url else -1
 
@@ -194,7 +194,7 @@ class FolderFiles:
         """Yield each stretch of files that are directly in one folder: the folder, its first row and its end."""
         text, starts = self._url_arrays
         flat_slashes = self.root_url.count("/") + 1
-        for name, rows in folders_in(self.data._manifest.objects, self.root_url):
+        for name, rows in folders_in(self.data.manifest.objects, self.root_url):
             for first in rows[::_BLOCK_FILES]:
                 end = min(first + _BLOCK_FILES, rows.stop)
                 if np.count_nonzero(text[starts[first] : starts[end]] == ord("/")) == flat_slashes * (end - first):
@@ -205,7 +205,7 @@ class FolderFiles:
 
     def _labelled(self, classes: set[str]) -> Iterator[tuple[str, Ints]]:
         rows = self._chosen._indices if isinstance(self._chosen, Selection) else np.arange(len(self.data))
-        labels = self.data._manifest.arrays["labels"]
+        labels = self.data.manifest.arrays["labels"]
         for part in np.split(rows, np.flatnonzero(np.diff(labels[rows])) + 1):
             if len(part) and (name := self.folders[labels[part[0]]]) in classes:
                 yield name, part
@@ -214,7 +214,7 @@ class FolderFiles:
         """Return the dataset of these files, in this order, which loaders and samplers plan with."""
         if self._chosen is not None:
             return self.data if np.array_equal(rows, np.arange(len(self.data))) else self.data.select(rows)
-        objects, is_used = self.data._manifest.objects, np.zeros(len(self.data), bool)
+        objects, is_used = self.data.manifest.objects, np.zeros(len(self.data), bool)
         is_used[rows] = True
         spans = {name: objects.under(f"{self.root_url}{name}/") for name in self.folders}
         classes = [name for name, span in spans.items() if is_used[span.start : span.stop].any()]

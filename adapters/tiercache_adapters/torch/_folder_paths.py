@@ -113,7 +113,7 @@ class CachedLoader:
             return [*self.files.read(rows)]
         listed = iter(self.files.read(rows[is_listed]))
         urls = [path for path, row in zip(paths, rows.tolist(), strict=True) if row < 0 and _in_store(path)]
-        others = dict(zip(urls, self.files.data._cache.read_many((url, 0, None) for url in urls), strict=True))
+        others = dict(zip(urls, self.files.data.cache.read_many((url, 0, None) for url in urls), strict=True))
         return [
             next(listed) if has_row else others[path] if _in_store(path) else None
             for path, has_row in zip(paths, is_listed.tolist(), strict=True)

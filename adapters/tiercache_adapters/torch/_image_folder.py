@@ -58,7 +58,7 @@ def _find_samples(
     table = SampleTable.of(valid_parts())
     if not len(table) and file_filter and file_filter.accepts_copies():
         table = SampleTable.of(valid_parts())
-    left_out = files.data._manifest.objects.take(np.sort(np.concatenate(other_images)))
+    left_out = files.data.manifest.objects.take(np.sort(np.concatenate(other_images)))
     warn_left_out(left_out, "are images that torchvision's ImageFolder does not take", "is_valid_file= can take them")
     if empty and not allow_empty and files.is_folder:
         wanted = f"that ends in {', '.join(endings)}" if endings else "that is_valid_file accepts"
@@ -262,7 +262,7 @@ class DatasetFolder(Dataset[tuple[Any, Any]]):
             path = self.samples[index][0]
             return [(path, 0, None)] if isinstance(path, str) and is_url(path) else []
 
-        return reads, self._files.data._cache
+        return reads, self._files.data.cache
 
     @property
     def _tiercache_is_reordered(self) -> bool:
@@ -272,7 +272,7 @@ class DatasetFolder(Dataset[tuple[Any, Any]]):
     def _tiercache_in_key_order(self) -> tuple[str, Ints] | None:
         """The fingerprint of the same files in the order of their keys, and the index here of each of those."""
         data, rows = self._planned()
-        return None if data is None else (self._files.dataset(np.sort(rows))._fingerprint, rows.argsort(kind="stable"))
+        return None if data is None else (self._files.dataset(np.sort(rows)).fingerprint, rows.argsort(kind="stable"))
 
 
 class ImageFolder(DatasetFolder):

@@ -50,7 +50,7 @@ def _sorted_out(given: tuple[Any, ...], data: Any, sampler: Any) -> tuple[Sample
     else:
         pairs = [(given[0], sampler)] if sampler is not None else [(given[0], given[1]), (given[1], given[0])]
     for data, sampler in pairs:
-        if hasattr(data, "__getitem__") and isinstance(sampler, Iterable) and (source := source_of(data))._cache:
+        if hasattr(data, "__getitem__") and isinstance(sampler, Iterable) and (source := source_of(data)).cache:
             return source, sampler
     raise ConfigError(
         f"PrefetchSampler got a {' and a '.join(type(value).__name__ for value in pairs[0])}: it needs a sampler, "
@@ -84,7 +84,7 @@ def _blocks(
     source: SampleSource, items: Iterator[tuple[int, Any]], groups: deque[list[Any]], sharding: Sharding
 ) -> Iterator[Block]:
     """Yield the indices that this rank will read of the numbered items. Each block's items are added to `groups`."""
-    layout = source._layout(False)
+    layout = source.layout(False)
     reads_index = sharding.reads_indices(np.arange(sharding.cycle)).tolist()
     for step in itertools.count():
         drawn, flat = [], list[int]()
@@ -200,7 +200,7 @@ class PrefetchSampler(torch_data.Sampler[Any]):
             self._source.update()
         groups, sharding = deque[list[Any]](), sharding_of_caller()
         items = items or (self._draw_for_all_ranks(sharding) if sharding else self._draw())
-        size_bytes = self._source._layout(False).size_bytes
+        size_bytes = self._source.layout(False).size_bytes
         blocks = _blocks(self._source, enumerate(items, self._yielded), groups, sharding or Sharding())
         # It is kept after the last index, which the workers have yet to read.
         self._prefetcher = Prefetcher(self._source, blocks, 0, size_bytes, size_bytes, self._job)

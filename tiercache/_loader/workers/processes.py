@@ -153,7 +153,7 @@ class Processes:
     def _death(self, worker: _WorkerProcess) -> TiercacheError:
         ending, index = worker.ending(), worker.board.sample
         where = (
-            "" if index is None else f" at the sample {self._pipeline.source._keys(ints([index]))[0]} (index {index})"
+            "" if index is None else f" at the sample {self._pipeline.source.keys_at(ints([index]))[0]} (index {index})"
         )
         return TiercacheError(
             f"the loader's worker process {worker.process.pid}{where} {ending}: "

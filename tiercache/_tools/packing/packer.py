@@ -60,7 +60,7 @@ def _format_of(keys: list[str]) -> str:
 
 
 def _planned(data: Stored, options: Options) -> dict[str, Shard]:
-    manifest = data._manifest
+    manifest = data.manifest
     labels = manifest.arrays["labels"].tolist() if options.format == "imagefolder" else None
     samples = samples_of(list(data.keys), joins=labels is None)
     if options.seed is not None:
@@ -81,7 +81,7 @@ def _planned(data: Stored, options: Options) -> dict[str, Shard]:
 def _files(data: Stored, shard: Shard, field: str) -> Iterator[bytes]:
     """The contents of a shard's files. Many are asked for at once, so that the daemon fetches them together."""
     rows = ints([member.content for member in shard.members if isinstance(member.content, int)])
-    weights = np.maximum(data._manifest.objects.sizes[rows], _READ_BYTES // _READ_FILES)
+    weights = np.maximum(data.manifest.objects.sizes[rows], _READ_BYTES // _READ_FILES)
     for group in np.split(rows, np.flatnonzero(np.diff(weights.cumsum() // _READ_BYTES)) + 1):
         yield from (sample[field] for sample in data.__getitems__(group))
 
@@ -120,7 +120,7 @@ def _opened(cache: Cache, request: OpenRequest, found: FoundObjects) -> tuple[St
 
 def _fingerprint(data: Stored) -> str:
     """It tells whether earlier shards were made from the same files, with the same labels."""
-    saved = data._manifest
+    saved = data.manifest
     fingerprint, classes = digest(saved.root, saved.objects.portable_digests()), saved.meta.get("classes")
     if classes and classes != sorted(name for name, _ in folders_in(saved.objects, saved.root)):
         return digest(fingerprint, classes)
