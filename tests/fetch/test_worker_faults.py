@@ -90,7 +90,7 @@ def test_a_hedged_request_is_called_off_and_workers_end_with_the_daemon(hedging,
     until(lambda: not any(map(is_alive, everyone)))
 
 
-def test_a_cancelled_race_ends_only_after_its_twins(monkeypatch):
+def test_a_cancelled_race_ends_only_after_its_hedges(monkeypatch):
     monkeypatch.setattr(Hedging, "try_spend", lambda *_: True)
 
     async def main():
@@ -108,7 +108,7 @@ def test_a_cancelled_race_ends_only_after_its_twins(monkeypatch):
                 await may_stop.wait()
 
         meter = Meter(Ledger(), Prices(None, "same-region"), Account("job", "", ""))
-        race = asyncio.create_task(Races().run(call, 1, meter))
+        race = asyncio.create_task(Races(lambda error, seconds: None).run(call, 1, meter))
         await is_stopping.wait()
         for _ in range(5):
             race.cancel()

@@ -87,7 +87,8 @@ def test_each_node_fetches_its_share_once(make_node, store, prefix, monkeypatch,
             monkeypatch.setenv("RANK", str(rank))
             monkeypatch.setenv("LOCAL_RANK", str(rank - first))
             loaders.append(Loader(data, 16, shuffle=True))
-        store.clear_log()
+        if format != "tokens":  # whose first bytes are read at opening, and stay cached
+            store.clear_log()
         seen += [index for step in zip(*loaders, strict=True) for index in valid_indices(step)]
         assert total_bytes / 2 <= store.totals()["bytes"] <= 1.15 * total_bytes / 2
         store.clear_log()

@@ -115,7 +115,7 @@ def test_grafanas_queries_are_valid(tmp_path):
 def test_the_image_has_the_packages_of_every_login_and_format():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     installed = re.search(r"pip install .*'\.\[(.*)\]'", (DEPLOY / "Dockerfile").read_text())[1].split(",")
-    sources = "".join(path.read_text() for path in (ROOT / "tiercache").rglob("*.py") if "decoding" not in path.parts)
+    sources = "".join(path.read_text() for path in (ROOT / "tiercache").rglob("*.py") if "_decoders" not in path.parts)
     needed = {"gcs", "azure", *re.findall(r'require\("[\w.]+", "(\w+)"\)', sources)}
     assert "parquet" in needed
     assert needed <= set(installed) <= set(extras)
