@@ -6,7 +6,7 @@ import resource
 import socket
 import ssl
 import time
-from multiprocessing.connection import StoreConnection as Channel
+from multiprocessing.connection import Connection as Channel
 
 import uvloop
 
