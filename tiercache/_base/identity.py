@@ -7,37 +7,17 @@ from urllib.parse import urlsplit
 import msgspec
 
 from tiercache._base.settings import Settings
+from tiercache._base.stores import STORES
 from tiercache.errors import ConfigError
 
-_STORE_PREFIXES = (
-    *("AWS_", "BOTO_CONFIG", "FSSPEC_"),
-    *("GOOGLE_", "GCE_", "GCLOUD_PROJECT", "CLOUDSDK_", "STORAGE_EMULATOR_HOST", "NO_GCE_CHECK"),
-    *("AZURE_", "MSI_", "IDENTITY_", "IMDS_ENDPOINT", "DEFAULT_IDENTITY_CLIENT_ID"),
-)
-# The variables that choose credentials or an endpoint. Images and schedulers set many others with the same prefixes.
-_CHOOSING = re.compile(
-    r"""AWS_(ACCESS_KEY_ID|SECRET_ACCESS_KEY|(SESSION|SECURITY)_TOKEN|(DEFAULT_)?PROFILE|ROLE_ARN|ENDPOINT_URL(_S3)?
-            |(CONFIG|SHARED_CREDENTIALS|CREDENTIAL|WEB_IDENTITY_TOKEN)_FILE|CONTAINER_CREDENTIALS_\w+
-            |EC2_METADATA_SERVICE_ENDPOINT)
-    |BOTO_CONFIG|FSSPEC_\w+
-    |GOOGLE_APPLICATION_CREDENTIALS|GCE_METADATA_(HOST|ROOT|IP)|STORAGE_EMULATOR_HOST
-    |CLOUDSDK_(CONFIG|API_ENDPOINT_OVERRIDES_STORAGE)
-    |AZURE_(STORAGE_\w+|CLIENT_\w+|TENANT_ID|USERNAME|FEDERATED_TOKEN_FILE|CONFIG_DIR|TOKEN_CREDENTIALS
-            |(POD_IDENTITY_)?AUTHORITY_HOST)
-    |(MSI|IDENTITY|IMDS)_ENDPOINT|DEFAULT_IDENTITY_CLIENT_ID""",
-    re.VERBOSE,
-)
+_STORE_PREFIXES = tuple(prefix for store in STORES for prefix in store.prefixes)
+_CHOOSING = re.compile("|".join(store.choosing for store in STORES if store.choosing))
 _NETWORK = {"HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "NETRC"}
 _FILES = (
     *("_FILE", "_CA_BUNDLE", "_APPLICATION_CREDENTIALS", "_CERTIFICATE_PATH"),
     *("_CONFIG_DIR", "SDK_CONFIG", "BOTO_CONFIG", "NETRC"),
 )
-# What origins read themselves: addresses and keys that are ready to use. None may name a file or a program.
-_OF_GUESTS = {
-    *("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "STORAGE_EMULATOR_HOST", "CLOUDSDK_API_ENDPOINT_OVERRIDES_STORAGE"),
-    *("GOOGLE_CLOUD_QUOTA_PROJECT", "GOOGLE_CLOUD_PROJECT", "AZURE_STORAGE_CONNECTION_STRING", "AZURE_STORAGE_ANON"),
-    *(f"AZURE_STORAGE_{name}" for name in ("ACCOUNT_NAME", "ACCOUNT", "ACCOUNT_KEY", "KEY", "SAS_TOKEN")),
-}
+_OF_GUESTS = {"HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", *(name for store in STORES for name in store.of_guests)}
 
 CA_VARIABLES = ("REQUESTS_CA_BUNDLE", "SSL_CERT_FILE")
 CA_TEXT = "CA_CERTIFICATES"

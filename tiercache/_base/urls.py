@@ -20,6 +20,15 @@ def is_url(text: str) -> bool:
     return _URL.fullmatch(text) is not None
 
 
+def is_web(url: str) -> bool:
+    return url.startswith(("http://", "https://"))
+
+
+def without_query(url: str) -> str:
+    """Return an HTTP URL without its query, which may be a signature. In other stores, `?` is part of the key."""
+    return url.partition("?")[0] if is_web(url) else url
+
+
 def as_url(text: str) -> str:
     """A URL as it is, or a path as a `file://` URL. A slash at the end is kept."""
     if is_url(text):

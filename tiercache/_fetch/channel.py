@@ -2,17 +2,18 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, Union, cast
 
 import msgspec
 
-from tiercache._origins.azure import AzureRangeCheck
-from tiercache._origins.gcs import GcsRangeCheck
-from tiercache._origins.s3_replies import S3RangeCheck
+from tiercache._origins.registry import RANGE_CHECKS
+from tiercache._origins.replies import RangeCheck
 from tiercache._origins.transport import Route
-from tiercache._origins.web import WebRangeCheck
 
-AnyRangeCheck = S3RangeCheck | GcsRangeCheck | AzureRangeCheck | WebRangeCheck
+if TYPE_CHECKING:
+    AnyRangeCheck = RangeCheck
+else:
+    AnyRangeCheck = Union[RANGE_CHECKS]  # noqa: UP007
 Spans = list[tuple[int, int]]
 """Addresses in the arena, and lengths."""
 

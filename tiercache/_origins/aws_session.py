@@ -6,7 +6,8 @@ from typing import Any
 import msgspec
 
 from tiercache._base.identity import Identity
-from tiercache._origins.credentials import CredentialProvider, Login, Secret
+from tiercache._origins.base import CredentialProvider
+from tiercache._origins.credentials import Login, Secret
 from tiercache.errors import ConfigError
 
 # botocore addresses all such buckets alike. Dots, capitals and AWS's reserved suffixes get rules of their own.

@@ -6,10 +6,11 @@ from email.utils import formatdate
 from urllib.parse import unquote
 from xml.etree import ElementTree
 
+from tiercache._base.identity import Identity
 from tiercache._base.objects import ObjectInfo
 from tiercache._cost.meter import Meter
 from tiercache._origins.azure_account import find_account
-from tiercache._origins.base import Page, TransientError, changed
+from tiercache._origins.base import Access, Page, TransientError, changed
 from tiercache._origins.body import Body
 from tiercache._origins.connection import Exchange
 from tiercache._origins.replies import RangeCheck, bare_etag, byte_range, failure, header_version
@@ -35,6 +36,19 @@ class AzureRangeCheck(RangeCheck):
 
 class AzureOrigin(RestOrigin):
     price_profile = "azure"
+    serves_guests = True
+
+    @classmethod
+    def may_share(cls, root: str, identity: Identity) -> bool:
+        try:
+            named = find_account(root, identity.environment)
+            return named == find_account(root.partition("@")[0], identity.environment)
+        except ConfigError:
+            return False
+
+    @classmethod
+    async def open(cls, root: str, access: Access) -> "AzureOrigin":
+        return cls(root, access.login(AzureSession))
 
     def __init__(self, root: str, session: AzureSession) -> None:
         container, identity = root.partition("://")[2].partition("@")[0], session.identity

@@ -5,14 +5,21 @@ failures once: `TransientError` means that another attempt may work, and any oth
 """
 
 import contextlib
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, TypeVar
 
+from tiercache._base.identity import Identity
 from tiercache._base.objects import ObjectInfo
 from tiercache._cost.meter import Meter
 from tiercache._origins.body import Body
 from tiercache.errors import ObjectChangedError, StoreError
+
+T = TypeVar("T")
+CredentialProvider = Callable[[str, Mapping[str, object]], Awaitable[dict[str, Any]]]
+"""Puts a question on a topic to a guest, which answers as `guest_credentials.answer` does."""
 
 
 class TransientError(StoreError):
@@ -78,6 +85,27 @@ class Page:
     """The URLs of directories, each with its slash, in a store that has them apart from objects."""
 
 
+@dataclass
+class Access:
+    """What origins are opened with. With a `provider` the identity is a guest's, so nothing local is read or run."""
+
+    identity: Identity
+    provider: CredentialProvider | None
+    _logins: dict[object, Any] = field(default_factory=dict, repr=False)
+
+    def login(self, kind: Callable[[Identity, CredentialProvider | None], T]) -> T:
+        """Return the identity's one login of this class, which all of a store's buckets share."""
+        if kind not in self._logins:
+            self._logins[kind] = kind(self.identity, self.provider)
+        login: T = self._logins[kind]
+        return login
+
+
+def is_plain_bucket(root: str) -> bool:
+    """Whether `root` has only a bucket's name, and nothing that could choose an endpoint, as an ARN does."""
+    return bool(re.fullmatch(r"\w[\w.-]*", root.partition("://")[2], re.ASCII))
+
+
 class Origin(ABC):
     """One bucket, as one identity reaches it."""
 
@@ -86,7 +114,7 @@ class Origin(ABC):
     endpoint: str
     """What tells this store from another with the same bucket names. It is part of cache keys."""
     price_profile: str | None = None
-    """The store's prices, or None where the store is not known."""
+    """The store's profile in `prices.toml`, or None where the store is not known."""
     storage_class = "STANDARD"
     """The class whose prices apply to requests that read no object."""
     lists_from_key = False
@@ -94,6 +122,22 @@ class Origin(ABC):
 
     An origin may learn this from the first page.
     """
+
+    serves_guests: ClassVar[bool] = False
+    """Whether a daemon may open it for another user. It must then read no local file and run no program."""
+
+    @classmethod
+    @abstractmethod
+    async def open(cls, root: str, access: Access) -> "Origin":
+        """Return the origin of a bucket, or raise `ConfigError` if `root` names none."""
+
+    @classmethod
+    def may_share(cls, root: str, identity: Identity) -> bool:
+        """Whether a daemon may read `root` for a guest with its own identity.
+
+        That is safe only if the identity alone, and nothing in `root`, decides the endpoint and the account.
+        """
+        return False
 
     async def prepare(self, meter: Meter) -> None:  # noqa: B027
         """Find out once what the bucket's prices depend on. It is called before each listing, lookup and write."""
@@ -109,7 +153,7 @@ class Origin(ABC):
     async def read(self, info: ObjectInfo, offset: int, into: Sequence[memoryview], meter: Meter) -> None:
         """Fill `into` from exactly this version, or raise.
 
-        Only right bytes may ever be written, since a hedged hedge shares the buffers, and nothing
+        Only right bytes may ever be written, since a hedged request shares the buffers, and nothing
         may be written once the call has ended or been cancelled.
         """
 

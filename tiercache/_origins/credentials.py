@@ -10,7 +10,7 @@ import subprocess
 import sys
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -18,7 +18,8 @@ import msgspec
 
 from tiercache._base.extras import MissingExtraError
 from tiercache._base.identity import Identity
-from tiercache._origins.base import TransientError
+from tiercache._origins.base import CredentialProvider, TransientError
+from tiercache._origins.single_flight import SingleFlight
 from tiercache._origins.threads import Threads
 from tiercache.errors import AccessError
 
@@ -40,8 +41,6 @@ class Secret(msgspec.Struct, frozen=True, kw_only=True):
 
 
 S = TypeVar("S", bound=Secret)
-CredentialProvider = Callable[[str, Mapping[str, object]], Awaitable[dict[str, Any]]]
-"""Puts a question on a topic to a guest, which answers as `lending.answer` does."""
 
 
 class Login(ABC, Generic[S]):
@@ -69,7 +68,7 @@ class Login(ABC, Generic[S]):
         self._asked_at = self._checked_at = -math.inf
         self._renew_at = math.inf
         self._stamps: list[tuple[int, int, int]] = []
-        self._renewal: asyncio.Task[None] | None = None
+        self._renewal: SingleFlight[None] = SingleFlight()
 
     @abstractmethod
     async def _resolve(self) -> None:
@@ -108,9 +107,7 @@ class Login(ABC, Generic[S]):
                 if self._keys is stale and (not recent or await self._file_stamps() != self._stamps):
                     await self._resolve()
 
-        if self._renewal is None or self._renewal.done():
-            self._renewal = asyncio.create_task(renew())
-        return self._renewal
+        return self._renewal.start(renew)
 
     async def _file_stamps(self) -> list[tuple[int, int, int]]:
         def look() -> list[tuple[int, int, int]]:

@@ -11,7 +11,7 @@ from tiercache._base.extras import MissingExtraError, is_installed
 from tiercache._base.objects import ObjectInfo
 from tiercache._base.units import MIB
 from tiercache._cost.meter import Meter
-from tiercache._origins.base import Origin, Page, TransientError, changed, scatter
+from tiercache._origins.base import Access, Origin, Page, TransientError, changed, scatter
 from tiercache._origins.body import Body, pieces
 from tiercache._origins.threads import Threads
 from tiercache.errors import AccessError, ConfigError, NotFoundError, StoreError, TiercacheError
@@ -62,12 +62,12 @@ class FsspecOrigin(Origin):
     price_profile = "free"
 
     @classmethod
-    async def open(cls, root: str, environment: Mapping[str, str]) -> "FsspecOrigin":
+    async def open(cls, root: str, access: Access) -> "FsspecOrigin":
         if ":" in root.rpartition("@")[0].partition("://")[2]:
             host = root.rpartition("@")[2]
             raise ConfigError(f"a password in a URL of {host} would be saved with the cache: set it in FSSPEC_*")
         threads = Threads(_THREADS, _TIMEOUT_SECONDS)
-        return cls(root, threads, *await threads.run(lambda: _connect(root, environment), root))
+        return cls(root, threads, *await threads.run(lambda: _connect(root, access.identity.environment), root))
 
     def __init__(self, root: str, threads: Threads, filesystem: Any, digest: str) -> None:
         self.root, self.endpoint = root, f"{root} {digest}"

@@ -7,10 +7,20 @@ from typing import TypeVar
 
 import msgspec
 
+from tiercache._base.identity import Identity
 from tiercache._base.objects import ObjectInfo
 from tiercache._cost.meter import Meter
 from tiercache._cost.prices import MULTI_REGIONAL
-from tiercache._origins.base import NoAnswerError, NoConnectionError, Page, ThrottledError, TransientError, changed
+from tiercache._origins.base import (
+    Access,
+    NoAnswerError,
+    NoConnectionError,
+    Page,
+    ThrottledError,
+    TransientError,
+    changed,
+    is_plain_bucket,
+)
 from tiercache._origins.body import Body
 from tiercache._origins.connection import Exchange
 from tiercache._origins.replies import RangeCheck, byte_range, failure, refuse_transcoded
@@ -53,7 +63,15 @@ class GcsRangeCheck(RangeCheck):
 
 class GcsOrigin(RestOrigin):
     price_profile = "gcs"
-    lists_from_key = True
+    lists_from_key = serves_guests = True
+
+    @classmethod
+    def may_share(cls, root: str, identity: Identity) -> bool:
+        return is_plain_bucket(root)
+
+    @classmethod
+    async def open(cls, root: str, access: Access) -> "GcsOrigin":
+        return cls(root, access.login(GoogleSession))
 
     def __init__(self, root: str, session: GoogleSession) -> None:
         self._identity, self._bucket = session.identity, root.partition("://")[2]

@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from tiercache._base.identity import CA_TEXT, CA_VARIABLES, Guest, Identity
+from tiercache._base.stores import STORES
 from tiercache._origins.credentials import run_helper
 from tiercache._origins.web import netrc_login
 from tiercache.errors import ConfigError
-
-_LOGINS_IN_HOME = (".aws/credentials", ".aws/config", ".config/gcloud/application_default_credentials.json", ".azure")
 
 
 def _certificates(ca_bundle: str) -> str:
@@ -31,7 +30,7 @@ def _certificates(ca_bundle: str) -> str:
 def introduce(identity: Identity) -> tuple[Identity, Guest]:
     """All that another user's daemon is told of `identity` unasked."""
     environment = dict(identity.environment)
-    has_login = any(os.path.exists(f"{environment.get('HOME')}/{file}") for file in _LOGINS_IN_HOME)
+    has_login = any(os.path.exists(f"{environment.get('HOME')}/{file}") for store in STORES for file in store.logins)
     own = Identity(environment, identity.profile, identity.anonymous, identity.requester_pays)
     if ca_bundle := next(filter(None, map(environment.get, CA_VARIABLES)), None):
         with contextlib.suppress(ConfigError):  # a store without TLS needs none, and one with it names the variable

@@ -16,7 +16,7 @@ from typing import TypeVar
 from tiercache._base.objects import CHANGE_TIME_MARK, ObjectInfo, without_change_time
 from tiercache._base.units import MIB
 from tiercache._cost.meter import Meter
-from tiercache._origins.base import Origin, Page, TransientError, changed, scatter
+from tiercache._origins.base import Access, Origin, Page, TransientError, changed, scatter
 from tiercache._origins.body import Body, pieces
 from tiercache._origins.threads import Threads
 from tiercache.errors import AccessError, ConfigError, NotFoundError, StoreError
@@ -150,9 +150,13 @@ class LocalOrigin(Origin):
     endpoint = "file://"
     price_profile = "free"
 
-    def __init__(self, root: str) -> None:
+    @classmethod
+    async def open(cls, root: str, access: Access) -> "LocalOrigin":
         if root not in ("file://", "file://localhost"):
             raise ConfigError(f"{root} names a host: write an absolute path with three slashes, like file:///data/")
+        return cls(root)
+
+    def __init__(self, root: str) -> None:
         self.root = root
         self._threads = Threads(_THREADS, _TIMEOUT_SECONDS)
         self._chunks = asyncio.Semaphore(_THREADS)  # bounds the memory outside the arena

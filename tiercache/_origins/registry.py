@@ -1,22 +1,20 @@
 """Which origin serves a URL, for one identity."""
 
 import asyncio
-import re
+import pkgutil
 from collections import defaultdict
 
 from tiercache._base.identity import Identity
-from tiercache._origins.aws_session import AwsSession
-from tiercache._origins.azure import AzureOrigin
-from tiercache._origins.azure_account import find_account
-from tiercache._origins.base import Origin
-from tiercache._origins.credentials import CredentialProvider
-from tiercache._origins.filesystems import FsspecOrigin
-from tiercache._origins.gcs import GcsOrigin
-from tiercache._origins.local import LocalOrigin
-from tiercache._origins.s3 import S3Origin
-from tiercache._origins.tokens import AzureSession, GoogleSession
-from tiercache._origins.web import WebOrigin
-from tiercache.errors import AccessError, ConfigError
+from tiercache._base.stores import STORES, store_of
+from tiercache._origins.base import Access, CredentialProvider, Origin
+from tiercache._origins.replies import RangeCheck
+from tiercache.errors import AccessError
+
+_CLASSES: dict[str, type[Origin]] = {
+    store.origin: pkgutil.resolve_name(f"{__package__}.{store.origin}") for store in STORES
+}
+RANGE_CHECKS = (RangeCheck, *RangeCheck.__subclasses__())
+"""Those of every store, now that all are imported."""
 
 
 class Stores:
@@ -24,10 +22,7 @@ class Stores:
 
     def __init__(self, identity: Identity, provider: CredentialProvider | None = None) -> None:
         """With a `provider` they are a guest's: it resolves the credentials, and nothing local is read or run."""
-        self._identity = identity = identity.as_guest() if provider else identity
-        self._provider = provider
-        self._aws = AwsSession(identity, provider)
-        self._google, self._azure = GoogleSession(identity, provider), AzureSession(identity, provider)
+        self._access = Access(identity.as_guest() if provider else identity, provider)
         self._origins: dict[str, Origin] = {}
         self._opening: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # a slow store delays no other
 
@@ -42,37 +37,16 @@ class Stores:
         return await self.origin(root)
 
     def may_share(self, root: str) -> bool:
-        """Whether this identity alone, and nothing in `root`, decides the endpoint and the account."""
-        scheme, _, name = root.partition("://")
-        if scheme in ("s3", "s3a", "gs", "gcs"):
-            return bool(re.fullmatch(r"\w[\w.-]*", name, re.ASCII))  # not an ARN
-        if scheme not in ("az", "abfs", "abfss"):
-            return False
-        environment = self._identity.environment
-        try:
-            return find_account(root, environment) == find_account(root.partition("@")[0], environment)
-        except ConfigError:
-            return False
+        return _CLASSES[store_of(root).origin].may_share(root, self._access.identity)
 
     async def _open(self, root: str) -> Origin:
-        match root.partition("://")[0]:
-            case "s3" | "s3a":
-                return await S3Origin.open(root, self._aws)
-            case "gs" | "gcs":
-                return GcsOrigin(root, self._google)
-            case "az" | "abfs" | "abfss":
-                return AzureOrigin(root, self._azure)
-            case "http" | "https":
-                return await WebOrigin.open(root, self._identity, self._provider)
-            case scheme if self._provider:
-                raise AccessError(
-                    f"the daemon is another user's, and opens no {scheme}:// URL for you: "
-                    "read them with tiercache.connect(in_process=True), or through a daemon of your own"
-                )
-            case "file":
-                return LocalOrigin(root)
-            case _:
-                return await FsspecOrigin.open(root, self._identity.environment)
+        kind = _CLASSES[store_of(root).origin]
+        if self._access.provider and not kind.serves_guests:
+            raise AccessError(
+                f"the daemon is another user's, and opens no {root.partition('://')[0]}:// URL for you: "
+                "read them with tiercache.connect(in_process=True), or through a daemon of your own"
+            )
+        return await kind.open(root, self._access)
 
     def close(self) -> None:
         for origin in self._origins.values():

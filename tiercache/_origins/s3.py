@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from urllib.parse import quote, urlsplit
 from xml.etree import ElementTree
 
-from tiercache._base.identity import CA_TEXT
+from tiercache._base.identity import CA_TEXT, Identity
 from tiercache._base.objects import ObjectInfo
 from tiercache._cost.meter import Meter
 from tiercache._origins.aws_session import AwsKeys, AwsSession, BucketLocation
-from tiercache._origins.base import Origin, Page, TransientError
+from tiercache._origins.base import Access, Origin, Page, TransientError, is_plain_bucket
 from tiercache._origins.body import Body, sha256_of
 from tiercache._origins.connection import Exchange
 from tiercache._origins.replies import bare_etag, first_byte, header_version, object_size
@@ -61,9 +61,15 @@ class _S3Request:
 
 
 class S3Origin(Origin):
+    serves_guests = True
+
     @classmethod
-    async def open(cls, root: str, session: AwsSession) -> "S3Origin":
-        bucket = root.partition("://")[2]
+    def may_share(cls, root: str, identity: Identity) -> bool:
+        return is_plain_bucket(root)
+
+    @classmethod
+    async def open(cls, root: str, access: Access) -> "S3Origin":
+        bucket, session = root.partition("://")[2], access.login(AwsSession)
         if not bucket:
             raise ConfigError("an s3:// URL needs a bucket: write it like s3://bucket/key")
         if bucket.endswith("--x-s3") and not _DIRECTORY_BUCKET.fullmatch(bucket):

@@ -15,9 +15,13 @@ class SingleFlight(Generic[T]):
     def is_running(self) -> bool:
         return self._task is not None and not self._task.done()
 
-    async def run(self, work: Callable[[], Coroutine[None, None, T]]) -> T:
-        """The result of the run under way, or else of a new one. Cancelling a caller does not end the run."""
+    def start(self, work: Callable[[], Coroutine[None, None, T]]) -> "asyncio.Task[T]":
+        """Return the run that is under way, or else begin one."""
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(work())
             self._task.add_done_callback(lambda task: task.cancelled() or task.exception())  # all may have left
-        return await asyncio.shield(self._task)
+        return self._task
+
+    async def run(self, work: Callable[[], Coroutine[None, None, T]]) -> T:
+        """Wait for the result of `start`. Cancelling a caller does not end the run."""
+        return await asyncio.shield(self.start(work))

@@ -1,7 +1,8 @@
 """One identity's OAuth tokens for Google Cloud and for Azure."""
 
 from tiercache._base.identity import Identity
-from tiercache._origins.credentials import CredentialProvider, Login, Secret
+from tiercache._origins.base import CredentialProvider
+from tiercache._origins.credentials import Login, Secret
 
 
 class Token(Secret, frozen=True):

@@ -11,10 +11,10 @@ from tiercache._base import linux
 from tiercache._base.identity import Identity
 from tiercache._base.objects import ObjectInfo
 from tiercache._base.text import decode_text
+from tiercache._base.urls import without_query
 from tiercache._cost.meter import Meter
-from tiercache._origins.base import Origin, Page, TransientError, changed
+from tiercache._origins.base import Access, Origin, Page, TransientError, changed
 from tiercache._origins.connection import Exchange
-from tiercache._origins.credentials import CredentialProvider
 from tiercache._origins.redirects import Redirects, RedirectTarget
 from tiercache._origins.replies import (
     RangeCheck,
@@ -67,32 +67,29 @@ def _condition(version: str) -> str:
     return f"If-Unmodified-Since: {modified}\r\n" if modified and bar else ""
 
 
-def _shown(url: str) -> str:
-    """Without the query, which may be a signature."""
-    return url.partition("?")[0]
-
-
 class WebRangeCheck(RangeCheck):
     def __call__(self, reply: Exchange) -> int | None:
         info = self.info
         if reply.status in (200, 206):
             other = not info.version.startswith(_UNKNOWN) and _version(reply) not in ("", info.version)
             if other or object_size(reply) not in (None, info.size):
-                raise changed(_shown(info.url))
-        refuse_transcoded(reply, _shown(info.url))
+                raise changed(without_query(info.url))
+        refuse_transcoded(reply, without_query(info.url))
         return RangeCheck.__call__(self, reply)
 
 
 class WebOrigin(Origin):
     price_profile = "free"
+    serves_guests = True
 
     @classmethod
-    async def open(cls, root: str, identity: Identity, provider: CredentialProvider | None = None) -> "WebOrigin":
+    async def open(cls, root: str, access: Access) -> "WebOrigin":
+        identity, provider = access.identity, access.provider
         if "@" in root:
             host = root.rpartition("@")[2]
             raise ConfigError(f"a login in a URL of {host} would be saved with the cache: put it in ~/.netrc")
         if "?" in root or "#" in root:
-            raise ConfigError(f"{_shown(root)} has no path: put a slash after the host")
+            raise ConfigError(f"{without_query(root)} has no path: put a slash after the host")
         origin, path = cls(root, identity), identity.path("NETRC", ".netrc")
         host = urlsplit(root).hostname or ""
         if identity.anonymous:
@@ -134,7 +131,7 @@ class WebOrigin(Origin):
 
     async def list_page(self, prefix: str, after: str | None, token: str | None, meter: Meter) -> Page:
         raise AccessError(
-            f"cannot list {_shown(f'{self.root}/{prefix}')}, since HTTP has no listings: "
+            f"cannot list {without_query(f'{self.root}/{prefix}')}, since HTTP has no listings: "
             "name the files in a list, or with a pattern like shard-{0000..0146}.tar"
         )
 
@@ -215,19 +212,20 @@ class WebOrigin(Origin):
                     meter.request(self.price_profile, "STANDARD", method.lower(), reply.status, reply.body_bytes)
             if reply.status not in (301, 302, 303, 307, 308) or b"location" not in reply.headers:
                 return reply
-            target, self._redirects.are_usual = self._next_hop(*target, reply.headers[b"location"], url), True
+            target = self._next_hop(*target, reply.headers[b"location"], without_query(url))
+            self._redirects.are_usual = True
             if on_hop:
                 on_hop(target)
-        raise StoreError(f"{_shown(url)} redirects more than {_MAX_REDIRECTS} times: use the final URL")
+        raise StoreError(f"{without_query(url)} redirects more than {_MAX_REDIRECTS} times: use the final URL")
 
     @staticmethod
     def _next_hop(root: str, target: str, location: bytes, url: str) -> RedirectTarget:
         try:
             hop = urlsplit(urljoin(root + target, quote(location, f"{_UNESCAPED}#")))
         except ValueError:
-            raise StoreError(f"{_shown(url)} redirects to something that is not a URL: use the final URL") from None
+            raise StoreError(f"{url} redirects to something that is not a URL: use the final URL") from None
         if hop.scheme not in ("https", root.partition(":")[0]):
-            raise StoreError(f"{_shown(url)} redirects to a {hop.scheme}: URL, which is less safe: use the final URL")
+            raise StoreError(f"{url} redirects to a {hop.scheme}: URL, which is less safe: use the final URL")
         query = f"?{hop.query}" if hop.query else ""
         return RedirectTarget(f"{hop.scheme}://{hop.netloc.rpartition('@')[2]}", f"{hop.path or '/'}{query}")
 
@@ -240,7 +238,7 @@ class WebOrigin(Origin):
 
     def _failure(self, reply: Exchange, url: str) -> StoreError:
         if reply.status in (200, 206):
-            return StoreError(f"the server gives no size for {_shown(url)}: download it, and read the file")
+            return StoreError(f"the server gives no size for {without_query(url)}: download it, and read the file")
         if reply.status in (404, 410):
-            return NotFoundError(f"{_shown(url)} does not exist ({reply.status}): check the URL")
-        return failure(reply, urlsplit(self.root).netloc, _shown(url), False, "", _DENIED)
+            return NotFoundError(f"{without_query(url)} does not exist ({reply.status}): check the URL")
+        return failure(reply, urlsplit(self.root).netloc, without_query(url), False, "", _DENIED)

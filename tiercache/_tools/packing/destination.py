@@ -9,6 +9,7 @@ from typing import Any
 
 from tiercache._base.arrayfile import sealed_memfd
 from tiercache._base.objects import ObjectInfo
+from tiercache._base.stores import store_of
 from tiercache._base.urls import as_url
 from tiercache._client.cache import Cache
 from tiercache._client.finding import FoundObjects, local_path
@@ -18,7 +19,6 @@ from tiercache.errors import ConfigError
 RECORD, MANIFEST, SIZES, CLASSES = "pack.json", "manifest.tiercache", "sizes.json", "classes.json"
 
 _VERSION = 1
-_SCHEMES = {"s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az"}
 _PARTIAL_FILES = f".{'[0-9a-f]' * 16}.tiercache"
 
 
@@ -26,7 +26,7 @@ def _one_spelling(folder: str) -> str:
     if path := local_path(folder.replace("file://localhost/", "file:///", 1)):
         return os.path.join(os.path.realpath(path), "")
     scheme, _, rest = folder.partition("://")
-    return f"{_SCHEMES.get(scheme, scheme)}://{rest}"
+    return f"{next(iter(store_of(folder).schemes), scheme)}://{rest}"
 
 
 class Destination:
