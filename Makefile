@@ -9,7 +9,7 @@ LOWEST_EXTRAS := audio,azure,delta,fsspec,gcs,hdf5,litdata,mds,parquet,tfrecord,
 LOWEST_TESTS := tests/end_to_end/test_main_job.py tests/end_to_end/released tests/formats tests/decoders tests/origins \
 	tests/base/test_settings.py tests/cost/test_reports.py tests/dashboard/test_metrics.py tests/adapters/test_fsspec.py
 
-.PHONY: demo test test-frameworks test-lowest test-pythons test-gpu lint benchmark benchmark-peers clean
+.PHONY: demo test test-frameworks test-lowest test-pythons test-gpu lint docs benchmark benchmark-peers clean
 
 demo: $(VENV)/.torch
 	$(BIN)/tiercache demo
@@ -55,6 +55,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.dev
+	$(BIN)/python docs/make_api.py
 
 benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ONLY)

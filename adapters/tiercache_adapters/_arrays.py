@@ -69,7 +69,7 @@ class PipelineFeeder(BaseLoader):
     """A loader under a pipeline that may hold batches which the training loop has not seen."""
 
     def state_dict(self, step: int | None = None, epoch: int = 0) -> dict[str, Any]:
-        """The place `step` batches after the start of `epoch`, or else after the last batch that the pipeline took."""
+        """Return the position `step` batches into `epoch`, or else after the last batch that the pipeline took."""
         if step is None:
             return super().state_dict()
         now = copy.copy(self._settled())  # the pipeline's thread moves the original

@@ -32,10 +32,10 @@ def _samples(name: object, value: Any) -> Any:
 
 
 class Loader(PipelineFeeder, numpy.Loader):
-    """The NumPy loader, with `external_source`. docs/frameworks.md has the rest."""
+    """A `tiercache_adapters.numpy.Loader`, with the same arguments, that can feed a DALI pipeline."""
 
     def external_source(self, *fields: str | int, **options: Any) -> Any:
-        """Within a pipeline's definition: a list with a node for each field.
+        """Return a list with a DALI node for each of `fields`. Call it inside a pipeline's definition.
 
         The pipeline raises `StopIteration` after each pass, and `reset()` starts the next. `options` go to
         `fn.external_source`.

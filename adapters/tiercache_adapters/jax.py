@@ -128,9 +128,9 @@ def _own_devices(device: Any) -> list[Any]:
 
 
 class Loader(BaseLoader):
-    """Batches of JAX arrays. `device` is a device, a platform's name or a sharding; a rank is a JAX process.
+    """Iterates over batches of JAX arrays. It takes the arguments of `tiercache_adapters.numpy.Loader`, and `device`.
 
-    `batch_size` is for each process. Each batch is the caller's to keep. docs/frameworks.md has the rest.
+    `device` is a device, a platform's name or a sharding that splits the first axis. A rank is a JAX process.
     """
 
     def __init__(

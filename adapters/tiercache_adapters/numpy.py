@@ -10,9 +10,24 @@ __all__ = ["Loader"]
 
 
 class Loader(BaseLoader):
-    """Batches of a dataset, staged by the daemon before they are needed and decoded in threads.
+    """Iterates over batches of NumPy arrays, which it prefetches and decodes in the background.
 
-    `batch_size` is for each rank. Each batch is the caller's to keep. docs/loading.md has the arguments.
+    Each batch is a dict that is the caller's to keep. Each iteration is the next epoch, unless `steps` is given.
+
+    Args:
+        data: A tiercache dataset, or anything with `len` and `[i]`.
+        batch_size: The samples in a batch, for each rank.
+        shuffle: True shuffles so that reads stay local. "full" is a uniform permutation, which takes more requests.
+        seed: Fixes the order and the random augmentation. It must be the same on every rank.
+        drop_last: Leave out an epoch's short last batch.
+        steps: Yield one stream of this many batches, across epochs.
+        decode: Maps a field to a decoder, or to any function of that field's value.
+        transform: `transform(sample)` or `transform(sample, rng)` runs after `decode`, and returns the sample.
+        collate: Makes a batch from a list of samples.
+        rank, world_size: Give both or neither. By default they come from the framework or the launcher.
+        on_error: "skip" replaces a sample that fails with a good one, whose `__valid__` is false.
+        job: The name that the requests are charged to.
+        processes: Decode and transform in this many worker processes, and not in threads.
     """
 
     def __init__(

@@ -121,13 +121,13 @@ def _fits(array: NDArray[Any], dtype: Any) -> bool:
 
 
 class Loader(PipelineFeeder, numpy.Loader):
-    """The NumPy loader, with `to_dataset`. docs/frameworks.md has the rest."""
+    """A `tiercache_adapters.numpy.Loader`, with the same arguments, that can become a `tf.data.Dataset`."""
 
     def to_dataset(self, fields: Any = None, *, spec: Any = None) -> Any:
-        """A `tf.data.Dataset` of batches. Each iteration is the loader's next pass.
+        """Return a `tf.data.Dataset` of batches. Each iteration is the loader's next pass.
 
-        `fields` is a name, or tuples and dicts of names, and gives the elements that form. Unless `spec`
-        gives the element spec, the first batch is read now to learn it.
+        `fields` is a field's name, or tuples and dicts of names, and each element has that structure. By default it is
+        the whole batch. Unless `spec` gives the element spec, the first batch is read now to learn it.
         """
         fields = tuple(fields) if isinstance(fields, list) else fields
         if spec is None:

@@ -55,7 +55,10 @@ def _shards_under(prefix: str, cache: Cache) -> list[str]:
 
 
 class WebDataset(webdataset.WebDataset):  # type: ignore[misc]
-    """`webdataset.WebDataset`, with the same arguments. `urls` may also be a prefix that ends in a slash."""
+    """A `webdataset.WebDataset` that reads its shards through `cache`, or by default through the node's cache.
+
+    `urls` may also be a prefix that ends in a slash. Other `arguments` and `options` are WebDataset's own.
+    """
 
     def __init__(self, urls: Any, *arguments: Any, cache: Cache | None = None, **options: Any) -> None:
         if options.get("cache_dir") is not None:
@@ -76,5 +79,8 @@ def _samples(shards: Iterable[Any], opener: _Opener, **options: Any) -> Any:
 def tarfile_to_samples(
     handler: Handler = webdataset.reraise_exception, *, cache: Cache | None = None, **options: Any
 ) -> Callable[[Iterable[Any]], Iterator[dict[str, Any]]]:
-    """`webdataset.tarfile_to_samples`, for a `DataPipeline`. `options` are `select_files` and `rename_files`."""
+    """Return a `DataPipeline` stage that reads shards through `cache`, or by default through the node's cache.
+
+    It replaces `webdataset.tarfile_to_samples`, and takes its `handler` and its `options`, such as `select_files`.
+    """
     return functools.partial(_samples, opener=_Opener(cache or Cache({}), handler), **options)

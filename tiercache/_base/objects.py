@@ -29,7 +29,7 @@ def without_change_time(version: str) -> str:
 
 
 class ObjectInfo(NamedTuple):
-    """One version of an object. `version` is opaque: an ETag, a generation, or the like."""
+    """One version of an object: its `url`, `size` in bytes, `storage_class`, and opaque `version`, such as an ETag."""
 
     url: str
     size: int

@@ -69,10 +69,10 @@ def wanted_of(reads: Iterable[Read]) -> Wanted:
 
 
 class Cache:
-    """Get one from `tiercache.connect`. It is safe across threads and forks, and pickles without secrets.
+    """Reads objects through the node's RAM and disk. Get one from `tiercache.connect`.
 
-    Keys are always literal, and a path stands for its `file://` URL.
-    Each call sees an object as it was at most `TIERCACHE_METADATA_TTL` ago, and by default a local file as it is.
+    It is safe across threads and forks, and its pickle holds no secrets. Keys are literal, and a path stands for its
+    `file://` URL. Each call sees an object as it was at most `TIERCACHE_METADATA_TTL` ago, which by default is 60 s.
     """
 
     def __init__(self, overrides: Mapping[str, object], in_process: bool = False) -> None:
@@ -107,15 +107,15 @@ class Cache:
         self.close()
 
     def close(self) -> None:
-        """Drop idle connections. A later call makes new ones."""
+        """Close the idle connections to the daemon. A later call makes new ones."""
         self._connector.close()
 
     def read(self, url: Location, offset: int = 0, length: int | None = None) -> bytes:
-        """The bytes of a range, or fewer at the end of the object, like a file."""
+        """Return `length` bytes of `url` from `offset`, or fewer at its end. With no `length`, return all the rest."""
         return self.read_many([(url, offset, length)])[0]
 
     def read_many(self, reads: Iterable[Read]) -> builtins.list[bytes]:
-        """The bytes of each `(url, offset, length)`. Neighbouring ranges share requests."""
+        """Return the bytes of each `(url, offset, length)` in `reads`, in order. Neighbouring ranges share requests."""
         if isinstance(reads, str) or not isinstance(reads, Iterable):
             raise ConfigError(f"{reads!r} is not a list of reads: write [(url, offset, length), ...]")
         reads = builtins.list(reads)
@@ -138,7 +138,7 @@ class Cache:
         return values
 
     def open(self, url: Location, mode: str = "rb") -> io.BufferedReader:
-        """A seekable binary file of the object's present version, which reads ahead."""
+        """Open the present version of `url` as a seekable binary file that reads ahead. `mode` must be "rb"."""
         if mode != "rb":
             raise ConfigError(
                 f'cannot open {url} with mode {mode!r}: only "rb" works; for text, wrap it in io.TextIOWrapper'
@@ -146,11 +146,11 @@ class Cache:
         return io.BufferedReader(ObjectFile(self._connector, self._stat([url])[0]), BUFFER_BYTES)
 
     def list(self, prefix: Location) -> builtins.list[ObjectInfo]:
-        """The objects whose URLs start with `prefix`, sorted, each with `url`, `key` and `size`."""
+        """Return the objects whose URLs start with `prefix`, sorted by URL."""
         return metadata.listing(self._connector, _checked_url(prefix)).rows()
 
     def local(self, url: Location) -> contextlib.AbstractContextManager[str]:
-        """The path of a copy of the object, which is deleted at the end of the `with` block."""
+        """Return a context manager that gives the path of a copy of `url`, and deletes that copy at its end."""
         return local_copy(self._connector, self._stat([url])[0])
 
     def _stat(self, urls: Iterable[Location]) -> builtins.list[ObjectInfo]:
@@ -163,9 +163,11 @@ class Cache:
 
 
 def connect(*, in_process: bool = False, **settings: object) -> Cache:
-    """Find the node's daemon, or start it. Keyword arguments override settings, such as `dir` or `profile`.
+    """Return a `Cache` that reads through the node's daemon, and start that daemon if none is running.
 
-    With `in_process=True` the engine runs on a thread of this process, with RAM as its only tier.
+    Args:
+        in_process: Use no daemon, and cache only in this process's RAM.
+        settings: Overrides of the `TIERCACHE_*` settings, in lower case, such as `dir` or `profile`.
     """
     cache = Cache(settings, in_process)
     cache._connector.run(lambda channel: None)

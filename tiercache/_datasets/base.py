@@ -119,9 +119,9 @@ class Keys(Sequence[str]):
 
 
 class Dataset(SampleSource):
-    """Samples as dicts, by index. Get one from `tiercache.dataset` or `tiercache.mix`.
+    """A sequence of samples, each a dict, with `len` and `[i]`. Get one from `tiercache.dataset` or `tiercache.mix`.
 
-    It is safe across threads and forks, and pickles small.
+    It is safe across threads and forks, and its pickle is small and holds no credentials.
     """
 
     cache: Cache
@@ -160,6 +160,7 @@ class Dataset(SampleSource):
 
     @property
     def keys(self) -> Keys:
+        """The samples' keys, as a sequence of strings that are made when they are asked for."""
         return Keys(self)
 
     @property
@@ -173,17 +174,17 @@ class Dataset(SampleSource):
 
     @property
     def skipped(self) -> list[str]:
-        """What `on_error="skip"` left out, and why."""
+        """A sentence for each object or sample that was left out, as by `on_error="skip"`, with the reason."""
         return [problem for part in self.parts() for problem in part.skipped]
 
     def select(self, indices: Iterable[int] | slice) -> "Dataset":
-        """These samples, in this order. A boolean mask works too."""
+        """Return a dataset of the samples at `indices`, in that order. A slice or a boolean mask works too."""
         from tiercache._datasets.selection import Selection
 
         return Selection(self, checked_indices(indices, len(self)))
 
     def save(self, url: str | os.PathLike[str]) -> None:
-        """Write a manifest to a local path or to the store. `tiercache.dataset(url)` opens exactly these samples."""
+        """Write a manifest to the path or URL `url`, from which `tiercache.dataset` opens exactly these samples."""
         from tiercache._datasets.saving import write_manifest
 
         write_manifest(self.cache, self.to_file(), os.fspath(url))

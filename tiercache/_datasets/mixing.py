@@ -158,7 +158,7 @@ def _check_classes(parts: Iterable[Dataset]) -> None:
 
 
 def mix(parts: Iterable[tuple[Dataset, float]]) -> Dataset:
-    """Blend `(dataset, weight)` pairs, so that each dataset's share of the samples is its share of the weights.
+    """Blend `parts`, which are `(dataset, weight)` pairs, into one dataset whose samples follow those weights.
 
     An epoch is just long enough to hold every sample once. The other datasets repeat as their weights need.
     """

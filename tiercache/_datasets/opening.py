@@ -95,12 +95,16 @@ def dataset(
     cache: Cache | None = None,
     **options: Any,
 ) -> Dataset:
-    """Open a prefix, an object, a glob, a brace pattern, a list of those, or a saved manifest.
+    """Open the data at `url` as a `Dataset`, which keeps to the versions of the objects that it finds now.
 
-    Each is a URL or a local path. The dataset keeps to the versions that it finds now.
-    Where the data has several splits, `split` names one, such as "train", or is "all".
-    `job` is charged for opening it, and is its loaders' default. With none, its first loader's job is charged.
-    docs/formats.md has the formats and their options.
+    Args:
+        url: A URL or path of a prefix, an object, a glob, a brace pattern or a saved manifest; or a list of them.
+        format: One of the names in docs/formats.md, such as "imagefolder". "auto" goes by the objects' names.
+        on_error: "skip" leaves out damaged objects and samples, and lists them in `Dataset.skipped`.
+        split: The split to open where the data has several, such as "train"; or "all".
+        job: The job that is charged for opening it, and by default for its loaders. None is its first loader's job.
+        cache: The `Cache` to read through, for other settings than the environment's.
+        options: The format's own options, such as `fields`, `columns`, `classes` or `seq_len`.
     """
     request = OpenRequest.of(url, format, on_error, options | {"split": split})
     return open_dataset((cache or Cache({}))._for_dataset(job_name(job)), request)

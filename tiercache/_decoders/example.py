@@ -82,7 +82,7 @@ def _steps(features: Any) -> Any:
 
 
 class Example(Decoder):
-    """A `tf.train.Example` or `SequenceExample` as a dict of its features. It needs the `tfrecord` extra.
+    """Decodes a `tf.train.Example` or `SequenceExample` to a dict of its features. It needs the `tfrecord` extra.
 
     A feature with one value is a number or `bytes`; any other is an int64 or float32 array, or a list of `bytes`.
     The loader collates each feature by itself, into a dict.

@@ -32,9 +32,9 @@ def _numbers(value: Any) -> NDArray[Any]:
 
 
 class Pad(Decoder):
-    """Has the loader pad a field to the batch's longest, and add the true lengths as `<field>_length`.
+    """Pads a field to the longest sample of its batch, and adds the true lengths as `<field>_length`.
 
-    Padding follows `transform`, which sees each sample's own array. So does a call outside the loader.
+    The loader pads when it collates, so `transform` and a direct call get each sample's unpadded array.
 
     Args:
         decoder: A decoder or any callable that gives an array or a list of numbers. None for a field that is one.

@@ -26,7 +26,7 @@ def _text(data: object, what: str, decoder: str) -> str:
 
 
 class Text(Decoder):
-    """UTF-8 text as a `str`, without a byte order mark, and with every line ending as a newline."""
+    """Decodes UTF-8 or UTF-16 text to a `str`, without a byte order mark, and with every line ending as a newline."""
 
     def __repr__(self) -> str:
         return "Text()"
@@ -36,7 +36,7 @@ class Text(Decoder):
 
 
 class Json(Decoder):
-    """A JSON value. It reads WebDataset's `.cls` files too, which are numbers."""
+    """Decodes a JSON value. It also reads WebDataset's `.cls` files, which hold a number."""
 
     def __repr__(self) -> str:
         return "Json()"
@@ -51,7 +51,7 @@ class Json(Decoder):
 
 
 class Npy(Decoder):
-    """The array in a `.npy` file.
+    """Decodes a `.npy` file to a NumPy array.
 
     Args:
         allow_pickle: Load arrays of Python objects, which can run any code. Only for data that you trust.

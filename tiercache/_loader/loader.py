@@ -193,7 +193,7 @@ class BaseLoader(Scheduled):
         return self._earlier.plus(self._read_ahead)
 
     def report(self) -> Report:
-        """The present or latest pass: hit rate by tier, time spent waiting and why, requests and dollars."""
+        """Return the hit rates, the time spent waiting, the requests and the dollars of the present or latest pass."""
         if read_ahead := self._read_ahead:
             read_ahead.settle()
         lookahead_bytes = (read_ahead and read_ahead.stream and read_ahead.stream.lookahead_bytes) or 0
@@ -205,7 +205,7 @@ class BaseLoader(Scheduled):
         self._settled().skip(steps)
 
     def describe(self, step: int, epoch: int = 0) -> list[dict[str, Any]]:
-        """What this rank reads for the batch `step` batches after the start of `epoch`, without reading it.
+        """List what this rank reads for the batch `step` batches after the start of `epoch`, without reading it.
 
         Each entry has a sample's `index`, `key` and `valid`, and a range's `url`, `offset` and `length`.
         """
@@ -224,7 +224,7 @@ class BaseLoader(Scheduled):
         ] or facts
 
     def close(self) -> None:
-        """Stop the threads and processes, and drop the plan. Iterating again starts them anew."""
+        """Stop prefetching, and end the loader's threads and processes. Iterating again starts new ones."""
         self._passes += 1
         self._drop_read_ahead()
         self._drop_processes()

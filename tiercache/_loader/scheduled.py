@@ -76,15 +76,15 @@ class Scheduled:
         """Stop whatever reads the source in the background."""
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass this epoch. Naming the epoch of a restored state keeps its position."""
+        """Make `epoch` the epoch of the next pass. Naming the epoch of a restored state keeps its position."""
         self._settled().set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch delivered. It is small, JSON-safe, and the same on every rank."""
+        """Return the position after the last batch delivered. It is small, JSON-safe, and the same on every rank."""
         return self._settled().state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a saved place, on any number of ranks that gives the same global batch."""
+        """Resume from a `state` that `state_dict` returned, on any number of ranks with the same global batch size."""
         schedule, ours = self._with_present_samples(), self._source.fingerprint
         saved = state.get("dataset", ours) if isinstance(state, Mapping) else ours
         renumbering = None

@@ -31,10 +31,10 @@ def _folder(name: str) -> Details:
 
 
 class TiercacheFileSystem(ChainedFileSystem):  # type: ignore[misc]
-    """Objects through the node's cache, read-only. It is safe across threads and forks, and pickles without secrets.
+    """A read-only fsspec filesystem over the node's cache. It is safe across threads and forks, and can be pickled.
 
-    Keyword arguments are settings, as for `tiercache.connect`. Every method takes whole URLs. The names that it
-    gives are like `bucket/key` with a `target_protocol`, as in a chained URL, and otherwise like `s3/bucket/key`.
+    `settings` are those of `tiercache.connect`. fsspec passes `target_protocol`, `target_options` and `fo` for a
+    chained URL, and names are then like `bucket/key`, and otherwise like `s3/bucket/key`. Methods also take whole URLs.
     """
 
     protocol = "tiercache"

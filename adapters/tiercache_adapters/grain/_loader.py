@@ -47,8 +47,8 @@ class _Batches(_IterDataset):  # type: ignore[misc]
 
 
 class Loader(numpy.Loader):
-    """The NumPy loader, with `to_dataset`. docs/frameworks.md has the rest."""
+    """A `tiercache_adapters.numpy.Loader`, with the same arguments, that can become a Grain dataset."""
 
     def to_dataset(self) -> Any:
-        """A `grain.IterDataset` of batches. Each iterator is the loader's next pass, and has the loader's state."""
+        """Return a `grain.IterDataset` of batches. Each iterator is the next pass, and has the loader's state."""
         return _Batches(self)

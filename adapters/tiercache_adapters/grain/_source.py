@@ -29,7 +29,7 @@ _NEVER = 1 << 40
 
 
 class Source:
-    """A Grain `RandomAccessDataSource`, whose element `i` is `data[order[i]]`. It pickles to Grain's workers.
+    """A Grain `RandomAccessDataSource` over the dataset `data`, whose element `i` is `data[order[i]]`.
 
     `order` is a sequence of indices, such as a shuffled `grain.MapDataset.range`. By default it is the dataset's own.
     """

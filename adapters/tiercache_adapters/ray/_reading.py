@@ -87,7 +87,7 @@ def _read_share(share: Share) -> Any:
 
 
 def read(data: Any, **options: Any) -> Any:
-    """A `ray.data.Dataset` with a row for each sample, and its `__index__`, in no set order.
+    """Return a `ray.data.Dataset` with a row for each sample, and its `__index__`, in no set order.
 
     `data` is a `tiercache.Dataset`, or else it and `options` are given to `tiercache.dataset`.
     Each task waits for the node that holds its samples, and runs on another only if that one has gone.

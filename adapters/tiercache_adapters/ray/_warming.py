@@ -48,7 +48,7 @@ def _try_to_warm(share: Share, pin_seconds: float) -> int | TiercacheError:
 def warm(data: Any, *, pin: str | None = None, **options: Any) -> dict[str, int]:
     """Have every node fetch the share that `read` gives it, and wait. Returns the bytes cached, by Ray's node ID.
 
-    `data` and `options` are as for `read`. `pin`, such as "12h", keeps it from giving way to other data.
+    `data` and `options` are as for `read`. `pin`, such as "12h", protects the data from eviction for that long.
     If a node fails, or lacks room, the others finish before the error is raised.
     """
     pin_seconds, shares = parse_duration(pin) if pin else 0.0, deal(data, options)

@@ -106,8 +106,12 @@ def _is_equal(values: list[Any], found: list[Any]) -> bool:
 class DatasetFolder(Dataset[tuple[Any, Any]]):
     """Gives `(sample, label)` for each file in the class folders under `root`, as torchvision's class does.
 
-    `loader` gets the path of a file on this machine. For an object in a store that is a temporary copy, whose
-    `url` attribute names the object. `Sampler` and `Loader` add prefetch. docs/loading.md has the details.
+    Args:
+        root: A prefix in a store, a local folder or a manifest.
+        loader: Makes a sample from a file's path. In a store that is a temporary copy, whose `url` names the object.
+        extensions, is_valid_file: Give one: the endings of the files to use, or a function that accepts their paths.
+        transform, target_transform: Functions that change the sample, and the label.
+        allow_empty: Accept a class folder with no valid file.
     """
 
     _LAZY_LISTS: Mapping[str, str] = {"samples": "samples", "targets": "targets"}
@@ -176,7 +180,7 @@ class DatasetFolder(Dataset[tuple[Any, Any]]):
         is_valid_file: Predicate | None = None,
         allow_empty: bool = False,
     ) -> list[tuple[Any, Any]]:
-        """Return the path and label of each valid file of these classes. A subclass may override it."""
+        """Return the path and label of each valid file under `directory`. A subclass may override it."""
         files = FolderFiles(directory)
         return _Found(files, _find_samples(files, class_to_idx, extensions, is_valid_file, allow_empty)).samples
 
@@ -276,7 +280,10 @@ class DatasetFolder(Dataset[tuple[Any, Any]]):
 
 
 class ImageFolder(DatasetFolder):
-    """A `DatasetFolder` of images, where by default `transform` gets an RGB Pillow image. `url` is `root`."""
+    """A `tiercache_adapters.torch.DatasetFolder` of images, in place of torchvision's `ImageFolder`.
+
+    By default `transform` gets an RGB Pillow image. `url` is another name for `root`.
+    """
 
     _LAZY_LISTS: Mapping[str, str] = {**DatasetFolder._LAZY_LISTS, "imgs": "samples"}
 

@@ -39,9 +39,13 @@ class _LoaderSampler:
 
 
 class Loader(Distributed, BaseLoader):
-    """Batches of a dataset, staged by the daemon before they are needed and decoded in threads.
+    """Iterates over batches of tensors, which it prefetches and decodes in the background.
 
-    `batch_size` is for each rank. Each batch is the caller's to keep. docs/loading.md has the arguments.
+    It takes the arguments of `tiercache_adapters.numpy.Loader`, and `data` may be a `Subset` or `ConcatDataset`.
+
+    Args:
+        device: Where the tensors are delivered. By default they stay on the CPU.
+        augment: Maps a field to an `Augment`, which runs on that device.
     """
 
     def __init__(
@@ -99,7 +103,7 @@ class Loader(Distributed, BaseLoader):
 
     @property
     def sampler(self) -> _LoaderSampler:
-        """It has a length and `set_epoch`, which trainers and DDP scripts use."""
+        """An object with `set_epoch` and this rank's length in samples, which trainers and DDP scripts use."""
         return _LoaderSampler(self)
 
     @property

@@ -107,9 +107,10 @@ def _blocks(
 
 
 class PrefetchSampler(torch_data.Sampler[Any]):
-    """Wraps a sampler or a batch sampler over `data`, and yields the same. It draws from it ahead of time.
+    """Wraps your own `sampler`, or batch sampler, over `data`. It yields the same indices, and prefetches them.
 
-    It takes the two in either order, or by name. Other attributes, such as `set_epoch`, are the wrapped sampler's.
+    `data` and `sampler` may be `given` in either order, or by name. `job` is the name that requests are charged to.
+    Other attributes, such as `set_epoch`, are the wrapped sampler's.
     """
 
     def __init__(self, *given: Any, data: Any = None, sampler: Any = None, job: str | None = None) -> None:
@@ -210,10 +211,11 @@ class PrefetchSampler(torch_data.Sampler[Any]):
                 yield item
 
     def state_dict(self) -> dict[str, Any]:
-        """How this pass began, and how much of it has been yielded. It has tensors: save it with `torch.save`."""
+        """Return the position in this pass. The state has tensors, so save it with `torch.save`."""
         return {"version": _STATE_VERSION, "start": self._start, "yielded": self._yielded}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Resume from a `state` that `state_dict` returned."""
         if not isinstance(state, Mapping) or state.get("version") not in (1, _STATE_VERSION) or "start" not in state:
             raise StateError("this is not a PrefetchSampler's state: pass what its state_dict() returned")
         if state["version"] == 1 and state["yielded"] and has_reordered_folder(getattr(self._source, "data", None)):

@@ -41,8 +41,9 @@ def _batches(source: SampleSource, schedule: Schedule, sharding: Sharding, job: 
 
 
 class Sampler(Distributed, torch_data.Sampler[int]):
-    """The `Loader`'s order, as indices. Give the `DataLoader` the same `batch_size`.
+    """A sampler for a stock `DataLoader`, which yields the `Loader`'s order as indices and prefetches those samples.
 
+    It takes the arguments of `tiercache_adapters.numpy.Loader`. Give the `DataLoader` the same `batch_size`.
     Ranks are kept even by repeating samples, as `DistributedSampler` does, and nothing flags those.
     Once Accelerate has prepared the `DataLoader`, it yields all ranks' batches, for Accelerate to divide.
     """
@@ -135,7 +136,7 @@ class Sampler(Distributed, torch_data.Sampler[int]):
                     return
 
     def set_epoch(self, epoch: int) -> None:
-        """A pass that is under way goes on: trainers call this after the workers have taken their first indices."""
+        """Make `epoch` the epoch of the next pass. A pass that a `DataLoader`'s workers have begun goes on."""
         schedule, epoch = self._settled(), whole_number(epoch, "epoch", 0)
         self._next_epoch = epoch if self._is_running else None
         if not self._is_running:
@@ -145,7 +146,7 @@ class Sampler(Distributed, torch_data.Sampler[int]):
             schedule.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last index handed out. torchdata's `StatefulDataLoader` saves it at the right time."""
+        """Return the position after the last index yielded. torchdata's `StatefulDataLoader` calls it for you."""
         return super().state_dict() | {"offset": self._offset, "world_size": self._schedule.order.ranks.world_size}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
