@@ -2,6 +2,8 @@
 
 import os
 import statistics
+import subprocess
+import sys
 import time
 
 from benchmarks import data
@@ -110,9 +112,27 @@ def stalls(bench):
     )
 
 
+_DAEMON = """
+import os, sys
+from tiercache._daemon.__main__ import main
+from tiercache._engine.lookahead import Lookahead
+
+if depth := int(sys.argv[1]):
+    Lookahead.within = lambda self, limit_bytes: min(depth, limit_bytes)
+if not os.fork():
+    main()
+"""
+
+
+def _images_behind(node, fixed_bytes):
+    """Start the node's daemon with this look-ahead, where 0 lets it tune itself, and open the images."""
+    command = [sys.executable, "-c", _DAEMON, str(fixed_bytes)]
+    subprocess.run(command, env=os.environ | node.environment(), capture_output=True, check=True)
+    return node.dataset(IMAGES)
+
+
 def _cold_rate(bench, fixed_bytes):
-    with bench.node() as node, Loader(node.dataset(IMAGES), 64, shuffle=True) as loader:
-        loader._fixed_lookahead_bytes = fixed_bytes
+    with bench.node() as node, Loader(_images_behind(node, fixed_bytes), 64, shuffle=True) as loader:
         started, peak_bytes = time.perf_counter(), 0
         for _ in loader:
             peak_bytes = max(peak_bytes, loader.report()["lookahead_bytes"])

@@ -7,6 +7,8 @@ MAX_GET_BYTES = 8 * MIB
 TIGHT_GAP_BYTES = 3 * KIB
 # Smaller samples cost too much to read from disk singly.
 SMALL_READ_BYTES = 32 * KIB
+# A scan reads as fast as the store allows, so it stages this much from its start.
+SCAN_AHEAD_BYTES = 256 * MIB
 # Whole runs are fetched where a shuffle window takes at most this much of a tier.
 WINDOW_SHARE = 0.8
 # In less room some runs still are, if an epoch has this many windows. With fewer, keeping data for the next saves more.

@@ -11,7 +11,7 @@ import time
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from tiercache._base.arrayfile import ArrayFile
@@ -25,6 +25,7 @@ from tiercache._client.direct import DirectReads
 from tiercache._client.metering import ReadMeter, Spent, attached_meter
 from tiercache._client.places import Places
 from tiercache._client.sinks import Sink
+from tiercache._cost.usage import Counting
 from tiercache._protocol import framing, messages, sockets
 from tiercache._tiers.disk_tables import TABLE_ROWS
 from tiercache.errors import DaemonError
@@ -75,21 +76,13 @@ class Table:
 class Wanted:
     """Ranges, and what their rows number: a table, exact versions, or URLs.
 
-    For a read that `is_exact`, no neighbouring bytes are fetched. One that only leads to another, such as of a
-    derived block's source, is not `is_served`: the ledger counts its requests, but no hit or miss. A read that
-    `is_elsewhere` brings nothing: it has the ledger count as misses the ranges that the reader has got by itself.
-    One that `is_repeated` was counted when it was looked up, so only what must now be fetched counts, as a miss.
+    For a read that `is_exact`, no neighbouring bytes are fetched.
     """
 
     of: Table | Sequence[ObjectInfo] | Sequence[str]
     ranges: Ranges
     is_exact: bool = False
-    is_served: bool = True
-    is_elsewhere: bool = False
-    is_repeated: bool = False
-
-    def again(self) -> "Wanted":
-        return replace(self, is_served=False, is_repeated=True)
+    counting: Counting = Counting.SERVED
 
 
 def spent_of(progress: messages.Progress) -> Spent:
@@ -260,10 +253,9 @@ class Channel:
         """Copy the ranges into `sink`. The daemon takes a lease back only by closing the connection,
         so a `Release` that could be sent proves that the copy was made from the right bytes.
         """
-        flags = wanted.is_exact, wanted.is_served, wanted.is_elsewhere, wanted.is_repeated
         target, meter = self.target(wanted), attached_meter()
         with self._metered(meter):
-            self.send(messages.Read(target, indexing, epoch, step, *flags, is_metered=meter is not None))
+            self.send(messages.Read(target, indexing, epoch, step, wanted.is_exact, wanted.counting, meter is not None))
             progress = self.finish_read(wanted, sink)
             if meter and progress:
                 self._spent = spent_of(progress)

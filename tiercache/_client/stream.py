@@ -58,9 +58,9 @@ class Stream:
     def spent(self) -> Spent:
         return self._earlier.plus(spent_of(self._progress) if self._progress else Spent())
 
-    def begin(self, window_bytes: int = 0, fixed_lookahead_bytes: int = 0) -> None:
+    def begin(self, window_bytes: int = 0, is_scan: bool = False) -> None:
         """Start a new plan, whose steps count from zero."""
-        self._begin = messages.Begin(window_bytes, fixed_lookahead_bytes)
+        self._begin = messages.Begin(window_bytes, bool(is_scan))
         self._expected.clear()
         self._unsent.clear()
         self._advance, self._is_planning = None, False

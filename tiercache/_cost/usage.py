@@ -1,5 +1,6 @@
 """The quantities that are counted, and how they are summed up for people."""
 
+import enum
 import operator
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -13,6 +14,19 @@ class Account(NamedTuple):
     job: str
     dataset: str
     purpose: str
+
+
+class Counting(enum.Enum):
+    """How the ledger counts a read as hits and misses. The requests that it causes are always counted."""
+
+    SERVED = 0
+    """Each range is a hit or a miss."""
+    UNCOUNTED = 1
+    """The read only leads to another, as that of a derived block's source does, so it is neither."""
+    REPEATED = 2
+    """The ranges were counted when they were looked up, so only what must now be fetched counts, as a miss."""
+    ELSEWHERE = 3
+    """The reader got the ranges by itself. They count as misses, and nothing is read."""
 
 
 class Usage(msgspec.Struct):

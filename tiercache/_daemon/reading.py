@@ -7,7 +7,7 @@ import numpy as np
 
 from tiercache._base.objects import ObjectTable
 from tiercache._base.ranges import Ints, Ranges, ints
-from tiercache._cost.usage import Usage
+from tiercache._cost.usage import Counting, Usage
 from tiercache._daemon.link import Link
 from tiercache._engine.activity import CurrentWait
 from tiercache._engine.context import BlockSource, Caller, ObjectSource, Waits
@@ -103,9 +103,7 @@ class Reading:
             if not isinstance((await self._link.receive())[0], messages.Release):
                 self._link.close()
 
-        reader = Reader(
-            lend, self._link.close, waits, served, (), request.is_served, request.is_repeated, current=self.current
-        )
+        reader = Reader(lend, self._link.close, waits, served, counting=request.counting, current=self.current)
         if request.target.table:
             reader.read_disk = self._have_read
         if plan and request.step >= 0:
@@ -113,7 +111,8 @@ class Reading:
                 reason, planners = await plan.demand(request.epoch, request.step, purpose, waits), [plan]
             if waits.store:  # it waited for room, which a frozen client may have
                 self._engine.reads.revoke_stale_leases()
-            if request.is_repeated or (request.step > plan.last_step and request.is_served and not request.indexing):
+            is_unannounced = request.step > plan.last_step and not request.indexing
+            if request.counting is Counting.REPEATED or (request.counting is Counting.SERVED and is_unannounced):
                 # It was thought to be cached, and has no runs. So it brings its neighbours, if all of them are wanted.
                 reason.is_planned = source.tenant.working_bytes < source.tenant.size_bytes
         else:
@@ -123,7 +122,7 @@ class Reading:
             reader.tokens = tuple(token for other in planners for token in other.tokens)
             reader.tokens += self._earlier_tokens(source, request, reason)
         reason.is_exact = request.is_exact
-        if request.is_elsewhere:
+        if request.counting is Counting.ELSEWHERE:
             served.add(Usage(origin_bytes=ranges.total_bytes, origin_reads=len(ranges)))
             source.meter("demand").add(served)
             ranges = ranges[:0]
@@ -142,16 +141,16 @@ class Reading:
     def _earlier_tokens(self, source: ObjectSource, request: messages.Read, reason: Reason) -> tuple[int, ...]:
         """Without a plan, a block's source and then the block are separate reads, which make one miss together."""
         client = self._caller.client
-        if source.is_derived and request.is_served:
+        if source.is_derived and request.counting is not Counting.UNCOUNTED:
             tokens, client.source_tokens = client.source_tokens, []
             return tuple(tokens)
-        if not (source.is_derived or request.is_served or request.indexing or request.is_repeated):
+        if request.counting is Counting.UNCOUNTED and not (source.is_derived or request.indexing):
             client.source_tokens = [*client.source_tokens[-_EARLIER_TOKENS:], reason.token]
         return ()
 
     def begin(self, request: messages.Begin) -> None:
         self.end()
-        lookahead = Lookahead(time.monotonic(), request.fixed_lookahead_bytes)
+        lookahead = Lookahead(time.monotonic(), request.is_scan)
         self._plan = Plan(self._engine.tiers, self._engine.plans, request.window_bytes, lookahead, self._caller)
 
     async def expect(self, request: messages.Expect) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from tiercache._base.ranges import Ranges
 from tiercache._base.rules import BLOCK_SPAN_BYTES
-from tiercache._cost.usage import Usage
+from tiercache._cost.usage import Counting, Usage
 from tiercache._daemon import guests
 from tiercache._daemon.link import Link
 from tiercache._engine.context import ObjectSource, Waits
@@ -54,7 +54,8 @@ async def recall(engine: Engine, link: Link, parent: ObjectSource, request: mess
     ram.pin(slots)
     try:
         ranges.lengths = np.where(ready, ranges.lengths, 0)
-        await engine.reads.read(source, ranges, reason, Reader(lend, link.close, Waits(), Usage(), is_served=False))
+        reader = Reader(lend, link.close, Waits(), Usage(), counting=Counting.UNCOUNTED)
+        await engine.reads.read(source, ranges, reason, reader)
     finally:
         ram.unpin(slots)
 

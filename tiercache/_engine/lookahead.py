@@ -5,6 +5,7 @@ when the reader has not waited for a long while, and half would still last it a 
 pauses now and then. A level that proved too low is left alone for twice as long the next time.
 """
 
+from tiercache._base.rules import SCAN_AHEAD_BYTES
 from tiercache._base.units import MIB
 
 _FLOOR_BYTES = 16 * MIB
@@ -15,11 +16,11 @@ _MAX_CALM_SECONDS = 640.0
 
 
 class Lookahead:
-    """With `fixed_bytes` it does not adapt, which the benchmark uses for comparison."""
+    """The depth of one plan. That of a scan stays the same, and all others tune themselves."""
 
-    def __init__(self, now: float, fixed_bytes: int = 0) -> None:
-        self._bytes = fixed_bytes or 4 * _FLOOR_BYTES
-        self._fixed = fixed_bytes > 0
+    def __init__(self, now: float, is_scan: bool = False) -> None:
+        self._bytes = SCAN_AHEAD_BYTES if is_scan else 4 * _FLOOR_BYTES
+        self._is_scan = is_scan
         self._floor_bytes = _FLOOR_BYTES
         self._limit_bytes = self._bytes
         self._last_read_at = self._calm_since = now
@@ -32,14 +33,14 @@ class Lookahead:
         return min(self._bytes, limit_bytes)
 
     def note_planned(self, size_bytes: int) -> None:
-        """It covers at least two such reads."""
-        if not self._fixed:
+        """Keep the depth large enough for two reads of this size."""
+        if not self._is_scan:
             self._floor_bytes = max(self._floor_bytes, 2 * size_bytes)
             self._bytes = max(self._bytes, self._floor_bytes)
 
     def note_read(self, size_bytes: int, waited_seconds: float, is_backlogged: bool, now: float) -> None:
         elapsed, self._last_read_at = now - self._last_read_at, now
-        if self._fixed:
+        if self._is_scan:
             return
         self._settle_bytes -= size_bytes
         self._calm_bytes += size_bytes

@@ -18,7 +18,7 @@ from tiercache._base.ranges import Ints, Ranges, starts_of
 from tiercache._base.rules import TIGHT_GAP_BYTES
 from tiercache._base.units import KIB
 from tiercache._cost.prices import Prices
-from tiercache._cost.usage import Usage
+from tiercache._cost.usage import Counting, Usage
 from tiercache._engine.activity import CurrentWait
 from tiercache._engine.context import ObjectSource, Waits
 from tiercache._engine.direct import left_on_disk
@@ -49,8 +49,6 @@ class Reader:
 
     `lend` returns once the client has let go of the part. `revoke` cuts the client off, so that
     it knows not to trust what it copied. Bytes marked with one of `tokens` were loaded for it.
-    The ledger counts the read only if it `is_served`, and not if it is a step toward another.
-    Of one that `is_repeated` it counts only the misses.
     `read_disk` has the client read pieces from the directory of segments, and says whether all of them verified.
     """
 
@@ -59,8 +57,7 @@ class Reader:
     waits: Waits
     served: Usage
     tokens: tuple[int, ...] = ()
-    is_served: bool = True
-    is_repeated: bool = False
+    counting: Counting = Counting.SERVED
     read_disk: Callable[[int, Ints, Ints], Awaitable[bool]] | None = None
     current: CurrentWait = field(default_factory=CurrentWait)
 
@@ -218,9 +215,10 @@ class Reads:
         self, source: ObjectSource, request: Ranges, pieces: Ranges, marks: NDArray[Any], reason: Reason, reader: Reader
     ) -> None:
         size_bytes = pieces.total_bytes
-        source.tenant.clock += size_bytes * reader.is_served
+        if reader.counting is Counting.SERVED:
+            source.tenant.clock += size_bytes
         self._tiers.tenants.note_use(source.tenant, size_bytes, time.time())
-        if reason.purpose == "indexing" or not (reader.is_served or reader.is_repeated):
+        if reason.purpose == "indexing" or reader.counting is Counting.UNCOUNTED:
             return
         first = pieces.offsets == request.offsets[pieces.tags]
         reads = int(np.count_nonzero(first))
@@ -243,7 +241,7 @@ class Reads:
             usage.disk_reads, usage.origin_reads = int((first & disk).sum()), int((first & origin).sum())
             usage.ram_bytes -= usage.disk_bytes + usage.origin_bytes
             usage.ram_reads -= usage.disk_reads + usage.origin_reads
-        if reader.is_repeated:
+        if reader.counting is Counting.REPEATED:
             usage = Usage(origin_bytes=usage.origin_bytes, origin_reads=usage.origin_reads)
         elif self._tiers.tenants.kept:
             url = source.table.urls[0 if source.is_derived else pieces.rows[0]]

@@ -22,6 +22,7 @@ from tiercache._client.channel import Table, Wanted
 from tiercache._client.connector import Connector
 from tiercache._client.finding import FoundObjects, without_query
 from tiercache._client.sinks import Slices
+from tiercache._cost.usage import Counting
 from tiercache._formats.located import Located, Read
 from tiercache._formats.manifest import Index, Manifest
 from tiercache._formats.reading.inflating import Inflated, inflated
@@ -122,7 +123,7 @@ def warn_left_out(objects: ObjectTable, why: str, advice: str) -> None:
 
 def fetched(connector: Connector, table: Table, ranges: Ranges) -> list[bytes]:
     """Exactly these ranges, which a decoder needs besides its block's. They do not count as served."""
-    wanted, sink = Wanted(table, ranges, is_exact=True, is_served=False), Slices()
+    wanted, sink = Wanted(table, ranges, is_exact=True, counting=Counting.UNCOUNTED), Slices()
     connector.run(lambda channel: channel.read(wanted, sink))
     return sink.result()
 

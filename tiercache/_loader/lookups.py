@@ -1,10 +1,13 @@
 """Cached samples that are looked up together, for a reader that takes them a few at a time."""
 
+from dataclasses import replace
+
 from tiercache._base.columns import Columns
 from tiercache._base.ranges import Ints
 from tiercache._client.channel import Wanted
 from tiercache._client.places import MovedError, Places
 from tiercache._client.sinks import Sink
+from tiercache._cost.usage import Counting
 from tiercache._datasets.base import Dataset
 from tiercache._formats.located import Read
 
@@ -37,4 +40,5 @@ class Lookup:
 
     def load_again(self, first: int, count: int, read: Read) -> Columns:
         """The same, from the daemon. They were counted when they were looked up."""
-        return self.data.load(self._indices[first : first + count], lambda wanted, sink: read(wanted.again(), sink))
+        indices = self._indices[first : first + count]
+        return self.data.load(indices, lambda wanted, sink: read(replace(wanted, counting=Counting.REPEATED), sink))

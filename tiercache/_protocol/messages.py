@@ -17,7 +17,7 @@ from tiercache._base.ranges import Ints, Ranges
 from tiercache._base.rules import BLOCK_SPAN_BYTES
 from tiercache._cost.ledger import Entry
 from tiercache._cost.timeline import Timeline
-from tiercache._cost.usage import Usage
+from tiercache._cost.usage import Counting, Usage
 from tiercache._protocol.findings import Fit as Fit
 from tiercache._protocol.findings import Held as Held
 from tiercache._protocol.findings import WarmingOutcome as WarmingOutcome
@@ -101,7 +101,7 @@ class Close(Message):
 class Read(Message):
     """Answered by `Pieces`, each of which is met with `Release`. With a step, it follows the plan.
 
-    Of derived blocks only the cached parts come. `client.channel.Wanted` explains the flags.
+    Of derived blocks only the cached parts come. For a read that `is_exact`, no neighbouring bytes are fetched.
     """
 
     target: Target
@@ -109,9 +109,7 @@ class Read(Message):
     epoch: int = 0
     step: int = -1
     is_exact: bool = False
-    is_served: bool = True
-    is_elsewhere: bool = False
-    is_repeated: bool = False
+    counting: Counting = Counting.SERVED
     is_metered: bool = False
     """Whether the client counts this read itself. The reply then has `Progress`, and no other plan is credited."""
 
@@ -124,7 +122,8 @@ class Begin(Message):
     """Replaces this connection's plan with an empty one. No reply."""
 
     window_bytes: _Count = 0
-    fixed_lookahead_bytes: _Count = 0
+    is_scan: bool = False
+    """Whether it reads objects from start to end at full speed, so that its look-ahead needs no tuning."""
 
 
 class Expect(Message):

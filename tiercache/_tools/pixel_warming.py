@@ -13,6 +13,7 @@ from tiercache._base.ranges import Ints
 from tiercache._client.channel import Wanted
 from tiercache._client.sinks import Sink
 from tiercache._client.stream import Expected, Stream
+from tiercache._cost.usage import Counting
 from tiercache._datasets.base import Dataset
 from tiercache._decoders.images.image import Image
 from tiercache._loader.cached_fields import features_of
@@ -48,7 +49,7 @@ def warm_pixels(
     with ThreadPoolExecutor(threads) as pool, contextlib.closing(Stream(data.cache._connector)) as stream:
 
         def read(wanted: Wanted, sink: Sink) -> None:
-            stream.read(replace(wanted, is_served=False), sink)
+            stream.read(replace(wanted, counting=Counting.UNCOUNTED), sink)
 
         for indices in _tasks(schedule):
             if not seen:  # a plan says how much of the dataset the node needs, and so how much room is spare

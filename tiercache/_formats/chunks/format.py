@@ -20,6 +20,7 @@ from tiercache._base.ranges import Ints, Ranges, ints
 from tiercache._client.channel import Wanted
 from tiercache._client.connector import Connector
 from tiercache._client.sinks import Sink, Slices
+from tiercache._cost.usage import Counting
 from tiercache._formats.base import Format, Indexing, with_remedy
 from tiercache._formats.chunks import indexing, listing
 from tiercache._formats.chunks.items import ItemError, Items, Parser, Schema
@@ -151,12 +152,12 @@ class Chunked(Format):
             self._parsers[schema] = Parser(schema, self.decoder, self._options, self.manifest.objects.urls[row])
         return self._parsers[schema]
 
-    def _read(self, ranges: Ranges, sink: Sink, read: Read, is_served: bool = True) -> None:
+    def _read(self, ranges: Ranges, sink: Sink, read: Read, counting: Counting = Counting.SERVED) -> None:
         """Read from plain shards."""
         if self._derived is None:
-            read(Wanted(self.manifest.table, ranges, is_served=is_served), sink)
+            read(Wanted(self.manifest.table, ranges, counting=counting), sink)
         else:
-            self._derived.read(ranges, sink, read, is_served)
+            self._derived.read(ranges, sink, read, counting)
 
     def _read_now(self, wanted: Wanted, sink: Sink) -> None:
         self._connector.run(lambda channel: channel.read(wanted, sink))
@@ -165,7 +166,7 @@ class Chunked(Format):
         ranges, sink = Ranges.of(rows, starts, ints(ends) - starts), Slices()
         if not ranges.total_bytes:
             return [b""] * len(rows)
-        self._read(ranges, sink, read, is_served=False)
+        self._read(ranges, sink, read, counting=Counting.UNCOUNTED)
         return sink.result()
 
     def _read_tables(self, rows: list[int], read: Read) -> Iterator[tuple[int, _OffsetTable]]:

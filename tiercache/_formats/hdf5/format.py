@@ -20,6 +20,7 @@ from tiercache._base.units import format_size
 from tiercache._client.channel import Wanted
 from tiercache._client.connector import Connector
 from tiercache._client.sinks import Flat, Slices
+from tiercache._cost.usage import Counting
 from tiercache._formats import registry
 from tiercache._formats.base import Format, Indexing, fetched
 from tiercache._formats.hdf5 import hdf5_files
@@ -161,7 +162,7 @@ class _Column:
 
     def _ragged(self, indices: Ints, read: Read) -> list[Any]:
         kind, bounds = self._kind, self._in_blocks(indices, 8)
-        self._derived.read(bounds, offsets := Flat(), read, is_served=False)
+        self._derived.read(bounds, offsets := Flat(), read, counting=Counting.UNCOUNTED)
         table = offsets.result().view(np.int64).reshape(len(indices), kind.cells + 1)
         ranges = Ranges.of(bounds.rows.repeat(kind.cells), table[:, :-1].reshape(-1), np.diff(table).reshape(-1))
         self._derived.read(ranges, sink := Slices(), read)

@@ -16,6 +16,7 @@ from tiercache._base.ranges import Ints
 from tiercache._base.units import MIB
 from tiercache._client.channel import Wanted
 from tiercache._client.sinks import Slices
+from tiercache._cost.usage import Counting
 from tiercache._formats.base import Indexing
 from tiercache._formats.jsonl import json_types
 from tiercache._formats.jsonl.json_types import ColumnTypes, ValueCounts
@@ -217,6 +218,7 @@ class JsonLines(ScannedFormat):
             head_bytes //= len(rows)
         for first, end in zip(manifest.starts[rows].tolist(), manifest.starts[rows + 1].tolist(), strict=True):
             count = manifest.arrays["offsets"][first:end].searchsorted(head_bytes)
-            read(Wanted(manifest.table, self.spans(first + np.arange(count)), is_served=False), lines := Slices())
+            head = self.spans(first + np.arange(count))
+            read(Wanted(manifest.table, head, counting=Counting.UNCOUNTED), lines := Slices())
             counts.add(list(map(_parsed, lines.result())))
         return counts

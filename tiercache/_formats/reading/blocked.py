@@ -14,6 +14,7 @@ from tiercache._base.columns import Columns
 from tiercache._base.ranges import Ints, Ranges, ints, starts_of
 from tiercache._client.connector import Connector
 from tiercache._client.sinks import Flat, Slices
+from tiercache._cost.usage import Counting
 from tiercache._formats.base import Format
 from tiercache._formats.located import Located, Read
 from tiercache._formats.manifest import Manifest
@@ -69,7 +70,7 @@ class BlockFormat(Format):
     def load(self, indices: Ints, read: Read) -> Columns:
         blocks, numbers = self.blocks.place(indices)
         pairs = Ranges.of(blocks, numbers * _OFFSET.itemsize, np.full_like(numbers, 2 * _OFFSET.itemsize))
-        self._derived.read(pairs, offsets := Flat(), read, is_served=False)
+        self._derived.read(pairs, offsets := Flat(), read, counting=Counting.UNCOUNTED)
         starts, ends = offsets.result().view(_OFFSET).reshape(-1, 2).T
         self._derived.read(Ranges.of(blocks, starts, ends - starts), records := Slices(), read)
         return self.parse(records.result(), indices)

@@ -27,6 +27,7 @@ from tiercache._base.units import MIB, format_size
 from tiercache._client.channel import Channel, Table, Wanted
 from tiercache._client.connector import Connector
 from tiercache._client.sinks import Sink, Slices
+from tiercache._cost.usage import Counting
 from tiercache._formats.located import BlockReads, Located, Read
 from tiercache._formats.manifest import digest
 from tiercache._formats.reading.blocks import Blocks
@@ -177,10 +178,10 @@ class Derived:
         reads = LocatedBlocks(wanted, anchors[asked], ranges.total_bytes, self._blocks, ranges.rows, anchors)
         return Located(Wanted(self._sources, sources.tagged(ranges.tags[sources.tags])), sources, reads)
 
-    def read(self, ranges: Ranges, sink: Sink, read: Read, is_served: bool = True) -> None:
-        """Fill `sink` with ranges of blocks. The ledger counts them only if they are `is_served`."""
+    def read(self, ranges: Ranges, sink: Sink, read: Read, counting: Counting = Counting.SERVED) -> None:
+        """Fill `sink` with ranges of blocks. `counting` says how the ledger counts them."""
         todo, watched, fruitless = placed(ranges), _Watched(sink), 0
-        read(Wanted(self.table, todo, is_served=is_served), watched)
+        read(Wanted(self.table, todo, counting=counting), watched)
         todo = watched.absent(todo)
         own: list[Ranges] = []
         while len(todo := self._from_memory(todo, self._own.values, sink, own)):
@@ -195,20 +196,21 @@ class Derived:
                 made[block] = outcome
             self._hold_on_to(made, sources, unkept, ranges.rows)
             # The maker asks the cache too, which knows whether the source bytes were a hit or a miss.
-            values, absent = self._from_cache(todo, read, is_served)
+            values, absent = self._from_cache(todo, read, counting)
             whole = np.flatnonzero(~absent)
             pour(todo[whole], [values[at] for at in whole.tolist()], sink)
             todo = self._from_memory(todo[absent], made, sink, own)
             fruitless = fruitless + 1 if todo.total_bytes == left_bytes else 0
-        if own and is_served:
-            read(Wanted(self.table, Ranges.join(*own), is_elsewhere=True), Slices())
+        if own and counting is Counting.SERVED:
+            read(Wanted(self.table, Ranges.join(*own), counting=Counting.ELSEWHERE), Slices())
 
     def whole(self, blocks: Ints, read: Read) -> Made:
         """Some of these blocks, at least one: each in full, or what is wrong with it."""
         for fruitless in range(_FRUITLESS_ROUNDS + 1):
             states, found, _ = self._make(blocks, read, fruitless == _FRUITLESS_ROUNDS, {})
             if len(cached := np.flatnonzero(states >= 0)):
-                values, absent = self._from_cache(Ranges.of(blocks[cached], 0 * cached, states[cached]), read, False)
+                ranges = Ranges.of(blocks[cached], 0 * cached, states[cached])
+                values, absent = self._from_cache(ranges, read, Counting.UNCOUNTED)
                 found |= {int(blocks[cached[at]]): values[at] for at in np.flatnonzero(~absent).tolist()}
             if found:
                 break
@@ -220,10 +222,10 @@ class Derived:
         few, most = ends.searchsorted([_SMALL_GROUP_BYTES, _GROUP_BYTES], "right").tolist()
         return int(max(1, few, min(most, _threads())))
 
-    def _from_cache(self, ranges: Ranges, read: Read, is_served: bool) -> tuple[list[bytes], np.ndarray]:
+    def _from_cache(self, ranges: Ranges, read: Read, counting: Counting) -> tuple[list[bytes], np.ndarray]:
         """Each range's bytes, and whether the cache lacked any of them."""
         watched = _Watched(sink := Slices())
-        read(Wanted(self.table, ranges, is_served=is_served), watched)
+        read(Wanted(self.table, ranges, counting=counting), watched)
         absent = np.zeros(len(ranges), bool)
         absent[watched.absent(ranges.tagged(np.arange(len(ranges)))).tags] = True
         return sink.result(), absent
@@ -298,7 +300,7 @@ class Derived:
         parts = {block: self._own_sources.values.get(block, []) for block in blocks}
         if absent := [block for block in blocks if not parts[block]]:
             ranges, sink = self._blocks.sources(ints(absent)), Slices()
-            read(Wanted(self._sources, ranges, is_exact=True, is_served=False), sink)
+            read(Wanted(self._sources, ranges, is_exact=True, counting=Counting.UNCOUNTED), sink)
             for owner, part in zip(ranges.tags.tolist(), sink.result(), strict=True):
                 parts[absent[owner]].append(part)
         return parts

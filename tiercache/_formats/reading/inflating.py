@@ -8,7 +8,7 @@ import numpy as np
 
 from tiercache._base.objects import ObjectTable
 from tiercache._base.ranges import Ints, Ranges, ints
-from tiercache._base.units import MIB
+from tiercache._base.rules import SCAN_AHEAD_BYTES
 from tiercache._client.channel import Table, Wanted
 from tiercache._client.connector import Connector
 from tiercache._client.finding import without_query
@@ -22,7 +22,6 @@ from tiercache._formats.reading.derived import Derived, Made, placed, pour
 from tiercache._protocol import messages
 from tiercache.errors import DatasetError
 
-_AHEAD_BYTES = 256 * MIB
 _AHEAD_OBJECTS = 512
 GUESSED_RATIO = 3
 
@@ -70,9 +69,9 @@ def payloads(
     ends, planned = sizes[order].cumsum(), 0
     ready: Made = {}
     with contextlib.closing(Stream(connector, indexing=True)) as stream:
-        stream.begin(fixed_lookahead_bytes=_AHEAD_BYTES)
+        stream.begin(is_scan=True)
         for step, (row, block) in enumerate(zip(rows, order.tolist(), strict=True)):
-            horizon = min(int(ends.searchsorted(ends[step] + _AHEAD_BYTES, "right")), step + _AHEAD_OBJECTS)
+            horizon = min(int(ends.searchsorted(ends[step] + SCAN_AHEAD_BYTES, "right")), step + _AHEAD_OBJECTS)
             for later in range(planned, horizon):
                 somewhere = Ranges.of([order[later]], [messages.UNKNOWN_OFFSET], [1])
                 stream.expect(Expected(Wanted(derived.table, somewhere), 0, later))
@@ -114,10 +113,10 @@ class Inflated:
         if wanted.of is not self._table or not (ours := self.is_compressed[ranges.rows]).any():
             read(wanted, sink)
         elif ours.all():
-            self._derived.read(self._in_blocks(ranges), sink, read, wanted.is_served)
+            self._derived.read(self._in_blocks(ranges), sink, read, wanted.counting)
         else:
             ranges, plain, unpacked = placed(ranges), Slices(), Slices()
-            read(Wanted(self._table, ranges[~ours], wanted.is_exact, wanted.is_served), plain)
-            self._derived.read(self._in_blocks(ranges[ours]), unpacked, read, wanted.is_served)
+            read(Wanted(self._table, ranges[~ours], wanted.is_exact, wanted.counting), plain)
+            self._derived.read(self._in_blocks(ranges[ours]), unpacked, read, wanted.counting)
             sink.start(ranges.lengths)
             pour(Ranges.join(ranges[~ours], ranges[ours]), plain.result() + unpacked.result(), sink)

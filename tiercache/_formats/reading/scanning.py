@@ -14,6 +14,7 @@ from tiercache._base.arrayfile import ArrayFile, Arrays
 from tiercache._base.objects import ObjectTable
 from tiercache._base.progress import progress
 from tiercache._base.ranges import Ranges, ints
+from tiercache._base.rules import SCAN_AHEAD_BYTES
 from tiercache._base.strings import Strings
 from tiercache._base.units import MIB, format_size, format_usd
 from tiercache._client import metadata
@@ -32,7 +33,6 @@ from tiercache._protocol import messages
 log = logging.getLogger("tiercache")
 
 _PIECE_BYTES = 8 * MIB
-_AHEAD_BYTES = 256 * MIB
 _AHEAD_PIECES = 512
 _HEAD_BYTES = tar.BLOCK
 
@@ -76,7 +76,7 @@ class _Pieces:
         self._table, self._pieces = table, objects.cut(_PIECE_BYTES)
         self._ends = self._pieces.lengths.cumsum()
         self.stream = Stream(connector, indexing=True)
-        self.stream.begin(fixed_lookahead_bytes=_AHEAD_BYTES)
+        self.stream.begin(is_scan=True)
         self._buffer = memoryview(bytearray(int(self._pieces.lengths.max(initial=0))))
         self._step, self._planned = -1, 0
         self._row, self._start, self._end = -1, 0, 0
@@ -97,7 +97,7 @@ class _Pieces:
         step = self._step + 1
         while self._pieces.rows[step] != row:  # the rest of an object that was given up
             step += 1
-        horizon = min(int(self._ends.searchsorted(self._ends[step] + _AHEAD_BYTES, "right")), step + _AHEAD_PIECES)
+        horizon = min(int(self._ends.searchsorted(self._ends[step] + SCAN_AHEAD_BYTES, "right")), step + _AHEAD_PIECES)
         for later in range(max(step, self._planned), horizon):
             self.stream.expect(Expected(Wanted(self._table, self._pieces[later : later + 1]), 0, later))
         self._step, self._planned, piece = step, max(self._planned, horizon), self._pieces[step : step + 1]
