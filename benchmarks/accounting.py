@@ -10,7 +10,6 @@ from unittest import mock
 from benchmarks import data
 from benchmarks.node import Node
 from benchmarks.store import Store
-from tiercache._client import control
 from tiercache._cost.rollup import grouped
 from tiercache_adapters.torch import Loader
 
@@ -54,7 +53,7 @@ def ledger_against_log(scratch, scale=1.0):
             _train(node, "s3://bench/faulty/", 64, 1, format="files")
         logged, log = _settled(store), store.log()
     counted = node.stats()["origin"]
-    purposes = grouped(control.entries(node._connector()), lambda day, account: account.purpose)
+    purposes = grouped(node.client().ledger(), lambda day, account: account.purpose)
     retries, hedges = (purposes[name].requests if name in purposes else 0 for name in ("retry", "hedge"))
     return {
         **{f"log_{name}": count for name, count in logged.items()},

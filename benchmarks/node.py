@@ -11,8 +11,6 @@ from pathlib import Path
 
 import tiercache
 from tiercache._base import linux
-from tiercache._client import control
-from tiercache._protocol import messages
 
 
 class Node:
@@ -50,22 +48,21 @@ class Node:
         assert result.returncode == 0, result.stderr
         return json.loads(result.stdout)
 
-    def _connector(self):
-        return tiercache.Cache(self.settings)._connector
+    def client(self):
+        return tiercache.Cache(self.settings).client
 
     def status(self):
         """What `tiercache status --json` prints, or None where there is no daemon."""
-        reply = control.ask(self._connector(), messages.GetStatus(), messages.Status)
-        return reply and reply.facts
+        return self.client().status()
 
     def stats(self):
         """What `tiercache stats --json` prints."""
         from tiercache._cost.ledger import total
 
-        return total(control.entries(self._connector())).summary()
+        return total(self.client().ledger()).summary()
 
     def stop(self):
-        control.stop(self._connector())
+        self.client().stop_daemon()
 
     def kill(self):
         """`kill -9` the daemon, if there is one, and wait until it has gone."""

@@ -17,7 +17,7 @@ from benchmarks.store import Store
 from tests import launcher
 from tiercache._base.identity import is_store_variable
 from tiercache._cli.main import main
-from tiercache._client import autostart, control
+from tiercache._client import autostart
 from tiercache._cost.ledger import total
 from tiercache._origins import credentials
 
@@ -111,7 +111,7 @@ def _without_hedges(log):
 
 class _Node(Node):
     def stats(self):
-        entries = control.entries(self._connector())
+        entries = self.client().ledger()
         return total(row for row in entries if _SharedStore.shows_hedges or row[1].purpose != "hedge").summary()
 
 

@@ -5,9 +5,6 @@ import signal
 import time
 from pathlib import Path
 
-from tiercache._client import control
-from tiercache._protocol import messages
-
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
 
@@ -54,7 +51,7 @@ def stored_bytes(node):
 
 def wait_until_on_disk(node, size_bytes):
     """A `verify` answers once the queued writes are done."""
-    assert control.ask(node._connector(), messages.Verify(), messages.Counts).values[0] >= size_bytes
+    assert node.client().verify()[0] >= size_bytes
 
 
 def arenas():

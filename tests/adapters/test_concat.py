@@ -11,7 +11,7 @@ import tiercache
 from tests.adapters import folders
 from tests.loader.helpers import Own, eventually, fetched, valid_indices
 from tests.samples import put_files
-from tiercache._client.channel import Channel
+from tiercache._client.client import Client
 from tiercache_adapters.torch import ImageFolder, Loader, PrefetchSampler, Sampler
 
 READERS = {
@@ -28,8 +28,8 @@ def pair(node, store, prefix):
 
 @pytest.fixture
 def round_trips(monkeypatch):
-    reads, real = [], Channel.read
-    monkeypatch.setattr(Channel, "read", lambda self, *arguments: reads.append(1) or real(self, *arguments))
+    reads, real = [], Client.read
+    monkeypatch.setattr(Client, "read", lambda self, *arguments: reads.append(1) or real(self, *arguments))
     return reads
 
 

@@ -8,14 +8,13 @@ import pytest
 import tiercache
 from tests.helpers import gets, until
 from tests.samples import put_files, put_shards
-from tiercache._client import control
 from tiercache._cost.ledger import LedgerFile, total
 from tiercache._cost.rollup import grouped
 from tiercache_adapters.torch import Loader
 
 
 def by_purpose(node, job):
-    entries = [entry for entry in control.entries(node._connector()) if entry[1].job == job]
+    entries = [entry for entry in node.client().ledger() if entry[1].job == job]
     return grouped(entries, lambda day, account: account.purpose)
 
 

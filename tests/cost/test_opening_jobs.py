@@ -18,7 +18,7 @@ GET_USD, LIST_USD = 0.0004 / 1000, 0.005 / 1000
 def requests_by_job(node, prefix):
     """Also the rows of no requests, so that one left empty would show."""
     counts = {}
-    for _, account, usage in tiercache._client.control.entries(node._connector()):
+    for _, account, usage in node.client().ledger():
         if account.dataset.startswith(prefix):
             counts[account.job] = counts.get(account.job, 0) + usage.requests
     return counts
@@ -53,7 +53,7 @@ def test_only_the_first_loader_pays_and_only_for_its_own_dataset(node, store, pr
         opened[part] = tiercache.dataset(f"{prefix}{part}/", cache=cache, job="opener" if part == "c" else None)
     for part, job in (("a", "first"), ("a", "second"), ("a", None), ("c", "reader")):
         read_all(opened[part], job=job)
-    default = cache._connector.job
+    default = cache.client.job
     assert requests_by_job(node, prefix + "a/") == {"first": 2, "second": 0, default: 0}
     assert requests_by_job(node, prefix + "b/") == {default: 2}
     assert requests_by_job(node, prefix + "c/") == {"opener": 2, "reader": 0}

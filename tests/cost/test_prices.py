@@ -103,7 +103,7 @@ def spent(directory, reads, **settings):
     """The ledger after some reads through an engine in this process."""
     cache = tiercache.Cache({"dir": directory, "ram_limit": "16MiB", **settings}, in_process=True)
     cache.read_many(reads)
-    return total(cache._connector.run(lambda channel: channel.call(messages.GetLedger(), messages.Entries)).entries)
+    return total(cache.client.connector.call(messages.GetLedger(), messages.Entries).entries)
 
 
 @pytest.mark.parametrize(("network", "gets"), [("same-region", 1), ("cross-region", 2), ("nat", 3), ("internet", 3)])

@@ -19,13 +19,13 @@ import tiercache
 from tests.helpers import in_processes, stored_bytes, until, wait_until_on_disk, warnings_in, whole
 from tests.samples import put_files
 from tiercache._base import machine
-from tiercache._client import autostart, control
+from tiercache._client import autostart
 from tiercache._client.channel import DisconnectedError
 from tiercache._protocol import framing, messages, sockets
 
 
 def _daemon_pid():
-    return tiercache.connect()._connector.run(lambda channel: channel.daemon_pid)
+    return tiercache.connect().client.connector.run(lambda channel: channel.daemon_pid)
 
 
 def test_racing_clients_start_one_daemon(make_node, real_launcher):
@@ -68,7 +68,7 @@ def test_a_client_of_another_version_says_why_and_can_stop_the_daemon(
     node = make_node()
     node.dir.mkdir()
     monkeypatch.setattr(autostart, "_TURN_SECONDS", 0.05)
-    with autostart.turn_to_start(node._connector().settings):  # as if its holder had been stopped
+    with autostart.turn_to_start(node.client().settings):  # as if its holder had been stopped
         node.connect()
     store.put(prefix + "a", b"data")
     with monkeypatch.context() as patch:
@@ -94,7 +94,7 @@ def test_a_client_of_another_version_says_why_and_can_stop_the_daemon(
 def test_garbage_is_refused_and_the_daemon_serves_on(node, garbage):
     node.connect()
     pid = node.status()["pid"]
-    with node._connector().dial() as connection:
+    with node.client().connector.dial() as connection:
         connection.sendall(garbage)
         ((reply, _),) = framing.Frames(messages.REPLIES).feed(connection.recv(65536))
     assert isinstance(reply, messages.Failed)
@@ -102,7 +102,7 @@ def test_garbage_is_refused_and_the_daemon_serves_on(node, garbage):
 
 
 def test_a_failure_that_nobody_waits_for_answers_no_other_request(node):
-    with contextlib.closing(node.connect()._connector.open()) as channel:
+    with contextlib.closing(node.connect().client.connector.open()) as channel:
         channel.send(messages.Begin())
         channel.send(messages.Expect(messages.Target(b"odd", table=7), 0, 0))
         assert channel.call(messages.GetStatus(), messages.Status).facts["pid"]
@@ -129,7 +129,7 @@ def test_stop_leaves_another_program_alone(node, tmp_path):
         try:
             other.stdout.readline()
             with pytest.raises(tiercache.DaemonError):
-                control.stop(tiercache.Cache({"socket": tmp_path / "other"})._connector)
+                tiercache.Cache({"socket": tmp_path / "other"}).client.stop_daemon()
             assert other.poll() is None
         finally:
             other.kill()
@@ -139,7 +139,7 @@ def test_credentials_go_to_no_other_users_socket(node, monkeypatch):
     node.connect()
     monkeypatch.setattr(sockets, "peer", lambda connection: sockets.Peer(1, os.geteuid() + 1, frozenset()))
     with pytest.raises(tiercache.DaemonError, match="belongs to another user"):
-        node._connector().find()
+        node.client().connector.find()
 
 
 def test_a_network_filesystem_is_refused(make_node, tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 import tiercache
 from tests.helpers import KIB, arenas, in_processes, stopped, until, warnings_in
 from tests.samples import put_files
-from tiercache._client import channel, connector, control
+from tiercache._client import channel, connector
 
 Loader = pytest.importorskip("tiercache_adapters.torch").Loader
 
@@ -28,7 +28,7 @@ def epoch(loader, interruption=lambda: None):
 
 
 def is_on_daemon(cache):
-    return not cache._connector.run(lambda channel: channel.is_embedded)
+    return cache.client.connect()
 
 
 def test_a_daemon_killed_or_hung_mid_epoch_changes_no_sample(make_node, store, prefix, caplog, monkeypatch):
@@ -101,7 +101,7 @@ def test_workers_own_reads_reach_the_ledger(make_node, store, prefix):
 
 def test_a_command_never_falls_back(make_node):
     with pytest.raises(tiercache.DaemonError, match="TIERCACHE_AUTOSTART is off"):
-        control.require_daemon(make_node(autostart=False)._connector())
+        make_node(autostart=False).client().require_daemon()
 
 
 def test_a_fault_in_the_engine_is_retried_and_then_named(make_node, store, prefix, monkeypatch):

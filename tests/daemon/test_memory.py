@@ -14,7 +14,7 @@ from tests.helpers import MIB, until
 from tests.samples import put_files
 from tiercache._base import arrayfile, objects
 from tiercache._base.arrayfile import ArrayContents
-from tiercache._client import freshness, spilling
+from tiercache._client import spilling
 
 LARGE_KEYS = 40_000  # their table is just over `arrayfile.LARGE_BYTES`
 
@@ -73,7 +73,7 @@ def test_a_large_listing_and_manifest_lie_on_the_disk_tier_and_give_their_room_b
 @pytest.mark.parametrize("in_process", [False, True])
 def test_without_a_disk_tier_a_large_table_goes_to_the_temporary_folder(make_node, in_process):
     node, data = make_node(disk_limit="0"), os.urandom(5 * MIB)
-    with freshness.opening(node.connect(in_process=in_process)._connector):
+    with node.connect(in_process=in_process).client.opening():
         fd = arrayfile.written(ArrayContents(len(data), lambda: [(0, data)]))
     with open(fd, "rb") as file:
         assert file.read() == data

@@ -61,7 +61,7 @@ def row(page, name):
 
 def test_from_empty_through_a_job_to_a_daemon_that_has_gone(page, make_node, store, prefix):
     node = make_node(gpu_price=3.6, ram_limit="64MiB", disk_limit="0")
-    node.connect()._connector.run(lambda channel: None)
+    node.connect().client.connect()
     page.goto(node.status()["dashboard_url"])
     expect(page.get_by_text("Nothing has been read yet")).to_be_visible()
     expect(page.get_by_text("tiercache warm s3://")).to_be_visible()

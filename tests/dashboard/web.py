@@ -59,4 +59,4 @@ def report_waits(node, job, seconds, **waits):
         channel.send(messages.Waited(seconds, waits))
         channel.call(messages.GetStatus(), messages.Status)
 
-    node.connect(job=job)._connector.run(tell)
+    node.connect(job=job).client.connector.run(tell)

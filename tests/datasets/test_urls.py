@@ -9,6 +9,7 @@ import pytest
 import tiercache
 from tests.datasets.helpers import everything, put, put_named
 from tests.samples import tar_of
+from tiercache._client.client import Client
 
 pytestmark = pytest.mark.usefixtures("node")
 
@@ -124,13 +125,13 @@ def test_a_long_list_is_listed_rather_than_asked_for_one_by_one(store, prefix):
 
 def test_many_prefixes_do_not_each_hold_a_descriptor(store, prefix, monkeypatch):
     put_named(store, prefix, [f"{number}/1.jpg" for number in range(120)])
-    counts, listing = [], tiercache._client.metadata.listing_file
+    counts, listing = [], Client.listing_file
 
     def counting(*arguments):
         counts.append(len(os.listdir("/proc/self/fd")))
         return listing(*arguments)
 
-    monkeypatch.setattr(tiercache._client.metadata, "listing_file", counting)
+    monkeypatch.setattr(Client, "listing_file", counting)
     assert len(tiercache.dataset([f"{prefix}{number}/" for number in range(120)]).classes) == 120
     assert counts[-1] - counts[0] < 60
 

@@ -16,7 +16,7 @@ import pytest
 import tiercache
 from tests.helpers import until, whole
 from tests.samples import put_files
-from tiercache._client import freshness, metadata
+from tiercache._client.client import Client
 from tiercache._client.finding import find
 from tiercache._engine import catalog
 from tiercache._formats.base import Indexing
@@ -151,7 +151,7 @@ def test_a_new_job_sees_a_manifest_that_was_replaced(node, store, prefix, tmp_pa
 def test_a_side_file_that_was_absent_is_looked_for_once_by_each_job(node, store, prefix):
     def look():
         cache = tiercache.connect()
-        with freshness.opening(cache._connector):
+        with cache.client.opening():
             job = Indexing(cache, find(cache, [prefix + "a.tar"]), {}, skips=False)
             return [len(job.beside([prefix + "a.idx"], search=True)) for _ in range(2)]
 
@@ -214,7 +214,7 @@ def test_an_unpickled_dataset_lists_only_if_it_must(node, make_node, store, pref
     store.clear_log()
     assert (len(pickle.loads(pickled)), asked(store)) == (2, (1, 0)), "the other node's listing was too old"
     assert (in_a_new_job(lambda: len(pickle.loads(pickled))), asked(store)) == (2, (1, 0))
-    monkeypatch.setattr(metadata, "look", lambda *_: None)
+    monkeypatch.setattr(Client, "get_metadata", lambda *_: None)
     assert (in_a_new_job(lambda: len(pickle.loads(pickled))), asked(store)) == (2, (1, 0))
 
 

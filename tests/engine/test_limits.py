@@ -46,7 +46,7 @@ def test_128_clients_finish_while_others_hold_all_of_the_ram(small, store, prefi
     urls = [prefix + key for key in files]
     with contextlib.ExitStack() as stack:
         for url in urls[:16]:  # each is lent its bytes, and then says nothing, like a stopped process
-            channel = stack.enter_context(contextlib.closing(cache._connector.open()))
+            channel = stack.enter_context(contextlib.closing(cache.client.connector.open()))
             target = messages.Target(messages.pack_ranges(Ranges.of([0], [0], [-1])), urls=[url])
             channel.call(messages.Read(target), messages.Pieces)
         with ThreadPoolExecutor(128) as pool:

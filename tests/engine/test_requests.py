@@ -105,7 +105,7 @@ def test_bytes_on_their_way_are_not_yet_warm(node, store, prefix):
     check = messages.Warm(messages.Target(messages.pack_ranges(Ranges.of([0], [0], [4])), urls=[prefix + "a"]), True)
 
     def absent_bytes():
-        return control.ask(cache._connector, check, messages.Warmed).absent_bytes
+        return control.ask(cache.client.connector, check, messages.Warmed).absent_bytes
 
     store.configure(down=True)
     with ThreadPoolExecutor(1) as pool:

@@ -5,7 +5,6 @@ import uuid
 import psutil
 
 from tests.helpers import until
-from tiercache._client import control
 from tiercache._cost.ledger import total
 
 _PROOF_BYTES = 100_000
@@ -62,4 +61,4 @@ def wait_for_workers(node, store, count=2):
 
 
 def ledger(node, job):
-    return total(entry for entry in control.entries(node._connector()) if entry[1].job == job).summary()["origin"]
+    return total(entry for entry in node.client().ledger() if entry[1].job == job).summary()["origin"]

@@ -11,9 +11,7 @@ from tests.fetch.helpers import ledger, through_workers, workers
 from tests.helpers import GIB, MIB, whole
 from tests.origins.fakes import Gcs, Site
 from tests.samples import payload, put_files
-from tiercache._client import control
 from tiercache._fetch.workers import default_count
-from tiercache._protocol import messages
 
 DATA = payload("workers", 3_000_000)
 
@@ -42,7 +40,7 @@ def test_the_checksums_that_workers_make_verify(crewed, store, prefix):
     store.put(prefix + "long", DATA * 4)  # across segments of both tiers
     files, cache = put_files(store, prefix, 20, 20_000), crewed.connect()
     assert cache.read_many(whole(prefix, [*files, "long"])) == [*files.values(), DATA * 4]
-    read_bytes, damaged = control.ask(crewed._connector(), messages.Verify(), messages.Counts).values
+    read_bytes, damaged = crewed.client().verify()
     assert (read_bytes >= 4 * len(DATA), damaged) == (True, 0)
 
 

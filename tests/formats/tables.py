@@ -11,7 +11,6 @@ import pyarrow.parquet as pq
 
 import tiercache
 from tests.datasets.helpers import everything
-from tiercache._client.warming import warm
 from tiercache._tools import warming
 from tiercache_adapters.torch import Loader
 
@@ -122,7 +121,7 @@ def assert_works_as_a_dataset(data, field, tmp_path):
 def assert_warms(store, data, most_bytes):
     """Of a dataset that has only been opened."""
     store.clear_log()
-    assert not warm(data.cache._connector, warming.all_samples(data), only_check=False).errors
+    assert not data.cache.client.warm(warming.all_samples(data), only_check=False).errors
     assert store.totals()["bytes"] <= most_bytes
     store.clear_log()
     indices_of(data)

@@ -11,9 +11,8 @@ import tiercache
 from tests.datasets.helpers import everything, fetched_bytes, gets
 from tests.formats.shards import Inflations, epoch_of, put_compressed
 from tiercache._base.ranges import Ranges
-from tiercache._client import contents
-from tiercache._client.channel import Wanted
 from tiercache._client.sinks import Slices
+from tiercache._client.wanted import Wanted
 from tiercache._formats.reading import derived
 from tiercache._tools.selecting import selected
 from tiercache_adapters.numpy import Loader
@@ -31,7 +30,7 @@ def inflations(monkeypatch, tmp_path):
 def cold(store, prefix, inflations):
     """An indexed dataset of which the cache has nothing."""
     data = tiercache.dataset(prefix)
-    contents.evict(data.cache._connector, selected(data.cache, [prefix]))
+    data.cache.client.evict(selected(data.cache, [prefix]))
     inflations.take()
     store.clear_log()
     return data

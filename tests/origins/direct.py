@@ -3,7 +3,6 @@
 from tiercache._base.identity import Identity
 from tiercache._base.settings import load_settings
 from tiercache._base.urls import split_url
-from tiercache._client import control
 from tiercache._cost.ledger import Ledger, total
 from tiercache._cost.meter import Meter
 from tiercache._cost.prices import Prices
@@ -55,4 +54,4 @@ class Direct:
 
 def spent(node, job):
     """A job's part of a node's ledger."""
-    return total(entry for entry in control.entries(node._connector()) if entry[1].job == job)
+    return total(entry for entry in node.client().ledger() if entry[1].job == job)

@@ -12,18 +12,17 @@ from tiercache._base import signatures
 from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.units import format_size
 from tiercache._cli.options import json_option, print_json, with_dataset, with_settings
-from tiercache._client import contents, control
 from tiercache._client.cache import Cache
 from tiercache._client.finding import FoundObjects
 from tiercache._datasets import splits
 from tiercache._datasets.opening import OpenRequest, locate, open_dataset
-from tiercache._protocol import messages
-from tiercache._tools.selecting import selected
+from tiercache._protocol.findings import Held
+from tiercache._tools.selecting import selected, selection
 
 _TIMES = ("pinned_until", "waits_until", "last_used")
 
 
-def _as_json(row: messages.Held) -> dict[str, Any]:
+def _as_json(row: Held) -> dict[str, Any]:
     fields = msgspec.structs.asdict(row)
     return fields | {
         name: datetime.fromtimestamp(fields[name]).astimezone().isoformat(timespec="seconds")
@@ -36,14 +35,14 @@ def _when(seconds: float | None) -> str:
     return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds)) if seconds else "-"
 
 
-def _share(row: messages.Held) -> str:
+def _share(row: Held) -> str:
     if row.share is None or not row.size_bytes:
         return "-"
     return f"{int(round(100 * row.share, 6))}% of {format_size(row.size_bytes)}"
 
 
-def _table(rows: list[messages.Held]) -> str:
-    def kept(row: messages.Held) -> str:
+def _table(rows: list[Held]) -> str:
+    def kept(row: Held) -> str:
         if row.pinned_until:
             return f"pinned until {_when(row.pinned_until)}"
         return f"waits for its job until {_when(row.waits_until)}" if row.waits_until else "-"
@@ -71,20 +70,19 @@ def ls(cache: Cache, urls: tuple[str, ...], as_json: bool) -> None:
 
     With a prefix, an object, a glob or a manifest, it counts only those objects. It makes no request to the store.
     """
-    connector, request = cache._connector, OpenRequest.of(urls, "auto", "raise", {}) if urls else None
-    control.require_daemon(connector)
-    reply = contents.held(connector, selected(cache, request.urls) if request else None)
-    total = reply.total
+    client, request = cache.client, OpenRequest.of(urls, "auto", "raise", {}) if urls else None
+    client.require_daemon()
+    total, rows = client.contents(selected(cache, request.urls) if request else None)
     if as_json:
         sums = ("objects", "cached_bytes", "derived_bytes", "ram_bytes", "disk_bytes")
-        print_json({name: getattr(total, name) for name in sums} | {"datasets": list(map(_as_json, reply.rows))})
-    elif reply.rows:
-        click.echo(f"{_table(reply.rows)}\n")
+        print_json({name: getattr(total, name) for name in sums} | {"datasets": list(map(_as_json, rows))})
+    elif rows:
+        click.echo(f"{_table(rows)}\n")
         derived = f", and {format_size(total.derived_bytes)} derived from them" if total.derived_bytes else ""
         click.echo(f"In all: {format_size(total.cached_bytes)} of {total.objects:,} objects{derived}.")
     else:
         under = f" under {', '.join(map(signatures.hidden, urls))}" if urls else ""
-        click.echo(f"Nothing{under} is cached in {connector.settings.dir}.")
+        click.echo(f"Nothing{under} is cached in {client.settings.dir}.")
 
 
 def _selection(cache: Cache, request: OpenRequest) -> ArrayFile:
@@ -93,7 +91,7 @@ def _selection(cache: Cache, request: OpenRequest) -> ArrayFile:
         if not isinstance(found := locate(cache, request), FoundObjects):
             open_dataset(cache, request, found)  # which checks that the manifest is of that split
         elif found.split:
-            return contents.selection(found.objects.urls, [])
+            return selection(found.objects.urls, [])
     return selected(cache, request.urls)
 
 
@@ -109,6 +107,6 @@ def evict(cache: Cache, request: OpenRequest | None, everything: bool) -> None:
     """
     if everything == (request is not None):
         raise click.UsageError("name a URL, or pass --all")
-    control.require_daemon(cache._connector)
-    freed_bytes = contents.evict(cache._connector, _selection(cache, request) if request else None)
+    cache.client.require_daemon()
+    freed_bytes = cache.client.evict(_selection(cache, request) if request else None)
     click.echo(f"freed {format_size(freed_bytes)}")

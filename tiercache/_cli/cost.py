@@ -15,7 +15,6 @@ from tiercache._base.units import format_size, format_usd
 from tiercache._cli.estimate import estimate
 from tiercache._cli.options import json_option, print_json, with_place
 from tiercache._cli.stats import hit_rate, ledger_notes, nothing_read
-from tiercache._client import control
 from tiercache._client.cache import Cache
 from tiercache._cost.ledger import today, total
 from tiercache._cost.notes import dates_of
@@ -162,7 +161,7 @@ def cost(
     if as_csv and as_json:
         raise click.UsageError("pass --csv or --json, not both")
     keys, days = _keys(by) or _KEYS, (_day(since, "--since"), _day(until, "--until"))
-    everything, timeline = control.entries_and_timeline(cache._connector)
+    everything, timeline = cache.client.ledger_and_timeline()
     entries = _chosen(everything, only_job, dataset, *days)
     used, last_uses = total(entries), timeline.last_uses(entries, _names(keys))
     dates = {day for day, _, _ in entries}

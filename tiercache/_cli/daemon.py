@@ -6,9 +6,7 @@ from tabulate import tabulate
 from tiercache._base import logs
 from tiercache._base.units import format_size
 from tiercache._cli.options import json_option, print_json, with_place, with_settings
-from tiercache._client import control
 from tiercache._client.cache import Cache
-from tiercache._protocol import messages
 from tiercache.errors import DaemonError
 
 
@@ -18,8 +16,8 @@ def serve(cache: Cache) -> None:
     """Run the daemon in the foreground."""
     from tiercache._daemon import daemon
 
-    logs.configure(cache._connector.settings, to_file=False)
-    daemon.serve(cache._connector.settings, leaves_when_idle=False)
+    logs.configure(cache.client.settings, to_file=False)
+    daemon.serve(cache.client.settings, leaves_when_idle=False)
 
 
 @click.command()
@@ -27,12 +25,9 @@ def serve(cache: Cache) -> None:
 @with_place
 def status(cache: Cache, as_json: bool) -> None:
     """Describe the daemon. Exits 1 when there is none."""
-    reply = control.ask(cache._connector, messages.GetStatus(), messages.Status)
-    if reply is None:
-        raise DaemonError(
-            f"no daemon listens at {cache._connector.settings.socket_path}: start one with `tiercache serve`"
-        )
-    facts = reply.facts
+    facts = cache.client.status()
+    if facts is None:
+        raise DaemonError(f"no daemon listens at {cache.client.settings.socket_path}: start one with `tiercache serve`")
     if as_json:
         print_json(facts)
         return
@@ -46,7 +41,7 @@ def status(cache: Cache, as_json: bool) -> None:
 @with_place
 def stop(cache: Cache) -> None:
     """End the daemon. The disk tier and the ledger stay."""
-    click.echo("stopped" if control.stop(cache._connector) else "no daemon was running")
+    click.echo("stopped" if cache.client.stop_daemon() else "no daemon was running")
 
 
 @click.command()
@@ -54,8 +49,8 @@ def stop(cache: Cache) -> None:
 @with_settings
 def verify(cache: Cache, as_json: bool) -> int:
     """Check the disk tier's checksums, and drop what is damaged. Exits 1 if anything was."""
-    control.require_daemon(cache._connector)
-    size_bytes, damaged = cache._connector.run(lambda channel: channel.call(messages.Verify(), messages.Counts)).values
+    cache.client.require_daemon()
+    size_bytes, damaged = cache.client.verify()
     if as_json:
         print_json({"bytes": size_bytes, "damaged": damaged})
     else:

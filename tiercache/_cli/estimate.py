@@ -17,11 +17,9 @@ from tiercache._base.units import KIB, MIB, format_size, format_usd
 from tiercache._base.urls import split_url
 from tiercache._cli.options import json_option, print_json, required, with_dataset, with_settings
 from tiercache._cli.stats import price_notes
-from tiercache._client import control
 from tiercache._client.cache import Cache
 from tiercache._cost.prices import Prices
 from tiercache._datasets.opening import OpenRequest
-from tiercache._protocol import messages
 from tiercache._tools.estimating import CacheSize, JobModel, Traffic
 from tiercache._tools.surveying import Survey, survey
 
@@ -63,12 +61,11 @@ def _tariff(settings: Settings, prices: Prices, objects: ObjectTable) -> _Tariff
 
 def _node_settings(cache: Cache) -> dict[str, Any]:
     """The settings that a job would meet: a running daemon's, under this command's flags."""
-    reply = control.ask(cache._connector, messages.GetStatus(), messages.Status)
     running: dict[str, Any] = {}
-    if reply:
-        running = {f"{tier}_limit": f"{reply.facts[tier]['limit_bytes']}B" for tier in ("ram", "disk")}
-        running |= {name: reply.facts[name] for name in ("network", "prices")}
-    return running | {name: value for name, value in cache._overrides.items() if value is not None}
+    if status := cache.client.status():
+        running = {f"{tier}_limit": f"{status[tier]['limit_bytes']}B" for tier in ("ram", "disk")}
+        running |= {name: status[name] for name in ("network", "prices")}
+    return running | {name: value for name, value in cache.overrides.items() if value is not None}
 
 
 def _cache_size(settings: Settings) -> CacheSize:
@@ -167,7 +164,7 @@ def estimate(
     It lists the data and reads headers. It starts no daemon, and leaves the cache as it is.
     """
     request, alone = required(request), Cache(_node_settings(cache), in_process=True)
-    settings = alone._connector.settings
+    settings = alone.client.settings
     prices = Prices(settings.prices, settings.network)
     found = survey(alone, request)
     batch_size = batch_size or _usual_batch_size(found)

@@ -13,7 +13,6 @@ import click
 from tiercache._base.text import decode_text, read_text
 from tiercache._base.urls import is_url
 from tiercache._cli.directories import check_directory
-from tiercache._client import freshness
 from tiercache._client.cache import Cache
 from tiercache._datasets.opening import OpenRequest
 from tiercache._formats import registry
@@ -65,8 +64,8 @@ def _with_settings(names: tuple[str, ...], command: Command) -> Command:
     def wrapper(**arguments: Any) -> Any:
         chosen = {name: arguments.pop(name) or None for name in names}
         cache = Cache(chosen)
-        with freshness.opening(cache._connector):  # however often a command needs a listing, it asks the store once
-            check_directory(click.get_current_context().command.name, cache._connector.settings, bool(chosen["dir"]))
+        with cache.client.opening():  # however often a command needs a listing, it asks the store once
+            check_directory(click.get_current_context().command.name, cache.client.settings, bool(chosen["dir"]))
             return command(cache=cache, **arguments)
 
     decorated: Command = wrapper

@@ -11,7 +11,6 @@ from tabulate import tabulate
 from tiercache._base.units import format_size, format_usd, parse_duration
 from tiercache._cli.directories import why_no_cache
 from tiercache._cli.options import json_option, print_json, with_place
-from tiercache._client import control
 from tiercache._client.cache import Cache
 from tiercache._cost.ledger import total
 from tiercache._cost.notes import SAVINGS, dates_of, guess_note, price_note
@@ -36,7 +35,7 @@ def ledger_notes(shown: Usage, everything: list[Entry], timeline: Timeline) -> l
 
 
 def nothing_read(cache: Cache) -> str:
-    settings = cache._connector.settings
+    settings = cache.client.settings
     if why_no_cache(settings):
         return f"there is no ledger in {settings.dir}"
     return f"the ledger in {settings.dir} is empty: nothing has been read yet"
@@ -93,13 +92,13 @@ def _line(change: Usage, seconds: float, so_far: Usage) -> tuple[str, ...]:
 
 
 def _watch(cache: Cache, seconds: float, count: int | None, as_json: bool) -> None:
-    before, before_at = total(control.entries(cache._connector)), time.monotonic()
+    before, before_at = total(cache.client.ledger()), time.monotonic()
     for number in itertools.islice(itertools.count(), count):
         if not as_json and number % _LINES_A_HEADING == 0:
             click.echo(" ".join(f"{name:>11}" for name in _COLUMNS))
         time.sleep(seconds)
         try:
-            now = total(control.entries(cache._connector))
+            now = total(cache.client.ledger())
         except DaemonError as error:  # it may be restarting
             click.echo(f"tiercache: {error}", err=True)
             now = before
@@ -125,8 +124,8 @@ def stats(cache: Cache, interval: str | None, count: int | None, as_json: bool) 
     elif count:
         raise click.UsageError("--count goes with --interval")
     elif as_json:
-        print_json(total(control.entries(cache._connector)).summary())
-    elif why_no_cache(cache._connector.settings):
+        print_json(total(cache.client.ledger()).summary())
+    elif why_no_cache(cache.client.settings):
         click.echo(nothing_read(cache))
     else:
-        click.echo(_table(*control.entries_and_timeline(cache._connector)))
+        click.echo(_table(*cache.client.ledger_and_timeline()))

@@ -13,10 +13,9 @@ from tiercache._base.progress import progress
 from tiercache._base.units import format_size, format_usd, parse_duration, parse_size
 from tiercache._cli.job_shape import JobShape, job_options
 from tiercache._cli.options import json_option, print_json, required, with_dataset, with_settings
-from tiercache._client import control
 from tiercache._client.cache import Cache
 from tiercache._client.finding import FoundObjects
-from tiercache._client.warming import Outcome, Warmer, Work
+from tiercache._client.warming import Outcome, Work
 from tiercache._datasets.base import Dataset
 from tiercache._datasets.opening import (
     OpenRequest,
@@ -200,10 +199,10 @@ def warm(
         raise click.UsageError("--max-side needs --pixels")
     if pixels and (limit or dry_run):
         raise click.UsageError("--pixels goes with neither --bytes nor --dry-run: use --steps, or --check")
-    decoders, connector = _image_decoders(pixels, max_side), cache._connector
-    control.require_daemon(connector)
+    decoders, client = _image_decoders(pixels, max_side), cache.client
+    client.require_daemon()
     missing: list[StoreError] = []
-    with Warmer(connector, list(map(signatures.hidden, request.urls)), only_check=check or dry_run) as warmer:
+    with client.warmer(list(map(signatures.hidden, request.urls)), only_check=check or dry_run) as warmer:
         work = _work(cache, replace(request, may_scan=not (check or dry_run)), shape, limit_bytes, missing)
         outcome = warmer.run(work, pin_seconds, best_effort)
         lacks_room = not (check or dry_run or outcome.errors) and outcome.absent_bytes

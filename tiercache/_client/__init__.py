@@ -1,1 +1,1 @@
-"""The blocking side of the socket."""
+"""The blocking side of the socket. The layers above use it through `client.Client`."""

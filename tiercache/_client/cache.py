@@ -3,69 +3,20 @@
 import builtins
 import contextlib
 import io
-import operator
-import os
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
-import numpy as np
-
 from tiercache._base.objects import ObjectInfo
-from tiercache._base.ranges import Ranges
 from tiercache._base.settings import load_settings
-from tiercache._base.urls import as_url, is_url, shared_start
-from tiercache._client import freshness, metadata
-from tiercache._client.channel import Wanted
+from tiercache._client.client import Client
 from tiercache._client.connector import Connector
-from tiercache._client.files import BUFFER_BYTES, ObjectFile
-from tiercache._client.local import local_copy
+from tiercache._client.files import BUFFER_BYTES
 from tiercache._client.sinks import Slices
-from tiercache._protocol import messages
+from tiercache._client.wanted import Location, Read, Wanted, checked_url, wanted_of
 from tiercache.errors import ConfigError, ObjectChangedError
 
 _RANGES_A_MESSAGE = 16384
-_FAR = 1 << 62
 _TRIES_A_CHANGE = 3
-# What `Path` makes of a URL.
-_SQUASHED_URL = re.compile(r"[a-z][a-z0-9]+:/")
-
-Location = str | os.PathLike[str]
-Read = tuple[Location, int, int | None]
-
-
-def _checked_url(url: object) -> str:
-    """A URL as it is, or a path as a URL. A relative string that names no file is more likely a mistyped URL."""
-    if isinstance(url, str):
-        if is_url(url):
-            return url
-        if url.startswith(("/", "~/", "./", "../")) or os.path.exists(url):
-            return as_url(url)
-    elif isinstance(url, os.PathLike) and not _SQUASHED_URL.match(path := os.fsdecode(url)):
-        return as_url(os.path.join(path, "") if os.path.isdir(path) else path)
-    elif isinstance(url, ObjectInfo):
-        raise ConfigError(f"{url!r} is not an object URL: pass its `url`")
-    raise ConfigError(f"{url!r} is not an object URL or a path that exists: write it like s3://bucket/key")
-
-
-def _count(value: Any, what: str, url: Location) -> int:
-    with contextlib.suppress(TypeError):
-        if operator.index(value) >= 0:
-            return min(operator.index(value), _FAR)
-    raise ConfigError(f"the {what} in {url} cannot be {value!r}: it must be a whole number, and not negative")
-
-
-def wanted_of(reads: Iterable[Read]) -> Wanted:
-    """Check a user's `(url, offset, length)` triples."""
-    rows: dict[str, int] = {}
-    table = []
-    for read in reads:
-        if isinstance(read, str) or not hasattr(read, "__len__") or len(read) != 3:
-            raise ConfigError(f"{read!r} is not a read: write (url, offset, length), with None for all the rest")
-        url, offset, length = read
-        row = rows.setdefault(_checked_url(url), len(rows))
-        table.append((row, _count(offset, "offset", url), -1 if length is None else _count(length, "length", url)))
-    return Wanted(list(rows), Ranges.of(*np.array(table, np.int64).reshape(-1, 3).T))
 
 
 class Cache:
@@ -76,29 +27,22 @@ class Cache:
     """
 
     def __init__(self, overrides: Mapping[str, object], in_process: bool = False) -> None:
-        self._overrides, self._in_process = dict(overrides), in_process
-        self._connector = Connector(load_settings(overrides), in_process)
+        self.overrides, self._in_process = dict(overrides), in_process
+        self.client = Client(Connector(load_settings(overrides), in_process))
+        """What the rest of tiercache reads through. Like `overrides`, it is not part of the public API."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        overrides = self._overrides
+        overrides, connector = self.overrides, self.client.connector
         for name in overrides.keys() & {"dir", "socket"}:  # the other process may have another working directory
-            overrides = overrides | {name: overrides[name] and getattr(self._connector.settings, name)}
-        connector = self._connector
+            overrides = overrides | {name: overrides[name] and getattr(connector.settings, name)}
         is_of_dataset = connector.opening or connector.job != connector.default_job
         return Cache, (overrides, self._in_process), (connector.job, connector.opening) if is_of_dataset else None
 
     def __setstate__(self, state: tuple[str, str]) -> None:
-        self._connector.job, self._connector.opening = state
-
-    def _for_dataset(self, job: str | None) -> "Cache":
-        """Return a cache for one dataset, which charges `job`, or else the job of that dataset's first loader."""
-        cache = object.__new__(Cache)
-        cache._overrides, cache._in_process = self._overrides | ({"job": job} if job else {}), self._in_process
-        cache._connector = self._connector.for_dataset(job)
-        return cache
+        self.client.connector.job, self.client.connector.opening = state
 
     def __repr__(self) -> str:
-        return f"<tiercache.Cache at {self._connector.settings.dir}>"
+        return f"<tiercache.Cache at {self.client.settings.dir}>"
 
     def __enter__(self) -> Self:
         return self
@@ -108,7 +52,7 @@ class Cache:
 
     def close(self) -> None:
         """Close the idle connections to the daemon. A later call makes new ones."""
-        self._connector.close()
+        self.client.connector.close()
 
     def read(self, url: Location, offset: int = 0, length: int | None = None) -> bytes:
         """Return `length` bytes of `url` from `offset`, or fewer at its end. With no `length`, return all the rest."""
@@ -133,7 +77,7 @@ class Cache:
         values = []
         for wanted in parts:
             sink = Slices()
-            self._connector.run(operator.methodcaller("read", wanted, sink))
+            self.client.read(wanted, sink)
             values += sink.result()
         return values
 
@@ -143,23 +87,24 @@ class Cache:
             raise ConfigError(
                 f'cannot open {url} with mode {mode!r}: only "rb" works; for text, wrap it in io.TextIOWrapper'
             )
-        return io.BufferedReader(ObjectFile(self._connector, self._stat([url])[0]), BUFFER_BYTES)
+        return io.BufferedReader(self.client.open_file(self.client.stat([url])[0]), BUFFER_BYTES)
 
     def list(self, prefix: Location) -> builtins.list[ObjectInfo]:
         """Return the objects whose URLs start with `prefix`, sorted by URL."""
-        return metadata.listing(self._connector, _checked_url(prefix)).rows()
+        return self.client.listing(checked_url(prefix)).rows()
 
     def local(self, url: Location) -> contextlib.AbstractContextManager[str]:
         """Return a context manager that gives the path of a copy of `url`, and deletes that copy at its end."""
-        return local_copy(self._connector, self._stat([url])[0])
+        return self.client.local_copy(self.client.stat([url])[0])
 
-    def _stat(self, urls: Iterable[Location]) -> builtins.list[ObjectInfo]:
-        checked = [_checked_url(url) for url in urls]
-        prefix = shared_start(min(checked, default=""), max(checked, default=""))
-        request = messages.Stat(checked, freshness.asked_after(prefix))
-        reply = self._connector.run(lambda channel: channel.call(request, messages.Objects))
-        freshness.note_used(prefix, reply.asked_at)
-        return reply.objects
+
+def for_dataset(cache: Cache, job: str | None) -> Cache:
+    """Return a cache for one dataset, which charges `job`, or else the job of that dataset's first loader."""
+    other = object.__new__(Cache)
+    vars(other).update(vars(cache))
+    other.overrides = cache.overrides | ({"job": job} if job else {})
+    other.client = Client(cache.client.connector.for_dataset(job))
+    return other
 
 
 def connect(*, in_process: bool = False, **settings: object) -> Cache:
@@ -170,5 +115,5 @@ def connect(*, in_process: bool = False, **settings: object) -> Cache:
         settings: Overrides of the `TIERCACHE_*` settings, in lower case, such as `dir` or `profile`.
     """
     cache = Cache(settings, in_process)
-    cache._connector.run(lambda channel: None)
+    cache.client.connect()
     return cache

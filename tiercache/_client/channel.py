@@ -10,22 +10,17 @@ import struct
 import time
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from tiercache._base.arrayfile import ArrayFile
-from tiercache._base.objects import ObjectInfo, ObjectTable
-from tiercache._base.ranges import Ranges
 from tiercache._base.units import KIB, MIB
-from tiercache._base.urls import dataset_name
 from tiercache._client import stages
 from tiercache._client.arena import Arena
 from tiercache._client.direct import DirectReads
 from tiercache._client.metering import ReadMeter, Spent, attached_meter
 from tiercache._client.places import Places
 from tiercache._client.sinks import Sink
-from tiercache._cost.usage import Counting
+from tiercache._client.wanted import Table, Wanted
 from tiercache._protocol import framing, messages, sockets
 from tiercache._tiers.disk_tables import TABLE_ROWS
 from tiercache.errors import DaemonError
@@ -56,33 +51,6 @@ class UnfitDaemonError(Exception):
     def __init__(self, reply: messages.Unfit, instance: str) -> None:
         super().__init__(f"the daemon's Python installation lacks {reply.needs}, which this process has")
         self.reply, self.instance = reply, instance
-
-
-@dataclass(eq=False)
-class Table:
-    """A file with a table of objects, and the dataset that its reads are charged to."""
-
-    file: ArrayFile
-    dataset: str
-    size_bytes: int
-    number: int = field(default_factory=_numbers.__next__)
-
-    @classmethod
-    def of(cls, file: ArrayFile, objects: ObjectTable) -> "Table":
-        return cls(file, dataset_name(objects.urls[0], objects.urls[len(objects) - 1]), int(objects.sizes.sum()))
-
-
-@dataclass(slots=True)
-class Wanted:
-    """Ranges, and what their rows number: a table, exact versions, or URLs.
-
-    For a read that `is_exact`, no neighbouring bytes are fetched.
-    """
-
-    of: Table | Sequence[ObjectInfo] | Sequence[str]
-    ranges: Ranges
-    is_exact: bool = False
-    counting: Counting = Counting.SERVED
 
 
 def spent_of(progress: messages.Progress) -> Spent:

@@ -24,6 +24,7 @@ from tiercache._protocol import messages, sockets
 from tiercache.errors import ConfigError, DaemonError, TiercacheError
 
 T = TypeVar("T")
+R = TypeVar("R", bound=messages.Message)
 
 _PROBE_EVERY_SECONDS = 3.0
 _PROBE_SECONDS = 0.25
@@ -40,13 +41,6 @@ def _default_job() -> str:
     return os.environ.get("SLURM_JOB_NAME") or Path(sys.argv[0] if sys.argv else "").name.lstrip("-") or "python"
 
 
-def job_name(value: object) -> str | None:
-    """Check a user's `job=`. A number will do, and None or an empty name gives None."""
-    if value is not None and not isinstance(value, str | int):
-        raise ConfigError(f'job cannot be {value!r}: pass a name, such as "resnet"')
-    return None if value in (None, "") else str(value).encode(errors="replace").decode()
-
-
 class Connector:
     """Safe across threads and forks. It keeps channels that are not in use for the next caller."""
 
@@ -54,7 +48,7 @@ class Connector:
         self.settings = settings
         self.needs_daemon = False
         """Set for work that would be lost on an engine in this process, so that it fails instead."""
-        self._identity = Identity.of_this_process(settings)
+        self.identity = Identity.of_this_process(settings)
         self.job = self.default_job = (settings.job or _default_job()).encode(errors="replace").decode()
         """Whom its own channels charge, and whom a loader with no name does."""
         self.opening = ""
@@ -78,29 +72,46 @@ class Connector:
         other.job, other.opening = other.default_job, "" if other.settings.job else secrets.token_hex(8)
         return other
 
-    def assign_opening(self, job: str) -> None:
-        """If this is of a dataset that has no job yet, charge `job` for what it has cost so far and from now on."""
-        opening, self.opening = self.opening, ""
-        if not opening or job == self.job:
-            return
-        self.job = job
-        self.close()
-        self.run(lambda channel: channel.call(messages.AssignOpening(opening), messages.Done))
+    def call(self, request: messages.Message, kind: type[R], fd: int | None = None) -> R:
+        """Send a request that is safe to repeat, and return its reply."""
+        return self.run(lambda channel: channel.call(request, kind, fd))
 
     def run(self, work: Callable[[Channel], T]) -> T:
         """Do `work`, which must be safe to repeat, on one channel after another until it is done."""
-        for attempt in self.attempts():
-            with attempt, self.borrowed() as channel:
+
+        def attempt() -> T:
+            with self.borrowed() as channel:
                 return work(channel)
-        raise AssertionError("the last attempt raises")
 
-    def attempts(self) -> Iterator[contextlib.AbstractContextManager[None]]:
-        """Contexts that each absorb one lost connection, but for the last."""
+        return self.retry(attempt)
 
-        @contextlib.contextmanager
-        def attempt(left: int) -> Iterator[None]:
+    def run_claiming(self, work: Callable[[Channel], T]) -> T:
+        """Run `work` that claims something to make. The daemon gives the claim to others if it fails or freezes."""
+
+        def beat() -> None:
+            with contextlib.suppress(TiercacheError, DisconnectedError, OSError), self.borrowed() as channel:
+                channel.send(messages.Alive())
+
+        def work_or_close(channel: Channel) -> T:
             try:
-                yield
+                return work(channel)
+            except BaseException:
+                channel.close()  # which ends the claim
+                raise
+
+        with heartbeat.beating(beat):
+            return self.run(work_or_close)
+
+    def retry(self, attempt: Callable[[], T]) -> T:
+        """Call `attempt` again each time that it loses its channel, so it must be able to get a new one.
+
+        A daemon that hangs, or keeps failing, is left for an engine in this process.
+        """
+        left = _ATTEMPTS
+        while True:
+            left -= 1
+            try:
+                return attempt()
             except DisconnectedError as error:
                 self.close()
                 if not left:
@@ -112,8 +123,6 @@ class Connector:
                 if not (left and extras.is_installed(error.reply.needs)):
                     raise extras.MissingExtraError(error.reply.text, error.reply.needs) from None
                 self._get_rid_of(error)
-
-        return map(attempt, reversed(range(_ATTEMPTS)))
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[Channel]:
@@ -129,14 +138,11 @@ class Connector:
             if channel.is_embedded:
                 self._fallback.settle()
 
-    def heartbeat(self) -> contextlib.AbstractContextManager[None]:
-        """Show the daemon that this process is alive. Without that, it gives the process's claims to others."""
-
-        def beat() -> None:
-            with contextlib.suppress(TiercacheError, DisconnectedError, OSError), self.borrowed() as channel:
-                channel.send(messages.Alive())
-
-        return heartbeat.beating(beat)
+    @contextlib.contextmanager
+    def borrowed_idle(self) -> Iterator[list[Channel]]:
+        """Borrow all of the channels that are not in use."""
+        with contextlib.ExitStack() as stack:
+            yield [stack.enter_context(self.borrowed()) for _ in range(len(self._idle))]
 
     def _note_use(self) -> None:
         """Each dataset has a connector, so a mix of hundreds would keep hundreds of sockets open."""
@@ -224,7 +230,7 @@ class Connector:
 
             channel = Channel(connection, self._hello(job, as_guest=True), timeout_seconds)
             self._was_guest = True
-            credential_provider.lend(self.settings.socket_path, self._identity, self._provider_channel)
+            credential_provider.lend(self.settings.socket_path, self.identity, self._provider_channel)
             return channel
         except HungError:
             raise
@@ -240,7 +246,7 @@ class Connector:
     def _introduction(self) -> tuple[Identity, Guest]:
         from tiercache._origins.guest_credentials import introduce
 
-        return introduce(self._identity)
+        return introduce(self.identity)
 
     def close(self) -> None:
         """Drop the idle channels, also those of the datasets that were opened with it."""
@@ -255,7 +261,7 @@ class Connector:
 
     def _hello(self, job: str | None, as_guest: bool = False) -> messages.Hello:
         chosen = self.settings
-        identity, guest = self._introduction if as_guest else (self._identity, None)
+        identity, guest = self._introduction if as_guest else (self.identity, None)
         return messages.Hello(
             messages.VERSION,
             identity,

@@ -1,4 +1,4 @@
-"""Asking a daemon that is already running. Nothing here starts one, unless it says so."""
+"""Asking a daemon that is already running. Nothing here starts one."""
 
 import contextlib
 import os
@@ -10,8 +10,6 @@ from typing import TypeVar
 from tiercache._base import linux
 from tiercache._client.channel import DisconnectedError
 from tiercache._client.connector import Connector
-from tiercache._cost.ledger import Entry, LedgerFile
-from tiercache._cost.timeline import Timeline
 from tiercache._protocol import messages, sockets
 from tiercache.errors import DaemonError
 
@@ -29,26 +27,6 @@ def ask(connector: Connector, request: messages.Message, kind: type[R]) -> R | N
             return channel.call(request, kind)
     except (DisconnectedError, OSError) as error:
         raise DaemonError(f"cannot reach the daemon at {connector.settings.socket_path}: {error}") from None
-
-
-def require_daemon(connector: Connector) -> None:
-    """Start the daemon if need be, for work that would be lost on an engine in this process."""
-    connector.needs_daemon = True
-    connector.run(lambda channel: None)
-
-
-def entries(connector: Connector) -> list[Entry]:
-    """The whole ledger: from the daemon, which knows the last second too, or else from its file."""
-    reply = ask(connector, messages.GetLedger(), messages.Entries)
-    return reply.entries if reply else LedgerFile(connector.own_directory).entries()
-
-
-def entries_and_timeline(connector: Connector) -> tuple[list[Entry], Timeline]:
-    """The whole ledger, as `entries` gives it, and when its counts were made."""
-    if reply := ask(connector, messages.GetLedger(with_timeline=True), messages.Entries):
-        return reply.entries, reply.timeline or Timeline()
-    file = LedgerFile(connector.own_directory)
-    return file.entries(), file.timeline()
 
 
 def _is_tiercache(pid: int) -> bool:

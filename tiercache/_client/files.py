@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 from tiercache._base.objects import ObjectInfo
 from tiercache._base.ranges import Ranges
 from tiercache._base.units import KIB, MIB
-from tiercache._client.channel import Wanted
 from tiercache._client.connector import Connector
 from tiercache._client.sinks import Flat, Sink, Slices
 from tiercache._client.stream import Expected, Stream
+from tiercache._client.wanted import Wanted
 from tiercache.errors import ConfigError
 
 if TYPE_CHECKING:

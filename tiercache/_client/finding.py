@@ -14,7 +14,7 @@ from tiercache._base import signatures
 from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import Flags
 from tiercache._base.urls import common_folder, shared_start, split_url
-from tiercache._client import braces, freshness, metadata, spilling
+from tiercache._client import braces, spilling
 from tiercache._client.cache import Cache
 from tiercache.errors import AccessError, ConfigError, NotFoundError, StoreError
 
@@ -170,7 +170,7 @@ class _Finder:
         self.listings: dict[str, ObjectTable] = {}
 
     def _list(self, prefix: str) -> ObjectTable:
-        file = metadata.listing_file(self._cache._connector, prefix)
+        file = self._cache.client.listing_file(prefix)
         self._last_empty_folders = sorted(file.meta.get("empty_folders", []))
         listing = ObjectTable.load(file.arrays)
         if len(self.listings) >= _MAPPED_LISTINGS:  # a process may have only so many mappings
@@ -232,7 +232,7 @@ class _Finder:
     def _add_stated(self, urls: list[str], failed: Callable[[str, StoreError], None]) -> None:
         """Ask for all at once. One failure fails the request, so halving finds which it was."""
         try:
-            infos = self._cache._stat(urls) if urls else []
+            infos = self._cache.client.stat(urls) if urls else []
         except (NotFoundError, AccessError) as error:
             if len(urls) == 1:
                 failed(urls[0], error)
@@ -272,7 +272,7 @@ class _Finder:
         if url.endswith("/") or not split_url(url)[1]:
             return False
         try:
-            self._add_object(self._cache._stat([url])[0])
+            self._add_object(self._cache.client.stat([url])[0])
         except (NotFoundError, AccessError):  # one who may not list is refused what is absent
             return self._is_added_as_megatron_prefix(url)
         return True
@@ -282,8 +282,8 @@ class _Finder:
         if url.endswith((".bin", ".idx")) or without_query(url) != url:
             return False
         try:
-            self._cache._stat([url + ".idx"])
-            self._add_object(self._cache._stat([url + ".bin"])[0])
+            self._cache.client.stat([url + ".idx"])
+            self._add_object(self._cache.client.stat([url + ".bin"])[0])
         except (NotFoundError, AccessError):
             return False
         return True
@@ -313,7 +313,7 @@ class _Finder:
 
 def find(cache: Cache, urls: Sequence[str], missing: list[StoreError] | None = None) -> FoundObjects:
     """A URL that means nothing raises. Given a list for such errors, it raises only if all of them do."""
-    with freshness.opening(cache._connector):
+    with cache.client.opening():
         if any(signatures.hidden(url) != url for url in urls):
             spilling.keep_in_memory()
         return _find(cache, urls, missing)

@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 
 from tiercache._base.arrayfile import sealed_memfd
 from tiercache._base.ranges import Ints, Ranges, ints, starts_of
-from tiercache._client.channel import Channel, Table, Wanted
+from tiercache._client.channel import Channel
 from tiercache._client.connector import Connector
+from tiercache._client.wanted import Table, Wanted
 from tiercache._protocol import messages
 from tiercache.errors import TiercacheError
 
@@ -36,12 +37,12 @@ class OwnChannels(threading.local):
 
     def run(self, work: Callable[[Channel], T]) -> T:
         """As `Connector.run`."""
-        for attempt in self._connector.attempts():
-            with attempt:
-                if self._channel is None or not self._connector.is_current(self._channel):
-                    self._channel = self._connector.open()
-                return work(self._channel)
-        raise AssertionError("the last attempt raises")
+        return self._connector.retry(lambda: work(self._current()))
+
+    def _current(self) -> Channel:
+        if self._channel is None or not self._connector.is_current(self._channel):
+            self._channel = self._connector.open()
+        return self._channel
 
 
 class _Lent:

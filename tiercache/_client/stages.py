@@ -4,7 +4,7 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
-from tiercache._protocol.messages import Stage
+from tiercache._protocol.messages import Stage as Stage
 
 
 class _Current(threading.local):

@@ -2,15 +2,16 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
 from tiercache._base.ranges import Ranges
-from tiercache._client.channel import Channel, DisconnectedError, Wanted, spent_of
+from tiercache._client.channel import Channel, DisconnectedError, spent_of
 from tiercache._client.connector import Connector
 from tiercache._client.metering import Spent
 from tiercache._client.sinks import Sink
+from tiercache._client.wanted import Wanted
 from tiercache._protocol import messages
 from tiercache.errors import TiercacheError
 
@@ -117,22 +118,18 @@ class Stream:
         self._earlier, self._progress, self._channel = self.spent, None, None
 
     def _run(self, work: Callable[[Channel], T]) -> T:
-        for attempt in self._connector.attempts():
-            with attempt, self._unless_interrupted():
-                if self._channel is None or not self._connector.is_current(self._channel):
-                    self.close()
-                    self._channel = self._connector.open(self._job)
-                    self._unsent, self._is_planning = self._expected.copy(), False
-                if self._interrupted:
-                    raise InterruptedStreamError
-                self._catch_up(self._channel)
-                return work(self._channel)
-        raise AssertionError("the last attempt raises")
+        return self._connector.retry(lambda: self._attempt(work))
 
-    @contextlib.contextmanager
-    def _unless_interrupted(self) -> Iterator[None]:
+    def _attempt(self, work: Callable[[Channel], T]) -> T:
         try:
-            yield
+            if self._channel is None or not self._connector.is_current(self._channel):
+                self.close()
+                self._channel = self._connector.open(self._job)
+                self._unsent, self._is_planning = self._expected.copy(), False
+            if self._interrupted:
+                raise InterruptedStreamError
+            self._catch_up(self._channel)
+            return work(self._channel)
         except DisconnectedError:
             if self._interrupted:
                 raise InterruptedStreamError from None

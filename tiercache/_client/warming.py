@@ -8,8 +8,9 @@ from typing import Self
 from tiercache._base.progress import progress
 from tiercache._base.ranges import Ranges
 from tiercache._base.units import MIB, format_size
-from tiercache._client.channel import Channel, DisconnectedError, Table, Wanted
+from tiercache._client.channel import Channel, DisconnectedError
 from tiercache._client.connector import Connector
+from tiercache._client.wanted import Table, Wanted
 from tiercache._protocol import messages
 from tiercache.errors import SpendingCapError, TiercacheError
 
@@ -60,7 +61,7 @@ def _messages(work: Work) -> Iterator[Wanted]:
             yield Wanted(table, now)
 
 
-def _ask(channel: Channel, work: Work, only_check: bool) -> Outcome:
+def ask(channel: Channel, work: Work, only_check: bool) -> Outcome:
     outcome = Outcome()
     for wanted in _messages(work):
         reply = channel.call(messages.Warm(channel.target(wanted), only_check), messages.Warmed)
@@ -85,10 +86,7 @@ class Warmer:
         self._channel: Channel | None = None
 
     def __enter__(self) -> Self:
-        for attempt in self._connector.attempts():
-            with attempt:
-                self._connected()
-                break
+        self._connector.retry(self._connected)
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
@@ -110,13 +108,11 @@ class Warmer:
 
     def run(self, work: Work, pin_seconds: float = 0, best_effort: bool = False) -> Outcome:
         """Check the work. Unless that is all, fetch what is absent if it fits, or with `best_effort` what does."""
-        for attempt in self._connector.attempts():
-            with attempt:
-                return self._run(self._connected(), work, messages.FitWarming(pin_seconds, best_effort))
-        raise AssertionError("the last attempt raises")
+        request = messages.FitWarming(pin_seconds, best_effort)
+        return self._connector.retry(lambda: self._run(self._connected(), work, request))
 
     def _run(self, channel: Channel, work: Work, request: messages.FitWarming) -> Outcome:
-        outcome = _ask(channel, work, only_check=True)
+        outcome = ask(channel, work, only_check=True)
         outcome.fit = fit = channel.call(request, messages.Fitted).fit
         if self._begin.only_check or not (fit.fits or request.best_effort):
             return outcome
@@ -124,7 +120,7 @@ class Warmer:
         with progress("warming", outcome.absent_bytes, "B", delay_seconds=0) as bar:
             channel.on_progress = lambda cached_bytes: bar.update(cached_bytes - before - bar.n)  # type: ignore[assignment]
             for _ in range(_PASSES):
-                fetched, outcome = _ask(channel, work, only_check=False), _ask(channel, work, only_check=True)
+                fetched, outcome = ask(channel, work, only_check=False), ask(channel, work, only_check=True)
                 outcome.fit, outcome.errors, outcome.is_capped = fit, fetched.errors, fetched.is_capped
                 bar.update(outcome.cached_bytes - before - bar.n)
                 if outcome.errors or not (outcome.absent_bytes and fit.fits):
@@ -142,10 +138,3 @@ class Warmer:
         elif detail:
             state = "failed" if outcome.errors or outcome.fit.fits else "did not fit"
         self._tell(messages.EndWarming(state, detail, outcome.cached_bytes))
-
-
-def warm(connector: Connector, work: Work, only_check: bool, pin_seconds: float = 0) -> Outcome:
-    """Fetch what is absent if it fits, or only look."""
-    with Warmer(connector, list(dict.fromkeys(table.dataset for table, _ in work)), only_check) as warmer:
-        warmer.end(outcome := warmer.run(work, pin_seconds))
-    return outcome

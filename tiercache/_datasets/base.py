@@ -12,8 +12,8 @@ from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.columns import Columns, samples_of
 from tiercache._base.ranges import Ints, ints
 from tiercache._client.cache import Cache
-from tiercache._client.channel import Wanted
 from tiercache._client.sinks import Sink
+from tiercache._client.wanted import Wanted
 from tiercache._formats.located import Located, Read
 from tiercache._order.layout import Layout
 from tiercache.errors import ConfigError
@@ -145,7 +145,7 @@ class Dataset(SampleSource):
         return samples_of(self.load(chosen, self.read_now), len(chosen)) if len(chosen) else []
 
     def read_now(self, wanted: Wanted, sink: Sink) -> None:
-        self.cache._connector.run(lambda channel: channel.read(wanted, sink))
+        self.cache.client.read(wanted, sink)
 
     def parts(self) -> list["Dataset"]:
         """The datasets that it is made of."""

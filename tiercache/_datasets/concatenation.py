@@ -22,8 +22,8 @@ def _is_same_cache(cache: Cache, other: Cache | None) -> bool:
     """Whether a connection of one reaches the other's stores, with the same credentials."""
     if other is None:
         return False
-    ours, theirs = (each._connector.settings.model_copy(update={"job": None}) for each in (cache, other))
-    return ours == theirs and cache._connector._identity == other._connector._identity
+    ours, theirs = (each.client.settings.model_copy(update={"job": None}) for each in (cache, other))
+    return ours == theirs and cache.client.identity == other.client.identity
 
 
 class Concatenation(Dataset):

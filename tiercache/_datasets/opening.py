@@ -13,9 +13,8 @@ from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.objects import ObjectTable
 from tiercache._base.urls import as_url
 from tiercache._base.version import __version__
-from tiercache._client import freshness, metadata
-from tiercache._client.cache import Cache
-from tiercache._client.connector import job_name
+from tiercache._client.cache import Cache, for_dataset
+from tiercache._client.client import job_name
 from tiercache._client.finding import FoundObjects, find, is_named_like_a_manifest, local_path
 from tiercache._datasets import saving, splits
 from tiercache._datasets.base import Dataset
@@ -107,13 +106,13 @@ def dataset(
         options: The format's own options, such as `fields`, `columns`, `classes` or `seq_len`.
     """
     request = OpenRequest.of(url, format, on_error, options | {"split": split})
-    return open_dataset((cache or Cache({}))._for_dataset(job_name(job)), request)
+    return open_dataset(for_dataset(cache or Cache({}), job_name(job)), request)
 
 
 @signatures.hiding()
 def locate(cache: Cache, request: OpenRequest, missing: list[StoreError] | None = None) -> FoundObjects | ArrayFile:
     """The objects that the URLs mean, or the manifest that they name. `missing` is as `find` has it."""
-    with freshness.opening(cache._connector):
+    with cache.client.opening():
         found = _locate_all(cache, request, missing)
         if request.split and isinstance(found, FoundObjects):
             return splits.chosen(found, request.likely_format, request.split, request.classes)
@@ -140,7 +139,7 @@ def _locate_all(cache: Cache, request: OpenRequest, missing: list[StoreError] | 
 
 @signatures.hiding()
 def open_dataset(cache: Cache, request: OpenRequest, found: FoundObjects | ArrayFile | None = None) -> Dataset:
-    with freshness.opening(cache._connector):
+    with cache.client.opening():
         return _open(cache, request, found or locate(cache, request))
 
 
@@ -154,7 +153,7 @@ def _open(cache: Cache, request: OpenRequest, found: FoundObjects | ArrayFile) -
         found = _with_asked_fields(cache, found, request)
         _check_agreement(found, request)
         name, saved = f"saved {found.digest}", found
-        file = metadata.once(cache._connector, name, lambda: saved)
+        file = cache.client.get_or_make_metadata(name, lambda: saved)
     else:
         name, file = _indexed(cache, request, found)
     data = _from_file(cache, file, (_reopen, (cache, request, name, _Reopened())))
@@ -226,7 +225,7 @@ def format_of(cache: Cache, request: OpenRequest, found: FoundObjects) -> type[F
 def indexing_job(cache: Cache, request: OpenRequest, found: FoundObjects, kind: type[Format]) -> Indexing:
     options = registry.checked_options(kind, request.options)
     job = Indexing(cache, found, options, request.on_error == "skip", request.thorough, request.may_scan)
-    with freshness.opening(cache._connector):
+    with cache.client.opening():
         job.side_files = kind.side_files(job)
     return job
 
@@ -256,7 +255,7 @@ def _indexed(cache: Cache, request: OpenRequest, found: FoundObjects) -> tuple[s
         index = with_samples(replace(kind.index(job), skipped=job.skipped), found.description, kind.name)
         return index.to_file(kind.name, job.options, found.root)
 
-    where = metadata.endpoints(cache._connector, found.objects), found.objects.digests, job.side_files
+    where = cache.client.endpoints(found.objects), found.objects.digests, job.side_files
     how: tuple[object, ...] = (
         kind.name,
         job.options,
@@ -270,7 +269,7 @@ def _indexed(cache: Cache, request: OpenRequest, found: FoundObjects) -> tuple[s
     name = f"manifest {__version__} {manifest.digest(*where, *how)}"
     if signatures.first_signed(found.objects):  # the metadata store is on the disk
         return name, build()
-    return name, metadata.once(cache._connector, name, build)
+    return name, cache.client.get_or_make_metadata(name, build)
 
 
 def _from_file(cache: Cache, file: ArrayFile, reopener: Reopener) -> Dataset:
@@ -300,12 +299,12 @@ def _reopen(cache: Cache, request: OpenRequest, name: str, reopened: _Reopened, 
     """Unpickle: from the node's metadata store, or on another node by opening the same URLs."""
 
     def candidates() -> Iterator[Dataset]:
-        if file := metadata.look(cache._connector, name):
+        if file := cache.client.get_metadata(name):
             yield _from_file(cache, file, (_reopen, (cache, request, name, _Reopened())))
         earlier = None
         with (
             contextlib.suppress(DatasetError, NotFoundError, ObjectChangedError),
-            freshness.opening(cache._connector, is_repeat=True),
+            cache.client.opening(is_repeat=True),
         ):
             earlier = open_dataset(cache, request)
         if earlier is not None:

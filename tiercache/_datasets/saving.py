@@ -13,13 +13,11 @@ from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import Ranges
 from tiercache._base.units import KIB, MIB
 from tiercache._base.urls import is_url
-from tiercache._client import metadata
 from tiercache._client.cache import Cache
-from tiercache._client.channel import Wanted
 from tiercache._client.finding import local_path, without_query
 from tiercache._client.sinks import Slices
+from tiercache._client.wanted import Wanted
 from tiercache._formats.manifest import parts_of
-from tiercache._protocol import messages
 from tiercache.errors import ConfigError, DatasetError
 
 _HEAD_BYTES = 4 * KIB
@@ -43,8 +41,8 @@ def write_manifest(cache: Cache, file: ArrayFile, url: str) -> None:
     """Readers see the old file or the new one, also when every rank saves at once."""
     _refuse_secrets(file)
     if is_url(url) and not local_path(url):
-        cache._connector.run(lambda channel: channel.call(messages.Write(url), messages.Done, file.fd))
-        metadata.put(cache._connector, f"saved {file.digest}", file)
+        cache.client.write(url, file.fd)
+        cache.client.put_metadata(f"saved {file.digest}", file)
         _note_seen(cache, url, file)
         return
     path = Path(local_path(url) or url).expanduser()
@@ -100,7 +98,7 @@ def read_stored_manifest(cache: Cache, info: ObjectInfo, is_expected: bool) -> A
 
     def read(length: int, offset: int = 0) -> bytes:
         wanted, sink = Wanted([info], Ranges.of([0], [offset], [min(length, info.size)])), Slices()
-        cache._connector.run(lambda channel: channel.read(wanted, sink, indexing=True))
+        cache.client.read(wanted, sink, indexing=True)
         return sink.result()[0]
 
     if _is_manifest(read(_HEAD_BYTES)):
@@ -112,13 +110,13 @@ def read_stored_manifest(cache: Cache, info: ObjectInfo, is_expected: bool) -> A
 
 def _note_seen(cache: Cache, url: str, file: ArrayFile) -> None:
     note = {"url": without_query(url), "copy": file.digest}
-    metadata.put(cache._connector, f"manifest at {without_query(url)}", ArrayFile.build(note, {}))
+    cache.client.put_metadata(f"manifest at {without_query(url)}", ArrayFile.build(note, {}))
 
 
 def last_seen_manifest(cache: Cache, url: str) -> ArrayFile | None:
     """Return the manifest that this node last opened or saved at a URL, if it still has it. No request is made."""
-    note = metadata.look(cache._connector, f"manifest at {without_query(url)}")
-    return note and metadata.look(cache._connector, f"saved {note.meta['copy']}")
+    note = cache.client.get_metadata(f"manifest at {without_query(url)}")
+    return note and cache.client.get_metadata(f"saved {note.meta['copy']}")
 
 
 def _refuse_if(is_expected: bool, name: str) -> None:

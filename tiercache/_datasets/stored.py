@@ -26,7 +26,7 @@ class Stored(Dataset):
     def __init__(self, cache: Cache, file: ArrayFile, reopener: Reopener) -> None:
         self.cache, self._reopener = cache, reopener
         self.manifest = manifest = Manifest(file)
-        self.format = registry.named(file.meta["format"])(manifest, cache._connector)
+        self.format = registry.named(file.meta["format"])(manifest, cache.client)
         self.fingerprint = file.meta["fingerprint"]
         self.loads_what_it_locates, self.gathers = self.format.loads_what_it_locates, self.format.gathers
         self.whole_field = self.format.whole_field

@@ -16,12 +16,12 @@ from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.columns import Columns
 from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import Ints, Ranges
-from tiercache._client import freshness, metadata
+from tiercache._client import freshness
 from tiercache._client.cache import Cache
-from tiercache._client.channel import Table, Wanted
-from tiercache._client.connector import Connector
+from tiercache._client.client import Client
 from tiercache._client.finding import FoundObjects, without_query
 from tiercache._client.sinks import Slices
+from tiercache._client.wanted import Table, Wanted
 from tiercache._cost.usage import Counting
 from tiercache._formats.located import Located, Read
 from tiercache._formats.manifest import Index, Manifest
@@ -55,8 +55,8 @@ class Indexing:
     side_files: list[ObjectInfo] = field(default_factory=list)
 
     @property
-    def connector(self) -> Connector:
-        return self.cache._connector
+    def client(self) -> Client:
+        return self.cache.client
 
     def beside(self, urls: Sequence[str], search: bool) -> list[ObjectInfo]:
         """Those of `urls` that were listed along with the data. With `search`, the rest are looked for."""
@@ -66,28 +66,28 @@ class Indexing:
         # Side files come for all of the data or for none, so the first tells whether to ask for the others.
         if unknown and self._look_for(unknown[0]):
             try:
-                infos |= zip(unknown, self.cache._stat(unknown), strict=True)
+                infos |= zip(unknown, self.cache.client.stat(unknown), strict=True)
             except (NotFoundError, AccessError):
                 infos |= {url: self._look_for(url) for url in unknown}
         return [info for info in infos.values() if info]
 
     def _look_for(self, url: str) -> ObjectInfo | None:
         """The daemon forgets what is absent, so the metadata store remembers it, or every rank would ask the store."""
-        name = f"absent 1 {metadata.endpoints(self.connector, self.found.objects)} {url}"
-        note, settings = metadata.look(self.connector, name), self.connector.settings
+        name = f"absent 1 {self.client.endpoints(self.found.objects)} {url}"
+        note, settings = self.client.get_metadata(name), self.client.settings
         asked_after = freshness.asked_after(url) if settings.explicit_metadata_ttl is None else None
         if note and note.meta["at"] > (asked_after or 0) and 0 <= time.time() - note.meta["at"] < settings.metadata_ttl:
             freshness.note_used(url, note.meta["at"])
             return None
         info, asked_at = None, time.time()
         try:
-            listing = metadata.listing_file(self.connector, url)
+            listing = self.client.listing_file(url)
             info, asked_at = ObjectTable.load(listing.arrays).find(url), listing.meta.get("asked_at", 0.0)
         except AccessError:
             with contextlib.suppress(NotFoundError, AccessError):
-                info = self.cache._stat([url])[0]
+                info = self.cache.client.stat([url])[0]
         if info is None:
-            metadata.put(self.connector, name, ArrayFile.build({"at": asked_at, "url": signatures.hidden(url)}, {}))
+            self.client.put_metadata(name, ArrayFile.build({"at": asked_at, "url": signatures.hidden(url)}, {}))
             freshness.note_used(url, asked_at)
         return info
 
@@ -105,7 +105,7 @@ class Indexing:
         lengths = [min(length, info.size - at) for (info, _, length), at in zip(reads, offsets, strict=True)]
         ranges, sink = Ranges.of(np.arange(len(reads)), offsets, lengths), Slices()
         wanted = Wanted([read[0] for read in reads], ranges, is_exact=exact)
-        self.connector.run(lambda channel: channel.read(wanted, sink, indexing=True))
+        self.client.read(wanted, sink, indexing=True)
         return sink.result()
 
     def heads(self, objects: Sequence[ObjectInfo], limit_bytes: int) -> dict[str, bytes]:
@@ -121,10 +121,10 @@ def warn_left_out(objects: ObjectTable, why: str, advice: str) -> None:
         log.warning("tiercache: %d objects %s, and are left out, first: %s. %s", len(objects), why, first, advice)
 
 
-def fetched(connector: Connector, table: Table, ranges: Ranges) -> list[bytes]:
+def fetched(client: Client, table: Table, ranges: Ranges) -> list[bytes]:
     """Exactly these ranges, which a decoder needs besides its block's. They do not count as served."""
     wanted, sink = Wanted(table, ranges, is_exact=True, counting=Counting.UNCOUNTED), Slices()
-    connector.run(lambda channel: channel.read(wanted, sink))
+    client.read(wanted, sink)
     return sink.result()
 
 
@@ -144,9 +144,9 @@ class Format(ABC):
     whole_field: ClassVar[str | None] = None
     """The field whose value is a sample's span as it is, where `load` makes the others without reading."""
 
-    def __init__(self, manifest: Manifest, connector: Connector) -> None:
-        self.manifest, self._connector = manifest, connector
-        self._inflated = Inflated(manifest, connector, self.inflate) if "inflated" in manifest.arrays else None
+    def __init__(self, manifest: Manifest, client: Client) -> None:
+        self.manifest, self._client = manifest, client
+        self._inflated = Inflated(manifest, client, self.inflate) if "inflated" in manifest.arrays else None
         if manifest.is_signed:
             for name in ("load", "locate", "keys"):  # whose errors name objects
                 setattr(self, name, signatures.hiding()(getattr(self, name)))

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from tiercache._base.objects import ObjectTable
 from tiercache._base.ranges import Ints, Ranges
-from tiercache._client.channel import Table, Wanted
 from tiercache._client.sinks import Sink
+from tiercache._client.wanted import Table, Wanted
 
 Read = Callable[[Wanted, Sink], object]
 

@@ -19,7 +19,7 @@ from tiercache._base import signatures
 from tiercache._base.arrayfile import ArrayFile, Arrays, sealed_memfd
 from tiercache._base.objects import ObjectTable
 from tiercache._base.ranges import Ints, starts_of
-from tiercache._client.channel import Table
+from tiercache._client.wanted import Table
 from tiercache.errors import DatasetError
 
 VERSION = 1

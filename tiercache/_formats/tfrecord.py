@@ -15,9 +15,9 @@ from tiercache._base.objects import ObjectInfo
 from tiercache._base.ranges import Ints, starts_of
 from tiercache._base.text import decode_text
 from tiercache._base.units import GIB
-from tiercache._client.channel import Wanted
 from tiercache._client.finding import without_query
 from tiercache._client.sinks import Slices
+from tiercache._client.wanted import Wanted
 from tiercache._formats.base import Indexing
 from tiercache._formats.located import Read
 from tiercache._formats.manifest import Index

@@ -18,10 +18,10 @@ from tiercache._base.objects import ObjectInfo
 from tiercache._base.ranges import Ints, Ranges, ints
 from tiercache._base.strings import Strings
 from tiercache._base.units import GIB
-from tiercache._client.channel import Wanted
-from tiercache._client.connector import Connector
+from tiercache._client.client import Client
 from tiercache._client.finding import is_clutter, without_query
 from tiercache._client.sinks import Slices
+from tiercache._client.wanted import Wanted
 from tiercache._formats import registry
 from tiercache._formats.base import Format, Indexing
 from tiercache._formats.diagnosis import diagnosed
@@ -172,8 +172,8 @@ class Zip(Format):
     name = "zip"
     loads_what_it_locates = True
 
-    def __init__(self, manifest: Manifest, connector: Connector) -> None:
-        super().__init__(manifest, connector)
+    def __init__(self, manifest: Manifest, client: Client) -> None:
+        super().__init__(manifest, client)
         self._names, self._members = Strings.load(manifest.arrays, "keys"), manifest.arrays["members"]
 
     @classmethod

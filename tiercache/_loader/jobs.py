@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
-from tiercache._client.connector import Connector, job_name
+from tiercache._client.client import Client, job_name
 from tiercache._datasets.base import Dataset, SampleSource
 from tiercache._loader.user_dataset import UserDataset
 
@@ -24,10 +24,10 @@ def _held_datasets(holder: object, depth: int, seen: set[int]) -> Iterator[Datas
                     yield from _held_datasets(inner, depth - 1, seen)
 
 
-def _connectors(source: SampleSource) -> list[Connector]:
+def _clients(source: SampleSource) -> list[Client]:
     holders = (source._inner, source.data) if isinstance(source, UserDataset) else (source,)
     parts = (part for holder in holders for part in _held_datasets(holder, _WRAPPERS, set()))
-    return list(dict.fromkeys(part.cache._connector for part in parts))
+    return list(dict.fromkeys(part.cache.client for part in parts))
 
 
 def claim(source: SampleSource, job: str | None) -> str | None:
@@ -35,10 +35,10 @@ def claim(source: SampleSource, job: str | None) -> str | None:
 
     A loader with no name of its own has that of its first named dataset, or else the program's.
     """
-    job, connectors = job_name(job), _connectors(source)
-    if not connectors:
+    job, clients = job_name(job), _clients(source)
+    if not clients:
         return job
-    job = job or next((one for one in connectors if one.settings.job), connectors[0]).default_job
-    for connector in connectors:
-        connector.assign_opening(job)
+    job = job or next((one for one in clients if one.settings.job), clients[0]).default_job
+    for client in clients:
+        client.assign_opening(job)
     return job

@@ -11,7 +11,7 @@ from tiercache._base.arguments import one_of, whole_number
 from tiercache._base.memory import OutOfMemoryError, out_of_memory
 from tiercache._base.sample_errors import MisfitError
 from tiercache._base.settings import load_settings
-from tiercache._client.stream import InterruptedStreamError, Stream
+from tiercache._client.stream import InterruptedStreamError
 from tiercache._loader.collation import Framework
 from tiercache._loader.deliveries import Delivery
 from tiercache._loader.pipeline import Pipeline
@@ -61,7 +61,7 @@ class BaseLoader(Scheduled):
         self._tally, self._earlier = Tally(), Totals()
         self._has_started = False
         cache = self._source.cache
-        self._gpu_price = (cache._connector.settings if cache else load_settings()).gpu_price
+        self._gpu_price = (cache.client.settings if cache else load_settings()).gpu_price
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the place, and starts threads of its own. Trainers that spawn their ranks need one."""
@@ -154,7 +154,7 @@ class BaseLoader(Scheduled):
             self._drop_read_ahead()
             check_room(self._source, schedule.order)
             processes = self._running_processes()
-            stream = Stream(cache._connector, self._job) if cache else None
+            stream = cache.client.stream(self._job) if cache else None
             if stream:
                 stream.begin(schedule.order.window_bytes, self._fixed_lookahead_bytes)
             blocks, steps = schedule.blocks(), schedule.order.steps

@@ -3,8 +3,8 @@
 import time
 from collections import defaultdict
 
+from tiercache._client.stages import Stage
 from tiercache._client.stream import Stream
-from tiercache._protocol.messages import Stage
 
 TELL_EVERY_SECONDS = 0.5
 _STARTUP_SECONDS = 5.0

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from tiercache._base.columns import Columns
 from tiercache._base.ranges import Ints
-from tiercache._client.channel import Wanted
 from tiercache._client.places import MovedError, Places
 from tiercache._client.sinks import Sink
+from tiercache._client.wanted import Wanted
 from tiercache._cost.usage import Counting
 from tiercache._datasets.base import Dataset
 from tiercache._formats.located import Read

@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 
 from tiercache._base.ranges import Ints, ints
 from tiercache._base.units import MIB
-from tiercache._client.channel import Table
 from tiercache._client.spares import UNANSWERED, OwnChannels, Spares
+from tiercache._client.wanted import Table
 from tiercache._datasets.base import Dataset
 from tiercache._decoders.decoder import checked_bytes
 from tiercache._decoders.images import pixels, resample
@@ -84,7 +84,7 @@ class CachedPixels:
 
     def __init__(self, source: Dataset, decoder: Image) -> None:
         self._source, self._decoder, self._form = source, decoder, decoder._form
-        self._recipe, self._channels = pixels.recipe(self._form), OwnChannels(source.cache._connector)
+        self._recipe, self._channels = pixels.recipe(self._form), OwnChannels(source.cache.client.connector)
         self._seed, self._backoff = xxhash.xxh3_64_intdigest(self._recipe.encode()), LookupBackoff()
 
     def render(

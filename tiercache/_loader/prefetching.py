@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Iterator
 
-from tiercache._client.stream import Stream
 from tiercache._datasets.base import SampleSource
 from tiercache._loader.planner import Chunk, Planner
 from tiercache._order.order import Block
@@ -23,7 +22,7 @@ class Prefetcher:
         epoch_bytes: int,
         job: str | None,
     ) -> None:
-        self._stream = Stream(source.cache._connector, job) if source.cache else None
+        self._stream = source.cache.client.stream(job) if source.cache else None
         if self._stream:
             self._stream.begin(window_bytes)
         self._planner = Planner(source, self._stream, blocks, steps, epoch_bytes, looks_up=True)

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tiercache._base.columns import Columns
-from tiercache._client.channel import Wanted
 from tiercache._client.sinks import Sink
 from tiercache._client.stream import Stream
+from tiercache._client.wanted import Wanted
 from tiercache._datasets.base import Dataset, SampleSource
 from tiercache._loader.lookups import Lookup
 from tiercache._loader.planner import Chunk

@@ -17,8 +17,7 @@ import numpy as np
 from tiercache._base.ranges import Ints, ints
 from tiercache._base.rules import HELD_SHARE, MIN_WINDOWS, WINDOW_SHARE, whole_run_share
 from tiercache._base.units import GIB, MIB, format_size
-from tiercache._client.channel import Channel
-from tiercache._client.connector import Connector
+from tiercache._client.client import Client
 from tiercache._datasets.base import Dataset, SampleSource
 from tiercache._datasets.opening import stored_parts
 from tiercache._formats.base import Format
@@ -27,7 +26,6 @@ from tiercache._loader.planner import CHUNK_BYTES, CHUNK_SAMPLES
 from tiercache._loader.user_dataset import UserDataset
 from tiercache._order.order import Order
 from tiercache._order.spans import RunSpans, run_spans
-from tiercache._protocol import messages
 from tiercache.errors import ConfigError
 
 log = logging.getLogger("tiercache")
@@ -49,16 +47,9 @@ class Limits(NamedTuple):
     disk_bytes: int
 
 
-def daemon_limits(connector: Connector) -> Limits | None:
-    """The daemon's limits as they were set, or None while there is no daemon: a fault must cost only speed."""
-
-    def ask(channel: Channel) -> Limits | None:
-        if channel.is_embedded:
-            return None
-        facts = channel.call(messages.GetStatus(), messages.Status).facts
-        return Limits(facts["ram"]["limit_bytes"], facts["disk"]["limit_bytes"])
-
-    return connector.run(ask)
+def daemon_limits(client: Client) -> Limits | None:
+    """Return the daemon's limits as they were set, or None while there is no daemon."""
+    return Limits(*limits) if (limits := client.limits()) else None
 
 
 def _setting(size_bytes: float) -> str:
@@ -150,7 +141,7 @@ def check_room(source: SampleSource, order: Order) -> None:
         return
     parts = [part for part in dict.fromkeys(stored_parts(data)) if part.format.decoded_bytes()]
     all_decoded_bytes = sum(part.format.decoded_bytes() for part in parts)
-    if all_decoded_bytes > derived.OWN_BYTES and (limits := daemon_limits(data.cache._connector)):
+    if all_decoded_bytes > derived.OWN_BYTES and (limits := daemon_limits(data.cache.client)):
         held_bytes = HELD_SHARE * (limits.ram_bytes + _SEGMENT_SHARE * limits.disk_bytes)
         if all_decoded_bytes > held_bytes:
             model = _Model(source, order, held_bytes, any(_guesses_sizes(part.format) for part in parts))
@@ -164,7 +155,7 @@ def _warn_of_single_samples(data: Dataset, order: Order) -> None:
     """Samples that are stored as they are can be fetched singly, so too little room costs only requests."""
     layout, window_bytes = order.layout, order.window_bytes
     node_bytes = layout.size_bytes * len(order.ranks.node) / order.ranks.world_size
-    if node_bytes < MIN_WINDOWS * window_bytes or not (limits := daemon_limits(data.cache._connector)):
+    if node_bytes < MIN_WINDOWS * window_bytes or not (limits := daemon_limits(data.cache.client)):
         return
     single_share = 1 - whole_run_share(window_bytes, node_bytes, *limits)
     if (times := 1 + single_share * (layout.samples / layout.runs - 1)) > _MAX_QUIET_REQUEST_RATIO:

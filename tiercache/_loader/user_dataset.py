@@ -8,7 +8,8 @@ import numpy as np
 
 from tiercache._base.ranges import Ints, ints
 from tiercache._base.units import KIB
-from tiercache._client.cache import Cache, Read, wanted_of
+from tiercache._client.cache import Cache
+from tiercache._client.wanted import Read, wanted_of
 from tiercache._datasets.base import Dataset, SampleSource
 from tiercache._datasets.concatenation import Concatenation
 from tiercache._formats import manifest

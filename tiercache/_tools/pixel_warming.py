@@ -10,9 +10,9 @@ from typing import Any
 from tiercache._base import machine
 from tiercache._base.columns import samples_of
 from tiercache._base.ranges import Ints
-from tiercache._client.channel import Wanted
 from tiercache._client.sinks import Sink
-from tiercache._client.stream import Expected, Stream
+from tiercache._client.stream import Expected
+from tiercache._client.wanted import Wanted
 from tiercache._cost.usage import Counting
 from tiercache._datasets.base import Dataset
 from tiercache._decoders.images.image import Image
@@ -46,7 +46,7 @@ def warm_pixels(
     totals, seen = Counter[str](), set[str]()
     threads = machine.core_count()
     pending: deque[Future[Filled]] = deque()
-    with ThreadPoolExecutor(threads) as pool, contextlib.closing(Stream(data.cache._connector)) as stream:
+    with ThreadPoolExecutor(threads) as pool, contextlib.closing(data.cache.client.stream()) as stream:
 
         def read(wanted: Wanted, sink: Sink) -> None:
             stream.read(replace(wanted, counting=Counting.UNCOUNTED), sink)

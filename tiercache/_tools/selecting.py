@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.strings import Strings
-from tiercache._client import braces, contents, finding
+from tiercache._client import braces, finding
 from tiercache._client.cache import Cache
 from tiercache._datasets import saving
 from tiercache._engine.inventory import tables_in
@@ -19,8 +19,13 @@ def _manifest_at(cache: Cache, url: str) -> ArrayFile | None:
         return saving.read_local_manifest(path, is_expected, False) if is_expected or os.path.isfile(path) else None
     file = saving.last_seen_manifest(cache, url)
     if file is None and finding.without_query(url).endswith(".tiercache") and finding.pattern_start(url) is None:
-        return saving.read_stored_manifest(cache, cache._stat([url])[0], is_expected=True)
+        return saving.read_stored_manifest(cache, cache.client.stat([url])[0], is_expected=True)
     return file
+
+
+def selection(urls: Strings, globs: Sequence[tuple[str, str]]) -> ArrayFile:
+    """Return the file that `_engine.selection.Selection` reads."""
+    return ArrayFile.build({"globs": globs}, urls.store("urls"))
 
 
 def selected(cache: Cache, urls: Sequence[str]) -> ArrayFile:
@@ -35,4 +40,4 @@ def selected(cache: Cache, urls: Sequence[str]) -> ArrayFile:
         if (len(urls) == 1 or url.endswith(".tiercache")) and (file := _manifest_at(cache, url)):
             manifest.check_version(file, url)
             named += [table.urls for table in tables_in(file.arrays)]
-    return contents.selection(Strings.join([Strings.of(literals), *named]), globs)
+    return selection(Strings.join([Strings.of(literals), *named]), globs)

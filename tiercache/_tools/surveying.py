@@ -9,8 +9,8 @@ from tiercache._base.objects import ObjectTable
 from tiercache._base.ranges import Ints, Ranges, ints, starts_of
 from tiercache._base.units import KIB, format_size
 from tiercache._client.cache import Cache
-from tiercache._client.channel import Wanted
 from tiercache._client.finding import FoundObjects, without_query
+from tiercache._client.wanted import Wanted
 from tiercache._cost.usage import Usage
 from tiercache._datasets.base import Dataset, SampleSource
 from tiercache._datasets.opening import (
@@ -32,7 +32,6 @@ from tiercache._formats.reading.scanning import Method, TarMethod
 from tiercache._formats.webdataset import tar
 from tiercache._formats.webdataset.format import WebDatasetFormat, shards_of
 from tiercache._order.layout import Layout
-from tiercache._protocol import messages
 from tiercache._tools.shard_sampling import sampled
 
 _ASSUMED_SAMPLE_BYTES = 64 * KIB
@@ -121,13 +120,6 @@ class _SharedBlocks(SampleSource):
         return self._data.keys_at(indices)
 
 
-def _spent(cache: Cache) -> Usage:
-    """What this cache's connections have asked of the store."""
-    with contextlib.ExitStack() as stack:
-        channels = [stack.enter_context(cache._connector.borrowed()) for _ in list(cache._connector._idle)]
-        return Usage.sum(channel.call(messages.GetProgress(), messages.Progress).usage for channel in channels)
-
-
 def _judged(job: Indexing, shards: ObjectTable, method: Method, notes: list[str]) -> tuple[float, float]:
     """The stored bytes of a sample, and the shards' `Survey.inflation`."""
     found = sampled(job, shards, method)
@@ -147,7 +139,7 @@ def _counts(shards: ObjectTable, sample_bytes: float) -> Ints:
 def _of_tars(job: Indexing) -> Survey:
     shards, notes = shards_of(job.found), list[str]()
     stated = shard_counts.stated_counts(job, shards)[0]
-    opening, known = _spent(job.cache), np.array([count is not None for count in stated])
+    opening, known = job.cache.client.usage(), np.array([count is not None for count in stated])
     if known.any():
         sample_bytes = shards.sizes[known].sum() / sum(filter(None, stated))
         inflation: float = GUESSED_RATIO if compression.by_extension(without_query(shards.urls[0])) else 0
@@ -160,7 +152,7 @@ def _of_tars(job: Indexing) -> Survey:
 
 
 def _of_unindexed(job: Indexing, kind: type[Format]) -> Survey:
-    shards, opening, notes = objects_to_scan(job.found, kind), _spent(job.cache), list[str]()
+    shards, opening, notes = objects_to_scan(job.found, kind), job.cache.client.usage(), list[str]()
     if issubclass(kind, ScannedFormat):
         sample_bytes, inflation = _judged(job, shards, kind.method, notes)
     else:
@@ -193,4 +185,4 @@ def _of_dataset(cache: Cache, data: Dataset) -> Survey:
     stored_bytes = sum(part.layout(False).size_bytes for part in parts)
     inflation = sum(part.format.decoded_bytes() for part in parts) / max(1, stored_bytes)
     scanned = objects.sizes[: len(objects) * is_lazy]
-    return Survey(_SharedBlocks(data), objects, _spent(cache), scanned, is_lazy, [], inflation)
+    return Survey(_SharedBlocks(data), objects, cache.client.usage(), scanned, is_lazy, [], inflation)

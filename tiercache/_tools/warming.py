@@ -7,7 +7,7 @@ import numpy as np
 from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.objects import ObjectTable
 from tiercache._base.ranges import Ranges
-from tiercache._client.channel import Table
+from tiercache._client.wanted import Table
 from tiercache._client.warming import MESSAGE_BYTES, Work
 from tiercache._datasets.base import Dataset
 from tiercache._datasets.stored import Stored

@@ -4,14 +4,14 @@ import io
 from typing import Any
 
 from tiercache import Cache, ObjectInfo
-from tiercache._client.files import BUFFER_BYTES, ObjectFile
+from tiercache._client.files import BUFFER_BYTES
 
 
 class File(io.BufferedReader):
     """It keeps to the version that was opened, and so does its pickle."""
 
     def __init__(self, fs: Any, path: str, cache: Cache, info: ObjectInfo, position: int = 0) -> None:
-        super().__init__(ObjectFile(cache._connector, info), BUFFER_BYTES)
+        super().__init__(cache.client.open_file(info), BUFFER_BYTES)
         self.fs, self.path, self.full_name, self.size = fs, path, path, info.size
         self._cache, self._info = cache, info
         self.seek(position)

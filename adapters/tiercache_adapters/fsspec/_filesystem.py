@@ -13,7 +13,6 @@ from fsspec.utils import stringify_path
 from tiercache import AccessError, ConfigError, NotFoundError, ObjectInfo, StoreError
 from tiercache._base.objects import ObjectTable
 from tiercache._base.urls import is_url, split_url
-from tiercache._client import metadata
 from tiercache_adapters.fsspec._file import File
 from tiercache_adapters.fsspec._options import cache_for
 
@@ -91,13 +90,13 @@ class TiercacheFileSystem(ChainedFileSystem):  # type: ignore[misc]
         return {"name": name, "size": info.size, "type": "file", "ETag": info.version}
 
     def _listing(self, prefix: str) -> ObjectTable:
-        return metadata.listing(self._cache._connector, prefix)
+        return self._cache.client.listing(prefix)
 
     def _object(self, path: Any) -> ObjectInfo:
         url = self._url(path)
         if not split_url(url)[1]:
             raise NotFoundError(f"{url} is a bucket, not an object: add a key")
-        return self._cache._stat([url])[0]
+        return self._cache.client.stat([url])[0]
 
     def info(self, path: Any, **_: Any) -> Details:
         url = self._url(path)
@@ -204,7 +203,7 @@ class TiercacheFileSystem(ChainedFileSystem):  # type: ignore[misc]
     def _read(self, ranges: Sequence[_Range]) -> list[bytes]:
         """Each range is like a slice, and counts from the end where it is negative."""
         from_end = list({url for url, start, end in ranges if (start or 0) < 0 or (end or 0) < 0})
-        sizes = {info.url: info.size for info in self._cache._stat(from_end)} if from_end else {}
+        sizes = {info.url: info.size for info in self._cache.client.stat(from_end)} if from_end else {}
         reads = []
         for url, start, end in ranges:
             if url in sizes:

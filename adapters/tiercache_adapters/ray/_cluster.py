@@ -11,7 +11,6 @@ import tiercache
 from tiercache import Cache, ConfigError, Dataset
 from tiercache._base.arrayfile import ArrayFile, sealed_memfd
 from tiercache._base.ranges import Ints, expand
-from tiercache._client import metadata
 from tiercache._datasets.opening import _from_file, stored_parts
 from tiercache._loader import jobs
 from tiercache._order.layout import Layout
@@ -36,8 +35,8 @@ class Parcel:
 
     @classmethod
     def of(cls, data: Dataset) -> "Parcel":
-        file, connector = data.to_file(), data.cache._connector
-        settings = connector.settings.model_dump(include=_JOB_SETTINGS & connector.settings.model_fields_set)
+        file, client = data.to_file(), data.cache.client
+        settings = client.settings.model_dump(include=_JOB_SETTINGS & client.settings.model_fields_set)
         return cls(ray.put(bytes(file.data)), file.digest, tuple((settings | {"job": jobs.claim(data, None)}).items()))
 
     def open(self, parts: Ints) -> tuple[Dataset, Ints]:
@@ -51,7 +50,7 @@ class Parcel:
 @functools.lru_cache(maxsize=4)
 def _opened(parcel: Parcel) -> tuple[Dataset, Layout]:
     cache, name = Cache(dict(parcel.settings)), f"saved {parcel.digest}"
-    file = metadata.once(cache._connector, name, lambda: ArrayFile(sealed_memfd([ray.get(parcel.manifest)]), name))
+    file = cache.client.get_or_make_metadata(name, lambda: ArrayFile(sealed_memfd([ray.get(parcel.manifest)]), name))
     data = _from_file(cache, file, (tiercache.dataset, ()))
     return data, _layout(data)
 

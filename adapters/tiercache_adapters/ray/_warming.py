@@ -8,9 +8,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tiercache import ConfigError, StoreError, TiercacheError
 from tiercache._base.units import parse_duration
-from tiercache._client import control
 from tiercache._client.warming import Work
-from tiercache._client.warming import warm as warm_node
 from tiercache._loader.schedule import Schedule
 from tiercache._order.ranks import Ranks
 from tiercache._tools import warming
@@ -26,9 +24,8 @@ def _warm_share(share: Share, pin_seconds: float) -> int:
     for parts in np.array_split(share.parts, pieces):
         data, _ = share.parcel.open(parts)
         work += warming.scheduled(data, Schedule(data, Ranks.given(0, 1), _BATCH_SAMPLES, False, 0, False), None)
-    connector = data.cache._connector
-    control.require_daemon(connector)
-    outcome = warm_node(connector, work, False, pin_seconds)
+    data.cache.client.require_daemon()
+    outcome = data.cache.client.warm(work, pin_seconds=pin_seconds)
     if errors := outcome.errors:
         raise StoreError(f"{errors[0]}{f' (and {len(errors) - 1} more errors)' if errors[1:] else ''}")
     if outcome.absent_bytes:

@@ -13,7 +13,8 @@ from torch.utils.data import Dataset
 import tiercache
 from tiercache._base.ranges import Ints, ints
 from tiercache._base.urls import is_url
-from tiercache._client.cache import Cache, Read
+from tiercache._client.cache import Cache
+from tiercache._client.wanted import Read
 from tiercache._datasets.base import checked_indices
 from tiercache._formats import split_names
 from tiercache._formats.base import warn_left_out

@@ -15,7 +15,7 @@ from tiercache._protocol import framing, messages, sockets
 @contextlib.contextmanager
 def _arena(node):
     """The descriptor that every client is given, and its size."""
-    with node.connect()._connector.dial() as connection:
+    with node.connect().client.connector.dial() as connection:
         connection.sendall(framing.frame(messages.Hello(messages.VERSION)))
         _, (fd,) = sockets.receive(connection, memoryview(bytearray(4096)))
     with open(fd, "rb", buffering=0):
@@ -45,7 +45,7 @@ def test_evicting_all_leaves_no_byte_in_ram_or_on_disk(make_node, store, prefix,
     cache = node.connect()
     for info in cache.list(prefix):
         cache.read(info.url)
-    cache._connector.run(lambda channel: channel.call(messages.Verify(), messages.Counts))  # which flushes
+    cache.client.verify()  # which flushes
 
     def found():
         files = [path.read_bytes() for path in node.dir.rglob("*") if path.is_file()]

@@ -6,7 +6,7 @@ import pytest
 import tiercache
 from tests.daemon.security.users import ALICE, OWNER, TEAM
 
-STATUS = "result = control.ask(tiercache.Cache({})._connector, messages.GetStatus(), messages.Status).facts['pid']"
+STATUS = "result = tiercache.Cache({}).client.status()['pid']"
 
 
 def test_primary_and_supplementary_members_get_in_and_nobody_else(machine):
@@ -34,8 +34,8 @@ data.save(os.path.expanduser("~/saved.tiercache"))
 cache = tiercache.connect()
 with cache.local({prefix + "1.txt"!r}) as path:
     result = [len(data), len(tiercache.dataset(os.path.expanduser("~/saved.tiercache"))), open(path).read()]
-result += [b"sample 2" in data[2].values(), len(control.entries(cache._connector)) > 0]
-result += [cache._connector.run(lambda channel: channel.is_embedded)]
+result += [b"sample 2" in data[2].values(), len(cache.client.ledger()) > 0]
+result += [not cache.client.connect()]
 """
     assert machine.alice.do(work) == [3, 3, "sample 1", True, True, False]
     assert machine.alice.do(f"os.listdir({str(machine.dir)!r})").startswith("PermissionError")
@@ -43,8 +43,8 @@ result += [cache._connector.run(lambda channel: channel.is_embedded)]
 
 
 def test_a_member_cannot_stop_the_daemon(machine):
-    assert "only that user or root" in machine.bob.do("control.stop(tiercache.Cache({})._connector)")
-    asked = "control.ask(tiercache.Cache({})._connector, messages.Stop(), messages.Done)"
+    assert "only that user or root" in machine.bob.do("tiercache.Cache({}).client.stop_daemon()")
+    asked = "control.ask(tiercache.Cache({}).client.connector, messages.Stop(), messages.Done)"
     assert "only that user or root" in machine.bob.do(asked)
     assert machine.bob.do(STATUS) == machine.daemon.pid
 
@@ -53,13 +53,12 @@ def test_a_members_files_must_be_sealed_and_reach_no_other_user(machine):
     start = """
 from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.linux import memory_file
-from tiercache._client import metadata
-connector = tiercache.connect()._connector
+client = tiercache.connect().client
 """
-    look = start + "result = metadata.look(connector, 'note') is not None"
-    unsealed = "connector.run(lambda channel: channel.call(messages.Put('note'), messages.Done, memory_file('')))"
+    look = start + "result = client.get_metadata('note') is not None"
+    unsealed = "client.connector.call(messages.Put('note'), messages.Done, memory_file(''))"
     assert "must be a sealed memfd" in machine.alice.do(start + unsealed)
-    assert machine.alice.do(start + "metadata.put(connector, 'note', ArrayFile.build({}, {}))") is None
+    assert machine.alice.do(start + "client.put_metadata('note', ArrayFile.build({}, {}))") is None
     assert [user.do(look) for user in (machine.alice, machine.bob)] == [True, False]
 
 
@@ -68,10 +67,9 @@ def test_a_members_large_table_goes_to_the_disk_tier_where_it_cannot_change_it(m
 import os
 import numpy as np
 from tiercache._base.arrayfile import ArrayFile
-from tiercache._client import freshness, metadata
-connector = tiercache.connect()._connector
-with freshness.opening(connector):
-    file = metadata.once(connector, "large", lambda: ArrayFile.build({}, {"a": np.arange(1 << 20)}))
+client = tiercache.connect().client
+with client.opening():
+    file = client.get_or_make_metadata("large", lambda: ArrayFile.build({}, {"a": np.arange(1 << 20)}))
 path = f"/proc/self/fd/{file.fd}"
 result = [int(file.arrays["a"][-1]), "/metadata store/" in os.readlink(path), os.access(path, os.W_OK)]
 """
@@ -92,7 +90,7 @@ def test_a_member_reads_on_without_the_daemon_and_starts_none_in_its_place(machi
         machine.serve()
         machine.bob.do("tiercache.connect()", **variables)
     deadline = time.monotonic() + 60
-    while machine.bob.do("result = cache._connector.run(lambda channel: channel.is_embedded)"):
+    while machine.bob.do("result = not cache.client.connect()"):
         assert time.monotonic() < deadline
         time.sleep(0.05)
     assert machine.bob.do(f"result = cache.read({prefix + 'b'!r}).decode()") == "second"
@@ -108,14 +106,14 @@ def test_users_with_default_settings_do_not_collide(machine):
             directory = user.home / ".cache/tiercache"
             assert not [path for path in (directory, *directory.rglob("*")) if path.stat().st_mode & 0o077]
         theirs = {"TIERCACHE_SOCKET": "", "TIERCACHE_DIR": str(machine.dir)}
-        assert "belongs to another user" in machine.alice.do("tiercache.Cache({})._connector.dial()", **theirs)
+        assert "belongs to another user" in machine.alice.do("tiercache.Cache({}).client.connector.dial()", **theirs)
     finally:
         for user in users:
-            user.do("control.stop(tiercache.Cache({})._connector)", TIERCACHE_SOCKET="")
+            user.do("tiercache.Cache({}).client.stop_daemon()", TIERCACHE_SOCKET="")
 
 
 def test_a_daemon_must_be_in_its_group(machine):
-    home = "from tiercache._daemon.home import Home; Home(tiercache.Cache({})._connector.settings)"
+    home = "from tiercache._daemon.home import Home; Home(tiercache.Cache({}).client.settings)"
     assert f"not in the group {OWNER}" in machine.alice.do(home, TIERCACHE_GROUP=str(OWNER))
 
 

@@ -15,7 +15,6 @@ import tiercache
 from tiercache import decoders
 from tiercache._base.identity import is_store_variable
 from tiercache._cli.demo.store import EmbeddedStore
-from tiercache._client import control
 from tiercache_adapters.torch import Loader
 
 _SHAPES = ("disc", "ring", "square", "stripe")
@@ -54,7 +53,7 @@ def _own_cache(endpoint: str) -> Iterator[tiercache.Cache]:
         try:
             yield cache
         finally:
-            control.stop(cache._connector)
+            cache.client.stop_daemon()
 
 
 def _train(data: tiercache.Dataset, epochs: int) -> None:

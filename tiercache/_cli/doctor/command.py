@@ -16,41 +16,41 @@ from tiercache._cli.doctor import node
 from tiercache._cli.doctor.findings import Finding
 from tiercache._cli.options import json_option, print_json, with_settings
 from tiercache._client.cache import Cache
-from tiercache._client.connector import Connector
+from tiercache._client.client import Client
 from tiercache._daemon.home import prepare_directory
 from tiercache.errors import ConfigError, TiercacheError
 
 _COLOURS = {"ok": "green", "advice": "yellow", "problem": "red"}
 
 
-async def _try_store(connector: Connector, url: str, status: node.Status | None) -> tuple[list[Finding], bool]:
+async def _try_store(client: Client, url: str, status: node.Status | None) -> tuple[list[Finding], bool]:
     """The findings, and whether the credentials were refused. The requests go into the ledger."""
     from tiercache._cli.doctor.store import Probe  # it brings the origins, which other commands never load
     from tiercache._cost.books import Books
     from tiercache._origins.registry import Stores
 
-    settings = connector.settings
+    settings = client.settings
     priced_as = {name: status[name] for name in ("network", "prices")} if status else {}
-    books = Books(settings.model_copy(update={"dir": connector.own_directory, **priced_as}))
+    books = Books(settings.model_copy(update={"dir": client.own_directory, **priced_as}))
     stores = Stores(Identity.of_this_process(settings))
-    probe = Probe(stores, books.meter(connector.job, settings.job_cap, settings.day_cap))
+    probe = Probe(stores, books.meter(client.job, settings.job_cap, settings.day_cap))
     try:
         return [finding async for finding in probe.findings(url)], probe.is_refused
     finally:
         stores.close()
         # A directory that a flag names may be mistyped, so no ledger is begun there.
-        if is_cache(connector.own_directory) or not click.get_current_context().params["dir"]:
+        if is_cache(client.own_directory) or not click.get_current_context().params["dir"]:
             with contextlib.suppress(TiercacheError):  # the directory's own check has reported it
-                prepare_directory(connector.own_directory)
+                prepare_directory(client.own_directory)
                 books.save_now()
 
 
 def _store(cache: Cache, url: str, status: node.Status | None) -> list[Finding]:
     try:
-        findings, is_refused = asyncio.run(_try_store(cache._connector, url, status))
+        findings, is_refused = asyncio.run(_try_store(cache.client, url, status))
     except ConfigError as error:
         return [Finding("store", "problem", f"it was not tried: {error}")]
-    if is_refused and status and Identity.of_this_process(cache._connector.settings).is_blank:
+    if is_refused and status and Identity.of_this_process(cache.client.settings).is_blank:
         try:  # a client that names no credentials reads with the daemon's
             for info in cache.list(url)[:1]:
                 cache.read(info.url, 0, 1)
@@ -61,8 +61,8 @@ def _store(cache: Cache, url: str, status: node.Status | None) -> list[Finding]:
 
 
 def _findings(cache: Cache, url: str | None) -> Iterator[Finding]:
-    settings = cache._connector.settings
-    daemon, status = node.daemon(cache._connector)
+    settings = cache.client.settings
+    daemon, status = node.daemon(cache.client)
     yield node.directory(settings, status)
     yield from node.limits(settings, status)
     yield daemon

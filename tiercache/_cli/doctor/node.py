@@ -14,13 +14,11 @@ from tiercache._base.units import GIB, format_size
 from tiercache._base.version import __version__
 from tiercache._cli.directories import why_no_cache
 from tiercache._cli.doctor.findings import Finding
-from tiercache._client import control
-from tiercache._client.connector import Connector
+from tiercache._client.client import Client
 from tiercache._cost.ledger import LedgerFile
 from tiercache._cost.prices import Prices
 from tiercache._daemon.home import is_anothers
 from tiercache._dashboard.address import Address
-from tiercache._protocol import messages
 from tiercache.errors import ConfigError, TiercacheError
 
 EXTRAS = {
@@ -84,20 +82,19 @@ def directory(settings: Settings, status: Status | None) -> Finding:
     return Finding("directory", "ok", f"{path} is local and writable, with {format_size(free_bytes)} free")
 
 
-def daemon(connector: Connector) -> tuple[Finding, Status | None]:
+def daemon(client: Client) -> tuple[Finding, Status | None]:
     """The finding, and the status of a daemon that answers."""
-    settings = connector.settings
+    settings = client.settings
     try:
-        reply = control.ask(connector, messages.GetStatus(), messages.Status)
+        status = client.status()
     except TiercacheError as error:
         remedy = "Jobs will read without the node's cache. If the daemon is yours, `tiercache stop` ends it."
         return Finding("daemon", "problem", str(error), remedy), None
-    if reply is None and not settings.autostart:
+    if status is None and not settings.autostart:
         text = f"none listens at {settings.socket_path}, and TIERCACHE_AUTOSTART is off"
         return Finding("daemon", "problem", text, "Start one with `tiercache serve`, or check TIERCACHE_SOCKET."), None
-    if reply is None:
+    if status is None:
         return Finding("daemon", "ok", "none is running; the first job starts one"), None
-    status = reply.facts
     if status["version"] != __version__:
         text = f"it is version {status['version']}, and this is {__version__}"
         return Finding("daemon", "advice", text, "Run `tiercache stop`, and the next job starts a new one."), status

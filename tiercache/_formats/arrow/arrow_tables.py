@@ -12,7 +12,7 @@ from tiercache._base.columns import Columns
 from tiercache._base.objects import ObjectTable
 from tiercache._base.ranges import Ints, Ranges, ints, starts_of
 from tiercache._base.units import GIB, format_size
-from tiercache._client.connector import Connector
+from tiercache._client.client import Client
 from tiercache._client.sinks import Flat
 from tiercache._formats.arrow import arrow_rows
 from tiercache._formats.arrow.arrow_schema import CONFLICT_REMEDY, CommonSchema, Fields, signatures
@@ -78,8 +78,8 @@ def lossy(name: str, kind: Any, url: str, cause: object, variants: dict[str, str
 class ArrowTables(BlockFormat):
     option_names = ("columns",)
 
-    def __init__(self, manifest: Manifest, connector: Connector) -> None:
-        super().__init__(manifest, connector)
+    def __init__(self, manifest: Manifest, client: Client) -> None:
+        super().__init__(manifest, client)
         self._schema = pa.ipc.read_schema(pa.py_buffer(manifest.arrays["schema"]))
         self._parser = arrow_rows.RowParser(self._schema, set(manifest.meta.get("partial_columns", [])))
         if record_bytes := self._parser.record_bytes:  # then the index's estimates can be made exact

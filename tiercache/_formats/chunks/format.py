@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 from tiercache._base.columns import Columns, scattered
 from tiercache._base.objects import ObjectInfo
 from tiercache._base.ranges import Ints, Ranges, ints
-from tiercache._client.channel import Wanted
-from tiercache._client.connector import Connector
+from tiercache._client.client import Client
 from tiercache._client.sinks import Sink, Slices
+from tiercache._client.wanted import Wanted
 from tiercache._cost.usage import Counting
 from tiercache._formats.base import Format, Indexing, with_remedy
 from tiercache._formats.chunks import indexing, listing
@@ -76,8 +76,8 @@ class Chunked(Format):
     def unpack(data: bytes, packing: str, plain_bytes: int) -> bytes:
         """A stored shard as a plain one. Raises `ShardError` or `CompressionError`."""
 
-    def __init__(self, manifest: Manifest, connector: Connector) -> None:
-        super().__init__(manifest, connector)
+    def __init__(self, manifest: Manifest, client: Client) -> None:
+        super().__init__(manifest, client)
         self._options = manifest.meta["options"]
         self._kinds = msgspec.json.decode(manifest.meta["kinds"], type=list[tuple[Schema, str]])
         self._items, self._plain_bytes = manifest.arrays["items"], manifest.arrays["plain_bytes"]
@@ -91,7 +91,7 @@ class Chunked(Format):
             sizes = zip(self._counts.tolist(), self._plain_bytes.tolist(), manifest.objects.sizes.tolist(), strict=True)
             blocks = Blocks.of([DerivedBlock(row, n, plain, [(0, size)]) for row, (n, plain, size) in enumerate(sizes)])
             recipe = [self.name, _RECIPE_VERSION]
-            self._derived = Derived(manifest.table, manifest.objects, connector, blocks, recipe, self._payload)
+            self._derived = Derived(manifest.table, manifest.objects, client, blocks, recipe, self._payload)
         self._reads_tables = "offsets" not in manifest.arrays and not self.window_bytes()
         self.is_lazy = self._reads_tables and self._derived is None
         self.loads_what_it_locates = len(self._kinds) == 1 and self._derived is None and not self._reads_tables
@@ -160,7 +160,7 @@ class Chunked(Format):
             self._derived.read(ranges, sink, read, counting)
 
     def _read_now(self, wanted: Wanted, sink: Sink) -> None:
-        self._connector.run(lambda channel: channel.read(wanted, sink))
+        self._client.read(wanted, sink)
 
     def _slices(self, rows: list[int], starts: list[int], ends: list[int], read: Read) -> list[bytes]:
         ranges, sink = Ranges.of(rows, starts, ints(ends) - starts), Slices()

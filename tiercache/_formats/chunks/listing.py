@@ -9,7 +9,6 @@ import msgspec
 
 from tiercache._base.objects import ObjectInfo
 from tiercache._base.units import GIB
-from tiercache._client import metadata
 from tiercache._client.finding import without_query
 from tiercache._formats.base import Indexing, warn_left_out
 from tiercache._formats.chunks.items import Schema
@@ -97,7 +96,7 @@ def side_files(job: Indexing, parse: Parse, format: str) -> list[ObjectInfo]:
         if info.url.startswith(tuple(job.found.folders)):
             continue
         try:
-            found += metadata.listing(job.connector, _folder(info.url)).rows()
+            found += job.client.listing(_folder(info.url)).rows()
         except AccessError:  # some stores have no listings, and some users may not list
             found += job.beside([at + shard.name for at, shard in _shards_in(job, [info], parse, format)], search=True)
     return found

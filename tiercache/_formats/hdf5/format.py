@@ -17,9 +17,9 @@ from tiercache._base.objects import ObjectTable
 from tiercache._base.progress import progress
 from tiercache._base.ranges import Ints, Ranges, ints
 from tiercache._base.units import format_size
-from tiercache._client.channel import Wanted
-from tiercache._client.connector import Connector
+from tiercache._client.client import Client
 from tiercache._client.sinks import Flat, Slices
+from tiercache._client.wanted import Wanted
 from tiercache._cost.usage import Counting
 from tiercache._formats import registry
 from tiercache._formats.base import Format, Indexing, fetched
@@ -69,8 +69,8 @@ def _native(dtype: np.dtype[Any]) -> np.dtype[Any]:
 class _Column:
     """Reads one column of all the files."""
 
-    def __init__(self, manifest: Manifest, connector: Connector, number: int) -> None:
-        self._manifest, self._connector = manifest, connector
+    def __init__(self, manifest: Manifest, client: Client, number: int) -> None:
+        self._manifest, self._client = manifest, client
         self.name, shape, dtype, ragged = manifest.meta["columns"][number]
         self._kind = Kind(tuple(shape), np.lib.format.descr_to_dtype(ast.literal_eval(dtype)), ragged)
         own = f"column{number}."
@@ -79,10 +79,10 @@ class _Column:
         self.size_bytes = int(self._blocks.sizes.sum())
         self.decoded_bytes = int(self._blocks.sizes[self._offsets[self._blocks.rows] < 0].sum())
         recipe = ["hdf5", _VERSION, hdf5_files.h5py.version.hdf5_version, manifest.meta["columns"][number]]
-        self._derived = Derived(manifest.table, manifest.objects, connector, self._blocks, recipe, self._decode)
+        self._derived = Derived(manifest.table, manifest.objects, client, self._blocks, recipe, self._decode)
 
     def _fetch(self, row: int, spans: list[Span]) -> list[bytes]:
-        return fetched(self._connector, self._manifest.table, Ranges.of([row] * len(spans), *ints(spans).T))
+        return fetched(self._client, self._manifest.table, Ranges.of([row] * len(spans), *ints(spans).T))
 
     def _decode(self, block: int, parts: list[bytes]) -> bytes:
         row, offsets = int(self._blocks.rows[block]), self._blocks.sources(ints([block])).offsets.tolist()
@@ -178,9 +178,9 @@ class Hdf5(Format):
     name = "hdf5"
     option_names = ("columns",)
 
-    def __init__(self, manifest: Manifest, connector: Connector) -> None:
-        super().__init__(manifest, connector)
-        self._columns = [_Column(manifest, connector, number) for number in range(len(manifest.meta["columns"]))]
+    def __init__(self, manifest: Manifest, client: Client) -> None:
+        super().__init__(manifest, client)
+        self._columns = [_Column(manifest, client, number) for number in range(len(manifest.meta["columns"]))]
         self._widest = max(self._columns, key=lambda column: column.size_bytes)
 
     @classmethod

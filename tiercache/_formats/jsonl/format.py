@@ -14,8 +14,8 @@ from tiercache._base.arrayfile import Arrays
 from tiercache._base.columns import Columns
 from tiercache._base.ranges import Ints
 from tiercache._base.units import MIB
-from tiercache._client.channel import Wanted
 from tiercache._client.sinks import Slices
+from tiercache._client.wanted import Wanted
 from tiercache._cost.usage import Counting
 from tiercache._formats.base import Indexing
 from tiercache._formats.jsonl import json_types

@@ -8,9 +8,9 @@ import numpy as np
 from tiercache._base.columns import Columns
 from tiercache._base.ranges import Ints, Ranges, ints
 from tiercache._base.strings import Strings
-from tiercache._client.channel import Wanted
-from tiercache._client.connector import Connector
+from tiercache._client.client import Client
 from tiercache._client.sinks import Slices
+from tiercache._client.wanted import Wanted
 from tiercache._formats import registry
 from tiercache._formats.base import Format, Indexing
 from tiercache._formats.lmdb import lmdb_pages
@@ -26,8 +26,8 @@ class Lmdb(Format):
     loads_what_it_locates = True
     whole_field = "data"
 
-    def __init__(self, manifest: Manifest, connector: Connector) -> None:
-        super().__init__(manifest, connector)
+    def __init__(self, manifest: Manifest, client: Client) -> None:
+        super().__init__(manifest, client)
         self._keys = Strings.load(manifest.arrays, "keys")
 
     @classmethod

@@ -147,7 +147,7 @@ class Parquet(ArrowTables):
         span = self._footers(ints([row]))
         if parts and parts[-1][0] == span.offsets[0]:
             return parts[-1][1]
-        return fetched(self._connector, self.manifest.table, span)[0]
+        return fetched(self._client, self.manifest.table, span)[0]
 
     def recipe(self) -> object:
         return [super().recipe(), self.manifest.meta["partitions_below"], "delta_partitions" in self.manifest.arrays]

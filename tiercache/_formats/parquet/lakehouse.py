@@ -10,7 +10,6 @@ from collections import Counter
 
 from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.urls import split_url
-from tiercache._client import metadata
 from tiercache._client.finding import FoundObjects
 from tiercache._formats.base import Indexing
 from tiercache.errors import AccessError, DatasetError, NotFoundError
@@ -58,7 +57,7 @@ def _under(job: Indexing, prefix: str, may_list: bool) -> dict[str, ObjectInfo]:
             return _part(listing, prefix)
     if may_list:
         with contextlib.suppress(NotFoundError, AccessError):
-            return _part(metadata.listing(job.connector, prefix), prefix)
+            return _part(job.client.listing(prefix), prefix)
     return {}
 
 

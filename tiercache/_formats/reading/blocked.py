@@ -12,7 +12,7 @@ import numpy as np
 
 from tiercache._base.columns import Columns
 from tiercache._base.ranges import Ints, Ranges, ints, starts_of
-from tiercache._client.connector import Connector
+from tiercache._client.client import Client
 from tiercache._client.sinks import Flat, Slices
 from tiercache._cost.usage import Counting
 from tiercache._formats.base import Format
@@ -31,8 +31,8 @@ _OFFSET = np.dtype("<i8")
 class BlockFormat(Format):
     """Its index stores `Blocks`."""
 
-    def __init__(self, manifest: Manifest, connector: Connector) -> None:
-        super().__init__(manifest, connector)
+    def __init__(self, manifest: Manifest, client: Client) -> None:
+        super().__init__(manifest, client)
         self.blocks = Blocks.load(manifest.arrays)
         self._block_samples = np.diff(self.blocks.starts)
 
@@ -51,7 +51,7 @@ class BlockFormat(Format):
     @cached_property
     def _derived(self) -> Derived:
         manifest, recipe = self.manifest, [_VERSION, self.name, self.recipe()]
-        return Derived(manifest.table, manifest.objects, self._connector, self.blocks, recipe, self._payload)
+        return Derived(manifest.table, manifest.objects, self._client, self.blocks, recipe, self._payload)
 
     def _payload(self, block: int, parts: list[bytes]) -> bytes:
         records = self.decode(block, parts)

@@ -24,9 +24,10 @@ from tiercache._base.arrayfile import ArrayFile, sealed_memfd
 from tiercache._base.objects import ObjectTable
 from tiercache._base.ranges import Ints, Ranges, ints, starts_of
 from tiercache._base.units import MIB, format_size
-from tiercache._client.channel import Channel, Table, Wanted
-from tiercache._client.connector import Connector
+from tiercache._client.channel import Channel
+from tiercache._client.client import Client
 from tiercache._client.sinks import Sink, Slices
+from tiercache._client.wanted import Table, Wanted
 from tiercache._cost.usage import Counting
 from tiercache._formats.located import BlockReads, Located, Read
 from tiercache._formats.manifest import digest
@@ -139,13 +140,13 @@ class Derived:
         self,
         table: Table,
         objects: ObjectTable,
-        connector: Connector,
+        client: Client,
         blocks: Blocks,
         recipe: object,
         decode: Decode,
         plain_bytes: int = 0,
     ) -> None:
-        self._sources, self._objects, self._connector = table, objects, connector
+        self._sources, self._objects, self._client = table, objects, client
         self._blocks, self._recipe, self._decode = blocks, recipe, decode
         self._own, self._own_sources = _Own[bytes](len), _Own[list[bytes]](lambda parts: sum(map(len, parts)))
         self._plain_bytes, self._has_warned = plain_bytes, False
@@ -279,21 +280,18 @@ class Derived:
         """
         made: Made = {}
         count = self.group(blocks)
-        for attempt in self._connector.attempts():
-            with attempt, self._connector.heartbeat(), self._connector.borrowed() as channel:
-                if insists:
-                    states = np.where(np.arange(len(blocks)) < count, messages.YOURS, messages.NOT_YOURS)
-                else:
-                    request = messages.Make(channel.table_number(self.table), blocks.tolist(), count)
-                    states = ints(channel.call(request, messages.Counts).values)
-                mine = blocks[states == messages.YOURS].tolist()
-                try:
-                    made |= self._decoded([block for block in mine if block not in made], read, sources)
-                    return states, made, self._hand_over(channel, made) if made else []
-                except BaseException:
-                    channel.close()  # which ends the claims
-                    raise
-        raise AssertionError("the last attempt raises")
+
+        def make(channel: Channel) -> tuple[Ints, Made, list[int]]:
+            if insists:
+                states = np.where(np.arange(len(blocks)) < count, messages.YOURS, messages.NOT_YOURS)
+            else:
+                request = messages.Make(channel.table_number(self.table), blocks.tolist(), count)
+                states = ints(channel.call(request, messages.Counts).values)
+            mine = blocks[states == messages.YOURS].tolist()
+            made.update(self._decoded([block for block in mine if block not in made], read, sources))
+            return states, made, self._hand_over(channel, made) if made else []
+
+        return self._client.connector.run_claiming(make)
 
     def _parts(self, blocks: list[int], read: Read) -> dict[int, list[bytes]]:
         """The bytes of each block's source ranges."""

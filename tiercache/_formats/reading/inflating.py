@@ -9,11 +9,11 @@ import numpy as np
 from tiercache._base.objects import ObjectTable
 from tiercache._base.ranges import Ints, Ranges, ints
 from tiercache._base.rules import SCAN_AHEAD_BYTES
-from tiercache._client.channel import Table, Wanted
-from tiercache._client.connector import Connector
+from tiercache._client.client import Client
 from tiercache._client.finding import without_query
 from tiercache._client.sinks import Sink, Slices
-from tiercache._client.stream import Expected, Stream
+from tiercache._client.stream import Expected
+from tiercache._client.wanted import Table, Wanted
 from tiercache._formats.located import Located, Read
 from tiercache._formats.manifest import Manifest
 from tiercache._formats.reading import compression
@@ -40,7 +40,7 @@ def guessed_sizes(stored_sizes: Ints) -> Ints:
 
 
 def _derived(
-    connector: Connector,
+    client: Client,
     table: Table,
     objects: ObjectTable,
     rows: Ints,
@@ -56,19 +56,19 @@ def _derived(
         with compression.within_memory(url := objects.urls[int(rows[block])]):
             return inflate(url, parts[0])
 
-    return Derived(table, objects, connector, blocks, "inflated", decode, plain_bytes)
+    return Derived(table, objects, client, blocks, "inflated", decode, plain_bytes)
 
 
 def payloads(
-    connector: Connector, table: Table, objects: ObjectTable, rows: Sequence[int], inflate: Inflate = inflated
+    client: Client, table: Table, objects: ObjectTable, rows: Sequence[int], inflate: Inflate = inflated
 ) -> Generator[tuple[int, bytes | str]]:
     """Each row with its object inflated, or with what is wrong with it. The cache keeps them for the epoch."""
     chosen, order = np.unique(ints(rows), return_inverse=True)
     sizes = objects.sizes[chosen]
-    derived = _derived(connector, table, objects, chosen, guessed_sizes(sizes), inflate)
+    derived = _derived(client, table, objects, chosen, guessed_sizes(sizes), inflate)
     ends, planned = sizes[order].cumsum(), 0
     ready: Made = {}
-    with contextlib.closing(Stream(connector, indexing=True)) as stream:
+    with contextlib.closing(client.stream(indexing=True)) as stream:
         stream.begin(is_scan=True)
         for step, (row, block) in enumerate(zip(rows, order.tolist(), strict=True)):
             horizon = min(int(ends.searchsorted(ends[step] + SCAN_AHEAD_BYTES, "right")), step + _AHEAD_OBJECTS)
@@ -89,13 +89,13 @@ def payloads(
 class Inflated:
     """The compressed objects of a manifest. Ranges of them count in their inflated bytes."""
 
-    def __init__(self, manifest: Manifest, connector: Connector, inflate: Inflate) -> None:
+    def __init__(self, manifest: Manifest, client: Client, inflate: Inflate) -> None:
         self._table = manifest.table
         self.is_compressed = manifest.arrays["inflated"] >= 0
         rows = np.flatnonzero(self.is_compressed)
         self._block_of = self.is_compressed.cumsum() - 1
         sizes, plain_bytes = manifest.sizes[rows], int(manifest.sizes[~self.is_compressed].sum())
-        self._derived = _derived(connector, manifest.table, manifest.objects, rows, sizes, inflate, plain_bytes)
+        self._derived = _derived(client, manifest.table, manifest.objects, rows, sizes, inflate, plain_bytes)
 
     def _in_blocks(self, ranges: Ranges) -> Ranges:
         return Ranges(self._block_of[ranges.rows], ranges.offsets, ranges.lengths, ranges.tags)

@@ -14,10 +14,10 @@ from tiercache._base.objects import ObjectTable
 from tiercache._base.ranges import Ints, Ranges, ints
 from tiercache._base.strings import Strings
 from tiercache._base.units import GIB
-from tiercache._client.channel import Table, Wanted
-from tiercache._client.connector import Connector
+from tiercache._client.client import Client
 from tiercache._client.finding import FoundObjects
 from tiercache._client.sinks import Slices
+from tiercache._client.wanted import Table, Wanted
 from tiercache._formats import registry
 from tiercache._formats.base import Format, Indexing, NotIndexedError
 from tiercache._formats.diagnosis import diagnosed
@@ -67,8 +67,8 @@ def joined(parts: Sequence[Arrays]) -> dict[str, NDArray[Any]]:
 class ScannedFormat(Format):
     method: ClassVar[RecordMethod]
 
-    def __init__(self, manifest: Manifest, connector: Connector) -> None:
-        super().__init__(manifest, connector)
+    def __init__(self, manifest: Manifest, client: Client) -> None:
+        super().__init__(manifest, client)
         self.loads_what_it_locates = self._inflated is None
 
     @classmethod
@@ -90,7 +90,7 @@ class ScannedFormat(Format):
         """The scans of these rows, less the objects that are damaged and skipped."""
         if not rows:
             return {}
-        scanning = Scanning(job.connector, Table.of(ArrayFile.build({}, objects.store()), objects), objects, method)
+        scanning = Scanning(job.client, Table.of(ArrayFile.build({}, objects.store()), objects), objects, method)
         if not job.may_scan and not all(map(scanning.has_scanned, rows)):
             raise NotIndexedError(f"{job.found.description} is not indexed yet: make a manifest with `tiercache index`")
         scans: dict[int, Scan] = {}

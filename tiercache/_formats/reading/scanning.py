@@ -17,18 +17,16 @@ from tiercache._base.ranges import Ranges, ints
 from tiercache._base.rules import SCAN_AHEAD_BYTES
 from tiercache._base.strings import Strings
 from tiercache._base.units import MIB, format_size, format_usd
-from tiercache._client import metadata
-from tiercache._client.channel import Table, Wanted
-from tiercache._client.connector import Connector
+from tiercache._client.client import Client
 from tiercache._client.finding import without_query
 from tiercache._client.sinks import Flat
-from tiercache._client.stream import Expected, Stream
+from tiercache._client.stream import Expected
+from tiercache._client.wanted import Table, Wanted
 from tiercache._formats.manifest import digest
 from tiercache._formats.reading import compression
 from tiercache._formats.reading.inflating import inflated, payloads
 from tiercache._formats.webdataset import tar
 from tiercache._formats.webdataset.shard_index import ShardIndex
-from tiercache._protocol import messages
 
 log = logging.getLogger("tiercache")
 
@@ -72,10 +70,10 @@ class Scan(NamedTuple):
 class _Pieces:
     """Reads objects from start to end, one after another, with the daemon fetching ahead."""
 
-    def __init__(self, connector: Connector, table: Table, objects: Ranges) -> None:
+    def __init__(self, client: Client, table: Table, objects: Ranges) -> None:
         self._table, self._pieces = table, objects.cut(_PIECE_BYTES)
         self._ends = self._pieces.lengths.cumsum()
-        self.stream = Stream(connector, indexing=True)
+        self.stream = client.stream(indexing=True)
         self.stream.begin(is_scan=True)
         self._buffer = memoryview(bytearray(int(self._pieces.lengths.max(initial=0))))
         self._step, self._planned = -1, 0
@@ -109,16 +107,16 @@ class _Pieces:
 class Scanning:
     """Each result goes to the node's metadata store as soon as it is known, so an interrupted scan resumes."""
 
-    def __init__(self, connector: Connector, table: Table, objects: ObjectTable, method: Method) -> None:
-        self._connector, self._table, self._objects, self._method = connector, table, objects, method
+    def __init__(self, client: Client, table: Table, objects: ObjectTable, method: Method) -> None:
+        self._client, self._table, self._objects, self._method = client, table, objects, method
         self._endpoints: str | None = None
 
     def _name(self, row: int) -> str:
-        self._endpoints = self._endpoints or metadata.endpoints(self._connector, self._objects)
+        self._endpoints = self._endpoints or self._client.endpoints(self._objects)
         return f"{self._method.name} {digest(self._endpoints, self._objects.digests[row])}"
 
     def _saved(self, row: int) -> Scan | str | None:
-        if (file := metadata.look(self._connector, self._name(row))) is None:
+        if (file := self._client.get_metadata(self._name(row))) is None:
             return None
         # Copies, since thousands of mapped files would use up the process's descriptors.
         arrays = {name: array.copy() for name, array in file.arrays.items()}
@@ -130,10 +128,10 @@ class Scanning:
             file = ArrayFile.build(meta | {"problem": signatures.hidden(result)}, {})
         else:
             file = ArrayFile.build(meta | {"inflated_bytes": result.inflated_bytes}, result.arrays)
-        metadata.put(self._connector, self._name(row), file)
+        self._client.put_metadata(self._name(row), file)
 
     def has_scanned(self, row: int) -> bool:
-        return metadata.look(self._connector, self._name(row)) is not None
+        return self._client.get_metadata(self._name(row)) is not None
 
     def results(self, rows: Sequence[int], announces: bool = False) -> Generator[tuple[int, Scan | str]]:
         """Each object's row with its index, or with what is wrong with it, in any order. Close it when done."""
@@ -162,7 +160,7 @@ class Scanning:
         return Ranges.of(rows, [0] * len(rows), self._objects.sizes[ints(rows)]).nonempty()
 
     def _plain(self, rows: list[int]) -> Generator[tuple[int, Scan | str]]:
-        pieces = _Pieces(self._connector, self._table, self._whole(rows))
+        pieces = _Pieces(self._client, self._table, self._whole(rows))
         with contextlib.closing(pieces.stream):
             for row in rows:
                 read, size = functools.partial(pieces.read, row), int(self._objects.sizes[row])
@@ -175,7 +173,7 @@ class Scanning:
                 yield row, result
 
     def _packed(self, rows: list[int]) -> Generator[tuple[int, Scan | str]]:
-        unpacked = payloads(self._connector, self._table, self._objects, rows, self._method.inflate)
+        unpacked = payloads(self._client, self._table, self._objects, rows, self._method.inflate)
         with contextlib.closing(unpacked):
             for row, payload in unpacked:
                 if isinstance(payload, str):
@@ -190,10 +188,7 @@ class Scanning:
             return f"cannot read the shard {self._objects.urls[row]}{', once inflated' * is_inflated}: {error}"
 
     def _announce(self, objects: Ranges) -> None:
-        wanted = Wanted(self._table, objects)
-        forecast = self._connector.run(
-            lambda channel: channel.call(messages.Warm(channel.target(wanted), only_check=True), messages.Warmed)
-        )
+        forecast = self._client.forecast([(self._table, objects)])
         if objects.total_bytes > forecast.capacity_bytes:
             log.warning(
                 "tiercache: indexing %s reads %s in about %d requests (%s). The cache holds %s, so the first epoch "
@@ -229,8 +224,8 @@ class TarMethod(Method):
 class Scanner(Scanning):
     """Scans tar shards. `inflated` has the `Scan.inflated_bytes` of each row whose index it has given."""
 
-    def __init__(self, connector: Connector, table: Table, objects: ObjectTable) -> None:
-        super().__init__(connector, table, objects, TarMethod())
+    def __init__(self, client: Client, table: Table, objects: ObjectTable) -> None:
+        super().__init__(client, table, objects, TarMethod())
         self.inflated: dict[int, int] = {}
         self._has_warned = False
 

@@ -13,10 +13,10 @@ from tiercache._base.columns import Columns
 from tiercache._base.objects import ObjectInfo
 from tiercache._base.ranges import Ints, Ranges, ints
 from tiercache._base.units import KIB
-from tiercache._client.channel import Wanted
-from tiercache._client.connector import Connector
+from tiercache._client.client import Client
 from tiercache._client.finding import without_query
 from tiercache._client.sinks import Flat
+from tiercache._client.wanted import Wanted
 from tiercache._formats import magics
 from tiercache._formats.base import Format, Indexing
 from tiercache._formats.located import Read
@@ -157,8 +157,8 @@ class Tokens(Format):
     loads_what_it_locates = gathers = True
     option_names = ("dtype", "seq_len", "stride", "header_bytes")
 
-    def __init__(self, manifest: Manifest, connector: Connector) -> None:
-        super().__init__(manifest, connector)
+    def __init__(self, manifest: Manifest, client: Client) -> None:
+        super().__init__(manifest, client)
         self._dtype = np.dtype(manifest.meta["dtype"])
         self._seq_len: int = manifest.meta["options"]["seq_len"]
         self._stride: int = manifest.meta["options"]["stride"]

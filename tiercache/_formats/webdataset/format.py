@@ -18,10 +18,10 @@ from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.columns import ABSENT, Columns
 from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import Ints, Ranges, expand, ints, starts_of
-from tiercache._client.channel import Table, Wanted
-from tiercache._client.connector import Connector
+from tiercache._client.client import Client
 from tiercache._client.finding import FoundObjects, without_query
 from tiercache._client.sinks import Slices
+from tiercache._client.wanted import Table, Wanted
 from tiercache._formats import registry
 from tiercache._formats.base import Format, Indexing, NotIndexedError, with_remedy
 from tiercache._formats.diagnosis import diagnosed
@@ -111,10 +111,10 @@ class WebDatasetFormat(Format):
     name = "webdataset"
     option_names = ("fields", "samples_per_shard")
 
-    def __init__(self, manifest: Manifest, connector: Connector) -> None:
-        super().__init__(manifest, connector)
+    def __init__(self, manifest: Manifest, client: Client) -> None:
+        super().__init__(manifest, client)
         self.is_lazy = "members" not in manifest.arrays
-        self._index = _LazyIndex(manifest, connector) if self.is_lazy else ShardIndex.load(manifest.arrays)
+        self._index = _LazyIndex(manifest, client) if self.is_lazy else ShardIndex.load(manifest.arrays)
         self.is_scattered = "scattering" in manifest.arrays
         self.loads_what_it_locates = not (self.is_lazy or self.is_scattered) and self._inflated is None
         # Offsets from an `.idx` file are held to the header before each member.
@@ -160,7 +160,7 @@ class WebDatasetFormat(Format):
         unknown = [
             row for row, count in enumerate(stated) if row not in listed and (not count or job.thorough or job.skips)
         ]
-        scanner = Scanner(job.connector, Table.of(ArrayFile.build({}, shards.store()), shards), shards)
+        scanner = Scanner(job.client, Table.of(ArrayFile.build({}, shards.store()), shards), shards)
         if not job.may_scan and not all(map(scanner.has_scanned, unknown)):
             raise NotIndexedError(f"{job.found.description} is not indexed yet: make a manifest with `tiercache index`")
         indexes: dict[int, ShardIndex] = {}
@@ -328,11 +328,11 @@ class WebDatasetFormat(Format):
 class _LazyIndex:
     """The indexes of the shards that were read lately. The node's metadata store has the others."""
 
-    def __init__(self, manifest: Manifest, connector: Connector) -> None:
+    def __init__(self, manifest: Manifest, client: Client) -> None:
         assert manifest.starts is not None
         self.counts = np.diff(manifest.starts)
         self._manifest = manifest
-        self._scanner = Scanner(connector, manifest.table, manifest.objects)
+        self._scanner = Scanner(client, manifest.table, manifest.objects)
         self._fields = _Fields(manifest.meta["options"])
         self._recent: OrderedDict[int, ShardIndex] = OrderedDict()
         self._most = int(np.clip(_REMEMBERED_SAMPLES // self.counts.mean(), *_REMEMBERED_SHARDS))

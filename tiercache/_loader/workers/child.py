@@ -61,7 +61,7 @@ def live(pipeline: Pipeline, job: str | None, lanes: list[Lane], board: Board, p
     _use_one_thread()
     stages.current.stage = "decode" if pipeline.source.cache else "job"
     if job and pipeline.source.cache:
-        pipeline.source.cache._connector.job = job  # the daemon matches reads to a plan by their process or job
+        pipeline.source.cache.client.charge(job)  # the daemon matches reads to a plan by their process or job
     poller, by_fd = select.poll(), {}
     for lane in lanes:
         lane.take_side(is_worker=True, timeout_seconds=None)

@@ -13,7 +13,6 @@ from tiercache._base.stores import store_of
 from tiercache._base.urls import as_url
 from tiercache._client.cache import Cache
 from tiercache._client.finding import FoundObjects, local_path
-from tiercache._protocol import messages
 from tiercache.errors import ConfigError
 
 RECORD, MANIFEST, SIZES, CLASSES = "pack.json", "manifest.tiercache", "sizes.json", "classes.json"
@@ -71,9 +70,9 @@ class Destination:
         return name in self.objects and self.objects[name].size == size_bytes
 
     def write(self, name: str, parts: Iterable[bytes]) -> None:
-        request, fd = messages.Write(self.url + name), sealed_memfd(parts)
+        fd = sealed_memfd(parts)
         try:
-            self._cache._connector.run(lambda channel: channel.call(request, messages.Done, fd))
+            self._cache.client.write(self.url + name, fd)
         finally:
             os.close(fd)
 

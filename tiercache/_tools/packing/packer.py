@@ -131,7 +131,7 @@ def pack(
     cache: Cache, source: str, url: str, options: Options, split: str | None = None, classes: list[str] | None = None
 ) -> Packed:
     """Write the shards of `source` that the folder `url` lacks. The same source and options give the same bytes."""
-    cache = Cache(cache._overrides | {"metadata_ttl": 0})  # an old listing would hide a change, or a finished shard
+    cache = Cache(cache.overrides | {"metadata_ttl": 0})  # an old listing would hide a change, or a finished shard
     request = OpenRequest.of(source, options.format, "raise", {"split": split, "classes": classes})
     found = find(cache, request.urls)
     if found.named == set(request.urls):
