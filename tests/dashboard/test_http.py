@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import socket
 import urllib.request
+from pathlib import Path
 from urllib.parse import urljoin
 
 import pytest
 
 from tests.dashboard.web import dial, get, url_of
 from tiercache._base.settings import load_settings
-from tiercache._dashboard import exchange
+from tiercache._dashboard import connections
 from tiercache._dashboard.address import Address
 from tiercache._dashboard.site import Site
 from tiercache._engine.engine import Engine
@@ -146,11 +147,13 @@ def test_it_is_read_only_and_serves_only_its_own_files(url):
         (b"GET / HTTP/1.1\r\n\r\n", 400),
         (b"GET / HTTP/1.1\r\nHost: localhost\r\nHost: site.example\r\n\r\n", 400),
         (b"GET / HTTP/1.1\r\nCookie: ".ljust(64 * 1024, b"x"), 431),
+        ((b"GET / HTTP/1.1\r\n" + (b"Cookie: ".ljust(8000, b"x") + b"\r\n") * 9)[: 64 * 1024], 431),
+        (b"GET /healthz HTTP/1.1\r\nHost: localhost\r\nCookie: ".ljust(60_000, b"x") + b"\r\n\r\n", 200),
         (b"GET /healthz HTTP/1.0\r\n\r\n", 200),
         (b"GET /healthz HTTP/1.1\r\nHost: localhost\r\nConnection: Upgrade\r\nUpgrade: h2c\r\n\r\n", 200),
         (b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n" * 3, 200),
     ],
-    ids=["tls", "no host", "two hosts", "endless", "http 1.0", "upgrade", "pipelined"],
+    ids=["tls", "no host", "two hosts", "endless", "many headers", "long cookie", "http 1.0", "upgrade", "pipelined"],
 )
 def test_an_odd_request_gets_one_answer(url, sent, status):
     with dial(url) as connection, connection.makefile("rb") as replies:
@@ -164,10 +167,19 @@ def test_an_odd_request_gets_one_answer(url, sent, status):
 def test_stalled_clients_lock_nobody_out(url, node, store, prefix):
     store.put(prefix + "key", b"data")
     with contextlib.ExitStack() as stack:
-        for _ in range(2 * exchange.MAX_CONNECTIONS):
+        for _ in range(2 * connections.MAX_CONNECTIONS):
             stack.enter_context(dial(url)).sendall(b"GET / HT")
         assert get(url, "/healthz").status == 200
         assert node.connect().read(prefix + "key") == b"data"
+
+
+def test_a_daemon_that_gets_no_request_does_not_load_aiohttp(make_node):
+    node = make_node()
+    url = url_of(node)
+    maps = Path(f"/proc/{node.status()['pid']}/maps")
+    assert "aiohttp" not in maps.read_text()
+    assert get(url, "/healthz").status == 200
+    assert "aiohttp" in maps.read_text()
 
 
 def test_a_silent_client_is_dropped(tmp_path, monkeypatch):
@@ -175,14 +187,14 @@ def test_a_silent_client_is_dropped(tmp_path, monkeypatch):
         with dial(url) as connection:
             assert connection.recv(1) == b""
 
-    monkeypatch.setattr(exchange, "_DEADLINE_SECONDS", 0.05)
+    monkeypatch.setattr(connections, "DEADLINE_SECONDS", 0.05)
     with_site(tmp_path, check)
 
 
 def test_a_draining_daemon_is_alive_and_not_ready(tmp_path):
     def check(site, url):
         assert get(url, "/readyz").status == 200
-        site._server.get_loop().call_soon_threadsafe(site.drain)
+        site._serving.get_loop().call_soon_threadsafe(site.drain)
         assert [get(url, path).status for path in ("/readyz", "/healthz")] == [503, 200]
 
     with_site(tmp_path, check)

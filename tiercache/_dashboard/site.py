@@ -1,23 +1,27 @@
 """The daemon's HTTP side: the dashboard, the metrics and the health checks. Nothing here changes anything."""
 
 import asyncio
+import importlib
 import logging
 import math
+import socket
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl
 
 import msgspec
 
 from tiercache._dashboard import access
 from tiercache._dashboard.address import Address
-from tiercache._dashboard.exchange import Exchanges, Request, Response
 from tiercache._dashboard.observer import Observer
 from tiercache._dashboard.state import page_state
 from tiercache._engine.engine import Engine
 from tiercache.errors import ConfigError
+
+if TYPE_CHECKING:
+    from aiohttp.web import BaseRequest
 
 log = logging.getLogger("tiercache")
 
@@ -33,15 +37,14 @@ _OPEN_SECONDS, _OPEN_HIDDEN_SECONDS = 4.0, 70.0
 
 
 class Site:
-    """`status` gives what `tiercache status --json` prints, and `gid` is the group that shares the daemon."""
+    """Serves the pages. `status` gives what `tiercache status --json` prints; `gid` is the daemon's shared group."""
 
     def __init__(self, engine: Engine, status: Callable[[], dict[str, Any]], gid: int | None = None) -> None:
         self._engine, self._status, self._gid = engine, status, gid
         self._checking_access = asyncio.Lock()  # so that strangers cannot occupy the daemon's threads
         self._open_until = -math.inf
         self._observer = Observer(engine)
-        self._exchanges = Exchanges(self._answer)
-        self._server: asyncio.Server | None = None
+        self._serving: asyncio.Task[None] | None = None
         self._sampler: asyncio.Task[None] | None = None
         self._is_draining = False
 
@@ -64,7 +67,8 @@ class Site:
             log.warning("there is no dashboard: %s", error)
             return None
         self._address, self._bound = address, Address(*listener.getsockname()[:2])
-        self._server = await asyncio.get_running_loop().create_server(self._exchanges, sock=listener)
+        self._serving = asyncio.create_task(self._serve(listener))
+        self._serving.add_done_callback(lambda _: listener.close())
         self._sampler = asyncio.create_task(self._observer.keep_history())
         url = address.url(self._bound)
         log.info("the dashboard is at %s", url, extra={"dashboard_url": url})
@@ -79,45 +83,68 @@ class Site:
     async def close(self) -> None:
         """Stop listening, and wait for no client."""
         self.drain()
-        if self._server:
-            self._server.close()
-        self._exchanges.close()
+        if self._serving:
+            self._serving.cancel()
+            await asyncio.wait([self._serving])
 
-    async def _is_allowed(self, request: Request) -> bool:
+    async def _serve(self, listener: socket.socket) -> None:
+        """Serve until cancelled. Most daemons never get a request, so aiohttp is loaded only once a client waits."""
+        loop, has_client = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(listener.fileno(), has_client.set)
+        try:
+            await has_client.wait()
+        finally:
+            loop.remove_reader(listener.fileno())
+        await asyncio.to_thread(importlib.import_module, "aiohttp.web")  # reads go on meanwhile
+        from tiercache._dashboard.connections import HttpConnection
+
+        connections: list[HttpConnection] = []
+        server = await loop.create_server(lambda: HttpConnection(self._answer, connections), sock=listener)
+        try:
+            await loop.create_future()
+        finally:
+            server.close()
+            for connection in list(connections):
+                connection.abort()
+
+    async def _is_allowed(self, request: "BaseRequest") -> bool:
         """An address that the user chose is open to whoever reaches it."""
         if self._engine.settings.listen:
             return True
+        client = (request.get_extra_info("peername") or ("0.0.0.0", 0))[:2]  # it may have gone already
         async with self._checking_access:
             server = self._bound.host, self._bound.port
-            return await asyncio.to_thread(access.may_connect, request.client, server, self._gid)
+            return await asyncio.to_thread(access.may_connect, client, server, self._gid)
 
-    async def _answer(self, request: Request) -> Response:
+    async def _answer(self, request: "BaseRequest") -> tuple[int, str] | tuple[int, bytes, str]:
+        if request.method not in ("GET", "HEAD"):
+            return 405, "the dashboard is read-only"
         if not await self._is_allowed(request):
-            return Response.text(
-                403,
+            return 403, (
                 "this dashboard answers only its daemon's user, root and TIERCACHE_GROUP: "
-                "to open it to others, start the daemon with TIERCACHE_LISTEN",
+                "to open it to others, start the daemon with TIERCACHE_LISTEN"
             )
-        if request.host is not None and not self._address.answers(self._bound, request.host):
-            return Response.text(403, "on loopback only localhost is answered: for other names set TIERCACHE_LISTEN")
-        path, _, query = request.target.partition("?")
+        # Only an HTTP/1.0 client may leave the header out, and no browser is one.
+        if not all(self._address.answers(self._bound, host) for host in request.headers.getall("Host", ())):
+            return 403, "on loopback only localhost is answered: for other names set TIERCACHE_LISTEN"
+        path, _, query = request.raw_path.partition("?")
         name = path.strip("/") or "index.html"
         if name in _FILES:
-            return Response(await asyncio.to_thread((_STATIC / name).read_bytes), f"{_FILES[name]}; charset=utf-8")
+            return 200, await asyncio.to_thread((_STATIC / name).read_bytes), f"{_FILES[name]}; charset=utf-8"
         if name not in ("healthz", "readyz", "metrics", "state.json", "keepalive"):
-            return Response.text(404, "not found: there are /, /metrics, /healthz and /readyz")
+            return 404, "not found: there are /, /metrics, /healthz and /readyz"
         if self._is_draining and name != "healthz":
-            return Response.text(503, "the daemon is stopping")
+            return 503, "the daemon is stopping"
         if name in ("state.json", "keepalive"):
             seconds = _OPEN_HIDDEN_SECONDS if query == "hidden" else _OPEN_SECONDS
             self._open_until = max(self._open_until, time.monotonic() + seconds)
         if name in ("healthz", "readyz", "keepalive"):
-            return Response.text(200, "ok")
+            return 200, "ok"
         await self._observer.refresh()
         if name == "metrics":
             from tiercache._dashboard import metrics  # most daemons are never scraped, and need not load the library
 
             body = metrics.exposition(self._observer, self._engine.activity, self._status())
-            return Response(body, metrics.CONTENT_TYPE)
+            return 200, body, metrics.CONTENT_TYPE
         state = page_state(self._engine, self._observer, self._status(), dict(parse_qsl(query)))
-        return Response(msgspec.json.encode(state), "application/json")
+        return 200, msgspec.json.encode(state), "application/json"
