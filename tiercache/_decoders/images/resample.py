@@ -28,11 +28,6 @@ _MAX_CACHED_PIXELS = 1024
 
 # BLAS and OpenCV take process-wide locks, which a forked child must not inherit held.
 _native = ForkLock()
-# OpenCV's thread pool would fight the loader's too, and does not survive a fork.
-cv2.setNumThreads(0)
-# glibc keeps free memory only up to twice the largest block that it has ever unmapped. Without this
-# block, every image's temporaries go back to the kernel, and faulting them in costs more than resizing.
-np.empty(8 * 2**20, np.uint8)
 
 
 class _Band(NamedTuple):

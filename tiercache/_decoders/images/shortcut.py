@@ -4,6 +4,9 @@ A three-tap blur and then linear sampling imitate Pillow's triangle filter well 
 and badly on sharp, noisy ones. Smooth ones need no blur at all. So the filters are first tried on
 pixels spread all over the crop: on a few, and where those leave doubt, on many. Where the imitation
 fails, imitating along one axis only is mostly still close enough.
+
+No call here may reach OpenCV's thread pool, which would compete with the loader's threads and can hang after a fork.
+The pool's size is the user's to set, so each call is shaped to run on the calling thread instead.
 """
 
 import functools
@@ -18,6 +21,8 @@ from tiercache._decoders.images.geometry import View
 
 # Up to this ratio, the filters read the same four pixels along an axis.
 _MAX_RATIO = 2
+# OpenCV divides a resize, and a separable filter, among its threads from this many output pixels on.
+_PARALLEL_PIXELS, _PARALLEL_FILTER_PIXELS = 3 * 2**15, 2**20
 _EXACT, _BLURRED, _PLAIN = range(3)
 
 
@@ -88,15 +93,46 @@ def resize(pixels: NDArray[np.uint8], view: View) -> NDArray[Any] | None:
     is_shrunk = rows.length > rows.kept or columns.length > columns.kept
     if is_shrunk and not (trial := _Trial(pixels, view, _FEW)).allows(_PLAIN):
         if trial.allows(_BLURRED) or (trial := _Trial(pixels, view, _MANY)).allows(_BLURRED):
-            crop = cv2.sepFilter2D(crop, -1, trial.across.blur, trial.down.blur, borderType=cv2.BORDER_REPLICATE)
+            crop = _blurred(crop, trial.across.blur, trial.down.blur)
         elif trial.allows_across():
             height, (side, middle, _) = rows.length, trial.across.blur.tolist()
             if side > 0:  # along one axis, OpenCV blurs several times faster when it is given a Gaussian
-                sigma = (2 * math.log(middle / side)) ** -0.5
-                crop = cv2.GaussianBlur(crop, (3, 1), sigma, borderType=cv2.BORDER_REPLICATE)
+                crop = _blurred_across(crop, sigma=(2 * math.log(middle / side)) ** -0.5)
         else:
             return None
-    return cv2.resize(crop, (columns.kept, height), interpolation=cv2.INTER_LINEAR)
+    return _sampled(crop, height, columns.kept)
+
+
+def _blurred(pixels: NDArray[Any], across: NDArray[np.float32], down: NDArray[np.float32]) -> NDArray[Any]:
+    """Blur with three taps along each axis. A large crop is done in strips that overlap by a row on each side."""
+    strips = []
+    for top in range(0, len(pixels), step := max(1, _PARALLEL_FILTER_PIXELS // pixels.shape[1] - 3)):
+        source = pixels[max(top - 1, 0) : top + step + 1]
+        strips.append(cv2.sepFilter2D(source, -1, across, down, borderType=cv2.BORDER_REPLICATE)[min(top, 1) :][:step])
+    return strips[0] if len(strips) == 1 else np.concatenate(strips)
+
+
+def _blurred_across(pixels: NDArray[Any], sigma: float) -> NDArray[Any]:
+    """Blur each row. OpenCV gives its threads whole rows, so they are padded and passed as one long row."""
+    padded = cv2.copyMakeBorder(pixels, 0, 0, 1, 1, cv2.BORDER_REPLICATE)
+    return cv2.GaussianBlur(padded.reshape(1, -1, pixels.shape[2]), (3, 1), sigma).reshape(padded.shape)[:, 1:-1]
+
+
+def _sampled(pixels: NDArray[Any], height: int, width: int) -> NDArray[Any]:
+    """Resize by linear sampling. A large result is made in strips, first across and then down."""
+    if height * width < _PARALLEL_PIXELS:
+        return cv2.resize(pixels, (width, height))
+    across = np.empty((len(pixels), width, *pixels.shape[2:]), np.uint8)
+    for top in range(0, len(pixels), step := max(1, (_PARALLEL_PIXELS - 1) // width)):
+        strip = across[top : top + step]
+        cv2.resize(pixels[top : top + step], (width, len(strip)), strip)
+    if len(across) == height:
+        return across
+    result = np.empty((height, *across.shape[1:]), np.uint8)
+    for left in range(0, width, step := max(1, (_PARALLEL_PIXELS - 1) // height)):
+        strip = result[:, left : left + step]
+        cv2.resize(across[:, left : left + step], (strip.shape[1], height), strip)
+    return result
 
 
 @functools.lru_cache(maxsize=2048)
