@@ -62,12 +62,21 @@ def _locate(session: Any, bucket: str, region: str | None) -> dict[str, Any]:
 
 
 def _credentials(session: Any) -> dict[str, Any] | None:
+    import botocore.credentials
+
     credentials = session.get_credentials()
     if credentials is None:
         return None
-    # Asking for frozen keys would fetch short-lived ones a second time, just after the first.
-    keys = getattr(credentials, "_frozen_credentials", None) or credentials.get_frozen_credentials()
-    expiry = getattr(credentials, "_expiry_time", None)
+    if not isinstance(credentials, botocore.credentials.RefreshableCredentials):
+        keys, expiry = credentials.get_frozen_credentials(), None
+    elif missing := {"_frozen_credentials", "_expiry_time"}.difference(dir(credentials)):
+        raise RuntimeError(
+            f"botocore {botocore.__version__} has no {min(missing)}, so tiercache cannot tell when temporary keys "
+            "expire: upgrade tiercache, or install an earlier botocore"
+        )
+    else:  # botocore has no public name for the expiry, and its public getter would fetch short-lived keys twice
+        keys = credentials._frozen_credentials or credentials.get_frozen_credentials()
+        expiry = credentials._expiry_time
     return {
         "access_key": keys.access_key,
         "secret_key": keys.secret_key,

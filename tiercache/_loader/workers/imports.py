@@ -8,19 +8,28 @@ import importlib
 import sys
 from typing import Any
 
+from tiercache.errors import ConfigError
+
 
 def _locks() -> dict[str, Any]:
-    """Weak references to the locks of the modules that are being imported. Python has no public way to them."""
-    return getattr(importlib.import_module("importlib._bootstrap"), "_module_locks", {})
+    """Return weak references to the locks of the modules that are being imported. Python has no public name for them."""
+    try:
+        locks: dict[str, Any] = importlib.import_module("importlib._bootstrap")._module_locks
+    except (ImportError, AttributeError) as error:
+        raise ConfigError(
+            f"this Python does not show which modules are being imported ({error}), so forked workers could hang: "
+            "upgrade tiercache, or leave processes out"
+        ) from None
+    return locks
 
 
 def import_mark(waiting_thread: int) -> int | None:
-    """A number that changes with each import, or None while a thread other than the waiting one is in one."""
+    """Return a number that changes with each import, or None while any thread but the waiting one is importing."""
     modules = len(sys.modules)
-    owners = {getattr(reference(), "owner", None) for reference in list(_locks().values())}
+    owners = {lock.owner for reference in list(_locks().values()) if (lock := reference())}
     return modules if owners <= {None, waiting_thread} else None
 
 
 def forget_locks() -> None:
-    """In a child: a script that trains while it is being imported never finishes that import here."""
+    """Drop the import locks in a child. A script that trains while it is being imported would hold its own for ever."""
     _locks().clear()
