@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import TypeVar
 
 from tiercache._base import extras, machine
+from tiercache._base.directories import is_anothers, prepare_directory
 from tiercache._base.identity import Guest, Identity
 from tiercache._base.settings import Settings
 from tiercache._client import autostart, heartbeat
 from tiercache._client.channel import SILENCE_SECONDS, Channel, DisconnectedError, HungError, UnfitDaemonError
 from tiercache._client.fallback import Fallback
-from tiercache._daemon.home import is_anothers, prepare_directory
 from tiercache._protocol import messages, sockets
 from tiercache.errors import ConfigError, DaemonError, TiercacheError
 

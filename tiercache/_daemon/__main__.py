@@ -5,9 +5,10 @@ import os
 import sys
 
 from tiercache._base import logs
+from tiercache._base.directories import prepare_directory
 from tiercache._base.settings import load_settings
 from tiercache._daemon.daemon import serve
-from tiercache._daemon.home import TakenError, prepare_directory
+from tiercache._daemon.home import TakenError
 from tiercache._protocol import framing, messages
 from tiercache.errors import TiercacheError
 

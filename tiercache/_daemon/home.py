@@ -1,14 +1,13 @@
 """The daemon's hold on its directory: the lock that makes it the only one, and the socket."""
 
 import contextlib
-import errno
 import fcntl
 import os
 import socket
 import stat
 from pathlib import Path
 
-from tiercache._base import machine
+from tiercache._base.directories import prepare_directory
 from tiercache._base.settings import Settings
 from tiercache._protocol import sockets
 from tiercache.errors import ConfigError, DaemonError
@@ -16,33 +15,6 @@ from tiercache.errors import ConfigError, DaemonError
 
 class TakenError(DaemonError):
     """Another daemon has the directory."""
-
-
-def is_anothers(path: Path) -> bool:
-    """Root's directories are anyone's who can write there, as a container's volumes are."""
-    try:
-        owner = path.stat().st_uid
-    except PermissionError:
-        return True
-    except OSError:
-        return False
-    return os.geteuid() not in (owner, 0) and (owner != 0 or not os.access(path, os.W_OK))
-
-
-def prepare_directory(directory: Path) -> None:
-    if is_anothers(directory):
-        raise ConfigError(f"{directory} belongs to another user: set TIERCACHE_DIR to a directory of your own")
-    if kind := machine.network_filesystem(directory):
-        raise ConfigError(
-            f"{directory} is on a network filesystem ({kind}), where locks and LMDB are not safe: "
-            "set TIERCACHE_DIR to a directory on a local disk"
-        )
-    try:
-        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-    except OSError as error:
-        # A full or failing disk is no mistake of the user's, and a job goes on without it.
-        kind_of_error = DaemonError if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO) else ConfigError
-        raise kind_of_error(f"cannot make {directory} ({error.strerror}): set TIERCACHE_DIR to another") from None
 
 
 def _identity_of(path: Path) -> tuple[int, int] | None:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import click
 
+from tiercache._base.directories import prepare_directory
 from tiercache._base.identity import Identity
 from tiercache._base.urls import as_url, is_url
 from tiercache._cli.cost import printable
@@ -17,7 +18,6 @@ from tiercache._cli.doctor.findings import Finding
 from tiercache._cli.options import json_option, print_json, with_settings
 from tiercache._client.cache import Cache
 from tiercache._client.client import Client
-from tiercache._daemon.home import prepare_directory
 from tiercache.errors import ConfigError, TiercacheError
 
 _COLOURS = {"ok": "green", "advice": "yellow", "problem": "red"}

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tiercache._base import extras, machine
+from tiercache._base.directories import is_anothers
 from tiercache._base.settings import Settings, variable
 from tiercache._base.units import GIB, format_size
 from tiercache._base.version import __version__
@@ -17,7 +18,6 @@ from tiercache._cli.doctor.findings import Finding
 from tiercache._client.client import Client
 from tiercache._cost.ledger import LedgerFile
 from tiercache._cost.prices import Prices
-from tiercache._daemon.home import is_anothers
 from tiercache._dashboard.address import Address
 from tiercache.errors import ConfigError, TiercacheError
 
