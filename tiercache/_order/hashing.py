@@ -12,7 +12,8 @@ from tiercache._base.ranges import Ints
 
 Words: TypeAlias = NDArray[np.uint64]
 
-_GOLDEN, _FIRST, _SECOND = map(np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
+FIRST_MULTIPLIER, SECOND_MULTIPLIER = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
 _ROUNDS = 8
 
 
@@ -26,9 +27,9 @@ def hash_of(*parts: int | NDArray[Any]) -> Words:
     """SplitMix64 folded over the parts, which broadcast against each other."""
     state = np.zeros(1, np.uint64)
     for part in parts:
-        state = (state ^ _words(part)) + _GOLDEN
-        state = (state ^ (state >> 30)) * _FIRST
-        state = (state ^ (state >> 27)) * _SECOND
+        state = (state ^ _words(part)) + GOLDEN_GAMMA
+        state = (state ^ (state >> 30)) * FIRST_MULTIPLIER
+        state = (state ^ (state >> 27)) * SECOND_MULTIPLIER
         state ^= state >> 31
     return state
 
@@ -54,10 +55,10 @@ def _feistel(values: Words, rows: Words, columns: Words, keys: Words) -> Words:
     halves, moduli = list(np.divmod(values, columns)), (rows, columns)
     for number in range(_ROUNDS):
         side = number % 2
-        keys = keys * _SECOND + _GOLDEN
-        noise = (halves[1 - side] + keys) * _FIRST
+        keys = keys * SECOND_MULTIPLIER + GOLDEN_GAMMA
+        noise = (halves[1 - side] + keys) * FIRST_MULTIPLIER
         noise ^= noise >> 32
-        noise *= _SECOND
+        noise *= SECOND_MULTIPLIER
         noise >>= 32
         noise *= moduli[side]
         noise >>= 32

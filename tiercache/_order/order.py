@@ -56,12 +56,12 @@ class Order:
         self._full_steps, self._left = divmod(layout.samples, size)
         self.steps = self._full_steps + (self._left > 0 and not drop_last)
         self._lane_count = min(_MAX_LANES, size) if shuffle is True else 1
-        self._lane_slots = np.arange(self._lane_count + 1) * size // self._lane_count
+        self.lane_slots = np.arange(self._lane_count + 1) * size // self._lane_count
         self._node_ends = ints([ranks.node.start, ranks.node.stop]) * batch_size
-        first_lane, last_lane = self._lane_of(self._node_ends - ints([0, 1]))
+        first_lane, last_lane = self.lane_of(self._node_ends - ints([0, 1]))
         self._node_lanes = np.arange(first_lane, last_lane + 1)
         whole_world = len(ranks.node) == ranks.world_size
-        self._has_runs = layout.dense and not layout.is_singles and (shuffle is True or whole_world)
+        self.has_runs = layout.dense and not layout.is_singles and (shuffle is True or whole_world)
 
     @property
     def samples(self) -> int:
@@ -74,7 +74,7 @@ class Order:
         """How much of its runs the node needs at once."""
         layout = self.layout
         run_bytes = layout.size_bytes // max(1, layout.runs)
-        if self.shuffle == "full" or not self._has_runs:
+        if self.shuffle == "full" or not self.has_runs:
             return layout.size_bytes
         if self.shuffle:
             lanes = self._lane_count * len(self.ranks.node) // self.ranks.world_size
@@ -83,25 +83,25 @@ class Order:
 
     @cached_property
     def lanes(self) -> Lanes:
-        filled = self._filled(self._lane_slots)
-        return Lanes(self.layout, self.seed, self._full_steps * np.diff(self._lane_slots) + np.diff(filled))
+        filled = self._filled(self.lane_slots)
+        return Lanes(self.layout, self.seed, self._full_steps * np.diff(self.lane_slots) + np.diff(filled))
 
     def lanes_of_node(self) -> dict[int, int]:
         """The lanes that the node reads from, each with the number of slots that it has in a global batch."""
         numbers = self._node_lanes
-        return dict(zip(numbers.tolist(), np.diff(self._lane_slots)[numbers].tolist(), strict=True))
+        return dict(zip(numbers.tolist(), np.diff(self.lane_slots)[numbers].tolist(), strict=True))
 
     def _filled(self, slots: Ints) -> Ints:
         """How many slots of the short last batch are filled before each of these."""
         return slots * self._left // self.global_batch
 
-    def _lane_of(self, slots: Ints) -> Ints:
-        return self._lane_slots.searchsorted(slots, "right") - 1
+    def lane_of(self, slots: Ints) -> Ints:
+        return self.lane_slots.searchsorted(slots, "right") - 1
 
     def _dealt(self, slots: Ints, rank: int) -> Ints:
         """A rank's part of the node's slots: an even stretch of each of the node's lanes."""
-        lanes = self._lane_of(slots)
-        depth = (slots - self._lane_slots[lanes] + 0.5) / np.diff(self._lane_slots)[lanes]
+        lanes = self.lane_of(slots)
+        depth = (slots - self.lane_slots[lanes] + 0.5) / np.diff(self.lane_slots)[lanes]
         number, count = self.ranks.node.index(rank), len(self.ranks.node)
         slots = slots[depth.argsort(kind="stable")]
         return np.sort(slots[number * len(slots) // count : (number + 1) * len(slots) // count])
@@ -111,7 +111,7 @@ class Order:
         if step >= self.steps:
             return
         node_lanes = self._node_lanes
-        widths = np.diff(self._lane_slots)[node_lanes]
+        widths = np.diff(self.lane_slots)[node_lanes]
         cursor = Cursor(self.lanes, epoch, node_lanes, step * widths) if self.shuffle is True else None
 
         def make(step: int, count: int, slots: Ints, edges: Ints) -> Block:
@@ -122,8 +122,8 @@ class Order:
             lanes, taken = edges.searchsorted(slots, "right") - 1, np.diff(edges)
             first = starts_of(count * taken[node_lanes])[lanes - node_lanes[0]] + slots - edges[lanes]
             table = cursor.take(count * taken[node_lanes])[:, first + rows * taken[lanes]]
-            table[3] //= np.diff(self._lane_slots)[lanes]
-            return self._block(epoch, step, table[0], table[1:] if self._has_runs else None)
+            table[3] //= np.diff(self.lane_slots)[lanes]
+            return self._block(epoch, step, table[0], table[1:] if self.has_runs else None)
 
         if step < self._full_steps:  # a batch_size far over the dataset's size must cost nothing
             slots = np.arange(*self._node_ends)
@@ -131,12 +131,12 @@ class Order:
             most = max(1, _BLOCK_SAMPLES // (int(widths.sum()) if cursor else len(mine)))
         while step < self._full_steps:
             count = min(most, self._full_steps - step)
-            yield make(step, count, mine, self._lane_slots)
+            yield make(step, count, mine, self.lane_slots)
             step += count
         if step < self.steps:
             filled = ((np.arange(*self._filled(self._node_ends)) + 1) * self.global_batch - 1) // self._left
             mine = filled if whole_node else self._dealt(filled, self.ranks.rank)
-            last = make(step, 1, self._filled(mine), self._filled(self._lane_slots))
+            last = make(step, 1, self._filled(mine), self._filled(self.lane_slots))
             yield last if whole_node else self._padded(last)
 
     def _plain_block(self, epoch: int, step: int, positions: Ints) -> Block:
@@ -145,7 +145,7 @@ class Order:
         if self.shuffle:
             indices = permute(indices, layout.samples, hash_of(self.seed, 4, epoch))
         runs = None
-        if self._has_runs:
+        if self.has_runs:
             first, last = layout.run_ends(indices)
             until = np.full_like(last, self.steps) if self.shuffle else np.maximum(last, indices) // self.global_batch
             runs = np.stack([first, last, until]).reshape(3, *shape)

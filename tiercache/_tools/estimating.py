@@ -105,9 +105,9 @@ class JobModel:
     def _shares(self) -> tuple[np.ndarray, np.ndarray]:
         """For each lane of each node: the lane's share of the data, and the node's share of the lane."""
         order = self._order
-        lanes = order._lane_slots
+        lanes = order.lane_slots
         edges = np.union1d(lanes, np.arange(self.nodes + 1) * order.batch_size)
-        widths = np.diff(lanes)[order._lane_of(edges[:-1])]
+        widths = np.diff(lanes)[order.lane_of(edges[:-1])]
         return widths / order.global_batch, np.diff(edges) / widths
 
     @property
@@ -200,7 +200,7 @@ class JobModel:
         if not survey.inflation:
             epoch_bytes = self.size_bytes / self.nodes
             whole_share = whole_run_share(order.window_bytes, epoch_bytes, size.ram_bytes, size.disk_room_bytes)
-        in_runs = order._has_runs and whole_share > 0
+        in_runs = order.has_runs and whole_share > 0
         lanes, taken = self._shares
         if in_runs:  # whoever wants a sample of a run fetches all of it
             taken = np.ones_like(taken)

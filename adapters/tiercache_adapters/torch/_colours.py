@@ -11,7 +11,9 @@ import torch
 from tiercache._order import hashing
 from tiercache_adapters.torch._devices import Device
 
-_GOLDEN, _FIRST, _SECOND = (int(word.view(np.int64)) for word in (hashing._GOLDEN, hashing._FIRST, hashing._SECOND))
+_GOLDEN, _FIRST, _SECOND = (
+    int(word.view(np.int64)) for word in (hashing.GOLDEN_GAMMA, hashing.FIRST_MULTIPLIER, hashing.SECOND_MULTIPLIER)
+)
 _HALF_LEVELS = 1 << 15
 
 
