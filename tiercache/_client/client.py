@@ -8,15 +8,16 @@ from typing import Any
 from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.progress import progress
+from tiercache._base.ranges import Ints
 from tiercache._base.urls import shared_start
-from tiercache._client import control, freshness, warming
+from tiercache._client import control, derived, freshness, warming
 from tiercache._client.channel import Channel, DisconnectedError
 from tiercache._client.connector import Connector
 from tiercache._client.files import ObjectFile
 from tiercache._client.local import local_copy
 from tiercache._client.sinks import Sink
 from tiercache._client.stream import Stream
-from tiercache._client.wanted import Wanted, checked_url
+from tiercache._client.wanted import Table, Wanted, checked_url
 from tiercache._cost.ledger import Entry, LedgerFile
 from tiercache._cost.timeline import Timeline
 from tiercache._cost.usage import Usage
@@ -147,6 +148,24 @@ class Client:
             return file
 
         return self.connector.run_claiming(get_or_make)
+
+    # Derived data
+
+    def make_blocks(
+        self, table: Table, blocks: Ints, count: int, make: derived.MakeBlocks, insists: bool
+    ) -> tuple[Ints, list[int]]:
+        """Claim at most `count` of the absent blocks, call `make` with them, and hand over what it returns.
+
+        It waits while other clients are making all of them. One that `insists` makes the first `count` with no claim.
+        Return each block's length if it was cached before or else a negative number, and the blocks that did not fit.
+        """
+        return self.connector.run_claiming(
+            lambda channel: derived.make_blocks(channel, table, blocks, count, make, insists)
+        )
+
+    def low_priority_cache(self, recipe: str) -> derived.LowPriorityCache:
+        """Return the cache of one recipe's derived entries that take only room that nothing else wants."""
+        return derived.LowPriorityCache(self.connector, recipe)
 
     # What is cached
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from tiercache._base.objects import ObjectTable
-from tiercache._base.ranges import Ints, Ranges, ints
+from tiercache._base.ranges import Ints, Ranges
 from tiercache._cost.usage import Counting, Usage
 from tiercache._daemon.link import Link
 from tiercache._engine.activity import CurrentWait
@@ -54,12 +54,6 @@ class Reading:
         if number not in self._tables:
             raise messages.ProtocolError(f"table {number} was never opened")
         return self._tables[number]
-
-    def blocks(self, request: messages.Make | messages.Keep) -> tuple[BlockSource, Ints]:
-        source = self.table(request.table)
-        if not isinstance(source, BlockSource) or max(request.blocks, default=0) >= len(source.sizes):
-            raise messages.ProtocolError(f"table {request.table} does not have these blocks")
-        return source, ints(request.blocks)
 
     async def resolve(self, target: messages.Target) -> tuple[ObjectSource, Ranges]:
         ranges = Ranges.of(*messages.unpack(target.ranges, 3))

@@ -16,14 +16,13 @@ from typing import TYPE_CHECKING, Any
 from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.extras import MissingExtraError
 from tiercache._base.identity import Identity
-from tiercache._base.ranges import ints
 from tiercache._base.units import format_size
-from tiercache._daemon import guests, sparing, spilling
+from tiercache._daemon import derived, guests, spilling
 from tiercache._daemon.link import Link
 from tiercache._daemon.reading import Reading
 from tiercache._daemon.sampling import SampledConnection
 from tiercache._daemon.warming import WarmRequests
-from tiercache._engine import blocks, contents, erasing, verification
+from tiercache._engine import contents, erasing, verification
 from tiercache._engine.context import Caller, Client, ObjectSource
 from tiercache._engine.selection import UrlSelection
 from tiercache._origins.body import FileBody
@@ -237,14 +236,17 @@ class Session:
                 )
             case messages.GetFile():
                 await self._claim(request)
-            case messages.Make():
-                return await self._make(reading, request)
-            case messages.Keep() if fd is not None:
-                return await self._keep(reading, request, fd)
-            case messages.Recall():
-                await sparing.recall(self._engine, self._link, _of_objects(reading.table(request.table)), request)
-            case messages.Offer() if fd is not None:
-                return await sparing.offer(self._engine, _of_objects(reading.table(request.table)), request, fd)
+            case messages.ClaimDerived(entries):
+                return await derived.claim(
+                    self._engine, reading.table(entries.table), request, self._server.claims, self
+                )
+            case messages.PutDerived(entries) if fd is not None:
+                try:
+                    return await derived.put(self._engine, reading.table(entries.table), request, fd)
+                finally:
+                    self._server.claims.end_all(self)
+            case messages.ReadDerived(entries):
+                await derived.read(self._engine, _of_objects(reading.table(entries.table)), request, self._link)
             case _:
                 return await self._answer_management(reading, request, fd)
         return None
@@ -313,30 +315,3 @@ class Session:
         finally:
             if fd is not None:
                 os.close(fd)
-
-    async def _make(self, reading: Reading, request: messages.Make) -> messages.Counts:
-        """A client waits only while it has no claim, so two of them cannot wait for each other."""
-        (source, wanted), claims = reading.blocks(request), self._server.claims
-        names = [f"block {name.hex()}" for name in source.names(wanted)]
-        for plan in self._engine.plans:
-            if plan.is_for(source):
-                plan.note_absent()
-        while True:
-            states, left = blocks.lengths_of(self._engine.tiers, source, wanted).tolist(), request.most
-            for at, name in enumerate(names):
-                if states[at] < 0:
-                    is_taken = left > 0 and claims.take_now(name, self)
-                    states[at], left = messages.YOURS if is_taken else messages.NOT_YOURS, left - is_taken
-            if set(states) != {messages.NOT_YOURS}:
-                return messages.Counts(states)
-            await claims.wait(names)
-
-    async def _keep(self, reading: Reading, request: messages.Keep, fd: int) -> messages.Counts:
-        try:
-            (source, given), lengths = reading.blocks(request), request.lengths
-            guests.check_unchangeable(fd)
-            if len(lengths) != len(given) or sum(lengths) + 1 != os.fstat(fd).st_size:
-                raise messages.ProtocolError("the blocks' lengths do not add up to their file's")
-            return messages.Counts((await self._engine.keeper.keep(source, given, ints(lengths), fd)).tolist())
-        finally:
-            self._server.claims.end_all(self)

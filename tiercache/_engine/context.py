@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.objects import ObjectTable, digests_of
@@ -116,51 +117,62 @@ class ObjectSource:
             raise ConfigError("a range lies outside its object: the manifest is damaged, so index the data again")
 
 
-class BlockSource(ObjectSource):
-    """Its rows are blocks that clients derive from ranges of the `parent`'s objects. The store has none of them.
+class DerivedSource(ObjectSource):
+    """Its rows are entries that clients derive from the `parent`'s objects. The store has none of them.
 
-    A block's digest shares its first half with its object's, so evicting the object finds the block too.
+    Each entry has a row in `objects`, and a name among that object's entries. Its digest shares its first half with
+    its object's, so evicting the object finds the entry too.
     """
 
     is_derived = True
 
-    def __init__(self, parent: ObjectSource, file: ArrayFile) -> None:
-        super().__init__(parent.table, parent.tenant, [], parent.caller)
-        self.parent = parent
-        self._names, self._rows, self._firsts, self._ranges = (
-            file.arrays[f"derived.{name}"] for name in ("names", "rows", "firsts", "ranges")
-        )
-        self._sizes = np.broadcast_to(np.int64(BLOCK_SPAN_BYTES), len(self._rows))
-        parent.check(self.sources(np.arange(len(self._rows))))
-        self.tenant.expansion = float(file.meta["expansion"])
+    def __init__(
+        self, parent: ObjectSource, tenant: Tenant, objects: Ints, names: NDArray[np.uint64], sizes: Ints
+    ) -> None:
+        super().__init__(parent.table, tenant, [], parent.caller)
+        self.parent, self._objects, self._names, self._sizes = parent, objects, names, sizes
 
     @property
     def sizes(self) -> Ints:
         return self._sizes
 
     def digests(self, rows: Ints) -> Digests:
-        digests = self.parent.digests(self._rows[rows])
+        digests = self.parent.digests(self._objects[rows])
         digests[:, 1] ^= self._names[rows]
         return digests
 
-    def names(self, blocks: Ints) -> list[bytes]:
-        raw = self.digests(blocks).tobytes()
+    def names(self, rows: Ints) -> list[bytes]:
+        """Return each entry's digest as bytes."""
+        raw = self.digests(rows).tobytes()
         return [raw[at : at + 16] for at in range(0, len(raw), 16)]
 
-    def sources(self, blocks: Ints) -> Ranges:
-        """The parent's ranges that these blocks are made from, tagged with positions in `blocks`."""
-        owners, place = expand(self._firsts[blocks + 1] - self._firsts[blocks])
-        spans = self._ranges[self._firsts[blocks][owners] + place]
-        return Ranges(self._rows[blocks][owners], spans[:, 0], spans[:, 1], owners)
-
     def object_name(self, row: int, digest: bytes) -> bytes:
-        return self.parent.object_name(int(self._rows[row]), digest)
+        return self.parent.object_name(int(self._objects[row]), digest)
 
     def origin(self, row: int) -> Origin:
-        return self.parent.origin(int(self._rows[row]))
+        return self.parent.origin(int(self._objects[row]))
 
     def meter(self, purpose: str) -> Meter:
         return self.parent.meter(purpose)
 
     def rate(self, prices: Prices, row: int) -> Rate:
-        return self.parent.rate(prices, int(self._rows[row]))
+        return self.parent.rate(prices, int(self._objects[row]))
+
+
+class BlockSource(DerivedSource):
+    """The derived blocks that a client's table lists, with the ranges that each is made from."""
+
+    def __init__(self, parent: ObjectSource, file: ArrayFile) -> None:
+        names, objects, self._firsts, self._ranges = (
+            file.arrays[f"derived.{name}"] for name in ("names", "rows", "firsts", "ranges")
+        )
+        sizes = np.broadcast_to(np.int64(BLOCK_SPAN_BYTES), len(objects))
+        super().__init__(parent, parent.tenant, objects, names, sizes)
+        parent.check(self.sources(np.arange(len(objects))))
+        self.tenant.expansion = float(file.meta["expansion"])
+
+    def sources(self, blocks: Ints) -> Ranges:
+        """Return the parent's ranges that these blocks are made from, tagged with positions in `blocks`."""
+        owners, place = expand(self._firsts[blocks + 1] - self._firsts[blocks])
+        spans = self._ranges[self._firsts[blocks][owners] + place]
+        return Ranges(self._objects[blocks][owners], spans[:, 0], spans[:, 1], owners)

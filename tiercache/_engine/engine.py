@@ -19,10 +19,10 @@ from tiercache._base.urls import split_url
 from tiercache._cost.books import Books
 from tiercache._engine import sizing
 from tiercache._engine.activity import Activity
-from tiercache._engine.blocks import Keeper
 from tiercache._engine.catalog import Catalog
 from tiercache._engine.context import Caller, ObjectSource
 from tiercache._engine.datasets import Datasets
+from tiercache._engine.derived import DerivedStore
 from tiercache._engine.fetchers import Fetchers
 from tiercache._engine.flights import Flights
 from tiercache._engine.hierarchy import Hierarchy
@@ -93,7 +93,7 @@ class Engine:
         self.datasets, self._datasets_saved = Datasets(self.tiers), (time.monotonic(), 0.0)
         self.warmings: list[Warming] = []
         self.plans: set[Plan] = set()
-        self.keeper = Keeper(self.tiers, lambda: (plan.needs for plan in self.plans))
+        self.derived = DerivedStore(self.tiers, lambda: (plan.needs for plan in self.plans))
         self._stores: OrderedDict[Hashable, Stores] = OrderedDict()
 
     def warn(self, message: str) -> None:

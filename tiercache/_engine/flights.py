@@ -161,13 +161,16 @@ class Flights:
                 disk = None  # asking again would cost another search for victims
             digest = digests[16 * started : 16 * started + 16]
             precedence = reason.ram_precedence if disk_spaces is None else max(reason.ram_precedence, Precedence.STAGE)
-            if not self._take_room(
-                flight, digest, offset, length, precedence, bool(disk_spaces), reason.token << 1, until
-            ):
+            if (spaces := self._ram.append(source.tenant, length, precedence, bool(disk_spaces), False)) is None:
                 if disk and disk_spaces:
                     disk.pool.give_back(disk_spaces)
                 break
-            self._ram.note_name(flight.spaces, name := source.object_name(row, digest))
+            hold(reason.ram_holds, spaces, until)
+            start = offset
+            for space in spaces:
+                self._add_extent(flight, _key(digest, start), space, reason.token << 1)
+                start += space.length
+            self._ram.note_name(spaces, name := source.object_name(row, digest))
             if disk_spaces:
                 flight.disk_spaces = disk_spaces
                 hold(reason.disk_holds, disk_spaces, until)
@@ -220,27 +223,16 @@ class Flights:
         self._launch(flight, self._read(flight, DiskReads(disk_keys, on_disk, skipped, lengths, addresses, arena)))
         return True
 
-    def from_memory(
-        self,
-        source: ObjectSource,
-        digest: bytes,
-        holes: list[tuple[int, memoryview]],
-        reason: Reason,
-        copy: bool,
-        mark: int,
-    ) -> Flight:
-        """Start copying bytes to their offsets, which RAM may not hold, for as long as they find room."""
-        flight, pairs = self._flight(source, reason), list[tuple[memoryview, memoryview]]()
-        for offset, view in holes:
-            had = len(flight.spaces)
-            if not self._take_room(flight, digest, offset, len(view), reason.ram_precedence, copy, mark, 0):
-                break
-            targets = [self._ram.view(space) for space in flight.spaces[had:]]
-            pairs += zip(targets, itertools.chain(*_cut([view], list(map(len, targets)))), strict=True)
+    def from_memory(self, source: ObjectSource, writes: Sequence[DiskWrite]) -> Flight:
+        """Start copying bytes into spaces that were taken for them in RAM. Each write has one view."""
+        flight = self._flight(source, Reason(Priority.DEMAND, "demand", 0, Precedence.STAGE))
+        for write in writes:
+            self._add_extent(flight, write.key, write.space, write.mark)
+            self._ram.note_name([write.space], write.name)
 
         def fill() -> None:
-            for target, part in pairs:
-                np.asarray(target)[:] = np.asarray(part)  # NumPy releases the GIL
+            for write in writes:
+                np.asarray(self._ram.view(write.space))[:] = np.asarray(write.views[0])  # NumPy releases the GIL
             flight.landed = True
 
         self._launch(flight, asyncio.to_thread(fill))
@@ -250,29 +242,11 @@ class Flights:
     def _flight(self, source: ObjectSource, reason: Reason) -> Flight:
         return Flight(next(self._ids) % 0xFFFFFFFF + 1, source, reason)
 
-    def _take_room(
-        self,
-        flight: Flight,
-        digest: bytes,
-        offset: int,
-        length: int,
-        precedence: Precedence,
-        copy: bool,
-        mark: int,
-        until: int,
-    ) -> bool:
-        spaces = self._ram.append(flight.source.tenant, length, precedence, copy, flight.source.is_derived)
-        if spaces is None:
-            return False
-        hold(flight.reason.ram_holds, spaces, until)
-        flight.spaces += spaces
-        for space in spaces:
-            key = _key(digest, offset)
-            flight.keys += key
-            self._new_keys += key
-            self._new_extents += pack_extent(space.address, space.length, space.generation, mark, flight.id)
-            offset += space.length
-        return True
+    def _add_extent(self, flight: Flight, key: bytes, space: Space, mark: int) -> None:
+        flight.spaces.append(space)
+        flight.keys += key
+        self._new_keys += key
+        self._new_extents += pack_extent(space.address, space.length, space.generation, mark, flight.id)
 
     def _publish(self) -> None:
         if self._new_keys:

@@ -17,16 +17,15 @@ from numpy.typing import NDArray
 
 from tiercache._base.ranges import Ints, ints
 from tiercache._base.units import MIB
-from tiercache._client.spares import UNANSWERED, OwnChannels, Spares
+from tiercache._client.derived import LowPriorityEntries
 from tiercache._client.wanted import Table
 from tiercache._datasets.base import Dataset
 from tiercache._decoders.decoder import checked_bytes
 from tiercache._decoders.images import pixels, resample
 from tiercache._decoders.images.image import Image
-from tiercache._protocol import messages
 from tiercache.errors import SampleError
 
-_OFFER_BYTES = 8 * MIB
+_PUT_BYTES = 8 * MIB
 # Asking costs about a twentieth of what a hit saves.
 _WORTHWHILE_SHARE = 0.05
 _TRIAL_IMAGES, _REST_IMAGES = 256, 2048
@@ -39,7 +38,7 @@ class _SourceFiles:
     positions: list[int]
     data: list[bytes]
     shapes: list[pixels.Shape]
-    spares: Spares
+    entries: LowPriorityEntries
 
 
 @dataclass(slots=True)
@@ -60,7 +59,7 @@ class Filled(NamedTuple):
 
 
 class LookupBackoff:
-    """Whether to ask the cache: only now and then, while it has next to none of the pixels and no room for more.
+    """Spaces out lookups while the cache has next to none of the pixels and no room for more.
 
     Threads may race here, which only moves the next trial.
     """
@@ -84,13 +83,13 @@ class CachedPixels:
 
     def __init__(self, source: Dataset, decoder: Image) -> None:
         self._source, self._decoder, self._form = source, decoder, decoder._form
-        self._recipe, self._channels = pixels.recipe(self._form), OwnChannels(source.cache.client.connector)
-        self._seed, self._backoff = xxhash.xxh3_64_intdigest(self._recipe.encode()), LookupBackoff()
+        self._cache = source.cache.client.low_priority_cache(recipe := pixels.recipe(self._form))
+        self._seed, self._backoff = xxhash.xxh3_64_intdigest(recipe.encode()), LookupBackoff()
 
     def render(
         self, indices: Ints, values: Sequence[Any], seeds: Sequence[int], outs: Sequence[NDArray[Any] | None]
     ) -> Rendered:
-        """What the decoder would make of the `values` of these samples, where the cache has or wants their pixels."""
+        """Render those of these samples' `values` whose pixels the cache has or wants, as the decoder would."""
         rendered = Rendered({})
         if self._backoff.allows(len(values)):
             for files in self._files(indices, values):
@@ -102,12 +101,12 @@ class CachedPixels:
         """Cache what fits of the pixels of these samples' `values`, or only look."""
         images = cached = 0
         for files in self._files(indices, values):
-            states = files.spares.look(0 if only_check else sum(map(len, files.data)))
-            images += len(states)
-            if not only_check and len(wanted := np.flatnonzero(states == messages.YOURS)):
-                images -= len(wanted) - sum(1 for _ in self._made(files, wanted))
-                states = files.spares.look(0)
-            cached += int((states == messages.UNSTAGED).sum())
+            found = self._cache.look(files.entries, 0 if only_check else sum(map(len, files.data)))
+            images += len(files.data)
+            if not only_check and len(found.wanted):
+                images -= len(found.wanted) - sum(1 for _ in self._made(files, found.wanted))
+                found = self._cache.look(files.entries, 0)
+            cached += len(found.cached)
         return Filled(images, cached, sum(value is not None for value in values) - images)
 
     def _render(
@@ -123,16 +122,15 @@ class CachedPixels:
             made[at] = decoder._render(rows, views[at].from_row(reaches[at][0]), outs[positions[at]])
 
         firsts, ends = ints(reaches).T * ints([width * channels for _, width, channels in shapes])
-        states = files.spares.recall(firsts, ends - firsts, sum(map(len, files.data)), use)
-        hits = np.flatnonzero(states > UNANSWERED).tolist()
-        rendered.results |= {positions[at]: made[at] for at in hits}
-        rendered.hits += len(hits)
-        rendered.lacks_room |= bool((states == messages.NOT_YOURS).any())
-        for at, whole in self._made(files, np.flatnonzero(states == messages.YOURS)):
+        found = self._cache.read(files.entries, firsts, ends - firsts, sum(map(len, files.data)), use)
+        rendered.results |= {positions[at]: made[at] for at in found.used.tolist()}
+        rendered.hits += len(found.used)
+        rendered.lacks_room |= len(found.unwanted) > 0
+        for at, whole in self._made(files, found.wanted):
             rendered.results[positions[at]] = decoder._render(whole, views[at], outs[positions[at]])
 
     def _made(self, files: _SourceFiles, chosen: Ints) -> Iterator[tuple[int, NDArray[np.uint8]]]:
-        """The pixels of those that decode, which are offered to the cache many at a time."""
+        """Yield the pixels of the chosen images that decode, and hand them to the cache many at a time."""
         held: dict[int, memoryview] = {}
         for at in chosen.tolist():
             try:
@@ -143,11 +141,11 @@ class CachedPixels:
                 continue
             yield at, whole
             held[at] = np.ascontiguousarray(whole).reshape(-1).data
-            if sum(map(len, held.values())) >= _OFFER_BYTES:
-                files.spares.offer(list(held), list(held.values()))
+            if sum(map(len, held.values())) >= _PUT_BYTES:
+                self._cache.put(files.entries, held)
                 held = {}
         if held:
-            files.spares.offer(list(held), list(held.values()))
+            self._cache.put(files.entries, held)
 
     def _files(self, indices: Ints, values: Sequence[Any]) -> Iterator[_SourceFiles]:
         images: dict[int, tuple[bytes, pixels.Shape]] = {}
@@ -165,5 +163,4 @@ class CachedPixels:
                 files, shapes = map(list, zip(*map(images.pop, ours), strict=True))
                 names = np.array([xxhash.xxh3_64_intdigest(file, self._seed) for file in files], np.uint64)
                 columns = ranges.rows[list(ours.values())], names.view(np.int64), ints(list(map(math.prod, shapes)))
-                spares = Spares(self._channels, table, self._recipe, *columns)
-                yield _SourceFiles(list(ours), files, shapes, spares)
+                yield _SourceFiles(list(ours), files, shapes, LowPriorityEntries(table, *columns))

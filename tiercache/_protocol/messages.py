@@ -223,50 +223,48 @@ class Put(Message):
     name: str
 
 
-class Make(Message):
-    """Claims at most so many of these derived blocks. It waits until one of them is whole, or can be claimed.
+class DerivedEntries(msgspec.Struct, omit_defaults=True):
+    """Rows of an opened table of blocks, or low-priority entries that are made from rows of a table of objects.
+
+    Only low-priority entries have a `recipe` and `names`. Blocks have `lengths` only once they are made.
+    """
+
+    table: int
+    rows: list[_Count]
+    lengths: list[_Count] = []
+    recipe: str = ""
+    names: list[int] = []
+
+
+class ClaimDerived(Message):
+    """Claims at most so many of these blocks. It waits until one of them is whole, or can be claimed.
 
     Answered by `Counts`, for each block: its length where it is whole, else `YOURS` or `NOT_YOURS`.
     """
 
-    table: int
-    blocks: list[_Count]
+    entries: DerivedEntries
     most: Annotated[int, msgspec.Meta(ge=1)]
 
 
-class Keep(Message):
-    """Ends the connection's claims, and brings a file: these blocks end to end, and then one byte.
+class PutDerived(Message):
+    """Ends the connection's claims, and brings a file: these entries end to end, and then one byte.
 
-    Answered by `Counts`: the blocks that the cache has no room for.
+    Answered by `Counts`: the entries that the cache has no room for.
     """
 
-    table: int
-    blocks: list[_Count]
-    lengths: list[_Count]
+    entries: DerivedEntries
 
 
-class Recall(Message):
-    """Asks for `spans` (packed offsets and lengths) of `spares` (packed rows of the table's objects, names and sizes).
+class ReadDerived(Message):
+    """Asks for `spans` (packed offsets and lengths) of low-priority entries. Without spans, it only looks for them.
 
-    Answered like `Read`. The reply's `lengths` has for each spare: its span's length where that comes; `UNSTAGED`
+    Answered like `Read`. The reply's `lengths` has for each entry: its span's length where that comes; `UNSTAGED`
     where it is cached, but does not come now; `YOURS` where the cache would keep it; and otherwise `NOT_YOURS`.
-    Without spans, it only looks for the whole of each. `source_bytes` is how much they are made from, by which the
-    cache tells when an epoch has passed.
     """
 
-    table: int
-    recipe: str
-    spares: bytes
+    entries: DerivedEntries
     spans: bytes = b""
     source_bytes: _Count = 0
-
-
-class Offer(Message):
-    """Brings a file with these spares end to end. The cache keeps those that it has room for."""
-
-    table: int
-    recipe: str
-    spares: bytes
 
 
 class BeginWarming(Message):
@@ -454,8 +452,8 @@ class Status(Message):
 Request = (
     Hello | Open | Close | Read | Release | Begin | Expect | Advance | Waited | List | Stat | GetFile | Put | Warm
     | Evict | Verify | Reserve | GetProgress | GetLedger | GetStatus | GetEndpoints | Write | ProvideCredentials
-    | Stop | Make | Keep
-    | Recall | Offer | Alive | Waiting | SetStage | BeginWarming | FitWarming | EndWarming | GetContents
+    | Stop | ClaimDerived | PutDerived | ReadDerived
+    | Alive | Waiting | SetStage | BeginWarming | FitWarming | EndWarming | GetContents
     | AssignOpening | CreateFile | WriteFile | FinishFile
 )  # fmt: skip
 Reply = (

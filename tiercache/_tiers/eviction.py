@@ -5,7 +5,7 @@ has: when it must reuse its own space it takes its newest segments, so the same 
 staging and all the others hit in every epoch. Reads without a plan recycle their newest tenth in
 LRU order, which keeps recent data a while and lets no scan flush the rest.
 
-Spares give way to everything, and displace nothing that would have to be fetched again.
+Low-priority derived entries give way to everything, and displace nothing that would have to be fetched again.
 
 A warm has been given its room before it starts. It takes that from what no job is reading, then from earlier
 warms, and from running jobs last.
@@ -18,13 +18,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tiercache._base.ranges import Flags, Ints
-from tiercache._tiers.tenants import SPARE_PREFIX, UNPLANNED, Tenant, Tenants
+from tiercache._tiers.tenants import UNPLANNED, Tenant, Tenants
 
 
 class _Rank(enum.IntEnum):
     """Lower ranks go first."""
 
-    SPARE = -1
+    LOW_PRIORITY = -1
     IDLE = 0
     STALE = 1
     OWN_COPY = 2  # also on disk, when the newcomer will not be: the tiers' capacities add up
@@ -85,18 +85,18 @@ def victims(
     slots = np.flatnonzero(used & (segments.pins == 0))
     owners, held, copies = segments.tenants[slots], held[slots], segments.copies[slots]
     share = np.bincount(segments.tenants[used], segments.sizes[used], len(tenants.all))
-    idle, pinned, spare, waiting, busy = np.zeros((5, len(tenants.all)), bool)
+    idle, pinned, low_priority, waiting, busy = np.zeros((5, len(tenants.all)), bool)
     seen = np.zeros(len(tenants.all))
     for number in np.flatnonzero(share).tolist():
         tenant = tenants.all[number]
-        pinned[number], spare[number] = tenant.pinned_until > now, tenant.name.startswith(SPARE_PREFIX)
+        pinned[number], low_priority[number] = tenant.pinned_until > now, tenant.is_low_priority
         idle[number] = tenant is not newcomer and not pinned[number] and tenants.is_idle(tenant, now)
         waiting[number] = tenant is not newcomer and tenants.is_waiting(tenant, newcomer, now)
         seen[number], busy[number] = max(0.0, tenant.seen_at), tenant.is_running or tenant.warmings
     warmed = waiting[owners] & ~copies
     if precedence is Precedence.WARM and newcomer is not None:
         choices = {
-            _Rank.SPARE: spare[owners],
+            _Rank.LOW_PRIORITY: low_priority[owners],
             _Rank.HELD: held & busy[owners],
             _Rank.STALE: owners == newcomer.id,  # the warm holds all of its own that it must keep
             _Rank.PINNED: pinned[owners] & ~copies,
@@ -130,13 +130,13 @@ def victims(
     age[held & copies] = segments.generations[slots[held & copies]]
     gone = idle[owners] & ~warmed
     rank[gone], group[gone] = _Rank.IDLE, seen[owners[gone]] + held[gone] * now
-    spares, allowed = spare[owners], np.ones(len(slots), bool)
-    if newcomer is not None and newcomer.name.startswith(SPARE_PREFIX):
-        # A spare on its way from disk needs RAM for a moment, and takes it from bytes that the disk has too.
-        allowed = spares | (copy & copies & ~held)
-        rank[~spares & ~gone], rank[rank == _Rank.OWN_DERIVED] = _Rank.PINNED, _Rank.OTHER
+    is_low, allowed = low_priority[owners], np.ones(len(slots), bool)
+    if newcomer is not None and newcomer.is_low_priority:
+        # An entry on its way from disk needs RAM for a moment, and takes it from bytes that the disk has too.
+        allowed = is_low | (copy & copies & ~held)
+        rank[~is_low & ~gone], rank[rank == _Rank.OWN_DERIVED] = _Rank.PINNED, _Rank.OTHER
         rank[rank == _Rank.OWN_COPY] = _Rank.OWN
     else:
-        rank[spares], group[spares] = _Rank.SPARE, 2 * ~gone[spares] + ~copies[spares]
+        rank[is_low], group[is_low] = _Rank.LOW_PRIORITY, 2 * ~gone[is_low] + ~copies[is_low]
     order = np.lexsort((age, group, rank))
     return slots[order[allowed[order] & (rank[order] <= precedence)]]

@@ -12,7 +12,7 @@ from tiercache._base.ranges import Flags, Ints, Ranges
 from tiercache._tiers.eviction import Precedence, Segments, victims
 from tiercache._tiers.extents import ExtentMap
 from tiercache._tiers.names import Ids, among, ids_of
-from tiercache._tiers.tenants import SPARE_PREFIX, UNPLANNED, Tenant, Tenants
+from tiercache._tiers.tenants import UNPLANNED, Tenant, Tenants
 
 
 class Space(NamedTuple):
@@ -94,7 +94,7 @@ class Pool:
         segments = self.segments
         is_own = segments.tenants[slots] == tenant.id
         segments.touched[slots[is_own]] = tenant.clock
-        if not (is_own.all() or tenant.name == UNPLANNED or tenant.name.startswith(SPARE_PREFIX)):
+        if not (is_own.all() or tenant.name == UNPLANNED or tenant.is_low_priority):
             for number in set(segments.tenants[slots[~is_own]].tolist()):
                 owner = self._tenants.all[number]
                 if not (owner.epoch_bytes or owner in self._tenants.kept):

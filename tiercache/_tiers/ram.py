@@ -92,13 +92,11 @@ class RamTier:
 
     def wipe(self) -> None:
         """Overwrite all that no extent uses, since a freed segment keeps its bytes until others take their place."""
-        segments = self.pool.segments
-        is_arriving = segments.derived & (segments.pins > 0)  # spares enter the index only once they are copied
-        gaps = self.pool.gaps(np.flatnonzero(self._is_dirty & ~is_arriving))
+        gaps = self.pool.gaps(np.flatnonzero(self._is_dirty))
         addresses = self._base + gaps.rows * self.pool.stride + gaps.offsets
         for address, length in zip(addresses.tolist(), gaps.lengths.tolist(), strict=True):
             ctypes.memset(address, 0, length)
-        self._is_dirty &= segments.generations > 0
+        self._is_dirty &= self.pool.segments.generations > 0
 
     def pin(self, slots: Ints) -> None:
         """Pin each distinct slot once. Give `unpin` the same array."""

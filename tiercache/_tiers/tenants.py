@@ -15,8 +15,8 @@ import math
 from dataclasses import dataclass, field
 
 UNPLANNED = ""
-SPARE_PREFIX = "\0spare "
-"""The name of a tenant of spares starts with this."""
+LOW_PRIORITY_PREFIX = "\0spare "
+"""The name of a tenant of low-priority derived entries starts with this. Disk indexes store it, so it cannot change."""
 WAIT_SECONDS = 6 * 3600.0
 _GONE_SECONDS = 3600.0
 _PAUSE_SECONDS = 60.0
@@ -68,9 +68,13 @@ class Tenant:
         return max(self.seen_at, self.saved_used_at)
 
     @property
+    def is_low_priority(self) -> bool:
+        return self.name.startswith(LOW_PRIORITY_PREFIX)
+
+    @property
     def is_running(self) -> bool:
         """Whether a job has a plan open on it."""
-        return bool(self.epoch_bytes) and not self.name.startswith(SPARE_PREFIX)
+        return bool(self.epoch_bytes) and not self.is_low_priority
 
     def overlaps(self, other: "Tenant") -> bool:
         """Whether two datasets may have objects in common, since one's name starts with the other's."""

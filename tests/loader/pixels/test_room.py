@@ -9,9 +9,9 @@ import tiercache
 from tests.loader.pixels.helpers import CROP, assert_same, epoch, hit_rate, put_images
 from tests.samples import put_files
 from tiercache._loader.pixel_cache import LookupBackoff
-from tiercache._tiers.eviction import SPARE_PREFIX, Precedence
+from tiercache._tiers.eviction import Precedence
 from tiercache._tiers.pool import Pool
-from tiercache._tiers.tenants import Tenants
+from tiercache._tiers.tenants import LOW_PRIORITY_PREFIX, Tenants
 from tiercache.decoders import Image
 from tiercache_adapters.numpy import Loader
 
@@ -95,12 +95,12 @@ def test_a_cache_with_next_to_no_pixels_is_seldom_asked():
     def asked(useful):
         count = 0
         for _ in range(720):
-            if timeout_seconds.allows(32):
-                timeout_seconds.note(32, useful)
+            if backoff.allows(32):
+                backoff.note(32, useful)
                 count += 1
         return count
 
-    timeout_seconds = LookupBackoff()
+    backoff = LookupBackoff()
     assert [asked(useful) for useful in (2, 1, 32)] == [720, 80, 720]
 
 
@@ -109,18 +109,18 @@ def _filled(*owners):
     tenants = Tenants()
     pool = Pool(tenants, np.zeros(len(owners), np.uint32), 100, 100)
     for generation, (name, is_copy) in enumerate(owners, 1):
-        pool.occupy(tenants.named(name), generation, 100, is_copy, name.startswith(SPARE_PREFIX))
+        pool.occupy(tenants.named(name), generation, 100, is_copy, name.startswith(LOW_PRIORITY_PREFIX))
     return tenants, pool
 
 
-def test_spares_go_before_even_an_idle_datasets_bytes():
-    tenants, pool = _filled(("idle", False), (SPARE_PREFIX + "a", False))
+def test_low_priority_entries_go_before_even_an_idle_datasets_bytes():
+    tenants, pool = _filled(("idle", False), (LOW_PRIORITY_PREFIX + "a", False))
     assert [pool.append(tenants.named("new"), 100, Precedence.KEEP)[0].slot for _ in range(2)] == [1, 0]
 
 
-def test_spares_displace_only_spares_and_copies():
-    tenants, pool = _filled(("idle", False), ("idle", True), (SPARE_PREFIX + "abandoned", False))
-    new = tenants.named(SPARE_PREFIX + "new")
+def test_low_priority_entries_displace_only_their_kind_and_copies():
+    tenants, pool = _filled(("idle", False), ("idle", True), (LOW_PRIORITY_PREFIX + "abandoned", False))
+    new = tenants.named(LOW_PRIORITY_PREFIX + "new")
     assert [pool.room_bytes(new, Precedence.KEEP, False, owed_bytes) for owed_bytes in (0, 1)] == [100, 0]
     assert pool.append(new, 100, Precedence.KEEP)[0].slot == 2
     assert pool.append(new, 100, Precedence.DEMAND) is None

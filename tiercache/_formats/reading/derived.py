@@ -9,7 +9,6 @@ smaller: when even that memory is too small for the decoded blocks, they are the
 import contextlib
 import logging
 import mmap
-import os
 from collections import OrderedDict
 from collections.abc import Callable, Container, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,11 +19,10 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from tiercache._base import machine
-from tiercache._base.arrayfile import ArrayFile, sealed_memfd
+from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.objects import ObjectTable
 from tiercache._base.ranges import Ints, Ranges, ints, starts_of
 from tiercache._base.units import MIB, format_size
-from tiercache._client.channel import Channel
 from tiercache._client.client import Client
 from tiercache._client.sinks import Sink, Slices
 from tiercache._client.wanted import Table, Wanted
@@ -34,7 +32,6 @@ from tiercache._formats.manifest import digest
 from tiercache._formats.reading.blocks import Blocks
 from tiercache._formats.reading.compression import CompressionError
 from tiercache._order.hashing import hash_of
-from tiercache._protocol import messages
 from tiercache.errors import DatasetError
 
 log = logging.getLogger("tiercache")
@@ -54,13 +51,13 @@ Made = dict[int, bytes | DatasetError]
 
 
 def is_worth_keeping_stored(stored_bytes: Any, decoded_bytes: Any) -> Any:
-    """Of one block's sizes, or of arrays of them."""
+    """Return whether a block's source is much smaller than the block. The sizes may be arrays."""
     return 5 * stored_bytes < 4 * decoded_bytes
 
 
 @dataclass(slots=True)
 class LocatedBlocks(BlockReads):
-    """It also has the reads that need no announcing: every read's block in `index`, and its anchor."""
+    """Block reads that also list every read's block in `index` and its anchor, even those that are not announced."""
 
     index: Blocks
     every_block: Ints
@@ -75,7 +72,7 @@ class _Own(Generic[T]):
         self._size_of = size_of
 
     def add(self, values: Mapping[int, T], in_use: Container[int]) -> None:
-        """Dropping a block that is `in_use` would cost a fetch in every read, so those get twice the room."""
+        """Add values. Those `in_use` get twice the room, since dropping one would cost a fetch in every read."""
         self.values.update(values)
         held = list(self.values.items())
         size_bytes = sum(self._size_of(value) for _, value in held)
@@ -117,7 +114,7 @@ class _Watched:
 
 
 def placed(ranges: Ranges) -> Ranges:
-    """The ranges, tagged so that a tag plus an offset is that byte's place in the whole read."""
+    """Return the ranges, tagged so that a tag plus an offset is that byte's place in the whole read."""
     return ranges.tagged(starts_of(ranges.lengths)[:-1] - ranges.offsets)
 
 
@@ -153,7 +150,7 @@ class Derived:
 
     @cached_property
     def table(self) -> Table:
-        """Its rows are the blocks. `engine.context.BlockSource` reads it."""
+        """A table whose rows are the blocks, in the form that `engine.context.BlockSource` reads."""
         blocks = self._blocks
         sources = blocks.sources(np.arange(len(blocks)))
         names = hash_of(int(digest(_VERSION, self._recipe)[:15], 16), blocks.numbers)
@@ -166,7 +163,7 @@ class Derived:
         return Table(file, self._sources.dataset, self._sources.size_bytes)
 
     def locate(self, ranges: Ranges) -> Located:
-        """Where these ranges of blocks come from. Their tags carry over."""
+        """Return where these ranges of blocks come from. Their tags carry over."""
         sources = self._blocks.sources(ranges.rows)
         bare = np.flatnonzero(np.bincount(sources.tags, minlength=len(ranges)) == 0)
         if len(bare):  # each needs some range to carry its tag
@@ -206,11 +203,11 @@ class Derived:
             read(Wanted(self.table, Ranges.join(*own), counting=Counting.ELSEWHERE), Slices())
 
     def whole(self, blocks: Ints, read: Read) -> Made:
-        """Some of these blocks, at least one: each in full, or what is wrong with it."""
+        """Return at least one of these blocks: the whole of each, or the error that making it gave."""
         for fruitless in range(_FRUITLESS_ROUNDS + 1):
-            states, found, _ = self._make(blocks, read, fruitless == _FRUITLESS_ROUNDS, {})
-            if len(cached := np.flatnonzero(states >= 0)):
-                ranges = Ranges.of(blocks[cached], 0 * cached, states[cached])
+            lengths, found, _ = self._make(blocks, read, fruitless == _FRUITLESS_ROUNDS, {})
+            if len(cached := np.flatnonzero(lengths >= 0)):
+                ranges = Ranges.of(blocks[cached], 0 * cached, lengths[cached])
                 values, absent = self._from_cache(ranges, read, Counting.UNCOUNTED)
                 found |= {int(blocks[cached[at]]): values[at] for at in np.flatnonzero(~absent).tolist()}
             if found:
@@ -218,13 +215,13 @@ class Derived:
         return found
 
     def group(self, blocks: Ints) -> int:
-        """How many of the first of these blocks to make together."""
+        """Return how many of the first of these blocks to make together."""
         ends = self._blocks.sizes[blocks].cumsum()
         few, most = ends.searchsorted([_SMALL_GROUP_BYTES, _GROUP_BYTES], "right").tolist()
         return int(max(1, few, min(most, _threads())))
 
     def _from_cache(self, ranges: Ranges, read: Read, counting: Counting) -> tuple[list[bytes], np.ndarray]:
-        """Each range's bytes, and whether the cache lacked any of them."""
+        """Return each range's bytes, and whether the cache lacked any of them."""
         watched = _Watched(sink := Slices())
         read(Wanted(self.table, ranges, counting=counting), watched)
         absent = np.zeros(len(ranges), bool)
@@ -274,27 +271,22 @@ class Derived:
     def _make(
         self, blocks: Ints, read: Read, insists: bool, sources: dict[int, list[bytes]]
     ) -> tuple[Ints, Made, list[int]]:
-        """Make some of the blocks, unless others have: their states before, those made, and those not kept.
+        """Make some of the blocks, unless other clients have.
 
-        `sources` gets the source bytes of those that are worth keeping as they are stored.
+        Return the lengths of those that were cached before, those made here, and those that the cache did not keep.
+        `sources` gets the source bytes of the blocks that are worth keeping as they are stored.
         """
         made: Made = {}
-        count = self.group(blocks)
 
-        def make(channel: Channel) -> tuple[Ints, Made, list[int]]:
-            if insists:
-                states = np.where(np.arange(len(blocks)) < count, messages.YOURS, messages.NOT_YOURS)
-            else:
-                request = messages.Make(channel.table_number(self.table), blocks.tolist(), count)
-                states = ints(channel.call(request, messages.Counts).values)
-            mine = blocks[states == messages.YOURS].tolist()
-            made.update(self._decoded([block for block in mine if block not in made], read, sources))
-            return states, made, self._hand_over(channel, made) if made else []
+        def make(claimed: list[int]) -> dict[int, bytes]:
+            made.update(self._decoded([block for block in claimed if block not in made], read, sources))
+            return {block: payload for block, payload in made.items() if not isinstance(payload, DatasetError)}
 
-        return self._client.connector.run_claiming(make)
+        lengths, unkept = self._client.make_blocks(self.table, blocks, self.group(blocks), make, insists)
+        return lengths, made, unkept
 
     def _parts(self, blocks: list[int], read: Read) -> dict[int, list[bytes]]:
-        """The bytes of each block's source ranges."""
+        """Return the bytes of each block's source ranges."""
         parts = {block: self._own_sources.values.get(block, []) for block in blocks}
         if absent := [block for block in blocks if not parts[block]]:
             ranges, sink = self._blocks.sources(ints(absent)), Slices()
@@ -323,15 +315,6 @@ class Derived:
             return {blocks[0]: decode(blocks[0])}
         with ThreadPoolExecutor(min(len(blocks), _threads()), "tiercache-derive") as threads:
             return dict(zip(blocks, threads.map(decode, blocks), strict=True))
-
-    def _hand_over(self, channel: Channel, made: Made) -> list[int]:
-        good = {block: payload for block, payload in made.items() if not isinstance(payload, DatasetError)}
-        request = messages.Keep(channel.table_number(self.table), list(good), list(map(len, good.values())))
-        fd = sealed_memfd([*good.values(), b"\0"])
-        try:
-            return channel.call(request, messages.Counts, fd).values
-        finally:
-            os.close(fd)
 
     def _describe(self, block: int) -> str:
         url, offsets = self._objects.urls[int(self._blocks.rows[block])], self._blocks.sources(ints([block])).offsets
