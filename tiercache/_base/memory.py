@@ -1,4 +1,4 @@
-"""Refusing arguments whose batches this process has no memory for."""
+"""How much memory this process may use, and refusing arguments whose batches need more."""
 
 import resource
 
@@ -13,9 +13,14 @@ class OutOfMemoryError(ConfigError, MemoryError):
     """Also a MemoryError, for programs that try again with a smaller batch."""
 
 
+def address_space_bytes() -> int:
+    """Return the limit that `ulimit -v` sets, which counts what is mapped or reserved, and not only what is used."""
+    limit_bytes = resource.getrlimit(resource.RLIMIT_AS)[0]
+    return 1 << 63 if limit_bytes == resource.RLIM_INFINITY else limit_bytes
+
+
 def _limit_bytes() -> int:
-    address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
-    return min(machine.memory_bytes(), address_space if address_space != resource.RLIM_INFINITY else 1 << 63)
+    return min(machine.memory_bytes(), address_space_bytes())
 
 
 def out_of_memory(what: str) -> OutOfMemoryError:

@@ -14,6 +14,7 @@ from concurrent.futures import Future
 
 from tiercache._base import machine
 from tiercache._base.identity import Identity
+from tiercache._base.memory import address_space_bytes
 from tiercache._base.settings import Settings
 from tiercache._base.units import MIB
 from tiercache._daemon.server import Server
@@ -32,7 +33,8 @@ class Embedded:
     """
 
     def __init__(self, settings: Settings, on_gone: Callable[[], None]) -> None:
-        ram_bytes = min(settings.ram_limit or machine.memory_bytes() // 32, _MAX_RAM_BYTES)
+        # The arena is mapped by the engine and again by the client, and both count against `ulimit -v`.
+        ram_bytes = min(settings.ram_limit or min(machine.memory_bytes(), address_space_bytes()) // 32, _MAX_RAM_BYTES)
         settings = settings.model_copy(update={"ram_limit": ram_bytes, "disk_limit": 0})
         with contextlib.suppress(OSError):
             settings.dir.mkdir(mode=0o700, parents=True, exist_ok=True)

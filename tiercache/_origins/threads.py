@@ -11,7 +11,10 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from tiercache._base.memory import address_space_bytes
+from tiercache._base.units import GIB
 from tiercache._origins.base import NoAnswerError
+from tiercache.errors import StoreError
 
 T = TypeVar("T")
 
@@ -21,7 +24,9 @@ _SLOWEST_BYTES_A_SECOND = 1_000_000
 
 class Threads:
     def __init__(self, limit: int, timeout_seconds: float) -> None:
-        self._limit, self._timeout_seconds = limit, timeout_seconds
+        # A thread reserves about 72 MiB for its stack and its heap, and under `ulimit -v` the job needs that room.
+        self._limit = min(limit, max(2, address_space_bytes() // GIB))
+        self._timeout_seconds = timeout_seconds
         self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._threads = self._unfinished = 0
@@ -34,11 +39,10 @@ class Threads:
         seconds = self._timeout_seconds + size_bytes // _SLOWEST_BYTES_A_SECOND
         future: Future[T] = Future()
         with self._lock:
+            if self._threads < min(self._unfinished + 1, self._limit):
+                self._add_thread(url)
             self._unfinished += 1
             self._calls.put((future, call))
-            if self._threads < min(self._unfinished, self._limit):
-                threading.Thread(target=self._work, name="tiercache-store", daemon=True).start()
-                self._threads += 1
         try:
             async with asyncio.timeout(seconds) as timeout:
                 return await asyncio.wrap_future(future)
@@ -46,6 +50,17 @@ class Threads:
             if timeout.expired():
                 raise NoAnswerError(f"{url} gave no answer for {seconds:g} s") from None
             raise
+
+    def _add_thread(self, url: str) -> None:
+        """Start a thread. Where the system refuses, calls wait for the threads that there are."""
+        try:
+            threading.Thread(target=self._work, name="tiercache-store", daemon=True).start()
+            self._threads += 1
+        except RuntimeError as error:
+            if not self._threads:
+                raise StoreError(
+                    f"cannot start a thread for {url} ({error}): raise the limits on threads and address space"
+                ) from None
 
     def _work(self) -> None:
         while True:

@@ -90,6 +90,9 @@ class DecodingThreads:
             try:
                 thread.start()
             except RuntimeError as error:
+                if self._count and not self._processes:  # the threads that there are do the work
+                    self.sizing.threads = self._count
+                    break
                 raise ConfigError(
                     f"cannot start {self.sizing.threads} threads for processes={self._processes} ({error}): "
                     "ask for fewer, or raise the limits on threads and address space"
