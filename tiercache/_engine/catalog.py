@@ -31,7 +31,7 @@ T = TypeVar("T")
 _OPEN_LISTINGS = 16
 _HEADS = 50_000
 _PARALLEL_HEADS = 256
-_LOCAL_BATCH = 32
+_LOCAL_BATCH = 64
 _PARALLEL_CHECKS = 16
 _PAGES_A_CHECK = 8
 _CHECK_AHEAD_SECONDS = 10.0
@@ -107,7 +107,8 @@ class Catalog:
         for url in dict.fromkeys(urls):
             origin = await caller.stores.origin(split_url(url)[0])
             freshness = _Freshness.of(origin, caller, asked_after, now)
-            seen, listing = self._latest(origin, url)
+            # No earlier answer will do for a plain read of a local file, so none is looked up.
+            seen, listing = (None, None) if freshness.asked_after == now else self._latest(origin, url)
             if listing and freshness.is_ttl_only:
                 listing.count_read()
             if seen and freshness.accepts(seen):
@@ -116,7 +117,7 @@ class Catalog:
                     self._check_ahead(origin, listing, seen, caller, freshness)
             else:
                 unknown.append((origin, url, freshness))
-        if len(unknown) > 1:
+        if len(unknown) > 1 or any(freshness.asked_after == now for *_, freshness in unknown):
             found |= await self._stat_local_files([(origin, url) for origin, url, _ in unknown], caller)
         unknown = [entry for entry in reversed(unknown) if entry[1] not in found]
 
@@ -165,7 +166,7 @@ class Catalog:
         return head, None
 
     async def _stat_local_files(self, wanted: list[tuple[Origin, str]], caller: Caller) -> dict[str, Seen]:
-        """Check the local files among these in batches. Those that fail are left to `_stat`, which says why."""
+        """Check the local files among these in batches. Those that fail or hang are left to `_stat`."""
         found: dict[str, Seen] = {}
 
         async def check(origin: LocalOrigin, urls: list[str]) -> None:
@@ -179,7 +180,9 @@ class Catalog:
             if isinstance(origin, LocalOrigin) and origin.endpoint not in self._down_until:
                 urls = [url for _, url in group]
                 batches += [check(origin, urls[at : at + _LOCAL_BATCH]) for at in range(0, len(urls), _LOCAL_BATCH)]
-        await asyncio.gather(*batches)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(FIRST_CONTACT_SECONDS):
+                await (batches[0] if len(batches) == 1 else asyncio.gather(*batches))
         return found
 
     async def _stat(self, origin: Origin, url: str, caller: Caller, freshness: _Freshness) -> Seen:
