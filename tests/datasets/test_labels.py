@@ -17,6 +17,7 @@ def labels(data):
     "folders",
     [
         "images masks",
+        "photos masks",
         "Images annotations labels",
         "JPEGImages SegmentationClass SegmentationObject",
         "images masks overlays",

@@ -29,7 +29,7 @@ _PICTURES = "jpegimages|images?|imgs?"
 _CONTENTS = (
     f"{_PICTURES}|masks?|labels?|annotations?|annots?|anns?|segmentations?(?:class|object)?|segs?|semantic|instances?"
     "|panoptic|trimaps?|mattes?|alpha|ground|truths?|gt(?:fine|coarse)?|(?:left|right)img8bit|targets?|inputs?|outputs?"
-    "|depths?|disparity|rgb|frames?|thumbnails?|maps?|hr|lr|data|set|aug"
+    "|depths?|disparity|rgb|frames?|thumbnails?|maps?|hr|lr|data|set|aug|photos?|pictures?|pics|originals?"
 )
 _CONTENTS_NAME = re.compile(rf"[\W\d_]*(?:(?:{_CONTENTS}|{_WORD}|unlabell?ed|unsupervised)[\W\d_]*)+", re.I)
 _PICTURES_WORD = re.compile(_PICTURES, re.I)
