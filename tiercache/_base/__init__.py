@@ -1,1 +1,1 @@
-"""Values that every layer shares: settings, URLs, byte ranges, object tables, the wire protocol."""
+"""What every layer shares: settings, URLs, byte ranges, object tables and array files."""

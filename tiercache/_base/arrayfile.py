@@ -122,7 +122,7 @@ def _sealed(fill: Callable[[int], object]) -> int:
 
 
 def sealed_memfd(parts: Iterable[bytes | memoryview]) -> int:
-    """A descriptor of these bytes, which nobody can change any more. The caller owns it."""
+    """Return a descriptor of a sealed memory file with these bytes. The caller must close it."""
 
     def fill(fd: int) -> None:
         with open(fd, "wb", closefd=False) as file:
@@ -148,7 +148,7 @@ def _checksum(data: memoryview) -> bytes:
 
 
 def decode(data: memoryview, name: str, verify: bool = True) -> tuple[str, dict[str, Any], dict[str, NDArray[Any]]]:
-    """The digest, metadata and arrays (views of `data`) of a whole, undamaged file."""
+    """Return an array file's digest, metadata and arrays (views of `data`), or raise `DatasetError` for damage."""
     if len(data) < _PREAMBLE.size or data[:8] != MAGIC:
         raise DatasetError(f"{name} is not a tiercache manifest, or is damaged: make one with `tiercache index`")
     _, version, header_bytes, digest = _PREAMBLE.unpack_from(data)
@@ -199,12 +199,12 @@ class ArrayFile:
 
     @property
     def fd(self) -> int:
-        """A descriptor of its contents that lasts as long as it does. For a file that lives long, use `descriptor`."""
+        """A descriptor of the contents that stays open as long as this object lives. `descriptor` holds none open."""
         return self._hold(sealed_memfd([self.data])) if self._fd is None else self._fd
 
     @contextlib.contextmanager
     def descriptor(self) -> Iterator[int]:
-        """Lend a descriptor of its contents, which is that of a copy in memory if it has none of its own."""
+        """Give a descriptor of the contents for a `with` block, from a copy in memory if the file's own is closed."""
         if self._fd is not None:
             yield self._fd
             return

@@ -1,4 +1,4 @@
-"""Many samples, field by field."""
+"""Samples stored as columns, with a list or an array for each field."""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -20,7 +20,7 @@ def as_objects(values: Sequence[Any]) -> NDArray[Any]:
 
 
 def _values(column: list[Any] | NDArray[Any]) -> list[Any] | NDArray[Any]:
-    """Single numbers are Python's own."""
+    """Turn a one-dimensional array into a list, so that samples hold Python's numbers and not NumPy's."""
     return column.tolist() if isinstance(column, np.ndarray) and column.ndim == 1 else column
 
 
@@ -34,7 +34,7 @@ def samples_of(columns: Columns, count: int) -> list[dict[str, Any]]:
 
 
 def scattered(parts: Sequence[tuple[Ints, Columns]], count: int) -> Columns:
-    """Join columns, each of whose rows belong at the given positions."""
+    """Join several sets of columns into one of `count` rows. Each set comes with the positions of its rows."""
     joined: Columns = {}
     for name in dict.fromkeys(name for _, columns in parts for name in columns):
         pieces = [columns.get(name) for _, columns in parts]

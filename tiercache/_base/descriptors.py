@@ -1,4 +1,4 @@
-"""Descriptors of files that several processes map, and whose room is counted until the last has let go."""
+"""Descriptors of files that several processes map, with locks that show when the last process has closed them."""
 
 import fcntl
 import os
@@ -29,7 +29,7 @@ def open_in_use(path: str | os.PathLike[str], flags: int = os.O_RDONLY) -> int:
 
 
 def is_in_use(fd: int) -> bool:
-    """Say whether anything is left of the descriptors that `open_in_use` has given for this file, which `fd` is not."""
+    """Say whether any descriptor or mapping from `open_in_use` is left for this file. `fd` must not be one."""
     try:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

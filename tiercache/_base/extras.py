@@ -10,7 +10,7 @@ from tiercache.errors import ConfigError
 
 
 class MissingExtraError(ConfigError, ModuleNotFoundError):
-    """Also what `import` raises, for programs that try an adapter and do without."""
+    """An optional dependency is missing. It is a `ModuleNotFoundError` too, so `except ImportError` catches it."""
 
     def __init__(self, message: str, needs: str = "") -> None:
         super().__init__(message)
@@ -29,7 +29,7 @@ def is_installed(needs: str) -> bool:
 
 
 def require(module: str, extra: str) -> Any:
-    """The module, or an error that names the extra which brings it."""
+    """Import a module, or raise an error that names the extra which installs it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

@@ -1,4 +1,4 @@
-"""How one client reaches the stores. It may hold secrets, so it travels over the socket and nowhere else."""
+"""A client's credentials and endpoints. They may hold secrets, so they cross the socket and are never saved."""
 
 import os
 import re
@@ -30,7 +30,7 @@ class Guest(msgspec.Struct, frozen=True):
     name: str
     """Equal for those of a user's processes that resolve the same credentials."""
     borrows: bool
-    """It names no store, and reads the daemon's own."""
+    """Whether it has no credentials or endpoint of its own, and so reads with the daemon's."""
 
 
 def is_store_variable(name: str) -> bool:
@@ -81,20 +81,20 @@ class Identity(msgspec.Struct, frozen=True):
 
     @property
     def key(self) -> bytes:
-        """Equal for clients that may share a session."""
+        """A value that is equal for clients that may share a session with a store."""
         environment = {name: value for name, value in self.environment.items() if name != "PATH"}
         return msgspec.msgpack.encode(msgspec.structs.replace(self, environment=environment))
 
     def as_guest(self) -> "Identity":
-        """The part that a daemon may take from another user."""
+        """Return the part of this identity that a daemon may accept from another user."""
         kept = {name: value for name, value in self.environment.items() if name.upper() in {*_OF_GUESTS, CA_TEXT}}
         return Identity(kept, None, self.anonymous, self.requester_pays)
 
     def path(self, variable: str, in_home: str) -> str:
-        """The file that a variable names, or else its default place in the home directory."""
+        """Return the path that a variable names, or else the default path in the home directory."""
         return self.environment.get(variable) or f"{self.environment.get('HOME', '/nonexistent')}/{in_home}"
 
     def process_environment(self) -> dict[str, str]:
-        """The environment for a helper that acts as this identity."""
+        """Return the environment for a helper process that acts with this identity."""
         own = {name: value for name, value in os.environ.items() if not is_store_variable(name)}
         return own | self.environment

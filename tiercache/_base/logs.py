@@ -15,14 +15,14 @@ _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 class _TextFormatter(logging.Formatter):
-    """Messages quote keys and job names, which must neither start a line nor steer a terminal."""
+    """Escapes control characters, so that a key or a job name can neither forge a line nor control a terminal."""
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], super().formatMessage(record))
 
 
 class _JsonFormatter(logging.Formatter):
-    """`time`, `level`, `logger` and `message`, then the record's extras, and `exception` if it has one."""
+    """Writes `time`, `level`, `logger` and `message`, then the record's extras, and `exception` if it has one."""
 
     def format(self, record: logging.LogRecord) -> str:
         fields = {

@@ -31,7 +31,7 @@ def _map(address: int | None, size_bytes: int, protection: int, flags: int, fd: 
 
 
 def map_aligned(fd: int, size_bytes: int) -> memoryview:
-    """A shared, writable mapping, which lasts for as long as any view of it. The descriptor may be closed."""
+    """Map a file shared and writable, aligned for huge pages. The mapping lasts as long as any view of it."""
     room_bytes = size_bytes + HUGE_PAGE_BYTES
     room = _map(None, room_bytes, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
     address = room + -room % HUGE_PAGE_BYTES
@@ -42,7 +42,7 @@ def map_aligned(fd: int, size_bytes: int) -> memoryview:
 
 
 def map_for_reading(fd: int, size_bytes: int) -> memoryview:
-    """A read-only mapping, which lasts for as long as any view of it. Unlike `mmap.mmap`, it holds no descriptor."""
+    """Map a file read-only, for as long as any view of it lives. Unlike `mmap.mmap`, this holds no descriptor."""
     address = _map(None, size_bytes, mmap.PROT_READ, mmap.MAP_SHARED, fd)
     memory = (ctypes.c_ubyte * size_bytes).from_address(address)
     weakref.finalize(memory, _libc.munmap, address, size_bytes).atexit = False
@@ -56,11 +56,11 @@ def unmap_pages(view: memoryview) -> None:
 
 
 def address_of(view: memoryview) -> int:
-    """Where a writable view starts."""
+    """Return the memory address at which a writable view starts."""
     return ctypes.addressof(ctypes.c_char.from_buffer(view))
 
 
 def advise(address: int, size_bytes: int, advice: int) -> None:
-    """`madvise` on the pages that hold these bytes, without the GIL. The kernel may refuse."""
+    """Call `madvise` on the pages that hold these bytes, without the GIL. A refusal by the kernel is ignored."""
     skew = address % mmap.PAGESIZE
     _libc.madvise(address - skew, size_bytes + skew, advice)

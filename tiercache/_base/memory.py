@@ -10,7 +10,7 @@ _ALWAYS_FITS_BYTES = 256 * MIB
 
 
 class OutOfMemoryError(ConfigError, MemoryError):
-    """Also a MemoryError, for programs that try again with a smaller batch."""
+    """A batch does not fit in memory. It is a `MemoryError` too, for programs that retry with a smaller batch."""
 
 
 def address_space_bytes() -> int:

@@ -43,7 +43,7 @@ class ObjectInfo(NamedTuple):
 
 
 def digests_of(names: Sequence[str]) -> NDArray[np.uint64]:
-    """A 128-bit digest for each name, as two columns."""
+    """Return a 128-bit digest for each name, as two columns."""
     raw = b"".join([xxhash.xxh3_128_digest(name.encode("utf-8", "surrogateescape")) for name in names])
     return np.frombuffer(raw, "<u8").reshape(-1, 2)
 
@@ -70,7 +70,7 @@ def _blocks(rows: Rows) -> Iterator[Ints]:
 
 @dataclass(frozen=True)
 class ObjectTable:
-    """Objects as columns. `digests` name each version, but not the endpoint that holds it."""
+    """Many objects, stored as columns. A digest identifies an object's URL and version, but not its endpoint."""
 
     urls: Strings
     versions: Strings
@@ -189,21 +189,21 @@ class ObjectTable:
         return ObjectTable(*strings, self.sizes[rows], self.digests[rows])
 
     def sorted(self) -> "ObjectTable":
-        """In order of URL, with each URL once."""
+        """Return the table in order of URL, with each URL once."""
         rows = {url: row for row, url in enumerate(self.urls)}
         return self.take(ints([rows[url] for url in sorted(rows)]))
 
     def find(self, url: str) -> ObjectInfo | None:
-        """The object with this URL, in a table sorted by URL."""
+        """Return the object with this URL, or None. The table must be sorted by URL."""
         row = self.urls.search(url)
         return self[row] if row < len(self) and self.urls[row] == url else None
 
     def under(self, prefix: str) -> range:
-        """The rows whose URLs start with `prefix`, in a table sorted by URL."""
+        """Return the rows whose URLs start with `prefix`. The table must be sorted by URL."""
         return range(self.urls.search(prefix), self.urls.search(prefix + "\U0010ffff"))
 
     def roots(self) -> list[tuple[str, int]]:
-        """Each bucket with its first row, in a table sorted by URL."""
+        """Return each bucket with its first row. The table must be sorted by URL."""
         found, row = [], 0
         while row < len(self):
             root = split_url(self.urls[row])[0]

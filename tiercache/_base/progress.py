@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 def progress(label: str, total: int | None, unit: str, delay_seconds: float = 1.0) -> "tqdm[NoReturn]":
-    """A bar that stays hidden at first. A log file gets fewer updates than a terminal."""
+    """Return a progress bar that appears after `delay_seconds`. A log file gets fewer updates than a terminal."""
     from tqdm import tqdm
 
     class Bar(tqdm):  # type: ignore[type-arg]

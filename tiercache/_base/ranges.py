@@ -15,21 +15,21 @@ def ints(values: ArrayLike) -> Ints:
 
 
 def starts_of(lengths: NDArray[Any]) -> Ints:
-    """Where each of `lengths` starts when they are laid end to end, and then where the last ends."""
+    """Return where each of `lengths` starts when they are laid end to end, and then where the last ends."""
     starts = np.zeros(len(lengths) + 1, np.int64)
     lengths.cumsum(out=starts[1:])
     return starts
 
 
 def expand(counts: NDArray[Any]) -> tuple[Ints, Ints]:
-    """For groups of `counts` members: each member's group, and its place in that group."""
+    """For groups of `counts` members, return each member's group and its position in that group."""
     group = np.arange(len(counts)).repeat(counts)
     return group, np.arange(len(group)) - starts_of(counts)[group]
 
 
 @dataclass(slots=True)
 class Ranges:
-    """Ranges of objects, which are rows of some table.
+    """Byte ranges, stored as columns. `rows` says which object of the caller's table each range is in.
 
     A tag is the caller's own number for a range. Parts of a range keep its tag, and merged ranges
     take the largest.
@@ -42,7 +42,7 @@ class Ranges:
 
     @classmethod
     def of(cls, rows: ArrayLike, offsets: ArrayLike, lengths: ArrayLike) -> "Ranges":
-        """Ranges tagged with their own positions."""
+        """Make ranges that are tagged with their own positions."""
         rows = ints(rows)
         return cls(rows, ints(offsets), ints(lengths), np.arange(len(rows)))
 
@@ -65,7 +65,7 @@ class Ranges:
         return int(self.lengths.sum())
 
     def equals(self, other: "Ranges") -> bool:
-        """Whatever their tags."""
+        """Say whether both have the same ranges in the same order, ignoring their tags."""
         names = "rows", "offsets", "lengths"
         return all(getattr(self, name).tobytes() == getattr(other, name).tobytes() for name in names)
 
@@ -76,7 +76,7 @@ class Ranges:
         return self if self.lengths.all() else self[self.lengths > 0]
 
     def split_at(self, budget_bytes: int) -> tuple["Ranges", "Ranges"]:
-        """The leading ranges that fit the budget (at least one), and the rest."""
+        """Return the leading ranges that fit the budget (at least one), and the rest."""
         count = max(1, int(self.lengths.cumsum().searchsorted(budget_bytes, "right")))
         return self[:count], self[count:]
 
@@ -116,7 +116,7 @@ class Ranges:
         return Ranges(self.rows, offsets, ends - offsets, self.tags)
 
     def without(self, parents: Ints, pieces: "Ranges") -> "Ranges":
-        """What is left when disjoint `pieces`, each inside the range at `parents`, are taken out."""
+        """Return what is left when disjoint `pieces`, each inside the range at `parents`, are taken out."""
         if not len(pieces):
             return self
         own = np.arange(len(self))

@@ -1,4 +1,4 @@
-"""The rules that decide what is fetched. Estimates follow them too."""
+"""The constants and formulas that decide what is fetched. The engine and the cost estimates share them."""
 
 from tiercache._base.units import GIB, KIB, MIB
 
@@ -20,9 +20,9 @@ BLOCK_SPAN_BYTES = 1 << 41
 
 
 def transit_bytes(ram_bytes: int, disk_bytes: int, fits: bool) -> int:
-    """How much RAM a dataset may use for data on its way through.
+    """Return how much RAM a dataset may use to stage prefetched data that will not stay cached.
 
-    That room is lost to data that could have stayed, so a dataset larger than the cache gets little.
+    That room could have held data for the next epoch, so a dataset that is larger than the cache gets little.
     """
     return min(GIB, ram_bytes // 2, ram_bytes if fits else (ram_bytes + disk_bytes) // 16)
 

@@ -1,6 +1,6 @@
 """The kinds of `SampleError`, which decide what the loader advises and what `on_error="skip"` may leave out.
 
-A `SampleError` of none of these kinds means damage. Skipping is advice for that alone.
+A `SampleError` of none of these kinds means damage. Only then does the message suggest skipping.
 """
 
 from tiercache.errors import SampleError
@@ -19,4 +19,4 @@ class RecipeError(SampleError):
 
 
 class UserCodeError(SampleError):
-    """Stands for an error of the user's own code, whose cause is not known."""
+    """The user's own code raised an error, so it is not known whether the sample is damaged."""

@@ -26,7 +26,7 @@ _pickled: dict[str, str] = {}
 
 
 def hidden(text: str) -> str:
-    """A URL or a message, with no secret in it."""
+    """Return a URL or a message with each signed query replaced by a placeholder."""
     return _SIGNED.sub(rf"\1{_MARK}", text) if "?" in text else text
 
 
@@ -35,7 +35,7 @@ def unsigned(url: str) -> str:
 
 
 def first_signed(objects: ObjectTable) -> str | None:
-    """The first of their URLs that has a secret, hidden."""
+    """Return the first signed URL among the objects, with its signature hidden, or None."""
     for scheme in ("http://", "https://"):
         for url in map(objects.urls.__getitem__, objects.under(scheme)):
             if hidden(url) != url:
@@ -45,7 +45,7 @@ def first_signed(objects: ObjectTable) -> str | None:
 
 @contextlib.contextmanager
 def hiding() -> Iterator[None]:
-    """Takes the secrets out of the messages of our errors."""
+    """Remove signatures from the message of any `TiercacheError` that the block raises."""
     try:
         yield
     except TiercacheError as error:
@@ -54,7 +54,7 @@ def hiding() -> Iterator[None]:
 
 
 def for_pickle(url: str) -> str:
-    """As with multiprocessing's own key, only the pipe to a process that is being started gets the secret."""
+    """Return a placeholder for a signed URL, unless the pickle goes to a process that multiprocessing is starting."""
     if multiprocessing.context.get_spawning_popen() is not None or (stand_in := hidden(url)) == url:
         return url
     stand_in += f" {xxhash.xxh3_128_hexdigest(url.encode(errors='surrogateescape'))}"

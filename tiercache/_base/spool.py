@@ -89,7 +89,7 @@ def _runs(pages: Sequence[_Page]) -> list[list[_Page]]:
 
 
 def _starts(run: Sequence[_Page], name: str) -> Iterator[NDArray[Any]]:
-    """Each page counts its strings' starts from zero."""
+    """Yield the pages' string offsets as one sequence, since each page counts its own from zero."""
     yield (starts := _EMPTY[name])
     for page in run:
         yield (starts := page.read(name)[1:] + starts[-1])

@@ -81,7 +81,7 @@ class Strings:
                 yield from [_decode(self._view[start:end]) for start, end in pairwise(starts.tolist())]
 
     def pick(self, rows: Ints, skip_bytes: int = 0) -> list[str]:
-        """The strings at `rows`, less their first bytes."""
+        """Return the strings at `rows`, each without its first `skip_bytes` bytes."""
         view = self._view
         bounds = zip((self._starts[rows] + skip_bytes).tolist(), self._starts[rows + 1].tolist(), strict=True)
         return [str(view[start:end], "utf-8", "surrogateescape") for start, end in bounds]
@@ -101,7 +101,7 @@ class Strings:
         return self._text.take(self._starts[rows][which] + place)
 
     def search(self, value: str) -> int:
-        """The first row not below `value`. The strings must be sorted.
+        """Return the first row that is not below `value`. The strings must be sorted.
 
         Once they are searched often, some evenly spaced ones are kept decoded, which saves a dozen slow steps.
         """

@@ -28,12 +28,12 @@ def _parse(text: str, units: dict[str, int], advice: str) -> Decimal:
 
 
 def parse_size(text: str) -> int:
-    """Bytes in `8GiB` or `500MB`. Only zero may go without a unit."""
+    """Return the bytes in a size such as `8GiB` or `500MB`. Only zero may go without a unit."""
     return int(_parse(text, _SIZES, "is not a size with a unit: write 8GiB, 500MB or 500000B"))
 
 
 def parse_duration(text: str) -> float:
-    """Seconds in `90s`, `30m`, `12h` or `7d`."""
+    """Return the seconds in a duration such as `90s`, `30m`, `12h` or `7d`."""
     return float(_parse(text, _DURATIONS, "is not a duration with a unit: write 90s, 30m, 12h or 7d"))
 
 
@@ -46,7 +46,7 @@ def format_size(size_bytes: float) -> str:
 
 
 def format_usd(dollars: float) -> str:
-    """Cents for a real bill, and more digits where cents would show nothing."""
+    """Format dollars with two decimals, or with six for an amount under a dollar."""
     dollars = round(dollars, 6) + 0.0
     digits = 2 if abs(dollars) >= 1 or not dollars else 6
     return f"{'-' if dollars < 0 else ''}${abs(dollars):,.{digits}f}"

@@ -9,7 +9,7 @@ _URL = re.compile(r"([a-z][a-z0-9+.-]*://[^/]*)/?(.*)", re.DOTALL)
 
 
 def split_url(url: str) -> tuple[str, str]:
-    """The root (`s3://bucket`) and the key."""
+    """Split a URL into its root, such as `s3://bucket`, and its key."""
     match = _URL.fullmatch(url)
     if match is None:
         raise ConfigError(f"{url!r} is not an object URL: write it like s3://bucket/key")
@@ -30,7 +30,7 @@ def without_query(url: str) -> str:
 
 
 def as_url(text: str) -> str:
-    """A URL as it is, or a path as a `file://` URL. A slash at the end is kept."""
+    """Return a URL unchanged, and a path as a `file://` URL. A slash at the end is kept."""
     if is_url(text):
         return text
     path = os.path.abspath(os.path.expanduser(text))
@@ -49,7 +49,7 @@ def common_folder(first: str, last: str) -> str:
 
 
 def dataset_name(first: str, last: str) -> str:
-    """What eviction calls the objects between these URLs, however they were asked for.
+    """Return the name by which eviction knows a dataset: the common prefix of its first and last URL.
 
     It tells `train-*.tar` from `val-*.tar` in one folder, but not two ranges of numbered shards.
     """
@@ -58,5 +58,5 @@ def dataset_name(first: str, last: str) -> str:
 
 
 def folder_of(name: str) -> str:
-    """What the ledger and the dashboard call a dataset."""
+    """Return the folder of a dataset's name, under which the ledger and the dashboard show that dataset."""
     return name[: name.rfind("/") + 1]

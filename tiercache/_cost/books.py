@@ -29,7 +29,7 @@ class Books:
         self._openings: dict[str, Opening] = {}
 
     def meter(self, job: str, job_cap_usd: float | None, day_cap_usd: float | None, opening: str = "") -> Meter:
-        """A meter for one client. Where both the client and the engine have a cap, the lower holds.
+        """Return a meter for one client. Where both the client and the engine have a cap, the lower holds.
 
         What is counted under an `opening` can be moved to another job later, with `assign`.
         """
@@ -75,12 +75,12 @@ class Books:
                 self._budget.charge(opening.job, usage.cost_usd)
 
     async def entries(self) -> list[Entry]:
-        """The whole ledger, up to this moment. The rows are shared, and must not be changed."""
+        """Save the ledger, and return all of its rows. They are shared, and must not be changed."""
         await self.save()
         return await asyncio.to_thread(self._file.entries)
 
     async def timeline(self) -> Timeline:
-        """When the ledger's counts were made, as of the last save."""
+        """Return when the ledger's counts were made, as of the last save."""
         return await asyncio.to_thread(self._file.timeline)
 
     async def save(self) -> None:
@@ -88,5 +88,5 @@ class Books:
             await self._budget.save()
 
     def save_now(self) -> None:
-        """Like `save`, but it blocks, for when no thread can be started."""
+        """Save the ledger on the calling thread. Use it where no other thread can be started."""
         self._budget.save_now()

@@ -43,7 +43,7 @@ class Scope:
         return cap_usd - _MARGIN_USD - self.other_usd - self.held_usd - self.own_usd - self.reserved_usd
 
     def learn(self, standings: Standings, saved_usd: float) -> None:
-        """`saved_usd` is how much of its own spending the standings include."""
+        """Note what other engines have spent and reserved. `saved_usd` is this engine's part of the standings."""
         spent_usd, self.held_usd = standings[self.name]
         self.other_usd = spent_usd - saved_usd
 
@@ -71,7 +71,7 @@ class Cap:
 
 
 class Budget:
-    """The scopes that some client has a cap on. It belongs to the event loop."""
+    """Enforces the spending caps of one engine's clients. Only the event loop may use it."""
 
     def __init__(self, ledger: Ledger, file: LedgerFile) -> None:
         self._ledger, self._file = ledger, file
@@ -84,13 +84,13 @@ class Budget:
         return self._scopes.setdefault(name, Scope(name))
 
     def charge(self, job: str, usd: float) -> None:
-        """Clients without a cap spend toward the others' caps too."""
+        """Add spending to the job's scope and the day's, also for a client that has no cap itself."""
         for name in (WHOLE_DAY, f"job {job}"):
             if scope := self._scopes.get(name):
                 scope.own_usd += usd
 
     def reserve(self, caps: tuple[Cap, ...], price_usd: float) -> None:
-        """It blocks for a write to the ledger when it needs a new allowance, which is seldom."""
+        """Reserve a request's price, or raise `SpendingCapError`. Taking a new allowance blocks on the ledger."""
         for cap in caps:
             scope = cap.scope
             if scope.left_usd(cap.usd) < price_usd:

@@ -82,7 +82,7 @@ def total(entries: Iterable[Entry]) -> Usage:
 
 
 def _merge(rows: _Rows, entries: Iterable[Entry]) -> None:
-    """No `Usage` is changed in place, since callers may still have it."""
+    """Add entries to the rows. No `Usage` is changed in place, since callers may still hold it."""
     for day, account, usage in entries:
         old = rows.get((day, account))
         rows[day, account] = day, account, (summed := Usage.sum((old[2], usage)) if old else usage)
@@ -117,7 +117,7 @@ def _standings(spending: Iterable[tuple[str, str, float]], holds: Iterable[tuple
 
 
 class LedgerFile:
-    """The durable part. Its methods may be called from any thread, and all but `queue` block.
+    """The ledger's SQLite file. Any thread may call its methods, and all but `queue` block.
 
     `pricing` describes the prices of the counts that it is given.
     """
@@ -135,7 +135,7 @@ class LedgerFile:
         self._aged_on = ""
 
     def queue(self, counts: dict[Account, Usage], day: str | None = None) -> None:
-        """Take counts over, for whichever thread saves next. They were made just now, unless a day is given."""
+        """Queue counts for the next save, and take ownership of them. They are dated now, unless a day is given."""
         for account, usage in counts.items():
             round_dollars(usage)
             names = Account(*(name.encode(errors="replace").decode() for name in account))
@@ -148,8 +148,8 @@ class LedgerFile:
     def save(self, hold: Callable[[Standings], dict[str, float]] | None = None) -> None:
         """Write what is queued. What cannot be written now is kept, and tried again the next time.
 
-        `hold` is shown where every scope stands, and answers with the dollars that this engine sets
-        aside from now on. No other process comes between the two.
+        `hold` gets the spending of every scope, and returns the dollars that this engine reserves from now on.
+        It runs inside the transaction, so no other process can write meanwhile.
         """
         with self._lock:
             self._take_queued()
@@ -171,7 +171,7 @@ class LedgerFile:
             self._unsaved_timeline = Timeline()
 
     def entries(self) -> list[Entry]:
-        """Every row, which the caller must not change. The file is read only if another process has changed it."""
+        """Return every row, which the caller must not change. The file is read again only if it has changed."""
         with self._lock:
             self._take_queued()
             try:
@@ -182,7 +182,7 @@ class LedgerFile:
             return [*self._saved.values(), *self._unsaved.values()]
 
     def timeline(self) -> Timeline:
-        """When the saved counts were made. It is empty while the file cannot be read."""
+        """Return when the saved counts were made, or an empty timeline while the file cannot be read."""
         with self._lock:
             try:
                 if self._path.exists():
@@ -223,7 +223,7 @@ class LedgerFile:
             database.execute("COMMIT")
 
     def _write(self, database: sqlite3.Connection) -> str | None:
-        """Returns the file's revision if the rows in memory, with the unsaved ones, are still the file's."""
+        """Write the unsaved rows. Return the new revision, or None if the rows in memory must be read again."""
         (revision,) = database.execute("SELECT token FROM revision").fetchone()
         is_known = revision == self._saved_revision
         if self._unsaved:
@@ -247,7 +247,7 @@ class LedgerFile:
         return bool(database.execute("SELECT count(*) FROM usage").fetchone()[0] > rollup.MAX_ROWS)
 
     def _set_aside(self, database: sqlite3.Connection, hold: Callable[[Standings], dict[str, float]] | None) -> bool:
-        """A hold that is not renewed is a dead process's, and lapses."""
+        """Replace this engine's holds, drop the expired ones of dead processes, and say whether it now has any."""
         now = time.time()
         database.execute("DELETE FROM holds WHERE owner = ? OR abs(at - ?) > ?", (self._owner, now, _HOLD_SECONDS))
         if hold is None:
@@ -275,7 +275,7 @@ class LedgerFile:
 
 
 class Ledger:
-    """The counts since the last flush. It belongs to the event loop."""
+    """The counts in memory that have not been queued for the file yet. Only the event loop may use it."""
 
     def __init__(self) -> None:
         self._fresh: defaultdict[Account, Usage] = defaultdict(Usage)
@@ -283,7 +283,7 @@ class Ledger:
         """Ledgers whose counts belong to this one too, and that have some."""
 
     def __getitem__(self, account: Account) -> Usage:
-        """The counts to add to. Do not keep them across an `await`."""
+        """Return an account's counts, to add to. Do not keep them across an `await`, since `drain` takes them."""
         return self._fresh[account]
 
     def drain(self) -> dict[Account, Usage]:

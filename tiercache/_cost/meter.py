@@ -10,7 +10,7 @@ from tiercache._cost.usage import Account, Usage, charge
 
 @dataclass(frozen=True, slots=True)
 class Meter:
-    """Counts to an account in the ledger, and to `tally`, which one client sees as its own."""
+    """Adds counts to an account in the ledger, and to `tally`, which holds one client's own totals."""
 
     ledger: Ledger
     prices: Prices
@@ -33,7 +33,7 @@ class Meter:
             self.budget.charge(self.account.job, usd)
 
     def reserve(self, profile: str | None, storage_class: str, operation: str, size: int) -> float:
-        """Before each attempt: set its price aside, or raise `SpendingCapError`. Give the result to `release`."""
+        """Reserve an attempt's price under the caps, or raise `SpendingCapError`. Give the result to `release`."""
         if not (self.caps and self.budget):
             return 0.0
         rate = self.prices.rate(profile, storage_class)
@@ -43,7 +43,7 @@ class Meter:
         return price_usd
 
     def release(self, reserved_usd: float) -> None:
-        """The attempt has ended, and whatever it cost has been counted."""
+        """Give back a reservation, once its attempt has ended and its real cost has been counted."""
         if reserved_usd and self.budget:
             self.budget.release(self.caps, reserved_usd)
 

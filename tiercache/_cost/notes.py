@@ -1,4 +1,4 @@
-"""What the page and the commands say beside their dollars. No I/O."""
+"""The notes on dates and prices that the dashboard and the commands print beside dollars. No I/O."""
 
 from collections.abc import Collection
 
@@ -11,7 +11,7 @@ _UNRECORDED = "prices that were not recorded"
 
 
 def dates_of(days: Collection[str]) -> str | None:
-    """The span of the ledger's days and months, in words."""
+    """Describe the span of the ledger's days and months in words."""
     if not days:
         return None
     first, last = min(days), max(days)
@@ -19,7 +19,7 @@ def dates_of(days: Collection[str]) -> str | None:
 
 
 def price_note(total: Usage, timeline: Timeline, present: str | None = None) -> str:
-    """Which prices the whole ledger's dollars were counted at. `present` describes those that apply now."""
+    """Say at which prices the ledger's dollars were counted. `present` describes the prices that apply now."""
     parts = {pricing: used.cost_usd for pricing, used in timeline.pricings.items()}
     if total.requests > sum(used.requests for used in timeline.pricings.values()):
         parts = {_UNRECORDED: max(0.0, total.cost_usd - sum(parts.values()))} | parts

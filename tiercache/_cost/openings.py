@@ -11,7 +11,7 @@ from tiercache._cost.usage import Account, Usage
 
 
 class Opening(Ledger):
-    """One dataset's part of a ledger. Once it has a `job`, whatever is still under way is counted under that."""
+    """The counts of opening one dataset. Once it has a `job`, requests that are still running are charged to that."""
 
     def __init__(self, whole: Ledger) -> None:
         super().__init__()

@@ -60,7 +60,7 @@ class Rate:
     billed_errors: frozenset[int]
 
     def request_usd(self, operation: str, status: int) -> float:
-        """A status of 0 is a request that got no answer, which the store may well have billed."""
+        """Return a request's price. One that got no answer has status 0, and is priced, since it may be billed."""
         if status >= 300 and status not in self.billed_errors:
             return 0.0
         return self.list_usd if operation in ("list", "put") else self.get_usd
@@ -79,7 +79,7 @@ def _overlay(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 
 def _changes(path: Path) -> dict[str, Any]:
-    """A user's file. Stores spell their classes in several ways, so here they are all in capitals."""
+    """Read a user's price file. Stores spell storage classes in several ways, so those become upper case."""
     changes = read_toml(path)
     profiles = changes.get("profiles")
     for profile in profiles.values() if isinstance(profiles, dict) else ():
@@ -119,7 +119,7 @@ def _load(choice: str | None) -> _PriceFile:
 
 
 class Prices:
-    """The built-in prices, under `choice`: a profile for every store, or a file of changes."""
+    """The prices in effect. `choice` may name one profile for every store, or a file that overrides built-in prices."""
 
     def __init__(self, choice: str | None, network: str) -> None:
         self._file = _load(choice)
@@ -128,11 +128,11 @@ class Prices:
         self._rates: dict[tuple[str | None, str], Rate] = {}
 
     def is_guess(self, profile: str | None) -> bool:
-        """Whether a store that names this profile is priced as S3 Standard for want of better."""
+        """Say whether a store with this profile is unknown, and is therefore priced as S3 Standard."""
         return profile is None and self._file.use is None
 
     def rate(self, profile: str | None, storage_class: str = "STANDARD") -> Rate:
-        """A class that the profile does not have costs what STANDARD does."""
+        """Return the prices of a storage class, or those of STANDARD if the profile lacks that class."""
         if (profile, storage_class) not in self._rates:
             chosen = self._file.profiles[self._file.use or profile or "s3"]
             names = storage_class.upper(), storage_class.removeprefix(f"{MULTI_REGIONAL}_"), "STANDARD"

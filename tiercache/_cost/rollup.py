@@ -28,7 +28,7 @@ def first_kept_day(today: str, days: int = KEPT_DAYS) -> str:
 
 
 def _ranked(entries: list[Entry], field: str) -> list[str]:
-    """Names, most worth keeping first: the latest in use, so that a running job keeps its cap, then the dearest."""
+    """Rank jobs or datasets by last use, so that a running job keeps its name and its cap, and then by cost."""
     worth: dict[str, tuple[str, float, int]] = {}
     for day, account, usage in entries:
         last, usd, requests = worth.get(getattr(account, field), ("", 0.0, 0))
@@ -46,7 +46,7 @@ def _merged(entries: list[Entry], first_day: str, jobs: set[str], datasets: set[
 
 
 def rolled_up(entries: list[Entry], today: str) -> list[Entry]:
-    """Old days as months. A ledger that is still too long is cut to three quarters, to leave room to grow."""
+    """Merge old days into months. If there are too many rows, also merge names, down to three quarters of the limit."""
     jobs, datasets = _ranked(entries, "job"), _ranked(entries, "dataset")
     most = MAX_ROWS * 3 // 4 if len(entries) > MAX_ROWS else MAX_ROWS
     for days, names in _STEPS:

@@ -37,8 +37,8 @@ _ADD_PRICING = (
 
 
 class Timeline(msgspec.Struct):
-    """`periods` has totals by a period's length and start, in seconds. `pricings` has the requests and dollars
-    under each description of prices, the latest last.
+    """Usage over time. `periods` maps a period's length and start, in seconds, to its totals. `pricings` has the
+    requests and dollars under each description of prices, with the latest last.
     """
 
     periods: dict[tuple[int, int], Usage] = {}
@@ -85,7 +85,7 @@ class Timeline(msgspec.Struct):
         )
 
     def last_uses(self, entries: Iterable[Entry], key: Callable[[str, Account], K]) -> dict[K, str]:
-        """When each group of rows last grew: a `utc_text` where that is known, and otherwise its day or month."""
+        """Return when each group of rows was last used: a `utc_text` if that is known, or else its day or month."""
         exact = {account: utc_text(at) for account, at in self.last_seen.items()}
         found: dict[K, str] = {}
         for day, account, _ in entries:
@@ -95,12 +95,12 @@ class Timeline(msgspec.Struct):
 
 
 def utc_text(at: float) -> str:
-    """A time like 2026-12-25T10:00:00Z, which sorts rightly among the ledger's days and months."""
+    """Format a time like 2026-12-25T10:00:00Z, which sorts correctly among the ledger's days and months."""
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(at))
 
 
 def forget_merged_accounts(database: sqlite3.Connection) -> None:
-    """Call this after a roll-up, which is what bounds the number of accounts."""
+    """Delete the last-use times of accounts that a roll-up has merged, which keeps that table bounded."""
     database.execute(
         "DELETE FROM last_seen WHERE (job, dataset, purpose) NOT IN (SELECT job, dataset, purpose FROM usage)"
     )

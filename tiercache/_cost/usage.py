@@ -66,7 +66,7 @@ class Usage(msgspec.Struct):
         return Usage(*map(operator.sub, msgspec.structs.astuple(self), msgspec.structs.astuple(earlier)))
 
     def summary(self) -> dict[str, Any]:
-        """The shape of `tiercache stats --json`."""
+        """Return the counts as `tiercache stats --json` prints them."""
         served = {"ram": self.ram_bytes, "disk": self.disk_bytes, "origin": self.origin_bytes}
         return {
             "origin": {"get": self.get, "head": self.head, "list": self.list, "bytes": self.bytes},

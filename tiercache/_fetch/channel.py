@@ -23,14 +23,14 @@ class _Message(msgspec.Struct, array_like=True, tag=True, gc=False):
 
 
 class OpenRoute(_Message):
-    """From now on, this number means this route."""
+    """Tells a worker which route a number stands for in later `Get` messages."""
 
     number: int
     route: Route
 
 
 class Get(_Message):
-    """`number` is the job's, and is not used again before its `Fetched`."""
+    """Asks a worker to send one GET. `number` identifies the job, and is not reused before its `Fetched` arrives."""
 
     number: int
     route: int
@@ -56,7 +56,7 @@ class Ping(_Message):
 
 
 class WorkerAlive(_Message):
-    """A worker's first word, and its answer to a `Ping`."""
+    """A worker's first message, and its answer to a `Ping`."""
 
     pid: int
 
@@ -84,7 +84,7 @@ _encode = msgspec.msgpack.Encoder().encode
 
 
 class WorkerChannel(asyncio.Protocol, Generic[M]):
-    """All that is posted in one turn of the loop leaves in one write."""
+    """One end of the socket to a fetch worker. Messages posted in one turn of the event loop leave in one write."""
 
     def __init__(self, incoming: Any, on_message: Callable[[M], None], on_end: Callable[[], None]) -> None:
         self._decode = msgspec.msgpack.Decoder(list[incoming]).decode
@@ -100,7 +100,7 @@ class WorkerChannel(asyncio.Protocol, Generic[M]):
         self._on_end()
 
     def post(self, message: _Message) -> None:
-        """Raises UnicodeEncodeError, with nothing posted, for a name that is not valid Unicode."""
+        """Queue a message. For a name that is not valid Unicode, raise UnicodeEncodeError and queue nothing."""
         self._posted.append(msgspec.Raw(_encode(message)))
         if len(self._posted) == 1:
             asyncio.get_running_loop().call_soon(self._flush)

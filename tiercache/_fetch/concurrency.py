@@ -24,7 +24,7 @@ class Concurrency:
         self._before_growth: tuple[int, float] | None = None
 
     def note(self, began: float, now: float, in_flight: int, is_queued: bool) -> None:
-        """A request has ended. Only those that began under the present limit say anything about it."""
+        """Record a finished request. Its latency counts only if it began under the present limit."""
         self._peak, self._was_queued = max(self._peak, in_flight), self._was_queued or is_queued
         if began > self._round_began:
             self._seconds.append(now - began)

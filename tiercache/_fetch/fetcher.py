@@ -46,7 +46,7 @@ class _Throttled:
 
 @dataclass(slots=True)
 class _Request:
-    """One request, across its attempts. A probe gets little time while the store has never answered."""
+    """One request, across its attempts. With `is_probe`, it gives up early if the store has never answered."""
 
     origin: Origin
     url: str
@@ -126,7 +126,7 @@ class Fetcher:
         meter: Meter,
         timeout_seconds: float,
     ) -> None:
-        """Fill `into`, which is in the arena. Nothing writes to it once this has returned or raised."""
+        """Download a range into `into`, which is in the arena. Nothing writes there after this returns or raises."""
         if self._workers:
             into = SharedBuffers(into, self._workers.get)
         get = functools.partial(origin.read, info, offset, into)
@@ -190,7 +190,7 @@ class Fetcher:
         return result
 
     async def _enter(self, request: _Request) -> None:
-        """Wait for a place at the endpoint's limiter, and first at the throttled bucket's or host's own."""
+        """Wait for a slot in the endpoint's limiter, and before that in a throttled bucket's or host's own."""
         self._queued += 1
         try:
             while True:
@@ -206,7 +206,7 @@ class Fetcher:
             self._queued -= 1
 
     async def _wait_out(self, request: _Request, entry: _Throttled) -> None:
-        """Wait for a place under a throttle. Only time in which the store serves nobody uses up the retry time."""
+        """Wait for a slot under a throttle. Only time in which the store serves nobody counts toward the timeout."""
         throttle, began = entry.throttle, time.monotonic()
 
         def seconds_left() -> float:

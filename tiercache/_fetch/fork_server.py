@@ -33,7 +33,7 @@ def _fork(name: bytes, live: Callable[[], object]) -> int:
 
 
 def _disown(kept_fd: int) -> None:
-    """Let go of the daemon's lock, sockets, log and signals."""
+    """Detach a forked child from the daemon's lock, sockets, log and signals."""
     logging.disable()
     gc.freeze()  # a collection would copy every page that is now shared
     signal.set_wakeup_fd(-1)
@@ -47,7 +47,7 @@ def _disown(kept_fd: int) -> None:
 
 
 class ForkServer:
-    """Make it on the main thread, before there are others. Each worker runs `work` with its end of a socket."""
+    """Forks workers, each of which runs `work` on its end of a socket. Create it before any thread has started."""
 
     def __init__(self, work: Callable[[socket.socket], object]) -> None:
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -68,7 +68,7 @@ class ForkServer:
         os._exit(0)
 
     def spawn(self) -> socket.socket:
-        """A socket whose other end a new worker alone holds. Raises ConnectionError once the fork server has died."""
+        """Start a worker, and return a socket to it. Raise ConnectionError if the fork server has died."""
         ours, theirs = socket.socketpair()
         with theirs:
             try:
@@ -79,7 +79,7 @@ class ForkServer:
         return ours
 
     def close(self) -> None:
-        """End it, and with it every worker."""
+        """Kill the fork server, and with it every worker."""
         self._socket.close()
         with contextlib.suppress(ProcessLookupError, ChildProcessError):
             os.kill(self._pid, signal.SIGKILL)

@@ -20,7 +20,7 @@ _LOGIN_OR_QUERY = re.compile(r"(?<=://)[^/\s]*@|\?\S*[^\s:,.;]")
 
 
 def without_secrets(text: str) -> str:
-    """The text without the logins and the queries of its URLs, since a query may be a signature."""
+    """Remove the logins and the queries from the URLs in a text, since a query may be a signature."""
     return _LOGIN_OR_QUERY.sub("", text)
 
 

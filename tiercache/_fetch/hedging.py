@@ -1,4 +1,4 @@
-"""When a slow GET earns a hedge. No I/O: callers report what they saw.
+"""Deciding when to hedge a slow GET, which is to send a second copy of it. No I/O: callers report what they saw.
 
 A hedge helps only a request that is slow by itself. When many are slow, it adds to the load and the bill.
 """
@@ -19,7 +19,7 @@ _CROWD_SECONDS = 8.0
 
 
 class Hedging:
-    """Each finished GET earns 3% of a hedge, so hedges never add more than that to the requests."""
+    """Tracks latencies and a budget of hedges. Each successful GET adds 3% of a hedge, which bounds their cost."""
 
     def __init__(self) -> None:
         self._recent: deque[float] = deque(maxlen=128)
@@ -46,7 +46,7 @@ class Hedging:
             self._slow_seconds = max(_SOONEST_SECONDS, _SLOW_MEDIANS * median, _SLOW_TAILS * tail)
 
     def try_spend(self, started: float, waited_seconds: float, size_bytes: int) -> bool:
-        """Whether a request that has waited this long gets its hedge now."""
+        """Say whether to hedge a request that has waited this long, and if so take one hedge from the budget."""
         now, due_seconds = started + waited_seconds, self._slow_seconds + size_bytes / _SLOW_BYTES_PER_SECOND
         is_overtaken = self._latest_start > started
         if is_overtaken and waited_seconds >= due_seconds / 2:

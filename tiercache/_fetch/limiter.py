@@ -34,7 +34,7 @@ class Ticket:
 
 
 class Limiter:
-    """Lower priorities leave some places free, so demand never queues behind them."""
+    """Admits requests in order of priority. Lower priorities leave slots free, so demand does not wait for them."""
 
     def __init__(self, concurrency: Concurrency | Throttle) -> None:
         self._concurrency = concurrency
@@ -50,7 +50,7 @@ class Limiter:
         return self._requests
 
     async def enter(self, ticket: Ticket) -> None:
-        """Wait for a place. Call `leave` afterwards, also when this is cancelled."""
+        """Wait for a slot. Call `leave` afterwards, also when this is cancelled."""
         if not any(self._queues[: ticket.priority + 1]) and self._has_room(ticket.priority):
             self._admit(ticket)
             return
@@ -70,7 +70,7 @@ class Limiter:
             self._call_next()
 
     def promote(self, ticket: Ticket) -> None:
-        """Somebody now waits for this request."""
+        """Raise a request to the priority of demand, because a read now waits for it."""
         if ticket.priority is not Priority.DEMAND:
             ticket.priority = Priority.DEMAND
             if ticket.turn is not None and not ticket.turn.done():

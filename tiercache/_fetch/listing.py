@@ -39,7 +39,7 @@ def _alphabets(keys: Sequence[str]) -> list[str]:
 
 
 def split_key(page: Sequence[str], upper: str | None, stride_pages: int) -> str | None:
-    """A key some pages past `page` and below `upper`, or None if too few keys seem left."""
+    """Choose a key some pages past `page` and below `upper` to split at, or None if too few keys seem left."""
     alphabets = _alphabets([*page[:: len(page) // 32 + 1], page[-1], upper or ""])
 
     def number(key: str) -> int:
@@ -74,7 +74,7 @@ async def list_prefix(
     found: Callable[[int], None],
     create_file: CreateFile,
 ) -> Spool:
-    """Every object under `prefix` but folder markers. `found` is told by how much the count has changed."""
+    """List every object under `prefix` except folder markers. `found` is called with each change in their count."""
 
     async def ask(after: str | None, token: str | None) -> Page:
         call = functools.partial(origin.list_page, prefix, after, token)
@@ -144,7 +144,7 @@ class _Listing:
         return is_ordered and self._pages >= _SEQUENTIAL_PAGES and self._walks < _MAX_WALKS
 
     def _check_order(self, last_key: str, keys: list[str]) -> None:
-        """Any server can call itself Amazon's, so the order that splitting relies on is checked too."""
+        """Stop splitting if the keys are not in byte order, since any server can claim to be one that sorts them."""
         if keys[0] <= last_key or keys != sorted(keys):
             if self._is_split:
                 raise _DisorderError

@@ -28,7 +28,7 @@ class _Race:
 
 
 class Races:
-    """One timer serves them all. It counts ticks, since time for which this process was held up is not the store's."""
+    """Runs GETs and their hedges. It counts the ticks of one timer, so a pause of this process causes no hedges."""
 
     def __init__(self, on_hedge_failure: Callable[[StoreError, float], None]) -> None:
         self.paused_until = 0.0
@@ -85,7 +85,7 @@ class Races:
 
 
 async def _end(hedges: "tuple[asyncio.Task[None], ...]") -> None:
-    """A hedge in a fetch worker takes a while to stop, so a cancellation meanwhile is put off until it has."""
+    """Cancel the hedges and wait until they have stopped writing, even if this task is cancelled meanwhile."""
     running = [hedge for hedge in hedges if hedge.cancel()]
     try:
         if running:

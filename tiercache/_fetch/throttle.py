@@ -1,6 +1,6 @@
 """How many requests a bucket or host gets while it asks for fewer. No I/O: callers supply the time.
 
-Each refusal takes one place away and each success adds a fraction of one, so the limit settles where about one request
+Each refusal lowers the limit by one and each success raises it by a fraction, so it settles where about one request
 in ten is refused, and the occasional 503 of a healthy store lowers nothing. Once refusals stop, it doubles each round.
 """
 
@@ -24,7 +24,7 @@ class Throttle:
         self._began_at = self._refused_at = now
 
     def pause_seconds(self, now: float) -> float:
-        """How long a refused request may keep its place. That lowers the rate even where refusals take no time."""
+        """Return how long a refused request may keep its slot, which lowers the rate even if refusals are instant."""
         unserved_seconds = now - max(self._began_at, self.served_at)
         return min(_MAX_PAUSE_SECONDS, max(_MIN_PAUSE_SECONDS, unserved_seconds / 8))
 
@@ -37,13 +37,13 @@ class Throttle:
         self.served_at = now
 
     def is_felt(self, now: float, usual_limit: float) -> bool:
-        """Whether it makes requests wait, or has lately halved their number."""
+        """Say whether the throttle makes requests wait, or has recently halved their number."""
         return now < self.held_until or (self.limit < usual_limit / 2 and now - self._refused_at < _FELT_SECONDS)
 
     def is_over(self, now: float, usual_limit: float) -> bool:
-        """Whether it no longer holds any request back."""
+        """Say whether the throttle no longer holds any request back."""
         has_recovered = self.limit > 2 * usual_limit or now - max(self._refused_at, self.held_until) > _FORGET_SECONDS
         return has_recovered and now >= self.held_until
 
     def note(self, began: float, now: float, in_flight: int, is_queued: bool) -> None:
-        """Latency says nothing here: only the store's answers move the limit."""
+        """Ignore a finished request's latency, since only the store's answers move this limit."""

@@ -43,7 +43,7 @@ class Inheritance(NamedTuple):
 
 
 class _Witnessed(Exchange):
-    """It notes that it was sent in shared memory, where the ledger finds that even if this process is killed."""
+    """An exchange whose `sent` flag is in shared memory, so the ledger counts it even if this process is killed."""
 
     __slots__ = ("_board", "_number")
 

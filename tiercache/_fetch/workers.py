@@ -52,7 +52,7 @@ _ERRORS |= {kind.__name__: kind for kind in (NoAnswerError, NoConnectionError)}
 
 
 def default_count(cores: int, ram_bytes: int) -> int:
-    """One loop keeps up with a small machine's network, and there its workers would only take the jobs' cores."""
+    """Return the default number of fetch workers. A small machine gets none, since one event loop keeps up there."""
     return min(8, cores // 16, ram_bytes // (2 * GIB))
 
 
@@ -64,7 +64,7 @@ class _Job:
 
 
 class _Process:
-    """One worker. It gets no job before it has given its pid, since it could not be killed."""
+    """One fetch worker. It gets no job until it has sent its pid, without which it could not be killed."""
 
     def __init__(self) -> None:
         self.channel: WorkerChannel[Report] = WorkerChannel(Report, self._hear, self._gone)
@@ -90,7 +90,7 @@ class _Process:
         return job
 
     async def call_off(self, number: int, job: _Job) -> None:
-        """Wait until the job has ended, whatever cancels this meanwhile."""
+        """Cancel a job and wait until the worker has ended it, even if this task is cancelled meanwhile."""
         self.channel.post(Cancel(number))
         while job.done is None:
             job.ended = asyncio.get_running_loop().create_future()
@@ -98,7 +98,7 @@ class _Process:
                 await job.ended
 
     async def watch(self, end: socket.socket) -> None:
-        """Return when it has died. It counts ticks, not the clock, since the daemon may be held up with it."""
+        """Return when the worker has died, and kill it if it hangs. A pause of the daemon itself does not count."""
         await asyncio.get_running_loop().connect_accepted_socket(lambda: self.channel, end)
         while not self.ended.is_set():
             with contextlib.suppress(TimeoutError):
@@ -127,7 +127,7 @@ class _Process:
             self.pid = report.pid
 
     def _gone(self) -> None:
-        """The kernel closes a process's socket after it has taken away its memory."""
+        """Fail a dead worker's jobs. Its socket closes only after its memory is unmapped, so it writes no more."""
         self.pid = 0
         self.ended.set()
         for number in list(self._jobs):
@@ -135,7 +135,7 @@ class _Process:
 
 
 class FetchWorkers:
-    """Make it in the event loop, on the main thread, before there are other threads."""
+    """A pool of fetch workers. Create it in the event loop, on the main thread, before any other thread has started."""
 
     def __init__(self, count: int, arena: memoryview, checksums: Checksums, warn: Callable[[str], None]) -> None:
         self.memory_bytes = _PROCESS_BYTES + count * int(_PROCESS_BYTES + len(arena) * _PAGE_TABLE_SHARE)
@@ -175,7 +175,7 @@ class FetchWorkers:
         return True
 
     async def checksums(self, extents: Sequence[tuple[bytes, Sequence[memoryview]]]) -> list[bytes | None]:
-        """Those of each key's bytes. None is for the caller to work out, as for bytes outside the arena."""
+        """Have workers checksum each extent. None means that the caller must, as for bytes outside the arena."""
         found: list[bytes | None] = [None] * len(extents)
 
         async def ask(rows: list[int]) -> None:

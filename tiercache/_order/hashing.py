@@ -24,7 +24,7 @@ def _words(value: int | NDArray[Any]) -> Words:
 
 
 def hash_of(*parts: int | NDArray[Any]) -> Words:
-    """SplitMix64 folded over the parts, which broadcast against each other."""
+    """Hash the parts together with SplitMix64. Arrays among them broadcast against each other."""
     state = np.zeros(1, np.uint64)
     for part in parts:
         state = (state ^ _words(part)) + GOLDEN_GAMMA
@@ -35,9 +35,9 @@ def hash_of(*parts: int | NDArray[Any]) -> Words:
 
 
 def permute(positions: Ints, sizes: int | Ints, keys: Words) -> Ints:
-    """Where each position goes in the permutation of `range(size)` that its key names.
+    """Return where each position goes in the pseudorandom permutation of `range(size)` that its key selects.
 
-    A Feistel network shuffles a near-square grid of at least that size, and walks on from cells past it.
+    A Feistel network shuffles a near-square grid of at least that size, and is applied again to results past it.
     """
     limits = _words(sizes)
     rows = np.sqrt(limits).astype(np.uint64) + 1
@@ -69,7 +69,7 @@ def _feistel(values: Words, rows: Words, columns: Words, keys: Words) -> Words:
 
 
 def sort_within(groups: Ints, keys: Words, key_bits: int) -> Ints:
-    """The stable order by ascending `groups`, then by key."""
+    """Return the indices that sort stably by `groups`, which must be ascending, and then by `keys`."""
     place_bits = len(groups).bit_length()
     packed = groups.view(np.uint64) << key_bits | keys
     if int(groups[-1]).bit_length() + key_bits + place_bits > 64:

@@ -1,4 +1,4 @@
-"""The shuffle that keeps reads local.
+"""The shuffle of `shuffle=True`, in which neighbouring samples are read close together in time.
 
 The seed permutes the runs, and that sequence is cut by sample count into lanes. Each epoch permutes
 a lane's runs again, and takes them a window at a time. Within a window every run's samples are
@@ -21,7 +21,7 @@ _KEY_BITS = 24
 
 
 class Lanes:
-    """What stays the same in every epoch: which runs, and which parts of two, each lane has."""
+    """The assignment of runs to lanes, which is the same in every epoch. Two lanes may share a run at their border."""
 
     def __init__(self, layout: Layout, seed: int, lane_samples: Ints) -> None:
         self.layout, self.seed, self.lane_samples = layout, seed, lane_samples
@@ -35,7 +35,7 @@ class Lanes:
         self.lane_runs = np.where(lane_samples > 0, np.diff(self._first) + (self._cut[1:] > 0), 0)
 
     def _find(self, places: Ints) -> tuple[Ints, Ints]:
-        """For each place in the permuted sequence, its run's position there, and how far into the run it is."""
+        """Return the position of the run that holds each sample of the permuted sequence, and the offset in it."""
         layout = self.layout
         if layout.is_singles:
             return places, np.zeros_like(places)
@@ -50,7 +50,7 @@ class Lanes:
         return positions, cuts
 
     def runs(self, epoch: int, lanes: Ints, turns: Ints) -> tuple[Ints, Ints]:
-        """The bounds of the run that each lane takes at each turn. One lane may stand for all."""
+        """Return the bounds of the run that each lane takes at each turn. A single lane applies to all turns."""
         keys = hash_of(self.seed, 2, epoch, np.arange(len(self.lane_samples)))[lanes]
         positions = self._first[lanes] + permute(turns, self.lane_runs[lanes], keys)
         starts, ends = self.layout.bounds(permute(positions, self.layout.runs, self._key))
@@ -75,7 +75,7 @@ class Cursor:
             self.take(positions - self._made)
 
     def take(self, counts: Ints) -> Ints:
-        """The next `counts` samples of each lane, one lane after another."""
+        """Return the next `counts` samples of each lane, one lane after another."""
         source = self._source
         if source.layout.is_singles:
             which, offset = expand(counts)
@@ -94,7 +94,7 @@ class Cursor:
         return np.concatenate(taken, axis=1)
 
     def _seek(self, number: int, position: int) -> tuple[int, int]:
-        """The turn and the position at which the window that holds `position` starts."""
+        """Return the turn and the position at which the window that holds `position` starts."""
         source, lane = self._source, self._lanes[number : number + 1]
         total, width = int(source.lane_runs[lane[0]]), source.window_runs
         turn, passed, stop = 0, 0, int(source.first_window_runs[lane[0]])
@@ -108,7 +108,7 @@ class Cursor:
         return turn, passed
 
     def _make(self, numbers: Ints, windows: Ints) -> None:
-        """Add so many whole windows to each of these lanes."""
+        """Shuffle the next `windows` windows of each of these lanes, and append them to its ready samples."""
         source, lanes, turns = self._source, self._lanes[numbers], self._turns[numbers]
         width = source.window_runs
         short = np.where(turns == 0, width - source.first_window_runs[lanes], 0)

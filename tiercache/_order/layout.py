@@ -1,4 +1,4 @@
-"""How a dataset falls into runs: consecutive samples that are worth fetching together."""
+"""How a dataset is divided into runs, which are consecutive samples that are worth fetching together."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -19,10 +19,10 @@ def _same(values: Ints) -> Ints:
 
 @dataclass(frozen=True)
 class Layout:
-    """Blocks of samples, each cut into near-equal runs.
+    """Blocks of samples, such as shards, each cut into runs of nearly equal length.
 
-    Samples are counted by place, which follows storage; `index_at` and `place_of` translate to and from
-    the dataset's indices. Where it is not `dense`, runs have large gaps, and only samples are fetched.
+    A sample's place is its number in the order of storage. `index_at` and `place_of` translate between places and the
+    dataset's indices. A layout that is not `dense` has large gaps in its runs, so its samples are fetched singly.
     """
 
     block_samples: Ints
@@ -38,7 +38,7 @@ class Layout:
 
     @classmethod
     def of_objects(cls, counts: Ints, sizes: Ints, whole: bool) -> "Layout":
-        """It needs no offsets, so a dataset has one order whether it is indexed at once or as it is read."""
+        """Cut each object into runs. That needs no offsets, so the order does not depend on when shards are indexed."""
         runs = np.maximum(sizes // RUN_BYTES, -(-counts // _MAX_RUN_SAMPLES))
         return cls(counts, np.minimum(counts, 1 if whole else runs), int(sizes.sum()))
 
@@ -72,7 +72,7 @@ class Layout:
         return self.runs == self.samples
 
     def bounds(self, runs: Ints) -> tuple[Ints, Ints]:
-        """The first place of each run, and the place after its last."""
+        """Return the first place of each run, and the place after its last."""
         if self.is_singles:
             return runs, runs + 1
         block = self._run_starts.searchsorted(runs, "right") - 1
@@ -89,12 +89,12 @@ class Layout:
         return runs
 
     def run_ends(self, indices: Ints) -> tuple[Ints, Ints]:
-        """The first and last index of the run that each of these indices is in."""
+        """Return the first and last index of the run that each of these indices is in."""
         starts, ends = self.bounds(self.run_at(self.place_of(indices)))
         return self.index_at(starts), self.index_at(ends - 1)
 
     def thinned(self, sample_starts: Ints) -> "Layout":
-        """The same blocks, with fewer samples in each."""
+        """Return a layout of the same blocks with fewer samples in each, as for a selection."""
         counts = np.diff(sample_starts)
         size_bytes = self.size_bytes * int(sample_starts[-1]) // self.samples
         return replace(

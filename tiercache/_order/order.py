@@ -71,7 +71,7 @@ class Order:
 
     @property
     def window_bytes(self) -> int:
-        """How much of its runs the node needs at once."""
+        """The bytes of the runs that the node reads from at one time, which its cache should be able to hold."""
         layout = self.layout
         run_bytes = layout.size_bytes // max(1, layout.runs)
         if self.shuffle == "full" or not self.has_runs:
@@ -87,19 +87,19 @@ class Order:
         return Lanes(self.layout, self.seed, self._full_steps * np.diff(self.lane_slots) + np.diff(filled))
 
     def lanes_of_node(self) -> dict[int, int]:
-        """The lanes that the node reads from, each with the number of slots that it has in a global batch."""
+        """Map each lane that the node reads from to the number of slots that it has in a global batch."""
         numbers = self._node_lanes
         return dict(zip(numbers.tolist(), np.diff(self.lane_slots)[numbers].tolist(), strict=True))
 
     def _filled(self, slots: Ints) -> Ints:
-        """How many slots of the short last batch are filled before each of these."""
+        """Count the slots of the short last batch that are filled before each of these."""
         return slots * self._left // self.global_batch
 
     def lane_of(self, slots: Ints) -> Ints:
         return self.lane_slots.searchsorted(slots, "right") - 1
 
     def _dealt(self, slots: Ints, rank: int) -> Ints:
-        """A rank's part of the node's slots: an even stretch of each of the node's lanes."""
+        """Return a rank's share of the node's slots, which is an equal part of each of the node's lanes."""
         lanes = self.lane_of(slots)
         depth = (slots - self.lane_slots[lanes] + 0.5) / np.diff(self.lane_slots)[lanes]
         number, count = self.ranks.node.index(rank), len(self.ranks.node)
@@ -107,7 +107,7 @@ class Order:
         return np.sort(slots[number * len(slots) // count : (number + 1) * len(slots) // count])
 
     def blocks(self, epoch: int, step: int = 0, whole_node: bool = False) -> Iterator[Block]:
-        """This rank's batches from `step` to the end of the epoch, or those of all the node's ranks."""
+        """Yield this rank's batches from `step` to the end of the epoch, or those of all the node's ranks."""
         if step >= self.steps:
             return
         node_lanes = self._node_lanes
@@ -160,7 +160,7 @@ class Order:
         return Block(epoch, step, indices(places), np.ones(places.shape, bool), runs)
 
     def _padded(self, block: Block) -> Block:
-        """Every rank's last batch is as long as the longest, by repeating a sample."""
+        """Pad this rank's last batch to the length of the longest rank's, by repeating a sample."""
         have, size = block.indices.shape[1], -(-self._left // self.ranks.world_size)
         if not have:
             if self._full_steps:  # one of its own, which its node has cached

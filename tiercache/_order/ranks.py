@@ -17,7 +17,7 @@ _LAUNCHERS = (
 
 @dataclass(frozen=True)
 class Ranks:
-    """`node` is the consecutive ranks that share this one's cache. With no layout known, it is this one."""
+    """A process's rank in its job. `node` has the ranks that share its cache, or only its own if those are unknown."""
 
     rank: int
     world_size: int
@@ -35,7 +35,7 @@ class Ranks:
 
     @classmethod
     def launched(cls, known: tuple[int, int] | None = None, environment: Mapping[str, str] = os.environ) -> "Ranks":
-        """From the launcher's variables, or from the rank and world size that a framework knows."""
+        """Read the ranks from the launcher's variables. A rank and world size that a framework knows come first."""
 
         def numbers(*names: str) -> list[int] | None:
             if not all(environment.get(name) for name in names):

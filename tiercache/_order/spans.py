@@ -1,4 +1,4 @@
-"""From which step to which a node reads each of its runs in the first epoch, found with no work for each sample."""
+"""The steps between which a node reads each run in the first epoch, computed without going through the samples."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ _PROBES = 8
 class RunSpans(NamedTuple):
     """For each run: the index of one of its samples, how many the node reads, and the steps of the first and last.
 
-    Of a large dataset it has the start of the epoch. Where all runs are read all the time, it has one in `scale`.
+    For a large dataset it covers only the start of the epoch, or under a full shuffle one run in every `scale`.
     """
 
     indices: Ints
@@ -42,13 +42,13 @@ def run_spans(order: Order) -> RunSpans:
 
 
 def _spread(start: Ints | int, end: Ints | int, samples: Ints) -> tuple[Ints, Ints]:
-    """Where the first and last of so many samples fall, if they are spread evenly."""
+    """Return where the first and last of `samples` samples fall, if they are spread evenly from `start` to `end`."""
     inset = (end - start) // (2 * samples)
     return start + inset, end - 1 - inset
 
 
 def _of_lane(order: Order, lane: int, width: int, most_runs: int) -> Ints:
-    """Four rows, as in `RunSpans` but with places for indices. The lane has `width` slots in each batch."""
+    """Return one lane's `RunSpans` as four rows, with places for indices. It has `width` slots in each batch."""
     lanes = order.lanes
     turns = np.arange(min(most_runs, lanes.lane_runs[lane]))
     if not len(turns):
