@@ -30,7 +30,7 @@ if not os.fork():
 
 @contextlib.contextmanager
 def turn_to_start(settings: Settings) -> Iterator[None]:
-    """Racing clients go one at a time, so all but the first find a daemon and start none.
+    """Let one client at a time start a daemon, so that the others find it running and start none.
 
     The one whose turn it is may have been stopped, so the wait is bounded. The daemon's own lock decides.
     """

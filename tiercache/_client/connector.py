@@ -42,7 +42,7 @@ def _default_job() -> str:
 
 
 class Connector:
-    """Safe across threads and forks. It keeps channels that are not in use for the next caller."""
+    """Opens channels, and keeps the idle ones for the next caller. It is safe across threads and forks."""
 
     def __init__(self, settings: Settings, in_process: bool = False) -> None:
         self.settings = settings
@@ -161,7 +161,7 @@ class Connector:
         return None
 
     def is_current(self, channel: Channel) -> bool:
-        """False for a closed channel, and for one to the daemon or to this process while the other is in use."""
+        """Say whether a channel is open, and leads to the engine now in use: the daemon's, or this process's own."""
         if self._fallback.is_active and time.monotonic() - self._fallback.probed_at > _PROBE_EVERY_SECONDS:
             self._probe()
         return channel.is_open and channel.is_embedded == (self._fallback.is_active and not self.needs_daemon)

@@ -30,7 +30,7 @@ def ask(connector: Connector, request: messages.Message, kind: type[R]) -> R | N
 
 
 def _is_tiercache(pid: int) -> bool:
-    """TIERCACHE_SOCKET may name another program's socket by mistake. One that has gone needs no care."""
+    """Say whether a process is a daemon or has gone, since TIERCACHE_SOCKET may name another program's socket."""
     try:
         command = Path(f"/proc/{pid}/cmdline").read_bytes()
     except FileNotFoundError:

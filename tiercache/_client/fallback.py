@@ -24,7 +24,7 @@ _inherited: list["Embedded"] = []
 
 
 class Fallback:
-    """Safe across threads. A forked child knows what its parent knew of the daemon, and makes its own engine."""
+    """The engine that a process uses without a daemon. It is safe across threads, and a forked child makes its own."""
 
     def __init__(self, settings: Settings, is_permanent: bool) -> None:
         self._settings, self.is_permanent = settings, is_permanent
@@ -50,7 +50,7 @@ class Fallback:
                 self.is_active, self.probed_at = True, time.monotonic()
 
     def end(self) -> None:
-        """A daemon is back. The engine finishes the requests that it has, and then frees its memory."""
+        """Return to the daemon. This process's engine finishes its requests, and then frees its memory."""
         with self._lock:
             engine, self._engine, self.is_active = self._engine, None, False
             if engine is not None:

@@ -24,7 +24,7 @@ _MAX_AHEAD_BYTES = 256 * MIB
 
 
 class ObjectFile(io.RawIOBase):
-    """It reads ahead once reads prove sequential, by a few times as much as they have covered so far.
+    """A raw file over one object. Once reads are sequential, it reads ahead a few times as much as they covered.
 
     Read-ahead is a plan whose steps are the file's own offsets. A call to the daemon costs as much as copying
     megabytes, so small sequential reads then come from a block, which grows in the same way.
@@ -52,7 +52,7 @@ class ObjectFile(io.RawIOBase):
         return self._position
 
     def readinto(self, buffer: "WriteableBuffer") -> int:
-        """It is short only at the end of the object."""
+        """Fill the buffer, and return the count of bytes, which is short only at the end of the object."""
         view = memoryview(buffer).cast("B")
         count = self._read_some(view)
         return count + self._read_some(view[count:]) if 0 < count < len(view) else count
@@ -125,4 +125,4 @@ class ObjectFile(io.RawIOBase):
 
 
 class SeekError(ConfigError, OSError):
-    """Also an OSError, which libraries expect of a file that is shorter than they thought."""
+    """A seek to an invalid position. It is an OSError too, as libraries expect of a file."""

@@ -34,7 +34,7 @@ _MAPPED_LISTINGS = 4096
 
 @dataclass
 class FoundObjects:
-    """`named` URLs were spelled out. `listings` are the prefixes listed on the way, with the objects' neighbours."""
+    """The objects that some URLs mean. `named` were spelled out, and `listings` are the prefixes that were listed."""
 
     description: str
     objects: ObjectTable
@@ -136,7 +136,7 @@ def pattern_start(url: str) -> int | None:
 
 
 def glob(pattern: str) -> re.Pattern[str]:
-    """As in a shell. A match on a folder takes everything in it."""
+    """Compile a shell pattern. A pattern that matches a folder also matches everything in it."""
 
     def translate(part: str) -> str:
         if len(part) > 2 and part[0] == "[":
@@ -278,7 +278,7 @@ class _Finder:
         return True
 
     def _is_added_as_megatron_prefix(self, url: str) -> bool:
-        """Megatron's users write `corpus` for `corpus.bin` and `corpus.idx`."""
+        """Add `corpus.bin` for the URL `corpus`, as in Megatron, if `corpus.idx` exists too. Say whether it did."""
         if url.endswith((".bin", ".idx")) or without_query(url) != url:
             return False
         try:
@@ -289,7 +289,7 @@ class _Finder:
         return True
 
     def _add_unlisted(self, url: str, start: int | None, refusal: AccessError) -> None:
-        """Without a listing, an object's own name and a brace pattern still say which objects they mean."""
+        """Add a single object or a brace pattern where listing is not allowed. For anything else, raise `refusal`."""
         if self._is_added_as_object(url):
             return
         urls = braces.expansions(url)
@@ -312,7 +312,7 @@ class _Finder:
 
 
 def find(cache: Cache, urls: Sequence[str], missing: list[StoreError] | None = None) -> FoundObjects:
-    """A URL that means nothing raises. Given a list for such errors, it raises only if all of them do."""
+    """Find the objects of these URLs. One that matches nothing raises, or goes to `missing` unless all of them do."""
     with cache.client.opening():
         if any(signatures.hidden(url) != url for url in urls):
             spilling.keep_in_memory()

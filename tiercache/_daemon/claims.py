@@ -10,21 +10,21 @@ _CHECK_SECONDS = 1.0
 
 
 class Claims(Generic[Holder]):
-    """A holder that `is_stalled` loses its claim, so a stopped process holds nobody up for long."""
+    """The claims by name. A holder that `is_stalled` loses its claim, so a stopped process blocks nobody for long."""
 
     def __init__(self, is_stalled: Callable[[Holder], bool]) -> None:
         self._is_stalled = is_stalled
         self._held: dict[str, tuple[Holder, asyncio.Future[None]]] = {}
 
     async def take(self, name: str, holder: Holder) -> bool:
-        """True if the claim is now the holder's. False after a wait: look for the file, and ask again."""
+        """Take a claim and return True, or wait a while and return False. Then look for the file, and ask again."""
         if self.take_now(name, holder):
             return True
         await self.wait([name])
         return False
 
     async def wait(self, names: Iterable[str]) -> None:
-        """Until one of these claims ends, or it is time to check on their holders."""
+        """Wait until one of these claims ends, or until it is time to check on their holders."""
         endings = [self._held[name][1] for name in names]
         await asyncio.wait(endings, timeout=_CHECK_SECONDS, return_when=asyncio.FIRST_COMPLETED)
 

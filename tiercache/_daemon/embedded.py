@@ -27,7 +27,7 @@ _POLL_SECONDS = 0.05
 
 
 class Embedded:
-    """It has no disk tier, which only a daemon may own, but it adds to the directory's ledger.
+    """An engine in the client's process. It has no disk tier, but it adds to the directory's ledger.
 
     `on_gone` is called, on the engine's thread, once it has retired and closed its connections.
     """

@@ -69,7 +69,7 @@ class CredentialProviders:
         self._asked.pop(provider, None)
 
     async def ask(self, topic: str, question: Mapping[str, object]) -> Answer:
-        """One process is asked. It may have been stopped or killed, so the others follow in turn."""
+        """Ask one of a guest's processes for credentials, and the others in turn if it does not answer."""
         answer: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
         started = asked_at = time.monotonic()
         while not answer.done():

@@ -15,7 +15,7 @@ _MAX_WAITING_FDS = 16
 
 
 class Link:
-    """It reads while a request is served, so that `on_close` tells at once of a client that has gone."""
+    """A client's socket. It keeps reading while a request is served, so `on_close` is called as soon as it closes."""
 
     def __init__(self, connection: socket.socket, on_close: Callable[[], object]) -> None:
         connection.setblocking(False)
@@ -56,7 +56,7 @@ class Link:
             self._write()
 
     def close(self) -> None:
-        """After this, whatever the client sends fails."""
+        """Close the socket and any queued descriptors, so that whatever the client sends next fails."""
         if self.closed:
             return
         self.closed = True

@@ -133,7 +133,7 @@ class Reading:
         return not answer.has_failed
 
     def _earlier_tokens(self, source: ObjectSource, request: messages.Read, reason: Reason) -> tuple[int, ...]:
-        """Without a plan, a block's source and then the block are separate reads, which make one miss together."""
+        """Return the tokens of the unplanned reads of a block's source, so that with the block they are one miss."""
         client = self._caller.client
         if source.is_derived and request.counting is not Counting.UNCOUNTED:
             tokens, client.source_tokens = client.source_tokens, []

@@ -49,7 +49,7 @@ class WaitSampler:
         self._activity, self._connections = activity, connections
 
     def _waits(self) -> dict[SampledConnection, tuple[str, float]]:
-        """Waiting for another client's index or block is waiting for the store, while that holds a client up."""
+        """Return what each connection waits for. Waiting for a client that waits for the store counts as the store."""
         connections = list(self._connections())
         waits = {one: wait for one in connections if (wait := one.wait())}
         if starts := [since for cause, since in waits.values() if cause == "store"]:
@@ -71,7 +71,7 @@ class WaitSampler:
         return cause
 
     def _sample(self, now: float, seconds: float) -> None:
-        """However many of a job's threads and processes wait, the time counts once."""
+        """Record each job's present wait. The time counts once, however many of its threads and processes wait."""
         waits, readers = self._waits(), defaultdict(list)
         at_work = (one for one in self._connections() if one.stage != "command" or one.progress_at > 0)
         self._activity.connected_jobs = {one.job for one in at_work}

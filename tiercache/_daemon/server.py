@@ -76,7 +76,7 @@ class Server:
         return self._clients.setdefault((uid, client_id), Client())
 
     def stores(self, identity: Identity) -> Stores:
-        """For a client of the daemon's own user."""
+        """Return the stores for a client of the daemon's own user, which may read with the daemon's identity."""
         chosen = self.identity if identity.yields_to(self.identity) else identity
         return self.engine.stores(chosen.key, lambda: Stores(chosen))
 

@@ -29,7 +29,7 @@ def _is_loopback(host: str) -> bool:
 
 @dataclass(frozen=True)
 class Address:
-    """An empty host is every interface, and port 0 is one that the kernel picks."""
+    """Where to listen. An empty host is every interface, and port 0 lets the kernel pick one."""
 
     host: str
     port: int
@@ -82,7 +82,7 @@ class Address:
         return f"http://{Address(host, bound.port)}"
 
     def answers(self, bound: "Address", host_header: str) -> bool:
-        """On loopback, a foreign name is a web page that has pointed its own DNS name here.
+        """Say whether to serve this Host header. On loopback, other names are refused, to stop DNS rebinding.
 
         Any port will do, since tunnels change it.
         """

@@ -73,7 +73,7 @@ def _gap_note(days: set[str], step_seconds: int, by_day: Mapping[str, Usage], ti
 
 
 def past(span_seconds: int, now: float, by_day: Mapping[str, Usage], timeline: Timeline) -> dict[str, Any]:
-    """One of the `LEDGER_STEPS` spans, in whole UTC minutes, hours or days. The last step is still under way."""
+    """Return the series for a span of `LEDGER_STEPS`, by UTC minute, hour or day. The last step is still under way."""
     step_seconds = LEDGER_STEPS[span_seconds]
     end = (int(now // step_seconds) + 1) * step_seconds
     starts, nothing = range(end - span_seconds, end, step_seconds), Usage()

@@ -19,7 +19,7 @@ Json = dict[str, Any]
 
 
 def page_state(engine: Engine, observer: Observer, status: Json, query: Mapping[str, str]) -> Json:
-    """`query` has the page's choices: the charts' `window` in seconds, and a view of `jobs` and of `datasets`."""
+    """Return what the page shows. `query` has the charts' `window` in seconds, and views of `jobs` and `datasets`."""
     now, totals = time.time(), observer.totals
     return {
         "now": now,

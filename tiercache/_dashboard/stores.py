@@ -15,7 +15,7 @@ _TAIL_SHARE = 0.99
 
 @dataclass(frozen=True)
 class StoreView:
-    """`health` has the counts since the daemon started. The other fields are about the last minute."""
+    """One store's row. `health` counts from the daemon's start, and the other fields cover the last minute."""
 
     health: StoreHealth
     answers: int

@@ -60,7 +60,7 @@ class WaitTotals:
 
 @dataclass(slots=True)
 class WaitSpan:
-    """So many seconds, the last of which ended at a certain time."""
+    """An amount of time in seconds, and the moment at which its last part ended."""
 
     seconds: float = 0.0
     ended_at: float = -math.inf
@@ -75,7 +75,7 @@ class WaitSpan:
 
 @dataclass(slots=True)
 class JobActivity:
-    """`recent` fades, so that a cold first epoch does not name the bottleneck for ever. `latest` fades in seconds."""
+    """One job's waits. `recent` decays, so that a cold first epoch is forgotten, and `latest` decays in seconds."""
 
     seen_at: float
     total: WaitTotals = field(default_factory=WaitTotals)
@@ -114,7 +114,7 @@ def _put_last(table: dict[K, V], key: K, value: V, limit: int) -> None:
 
 
 class Activity:
-    """`jobs` are in the order in which they were last heard of."""
+    """The waits of all jobs. `jobs` is ordered by when each was last heard from."""
 
     def __init__(self, clock: Callable[[], float] = time.time) -> None:
         self.jobs: dict[str, JobActivity] = {}
@@ -122,7 +122,7 @@ class Activity:
         self._clock = clock
 
     def note_waits(self, job: str, seconds: float, waits: Mapping[str, float]) -> None:
-        """One of the job's loaders ran for `seconds` more, and its consumer waited so long for each cause.
+        """Record that one of the job's loaders ran for `seconds` more, and how long it waited for each cause.
 
         What `note_sample` has counted of the same stretch of time is not counted again.
         """

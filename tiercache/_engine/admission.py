@@ -11,7 +11,7 @@ from tiercache._tiers.tenants import Tenant
 
 
 class RunAdmission:
-    """It decides once for each run: fetching a run later would bring the samples that were already read."""
+    """Decides once for each run whether to fetch it whole. Fetching it later would repeat samples already read."""
 
     def __init__(self) -> None:
         self._decided: dict[tuple[int, int, int], tuple[bool, int]] = {}

@@ -47,7 +47,7 @@ class _Freshness(NamedTuple):
 
     @classmethod
     def of(cls, origin: Origin, caller: Caller, asked_after: float | None, now: float) -> "_Freshness":
-        """A TTL that the user has set decides alone. Otherwise an open brings `asked_after`, and a read does not."""
+        """Return the rule for a request. A TTL that the user set comes first. Only opens have `asked_after`."""
         if caller.metadata_ttl is not None:
             return cls(caller.metadata_ttl)
         if asked_after is None:
@@ -64,7 +64,7 @@ class _Freshness(NamedTuple):
 
 @dataclass(slots=True)
 class _Shared:
-    """Work that others may wait for."""
+    """A running listing or HEAD, and the callers that wait for it."""
 
     caller: Caller
     task: "asyncio.Task[Any]"

@@ -33,7 +33,7 @@ def _folders_above(url: str) -> list[str]:
 
 
 class _Rows:
-    """Numbers the rows. An object belongs to the innermost dataset's folder that has it, or else to its own.
+    """Assigns each object to a row: that of the innermost dataset's folder that has it, or else of its own folder.
 
     Where one object or one folder inside a dataset was asked for, that is the row.
     """

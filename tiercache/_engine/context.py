@@ -118,7 +118,7 @@ class ObjectSource:
 
 
 class DerivedSource(ObjectSource):
-    """Its rows are entries that clients derive from the `parent`'s objects. The store has none of them.
+    """A table of the entries that clients derive from the `parent`'s objects. The store has none of them.
 
     Each entry has a row in `objects`, and a name among that object's entries. Its digest shares its first half with
     its object's, so evicting the object finds the entry too.

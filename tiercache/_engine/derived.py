@@ -100,7 +100,7 @@ class DerivedStore:
             await asyncio.wait(writes, timeout=_BLOCK_TIMEOUT_SECONDS)
 
     async def _put_low_priority(self, source: DerivedSource, entries: Ranges, file: memoryview) -> None:
-        """This does not wait for the disk if RAM takes all the entries, unless the disk has fallen behind."""
+        """Store low-priority entries. If RAM takes them all, wait for the disk only when it has fallen behind."""
         while len(self._backlog) >= _MAX_BACKLOG:
             if not self.room_bytes(source):
                 return

@@ -63,7 +63,7 @@ class Hierarchy:
             pins.save(self.tenants, self.cached_tenants(), self.disk.directory)
 
     def cached_tenants(self) -> set[Tenant]:
-        """Those that have a segment in some tier."""
+        """Return the tenants that have a segment in some tier."""
         owners = (pool.segments.tenants[pool.segments.generations > 0].tolist() for pool in self.pools)
         return {self.tenants.all[number] for number in set(itertools.chain(*owners))}
 

@@ -60,7 +60,7 @@ def _blocks_of(steps: Steps, reads: Ranges) -> tuple[Ints, Ints]:
 
 
 class Plan:
-    """`window_bytes` is how much of its runs the node needs at once."""
+    """One reader's coming reads, which it prefetches. `window_bytes` is how much of its runs the node needs at once."""
 
     def __init__(
         self, tiers: Hierarchy, peers: set["Plan"], window_bytes: int, lookahead: Lookahead, caller: Caller
@@ -149,7 +149,7 @@ class Plan:
         return Reason(Priority.DEMAND, purpose, ahead.token, Precedence.DEMAND, ahead.disk_precedence, is_planned=True)
 
     def passed(self, step: int, epoch: int) -> None:
-        """Everything due by `step` has been read."""
+        """Note that everything due by `step` has been read, release its holds, and prefetch more."""
         for holds in self._holds:
             holds.position = step + 1
         self.needs.passed(step)
@@ -240,7 +240,7 @@ class Plan:
                 self._queue.popleft()
 
     def _queue_sources(self, steps: Steps, source: BlockSource) -> None:
-        """This waits for the steps' turn, since another rank may make the blocks meanwhile."""
+        """Queue the source bytes of absent blocks. Call it late, since another rank may make the blocks meanwhile."""
         steps.has_sources, (blocks, until) = True, _blocks_of(steps, steps.reads)
         if not (absent := lengths_of(self._tiers, source, blocks) < 0).any():
             return
@@ -327,7 +327,7 @@ class Plan:
         return tiers.load(source, holes.tagged(steps.step), reason, lambda missing: wanted.coalesced())
 
     def _start_some_runs(self, steps: Steps, runs: Ranges, holes: Ranges, reason: Reason) -> bool:
-        """Runs wait on disk, and in RAM once the disk is full."""
+        """Fetch whole only the runs that there is room for, on disk and then in RAM, and single reads of the rest."""
         tiers, source = self._tiers, steps.source
         absent = tiers.missing(source, holes)
         is_admitted = self._admission.admits(source.tenant, runs[absent.tags], self._room_for_runs(source.tenant))
@@ -339,7 +339,7 @@ class Plan:
         return tiers.load(source, holes, reason, lambda missing: missing.coalesced(TIGHT_GAP_BYTES))
 
     def _start_blocks(self, steps: Steps, source: BlockSource, reads: Ranges, reason: Reason, whole: bool) -> bool:
-        """Bring from disk what is there: whole blocks where RAM can hold them, and otherwise the reads."""
+        """Load cached blocks from disk: whole if RAM can hold them, and otherwise only the ranges that are read."""
         ranges = reads.tagged(steps.step)
         if whole:
             blocks, until = _blocks_of(steps, reads)

@@ -16,7 +16,7 @@ _CHUNK_ROWS = 1 << 14
 
 
 class UrlSelection:
-    """It is made from a client's file.
+    """The objects that `ls` or `evict` was asked about, from a file that the client sends.
 
     Each of the file's `urls` means that object, and everything in that folder. Each of the `globs` in its metadata is
     a pattern's start and its regular expression.

@@ -42,7 +42,7 @@ class AwsSession(Login[AwsKeys]):
         self._path_style: BucketLocation | None = None
 
     async def locate(self, bucket: str, region: str | None = None) -> BucketLocation:
-        """Runs botocore, but for further buckets of an endpoint that takes the bucket in the path."""
+        """Ask botocore where a bucket is. Further buckets of a path-style endpoint are located without it."""
         plain = region is None and _PLAIN_BUCKET.fullmatch(bucket)
         async with self._lock:
             if plain and (known := self._path_style):

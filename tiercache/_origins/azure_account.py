@@ -65,7 +65,7 @@ def _settings(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def find_account(root: str, environment: Mapping[str, str]) -> AzureAccount:
-    """`root` is `az://container`, or `abfss://container@account.dfs.core.windows.net`."""
+    """Return the account of a root such as `az://container` or `abfss://container@account.dfs.core.windows.net`."""
     settings, suffix = _settings(environment), None
     name = settings.get("accountname", "")
     if host := root.partition("@")[2]:

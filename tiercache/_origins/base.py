@@ -23,7 +23,7 @@ CredentialProvider = Callable[[str, Mapping[str, object]], Awaitable[dict[str, A
 
 
 class TransientError(StoreError):
-    """A failure that a later attempt may not meet."""
+    """A failure that is worth retrying."""
 
     kind = "other"
     """What the metrics count it as."""
@@ -147,7 +147,7 @@ class Origin(ABC):
 
     @abstractmethod
     async def list_page(self, prefix: str, after: str | None, token: str | None, meter: Meter) -> Page:
-        """Keys under `prefix`: those above `after`, or those that `token` continues with."""
+        """Return one page of the keys under `prefix`: those above `after`, or those that `token` continues with."""
 
     @abstractmethod
     async def read(self, info: ObjectInfo, offset: int, into: Sequence[memoryview], meter: Meter) -> None:

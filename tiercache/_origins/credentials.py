@@ -44,7 +44,7 @@ S = TypeVar("S", bound=Secret)
 
 
 class Login(ABC, Generic[S]):
-    """A helper prints a JSON object, with `credentials` (an `S`, or null) or an `error`.
+    """Gets credentials from a helper program, which prints JSON with `credentials` (an `S`, or null) or an `error`.
 
     With `is_unfit`, the error is that this Python installation cannot run the helper.
     """
@@ -75,7 +75,7 @@ class Login(ABC, Generic[S]):
         """Call `_ask` for credentials."""
 
     async def keys(self, url: str) -> S:
-        """Valid keys. They are renewed ahead of their expiry, without holding requests up."""
+        """Return valid keys. They are renewed ahead of their expiry, without holding requests up."""
         now = time.time()
         if abs(now - self._checked_at) > _RECHECK_SECONDS:
             self._checked_at, keys = now, self._keys

@@ -93,7 +93,7 @@ class GcsOrigin(RestOrigin):
             await self._location_lookup.run(functools.partial(self._ask_location, meter))
 
     async def _ask_location(self, meter: Meter) -> None:
-        """Reads of a multi-region bucket pay for transfer, and its objects are mostly called STANDARD all the same.
+        """Find out whether the bucket is multi-region, where reads pay for transfer even for STANDARD objects.
 
         Whoever may list objects may ask for the layout. Where nothing tells, objects' classes alone decide.
         """

@@ -28,7 +28,7 @@ def _certificates(ca_bundle: str) -> str:
 
 
 def introduce(identity: Identity) -> tuple[Identity, Guest]:
-    """All that another user's daemon is told of `identity` unasked."""
+    """Return the part of `identity` that another user's daemon is told on connecting, and the guest's name."""
     environment = dict(identity.environment)
     has_login = any(os.path.exists(f"{environment.get('HOME')}/{file}") for store in STORES for file in store.logins)
     own = Identity(environment, identity.profile, identity.anonymous, identity.requester_pays)
@@ -39,7 +39,7 @@ def introduce(identity: Identity) -> tuple[Identity, Guest]:
 
 
 def answer(identity: Identity, topic: str, question: Mapping[str, Any]) -> dict[str, Any]:
-    """Do for the daemon what it would do itself for its own user. It blocks."""
+    """Resolve the credentials that the daemon asks for, as it would for its own user. This blocks."""
     try:
         match topic:
             case "aws":

@@ -108,7 +108,7 @@ def _write(path: str, body: Body) -> None:
 
 @contextlib.contextmanager
 def _unless_absent() -> Iterator[None]:
-    """Passes over what was deleted meanwhile, and links that lead nowhere."""
+    """Ignore the errors of files that were deleted meanwhile, and of broken links."""
     try:
         yield
     except OSError as error:

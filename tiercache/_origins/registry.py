@@ -54,7 +54,7 @@ class Stores:
 
 
 class BorrowedStores(Stores):
-    """For a guest that names no store. It reads the daemon's own buckets as the daemon, and the rest as itself."""
+    """The origins of a guest with no credentials. It reads the daemon's buckets as the daemon, and others as itself."""
 
     def __init__(self, identity: Identity, provider: CredentialProvider, daemons: Stores) -> None:
         super().__init__(identity, provider)

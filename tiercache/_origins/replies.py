@@ -90,7 +90,7 @@ def transcoded(url: str) -> StoreError:
 
 
 def refuse_transcoded(reply: Exchange, url: str) -> None:
-    """Google's front ends can inflate an object on the way, and then no offset means anything."""
+    """Raise if Google's front end has decompressed the object on the way, since offsets would then be wrong."""
     stored = reply.headers.get(b"x-goog-stored-content-encoding")
     if stored and reply.status < 300 and stored != reply.headers.get(b"content-encoding", b"identity"):
         raise transcoded(url)

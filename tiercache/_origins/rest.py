@@ -19,7 +19,7 @@ escape = functools.partial(quote, errors="surrogateescape")
 
 @dataclass(slots=True)
 class RestRequest:
-    """`operation` is what the ledger counts it as. `path` is quoted, and follows the endpoint's own."""
+    """One request. The ledger counts it as `operation`. `path` is quoted, and follows the endpoint's own path."""
 
     operation: str
     url: str

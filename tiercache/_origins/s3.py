@@ -46,7 +46,7 @@ _CREATE_SESSION = "session="  # as it is signed; it is sent without the equals s
 
 @dataclass(slots=True)
 class _S3Request:
-    """`operation` is what the ledger counts it as. `query` is quoted and sorted."""
+    """One request to S3. The ledger counts it as `operation`. `query` is quoted and sorted."""
 
     operation: str
     method: str
@@ -152,7 +152,7 @@ class S3Origin(Origin):
         await self._call(_S3Request("put", "PUT", url, key, headers=headers, body=body, payload_sha256=digest), meter)
 
     async def _create_session(self, meter: Meter) -> Exchange:
-        """It reads no object and costs what a HEAD does, so the ledger counts it as one."""
+        """Send an S3 Express CreateSession request. It costs what a HEAD does, so the ledger counts it as one."""
         return await self._call(_S3Request("head", "GET", self.root, query=_CREATE_SESSION), meter)
 
     async def _call(self, request: _S3Request, meter: Meter) -> Exchange:
@@ -225,7 +225,7 @@ class S3Origin(Origin):
         return self._location is not location
 
     async def _ask_region(self, meter: Meter) -> str:
-        """HeadBucket names the region even when it refuses. It goes unsigned, since a signature needs the region."""
+        """Find the bucket's region with an unsigned HeadBucket, which names the region even when it refuses."""
         return region_of(await self._send(_S3Request("head", "HEAD", self.root), None, False, meter))
 
     def _failure(self, request: _S3Request, reply: Exchange) -> StoreError:

@@ -31,7 +31,7 @@ class ExpressSession:
         self._renewal: SingleFlight[AwsKeys] = SingleFlight()
 
     async def keys(self, meter: Meter) -> AwsKeys:
-        """Valid keys. One request renews them shortly before they expire, while the others go on with the old."""
+        """Return valid keys. One request renews them shortly before they expire, while others use the old ones."""
         now, keys = time.time(), self._keys
         if keys is not None and now < self._expires_at and (now < self._renew_at or self._renewal.is_running):
             return keys

@@ -50,7 +50,7 @@ class S3RangeCheck(RangeCheck):
 
 
 def parse_page(body: bytes, root: str, default_class: str) -> Page:
-    """A page of ListObjectsV2. Raises ValueError or ElementTree.ParseError if it is none."""
+    """Parse a page of ListObjectsV2. Raise ValueError or ElementTree.ParseError for any other body."""
     page = ElementTree.fromstring(body)
     space, _, name = page.tag.rpartition("}")
     space += "}" if space else ""

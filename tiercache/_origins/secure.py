@@ -54,7 +54,7 @@ async def _shake_hands(tls: ssl.SSLSocket) -> None:
 
 
 class _SecureTransport(asyncio.Transport):
-    """As much of a transport as a `Connection` uses."""
+    """An asyncio transport over a TLS socket, with only the methods that a `Connection` uses."""
 
     def __init__(self, tls: ssl.SSLSocket, connection: Connection) -> None:
         super().__init__({"socket": tls})
@@ -112,7 +112,7 @@ class _SecureTransport(asyncio.Transport):
             self.abort(error)
 
     def _fill(self, buffer: memoryview) -> bool:
-        """A read gives one record at most, so the connection is told of many at once. False at the stream's end."""
+        """Read TLS records until the buffer is full, and tell the connection once. Return False at the stream's end."""
         read, filled = self._tls.recv_into, 0
         try:
             while filled < len(buffer) and (count := read(buffer[filled:])):

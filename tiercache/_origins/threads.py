@@ -32,7 +32,7 @@ class Threads:
         self._threads = self._unfinished = 0
 
     async def run(self, call: Callable[[], T], url: str, size_bytes: int = 0) -> T:
-        """A call that has begun runs on after a timeout or a cancellation, so it must own what it writes to.
+        """Run `call` on a thread. It runs on after a timeout or a cancellation, so it must own what it writes to.
 
         One that moves `size_bytes` gets more time.
         """

@@ -53,7 +53,7 @@ class Target(msgspec.Struct, omit_defaults=True):
 
 
 class Hello(Message):
-    """Answered by `Welcome`, with the arena. Both keep `protocol` in every version."""
+    """Opens a connection. `Welcome` answers, with the arena. Both keep the field `protocol` in every version."""
 
     protocol: int
     identity: Identity | None = None
@@ -127,7 +127,7 @@ class Begin(Message):
 
 
 class Expect(Message):
-    """Adds to the plan: `engine.plans.Steps` has the meaning. No reply."""
+    """Adds reads to the plan, as `engine.plans.Steps` describes them. No reply."""
 
     target: Target
     epoch: int
@@ -174,7 +174,7 @@ class GetProgress(Message):
 
 
 class List(Message):
-    """Answered by `Done`, with a table of objects. Only an open of a dataset has `asked_after`: see `freshness`."""
+    """Lists a prefix. `Done` answers, with a table of objects. Only an open has `asked_after`: see `freshness`."""
 
     prefix: str
     asked_after: float | None = None
@@ -197,7 +197,7 @@ class WriteFile(Message):
 
 
 class FinishFile(Message):
-    """Answered by `Done`, with the scratch file for reading."""
+    """Ends the writing of a scratch file. `Done` answers, with that file for reading."""
 
 
 class GetEndpoints(Message):
@@ -205,7 +205,7 @@ class GetEndpoints(Message):
 
 
 class Write(Message):
-    """Brings a file to be stored as this object."""
+    """Uploads the file that comes with it to the store, as this object."""
 
     url: str
 
@@ -218,7 +218,7 @@ class GetFile(Message):
 
 
 class Put(Message):
-    """Ends a claim, with the file or without."""
+    """Ends the claim that `GetFile` gave. If a file comes with it, the daemon stores that under the name."""
 
     name: str
 
@@ -295,19 +295,19 @@ class EndWarming(Message):
 
 
 class Evict(Message):
-    """Brings the file of an `engine.selection.Selection`, or means `everything`. Answered by `Counts`: bytes."""
+    """Erases `everything`, or the `UrlSelection` whose file comes with it. `Counts` answers, with the bytes."""
 
     everything: bool = False
 
 
 class GetContents(Message):
-    """Selects objects as `Evict` does. Answered by `Contents`."""
+    """Asks what is cached of some objects, which it selects as `Evict` does. `Contents` answers."""
 
     everything: bool = False
 
 
 class Verify(Message):
-    """Answered by `Counts`: the bytes read, and the extents found damaged."""
+    """Checks the whole disk tier. `Counts` answers, with the bytes read and the extents found damaged."""
 
 
 class Reserve(Message):
@@ -407,7 +407,7 @@ class Pieces(Message):
 
 
 class Objects(Message):
-    """`asked_at` is the latest time at which the store was asked for one of them."""
+    """The objects that `Stat` asked about. `asked_at` is the latest time at which the store was asked for one."""
 
     objects: list[ObjectInfo]
     asked_at: float = 0.0
@@ -439,7 +439,7 @@ class Entries(Message):
 
 
 class Question(Message):
-    """What a guest is to resolve: `origins.lending.answer` has the meaning."""
+    """Asks a guest to resolve credentials, as `origins.guest_credentials.answer` describes."""
 
     topic: str
     details: dict[str, Any]

@@ -86,7 +86,7 @@ def _extents_at(value: bytes) -> int:
 
 
 class DiskIndex:
-    """Every failure is an OSError."""
+    """The LMDB file that lists the disk tier's extents and their objects' names. Every failure is an OSError."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -124,7 +124,7 @@ class DiskIndex:
 
     @_as_os_error()
     def shrink(self) -> None:
-        """LMDB never gives space back, and its free pages keep what was deleted. So copy it to a new file."""
+        """Compact the index into a new file, since LMDB gives no space back and keeps deleted data in free pages."""
         if self._environment is None:
             raise OSError("the index is not open")
         partial = self._path.with_suffix(".partial")
@@ -157,7 +157,7 @@ class DiskIndex:
                     yield _KEY.unpack(key)[0], tenant, np.frombuffer(value, RECORD, offset=_extents_at(value))
 
     def compressed_names(self) -> list[bytes]:
-        """Every list of names, as a zlib stream."""
+        """Return every list of objects' names, each as a zlib stream."""
         with self._transaction(write=False) as txn:
             return [value for key, value in _entries(txn) if len(key) > _KEY.size]
 

@@ -1,15 +1,4 @@
-"""Which segments make room, and for whom. No I/O.
-
-Epochs read everything once, so LRU evicts exactly what is needed next. Here a dataset keeps what it
-has: when it must reuse its own space it takes its newest segments, so the same few are recycled as
-staging and all the others hit in every epoch. Reads without a plan recycle their newest tenth in
-LRU order, which keeps recent data a while and lets no scan flush the rest.
-
-Low-priority derived entries give way to everything, and displace nothing that would have to be fetched again.
-
-A warm has been given its room before it starts. It takes that from what no job is reading, then from earlier
-warms, and from running jobs last.
-"""
+"""The eviction policy: which segments are freed when a dataset needs room. No I/O."""
 
 import enum
 from dataclasses import dataclass
@@ -22,7 +11,7 @@ from tiercache._tiers.tenants import UNPLANNED, Tenant, Tenants
 
 
 class _Rank(enum.IntEnum):
-    """Lower ranks go first."""
+    """The order in which segments are evicted, lowest first."""
 
     LOW_PRIORITY = -1
     IDLE = 0

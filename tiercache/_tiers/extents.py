@@ -96,7 +96,7 @@ def _heads(keys: Keys) -> NDArray[np.uint32]:
 
 
 class ExtentMap:
-    """`generations` is the pool's live array: the generation of each segment, which starts at `slot * stride`."""
+    """Finds ranges in a tier. `generations` is the pool's own array, and a segment starts at `slot * stride`."""
 
     def __init__(self, generations: NDArray[np.uint32], stride: int) -> None:
         self._generations, self._stride = generations, stride

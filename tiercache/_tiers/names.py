@@ -49,7 +49,7 @@ def without(entries: bytes, ids: Ids) -> bytes:
 
 
 def among(values: NDArray[np.integer], ordered: NDArray[np.integer]) -> NDArray[np.bool_]:
-    """Like `np.isin` for a sorted second array, which this does not sort again."""
+    """Do what `np.isin` does, for a second array that is sorted already."""
     if not len(ordered):
         return np.zeros(len(values), bool)
     found: NDArray[np.bool_] = ordered.take(ordered.searchsorted(values), mode="clip") == values

@@ -33,7 +33,7 @@ class Erased(NamedTuple):
 
 
 class Holds:
-    """What one plan still needs of a tier: a segment is held until the plan's position passes its entry."""
+    """The segments of a tier that one plan still needs. Each is held until `position` passes its step in `until`."""
 
     def __init__(self, slots: int) -> None:
         self.until = np.full(slots, -1, np.int64)
@@ -112,7 +112,7 @@ class Pool:
     def append(
         self, tenant: Tenant, size_bytes: int, precedence: Precedence, copy: bool = False, derived: bool = False
     ) -> list[Space] | None:
-        """Room for all of `size_bytes`, in order, or None if `precedence` cannot make it."""
+        """Allocate all of `size_bytes`, in order, or return None if `precedence` does not allow evicting enough."""
         slot, generation, fill = self._open.get((tenant.id, copy, derived), (0, -1, 0))
         is_open = self.segments.generations[slot] == generation
         length = min(size_bytes, self._fitting(self.segment_bytes - fill)) if is_open else 0

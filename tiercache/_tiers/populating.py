@@ -18,7 +18,7 @@ _SMALL_PAGES_PENALTY = 1.25
 
 
 def _allows_huge_pages() -> bool:
-    """Collapsing would work even where the administrator has turned them off."""
+    """Say whether huge pages are enabled. `MADV_COLLAPSE` would ignore an administrator who turned them off."""
     try:
         return "[never]" not in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text()
     except OSError:
@@ -26,7 +26,7 @@ def _allows_huge_pages() -> bool:
 
 
 class Populator:
-    """`base` is aligned for huge pages. An old kernel refuses the advice, and pages then come as they are written."""
+    """Faults in the arena's pages from `base`, which is aligned for huge pages. On an old kernel it has no effect."""
 
     def __init__(self, base: int) -> None:
         self._base, self._end = base, 0

@@ -79,7 +79,7 @@ class RamTier:
         self.names.pop(generation, None)
 
     def erase(self, ids: names.Ids | None, last_generation: int) -> Erased:
-        """As `Pool.erase`. Call `wipe` afterwards."""
+        """Drop these objects' extents and names, as `Pool.erase` does. Call `wipe` afterwards."""
         generations, erased = self.pool.segments.generations, self.pool.erase(ids, last_generation)
         if ids is not None and len(erased.slots):
             kept = [
@@ -91,7 +91,7 @@ class RamTier:
         return erased
 
     def wipe(self) -> None:
-        """Overwrite all that no extent uses, since a freed segment keeps its bytes until others take their place."""
+        """Zero every byte that no extent uses, since a freed segment keeps its data until it is overwritten."""
         gaps = self.pool.gaps(np.flatnonzero(self._is_dirty))
         addresses = self._base + gaps.rows * self.pool.stride + gaps.offsets
         for address, length in zip(addresses.tolist(), gaps.lengths.tolist(), strict=True):

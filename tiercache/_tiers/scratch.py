@@ -108,7 +108,7 @@ class ScratchSpace:
         return file
 
     async def create_on_disk(self, size_bytes: int, write: Callable[[int], None]) -> Descriptor | None:
-        """Like `create`, but only on the disk tier, where cached data gives way for up to half of the limit."""
+        """Create a file on the disk tier, or return None. Such files may evict data, up to half of the limit."""
         self.sweep()
         disk, room = self._disk, room_bytes(size_bytes)
         if disk is None or not disk.is_writable:

@@ -59,7 +59,7 @@ class Tenant:
 
     @property
     def known_bytes(self) -> int:
-        """Its size, also where only an earlier daemon has opened it."""
+        """The dataset's size, which may have been saved by an earlier daemon."""
         return self.size_bytes or self.saved_size_bytes
 
     @property
@@ -88,7 +88,7 @@ class Tenant:
 
     @property
     def stale_after_bytes(self) -> float:
-        """What it has not read for this long, it no longer reads: an old version, or another node's share."""
+        """After how many bytes of reading an unused segment is stale, as an old version or another node's share is."""
         if self.name == UNPLANNED:
             return 2 * self.reuse_bytes if self.is_missing_again else math.inf
         return 2.2 * self.expansion * (sum(self.epoch_bytes.values()) or self.size_bytes) or math.inf
@@ -122,7 +122,7 @@ class Tenants:
         self.kept = {tenant for tenant in self.kept if max(tenant.pinned_until, tenant.waits_until) > now}
 
     def note_hits(self, url: str, size_bytes: int) -> None:
-        """So much was served from the cache, from the object at `url` and its neighbours."""
+        """Count cache hits near `url` toward any warmed dataset there, whose protection ends once enough is read."""
         for tenant in self.kept:
             if tenant.waits_until and url.startswith(tenant.name):
                 tenant.unread_bytes -= size_bytes

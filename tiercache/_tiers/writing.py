@@ -23,7 +23,7 @@ Buffer = bytes | memoryview
 
 
 def _split(buffers: Sequence[Buffer], size_bytes: int) -> tuple[list[Buffer], list[Buffer]]:
-    """So many bytes, and the rest."""
+    """Split buffers into their first `size_bytes` bytes and the rest."""
     for count, buffer in enumerate(buffers):
         if size_bytes < len(buffer):
             return [*buffers[:count], buffer[:size_bytes]], [buffer[size_bytes:], *buffers[count + 1 :]]
@@ -38,14 +38,14 @@ def _write_all(fd: int, buffers: Sequence[Buffer], position: int) -> None:
 
 
 class Writer:
-    """One thread uses it."""
+    """Writes to files, with `O_DIRECT` for long writes. Only one thread may use it."""
 
     def __init__(self) -> None:
         self._stage: memoryview | None = None
         self._is_refused = False
 
     def write(self, fd: int, buffers: Sequence[Buffer], position: int, may_wait: bool) -> None:
-        """Unless it `may_wait` for the device, all goes through the page cache. Parts of pages always do."""
+        """Write the buffers at `position`. With `may_wait`, the whole pages of a long write bypass the page cache."""
         size_bytes = sum(map(len, buffers))
         if may_wait and size_bytes >= _LEAST_DIRECT_BYTES:
             end, head_bytes = position + size_bytes, -position % mmap.PAGESIZE
