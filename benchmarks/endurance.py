@@ -1,6 +1,7 @@
 """Whether memory stays bounded: over hundreds of jobs, and for a prefix of ten million keys."""
 
 import contextlib
+import itertools
 import os
 import subprocess
 import sys
@@ -15,14 +16,34 @@ _ALLOWANCE_BYTES = 200e6
 _SAMPLE_SECONDS = 0.05
 _REST_SECONDS = 25  # for the job's prefetches to end, and idle connections to the store to close
 
-_LIST = "import sys, tiercache; assert len(tiercache.connect().list(sys.argv[1])) == int(sys.argv[2])"
-_JOB = """
-import itertools, sys, tiercache
+# Each step of a round is a process of its own. It is forked, since starting an interpreter costs more than most steps.
+_ROUNDS = """
+import itertools, multiprocessing, sys, tiercache
+from click.testing import CliRunner
+from tiercache._cli.main import cli
 from tiercache_adapters.numpy import Loader
-data = tiercache.dataset(sys.argv[1], "files")
-assert len(data) == int(sys.argv[2])
-with Loader(data, 64, shuffle=True) as loader:
-    assert len(list(itertools.islice(loader, 4))) == 4
+prefix, keys, rounds = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+warm, evict = cli.commands["warm"], cli.commands["evict"]
+
+def listing():
+    assert len(tiercache.connect().list(prefix)) == keys
+
+def checking():
+    assert "is cached" in CliRunner().invoke(warm, ["--check", prefix], catch_exceptions=False).stdout
+
+def evicting():
+    assert "freed" in CliRunner().invoke(evict, [prefix], catch_exceptions=False).stdout
+
+def job():
+    data = tiercache.dataset(prefix, "files")
+    assert len(data) == keys
+    with Loader(data, 64, shuffle=True) as loader:
+        assert len(list(itertools.islice(loader, 4))) == 4
+
+for step in [listing, checking, evicting, job] * rounds:
+    (process := multiprocessing.get_context("fork").Process(target=step)).start()
+    process.join()
+    assert process.exitcode == 0
 """
 _OPEN = """
 import sys, tiercache
@@ -66,16 +87,6 @@ def _start(node, program, *arguments):
     return subprocess.Popen([sys.executable, "-c", program, *map(str, arguments)], env=os.environ | node.environment())
 
 
-def _round(node, prefix, keys):
-    """Each step is a process of its own."""
-    assert _start(node, _LIST, prefix, keys).wait() == 0
-    checked = node.run("warm", "--check", prefix)
-    assert "is cached" in checked.stdout, checked.stderr
-    evicted = node.run("evict", prefix)
-    assert evicted.returncode == 0, evicted.stderr
-    assert _start(node, _JOB, prefix, keys).wait() == 0
-
-
 def _at_rest(pid):
     time.sleep(_REST_SECONDS)
     return footprint(pid)
@@ -90,8 +101,8 @@ def many_jobs(bench, rounds=500, keys=200_000):
     bench.store.configure(latency_seconds=0)
     with bench.node(ram_limit=f"{RAM_LIMIT_BYTES}B", metadata_ttl=None, idle_seconds=3600) as node:
         pid, held = node.status()["pid"], {}
-        for number in range(1, rounds + 1):
-            _round(node, prefix, keys)
+        for done, number in itertools.pairwise([*range(0, rounds, 10), rounds]):
+            assert _start(node, _ROUNDS, prefix, keys, number - done).wait() == 0
             bench.store.clear_log()
             if number in (10, rounds) or number % 50 == 0:
                 held[number] = _at_rest(pid)

@@ -145,3 +145,11 @@ def test_completion_works_in_bash_as_the_manual_says():
     environment = os.environ | {"PATH": SEARCH_PATH, "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
     result = subprocess.run([program("bash"), "-c", script], env=environment, capture_output=True, text=True)
     assert result.stdout.split() == ["doctor", "--dry-run"], result.stderr
+
+
+def test_warm_and_evict_start_without_the_engine_or_other_commands():
+    program = "import sys; from tiercache._cli.main import cli; cli.commands['warm'], cli.commands['evict']; "
+    program += "print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
+    assert "tiercache._cli.warm" in loaded
+    assert not {"tiercache._engine.flights", "tiercache._origins.transport", "tiercache._cli.estimate"} & {*loaded}

@@ -92,3 +92,14 @@ def test_a_table_of_signed_urls_is_never_spilled(node, store, prefix, monkeypatc
     assert (len(tiercache.dataset([url + "?token=hush" for url in urls], "files")), sent) == (2, [])
     assert len(tiercache.dataset(urls, "files")) == 2
     assert sent
+
+
+def test_a_jobs_connections_to_the_store_close_when_it_leaves(make_node, store, prefix):
+    node, files = make_node(), put_files(store, prefix, 60)
+    store.configure(latency_seconds=0.05)
+    with node.connect() as cache:
+        cache.list(prefix)
+        pid = node.status()["pid"]
+        before = footprint(pid).descriptors
+        cache.read_many([(prefix + key, 0, None) for key in files])
+    until(lambda: footprint(pid).descriptors <= before + 8, 10)  # without that, idle connections last 15 s

@@ -4,6 +4,7 @@ import uuid
 
 import pytest
 
+import tiercache
 from tests.dashboard.web import eventually, get, report_waits, scrape, state, url_of
 from tests.end_to_end.deploy.programs import passes
 from tests.samples import put_files
@@ -83,3 +84,16 @@ def test_a_datasets_cached_share_follows_warming_and_eviction(node, store, prefi
     assert (warming["datasets"], warming["done_bytes"], warming["total_bytes"]) == ([row()["name"]], 50_000, 50_000)
     assert cli("evict", prefix).code == 0
     assert row()["cached_bytes"] == 0
+
+
+def test_a_jobs_cost_counter_does_not_fall_when_an_opening_passes_to_a_loader(node, store, prefix):
+    from tiercache_adapters.numpy import Loader
+
+    files, cache, url = put_files(store, prefix, 2), node.connect(), url_of(node)
+    cache.read(prefix + next(iter(files)))
+    data, series = tiercache.dataset(prefix, "files"), ("tiercache_job_cost_usd_total", cache.client.job)
+    before = scrape(url)[series]
+    with Loader(data, 2, job=(job := uuid.uuid4().hex)) as loader:
+        list(loader)
+    eventually(lambda: scrape(url).get(("tiercache_job_cost_usd_total", job), 0) > 0.005 / 1000)
+    assert scrape(url)[series] >= before > 0

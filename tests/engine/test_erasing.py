@@ -196,3 +196,14 @@ def test_ls_gives_shares_pins_and_last_use_also_after_a_restart(make_node, store
         node.stop()
     evict(cli, store, prefix + "train/00.dat")
     assert listed(cli, prefix + "train/")["datasets"][0]["pinned_until"]
+
+
+@pytest.mark.parametrize("name", ["{}/{}.jsonl", "{}-0000{}-of-00003.jsonl"])
+def test_a_split_is_erased_from_the_saved_listing_with_its_deleted_objects(node, store, prefix, cli, name):
+    urls = [prefix + name.format(split, number) for split in ("train", "val") for number in range(3)]
+    store.put_many(dict.fromkeys(urls, b'{"text": 1}\n'))
+    assert cli("warm", prefix).code == 0
+    store.delete(urls[-1])
+    assert cli("warm", prefix, "--check").code == 0
+    evict(cli, store, prefix, "--split", "val")
+    assert [listed(cli, url)["objects"] for url in urls] == [1, 1, 1, 0, 0, 0]

@@ -9,15 +9,12 @@ import msgspec
 from tabulate import tabulate
 
 from tiercache._base import signatures
-from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.units import format_size
 from tiercache._cli.options import json_option, print_json, with_dataset, with_settings
 from tiercache._client.cache import Cache
-from tiercache._client.finding import FoundObjects
-from tiercache._datasets import splits
-from tiercache._datasets.opening import OpenRequest, locate, open_dataset
+from tiercache._datasets.opening import OpenRequest
 from tiercache._protocol.findings import Held
-from tiercache._tools.selecting import selected, selection
+from tiercache._tools.selecting import selected, selected_split
 
 _TIMES = ("pinned_until", "waits_until", "last_used")
 
@@ -85,16 +82,6 @@ def ls(cache: Cache, urls: tuple[str, ...], as_json: bool) -> None:
         click.echo(f"Nothing{under} is cached in {client.settings.dir}.")
 
 
-def _selection(cache: Cache, request: OpenRequest) -> ArrayFile:
-    """Only a listing tells which objects are in a split."""
-    if request.split and request.split.lower() != splits.ALL:
-        if not isinstance(found := locate(cache, request), FoundObjects):
-            open_dataset(cache, request, found)  # which checks that the manifest is of that split
-        elif found.split:
-            return selection(found.objects.urls, [])
-    return selected(cache, request.urls)
-
-
 @click.command()
 @click.option("--all", "everything", is_flag=True, help="Erase every cached byte, listing and index.")
 @with_dataset
@@ -102,11 +89,11 @@ def _selection(cache: Cache, request: OpenRequest) -> ArrayFile:
 def evict(cache: Cache, request: OpenRequest | None, everything: bool) -> None:
     """Erase data from the cache: every version, and all that was derived from it.
 
-    It takes prefixes, objects, globs and manifests, and makes no request to the store unless --split needs a listing.
-    It exits 1 if some of the data could not be erased. The ledger stays.
+    It takes prefixes, objects, globs and manifests, and makes no request to the store unless --split needs a listing
+    that the cache lacks. It exits 1 if some of the data could not be erased. The ledger stays.
     """
     if everything == (request is not None):
         raise click.UsageError("name a URL, or pass --all")
     cache.client.require_daemon()
-    freed_bytes = cache.client.evict(_selection(cache, request) if request else None)
+    freed_bytes = cache.client.evict(selected_split(cache, request) if request else None)
     click.echo(f"freed {format_size(freed_bytes)}")

@@ -12,7 +12,6 @@ import click
 from tabulate import tabulate
 
 from tiercache._base.units import format_size, format_usd
-from tiercache._cli.estimate import estimate
 from tiercache._cli.options import json_option, print_json, with_place
 from tiercache._cli.stats import hit_rate, ledger_notes, nothing_read
 from tiercache._client.cache import Cache
@@ -183,6 +182,3 @@ def cost(
             f"spent, {format_usd(used.baseline_usd - used.cost_usd)} saved. That covers {dates_of(dates)}."
         )
         click.echo("\n\n".join([*tables, "\n".join([summed, *ledger_notes(used, everything, timeline)])]))
-
-
-COMMANDS: list[click.Command] = [cost, estimate]

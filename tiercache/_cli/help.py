@@ -1,7 +1,10 @@
 """`--help` with whole summaries, and with flags under headings."""
 
+import importlib
 import inspect
+from collections import UserDict
 from collections.abc import Callable
+from typing import Any
 
 import click
 
@@ -44,6 +47,16 @@ class SectionedCommand(click.Command):
         for title, names in {"Options": records.keys() - set().union(*shared.values()), **shared}.items():
             with formatter.section(title):
                 formatter.write_dl([record for name, record in records.items() if name in names])
+
+
+class LazyCommands(UserDict[str, Any]):
+    """Commands by name. A module's name stands in for each until it is asked for, so that a command starts quickly."""
+
+    def __getitem__(self, name: str) -> click.Command:
+        if isinstance(module := self.data[name], str):
+            self.data[name] = SectionedCommand.of(getattr(importlib.import_module(f"tiercache._cli.{module}"), name))
+        command: click.Command = self.data[name]
+        return command
 
 
 class Commands(click.Group):

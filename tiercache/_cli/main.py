@@ -6,15 +6,23 @@ import sys
 import click
 
 from tiercache._base.version import __version__
-from tiercache._cli import contents, cost, daemon, indexing, pack, stats, warm
-from tiercache._cli.doctor.command import doctor
-from tiercache._cli.help import Commands
+from tiercache._cli.help import Commands, LazyCommands
 from tiercache._client import stages
 from tiercache.errors import ConfigError, TiercacheError
+
+# Each command, and the module of this package that defines it under that name.
+_MODULES = {
+    **dict.fromkeys(("serve", "status", "stop", "verify"), "daemon"),
+    **dict.fromkeys(("ls", "evict"), "contents"),
+    **{name: name for name in ("warm", "pack", "stats", "cost", "estimate")},
+    "index": "indexing",
+    "doctor": "doctor.command",
+}
 
 
 @click.group(
     cls=Commands,
+    commands=LazyCommands(_MODULES),
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     epilog="\b\nFor Tab completion in bash, put this in ~/.bashrc:\n"
     '  eval "$(_TIERCACHE_COMPLETE=bash_source tiercache)"',
@@ -33,14 +41,6 @@ def demo(epochs: int) -> None:
     except ModuleNotFoundError as error:
         raise ConfigError(f"the demo needs {error.name}: pip install 'tiercache[torch]'") from None
     run(epochs)
-
-
-for command in (
-    *(daemon.serve, daemon.status, daemon.stop, daemon.verify),
-    *(warm.warm, contents.ls, contents.evict, indexing.index, pack.pack, stats.stats, doctor),
-    *cost.COMMANDS,
-):
-    cli.add_command(command)
 
 
 def main() -> None:

@@ -20,6 +20,7 @@ from tiercache._cost.ledger import LedgerFile, total
 from tiercache._daemon.home import Home, TakenError
 from tiercache._daemon.server import Server
 from tiercache._dashboard.site import Site
+from tiercache._origins.transport import shrink_pools
 from tiercache.errors import TiercacheError
 
 log = logging.getLogger("tiercache")
@@ -52,7 +53,7 @@ class _Daemon:
         self._idle_limit = settings.idle_seconds if leaves_when_idle else float("inf")
         self._home = Home(settings)
         self._server: Server
-        self._collected_at = self._may_collect_at = time.monotonic()
+        self._shrunk_at = self._collected_at = self._may_collect_at = time.monotonic()
 
     async def run(self, on_ready: Callable[[], None]) -> None:
         try:
@@ -114,8 +115,16 @@ class _Daemon:
             if (unwanted and server.idle_seconds) or (is_idle and (server.engine.tiers.disk or not pinned)):
                 return
             if not server.stopping.is_set():
+                self._close_connections()
                 self._collect_garbage()
                 await self._mend()
+
+    def _close_connections(self) -> None:
+        """Once a client has left and nothing is being fetched, close the connections that it needed to the stores."""
+        engine = self._server.engine
+        if self._server.client_left_at > self._shrunk_at and not (engine.plans or engine.tiers.flights.active):
+            shrink_pools()
+            self._shrunk_at = time.monotonic()
 
     def _collect_garbage(self) -> None:
         """Once a client has left, free the cycles that its requests made, in a small share of the daemon's time."""

@@ -9,7 +9,6 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from tiercache._cost.usage import Usage
 from tiercache._dashboard.observer import Observer
 from tiercache._engine.activity import Activity
 
@@ -64,7 +63,7 @@ class _Collector(Collector):
     def _jobs(self) -> Iterator[Metric]:
         """The label is `job_name` because Prometheus gives every target a `job` of its own."""
         names = self.observer.jobs()[:MAX_JOBS]
-        costs = {name: self.observer.totals.by_job.get(name, Usage()).cost_usd for name in names}
+        costs = {name: self.observer.rising_cost_usd(name) for name in names}
         loaders = {name: self.activity.jobs[name].total for name in names if name in self.activity.jobs}
         seconds = {name: total.seconds for name, total in loaders.items()}
         waits = {(name, cause): wait for name, total in loaders.items() for cause, wait in total.waits.items()}

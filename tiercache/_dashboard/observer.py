@@ -56,6 +56,7 @@ class Observer:
         self._stores = StoreWatch()
         self._engine, self.holdings = engine, Holdings(engine)
         self._changed_at: dict[str, float] = {}
+        self._highest_costs: dict[str, float] = {}
         self._reading: asyncio.Task[None] | None = None
         self._read_at = self._rests_until = -math.inf
 
@@ -110,6 +111,16 @@ class Observer:
         """When the job last read or reported, or 0 if that was before this daemon."""
         noted = self._engine.activity.jobs.get(job)
         return max(self._changed_at.get(job, 0.0), noted.seen_at if noted else 0.0)
+
+    def rising_cost_usd(self, job: str) -> float:
+        """Return the job's cost as a counter that never falls.
+
+        The ledger's figure falls when the cost of opening a dataset passes to a loader's job. This one then stands
+        still until the ledger has caught up with it.
+        """
+        cost_usd = self.totals.by_job.get(job, Usage()).cost_usd
+        self._highest_costs[job] = max(cost_usd, self._highest_costs.get(job, 0.0))
+        return self._highest_costs[job]
 
     def jobs(self) -> list[str]:
         """Every job, the most recently active first."""

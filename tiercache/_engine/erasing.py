@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tiercache._base.arrayfile import ArrayFile
+from tiercache._base.tables import tables_in
 from tiercache._base.units import format_size
 from tiercache._engine.context import Caller
-from tiercache._engine.inventory import metadata_files, tables_in, take_inventory
+from tiercache._engine.inventory import metadata_files, take_inventory
 from tiercache._engine.selection import UrlSelection
 from tiercache._tiers.names import Ids
 from tiercache.errors import DaemonError

@@ -15,9 +15,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tiercache._base.arrayfile import ArrayFile, Arrays, decode
+from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.objects import ObjectTable, digests_of
 from tiercache._base.ranges import Ints, expand, ints
+from tiercache._base.tables import tables_in
 from tiercache._engine.context import Caller
 from tiercache._engine.hierarchy import Hierarchy
 from tiercache._tiers import names
@@ -54,15 +55,6 @@ def metadata_files(metadata_store: MetadataStore) -> Iterator[tuple[str, ArrayFi
                 yield name, ArrayFile(fd, name, verify=False)
         except DatasetError:
             yield name, None
-
-
-def tables_in(arrays: Arrays) -> Iterator[ObjectTable]:
-    """The table of a listing or a manifest, or those of the parts of a selection or a mix."""
-    if "digests" in arrays and "urls.text" in arrays:
-        yield ObjectTable.load(arrays)
-    elif "part0" in arrays:
-        for name in filter(lambda name: name.startswith("part"), arrays):
-            yield from tables_in(decode(arrays[name].data, name, verify=False)[2])
 
 
 def _joined(parts: Iterable[Ids]) -> Ids:

@@ -9,6 +9,7 @@ import socket
 import ssl
 import time
 import urllib.request
+import weakref
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import NamedTuple
 from urllib.parse import SplitResult, unquote, urlsplit
@@ -28,7 +29,10 @@ _QUEUED_SECONDS = 40
 _FEW_REQUESTS = 6
 _KEEP_ALIVE_SECONDS = 15
 _ADDRESS_SECONDS = 2
+_KEPT_BETWEEN_JOBS = 4
 _VARIABLES = {"HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", CA_TEXT, *CA_VARIABLES}
+
+_transports: "weakref.WeakSet[Transport]" = weakref.WeakSet()
 
 
 class Route(NamedTuple):
@@ -103,6 +107,12 @@ def _proxy_for(url: SplitResult, environment: Mapping[str, str]) -> SplitResult 
     return _address_of(proxy if "://" in proxy else f"http://{proxy}", "the proxy")
 
 
+def shrink_pools() -> None:
+    """Close all but a few of each host's idle connections. Only a process with one event loop may call this."""
+    for transport in list(_transports):
+        transport.close(keep=_KEPT_BETWEEN_JOBS)
+
+
 class Transport:
     """Sends requests to the host of `url`. The caller bounds how many run at once."""
 
@@ -128,6 +138,7 @@ class Transport:
         self._lookup: asyncio.Future[list[str]] | None = None
         self._looked_up_at = self._answered_at = self._queueing_until = 0.0
         self._opened = 0
+        _transports.add(self)
 
     async def send(self, method: str, target: str, headers: str, exchange: Exchange, body: Body = b"") -> None:
         """Complete `exchange`. `target` is already quoted, and each header line ends in CRLF."""
@@ -151,9 +162,10 @@ class Transport:
             else:
                 connection.abort()
 
-    def close(self) -> None:
-        while self._idle:
-            self._idle.pop()[0].abort()
+    def close(self, keep: int = 0) -> None:
+        """Close the idle connections, except for the `keep` that were used last."""
+        while len(self._idle) > keep:
+            self._idle.pop(0)[0].abort()
 
     def _take_idle(self) -> Connection | None:
         while self._idle:

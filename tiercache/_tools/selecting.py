@@ -1,15 +1,24 @@
-"""From the URLs given to `evict` or `ls` to what they select, without listing anything."""
+"""From the URLs given to `evict` or `ls` to what they select."""
 
+import contextlib
 import os
+import re
 from collections.abc import Sequence
 
 from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.strings import Strings
+from tiercache._base.tables import tables_in
 from tiercache._client import braces, finding
 from tiercache._client.cache import Cache
-from tiercache._datasets import saving
-from tiercache._engine.inventory import tables_in
+from tiercache._datasets import saving, splits
+from tiercache._datasets.opening import OpenRequest, locate, open_dataset
 from tiercache._formats import manifest
+from tiercache.errors import ConfigError
+
+_ANY_AGE_SECONDS = 10**9
+_MAX_SERIES = 64
+# The number of a shard, but not a number that ends a split's name, as in `val2017`.
+_SHARD_NUMBER = re.compile(r"(?<![A-Za-z\d])\d+")
 
 
 def _manifest_at(cache: Cache, url: str) -> ArrayFile | None:
@@ -24,7 +33,7 @@ def _manifest_at(cache: Cache, url: str) -> ArrayFile | None:
 
 
 def selection(urls: Strings, globs: Sequence[tuple[str, str]]) -> ArrayFile:
-    """Return the file that `_engine.selection.Selection` reads."""
+    """Return the file that `_engine.selection.UrlSelection` reads."""
     return ArrayFile.build({"globs": globs}, urls.store("urls"))
 
 
@@ -41,3 +50,33 @@ def selected(cache: Cache, urls: Sequence[str]) -> ArrayFile:
             manifest.check_version(file, url)
             named += [table.urls for table in tables_in(file.arrays)]
     return selection(Strings.join([Strings.of(literals), *named]), globs)
+
+
+def _located(cache: Cache, request: OpenRequest) -> finding.FoundObjects | ArrayFile:
+    """Locate a split in the cache's listing, however old that is. The store is asked only if that fails."""
+    with contextlib.suppress(ConfigError), Cache(cache.overrides | {"metadata_ttl": _ANY_AGE_SECONDS}) as offline:
+        return locate(offline, request)
+    return locate(cache, request)
+
+
+def _series(urls: Strings) -> list[tuple[str, str]]:
+    """Return patterns for the files whose names differ from these only in their numbers, unless there are many."""
+    patterns = set()
+    for url in urls:
+        folder, _, name = finding.without_query(url).rpartition("/")
+        patterns.add((folder + "/", re.escape(folder + "/") + r"\d+".join(map(re.escape, _SHARD_NUMBER.split(name)))))
+        if len(patterns) > _MAX_SERIES:
+            return []
+    return sorted(patterns)
+
+
+def selected_split(cache: Cache, request: OpenRequest) -> ArrayFile:
+    """Like `selected`, but only the request's split, with its folders' or its series' objects that are not listed."""
+    if request.split and request.split.lower() != splits.ALL:
+        if not isinstance(found := _located(cache, request), finding.FoundObjects):
+            open_dataset(cache, request, found)  # which checks that the manifest is of that split
+        elif found.split:
+            named = tuple(url.removesuffix("/") + "/" for url in request.urls)
+            folders = [folder for folder in found.folders if folder.startswith(named) and folder not in named]
+            return selection(Strings.join([Strings.of(folders), found.objects.urls]), _series(found.objects.urls))
+    return selected(cache, request.urls)
