@@ -25,9 +25,9 @@ class WarmRequests:
         self.close()
         urls = [url[:_MAX_CHARACTERS] for url in request.urls[:_MAX_URLS]]
         urls += [f"and {len(request.urls) - _MAX_URLS:,} more"] * (len(request.urls) > _MAX_URLS)
-        self._warming, self._only_check = Warming(self._engine, urls), request.only_check
+        self._warming, self._only_check = Warming(self._engine.warmings, urls), request.only_check
         if not request.only_check:
-            self._engine.warmings.append(self._warming)
+            self._engine.warmings.all.append(self._warming)
         return messages.Done()
 
     def _in_state(self, state: str) -> Warming:

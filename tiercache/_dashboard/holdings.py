@@ -48,7 +48,7 @@ class Holdings:
 
     def warmings(self) -> list[Json]:
         shown_from = time.time() - _SHOWN_WARMING_SECONDS
-        return [_warming(one) for one in self._engine.warmings if one.ended_at is None or one.ended_at > shown_from]
+        return [_warming(one) for one in self._engine.warmings.all if one.ended_at is None or one.ended_at > shown_from]
 
 
 def _warming(warming: Warming) -> Json:

@@ -28,7 +28,7 @@ from tiercache._engine.flights import Flights
 from tiercache._engine.hierarchy import Hierarchy
 from tiercache._engine.plans import Plan
 from tiercache._engine.reads import Reads
-from tiercache._engine.warming import Warming
+from tiercache._engine.warming import Warmings
 from tiercache._fetch.health import StoreHealth
 from tiercache._origins.body import Body
 from tiercache._origins.registry import Stores
@@ -91,7 +91,7 @@ class Engine:
         self.tiers = Hierarchy(tenants, ram, disk, Flights(ram, disk, tenants, fetchers, self.catalog))
         self.reads = Reads(self.tiers, self.prices)
         self.datasets, self._datasets_saved = Datasets(self.tiers), (time.monotonic(), 0.0)
-        self.warmings: list[Warming] = []
+        self.warmings = Warmings(self.tiers, self.datasets, self.reads, self.advise)
         self.plans: set[Plan] = set()
         self.derived = DerivedStore(self.tiers, lambda: (plan.needs for plan in self.plans))
         self._stores: OrderedDict[Hashable, Stores] = OrderedDict()

@@ -8,7 +8,9 @@ import asyncio
 import math
 import time
 from collections import defaultdict, deque
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 
@@ -18,15 +20,14 @@ from tiercache._engine import sizing
 from tiercache._engine.context import ObjectSource
 from tiercache._engine.flights import Flight, Reason
 from tiercache._engine.hierarchy import Hierarchy
+from tiercache._engine.reads import Reads
 from tiercache._fetch.limiter import Priority
 from tiercache._protocol.findings import Fit, WarmingOutcome
 from tiercache._tiers.eviction import Precedence
 from tiercache._tiers.pool import Holds, Pool
 from tiercache._tiers.tenants import WAIT_SECONDS, Tenant
+from tiercache._warmings.datasets import Datasets
 from tiercache.errors import TiercacheError
-
-if TYPE_CHECKING:
-    from tiercache._engine.engine import Engine
 
 MAX_ENDED_WARMINGS = 16
 
@@ -54,22 +55,33 @@ class _Lack:
         self.need = sizing.Need(self.need.stored_bytes + ranges.total_bytes, self.need.objects + len(ranges), url_bytes)
 
 
+@dataclass
+class Warmings:
+    """An engine's warms that are running or have lately ended, and the parts of the engine that they work with."""
+
+    tiers: Hierarchy
+    datasets: Datasets
+    reads: Reads
+    advise: Callable[[Sequence[sizing.Need]], sizing.Advice]
+    all: list["Warming"] = field(default_factory=list)
+
+
 class Warming:
     """One run of `warm`. A check or a dry run is one too, which ends after `fit`."""
 
-    def __init__(self, engine: "Engine", urls: list[str]) -> None:
-        self._engine, self._tiers = engine, engine.tiers
+    def __init__(self, warmings: Warmings, urls: list[str]) -> None:
+        self._warmings, self._tiers = warmings, warmings.tiers
         self.urls, self.detail, self.total_bytes = urls, "", 0
         self.state: Literal["listing", "running"] | WarmingOutcome = "listing"
         self.goal_bytes = 0
         """What will be cached in the end, which is less than the total where only a part fits."""
         self.ended_at: float | None = None
         self._wholes: defaultdict[Tenant, _Lack] = defaultdict(_Lack)
-        self._lacks: dict[Pool, defaultdict[Tenant, _Lack]] = {pool: defaultdict(_Lack) for pool in engine.tiers.pools}
+        self._lacks: dict[Pool, defaultdict[Tenant, _Lack]] = {pool: defaultdict(_Lack) for pool in self._tiers.pools}
         # For each slot, the dataset that has found some of its bytes there, and the segment's generation at that time.
-        self._found = {pool: np.zeros((2, len(pool.segments.generations)), np.int64) for pool in engine.tiers.pools}
+        self._found = {pool: np.zeros((2, len(pool.segments.generations)), np.int64) for pool in self._tiers.pools}
         self._holds: dict[Pool, Holds] = {}
-        self._pool, self._owed_bytes, self._budget_bytes = engine.tiers.pools[-1], 0.0, math.inf
+        self._pool, self._owed_bytes, self._budget_bytes = self._tiers.pools[-1], 0.0, math.inf
         self._absent_at_check: deque[int] = deque()
         self._settled_bytes = self._part_bytes = self._first_bytes = 0
         self._reason: Reason | None = None
@@ -135,9 +147,9 @@ class Warming:
         is_taken |= pool.held() & np.isin(segments.tenants, in_use)
         taken = np.bincount(segments.tenants[is_taken], segments.sizes[is_taken], len(self._tiers.tenants.all))
         room_bytes = pool.capacity_bytes - float(taken.sum())
-        room_bytes -= sum(other._still_owed_bytes for other in self._engine.warmings if other._pool is pool)
+        room_bytes -= sum(other._still_owed_bytes for other in self._warmings.all if other._pool is pool)
         running = [tenant for tenant in others if tenant.is_running]
-        needs = self._engine.datasets.needs([*self._wholes, *running])
+        needs = self._warmings.datasets.needs([*self._wholes, *running])
         rooms = {tenant: needs[tenant].room_bytes(self._tier(pool)) + pool.segment_bytes for tenant in running}
         too_large = sum(room > pool.capacity_bytes for room in rooms.values())
         for tenant, room in rooms.items():
@@ -160,10 +172,10 @@ class Warming:
 
     def fit(self) -> Fit:
         """Decide whether all that was checked fits, and in which tier: the disk where it can."""
-        tiers, engine = self._tiers, self._engine
+        tiers, warmings = self._tiers, self._warmings
         rooms = {pool: self._room_bytes(pool) for pool in reversed(tiers.pools)}
         fitting = [pool for pool, room in rooms.items() if self._needed_bytes(pool) <= max(0, room)]
-        fitting = fitting or [other._pool for other in engine.warmings if self._repeats(other)]
+        fitting = fitting or [other._pool for other in warmings.all if self._repeats(other)]
         self._pool = fitting[0] if fitting else max(rooms, key=rooms.__getitem__)
         needed_bytes, absent_bytes = self._needed_bytes(self._pool), self.total_bytes - self._settled_bytes
         self._owed_bytes = min(needed_bytes, max(0, rooms[self._pool]))
@@ -176,7 +188,7 @@ class Warming:
             for tenant, whole in self._wholes.items()
         ]
         kept = [*self._others(), *(one for one in self._wholes if one.is_running or one.pinned_until > time.time())]
-        advice = engine.advise([*wholes, *engine.datasets.needs(kept).values()])
+        advice = warmings.advise([*wholes, *warmings.datasets.needs(kept).values()])
         alone = {pool: sum(one.need.room_bytes(self._tier(pool)) for one in self._wholes.values()) for pool in rooms}
         fits_alone = any(room <= pool.capacity_bytes for pool, room in alone.items())
         fits = bool(fitting) or not absent_bytes
@@ -232,9 +244,9 @@ class Warming:
                 tenant.warmings -= 1
             self._wait_for_job()
         self._found.clear()
-        ended = [warming for warming in self._engine.warmings if warming.ended_at is not None]
+        ended = [warming for warming in self._warmings.all if warming.ended_at is not None]
         for warming in sorted(ended, key=lambda warming: warming.ended_at or 0.0)[:-MAX_ENDED_WARMINGS]:
-            self._engine.warmings.remove(warming)
+            self._warmings.all.remove(warming)
 
     async def fetch(self, source: ObjectSource, ranges: Ranges) -> list[TiercacheError]:
         """Fetch what is absent of a part, and return the errors met. Parts come in the order of their checks."""
@@ -285,5 +297,5 @@ class Warming:
                 self._budget_bytes = 0
                 break
             else:
-                await self._engine.reads.wait_for_room()
+                await self._warmings.reads.wait_for_room()
         return started
