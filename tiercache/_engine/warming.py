@@ -18,6 +18,7 @@ from tiercache._base.ranges import Flags, Ranges
 from tiercache._base.rules import TIGHT_GAP_BYTES
 from tiercache._engine import sizing
 from tiercache._engine.context import ObjectSource
+from tiercache._engine.datasets import Datasets
 from tiercache._engine.flights import Flight, Reason
 from tiercache._engine.hierarchy import Hierarchy
 from tiercache._engine.reads import Reads
@@ -26,7 +27,6 @@ from tiercache._protocol.findings import Fit, WarmingOutcome
 from tiercache._tiers.eviction import Precedence
 from tiercache._tiers.pool import Holds, Pool
 from tiercache._tiers.tenants import WAIT_SECONDS, Tenant
-from tiercache._warmings.datasets import Datasets
 from tiercache.errors import TiercacheError
 
 MAX_ENDED_WARMINGS = 16
