@@ -16,7 +16,7 @@ _CLASSES = {"s3": _S3, "s3a": _S3, "gs": _GCS, "gcs": _GCS, "az": _AZURE, "abfs"
 
 
 def _own_class(scheme: str) -> Any:
-    """Another package's entry point, which ours may have displaced, or else fsspec's default."""
+    """Return a scheme's class from another package's entry point, which ours may hide, or else fsspec's default."""
     others = (point for point in entry_points(group="fsspec.specs", name=scheme) if point.module != __name__)
     name = next((point.value for point in others), _CLASSES[scheme])
     try:

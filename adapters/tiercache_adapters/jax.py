@@ -48,7 +48,7 @@ def _padded(batch: Any, size: int) -> Any:
 
 
 def _narrowed(name: object, array: NDArray[Any]) -> NDArray[Any]:
-    """In the dtype that JAX would give it, which by itself would wrap large integers silently."""
+    """Convert to the dtype that JAX would use, and raise where JAX would silently wrap a large integer."""
     dtype = _jax.dtypes.canonicalize_dtype(array.dtype)
     if dtype == array.dtype:
         return array
@@ -67,7 +67,7 @@ def _thread_settings() -> tuple[object, ...]:
 
 
 class _DeviceArrays(NumpyArrays):
-    """`device` is a device, a sharding, or None for JAX's default."""
+    """Delivers batches to `device`, which is a device, a sharding, or None for JAX's default."""
 
     def __init__(self, device: Any, batch_size: int, world_size: int) -> None:
         self._batch_size, self._world_size = batch_size, world_size
@@ -80,7 +80,7 @@ class _DeviceArrays(NumpyArrays):
         self._settings = _thread_settings()
 
     def suits_this_thread(self) -> bool:
-        """Only where its own JAX settings would not make some batches differ from the others."""
+        """Say whether this thread's JAX settings would give the same batches as the loader's threads do."""
         return self._sharding is not None and self._settings == _thread_settings()
 
     def send(self, batch: Any) -> Any:

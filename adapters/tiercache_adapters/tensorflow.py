@@ -94,7 +94,7 @@ class _Passes:
         self._has_run_out = count > 0
 
     def _checked(self, element: Any) -> Any:
-        """TensorFlow's own complaint would print the whole batch, and name neither field nor remedy."""
+        """Check a batch against the element spec, since TensorFlow's own error names neither field nor remedy."""
         arrays = dict(_leaves(element))
         form = [(path, array.dtype, array.shape) for path, array in arrays.items()]
         if form == self._fitting_form:

@@ -46,7 +46,7 @@ class _Opener:
 
 
 def _shards_under(prefix: str, cache: Cache) -> list[str]:
-    """Also those whose compression WebDataset may not know, so that it raises and no shard is lost unseen."""
+    """List the tar shards, also those whose compression WebDataset may not know, so that none is lost silently."""
     found = find(cache, [as_url(prefix)])
     urls = list(found.where(lambda key: registry.by_name(key) == "webdataset").urls)
     if not urls:

@@ -38,7 +38,7 @@ def _refuse_secrets(file: ArrayFile) -> None:
 
 
 def write_manifest(cache: Cache, file: ArrayFile, url: str) -> None:
-    """Readers see the old file or the new one, also when every rank saves at once."""
+    """Save a manifest atomically, so readers see the old file or the new one, also when every rank saves at once."""
     _refuse_secrets(file)
     if is_url(url) and not local_path(url):
         cache.client.write(url, file.fd)
@@ -62,7 +62,7 @@ def write_manifest(cache: Cache, file: ArrayFile, url: str) -> None:
 
 
 def _is_manifest(head: bytes) -> bool:
-    """True also for one that is damaged or cut, which must not pass for a data file."""
+    """Say whether these bytes start a manifest, even a damaged one, which must not pass for a data file."""
     if head and MAGIC.startswith(head[: len(MAGIC)]):
         return True
     is_json = head.removeprefix(codecs.BOM_UTF8).lstrip().startswith((b"{", b"[")) and b"\0" not in head

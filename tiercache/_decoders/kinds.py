@@ -18,7 +18,7 @@ _READS = {
 
 
 class Kind(NamedTuple):
-    """`decoder` names the built-in decoder that reads such files, if there is one."""
+    """A kind of file. `decoder` names the built-in decoder that reads it, if there is one."""
 
     name: str
     decoder: str | None

@@ -52,7 +52,7 @@ def kind_of(word: str) -> str | None:
 
 
 def may_have_word(text: str) -> bool:
-    """False only if no name in this text has a split word."""
+    """Rule out quickly that a text has a split word. True does not mean that it has one."""
     text = text.lower()
     return any(stem in text for stem in ("train", "val", "dev", "test", "unlabel", "unsupervised", "extra"))
 

@@ -93,7 +93,7 @@ class _File(io.RawIOBase):
 
 
 def _check_count(file: _File, size: int, archive: zipfile.ZipFile) -> None:
-    """`zipfile` does not notice when one damaged entry swallows the next ones."""
+    """Check the stated number of entries, since `zipfile` misses a damaged entry that swallows the next ones."""
     file.seek(max(archive.start_dir, size - _MAX_END_BYTES))
     tail = file.read()
     at = tail.rfind(b"PK\5\6")
@@ -152,7 +152,7 @@ def _directory(job: Indexing, info: ObjectInfo) -> _Directory | str:
 
 
 def _content(member: _Member, raw: bytes) -> bytes:
-    """It raises `ValueError` with what is wrong."""
+    """Check and inflate a member, or raise `ValueError` with what is wrong."""
     magic, name_bytes, extra_bytes = _LOCAL_HEADER.unpack_from(raw)
     start = _LOCAL_HEADER.size + name_bytes
     if magic != b"PK\3\4" or zlib.crc32(raw[_LOCAL_HEADER.size : start]) != member.name_crc:

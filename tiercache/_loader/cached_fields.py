@@ -35,7 +35,7 @@ def features_of(record: Any) -> Mapping[str, Any]:
 
 
 class Prepared(NamedTuple):
-    """Stands in a field whose `images` are rendered: the field's own, under None, or features of its `record`."""
+    """A field whose `images` are already rendered: its own, under None, or those in features of its `record`."""
 
     images: dict[str | None, NDArray[Any]]
     record: bytes | None
@@ -54,7 +54,7 @@ def _giving(value: Any) -> Callable[[Any], Any]:
 
 
 class CachedFields:
-    """`source` is None where the samples are not a tiercache dataset's. Its length is the images in a sample."""
+    """The fields whose pixels are cached. Its length counts them. `source` is None for a user's own dataset."""
 
     def __init__(self, source: Dataset | None, decode: Decoders) -> None:
         examples = {name: decoder for name, decoder in decode.items() if isinstance(decoder, Example)}

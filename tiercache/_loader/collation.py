@@ -46,7 +46,7 @@ class Framework(ABC):
         """Start the batch on its way to the device. The result is given to `receive`."""
 
     def deliver(self, batch: Any, seeds: Callable[[], NDArray[np.uint64]]) -> Any:
-        """As `send`, for a framework that makes random choices. `seeds` gives one for each sample."""
+        """Do what `send` does, in a framework that makes random choices. `seeds` gives a seed for each sample."""
         return self.send(batch)
 
     @abstractmethod
@@ -64,7 +64,7 @@ class Positional(list[Any]):
 
 
 class Collator:
-    """Arrays and numbers become tensors, and anything else a list, with None where a sample lacks it."""
+    """Makes batches. Arrays and numbers become tensors, and anything else a list, with None where a sample lacks it."""
 
     def __init__(self, framework: Framework, pads: Mapping[str, Pad]) -> None:
         self._framework, self.pads = framework, pads

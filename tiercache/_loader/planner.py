@@ -1,4 +1,4 @@
-"""Keeps a stream's plan ahead of its reader."""
+"""Announcing a loader's reads to the daemon ahead of time, so that the daemon can prefetch them."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -58,7 +58,7 @@ class Planner:
 
     @property
     def lookahead_bytes(self) -> int:
-        """Nothing is announced while this is 0."""
+        """How far ahead reads are announced, as the daemon has asked. Nothing is announced while this is 0."""
         said = self._stream.lookahead_bytes if self._stream else 0
         return _FIRST_AHEAD_BYTES if said is None else said
 

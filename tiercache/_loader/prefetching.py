@@ -11,7 +11,7 @@ _MAX_LAG_CHUNKS = 256
 
 
 class Prefetcher:
-    """Hands out `blocks` in parts, each well after the daemon was told of it."""
+    """Yields `blocks` in parts, and announces each part to the daemon well before it is yielded."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Where a loader is in its order, and the state that saves that place."""
+"""A loader's position in its order, and the state that saves that position."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -20,7 +20,7 @@ _MOST_BATCH_SIZE = 1 << 24
 
 
 class _State(msgspec.Struct):
-    """`position` counts the samples of this epoch that all ranks together have been given."""
+    """What `state_dict` saves. `position` counts the samples of this epoch that all ranks together have been given."""
 
     version: int
     order_version: int
@@ -61,7 +61,7 @@ class _RenumberedOrder(Order):
 
 
 class Schedule:
-    """`epoch` and `step` are the next batch's. With a limit of steps, `steps_done` counts toward it."""
+    """A position in the order. `epoch` and `step` are the next batch's, and `steps_done` counts toward a limit."""
 
     def __init__(
         self,
@@ -144,7 +144,7 @@ class Schedule:
         self.has_delivered = self._is_restored = False
 
     def begin_pass(self) -> None:
-        """A new iteration starts. A stream of steps goes on; anything else moves to the next epoch."""
+        """Start a new iteration. A stream of steps goes on, and otherwise a used pass gives way to the next epoch."""
         if self.limit is not None:
             if self.has_delivered:
                 self.renew()
@@ -153,7 +153,7 @@ class Schedule:
         self.has_delivered = self._is_pinned = False
 
     def renew(self) -> None:
-        """Follow a stream of steps that has ended with another."""
+        """Start the next stream of steps, if the present one has ended."""
         if self.limit is not None and not self.has_next:
             self.steps_done = 0
 
@@ -181,7 +181,7 @@ class Schedule:
         self.has_delivered, self._is_restored = True, False
 
     def skip(self, count: int) -> None:
-        """Like a restored place, the one that it leads to is where the next pass goes on."""
+        """Move `count` steps ahead. The next pass goes on from there, as from a restored state."""
         if count := whole_number(count, "the number of steps to skip", 0):
             if self.has_delivered:
                 self.renew()
@@ -189,7 +189,7 @@ class Schedule:
             self.has_delivered, self._is_restored = False, True
 
     def blocks(self, whole_node: bool = False) -> Iterator[Block]:
-        """Every batch from the present place on, through later epochs too, as far as a limit allows."""
+        """Yield every batch from the present position on, through later epochs too, as far as a limit allows."""
         left = None if self.limit is None else max(0, self.limit - self.steps_done)
         return _blocks(self.order, self.epoch, self.step, left, whole_node)
 

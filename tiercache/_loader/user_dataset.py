@@ -25,7 +25,7 @@ _HELD_DATASETS = 64
 
 
 def _is_torchs(data: Any, name: str) -> bool:
-    """Torch's classes are known by name, since no framework is imported."""
+    """Say whether `data` is an instance of the torch class with this name, without importing torch."""
     return any(kind.__name__ == name and kind.__module__.startswith("torch.") for kind in type(data).__mro__)
 
 
@@ -115,8 +115,8 @@ def _stated_reads(data: Any) -> tuple[Callable[[int], Iterable[Read]], Cache] | 
 
 
 class UserDataset(SampleSource):
-    """Its samples come from `data[i]`. What they will read comes from `data.reads(i)`, or from the dataset
-    of ours that it wraps sample for sample, or is not known.
+    """Adapts a user's dataset, whose samples come from `data[i]`. They are prefetched if it has `reads(i)`, or if it
+    wraps a tiercache dataset sample for sample.
     """
 
     def __init__(self, data: Any) -> None:

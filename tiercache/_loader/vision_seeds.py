@@ -38,5 +38,5 @@ def _mode() -> Callable[[int], AbstractContextManager[object]]:
 
 
 def seeded_torch(seed: int) -> AbstractContextManager[object]:
-    """Within it, this thread's random tensors on the CPU follow from `seed`, and the global generator does not move."""
+    """Return a context in which this thread's random CPU tensors follow from `seed`, and not the global generator."""
     return _mode()(seed)

@@ -92,7 +92,7 @@ class CacheSize:
 
 
 class JobModel:
-    """`batch_size` is what one node's ranks take together. Every result is for all the nodes."""
+    """Forecasts a job's traffic over all of its nodes. `batch_size` is what one node's ranks take together."""
 
     def __init__(self, survey: Survey, batch_size: int, epochs: int, nodes: int) -> None:
         self.survey, self.epochs, self.nodes = survey, epochs, nodes
@@ -153,7 +153,7 @@ class JobModel:
         return Traffic(reads * self.samples / count, size_bytes * self.samples / count)
 
     def _walk(self, size: CacheSize, in_runs: bool) -> tuple[float, int]:
-        """On an empty node: the bytes that a GET brings, and those fetched before the first batch is read."""
+        """Simulate an empty node, and return the mean bytes of a GET and the bytes fetched before the first batch."""
         gets = size_bytes = read_bytes = ahead_bytes = 0
         lookahead_bytes = Lookahead(0).within(size.transit_bytes(self.node_bytes * (1 + self.survey.inflation)))
         seen: set[tuple[int, int, int]] = set()

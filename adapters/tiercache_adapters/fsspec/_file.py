@@ -8,7 +8,7 @@ from tiercache._client.files import BUFFER_BYTES
 
 
 class File(io.BufferedReader):
-    """It keeps to the version that was opened, and so does its pickle."""
+    """An open object. It keeps to the version that was opened, and so does its pickle."""
 
     def __init__(self, fs: Any, path: str, cache: Cache, info: ObjectInfo, position: int = 0) -> None:
         super().__init__(cache.client.open_file(info), BUFFER_BYTES)

@@ -112,7 +112,7 @@ class TiercacheFileSystem(ChainedFileSystem):  # type: ignore[misc]
             raise
 
     def exists(self, path: Any, **_: Any) -> bool:
-        """Unlike fsspec's own, it does not take a store's failure for absence."""
+        """Say whether a path exists. Unlike fsspec's own method, this raises when the store fails."""
         with contextlib.suppress(NotFoundError):
             return bool(self.info(path))
         return False
@@ -123,7 +123,7 @@ class TiercacheFileSystem(ChainedFileSystem):  # type: ignore[misc]
         return False
 
     def ls(self, path: Any, detail: bool = True, _listed: ObjectTable | None = None, **_: Any) -> list[Any]:
-        """It lists every object below the folder, at any depth."""
+        """List a folder's entries, which costs a listing of every object below it, at any depth."""
         name, prefix = self._name(path), f"{self._url(path)}/"
         table = self._listing(prefix) if _listed is None else _listed
         rows, entries = table.under(prefix), []

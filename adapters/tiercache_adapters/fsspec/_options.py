@@ -17,7 +17,7 @@ _IGNORED = {
 
 
 def cache_for(options: Mapping[str, Any]) -> Cache:
-    """Options are tiercache's settings, and s3fs's names for them.
+    """Return a cache for fsspec's storage options, which are tiercache's settings or s3fs's names for them.
 
     Libraries make a filesystem for each file that they open, so those with equal settings share connections.
     """

@@ -12,7 +12,7 @@ _DatasetIterator: Any = _grain.DatasetIterator
 
 
 class _BatchPass(_DatasetIterator):  # type: ignore[misc]
-    """Restored, it is the rest of the saved pass, even if that is nothing."""
+    """An iterator over one pass. Once restored, it yields the rest of the saved pass, even if that is nothing."""
 
     def __init__(self, loader: "Loader") -> None:
         super().__init__()

@@ -24,7 +24,7 @@ _arrow = require("pyarrow", "ray")
 
 
 def _column(values: list[Any]) -> Any:
-    """Arrow would copy `bytes` into a buffer that it grows as it goes, which takes over twice as long."""
+    """Build an Arrow column of `bytes` in one copy. Arrow's own conversion takes over twice as long."""
     if not all(isinstance(value, bytes) for value in values):
         return values
     offsets = starts_of(ints([len(value) for value in values]))
@@ -35,7 +35,7 @@ def _column(values: list[Any]) -> Any:
 
 
 def _columns(samples: list[dict[str, Any]]) -> dict[str, Any]:
-    """Unlike a loader's own collation, it leaves arrays of different shapes to Ray, which can hold them."""
+    """Turn samples into columns, and leave arrays of different shapes to Ray, which can hold them."""
     names = dict.fromkeys(name for sample in samples for name in sample)
     return {name: _column([sample.get(name) for sample in samples]) for name in names}
 

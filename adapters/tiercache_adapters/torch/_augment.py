@@ -100,7 +100,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _range(name: str, value: Any, neutral: float, least: float, most: float) -> Range | None:
-    """None where the step would change nothing."""
+    """Check an argument, and return it as (low, high), or None if that step would change nothing."""
     pair = (max(least, neutral - value), neutral + value) if _is_number(value) else value
     is_pair = isinstance(pair, tuple | list) and len(pair) == 2 and all(map(_is_number, pair))
     if not is_pair or not least <= pair[0] <= pair[1] <= most:

@@ -134,7 +134,7 @@ def _check(steps: Augment, field: Field, images: Images, masks: Mapping[Field, I
 
 
 def _fill_bits(name: Field, fill: int, dtype: torch.dtype) -> int:
-    """Masks are moved as signed integers of their width, since torch cannot gather every dtype."""
+    """Return `fill`'s bits as a signed integer. Masks are moved as those, since torch cannot gather every dtype."""
     value = torch.tensor(fill, device="cpu").to(dtype)
     if value.item() != fill:
         raise ConfigError(f"mask_fill={fill} does not fit the mask {name!r}, which is {dtype}: choose one that does")

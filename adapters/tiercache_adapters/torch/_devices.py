@@ -13,7 +13,7 @@ from tiercache.errors import ConfigError
 
 
 class Device:
-    """One whose work is done by the time that a call returns, as the CPU's is."""
+    """A device whose work is done by the time that a call returns, as the CPU's is."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -46,7 +46,7 @@ class Accelerator(Device):
         return Accelerator, (self.device,)
 
     def adopt_thread(self) -> None:
-        """Or the thread, or a transform on it, would make a context on GPU 0."""
+        """Select the device for this thread, which would otherwise make a context on GPU 0."""
         choose = torch.accelerator.set_device_index if _is_the_accelerator(self.device) else self._module.set_device
         choose(self.device.index)
 

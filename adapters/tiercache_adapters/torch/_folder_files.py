@@ -171,7 +171,7 @@ class FolderFiles:
 
     @cached_property
     def _signed_rows(self) -> dict[str | None, int]:
-        """A key leaves its URL's signature out, so the URLs cannot be searched for it."""
+        """Each key's row. A key leaves its URL's signature out, so signed URLs cannot be searched for it."""
         return self._rows_by_key()
 
     def candidates(self, classes: Iterable[str]) -> Iterator[tuple[str, Ints]]:

@@ -26,7 +26,7 @@ _COPIED_TOGETHER = 64
 
 
 class UnreadableImageError(SampleError, UnidentifiedImageError):
-    """Also Pillow's error, which code that was written for torchvision catches."""
+    """A file is no image. It is Pillow's error too, which code that was written for torchvision catches."""
 
 
 class UnsupportedImageError(UnreadableImageError, MisfitError):

@@ -29,7 +29,7 @@ Predicate = Callable[[str], Any]
 
 
 class NoSamplesError(DatasetError, FileNotFoundError):
-    """Also a FileNotFoundError, as torchvision raises."""
+    """A folder has no valid file. It is a FileNotFoundError too, as torchvision raises."""
 
 
 def _find_samples(

@@ -82,7 +82,7 @@ def _warn_once() -> None:
 
 
 def _jpegs(field: object, files: Sequence[bytes], device: Device) -> list[torch.Tensor | None]:
-    """None for each that torchvision refuses."""
+    """Decode JPEG files on the device, with None for each that torchvision refuses."""
     decode = _decoder(field, device)
     tensors = [torch.frombuffer(bytearray(data), dtype=torch.uint8) for data in files]
     if torch.__version__ >= "2.4":  # its torchvision is the first to take a list

@@ -16,7 +16,7 @@ from tiercache_adapters.torch._tensors import tensors_for
 
 
 class NotADataLoaderError(ConfigError, AttributeError):
-    """Also an AttributeError, so that trainers can still ask whether a loader has the attribute."""
+    """A `Loader` lacks this part of a `DataLoader`. It is an AttributeError too, so that `hasattr` works."""
 
 
 class _LoaderSampler:
@@ -108,7 +108,7 @@ class Loader(Distributed, BaseLoader):
 
     @property
     def batch_sampler(self) -> NoReturn:
-        """Accelerate asks for it to divide a `DataLoader` among ranks, and to skip batches on a resume."""
+        """Raise with advice. Accelerate asks for this to divide a `DataLoader` among ranks, or to skip batches."""
         raise NotADataLoaderError(
             "a Loader has no batch_sampler, since it divides the samples among ranks by itself: iterate it as it is. "
             "In place of skip_first_batches, write loader.set_epoch(epoch); loader.skip(batches). In a Trainer, write "

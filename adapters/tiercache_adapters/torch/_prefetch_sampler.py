@@ -42,7 +42,7 @@ def _saved(value: Any) -> Any:
 
 
 def _sorted_out(given: tuple[Any, ...], data: Any, sampler: Any) -> tuple[SampleSource, Any]:
-    """Of two arguments in either order, the dataset is the one that says what it reads."""
+    """Tell the dataset from the sampler, in either order. The dataset is the one that says what it reads."""
     if len(given) + (data is not None) + (sampler is not None) != 2:
         raise ConfigError("PrefetchSampler takes a dataset and a sampler: call PrefetchSampler(data, sampler)")
     if data is not None:

@@ -166,7 +166,7 @@ class Sampler(Distributed, torch_data.Sampler[int]):
 
 
 class _IndexPass(Iterator[int]):
-    """It begins with its first index, since a `DataLoader` makes iterators that it never reads.
+    """One pass of a sampler. It begins at the first `next`, since a `DataLoader` makes iterators that it never reads.
 
     A `StatefulDataLoader` saves it too. Restored, it is the rest of that pass, even if that is nothing.
     """

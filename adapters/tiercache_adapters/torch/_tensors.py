@@ -83,7 +83,7 @@ class Tensors(Framework):
 
 
 class StreamedTensors(Tensors):
-    """Every pinned buffer is new, and torch's host allocator reuses none until its copy has finished."""
+    """Copies batches on a side stream. Torch's host allocator reuses no pinned buffer until its copy has finished."""
 
     _device: Accelerator
 

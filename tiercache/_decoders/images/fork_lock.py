@@ -5,9 +5,9 @@ import threading
 
 
 class ForkLock:
-    """Any number of threads may be inside `with limiter:`, and a fork waits until none is.
+    """Any number of threads may be inside its `with` block, and a fork waits until none is.
 
-    A limiter lives as long as the process. It is not reentrant.
+    It lives as long as the process, and is not reentrant.
     """
 
     def __init__(self) -> None:

@@ -64,7 +64,7 @@ def _is_one_whole_scan(data: bytes, scan_at: int) -> bool:
 
 
 def top_rows(data: bytes, head: Header, rows: int) -> NDArray[np.uint8] | None:
-    """At least the first `rows` rows, as [H, W, C]."""
+    """Decode at least the first `rows` rows as [H, W, C], or return None to leave the file to Pillow."""
     if simplejpeg is None:
         return None
     colorspace = "RGB" if head.channels == 3 else "GRAY"

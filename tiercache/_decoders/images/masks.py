@@ -21,7 +21,7 @@ def mask_names(decoders: Mapping[str, Callable[[Any], Any]]) -> list[str]:
 
 
 class MaskCheck:
-    """A mask belongs to the images whose decoders crop as its own does, and must fit one of them."""
+    """Checks that each mask lines up with one of the images whose decoders crop as its own does."""
 
     def __init__(self, decoders: Mapping[str, Callable[[Any], Any]]) -> None:
         crops = {name: decoder._geometry for name, decoder in decoders.items() if isinstance(decoder, Image)}

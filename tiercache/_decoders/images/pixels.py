@@ -18,7 +18,7 @@ _VERSION = 2
 
 
 def recipe(form: Form) -> str:
-    """All that decides what `whole` makes of a file. Raise `_VERSION` with any change to its pixels."""
+    """Return the cache's name for how `whole` makes pixels. Increase `_VERSION` with any change to those pixels."""
     is_nearest = form.is_nearest and (form.max_side is not None or form.mode == "L")
     return f"pixels {_VERSION} {form._replace(is_nearest=is_nearest)} {PIL.__version__} {jpeg.DECODER_VERSION}"
 

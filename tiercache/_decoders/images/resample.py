@@ -74,7 +74,7 @@ def reach(span: Span, interpolation: str) -> tuple[int, int]:
 
 
 def reduced(pixels: NDArray[np.uint8], sides: Pair, is_nearest: bool) -> NDArray[np.uint8]:
-    """All of `pixels`, [H, W, C], at another size. It takes no shortcut, whose error would add to that of a view."""
+    """Resize all of `pixels`, [H, W, C], with the exact filter, since a shortcut's error would add to a crop's."""
     if pixels.shape[:2] == sides:
         return pixels
     rows, columns = (Span(0, length, side, 0, side) for length, side in zip(pixels.shape, sides, strict=False))

@@ -84,7 +84,7 @@ def footer_blocks(footer: bytes) -> list[Span]:
 
 
 class IpcMessage:
-    """`header` is the bytes at `offset`: the prefix and the metadata."""
+    """One IPC message's metadata, parsed from `header`, which is the prefix and the metadata found at `offset`."""
 
     def __init__(self, offset: int, header: bytes) -> None:
         root = _root(header[prefix(header)[0] :])

@@ -25,7 +25,7 @@ def signatures(types: Mapping[str, Any]) -> dict[str, str]:
 
 
 class CommonSchema:
-    """Takes each file's fields in turn. Only the chosen `columns` must have a common type."""
+    """Builds the common schema, one file at a time. Only the chosen `columns` must have a common type."""
 
     def __init__(self, columns: list[str] | None) -> None:
         self._columns = columns
@@ -37,7 +37,7 @@ class CommonSchema:
         self._last: tuple[Fields, object] | None = None
 
     def add(self, url: str, fields: Fields, absent: frozenset[str] = frozenset()) -> None:
-        """`absent` names those of the fields that the file's table has, but the file itself lacks."""
+        """Add a file's fields. `absent` names those that the file's table has, but the file itself lacks."""
         self._urls.append(url)
         if (fields, absent) == self._last:
             return

@@ -28,7 +28,7 @@ def stored(kind: Any) -> Any:
 
 
 def signature(kind: Any) -> str:
-    """Equal for types that differ only in encoding, as different writers' do. Their records are alike too."""
+    """Return a name that is equal for types that differ only in encoding, and whose records are therefore alike."""
     kind = stored(kind)
     if kind in TEXTS or kind in BINARIES:
         return "string" if kind in TEXTS else "binary"

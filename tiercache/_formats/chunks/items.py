@@ -20,7 +20,7 @@ _Column: TypeAlias = list[Any] | NDArray[Any]
 
 
 class Field(msgspec.Struct, frozen=True, array_like=True):
-    """`size` is None where each item states it."""
+    """One field of an item. `size` is None if each item states its own."""
 
     encoding: str
     size: int | None = None
@@ -204,7 +204,7 @@ class Items:
         return self._gathered
 
     def result(self) -> Columns:
-        """Raises `ItemError`."""
+        """Return the items as columns, or raise `ItemError` for a damaged one."""
         if isinstance(self._outcome, ItemError):
             raise self._outcome
         if self._outcome is None:

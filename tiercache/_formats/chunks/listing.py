@@ -86,7 +86,7 @@ def _shards_in(job: Indexing, indexes: Sequence[ObjectInfo], parse: Parse, forma
 
 
 def side_files(job: Indexing, parse: Parse, format: str) -> list[ObjectInfo]:
-    """Where the user chose shards, their indexes. Where the user chose indexes, their shards."""
+    """Return the indexes of the shards that the user named, or the shards of the indexes that the user named."""
     indexes = _outermost(job)
     if not indexes:
         folders = sorted({_folder(url) for url in job.found.where().urls})

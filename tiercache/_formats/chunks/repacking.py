@@ -111,7 +111,7 @@ def _stated_bytes(arrow: Any, stream: Any) -> int:
 
 
 def _from_arrow(data: bytes) -> bytes:
-    """Rows become items, which can be read one by one. The shard describes them, since chunks' columns differ."""
+    """Repack a chunk of Arrow rows as items that can be read singly, with a schema, since chunks' columns differ."""
     arrow = require("pyarrow", "litdata")
     end = len(data) - _ARROW_TRAILER.size
     start = end - _ARROW_TRAILER.unpack_from(data, end)[0]

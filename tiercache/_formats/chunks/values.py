@@ -57,7 +57,7 @@ def from_json(raw: bytes) -> Any:
 
 
 def image_of_pixels(raw: bytes) -> bytes:
-    """Both libraries store a Pillow image as bare pixels. This makes them an uncompressed image file."""
+    """Turn the bare pixels in which MDS and LitData store a Pillow image into an uncompressed image file."""
     width, height, mode_bytes = _PIXELS_HEADER.unpack_from(raw)
     start = _PIXELS_HEADER.size + mode_bytes
     mode, pixels = raw[_PIXELS_HEADER.size : start].decode(), memoryview(raw)[start:]

@@ -53,13 +53,13 @@ class Kind:
 
     @property
     def row_bytes(self) -> int:
-        """A ragged row's are the offsets of its elements."""
+        """The bytes of one row, or for a variable-length row, those of its elements' offsets."""
         return self.cells * (8 if self.ragged else self.dtype.itemsize)
 
 
 @dataclass
 class Column:
-    """Its rows lie end to end from `offset`, exactly as they are delivered, or else that is -1 and it is decoded."""
+    """One HDF5 dataset. Its rows lie end to end from `offset`, or `offset` is -1 and they are decoded in blocks."""
 
     kind: Kind
     offset: int = -1
@@ -87,7 +87,7 @@ class Hdf5Reader:
             raise
 
     def _read_ahead(self, offset: int, length: int) -> bytes:
-        """h5py walks a tree of chunks one node at a time. Asking for a node's children together spares most waits."""
+        """Read a range, and if it is a node of a chunk tree, prefetch the children that h5py would read singly."""
         node = self._read(offset, length)
         key_bytes, rest = divmod(length - _TREE_HEADER.size - 8 * _TREE_WIDTH, _TREE_WIDTH + 1)
         if key_bytes > 0 and not rest:
@@ -114,7 +114,7 @@ class Hdf5Reader:
 
 
 def _datasets(group: Any, path: str = "", above: tuple[Any, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """Those with rows. Soft and external links are not followed, since they could name this machine's files."""
+    """Yield a group's datasets that have rows. Soft and external links, which could name local files, are skipped."""
     for name in group:
         if isinstance(name, str) and isinstance(group.get(name, getlink=True), h5py.HardLink):
             member = group[name]

@@ -89,7 +89,7 @@ def _by_key(objects: Iterable[dict[str, Any]]) -> dict[str, list[Any]]:
 
 
 def _has_only_integers(lists: list[list[Any]]) -> bool:
-    """Adding the items up is several times faster than looking at their types."""
+    """Say whether the lists hold only integers, by adding them up, which is faster than checking each type."""
     try:
         return type(sum(map(sum, lists))) is int
     except (TypeError, OverflowError):

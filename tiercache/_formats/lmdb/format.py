@@ -44,7 +44,7 @@ class Lmdb(Format):
         return Index(files.take(ints(list(found))), counts, keys.store("keys") | arrays)
 
     def layout(self, whole_objects: bool) -> Layout:
-        """Values lie in the order in which they were written, whatever their keys, and runs follow that."""
+        """Return runs that follow the order in which the values lie in the file, which is not that of their keys."""
         arrays = self.manifest.arrays
         return replace(super().layout(whole_objects), index_at=arrays["stored"].take, place_of=arrays["places"].take)
 

@@ -41,7 +41,7 @@ _RECIPE = (
 
 @dataclass
 class Snapshot:
-    """`files` has each live file's partition values, by its URL."""
+    """One version of a Delta table. `files` has each live file's partition values, by its URL."""
 
     folder: str
     fields: Fields

@@ -30,7 +30,7 @@ _WHOLE_NUMBER = re.compile(r"-?[0-9]{1,18}")
 
 
 def _data_files(found: FoundObjects, tables: list[delta.Snapshot]) -> ObjectTable:
-    """Of the files in a Delta table's folder, only the live ones and those that the user named."""
+    """Return the Parquet files to read. In a Delta table's folder those are the live ones, and any that were named."""
     files = registry.objects_of(found, "parquet")
     if tables:
         folders, live = tuple(table.folder for table in tables), {url for table in tables for url in table.files}
@@ -52,7 +52,7 @@ def _partitions(url: str, root: str) -> dict[str, str | None]:
 
 
 def _partition_types(files: ObjectTable, root: str) -> dict[str, Any]:
-    """As pyarrow infers them: int32 where every value is one, and otherwise text."""
+    """Infer the types of partition columns as pyarrow does: int32 if every value is one, and otherwise text."""
     types: dict[str, Any] = {}
     for url in files.urls:
         for name, value in _partitions(url, root).items():
@@ -62,7 +62,7 @@ def _partition_types(files: ObjectTable, root: str) -> dict[str, Any]:
 
 
 def _table_fields(table: delta.Snapshot, root: str, columns: list[str] | None) -> Fields:
-    """As in a Hive table, a partition column whose folder is part of the prefix is left out unless it is chosen."""
+    """Return a Delta table's fields, without a partition column that the prefix fixes, unless columns were chosen."""
     fixed = () if columns else _partitions(root, table.folder)
     return [(name, kind) for name, kind in table.fields if name not in fixed]
 
@@ -88,7 +88,7 @@ def _with_delta_partitions(
     first: dict[str, Any],
     columns: list[str] | None,
 ) -> Index:
-    """`first` has the fields of the first file, read as a plain one."""
+    """Add each file's partition values to the index. `first` has the first file's fields, read as plain Parquet."""
     names = {name for table in table_of.values() for name in table.partition_columns}
     kind = pa.struct([(name, kind) for name, kind in gathered.schema.types().items() if name in names])
     values = pa.array([table_of[url].files[url] if url in table_of else None for url in index.objects.urls], kind)

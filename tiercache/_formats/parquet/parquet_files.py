@@ -36,7 +36,7 @@ def _of_footer(footer: bytes) -> Any:
 
 
 def _leaves(file: Any, columns: Collection[str] | None) -> list[int]:
-    """By number, since the name "a.b" could also mean a field of the struct "a"."""
+    """Return the numbers of the chosen leaf columns. A name such as "a.b" could also mean a field of a struct."""
     return [number for number, path in enumerate(file.reader.column_paths) if columns is None or path[0] in columns]
 
 
@@ -71,7 +71,7 @@ def _value_bytes(column: Any) -> int:
 
 
 def _part(group: Any, value_bytes: dict[int, int], footer: Span) -> Part:
-    """`value_bytes` has the chosen leaves."""
+    """Describe where a row group's chosen columns lie. The keys of `value_bytes` are the chosen leaves."""
     spans, size_bytes, page_bytes = [], 0, 0
     for leaf, width in value_bytes.items():
         chunk = group.column(leaf)

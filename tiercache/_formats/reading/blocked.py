@@ -29,7 +29,7 @@ _OFFSET = np.dtype("<i8")
 
 
 class BlockFormat(Format):
-    """Its index stores `Blocks`."""
+    """The base of formats that decode a block at a time. The format's index must store `Blocks`."""
 
     def __init__(self, manifest: Manifest, client: Client) -> None:
         super().__init__(manifest, client)
@@ -38,7 +38,7 @@ class BlockFormat(Format):
 
     @abstractmethod
     def recipe(self) -> object:
-        """As JSON, all that decides what `decode` gives: a version, the options, and the library's version."""
+        """Everything that decides what `decode` gives, as a JSON value: a version, the options and the library's."""
 
     @abstractmethod
     def decode(self, block: int, parts: list[bytes]) -> Sequence[bytes] | Records:
@@ -91,7 +91,7 @@ class BlockFormat(Format):
         return int(self.blocks.sizes.sum())
 
     def spans(self, indices: Ints, exact: bool = True) -> Ranges:
-        """From the first byte of each sample's block to its last."""
+        """Return, for each sample, the range from the first byte of its block to the last."""
         blocks = self.blocks.place(indices)[0]
         sources, ends = self.blocks.sources(blocks), np.zeros_like(blocks)
         np.maximum.at(ends, sources.tags, sources.ends)

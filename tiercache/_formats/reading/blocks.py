@@ -14,7 +14,7 @@ from tiercache._order.layout import Layout
 
 
 class DerivedBlock(NamedTuple):
-    """`ranges` are offsets and lengths in the object at `row`. `size_bytes` estimates the decoded size."""
+    """One block. `ranges` are offsets and lengths in the object at `row`. `size_bytes` estimates the decoded size."""
 
     row: int
     samples: int

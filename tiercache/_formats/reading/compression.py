@@ -105,7 +105,7 @@ def check_size(stored_bytes: int, plain_bytes: int) -> None:
 
 
 def out_of_memory(name: str) -> ConfigError:
-    """This is no `DatasetError`, since the object is not damaged, and must be neither skipped nor remembered as bad."""
+    """Return the error for a lack of memory. It is no `DatasetError`, so that the sound object is never skipped."""
     return ConfigError(
         f"this process ran out of memory while it inflated {name}: "
         "allow it more memory, or store the data uncompressed or in smaller parts"

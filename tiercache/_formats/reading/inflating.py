@@ -35,7 +35,7 @@ def inflated(url: str, data: bytes) -> bytes:
 
 
 def guessed_sizes(stored_sizes: Ints) -> Ints:
-    """For objects that have not been inflated yet."""
+    """Guess the inflated sizes of objects that have not been inflated yet."""
     return stored_sizes * GUESSED_RATIO
 
 

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 class SparseFile(io.RawIOBase):
-    """`parts` are offsets and their bytes. `fetch(offset, length)` gives whatever a read needs besides."""
+    """A file that reads from `parts`, which are offsets and their bytes, and calls `fetch` for anything else."""
 
     def __init__(self, size: int, parts: Iterable[tuple[int, bytes]], fetch: Callable[[int, int], bytes]) -> None:
         self._size, self._parts, self._fetch = size, sorted(parts), fetch

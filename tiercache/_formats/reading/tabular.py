@@ -56,7 +56,7 @@ def check_known(columns: Iterable[str], known: Collection[str], url: str) -> Non
 
 
 def check_alike(types: Mapping[str, str], url: str, expected: Mapping[str, str], other_url: str) -> None:
-    """Two files must have the same columns, of the same types, in any order."""
+    """Raise `DatasetError` unless two files have the same columns, of the same types, in any order."""
     for name in [*expected, *types]:
         if types.get(name) != expected.get(name):
             raise DatasetError(

@@ -132,7 +132,7 @@ class ShardIndex:
         return ShardIndex(keys, firsts - firsts[0], self.members[firsts[0] : firsts[-1]], self.fields, scattering)
 
     def extensions(self) -> set[str]:
-        """Those that its samples have."""
+        """The extensions that this shard's samples have."""
         return {self.fields[field] for field in np.unique(self.members[:, 0]).tolist()}
 
     def renamed(self, wanted: dict[str, list[str]]) -> tuple["ShardIndex", list[str]]:

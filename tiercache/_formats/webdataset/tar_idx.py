@@ -57,7 +57,7 @@ def _urls(shard: str) -> list[str]:
 
 
 def files(job: Indexing, shards: ObjectTable) -> list[ObjectInfo]:
-    """`name.idx`, or else `name.tar.idx`, for each plain shard."""
+    """Find `name.idx`, or else `name.tar.idx`, for each uncompressed shard."""
     choices = list(filter(None, map(_urls, shards.urls)))
     search = len(choices) > 1
     return job.beside([urls[0] for urls in choices], search) or job.beside([urls[1] for urls in choices], search)

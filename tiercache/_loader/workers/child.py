@@ -75,7 +75,7 @@ def live(pipeline: Pipeline, job: str | None, lanes: list[Lane], board: Board, p
 
 
 def _leave_signals_to_parent() -> None:
-    """Ctrl-C and a scheduler's warnings reach the whole group, and a handler that saves a checkpoint must run once."""
+    """Ignore the signals that the parent handles. They reach the whole group, and a checkpoint must be saved once."""
     signal.set_wakeup_fd(-1)
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)):
@@ -93,7 +93,7 @@ def _use_one_thread() -> None:
 
 
 def _seed_globals(seed: int) -> None:
-    """All three are Mersenne Twisters, which would draw alike from one seed."""
+    """Seed `random`, NumPy and torch. Each gets other bits, since three Mersenne Twisters would draw alike."""
     random.seed(seed)
     np.random.seed(seed >> 32)
     if torch := sys.modules.get("torch"):

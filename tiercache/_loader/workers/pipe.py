@@ -21,7 +21,7 @@ _BUFFER_BYTES = 1 << 16
 
 
 class WorkerTask(NamedTuple):
-    """What `Recipe.made` needs for one sample."""
+    """What a worker process needs to make one sample."""
 
     sample: Any
     number: int
@@ -29,7 +29,7 @@ class WorkerTask(NamedTuple):
 
 
 class Failure(NamedTuple):
-    """Stands for a sample that could not be made. An error loses its traceback when it is pickled."""
+    """A sample that could not be made. The traceback is kept as text, since pickling an error loses it."""
 
     error: BaseException
     trace: str
@@ -40,7 +40,7 @@ def _tensor_of(array: NDArray[Any]) -> Any:
 
 
 def _reduced_tensor(tensor: Any) -> Any:
-    """Torch's own pickle is slow, and holds all of the storage that a tensor is a view of."""
+    """Pickle a tensor through NumPy, since torch's own pickle is slow and holds all of a view's storage."""
     try:
         return _tensor_of, (tensor.numpy(),)
     except (TypeError, RuntimeError):  # such as bfloat16, or a sparse layout
@@ -48,13 +48,13 @@ def _reduced_tensor(tensor: Any) -> Any:
 
 
 def _reduced_array(array: NDArray[Any]) -> Any:
-    """NumPy copies a strided array three times, and may change its byte order."""
+    """Make an array contiguous before pickling, or NumPy copies it three times and may change its byte order."""
     return (array if array.flags.forc else np.ascontiguousarray(array)).__reduce_ex__(5)
 
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        """Importing would wait for ever for a script that trains while it is being imported."""
+        """Look in loaded modules first, since importing a script that trains during its import would deadlock."""
         try:
             return operator.attrgetter(name)(sys.modules[module])
         except (KeyError, AttributeError):

@@ -55,7 +55,7 @@ class _WorkerProcess:
                     return False
 
     def status(self, timeout_seconds: float | None) -> int | None:
-        """Its exit status, or None while it runs."""
+        """Wait up to the timeout, and return the exit status, or None while the process runs."""
         with self._reaping:
             self.process.join(timeout_seconds)
             return self.process.exitcode
@@ -65,7 +65,7 @@ class _WorkerProcess:
         self.status(None)
 
     def close(self) -> None:
-        """Once it has ended, and no thread uses its lanes."""
+        """Free its resources. Call it only after the process has ended and no thread uses its connections."""
         for lane in self.lanes:
             lane.close()
         with contextlib.suppress(ValueError):  # where SIGCHLD is ignored, it seems to run on
@@ -119,7 +119,7 @@ class Processes:
         return all(worker.status(0) is None for worker in self._workers)
 
     def made(self, jobs: Sequence[WorkerTask]) -> list[Any]:
-        """Each job's sample, or its `Failure`. It raises what is no one sample's fault."""
+        """Return each task's sample, or its `Failure`. An error that is not about one sample is raised."""
         worker, lane = self._idle.get()
         try:
             results = self._exchange(worker, lane, jobs)
@@ -192,7 +192,7 @@ class Processes:
             self._idle.put(pair)
 
     def _fork_workers(self, starting_thread: int) -> None:
-        """Between other threads' imports, unless one lasts so long that it must be waiting for this loader."""
+        """Fork while no other thread is importing, unless an import lasts so long that it must be waiting for us."""
         deadline = time.monotonic() + _IMPORT_SECONDS
         while len(self._workers) < self.count and not self._closing.is_set():
             mark, is_late = import_mark(starting_thread), time.monotonic() > deadline

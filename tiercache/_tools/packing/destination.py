@@ -29,7 +29,7 @@ def _one_spelling(folder: str) -> str:
 
 
 class Destination:
-    """`cache` must trust no earlier listing."""
+    """The folder that receives the shards. Its `cache` must not reuse earlier listings."""
 
     def __init__(self, cache: Cache, url: str, source: FoundObjects) -> None:
         self._cache, self.url = cache, as_url(url).removesuffix("/") + "/"
@@ -39,7 +39,7 @@ class Destination:
         self.look()
 
     def look(self) -> None:
-        """Learn `objects` anew: those directly in the folder, by name."""
+        """List the folder again, and keep the objects that are directly in it as `objects`, by name."""
         named = ((info.url[len(self.url) :], info) for info in self._cache.list(self.url))
         self.objects = {name: info for name, info in named if "/" not in name}
 

@@ -32,7 +32,7 @@ _READ_FILES = 2048
 
 @dataclass(frozen=True)
 class Options:
-    """A `seed` of None keeps the keys' order."""
+    """How to pack. A `seed` of None keeps the keys' order."""
 
     format: str
     shard_size: int | None
@@ -42,7 +42,7 @@ class Options:
 
 @dataclass(frozen=True)
 class Packed:
-    """`left_out` counts the files that are not of the format, and `written` the shards that this run made."""
+    """What packing did. `left_out` counts the files of other formats, and `written` the shards that this run made."""
 
     manifest: str
     format: str
@@ -54,7 +54,7 @@ class Packed:
 
 
 def _format_of(keys: list[str]) -> str:
-    """Images in folders are classes, unless that would leave out a picture, or a caption beside one."""
+    """Choose "imagefolder" for images in folders, unless that would leave out a picture or a caption."""
     data = [key for key in keys if "/" in key or key.lower().endswith(IMAGE_EXTENSIONS)]
     return "imagefolder" if data and all(map(is_classed_image, data)) else "files"
 
@@ -119,7 +119,7 @@ def _opened(cache: Cache, request: OpenRequest, found: FoundObjects) -> tuple[St
 
 
 def _fingerprint(data: Stored) -> str:
-    """It tells whether earlier shards were made from the same files, with the same labels."""
+    """Return a digest that shows whether earlier shards were made from the same files, with the same labels."""
     saved = data.manifest
     fingerprint, classes = digest(saved.root, saved.objects.portable_digests()), saved.meta.get("classes")
     if classes and classes != sorted(name for name, _ in folders_in(saved.objects, saved.root)):

@@ -16,7 +16,7 @@ _LARGEST_PLAIN_SIZE = 8**11 - 1
 
 
 class PackedMember(NamedTuple):
-    """`content` is a file's place among the source's keys, or else the bytes themselves."""
+    """One member of a shard. `content` is a file's position among the source's keys, or else the bytes themselves."""
 
     key: str
     extension: str
@@ -24,7 +24,7 @@ class PackedMember(NamedTuple):
     content: int | bytes
 
     def header(self) -> bytes:
-        """It has no time and no owner, so that the same files give the same shards."""
+        """The member's tar header, with no time and no owner, so that the same files give the same shards."""
         info = tarfile.TarInfo(f"{self.key}.{self.extension}")
         info.size = self.size
         return info.tobuf(tarfile.PAX_FORMAT, "utf-8")
