@@ -45,17 +45,21 @@ _SETTINGS: dict[str, tuple[list[str], str]] = {
 }
 _SWITCHES = ("no_sign_request", "requester_pays")
 _PLACE = ("config", "dir", "socket", "group")
-_NUMBER_OPTIONS = {
-    "seq_len": "tokens: values in a sample.",
-    "stride": "tokens: values from one sample to the next.",
-    "header_bytes": "tokens: bytes to pass over in each raw file.",
-    "samples_per_shard": "webdataset: the count in every shard but the last.",
-}
+
+
+def _flag(option: registry.Option) -> Callable[[Command], Command]:
+    example = f", such as {option.example!r}" if option.example else ""
+    return click.option(
+        f"--{option.name.replace('_', '-')}",
+        type=int if option.kind is int else None,
+        is_flag=option.kind is bool,
+        multiple=option.kind in (list, dict),
+        help=f"{', '.join(registry.taking(option))}: {option.help}{example}.",
+    )
+
 
 split_option = click.option("--split", metavar="NAME", help="One split, such as train, or all to merge them.")
-classes_option = click.option(
-    "--classes", multiple=True, help="imagefolder: class folders by label, such as 'cat,dog'."
-)
+classes_option = _flag(registry.CLASSES)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
@@ -99,13 +103,13 @@ def listed_urls(path: str) -> list[str]:
     return urls
 
 
-def _fields(texts: tuple[str, ...]) -> object:
+def _pairs(option: registry.Option, texts: tuple[str, ...]) -> object:
     try:
         if len(texts) == 1 and texts[0].startswith("{"):
             return json.loads(texts[0])
         return dict(pair.split("=", 1) for text in texts for pair in text.split(",")) or None
     except ValueError:
-        raise ConfigError(f"--fields cannot be {' '.join(texts)!r}: write it like 'image=jpg;png,label=cls'") from None
+        raise ConfigError(f"--{option.name} cannot be {' '.join(texts)!r}: write it like {option.example!r}") from None
 
 
 def names_in(texts: tuple[str, ...]) -> list[str] | None:
@@ -113,15 +117,22 @@ def names_in(texts: tuple[str, ...]) -> list[str] | None:
     return [name.strip() for text in texts for name in text.split(",")] or None
 
 
+def _value(option: registry.Option, given: Any) -> object:
+    """Return what a flag was given as its option's value, or None if it was left out."""
+    if option.kind is dict:
+        return _pairs(option, given)
+    if option.kind is list:
+        return names_in(given)
+    return None if given is False else given
+
+
 def with_dataset(command: Command) -> Command:
     """Pass the command a `request`, from URLs, a format and its options; or None where there is no URL."""
 
     @functools.wraps(command)
     def wrapper(urls: tuple[str, ...], from_file: str | None, format: str, on_error: str, **arguments: Any) -> Any:
-        options = {name: arguments.pop(name) for name in (*_NUMBER_OPTIONS, "dtype", "split")}
-        options["fields"] = _fields(arguments.pop("fields"))
-        options |= {name: names_in(arguments.pop(name)) for name in ("columns", "classes")}
-        options["allow_pickle"] = arguments.pop("allow_pickle") or None
+        options = {name: _value(option, arguments.pop(name)) for name, option in registry.OPTIONS.items()}
+        options["split"] = arguments.pop("split")
         named = [*urls, *(listed_urls(from_file) if from_file else [])]
         if from_file and not named:
             raise ConfigError(f"{from_file} has no URLs: write one on each line")
@@ -132,13 +143,8 @@ def with_dataset(command: Command) -> Command:
         click.option("-f", "--from-file", metavar="FILE", help="More URLs, one a line; - is stdin."),
         click.option("--format", default="auto", help=f"auto, {', '.join(registry.NAMES)}."),
         split_option,
-        classes_option,
         click.option("--on-error", type=click.Choice(["raise", "skip"]), default="raise", help="For damaged shards."),
-        click.option("--dtype", help="tokens: their NumPy type, such as uint16."),
-        *(click.option(f"--{name.replace('_', '-')}", type=int, help=text) for name, text in _NUMBER_OPTIONS.items()),
-        click.option("--fields", multiple=True, help="webdataset: such as 'image=jpg;png,label=cls'."),
-        click.option("--columns", multiple=True, help="Formats with columns: only these, such as 'text,label'."),
-        click.option("--allow-pickle", is_flag=True, help="Accept pickled fields, which can run any code."),
+        *map(_flag, registry.OPTIONS.values()),
     ]
     decorated: Command = wrapper
     for decorator in reversed(decorators):

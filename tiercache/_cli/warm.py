@@ -17,27 +17,16 @@ from tiercache._client.cache import Cache
 from tiercache._client.finding import FoundObjects
 from tiercache._client.warming import Outcome, Work
 from tiercache._datasets.base import Dataset
-from tiercache._datasets.opening import (
-    OpenRequest,
-    format_of,
-    indexing_job,
-    locate,
-    objects_to_scan,
-    open_dataset,
-)
+from tiercache._datasets.opening import OpenRequest, format_of, indexing_job, locate, open_dataset
 from tiercache._datasets.stored import Stored
 from tiercache._decoders.images.image import Image
 from tiercache._formats import detection, registry
 from tiercache._formats.base import NotIndexedError
-from tiercache._formats.reading.scanned import ScannedFormat
-from tiercache._formats.tokens.format import Tokens
-from tiercache._formats.webdataset.format import WebDatasetFormat
 from tiercache._tools import warming
 from tiercache.errors import DatasetError, StoreError
 
 _SHOWN_ERRORS = 10
 _SEPARATE_URLS = 16
-_HAVE_SIDE_FILES = {"webdataset", "tfrecord"}
 _NO_ROOM_FOR_PIXELS = (
     "the pixels do not fit in the room to spare: raise TIERCACHE_DISK_LIMIT, evict other data, "
     "or pass --max-side or --best-effort"
@@ -48,9 +37,8 @@ _IN_FILE_ORDER = JobShape(batch_size=4096, shuffle="false")
 def _each(request: OpenRequest) -> list[OpenRequest]:
     """A few URLs are likely as many datasets, which the cache should tell apart."""
     urls = dict.fromkeys(request.urls)
-    is_one_dataset = (
-        len(urls) > _SEPARATE_URLS or request.format == "imagefolder" or request.options.keys() & {"seq_len", "columns"}
-    )
+    given = registry.FORMATS.get(request.format), *map(registry.OPTIONS.get, request.options)
+    is_one_dataset = len(urls) > _SEPARATE_URLS or any(one and one.joins_urls for one in given)
     return [request] if is_one_dataset else [replace(request, urls=(url,)) for url in urls]
 
 
@@ -68,7 +56,7 @@ def _whole(cache: Cache, request: OpenRequest, found: FoundObjects, objects: Obj
 def _every_object(cache: Cache, request: OpenRequest, found: FoundObjects) -> Work:
     if not len(objects := found.where()):
         raise DatasetError(f"{found.description} has no data, only markers and notes: check the prefix")
-    formats = _named_formats(found) & _HAVE_SIDE_FILES
+    formats = {name for name in _named_formats(found) if registry.FORMATS[name].warms_side_files}
     try:
         return _whole(cache, request, found, objects, formats)
     except MissingExtraError:  # whoever warms a node need not be able to read the data
@@ -82,10 +70,10 @@ def _all_of(cache: Cache, request: OpenRequest, missing: list[StoreError]) -> Wo
         return _samples(open_dataset(cache, request, found))
     if request.names_no_format and not detection.is_only_indexes(found):
         return _every_object(cache, request, found)
-    if not issubclass(kind := format_of(cache, request, found), WebDatasetFormat | ScannedFormat | Tokens):
+    if not (kind := format_of(cache, request, found)).warms_whole_objects:
         with contextlib.suppress(NotIndexedError):
             return _samples(open_dataset(cache, request, found))
-    return _whole(cache, request, found, objects_to_scan(found, kind), {kind.name})
+    return _whole(cache, request, found, kind.objects_of(found), {kind.name})
 
 
 def _samples(data: Dataset) -> Work:

@@ -10,7 +10,6 @@ from typing import Any, Literal
 from tiercache._base import signatures
 from tiercache._base.arguments import one_of
 from tiercache._base.arrayfile import ArrayFile
-from tiercache._base.objects import ObjectTable
 from tiercache._base.urls import as_url
 from tiercache._base.version import __version__
 from tiercache._client.cache import Cache, for_dataset
@@ -25,9 +24,6 @@ from tiercache._formats import detection, manifest, registry
 from tiercache._formats.base import Format, Indexing
 from tiercache._formats.files import ImageFolderFormat
 from tiercache._formats.manifest import Index
-from tiercache._formats.reading.scanned import ScannedFormat
-from tiercache._formats.tokens.token_files import token_files
-from tiercache._formats.webdataset.format import WebDatasetFormat, shards_of
 from tiercache.errors import ConfigError, DatasetError, NotFoundError, ObjectChangedError, StoreError
 
 log = logging.getLogger("tiercache")
@@ -150,8 +146,7 @@ def _open(cache: Cache, request: OpenRequest, found: FoundObjects | ArrayFile) -
             raise DatasetError(
                 f"{request.urls[0]} is one of {found.meta['part'][1]} parts: join them with `tiercache index --merge`"
             )
-        found = _with_asked_fields(cache, found, request)
-        _check_agreement(found, request)
+        found = _narrowed(cache, found, request)
         name, saved = f"saved {found.digest}", found
         file = cache.client.get_or_make_metadata(name, lambda: saved)
     else:
@@ -170,33 +165,28 @@ def _open(cache: Cache, request: OpenRequest, found: FoundObjects | ArrayFile) -
     return data
 
 
-def _with_asked_fields(cache: Cache, file: ArrayFile, request: OpenRequest) -> ArrayFile:
-    """A manifest that has every member of its tars, as those of `tiercache pack` do, serves any choice of fields."""
-    has_all = file.meta.get("format") == WebDatasetFormat.name and "members" in file.arrays
-    if not has_all or "fields" in file.meta["options"] or "fields" not in request.options:
-        return file
-    saved = manifest.Manifest(file)
-    options = saved.meta["options"] | registry.checked_options(WebDatasetFormat, request.options)
-    found = FoundObjects(request.urls[0], saved.objects, saved.root, [], set(), {})
-    job = Indexing(cache, found, options, request.on_error == "skip", skipped=list(saved.meta["skipped"]))
-    index = replace(WebDatasetFormat.narrowed(saved, options, job.damaged), skipped=job.skipped)
-    return with_samples(index, found.description, WebDatasetFormat.name).to_file(
-        WebDatasetFormat.name, options, saved.root
-    )
-
-
-def _check_agreement(file: ArrayFile, request: OpenRequest) -> None:
+def _narrowed(cache: Cache, file: ArrayFile, request: OpenRequest) -> ArrayFile:
+    """Return a saved manifest as the request's format and options have it, or raise if it cannot serve them."""
     if file.meta["kind"] != "objects":
-        return
-    kind, saved = registry.named(file.meta["format"]), file.meta["options"]
+        return file
+    kind, options = registry.named(file.meta["format"]), file.meta["options"]
     if request.format not in ("auto", kind.name):
         raise ConfigError(f"the manifest {request.urls[0]} is of {kind.name}, not {request.format}: leave format out")
-    if request.options:
-        needed = {name: value for name, value in saved.items() if name != "fields"}
-        asked = registry.checked_options(kind, needed | request.options)
-        for name in request.options.keys() - {"samples_per_shard", "allow_pickle"}:
-            if asked.get(name) != saved.get(name, file.meta.get(name)):
-                raise ConfigError(f"the manifest {request.urls[0]} was made with another {name}: index the data again")
+    if not request.options:
+        return file
+    required = {
+        name: options[name] for name, option in registry.OPTIONS.items() if option.is_required and name in options
+    }
+    asked, saved = registry.checked_options(kind, required | request.options), manifest.Manifest(file)
+    found = FoundObjects(request.urls[0], saved.objects, saved.root, [], set(), {})
+    job = Indexing(cache, found, options | asked, request.on_error == "skip", skipped=list(saved.meta["skipped"]))
+    if index := kind.narrowed(saved, job):
+        index = with_samples(replace(index, skipped=job.skipped), found.description, kind.name)
+        return index.to_file(kind.name, job.options, saved.root)
+    for name in request.options:
+        if registry.OPTIONS[name].decides_samples and asked.get(name) != options.get(name, file.meta.get(name)):
+            raise ConfigError(f"the manifest {request.urls[0]} was made with another {name}: index the data again")
+    return file
 
 
 def _check_split(data: Dataset, request: OpenRequest) -> None:
@@ -228,15 +218,6 @@ def indexing_job(cache: Cache, request: OpenRequest, found: FoundObjects, kind: 
     with cache.client.opening():
         job.side_files = kind.side_files(job)
     return job
-
-
-def objects_to_scan(found: FoundObjects, kind: type[Format]) -> ObjectTable:
-    """What indexing reads whole, for a format that has raised `NotIndexedError`, or would."""
-    if kind is WebDatasetFormat:
-        return shards_of(found)
-    if kind.name == "tokens":  # only their starts are read, but an epoch needs nearly all of each
-        return token_files(found, reads_text=True)
-    return kind.objects_of(found) if issubclass(kind, ScannedFormat) else found.where()
 
 
 def with_samples(index: Index, description: str, format: str) -> Index:

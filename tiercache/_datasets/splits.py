@@ -24,7 +24,6 @@ ALL = "all"
 
 _NOT_DATA, _MAYBE_DATA, _DATA = range(3)
 _FORMAT_OF_TEXT = {"json": "jsonl", "txt": "text", "text": "text", "csv": "files"}
-_ONE_SAMPLE_A_FILE = ("files", "imagefolder")
 _BEFORE_NUMBER = re.compile(r"[-_. ]?(?=\d)")
 _SHOWN_NAMES = 12
 _BLOCK_ROWS = 2048
@@ -81,9 +80,8 @@ class _Search:
 
     def is_shard(self, key: str) -> bool:
         """Whether such a file holds many samples."""
-        if self._format != "auto":
-            return self._format not in _ONE_SAMPLE_A_FILE
-        return registry.by_name(key) not in (None, "imagefolder")
+        name = registry.by_name(key) if self._format == "auto" else self._format
+        return name is not None and registry.FORMATS[name].is_sharded
 
     def _rank(self, key: str) -> int:
         if is_clutter(key) or registry.is_metadata(key):

@@ -132,7 +132,10 @@ class Format(ABC):
     """In an object that its index calls compressed, a format's offsets count the inflated bytes."""
 
     name: ClassVar[str]
-    option_names: ClassVar[tuple[str, ...]] = ()
+    warms_whole_objects: ClassVar[bool] = False
+    """Whether an epoch reads nearly all of `objects_of`, so that `warm` fetches those and needs no index."""
+    guesses_decoded_sizes: ClassVar[bool] = False
+    """Whether its blocks tell their decoded size only when they are read."""
     is_lazy = False
     """Whether some offsets are only learned by reading."""
     is_scattered = False
@@ -160,6 +163,16 @@ class Format(ABC):
     def checked_options(cls, options: dict[str, Any]) -> dict[str, Any]:
         """The options as JSON values, or a `ConfigError`. Their names are already known to be right."""
         return options
+
+    @classmethod
+    def objects_of(cls, found: FoundObjects) -> ObjectTable:
+        """Return the objects that `warm` and `estimate` count on reading whole while there is no index."""
+        return found.where()
+
+    @classmethod
+    def narrowed(cls, saved: Manifest, job: Indexing) -> Index | None:
+        """Return a saved manifest's index under the job's options, or None where it serves only its own."""
+        return None
 
     @classmethod
     def side_files(cls, job: Indexing) -> list[ObjectInfo]:

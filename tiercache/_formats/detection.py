@@ -16,7 +16,6 @@ from tiercache._formats.files import empty_classes, is_classed_image, trees_of
 from tiercache._formats.parquet import lakehouse
 from tiercache.errors import ConfigError
 
-_BY_OPTIONS = ("webdataset", "tokens", "imagefolder")
 _INDEX = "index.json"
 _INDEX_HEAD_BYTES = 4096
 _JSON_HEAD_BYTES = MIB
@@ -121,9 +120,9 @@ def keys_of(found: FoundObjects, objects: ObjectTable) -> Iterator[str]:
 
 
 def by_options(options: dict[str, Any]) -> str | None:
-    """The format that alone has one of these options."""
-    given = options.keys() - {"seq_len"}
-    return next((name for name in _BY_OPTIONS if given & set(registry.named(name).option_names)), None)
+    """Return the format that alone takes one of these options."""
+    takers = (registry.taking(option) for name, option in registry.OPTIONS.items() if name in options)
+    return next((names[0] for names in takers if len(names) == 1), None)
 
 
 def detect(cache: Cache, found: FoundObjects, options: dict[str, Any]) -> str:

@@ -94,7 +94,6 @@ class ImageFolderFormat(Files):
     """The first folder under the prefix is the class. Labels follow sorted order, or that of `classes`."""
 
     name = "imagefolder"
-    option_names = ("classes",)
     whole_field = "image"
 
     @classmethod

@@ -7,16 +7,12 @@ import re
 import struct
 
 from tiercache._formats.reading import compression
+from tiercache._formats.registry import FORMATS
 
 HEAD_BYTES = 1024
 
 _PATTERNS = {
-    "parquet": rb"PAR1\x15",
-    "arrow": rb"ARROW1\0\0|\xff{4}..\0\0\x10\0\0\0\0\0\x0a\0",
-    "hdf5": rb"\x89HDF\r\n\x1a\n",
-    "zip": rb"PK\x03\x04[\x0a-\x3f][\0\x03]..[\0\x08\x0c\x0e]\0",
-    "webdataset": rb".{257}ustar(?:\x0000|  \0)",
-    "lmdb": rb"\0{10}\x08\0.{4}\xde\xc0\xef\xbe",
+    **{name: entry.magic for name, entry in FORMATS.items()},
     "safetensors": rb".{4}\0{4}\{\s*\"(?:__metadata__\"|[ -~]{0,400}\"(?:dtype|shape|data_offsets)\")",
     "pickle": rb"\x80[\x04\x05]\x95.{3}\0{5}[\]}(\x8c]|\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19",
     "SQLite": rb"SQLite format 3\0",

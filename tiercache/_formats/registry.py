@@ -1,7 +1,10 @@
-"""The formats by name, and the names of their files. A format's module is imported when it is first used."""
+"""The registry of formats: what must be known of each before its module is imported, such as its files' names.
+
+A format's module may need an extra, so it is imported only when it is first used.
+"""
 
 import difflib
-import importlib
+import pkgutil
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -22,66 +25,133 @@ _HIDDEN = r"(?:^|/)(?:\.[^/]*|_[^/=]*)(?:/|$)"
 _NOTES = r"(?:^|/)(?:(?:licen[cs]e|notice)\.txt|(?:dataset_infos?|dataset_dict|state|index|sizes|metadata)\.json)$"
 
 
-class _Entry(NamedTuple):
-    """The patterns are of lower-case names.
+class Option(NamedTuple):
+    """A keyword of `tiercache.dataset`, and a flag of the commands. One that a single format takes implies it."""
 
-    A file is surely in this format if it has the `extension`, or all of its name is `numbered` so. Where the format
-    is known, keys that have a match of `also` are taken too, and those that have one of `never` are not. `last` is
-    for where that leaves nothing.
-    """
+    name: str
+    kind: type
+    """What the flag takes: `int`, `str`, `bool`, a `list` of names, or a `dict` of name=value pairs."""
+    help: str
+    example: str = ""
+    is_required: bool = False
+    decides_samples: bool = True
+    """Whether a manifest that was made with another value is refused."""
+    joins_urls: bool = False
+    """Whether it tells `warm` that several URLs are one dataset."""
 
-    module: str
-    class_name: str
+
+class Entry(NamedTuple):
+    """One format. The patterns for names are matched in lower case."""
+
+    location: str
+    """Its `Format`, as `module:Class` in this package."""
     extension: str = _NEVER
+    """A file with this extension is surely in this format."""
     numbered: str = _NEVER
+    """So is a file whose whole name matches this."""
     also: str = _NEVER
+    """Where the format is known, keys that contain this are taken too."""
     never: str = _NEVER
+    """Where the format is known, keys that contain this are left out."""
     last: str = _NEVER
+    """Keys that contain this are taken if no others are."""
+    magic: bytes = b"(?!)"
+    """A pattern for a file's first bytes, so that opening it in another format names this one. See `magics`."""
+    options: tuple[Option, ...] = ()
+    extra: str | None = None
+    """The extra that it needs, which `tiercache doctor` looks for."""
+    chooses_by_name: bool = True
+    """Whether it reads the files that `objects_of` gives, so that any others deserve a warning."""
+    is_sharded: bool = True
+    """Whether a file holds many samples."""
+    joins_urls: bool = False
+    """Whether `warm` takes several URLs in this format for one dataset."""
+    warms_side_files: bool = False
+    """Whether `warm` fetches its side files even where no format was named."""
 
 
-_ENTRIES = {
-    "files": _Entry("files", "Files"),
-    "imagefolder": _Entry("files", "ImageFolderFormat"),
-    "webdataset": _Entry("webdataset.format", "WebDatasetFormat", rf"tgz|tar(?:{_COMPRESSED})?"),
-    "tokens": _Entry("tokens.format", "Tokens", "bin|npy"),
-    "tfrecord": _Entry(
-        "tfrecord",
-        "TFRecord",
+CLASSES = Option("classes", list, "class folders by label", "cat,dog")
+_COLUMNS = Option("columns", list, "only these", "text,label", joins_urls=True)
+_ALLOW_PICKLE = Option("allow_pickle", bool, "accept pickled fields, which can run any code", decides_samples=False)
+_SEQ_LEN = Option("seq_len", int, "values in a sample", is_required=True, joins_urls=True)
+
+FORMATS = {
+    "files": Entry("files:Files", chooses_by_name=False, is_sharded=False),
+    "imagefolder": Entry(
+        "files:ImageFolderFormat", options=(CLASSES,), chooses_by_name=False, is_sharded=False, joins_urls=True
+    ),
+    "webdataset": Entry(
+        "webdataset.format:WebDatasetFormat",
+        rf"tgz|tar(?:{_COMPRESSED})?",
+        magic=rb".{257}ustar(?:\x0000|  \0)",
+        options=(
+            Option("fields", dict, "the extensions of each field", "image=jpg;png,label=cls"),
+            Option("samples_per_shard", int, "the count in every shard but the last", decides_samples=False),
+        ),
+        warms_side_files=True,
+    ),
+    "tokens": Entry(
+        "tokens.format:Tokens",
+        "bin|npy",
+        options=(
+            Option("dtype", str, "their NumPy type", "uint16"),
+            _SEQ_LEN,
+            Option("stride", int, "values from one sample to the next"),
+            Option("header_bytes", int, "bytes to pass over in each raw file"),
+        ),
+        chooses_by_name=False,
+    ),
+    "tfrecord": Entry(
+        "tfrecord:TFRecord",
         rf"(?:tfr|tfrec|(?:tf)?records?)(?:-\d+-of-\d+)?(?:{_COMPRESSED}|\.zlib)?",
         numbered=rf"[^.]*-\d+-of-\d+(?:{_COMPRESSED}|\.zlib)?",
         also=r"(?:^|/)part-(?:[mr]-)?\d{5}[^./]*(?:\.gz)?$",
+        extra="tfrecord",
+        warms_side_files=True,
     ),
-    "parquet": _Entry(
-        "parquet.format",
-        "Parquet",
+    "parquet": Entry(
+        "parquet.format:Parquet",
         r"(?:parquet|parq|pq)(?:\.(?:gz|gzip|snappy|zst|zstd|br|lz4))?",  # pandas' manual names the pages' codec so
         also=r"(?:^|/)(?:\d{6}_\d|\d{8}_\d{6}_\d|part-\d{5})[^./]*(?:\.c\d{3})?$",  # Hive, Athena and Spark
         never=_HIDDEN,
+        magic=rb"PAR1\x15",
+        options=(_COLUMNS,),
+        extra="parquet",
     ),
-    # Hugging Face's `map` and `filter` leave their results beside the data.
-    "arrow": _Entry("arrow.format", "Arrow", "arrows?|feather|ipc", never=r"(?:^|/)cache-[0-9a-f]{16}[^/]*\.arrow$"),
-    "jsonl": _Entry(
-        "jsonl.format",
-        "JsonLines",
+    "arrow": Entry(
+        "arrow.format:Arrow",
+        "arrows?|feather|ipc",
+        never=r"(?:^|/)cache-[0-9a-f]{16}[^/]*\.arrow$",  # the results of Hugging Face's `map` and `filter`
+        magic=rb"ARROW1\0\0|\xff{4}..\0\0\x10\0\0\0\0\0\x0a\0",
+        options=(_COLUMNS,),
+        extra="parquet",
+    ),
+    "jsonl": Entry(
+        "jsonl.format:JsonLines",
         # Spark, Beam and Hugging Face call JSON Lines `.json` too, but notes are not numbered or compressed.
         rf"(?:jsonl|ndjson|jsonlines)(?:{_COMPRESSED})?|json{_COMPRESSED}",
         numbered=r"(?:part-\d{5}.*|.*\d-of-\d+)\.json",
         never=_NOTES,
         last=r"\.json$",
+        options=(_COLUMNS,),
     ),
-    "text": _Entry(
-        "jsonl.format", "TextLines", f"te?xt{_COMPRESSED}", r"part-\d{5}.*\.txt", also=r"\.te?xt$", never=_NOTES
+    "text": Entry(
+        "jsonl.format:TextLines", f"te?xt{_COMPRESSED}", r"part-\d{5}.*\.txt", also=r"\.te?xt$", never=_NOTES
     ),
-    "mds": _Entry("chunks.mds", "Mds", r"mds(?:\.\w+)?"),
-    "litdata": _Entry("chunks.litdata", "LitData"),
-    "hdf5": _Entry("hdf5.format", "Hdf5", "h5|hdf5|hdf"),
-    "zip": _Entry("zip", "Zip", "zip"),
-    "lmdb": _Entry("lmdb.format", "Lmdb", "l?mdb", never=r"(?:^|/)lock\.mdb$"),
+    "mds": Entry(
+        "chunks.mds:Mds", r"mds(?:\.\w+)?", options=(_COLUMNS, _ALLOW_PICKLE), extra="mds", chooses_by_name=False
+    ),
+    "litdata": Entry(
+        "chunks.litdata:LitData", options=(_COLUMNS, _ALLOW_PICKLE, _SEQ_LEN), extra="litdata", chooses_by_name=False
+    ),
+    "hdf5": Entry("hdf5.format:Hdf5", "h5|hdf5|hdf", magic=rb"\x89HDF\r\n\x1a\n", options=(_COLUMNS,), extra="hdf5"),
+    "zip": Entry("zip:Zip", "zip", magic=rb"PK\x03\x04[\x0a-\x3f][\0\x03]..[\0\x08\x0c\x0e]\0"),
+    "lmdb": Entry("lmdb.format:Lmdb", "l?mdb", never=r"(?:^|/)lock\.mdb$", magic=rb"\0{10}\x08\0.{4}\xde\xc0\xef\xbe"),
 }
-NAMES = tuple(_ENTRIES)
-_CHOSEN_BY_NAME = set(NAMES) - {"files", "imagefolder", "tokens", "mds", "litdata"}
-_EXTENSIONS = re.compile(rf"\.(?:{'|'.join(f'(?P<{name}>{entry.extension})' for name, entry in _ENTRIES.items())})$")
-_NUMBERED = re.compile("|".join(f"(?P<{name}>{entry.numbered})" for name, entry in _ENTRIES.items()))
+NAMES = tuple(FORMATS)
+OPTIONS = {option.name: option for entry in FORMATS.values() for option in entry.options}
+_EXTENSIONS = re.compile(rf"\.(?:{'|'.join(f'(?P<{name}>{entry.extension})' for name, entry in FORMATS.items())})$")
+_NUMBERED = re.compile("|".join(f"(?P<{name}>{entry.numbered})" for name, entry in FORMATS.items()))
 _COMPANION_ENDINGS = (
     *(".json", ".txt", ".csv", ".md", ".yaml", ".yml", ".log", ".py", ".md5", ".sha256"),
     *(".idx", ".index", ".tfindex"),
@@ -92,25 +162,30 @@ _COMPANION_FOLDERS = re.compile(r"/(?:_delta_log|_spark_metadata|\.cache/hugging
 
 
 def named(name: object) -> type[Format]:
-    if not isinstance(name, str) or name not in _ENTRIES:
+    if not isinstance(name, str) or name not in FORMATS:
         close = difflib.get_close_matches(str(name), NAMES, 1)
         hint = f"did you mean {close[0]!r}? The formats are" if close else "use one of"
         raise ConfigError(f"there is no format {name!r}: {hint} auto, {', '.join(NAMES)}")
-    entry = _ENTRIES[name]
-    kind: type[Format] = getattr(importlib.import_module(f"{__package__}.{entry.module}"), entry.class_name)
+    kind: type[Format] = pkgutil.resolve_name(f"{__package__}.{FORMATS[name].location}")
     return kind
 
 
+def taking(option: Option) -> list[str]:
+    """Return the names of the formats that take an option."""
+    return [name for name, entry in FORMATS.items() if option in entry.options]
+
+
 def checked_options(kind: type[Format], options: dict[str, Any]) -> dict[str, Any]:
+    names = [option.name for option in FORMATS[kind.name].options]
     for name in options:
-        if name not in kind.option_names:
-            known = f"its options are {', '.join(kind.option_names)}" if kind.option_names else "it takes none"
+        if name not in names:
+            known = f"its options are {', '.join(names)}" if names else "it takes none"
             raise ConfigError(f"the {kind.name} format has no option {name!r}: {known}")
     return kind.checked_options(options)
 
 
 def by_name(key: str) -> str | None:
-    """The format that a key's ending says, if any."""
+    """Return the format that a key's name shows it to be in, if any."""
     if is_classed_image(key):
         return "imagefolder"
     name = key.rpartition("/")[2].lower()
@@ -130,8 +205,8 @@ def is_metadata(key: str) -> bool:
 
 
 def objects_of(found: FoundObjects, name: str) -> ObjectTable:
-    """Those that the user named, and those that are named like this format's, or else that could be."""
-    entry = _ENTRIES[name]
+    """Return the objects that the user named and those named like this format's, or else any that could be in it."""
+    entry = FORMATS[name]
     also, never, last = (re.compile(pattern, re.I).search for pattern in (entry.also, entry.never, entry.last))
 
     def passing(test: Callable[[str], object]) -> ObjectTable:
@@ -150,12 +225,11 @@ def objects_of(found: FoundObjects, name: str) -> ObjectTable:
 
 
 def warn_of_strays(found: FoundObjects, name: str) -> None:
-    """Objects that no format would take by their names may be data all the same."""
-    if name not in _CHOSEN_BY_NAME:
+    """Warn of the objects that are left out for their names, since they may be data all the same."""
+    if not (entry := FORMATS[name]).chooses_by_name:
         return
     is_left = ~np.isin(found.objects.digests[:, 0], objects_of(found, name).digests[:, 0]) & (found.objects.sizes > 0)
     left = replace(found, objects=found.objects.take(is_left))
-    entry = _ENTRIES[name]
 
     def is_stray(key: str) -> bool:
         could_be_data = re.search(entry.last, key, re.I) and not re.search(entry.never, key, re.I)

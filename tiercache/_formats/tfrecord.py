@@ -22,8 +22,8 @@ from tiercache._formats.base import Indexing
 from tiercache._formats.located import Read
 from tiercache._formats.manifest import Index
 from tiercache._formats.reading import compression
-from tiercache._formats.reading.scanned import MAX_RECORD_BYTES, RecordMethod, SampleRanges, ScannedFormat
-from tiercache._formats.reading.scanning import ReadAt, Scan, ScanError
+from tiercache._formats.reading.scanned import MAX_RECORD_BYTES, SampleRanges, ScannedFormat
+from tiercache._formats.reading.scanning import Method, ReadAt, Scan, ScanError
 from tiercache.errors import ConfigError
 
 log = logging.getLogger("tiercache")
@@ -59,7 +59,7 @@ def _is_zlib(head: bytes) -> bool:
     return len(head) > 1 and head[0] == 0x78 and int.from_bytes(head[:2], "big") % 31 == 0
 
 
-class _Method(RecordMethod):
+class _Method(Method):
     def __init__(self, checks_payloads: bool) -> None:
         self._checks_payloads = checks_payloads
         self.name = f"tfrecord 1 {'payloads' if checks_payloads else 'lengths'}"

@@ -20,7 +20,6 @@ from tiercache._base.units import GIB, MIB, format_size
 from tiercache._client.client import Client
 from tiercache._datasets.base import Dataset, SampleSource
 from tiercache._datasets.opening import stored_parts
-from tiercache._formats.base import Format
 from tiercache._formats.reading import derived
 from tiercache._loader.planner import CHUNK_BYTES, CHUNK_SAMPLES
 from tiercache._loader.user_dataset import UserDataset
@@ -129,11 +128,6 @@ class _Model:
         return _Moment(count, decoded_bytes, refetched_bytes * max(0.0, 1 - self._held_bytes / max(1, homeless_bytes)))
 
 
-def _guesses_sizes(kind: Format) -> bool:
-    """A shard that is not indexed yet and a compressed Arrow batch tell their decoded size only when they are read."""
-    return kind.is_lazy or kind.name == "arrow"
-
-
 def check_room(source: SampleSource, order: Order) -> None:
     """Raise `ConfigError` if the order's blocks would be fetched over and over, in any epoch alike."""
     data = source._inner if isinstance(source, UserDataset) else source
@@ -144,7 +138,8 @@ def check_room(source: SampleSource, order: Order) -> None:
     if all_decoded_bytes > derived.OWN_BYTES and (limits := daemon_limits(data.cache.client)):
         held_bytes = HELD_SHARE * (limits.ram_bytes + _SEGMENT_SHARE * limits.disk_bytes)
         if all_decoded_bytes > held_bytes:
-            model = _Model(source, order, held_bytes, any(_guesses_sizes(part.format) for part in parts))
+            is_guessed = any(part.format.is_lazy or part.format.guesses_decoded_sizes for part in parts)
+            model = _Model(source, order, held_bytes, is_guessed)
             _judge(model, order, limits, parts[0].manifest.table.dataset, all_decoded_bytes)
     if not parts:
         _warn_of_single_samples(data, order)

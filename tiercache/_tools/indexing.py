@@ -9,21 +9,17 @@ from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.objects import ObjectTable
 from tiercache._client.cache import Cache
 from tiercache._client.finding import FoundObjects
-from tiercache._datasets.opening import OpenRequest, format_of, indexing_job, objects_to_scan, with_samples
+from tiercache._datasets.opening import OpenRequest, format_of, indexing_job, with_samples
 from tiercache._formats import manifest, registry
-from tiercache._formats.jsonl import json_types
 from tiercache._formats.manifest import Index
-from tiercache._formats.reading import scanned
-from tiercache._formats.reading.scanned import ScannedFormat
-from tiercache._formats.webdataset.format import WebDatasetFormat
-from tiercache._formats.webdataset.shard_index import ShardIndex
+from tiercache._formats.reading.scanned import ShardedFormat
 from tiercache.errors import ConfigError, DatasetError
 
 
 def index_part(cache: Cache, request: OpenRequest, found: FoundObjects, number: int, count: int) -> ArrayFile:
-    if not issubclass(kind := format_of(cache, request, found), WebDatasetFormat | ScannedFormat):
-        raise ConfigError("only tar shards, TFRecords and lines of text are indexed in parts: leave --part out")
-    shards = objects_to_scan(found, kind)
+    if not issubclass(kind := format_of(cache, request, found), ShardedFormat):
+        raise ConfigError(f"only shards that need a scan are indexed in parts, and not {kind.name}: leave --part out")
+    shards = kind.objects_of(found)
     if count > len(shards):
         raise ConfigError(f"{len(shards)} shards cannot make {count} parts: use fewer")
     rows = np.arange(number * len(shards) // count, (number + 1) * len(shards) // count)
@@ -48,20 +44,14 @@ def merged(named: Sequence[tuple[str, ArrayFile]]) -> ArrayFile:
         raise DatasetError(f"of the {meta['part'][1]} parts, {', '.join(missing)} are missing: name them all")
     parts = [by_number[number] for number in sorted(by_number)]
     kind = registry.named(meta["format"])
-    if issubclass(kind, ScannedFormat):
-        arrays, identity = scanned.joined([part.arrays for part in parts]), kind.identity(meta["options"])
-        if all(json_types.ARRAY_NAME in part.arrays for part in parts):
-            arrays |= json_types.ValueCounts.load(*(part.arrays for part in parts)).store()
-    else:
-        arrays = ShardIndex.join([ShardIndex.load(part.arrays) for part in parts]).store()
-        identity = WebDatasetFormat.identity(meta["options"])
+    assert issubclass(kind, ShardedFormat)
     inflated = [part.arrays.get("inflated", np.full_like(part.arrays["sizes"], -1)) for part in parts]
     index = Index(
         ObjectTable.join([ObjectTable.load(part.arrays) for part in parts]),
         np.concatenate([np.diff(part.arrays["starts"]) for part in parts]),
-        arrays,
+        kind.joined([part.arrays for part in parts]),
         {"from_idx": True} if any("from_idx" in part.meta for part in parts) else {},
-        identity=identity,
+        identity=kind.identity(meta["options"]),
         inflated=np.concatenate(inflated),
         skipped=[problem for part in parts for problem in part.meta["skipped"]],
     )

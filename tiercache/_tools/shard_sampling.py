@@ -3,8 +3,6 @@
 import bisect
 import contextlib
 import zlib
-from collections import Counter
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,10 +11,7 @@ from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.units import KIB, MIB
 from tiercache._formats.base import Indexing
 from tiercache._formats.reading import compression
-from tiercache._formats.reading.scanned import RecordMethod
-from tiercache._formats.reading.scanning import Method, reader_of
-from tiercache._formats.webdataset import tar
-from tiercache._formats.webdataset.shard_index import Sample, consecutive
+from tiercache._formats.reading.scanning import Method, ScanError
 from tiercache.errors import DatasetError
 
 _SHARDS = 4
@@ -36,42 +31,6 @@ class Sampled(NamedTuple):
     inflated_bytes: float
 
 
-def _count(runs: list[Sample]) -> int:
-    """How many samples some runs of members stand for. Where members lie apart, the commonest field tells."""
-    if len({key for key, _ in runs}) == len(runs):
-        return len(runs)
-    return max(Counter(field for _, fields in runs for field in fields).values())
-
-
-def _plain_tar(job: Indexing, shard: ObjectInfo, head: bytes) -> tuple[int, int]:
-    """How many samples start a shard, and the bytes that they take. Past the head only headers are read."""
-
-    def read(offset: int, length: int) -> bytes:
-        inside = offset + length <= len(head)
-        return head[offset : offset + length] if inside else job.read([(shard, offset, length)])[0]
-
-    runs = []
-    try:
-        for key, fields in consecutive(tar.members(read, shard.size)):
-            runs.append((key, fields))
-            end = max(offset + size for offset, size in fields.values())
-            if end >= len(head) and len(runs) >= _FEWEST_SAMPLES:
-                return _count(runs), -(-end // tar.BLOCK) * tar.BLOCK
-    except tar.TarError as error:
-        job.damaged(f"cannot read the shard {shard.url}: {error}")
-        return 0, 0
-    return _count(runs), shard.size
-
-
-def _cut_tar(head: bytes) -> tuple[int, int]:
-    runs, end = [], 0
-    with contextlib.suppress(tar.TarError):
-        for key, fields in consecutive(tar.members(reader_of(head), len(head))):
-            runs.append((key, fields))
-            end = max(end, *(offset + size for offset, size in fields.values()))
-    return _count(runs), -(-end // tar.BLOCK) * tar.BLOCK
-
-
 def _inflated_start(head: bytes) -> tuple[bytes, int]:
     """What the start of a stream inflates to, and how many of its bytes that took."""
     with contextlib.suppress(compression.CompressionError, zlib.error):
@@ -85,13 +44,20 @@ def _inflated_start(head: bytes) -> tuple[bytes, int]:
 def _one(job: Indexing, shard: ObjectInfo, method: Method, head_bytes: int) -> Sampled:
     (head,) = job.read([(shard, 0, head_bytes)], exact=True)
     is_packed = method.is_packed(head)
-    if not (is_packed or isinstance(method, RecordMethod)):
-        count, size_bytes = _plain_tar(job, shard, head)
-        return Sampled(1, count, size_bytes, size_bytes)
-    counted: Callable[[bytes], tuple[int, int]] = method.count if isinstance(method, RecordMethod) else _cut_tar
+
+    def read(offset: int, length: int) -> bytes:
+        inside = offset + length <= len(head)
+        return head[offset : offset + length] if inside else job.read([(shard, offset, length)])[0]
+
+    try:
+        if not is_packed and (counted := method.count_by_headers(read, shard.size, len(head), _FEWEST_SAMPLES)):
+            return Sampled(1, *counted, counted[1])
+    except ScanError as error:
+        job.damaged(f"cannot read the shard {shard.url}: {error}")
+        return Sampled(1, 0, 0, 0)
     while True:
         start, used = _inflated_start(head) if is_packed else (head, len(head))
-        count, size_bytes = counted(start)
+        count, size_bytes = method.count(start)
         if count >= _FEWEST_SAMPLES or len(head) >= min(shard.size, _MOST_BYTES // _SHARDS):
             break
         (head,) = job.read([(shard, 0, min(2 * len(head), _MOST_BYTES // _SHARDS))], exact=True)

@@ -18,25 +18,20 @@ from tiercache._datasets.opening import (
     format_of,
     indexing_job,
     locate,
-    objects_to_scan,
     open_dataset,
     stored_parts,
 )
 from tiercache._datasets.stored import SMALL_DATASET_BYTES
-from tiercache._formats.base import Format, Indexing, NotIndexedError
+from tiercache._formats.base import Indexing, NotIndexedError
 from tiercache._formats.located import Located
-from tiercache._formats.reading import compression, shard_counts
+from tiercache._formats.reading import compression
 from tiercache._formats.reading.inflating import GUESSED_RATIO
-from tiercache._formats.reading.scanned import ScannedFormat
-from tiercache._formats.reading.scanning import Method, TarMethod
-from tiercache._formats.webdataset import tar
-from tiercache._formats.webdataset.format import WebDatasetFormat, shards_of
+from tiercache._formats.reading.scanned import ShardedFormat
+from tiercache._formats.reading.scanning import Method
 from tiercache._order.layout import Layout
 from tiercache._tools.shard_sampling import sampled
 
 _ASSUMED_SAMPLE_BYTES = 64 * KIB
-# Between two samples lie a header, and the padding of the member before it.
-_SAMPLE_GAP_BYTES = 2 * tar.BLOCK
 
 
 @dataclass
@@ -136,33 +131,28 @@ def _counts(shards: ObjectTable, sample_bytes: float) -> Ints:
     return ints(np.maximum(1, np.rint(shards.sizes / sample_bytes)))
 
 
-def _of_tars(job: Indexing) -> Survey:
-    shards, notes = shards_of(job.found), list[str]()
-    stated = shard_counts.stated_counts(job, shards)[0]
+def _of_shards(job: Indexing, kind: type[ShardedFormat]) -> Survey:
+    shards, notes = kind.objects_of(job.found), list[str]()
+    stated = kind.stated_counts(job, shards)
     opening, known = job.cache.client.usage(), np.array([count is not None for count in stated])
     if known.any():
         sample_bytes = shards.sizes[known].sum() / sum(filter(None, stated))
         inflation: float = GUESSED_RATIO if compression.by_extension(without_query(shards.urls[0])) else 0
     else:
-        sample_bytes, inflation = _judged(job, shards, TarMethod(), notes)
+        sample_bytes, inflation = _judged(job, shards, kind.method, notes)
     counts = ints([count or guess for count, guess in zip(stated, _counts(shards, sample_bytes), strict=True)])
     is_lazy = bool(known.any()) and not job.skips
-    source = _EvenShards(shards, counts, is_lazy, inflation > 0, 0 if inflation else _SAMPLE_GAP_BYTES)
+    source = _EvenShards(shards, counts, is_lazy, inflation > 0, 0 if inflation else kind.sample_gap_bytes)
     return Survey(source, shards, opening, shards.sizes, is_lazy, notes, inflation)
 
 
-def _of_unindexed(job: Indexing, kind: type[Format]) -> Survey:
-    shards, opening, notes = objects_to_scan(job.found, kind), job.cache.client.usage(), list[str]()
-    if issubclass(kind, ScannedFormat):
-        sample_bytes, inflation = _judged(job, shards, kind.method, notes)
-    else:
-        sample_bytes, inflation = _ASSUMED_SAMPLE_BYTES, 0
-        notes.append(
-            f"Only reading all of the data would count its samples, so each is taken to have "
-            f"{format_size(_ASSUMED_SAMPLE_BYTES)}. A manifest from `tiercache index` makes them exact."
-        )
-    source = _EvenShards(shards, _counts(shards, sample_bytes), False, inflation > 0, 0)
-    return Survey(source, shards, opening, shards.sizes, False, notes, inflation)
+def _of_uncounted(job: Indexing, objects: ObjectTable) -> Survey:
+    note = (
+        f"Only reading all of the data would count its samples, so each is taken to have "
+        f"{format_size(_ASSUMED_SAMPLE_BYTES)}. A manifest from `tiercache index` makes them exact."
+    )
+    source = _EvenShards(objects, _counts(objects, _ASSUMED_SAMPLE_BYTES), False, False, 0)
+    return Survey(source, objects, job.cache.client.usage(), objects.sizes, notes=[note])
 
 
 def survey(cache: Cache, request: OpenRequest) -> Survey:
@@ -172,10 +162,10 @@ def survey(cache: Cache, request: OpenRequest) -> Survey:
         return _of_dataset(cache, open_dataset(cache, request, found))
     kind = format_of(cache, request, found)
     job = indexing_job(cache, request, found, kind)
-    if kind is not WebDatasetFormat or any(info.url.endswith(".idx") for info in job.side_files):
+    if not issubclass(kind, ShardedFormat) or kind.is_estimated_by_opening(job):
         with contextlib.suppress(NotIndexedError):
             return _of_dataset(cache, open_dataset(cache, replace(request, format=kind.name), found))
-    return _of_tars(job) if kind is WebDatasetFormat else _of_unindexed(job, kind)
+    return _of_shards(job, kind) if issubclass(kind, ShardedFormat) else _of_uncounted(job, kind.objects_of(found))
 
 
 def _of_dataset(cache: Cache, data: Dataset) -> Survey:

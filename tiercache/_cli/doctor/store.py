@@ -180,10 +180,11 @@ def _remedy_for(kind: str) -> str | None:
 
 def _needed_extras(objects: list[ObjectInfo]) -> Iterator[Finding]:
     """The extras that these objects' names call for, and that are not installed."""
-    needs = {}
+    needs: dict[str | None, str] = {}
     for url in (without_query(info.url) for info in objects):
-        for name in (registry.by_name(url), compression.by_extension(url)):
-            needs["parquet" if name == "arrow" else name] = url
+        needs[compression.by_extension(url)] = url
+        if format := registry.by_name(url):
+            needs[registry.FORMATS[format].extra] = url
     for name in EXTRAS:
         if name in needs and not has_extra(name):
             text = f"reading {needs[name]} as a dataset needs the {name} extra"

@@ -76,8 +76,6 @@ def lossy(name: str, kind: Any, url: str, cause: object, variants: dict[str, str
 
 
 class ArrowTables(BlockFormat):
-    option_names = ("columns",)
-
     def __init__(self, manifest: Manifest, client: Client) -> None:
         super().__init__(manifest, client)
         self._schema = pa.ipc.read_schema(pa.py_buffer(manifest.arrays["schema"]))

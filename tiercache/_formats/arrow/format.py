@@ -169,6 +169,7 @@ def _inflated_dictionary_bytes(message: bytes) -> int:
 
 class Arrow(ArrowTables):
     name = "arrow"
+    guesses_decoded_sizes = True
 
     @classmethod
     def index(cls, job: Indexing) -> Index:

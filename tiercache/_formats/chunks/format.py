@@ -8,7 +8,7 @@ from abc import abstractmethod
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -54,8 +54,6 @@ def _groups(values: Ints) -> Iterator[tuple[int, Ints]]:
 
 
 class Chunked(Format):
-    option_names: ClassVar[tuple[str, ...]] = ("columns", "allow_pickle")
-
     @staticmethod
     @abstractmethod
     def parse(text: bytes, url: str) -> list[Listed]:

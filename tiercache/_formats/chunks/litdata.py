@@ -100,7 +100,6 @@ class LitData(Chunked):
     """A packing is "whole" (one zstd stream), "sample" (a frame for each item) or "sniffed" (anything else)."""
 
     name = "litdata"
-    option_names = (*Chunked.option_names, "seq_len")
 
     @classmethod
     def checked_options(cls, options: dict[str, Any]) -> dict[str, Any]:

@@ -176,7 +176,6 @@ class _Column:
 
 class Hdf5(Format):
     name = "hdf5"
-    option_names = ("columns",)
 
     def __init__(self, manifest: Manifest, client: Client) -> None:
         super().__init__(manifest, client)

@@ -4,11 +4,12 @@ import codecs
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from tiercache._base.arrayfile import Arrays
 from tiercache._base.columns import Columns
@@ -23,8 +24,8 @@ from tiercache._formats.jsonl.json_types import ColumnTypes, ValueCounts
 from tiercache._formats.located import Read
 from tiercache._formats.manifest import Index
 from tiercache._formats.reading import compression, tabular
-from tiercache._formats.reading.scanned import RecordMethod, SampleRanges, ScannedFormat
-from tiercache._formats.reading.scanning import ReadAt, ScanError
+from tiercache._formats.reading.scanned import SampleRanges, ScannedFormat
+from tiercache._formats.reading.scanning import Method, ReadAt, ScanError
 
 T = TypeVar("T")
 
@@ -90,7 +91,7 @@ def _text(line: bytes) -> str:
         raise ValueError(f"is not UTF-8 (its byte {error.start + 1} is {line[error.start]:#x})") from None
 
 
-class _LineMethod(RecordMethod):
+class _LineMethod(Method):
     def is_packed(self, head: bytes) -> bool:
         return super().is_packed(head) or head.startswith(_UTF16_MARKS)
 
@@ -170,18 +171,12 @@ class TextLines(ScannedFormat):
     name = "text"
     method = _TextMethod()
 
-    @classmethod
-    def index(cls, job: Indexing) -> Index:
-        objects = cls.objects_of(job.found)
-        return cls.index_of(job, objects, cls.scanned(job, objects, cls.method, range(len(objects))))
-
     def load(self, indices: Ints, read: Read) -> Columns:
         return {"text": list(map(bytes.decode, self.records(indices, read)))}
 
 
 class JsonLines(ScannedFormat):
     name = "jsonl"
-    option_names = ("columns",)
     method = _JsonMethod()
     _types: ColumnTypes | None = None
 
@@ -200,6 +195,11 @@ class JsonLines(ScannedFormat):
         index = cls.index_of(job, objects, scans)
         index.arrays |= counts.store()
         return index
+
+    @classmethod
+    def joined(cls, parts: Sequence[Arrays]) -> dict[str, NDArray[Any]]:
+        has_counts = parts and all(json_types.ARRAY_NAME in part for part in parts)
+        return super().joined(parts) | (dict(ValueCounts.load(*parts).store()) if has_counts else {})
 
     def load(self, indices: Ints, read: Read) -> Columns:
         if self._types is None:

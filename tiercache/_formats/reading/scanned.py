@@ -1,4 +1,4 @@
-"""Formats in which a sample is one range of an object, and only a scan tells where the ranges are."""
+"""Formats in which only a scan of each object tells where its samples are."""
 
 import contextlib
 from abc import abstractmethod
@@ -50,26 +50,18 @@ class SampleRanges:
         return {"offsets": ints(self.offsets), "lengths": np.asarray(self.lengths, np.uint32), **flaws}
 
 
-class RecordMethod(Method):
-    """Its `scan` gives at least the arrays of `SampleRanges`."""
-
-    @abstractmethod
-    def count(self, head: bytes) -> tuple[int, int]:
-        """How many records begin in the first bytes of an object, and the bytes that they take."""
-
-
-def joined(parts: Sequence[Arrays]) -> dict[str, NDArray[Any]]:
-    """The records of several objects, or of several manifests, as one manifest's arrays."""
+def _joined(parts: Sequence[Arrays]) -> dict[str, NDArray[Any]]:
     parts = parts or [SampleRanges().store()]
     return {name: np.concatenate([part[name] for part in parts]) for name in ("offsets", "lengths")}
 
 
-class ScannedFormat(Format):
-    method: ClassVar[RecordMethod]
+class ShardedFormat(Format):
+    """A format whose objects are scanned one by one. It can be indexed in parts, and estimated from a few heads."""
 
-    def __init__(self, manifest: Manifest, client: Client) -> None:
-        super().__init__(manifest, client)
-        self.loads_what_it_locates = self._inflated is None
+    method: ClassVar[Method]
+    sample_gap_bytes: ClassVar[int] = 0
+    """About how many bytes lie between two samples."""
+    warms_whole_objects = True
 
     @classmethod
     def objects_of(cls, found: FoundObjects) -> ObjectTable:
@@ -83,7 +75,40 @@ class ScannedFormat(Format):
 
     @staticmethod
     def identity(options: dict[str, Any]) -> object:
+        """Return what the options decide about the samples, for `Index.identity`."""
         return sorted(options.get("columns", []))
+
+    @classmethod
+    @abstractmethod
+    def joined(cls, parts: Sequence[Arrays]) -> dict[str, NDArray[Any]]:
+        """Return the format's own arrays of several manifests as those of one."""
+
+    @classmethod
+    def stated_counts(cls, job: Indexing, shards: ObjectTable) -> list[int | None]:
+        """Return each shard's count where something states it. Such shards are scanned as they are first read."""
+        return [None] * len(shards)
+
+    @classmethod
+    def is_estimated_by_opening(cls, job: Indexing) -> bool:
+        """Whether `estimate` should try to open the data, before it judges by the shards' counts or heads."""
+        return True
+
+
+class ScannedFormat(ShardedFormat):
+    """A sample is one range of an object. The `scan` of its `method` gives at least the arrays of `SampleRanges`."""
+
+    def __init__(self, manifest: Manifest, client: Client) -> None:
+        super().__init__(manifest, client)
+        self.loads_what_it_locates = self._inflated is None
+
+    @classmethod
+    def joined(cls, parts: Sequence[Arrays]) -> dict[str, NDArray[Any]]:
+        return _joined(parts)
+
+    @classmethod
+    def index(cls, job: Indexing) -> Index:
+        objects = cls.objects_of(job.found)
+        return cls.index_of(job, objects, cls.scanned(job, objects, cls.method, range(len(objects))))
 
     @classmethod
     def scanned(cls, job: Indexing, objects: ObjectTable, method: Method, rows: Sequence[int]) -> dict[int, Scan]:
@@ -118,7 +143,7 @@ class ScannedFormat(Format):
         return Index(
             objects.take(ints(rows)),
             ints([len(scans[row].arrays["offsets"]) for row in rows]),
-            joined([scans[row].arrays for row in rows]),
+            _joined([scans[row].arrays for row in rows]),
             identity=cls.identity(job.options),
             inflated=ints([scans[row].inflated_bytes for row in rows]),
         )

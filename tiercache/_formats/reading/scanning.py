@@ -7,15 +7,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from tiercache._base import signatures
 from tiercache._base.arrayfile import ArrayFile, Arrays
 from tiercache._base.objects import ObjectTable
 from tiercache._base.progress import progress
 from tiercache._base.ranges import Ranges, ints
 from tiercache._base.rules import SCAN_AHEAD_BYTES
-from tiercache._base.strings import Strings
 from tiercache._base.units import MIB, format_size, format_usd
 from tiercache._client.client import Client
 from tiercache._client.finding import without_query
@@ -25,14 +22,12 @@ from tiercache._client.wanted import Table, Wanted
 from tiercache._formats.manifest import digest
 from tiercache._formats.reading import compression
 from tiercache._formats.reading.inflating import inflated, payloads
-from tiercache._formats.webdataset import tar
-from tiercache._formats.webdataset.shard_index import ShardIndex
 
 log = logging.getLogger("tiercache")
 
 _PIECE_BYTES = 8 * MIB
 _AHEAD_PIECES = 512
-_HEAD_BYTES = tar.BLOCK
+_HEAD_BYTES = 512  # a tar's header, which is the most that `Method.is_packed` needs
 
 ReadAt = Callable[[int, int], bytes]
 """Gives the bytes at an offset and length inside an object. Offsets may only rise, but for a second look at 0."""
@@ -51,6 +46,14 @@ class Method(ABC):
     @abstractmethod
     def scan(self, read: ReadAt, size: int) -> Arrays:
         """The index of one object. It raises `ScanError` where the object is of no use."""
+
+    @abstractmethod
+    def count(self, head: bytes) -> tuple[int, int]:
+        """Return how many samples begin in the first bytes of an object, and the bytes that they take."""
+
+    def count_by_headers(self, read: ReadAt, size: int, least_bytes: int, least_samples: int) -> tuple[int, int] | None:
+        """Count as `count` does, but skip the samples' contents. None means that the format cannot."""
+        return None
 
     def is_packed(self, head: bytes) -> bool:
         """Whether an object with these first bytes must be inflated, whatever its name."""
@@ -200,47 +203,3 @@ class Scanning:
 
 def reader_of(data: bytes) -> ReadAt:
     return lambda offset, length: data[offset : offset + length]
-
-
-class TarMethod(Method):
-    name = "tar 3"
-    remedy = Method.remedy + ", or give samples_per_shard"
-
-    def scan(self, read: ReadAt, size: int) -> Arrays:
-        doubts: list[str] = []
-        try:
-            index = ShardIndex.of_shard(tar.members(read, size, doubt=doubts.append))
-        except tar.TarError as error:
-            raise ScanError(str(error)) from None
-        counts = np.diff(index.firsts)
-        if doubts and len(counts) > 2 and counts[-1] < counts[:-1].min():
-            raise ScanError(f"it is damaged: {doubts[0]}, and its last sample lacks a member")
-        return index.store() | Strings.of(doubts).store("doubts")
-
-    def is_packed(self, head: bytes) -> bool:
-        return super().is_packed(head) and head[257:262] != b"ustar"  # a member's name may look like any magic
-
-
-class Scanner(Scanning):
-    """Scans tar shards. `inflated` has the `Scan.inflated_bytes` of each row whose index it has given."""
-
-    def __init__(self, client: Client, table: Table, objects: ObjectTable) -> None:
-        super().__init__(client, table, objects, TarMethod())
-        self.inflated: dict[int, int] = {}
-        self._has_warned = False
-
-    def indexes(self, rows: Sequence[int], announces: bool = False) -> Generator[tuple[int, ShardIndex | str]]:
-        with contextlib.closing(self.results(rows, announces)) as results:
-            for row, result in results:
-                if isinstance(result, str):
-                    yield row, result
-                else:
-                    self.inflated[row] = result.inflated_bytes
-                    if not self._has_warned and (doubts := list(Strings.load(result.arrays, "doubts"))):
-                        self._has_warned = True
-                        log.warning(
-                            "tiercache: in %s, %s. They are read as the padding of `tar -b`. If these shards were "
-                            "packed without that option, the zeros have taken the place of members",
-                            *(self._objects.urls[row], doubts[0]),
-                        )
-                    yield row, ShardIndex.load(result.arrays)

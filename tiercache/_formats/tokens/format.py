@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from tiercache._base.arguments import whole_number
 from tiercache._base.columns import Columns
-from tiercache._base.objects import ObjectInfo
+from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import Ints, Ranges, ints
 from tiercache._base.units import KIB
 from tiercache._client.client import Client
-from tiercache._client.finding import without_query
+from tiercache._client.finding import FoundObjects, without_query
 from tiercache._client.sinks import Flat
 from tiercache._client.wanted import Wanted
 from tiercache._formats import magics
@@ -155,7 +155,7 @@ def _streams(
 class Tokens(Format):
     name = "tokens"
     loads_what_it_locates = gathers = True
-    option_names = ("dtype", "seq_len", "stride", "header_bytes")
+    warms_whole_objects = True
 
     def __init__(self, manifest: Manifest, client: Client) -> None:
         super().__init__(manifest, client)
@@ -183,6 +183,10 @@ class Tokens(Format):
                 raise ConfigError(f'dtype cannot be {options["dtype"]!r}: name a NumPy number type, such as "uint16"')
             checked["dtype"] = dtype.str
         return checked
+
+    @classmethod
+    def objects_of(cls, found: FoundObjects) -> ObjectTable:
+        return token_files(found, reads_text=True)
 
     @classmethod
     def side_files(cls, job: Indexing) -> list[ObjectInfo]:

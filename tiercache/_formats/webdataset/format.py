@@ -6,7 +6,7 @@ A shard may be compressed whole.
 import contextlib
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tiercache._base.arguments import whole_number
-from tiercache._base.arrayfile import ArrayFile
+from tiercache._base.arrayfile import ArrayFile, Arrays
 from tiercache._base.columns import ABSENT, Columns
 from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import Ints, Ranges, expand, ints, starts_of
@@ -23,14 +23,15 @@ from tiercache._client.finding import FoundObjects, without_query
 from tiercache._client.sinks import Slices
 from tiercache._client.wanted import Table, Wanted
 from tiercache._formats import registry
-from tiercache._formats.base import Format, Indexing, NotIndexedError, with_remedy
+from tiercache._formats.base import Indexing, NotIndexedError, with_remedy
 from tiercache._formats.diagnosis import diagnosed
 from tiercache._formats.located import Located, Read
 from tiercache._formats.manifest import Index, Manifest
 from tiercache._formats.reading import compression, shard_counts
 from tiercache._formats.reading.inflating import guessed_sizes
-from tiercache._formats.reading.scanning import Scanner
+from tiercache._formats.reading.scanned import ShardedFormat
 from tiercache._formats.webdataset import tar, tar_idx
+from tiercache._formats.webdataset.scanner import Scanner, TarMethod
 from tiercache._formats.webdataset.shard_index import IN_ORDER, LINKED, ShardIndex
 from tiercache._order.layout import RUN_BYTES
 from tiercache.errors import ConfigError, DatasetError
@@ -69,12 +70,6 @@ def _nth(reads: Ranges, places: Ints) -> Ranges:
     return reads[np.minimum(reads.tags.searchsorted(tags) + places, reads.tags.searchsorted(tags, "right") - 1)]
 
 
-def shards_of(found: FoundObjects) -> ObjectTable:
-    if not len(shards := registry.objects_of(found, "webdataset")):
-        raise DatasetError(f"{found.description} has no .tar shards: check the prefix and the format")
-    return shards
-
-
 class _Fields:
     """Applies the option `fields` to shards. It tells a wrong extension from samples that lack a member."""
 
@@ -107,9 +102,10 @@ def _miscounted(url: str, found: int, stated: int, source: str) -> DatasetError:
     )
 
 
-class WebDatasetFormat(Format):
+class WebDatasetFormat(ShardedFormat):
     name = "webdataset"
-    option_names = ("fields", "samples_per_shard")
+    method = TarMethod()
+    sample_gap_bytes = 2 * tar.BLOCK  # a header, and the padding of the member before it
 
     def __init__(self, manifest: Manifest, client: Client) -> None:
         super().__init__(manifest, client)
@@ -140,15 +136,33 @@ class WebDatasetFormat(Format):
         return sorted(options.get("fields", []))
 
     @classmethod
+    def objects_of(cls, found: FoundObjects) -> ObjectTable:
+        if not len(shards := registry.objects_of(found, cls.name)):
+            raise DatasetError(f"{found.description} has no .tar shards: check the prefix and the format")
+        return shards
+
+    @classmethod
+    def joined(cls, parts: Sequence[Arrays]) -> dict[str, NDArray[Any]]:
+        return ShardIndex.join(list(map(ShardIndex.load, parts))).store()
+
+    @classmethod
+    def stated_counts(cls, job: Indexing, shards: ObjectTable) -> list[int | None]:
+        return shard_counts.stated_counts(job, shards)[0]
+
+    @classmethod
+    def is_estimated_by_opening(cls, job: Indexing) -> bool:
+        return any(info.url.endswith(".idx") for info in job.side_files)
+
+    @classmethod
     def side_files(cls, job: Indexing) -> list[ObjectInfo]:
         if job.skips or "samples_per_shard" in job.options:
             return []
-        shards = shards_of(job.found)
+        shards = cls.objects_of(job.found)
         return tar_idx.files(job, shards) + ([] if job.thorough else shard_counts.count_files(job, shards))
 
     @classmethod
     def index(cls, job: Indexing) -> Index:
-        shards = shards_of(job.found)
+        shards = cls.objects_of(job.found)
         stated, source = shard_counts.stated_counts(job, shards)
         listed: dict[int, ShardIndex] = {}
         for row, told in tar_idx.indexes(job, shards):
@@ -198,8 +212,11 @@ class WebDatasetFormat(Format):
         return Index(shards.take(ints(rows)), counts, joined.store(), meta, identity, inflated=inflated[rows])
 
     @classmethod
-    def narrowed(cls, saved: Manifest, options: dict[str, Any], damaged: Callable[[str], None]) -> Index:
-        """The index of a manifest that has every member's offsets, with only the `fields` of these options."""
+    def narrowed(cls, saved: Manifest, job: Indexing) -> Index | None:
+        """A manifest that has every member of its tars, as those of `tiercache pack` do, serves any `fields`."""
+        options = job.options
+        if "members" not in saved.arrays or "fields" in saved.meta["options"] or "fields" not in options:
+            return None
         whole, parts, starts = ShardIndex.load(saved.arrays), [], saved.arrays["starts"]
         fields, problems = _Fields(options), []
         for url, (first, end) in zip(saved.objects.urls, itertools.pairwise(starts.tolist()), strict=True):
@@ -209,7 +226,7 @@ class WebDatasetFormat(Format):
         if problems:
             fields.check(problems[0])
         for problem in problems:
-            damaged(problem)
+            job.damaged(problem)
         arrays, counts = ShardIndex.join(parts).store(), ints(list(map(len, parts)))
         meta = {name: value for name, value in saved.meta.items() if name in ("from_idx", "classes")}
         return Index(saved.objects, counts, arrays, meta, cls.identity(options), inflated=saved.arrays.get("inflated"))
