@@ -19,6 +19,7 @@ from tiercache._base.units import format_size, format_usd
 from tiercache._cost.ledger import LedgerFile, total
 from tiercache._daemon.home import Home, TakenError
 from tiercache._daemon.server import Server
+from tiercache._daemon.session import Session
 from tiercache._dashboard.site import Site
 from tiercache._origins.transport import shrink_pools
 from tiercache.errors import TiercacheError
@@ -96,7 +97,7 @@ class _Daemon:
     def _accept(self) -> None:
         try:
             while True:
-                self._server.attach(self._home.listener.accept()[0])
+                Session(self._server, self._home.listener.accept()[0])
         except BlockingIOError:
             pass
         except OSError as error:

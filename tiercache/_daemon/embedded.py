@@ -18,6 +18,7 @@ from tiercache._base.memory import address_space_bytes
 from tiercache._base.settings import Settings
 from tiercache._base.units import MIB
 from tiercache._daemon.server import Server
+from tiercache._daemon.session import Session
 
 # Every rank and worker may come to have one, so each takes little.
 _MAX_RAM_BYTES = 512 * MIB
@@ -78,7 +79,7 @@ class Embedded:
 
     def connect(self) -> socket.socket:
         ours, theirs = socket.socketpair()
-        self._soon(lambda server: server.attach(theirs))
+        self._soon(lambda server: Session(server, theirs))
         return ours
 
     def retire(self) -> None:

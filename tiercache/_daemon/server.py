@@ -1,21 +1,19 @@
-"""An engine and its sessions. The daemon gives it connections from its socket; a lone client, its own."""
+"""An engine, and what its sessions share. It runs in the daemon, or in a client that has no daemon."""
 
 import asyncio
 import logging
 import os
 import secrets
-import socket
 import time
 import weakref
-from typing import Any
+from typing import Any, Protocol
 
 from tiercache._base.identity import Guest, Identity
 from tiercache._base.settings import Settings
 from tiercache._base.version import __version__
 from tiercache._daemon.claims import Claims
 from tiercache._daemon.guests import CredentialProviders
-from tiercache._daemon.sampling import WaitSampler
-from tiercache._daemon.session import Session
+from tiercache._daemon.sampling import SampledConnection, WaitSampler
 from tiercache._engine.context import Client
 from tiercache._engine.engine import Engine
 from tiercache._origins.registry import BorrowedStores, Stores
@@ -28,7 +26,19 @@ _HOUSEKEEPING_SECONDS = 1.0
 _FROZEN_SECONDS = 6.0
 
 
-def _is_frozen(holder: Session) -> bool:
+class ServedConnection(Protocol):
+    """What the server needs to know of a `session.Session`."""
+
+    client: Client
+    task: asyncio.Task[None]
+    doing: SampledConnection | None
+    is_busy: bool
+    is_provider: bool
+
+    def beat(self) -> None: ...
+
+
+def _is_frozen(holder: ServedConnection) -> bool:
     """A client beats once a second while it has a claim or waits for one."""
     return time.monotonic() - holder.client.heard_at > _FROZEN_SECONDS
 
@@ -50,7 +60,7 @@ class Server:
         self.claims = Claims(_is_frozen)
         self.stopping = asyncio.Event()
         self.dashboard_url: str | None = None
-        self._sessions: set[Session] = set()
+        self._sessions: set[ServedConnection] = set()
         self._started_at = self.client_left_at = time.monotonic()
         self._chores = [asyncio.create_task(self._beat()), asyncio.create_task(self._do_housekeeping())]
         self.waits = WaitSampler(self.engine.activity, lambda: (one.doing for one in self._sessions if one.doing))
@@ -58,7 +68,7 @@ class Server:
             self._chores.append(asyncio.create_task(self.waits.run()))
 
     @property
-    def _readers(self) -> list[Session]:
+    def _readers(self) -> list[ServedConnection]:
         return [session for session in self._sessions if not session.is_provider]
 
     @property
@@ -69,8 +79,8 @@ class Server:
     def is_busy(self) -> bool:
         return any(session.is_busy for session in self._sessions)
 
-    def attach(self, connection: socket.socket) -> None:
-        self._sessions.add(Session(self, connection))
+    def add(self, session: ServedConnection) -> None:
+        self._sessions.add(session)
 
     def client(self, uid: int, client_id: str) -> Client:
         return self._clients.setdefault((uid, client_id), Client())
@@ -91,7 +101,7 @@ class Server:
 
         return self.engine.stores((uid, guest, identity.key), make), providers
 
-    def forget(self, session: Session) -> None:
+    def forget(self, session: ServedConnection) -> None:
         self._sessions.discard(session)
         self.claims.end_all(session)
         self.client_left_at = time.monotonic()

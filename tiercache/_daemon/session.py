@@ -11,7 +11,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.extras import MissingExtraError
@@ -21,6 +21,7 @@ from tiercache._daemon import derived, guests, spilling
 from tiercache._daemon.link import Link
 from tiercache._daemon.reading import Reading
 from tiercache._daemon.sampling import SampledConnection
+from tiercache._daemon.server import Server
 from tiercache._daemon.warming import WarmRequests
 from tiercache._engine import contents, erasing, verification
 from tiercache._engine.context import Caller, Client, ObjectSource
@@ -28,9 +29,6 @@ from tiercache._engine.selection import UrlSelection
 from tiercache._origins.body import FileBody
 from tiercache._protocol import messages, sockets
 from tiercache.errors import DaemonError, TiercacheError
-
-if TYPE_CHECKING:
-    from tiercache._daemon.server import Server
 
 log = logging.getLogger("tiercache")
 
@@ -59,7 +57,9 @@ def _other_limits(hello: messages.Hello, status: dict[str, Any]) -> Iterator[str
 
 
 class Session:
-    def __init__(self, server: "Server", connection: socket.socket) -> None:
+    """Answers one connection's requests on a task of its own, and is part of `server` until the connection ends."""
+
+    def __init__(self, server: Server, connection: socket.socket) -> None:
         self._server, self._engine = server, server.engine
         self._peer = sockets.peer(connection)
         self.client, self._is_guest = Client(), self._peer.uid != os.geteuid()
@@ -75,6 +75,7 @@ class Session:
         self._caller: Caller
         self._reading: Reading | None = None
         self.doing: SampledConnection | None = None
+        server.add(self)
 
     def beat(self) -> None:
         """Tell a waiting client that the daemon has not hung."""
