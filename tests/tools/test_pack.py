@@ -19,10 +19,10 @@ from tiercache._cli.main import cli
 DIES_IN_THE_FOURTH_SHARD = """
 import os, sys
 from tiercache._cli.main import cli
-from tiercache._tools.packing.shards import Member
+from tiercache._tools.packing.shards import PackedMember
 
-headers, header = iter(range(7)), Member.header
-Member.header = lambda self: os.kill(os.getpid(), 9) if next(headers, None) is None else header(self)
+headers, header = iter(range(7)), PackedMember.header
+PackedMember.header = lambda self: os.kill(os.getpid(), 9) if next(headers, None) is None else header(self)
 cli(["pack", *sys.argv[1:]])
 """
 

@@ -76,4 +76,5 @@ def refusal(data: bytes, decoder: str, problem: str) -> SampleError:
         return SampleError(problem)
     if kind.decoder is None:
         return unsupported(kind.name, decoder)
-    return MisfitError(f"it is {kind.name}, not {_READS[decoder]}: use decoders.{kind.decoder}()")
+    expected = _READS.get(decoder, f"what decoders.{decoder} reads")
+    return MisfitError(f"it is {kind.name}, not {expected}: use decoders.{kind.decoder}()")
