@@ -5,12 +5,15 @@ import contextlib
 import functools
 import itertools
 import math
+import os
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
+from tiercache._base.arrayfile import decode
+from tiercache._base.descriptors import Descriptor
 from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import Flags
 from tiercache._base.settings import DEFAULT_METADATA_TTL
@@ -86,6 +89,7 @@ class Catalog:
         self._listings: OrderedDict[tuple[str, str], Listing] = OrderedDict()
         self._heads: OrderedDict[tuple[str, str], Seen] = OrderedDict()
         self._running: dict[tuple[str, str, object], _Shared] = {}
+        self._loading: dict[tuple[str, str], asyncio.Task[None]] = {}
         self._down_until: dict[str, float] = {}
         self._checking = asyncio.Semaphore(_PARALLEL_CHECKS)
         self._checks_ahead: dict[Section, asyncio.Task[None]] = {}
@@ -94,7 +98,7 @@ class Catalog:
         """Return the objects whose URLs start with `prefix`. An old listing serves while the store is down."""
         origin = await caller.stores.origin(split_url(prefix)[0])
         freshness = _Freshness.of(origin, caller, asked_after, time.time())
-        known = self._saved(origin.endpoint, prefix)
+        known = await self._saved(origin.endpoint, prefix)
         if known and freshness.accepts(known):
             return known
         work = functools.partial(self._list, origin, prefix, caller)
@@ -187,7 +191,7 @@ class Catalog:
 
     async def _stat(self, origin: Origin, url: str, caller: Caller, freshness: _Freshness) -> Seen:
         if not self._covering(origin, url):
-            self._open_saved(origin, url)
+            await self._open_saved(origin, url)
         seen, listing = self._latest(origin, url)
         if seen and freshness.accepts(seen):
             return seen
@@ -299,21 +303,35 @@ class Catalog:
         ]
         return sorted(found, key=lambda listing: -listing.asked_at)
 
-    def _open_saved(self, origin: Origin, url: str) -> None:
+    async def _open_saved(self, origin: Origin, url: str) -> None:
         """Open the listing of the nearest folder that has one in the metadata store, as after a restart."""
         end = len(url)
         while (end := url.rfind("/", len(origin.root), end)) >= 0:
-            if self._saved(origin.endpoint, url[: end + 1]) or self._saved(origin.endpoint, url[:end]):
+            if await self._saved(origin.endpoint, url[: end + 1]) or await self._saved(origin.endpoint, url[:end]):
                 return
 
-    def _saved(self, endpoint: str, prefix: str) -> Listing | None:
-        listing = self._listings.get((endpoint, prefix))
-        if listing is None and (fd := self._metadata_store.get(_metadata_name(endpoint, prefix))) is not None:
-            with contextlib.suppress(DatasetError):
-                listing = Listing(prefix, self._metadata_store.scratch.mapped(fd, prefix, verify=True))
-        if listing is not None:
+    async def _saved(self, endpoint: str, prefix: str) -> Listing | None:
+        key = endpoint, prefix
+        if key not in self._listings:
+            if key not in self._loading and (fd := self._metadata_store.get(_metadata_name(*key))) is not None:
+                self._loading[key] = task = asyncio.create_task(self._load(endpoint, prefix, Descriptor(fd)))
+                task.add_done_callback(lambda _: self._loading.pop(key))
+            if key in self._loading:
+                await asyncio.shield(self._loading[key])
+        if listing := self._listings.get(key):
             self._keep(endpoint, listing)
         return listing
+
+    async def _load(self, endpoint: str, prefix: str, saved: Descriptor) -> None:
+        """Open a saved listing. A thread verifies it, since it may have gigabytes."""
+        with contextlib.suppress(DatasetError):
+            file = self._metadata_store.scratch.mapped(os.dup(saved.fd), prefix)
+            await asyncio.to_thread(decode, file.data, prefix, True)
+            # It may have been erased, or found to be outdated, meanwhile.
+            if (fd := self._metadata_store.get(_metadata_name(endpoint, prefix))) is not None:
+                current = Descriptor(fd)
+                if os.path.sameopenfile(saved.fd, current.fd) and (endpoint, prefix) not in self._listings:
+                    self._keep(endpoint, Listing(prefix, file))
 
     def _keep(self, endpoint: str, listing: Listing) -> None:
         self._listings[endpoint, listing.prefix] = listing
