@@ -248,3 +248,18 @@ def test_a_busy_listing_is_checked_before_it_expires_and_no_reader_waits(store, 
     assert cache.read_many(reads) == wanted
     assert {request.operation for request in until(store.log)} == {"list"}
     store.configure(down=False)
+
+
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_a_saved_listing_serves_after_a_restart_unless_it_is_damaged(make_node, store, prefix, is_damaged):
+    node, urls = make_node(metadata_ttl=600), [f"{prefix}{number}" for number in range(5)]
+    store.put_many(dict.fromkeys(urls, b"x"))
+    with node.connect() as cache:
+        cache.list(prefix)
+    node.stop()
+    if is_damaged:
+        (path,) = node.dir.rglob("*.blob")
+        path.write_bytes(path.read_bytes().replace(urls[2].encode(), f"{prefix}9".encode()))
+    store.clear_log()
+    assert [info.url for info in node.connect().list(prefix)] == urls
+    assert store.totals()["list"] == is_damaged

@@ -87,10 +87,10 @@ class ScratchSpace:
         if linux.has_seals(fd, 0) and (file := _id(fd))[0] != self._disk_device:
             self._in_memory[file, os.fstat(fd).st_size, id(holder)] = holder
 
-    def mapped(self, fd: int, name: str, verify: bool = False) -> ArrayFile:
+    def mapped(self, fd: int, name: str) -> ArrayFile:
         """Map an array file, which then owns `fd`, and count it while any of its arrays is in use."""
         given = Descriptor(fd)
-        file = ArrayFile(os.dup(fd), name, verify)
+        file = ArrayFile(os.dup(fd), name, verify=False)
         self.count_memory(file.data.obj, given.fd)
         return file
 
