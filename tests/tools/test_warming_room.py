@@ -1,6 +1,8 @@
 """The room that a warm gets, how long its data waits, and the size that is advised."""
 
+import gzip
 import json
+import os
 
 import numpy as np
 import pytest
@@ -139,3 +141,19 @@ def test_decoded_blocks_that_ram_can_hold_leave_warmed_bytes_on_disk(make_node, 
 def test_the_advice_for_large_data_is_close_to_its_size():
     advice = advise("disk", [Need(140 * GIB, 1_281_167, 60)])
     assert str(advice) == "TIERCACHE_DISK_LIMIT=148GiB"
+
+
+def test_the_advice_for_compressed_data_has_room_for_its_blocks_before_any_job(make_node, store, prefix, cli):
+    lines = [json.dumps({"text": os.urandom(500).hex()}) + "\n" for _ in range(6000)]
+    store.put_many({f"{prefix}{n}.jsonl.gz": gzip.compress("".join(lines[n::3]).encode(), 1) for n in range(3)})
+    node = make_node(ram_limit="2MiB", disk_limit="2MiB")
+    advice = said(cli, "warm", prefix, "--dry-run")["advice"].removeprefix("TIERCACHE_DISK_LIMIT=")
+    assert parse_size(advice) > sum(map(len, lines)) + said(cli, "warm", prefix, "--dry-run")["total_bytes"]
+    node.stop()
+    node = make_node(ram_limit="2MiB", disk_limit=advice)
+    assert cli("warm", prefix).code == 0
+    assert parse_size(state(url_of(node))["sizing"]["value"]) >= parse_size(advice)
+    store.clear_log()
+    with Loader(tiercache.dataset(prefix), 100, shuffle=True, collate=list) as loader:
+        assert sum(map(len, loader)) == len(lines)
+    assert store.totals()["get"] == 0

@@ -63,32 +63,41 @@ def _every_object(cache: Cache, request: OpenRequest, found: FoundObjects) -> Wo
         return warming.whole_objects(objects)
 
 
-def _all_of(cache: Cache, request: OpenRequest, missing: list[StoreError]) -> Work:
+def _all_of(cache: Cache, request: OpenRequest, missing: list[StoreError], opened: list[Dataset]) -> Work:
     """Unless the request may scan, it reads no shard, so that checking and forecasting cost next to nothing."""
     found = locate(cache, request, missing)
     if not isinstance(found, FoundObjects):
-        return _samples(open_dataset(cache, request, found))
+        return _samples(open_dataset(cache, request, found), opened)
     if request.names_no_format and not detection.is_only_indexes(found):
         return _every_object(cache, request, found)
     if not (kind := format_of(cache, request, found)).warms_whole_objects:
         with contextlib.suppress(NotIndexedError):
-            return _samples(open_dataset(cache, request, found))
+            return _samples(open_dataset(cache, request, found), opened)
     return _whole(cache, request, found, kind.objects_of(found), {kind.name})
 
 
-def _samples(data: Dataset) -> Work:
+def _samples(data: Dataset, opened: list[Dataset]) -> Work:
+    opened.append(data)
     if isinstance(data, Stored):
         return warming.all_samples(data)
     return warming.scheduled(data, _IN_FILE_ORDER.schedule(data), None)
 
 
 def _work(
-    cache: Cache, request: OpenRequest, shape: JobShape, limit_bytes: int | None, missing: list[StoreError]
+    cache: Cache,
+    request: OpenRequest,
+    shape: JobShape,
+    limit_bytes: int | None,
+    missing: list[StoreError],
+    opened: list[Dataset],
 ) -> Work:
-    """What cannot be found or listed goes into `missing`, so that the rest is still warmed."""
+    """What cannot be found or listed goes into `missing`, so that the rest is still warmed.
+
+    The datasets that had to be opened go into `opened`.
+    """
     try:
         if shape:
-            data = open_dataset(cache, request)
+            opened.append(data := open_dataset(cache, request))
             return warming.scheduled(data, shape.schedule(data), limit_bytes)
     except NotIndexedError as error:
         click.echo(f"tiercache: {error}. Without one a job reads every shard, so this counts them all", err=True)
@@ -99,7 +108,7 @@ def _work(
     work: Work = []
     for one in _each(request):
         try:
-            work += _all_of(cache, one, missing)
+            work += _all_of(cache, one, missing, opened)
         except StoreError as error:
             missing.append(error)
     work = warming.without_repeats(work)
@@ -190,9 +199,10 @@ def warm(
     decoders, client = _image_decoders(pixels, max_side), cache.client
     client.require_daemon()
     missing: list[StoreError] = []
+    opened: list[Dataset] = []
     with client.warmer(list(map(signatures.hidden, request.urls)), only_check=check or dry_run) as warmer:
-        work = _work(cache, replace(request, may_scan=not (check or dry_run)), shape, limit_bytes, missing)
-        outcome = warmer.run(work, pin_seconds, best_effort)
+        work = _work(cache, replace(request, may_scan=not (check or dry_run)), shape, limit_bytes, missing, opened)
+        outcome = warmer.run(work, pin_seconds, best_effort, warming.derived_share(work, opened))
         lacks_room = not (check or dry_run or outcome.errors) and outcome.absent_bytes
         outcome.errors = list(dict.fromkeys(signatures.hidden(str(error)) for error in (*missing, *outcome.errors)))
         is_whole = not (missing or outcome.absent_bytes)

@@ -106,9 +106,9 @@ class Warmer:
             with contextlib.suppress(DisconnectedError, TiercacheError):
                 self._channel.call(end, messages.Done)
 
-    def run(self, work: Work, pin_seconds: float = 0, best_effort: bool = False) -> Outcome:
+    def run(self, work: Work, pin_seconds: float = 0, best_effort: bool = False, derived_share: float = 0) -> Outcome:
         """Check the work. Unless that is all, fetch what is absent if it fits, or with `best_effort` what does."""
-        request = messages.FitWarming(pin_seconds, best_effort)
+        request = messages.FitWarming(pin_seconds, best_effort, derived_share)
         return self._connector.retry(lambda: self._run(self._connected(), work, request))
 
     def _run(self, channel: Channel, work: Work, request: messages.FitWarming) -> Outcome:

@@ -54,7 +54,7 @@ class WarmRequests:
 
     def fit(self, request: messages.FitWarming) -> messages.Fitted:
         warming = self._in_state("listing")
-        fit = warming.fit()
+        fit = warming.fit(request.derived_share)
         if not self._only_check and (fit.fits or request.best_effort):
             warming.start(request.pin_seconds)
         elif not self._only_check:

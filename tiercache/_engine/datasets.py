@@ -83,6 +83,12 @@ class Datasets:
         self._tiers = tiers
         self._tables: OrderedDict[tuple[Tenant, str, str], _DatasetTable] = OrderedDict()
         self._sampling: set[asyncio.Task[None]] = set()
+        self.expected_shares: dict[Tenant, float] = {}
+        """What the latest warm of each dataset expected its `derived_share` to be."""
+
+    def derived_share(self, tenant: Tenant) -> float:
+        """Return the decoded bytes for each stored byte: as its jobs have them, or until then as a warm expects."""
+        return tenant.expansion - 1 or (0.0 if tenant.is_running else self.expected_shares.get(tenant, 0.0))
 
     def note_opened(self, source: ObjectSource, file: ArrayFile) -> None:
         """A table replaces the one that had the same first and last URL, as after objects were overwritten."""
@@ -172,7 +178,7 @@ class Datasets:
                 share * sum(new_bytes[table] for table in own),
                 sum(table.objects * new_bytes[table] / max(1, table.size_bytes) for table in own),
                 own[0].url_bytes,
-                share * own[0].size_bytes * (tenant.expansion - 1),
+                share * own[0].size_bytes * self.derived_share(tenant),
                 2 * max(0.0, sum(table.file_bytes for table in own) - table_bytes),
             )
         return needs

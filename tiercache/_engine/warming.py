@@ -170,9 +170,10 @@ class Warming:
         )
         return is_same and other.state == "running"
 
-    def fit(self) -> Fit:
+    def fit(self, derived_share: float) -> Fit:
         """Decide whether all that was checked fits, and in which tier: the disk where it can."""
         tiers, warmings = self._tiers, self._warmings
+        warmings.datasets.expected_shares |= dict.fromkeys(self._wholes, derived_share)
         rooms = {pool: self._room_bytes(pool) for pool in reversed(tiers.pools)}
         fitting = [pool for pool, room in rooms.items() if self._needed_bytes(pool) <= max(0, room)]
         fitting = fitting or [other._pool for other in warmings.all if self._repeats(other)]
@@ -184,7 +185,7 @@ class Warming:
             self._budget_bytes = absent_bytes * usable_bytes / needed_bytes
         self.goal_bytes = self._settled_bytes + int(min(absent_bytes, self._budget_bytes))
         wholes = [
-            whole.need._replace(derived_bytes=whole.need.stored_bytes * (tenant.expansion - 1))
+            whole.need._replace(derived_bytes=whole.need.stored_bytes * warmings.datasets.derived_share(tenant))
             for tenant, whole in self._wholes.items()
         ]
         kept = [*self._others(), *(one for one in self._wholes if one.is_running or one.pinned_until > time.time())]

@@ -286,6 +286,8 @@ class FitWarming(Message):
 
     pin_seconds: float = 0
     best_effort: bool = False
+    derived_share: Annotated[float, msgspec.Meta(ge=0, le=1e6)] = 0
+    """How many bytes a job is expected to decode from each stored byte. It changes only the size advice."""
 
 
 class EndWarming(Message):

@@ -1,18 +1,24 @@
 """What to fetch before a job."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.objects import ObjectTable
 from tiercache._base.ranges import Ranges
+from tiercache._client.finding import without_query
 from tiercache._client.wanted import Table
 from tiercache._client.warming import MESSAGE_BYTES, Work
 from tiercache._datasets.base import Dataset
+from tiercache._datasets.opening import stored_parts
 from tiercache._datasets.stored import Stored
+from tiercache._formats.reading import compression
+from tiercache._formats.reading.inflating import GUESSED_RATIO
 from tiercache._loader.schedule import Schedule
 from tiercache._order.order import Block
+
+_JUDGED_OBJECTS = 256
 
 
 def whole_objects(objects: ObjectTable) -> Work:
@@ -98,3 +104,25 @@ def without_repeats(work: Work) -> Work:
     is_first[_distinct(Ranges.of(ids, joined.offsets, joined.lengths)).tags] = True
     kept = np.split(is_first, np.cumsum([len(ranges) for _, ranges in work])[:-1])
     return [(table, ranges[is_kept]) for (table, ranges), is_kept in zip(work, kept, strict=True)]
+
+
+def _guessed_share(objects: ObjectTable) -> float:
+    rows = range(0, len(objects), len(objects) // _JUDGED_OBJECTS + 1)
+    urls = [without_query(objects.urls[row]) for row in rows]
+    is_compressed = [bool(compression.by_extension(url)) or url.endswith(".parquet") for url in urls]
+    return GUESSED_RATIO * float(np.average(is_compressed, weights=objects.sizes[rows] + 1))
+
+
+def derived_share(work: Work, opened: Sequence[Dataset]) -> float:
+    """Return the bytes of decoded blocks that a job will make from each byte of the work.
+
+    The datasets that were opened know that. For other objects it is guessed from their names, with no request.
+    """
+    known = {
+        part.manifest.table: part.format.decoded_bytes() / max(1, part.layout(False).size_bytes)
+        for data in opened
+        for part in stored_parts(data)
+    }
+    shares = {table: known.get(table) or _guessed_share(ObjectTable.load(table.file.arrays)) for table in dict(work)}
+    derived_bytes = sum(shares[table] * ranges.total_bytes for table, ranges in work)
+    return derived_bytes / max(1, sum(ranges.total_bytes for _, ranges in work))
