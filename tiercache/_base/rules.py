@@ -17,6 +17,8 @@ MIN_WINDOWS = 4
 HELD_SHARE = 0.75
 # Ranges of a derived block lie below this offset, and its end mark above.
 BLOCK_SPAN_BYTES = 1 << 41
+# This is past the end of any derived block. A plan puts a read here until its offset in the block is known.
+UNKNOWN_OFFSET = BLOCK_SPAN_BYTES // 2
 
 
 def transit_bytes(ram_bytes: int, disk_bytes: int, fits: bool) -> int:

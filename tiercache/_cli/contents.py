@@ -9,11 +9,11 @@ import msgspec
 from tabulate import tabulate
 
 from tiercache._base import signatures
+from tiercache._base.findings import Held
 from tiercache._base.units import format_size
 from tiercache._cli.options import json_option, print_json, with_dataset, with_settings
 from tiercache._client.cache import Cache
 from tiercache._datasets.opening import OpenRequest
-from tiercache._protocol.findings import Held
 from tiercache._tools.selecting import selected, selected_split
 
 _TIMES = ("pinned_until", "waits_until", "last_used")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from tiercache._base.arrayfile import ArrayFile
+from tiercache._base.findings import Held
 from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.progress import progress
 from tiercache._base.ranges import Ints
@@ -183,7 +184,7 @@ class Client:
             warmer.end(outcome := warmer.run(work, pin_seconds))
         return outcome
 
-    def contents(self, selected: ArrayFile | None) -> tuple[messages.Held, list[messages.Held]]:
+    def contents(self, selected: ArrayFile | None) -> tuple[Held, list[Held]]:
         """Return what is cached of a selection, or of everything: in all, and for each dataset."""
         request = messages.GetContents(selected is None)
         reply = self.connector.call(request, messages.Contents, selected.fd if selected else None)

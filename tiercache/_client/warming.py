@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
+from tiercache._base.findings import Fit, WarmingOutcome
 from tiercache._base.progress import progress
 from tiercache._base.ranges import Ranges
 from tiercache._base.units import MIB, format_size
@@ -32,7 +33,7 @@ class Outcome:
     requests: int = 0
     cost_usd: float = 0.0
     capacity_bytes: int = 0
-    fit: messages.Fit = field(default_factory=lambda: messages.Fit(True, False, ""))
+    fit: Fit = field(default_factory=lambda: Fit(True, False, ""))
     errors: list[str] = field(default_factory=list)
     is_capped: bool = False
 
@@ -130,7 +131,7 @@ class Warmer:
     def end(self, outcome: Outcome, best_effort: bool = False, lacks: str = "") -> None:
         """Say how it ended. `lacks` is anything else that was asked for and is not cached."""
         detail = outcome.errors[0] if outcome.errors else outcome.no_room if outcome.absent_bytes else lacks
-        state: messages.WarmingOutcome = "finished"
+        state: WarmingOutcome = "finished"
         if outcome.is_capped:
             state = "capped"
         elif detail and outcome.cached_bytes and (best_effort or lacks):

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tiercache._base.findings import Held
 from tiercache._base.ranges import Ints, ints
 from tiercache._base.urls import folder_of
 from tiercache._engine.context import Caller
 from tiercache._engine.hierarchy import Hierarchy
 from tiercache._engine.inventory import take_inventory
 from tiercache._engine.selection import UrlSelection
-from tiercache._protocol.findings import Held
 from tiercache._tiers.names import Ids, among, ids_of
 from tiercache._tiers.tenants import UNPLANNED, Tenant
 from tiercache.errors import DaemonError

@@ -14,6 +14,7 @@ from typing import Literal
 
 import numpy as np
 
+from tiercache._base.findings import Fit, WarmingOutcome
 from tiercache._base.ranges import Flags, Ranges
 from tiercache._base.rules import TIGHT_GAP_BYTES
 from tiercache._engine import sizing
@@ -23,7 +24,6 @@ from tiercache._engine.flights import Flight, Reason
 from tiercache._engine.hierarchy import Hierarchy
 from tiercache._engine.reads import Reads
 from tiercache._fetch.limiter import Priority
-from tiercache._protocol.findings import Fit, WarmingOutcome
 from tiercache._tiers.eviction import Precedence
 from tiercache._tiers.pool import Holds, Pool
 from tiercache._tiers.tenants import WAIT_SECONDS, Tenant

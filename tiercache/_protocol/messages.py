@@ -11,20 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tiercache import errors
+from tiercache._base.findings import Fit, Held, WarmingOutcome
 from tiercache._base.identity import Guest, Identity
 from tiercache._base.objects import ObjectInfo
 from tiercache._base.ranges import Ints, Ranges
-from tiercache._base.rules import BLOCK_SPAN_BYTES
 from tiercache._cost.ledger import Entry
 from tiercache._cost.timeline import Timeline
 from tiercache._cost.usage import Counting, Usage
-from tiercache._protocol.findings import Fit as Fit
-from tiercache._protocol.findings import Held as Held
-from tiercache._protocol.findings import WarmingOutcome as WarmingOutcome
 
 VERSION = 3
-UNKNOWN_OFFSET = BLOCK_SPAN_BYTES // 2
-"""Past the end of any derived block. A plan puts a read there while its place in the block is not known."""
 YOURS, NOT_YOURS, UNSTAGED = -1, -2, -3
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]

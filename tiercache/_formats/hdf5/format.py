@@ -16,6 +16,7 @@ from tiercache._base.columns import Columns, scattered
 from tiercache._base.objects import ObjectTable
 from tiercache._base.progress import progress
 from tiercache._base.ranges import Ints, Ranges, ints
+from tiercache._base.rules import UNKNOWN_OFFSET
 from tiercache._base.units import format_size
 from tiercache._client.client import Client
 from tiercache._client.sinks import Flat, Slices
@@ -32,7 +33,6 @@ from tiercache._formats.reading.blocks import Blocks, DerivedBlock
 from tiercache._formats.reading.derived import Derived
 from tiercache._formats.reading.tabular import DamageError, OtherFormatError, Span
 from tiercache._order.layout import Layout
-from tiercache._protocol import messages
 from tiercache.errors import DatasetError
 
 _VERSION = 1
@@ -123,7 +123,7 @@ class _Column:
         if len(decoded):
             reads = self._in_blocks(indices[decoded]).tagged(decoded)
             if self._kind.ragged:
-                reads.offsets[:] = messages.UNKNOWN_OFFSET
+                reads.offsets[:] = UNKNOWN_OFFSET
                 starts = self._blocks.starts
                 reads.lengths = np.maximum(
                     1, self._blocks.sizes[reads.rows] // (starts[reads.rows + 1] - starts[reads.rows])

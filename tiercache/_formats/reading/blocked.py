@@ -12,6 +12,7 @@ import numpy as np
 
 from tiercache._base.columns import Columns
 from tiercache._base.ranges import Ints, Ranges, ints, starts_of
+from tiercache._base.rules import UNKNOWN_OFFSET
 from tiercache._client.client import Client
 from tiercache._client.sinks import Flat, Slices
 from tiercache._cost.usage import Counting
@@ -21,7 +22,6 @@ from tiercache._formats.manifest import Manifest
 from tiercache._formats.reading.blocks import Blocks, Records, layout_of
 from tiercache._formats.reading.derived import Derived
 from tiercache._order.layout import Layout
-from tiercache._protocol import messages
 from tiercache.errors import DatasetError
 
 _VERSION = 1
@@ -78,7 +78,7 @@ class BlockFormat(Format):
     def locate(self, indices: Ints, run_ends: Ints | None, exact: bool) -> list[Located]:
         blocks = self.blocks.place(indices)[0]
         lengths = np.maximum(1, self.blocks.sizes[blocks] // self._block_samples[blocks])
-        return [self._derived.locate(Ranges.of(blocks, np.full_like(blocks, messages.UNKNOWN_OFFSET), lengths))]
+        return [self._derived.locate(Ranges.of(blocks, np.full_like(blocks, UNKNOWN_OFFSET), lengths))]
 
     def layout(self, whole_objects: bool) -> Layout:
         return layout_of(self._block_samples, self.stored_ranges().total_bytes)

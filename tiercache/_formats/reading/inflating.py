@@ -8,7 +8,7 @@ import numpy as np
 
 from tiercache._base.objects import ObjectTable
 from tiercache._base.ranges import Ints, Ranges, ints
-from tiercache._base.rules import SCAN_AHEAD_BYTES
+from tiercache._base.rules import SCAN_AHEAD_BYTES, UNKNOWN_OFFSET
 from tiercache._client.client import Client
 from tiercache._client.finding import without_query
 from tiercache._client.sinks import Sink, Slices
@@ -19,7 +19,6 @@ from tiercache._formats.manifest import Manifest
 from tiercache._formats.reading import compression
 from tiercache._formats.reading.blocks import Blocks
 from tiercache._formats.reading.derived import Derived, Made, placed, pour
-from tiercache._protocol import messages
 from tiercache.errors import DatasetError
 
 _AHEAD_OBJECTS = 512
@@ -73,7 +72,7 @@ def payloads(
         for step, (row, block) in enumerate(zip(rows, order.tolist(), strict=True)):
             horizon = min(int(ends.searchsorted(ends[step] + SCAN_AHEAD_BYTES, "right")), step + _AHEAD_OBJECTS)
             for later in range(planned, horizon):
-                somewhere = Ranges.of([order[later]], [messages.UNKNOWN_OFFSET], [1])
+                somewhere = Ranges.of([order[later]], [UNKNOWN_OFFSET], [1])
                 stream.expect(Expected(Wanted(derived.table, somewhere), 0, later))
             planned = max(planned, horizon)
             while block not in ready:
