@@ -33,7 +33,7 @@ def mark(data):
 
 
 def _read(data):
-    """A peer's worker makes real `bytes`, and is spared sending them to the trainer: it sends their mark."""
+    """A peer's worker makes real `bytes`, and need not send them to the trainer: it sends their mark."""
     return mark(bytes(data))
 
 

@@ -48,7 +48,7 @@ class Runner(contextlib.ExitStack):
         elif self._work.warm:
             self.enter_context(self._empty_cache())
         elif self._contender.name == LITDATA_RAW:
-            # Its first user leaves an index in the bucket, which spares all later ones the listing.
+            # Its first user leaves an index in the bucket, which saves all later ones the listing.
             with self._empty_cache():
                 self._epoch(replace(self._job, workers=0), batches=1)
         if self._work.warm and self._contender.ours:

@@ -84,7 +84,7 @@ def test_the_smallest_limits(make_node, store, prefix):
     assert 0 < max(peaks["peak_disk_bytes"], node.disk_bytes()) <= 200_000
 
 
-def test_a_limit_lowered_across_a_restart_spares_foreign_files(make_node, store, prefix):
+def test_a_limit_lowered_across_a_restart_leaves_unrelated_files(make_node, store, prefix):
     node, files = make_node(), put_files(store, prefix, 100, 100 * KIB)
     node.connect().read_many(whole(prefix, files))
     node.stop()

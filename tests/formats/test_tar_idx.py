@@ -47,7 +47,7 @@ def idx_of(tar, version="v1.2", without=()):
     ],
     ids=["ustar", "pax", "long names", "v1.1"],
 )
-def test_it_spares_the_scan(store, prefix, version, ending, format, folder):
+def test_it_replaces_the_scan(store, prefix, version, ending, format, folder):
     shards = [members_of(f"{folder}{shard}") for shard in range(2)]
     for shard, members in enumerate(shards):
         tar = tar_of(members, format)

@@ -87,7 +87,7 @@ def test_a_damaged_payload_raises_when_read_or_is_left_out(store, prefix):
 @pytest.mark.parametrize(
     ("shard", "idx"), [("a.tfrecord", "a.idx"), ("a.tfrecord", "a.tfrecord.idx"), ("a-0-of-1", "a-0-of-1.idx")]
 )
-def test_an_idx_file_spares_the_scan(store, prefix, shard, idx):
+def test_an_idx_file_replaces_the_scan(store, prefix, shard, idx):
     put(store, prefix, {shard: WHOLE, idx: b"\xef\xbb\xbf" + idx_of(PAYLOADS).replace(b"\n", b"\r\n\r\n")})
     opened = [tiercache.dataset(url) for url in (prefix, prefix + shard)]
     assert gets(store, shard) == []

@@ -130,7 +130,7 @@ def is_named_like_a_manifest(url: str) -> bool:
 def pattern_start(url: str) -> int | None:
     root, key = split_url(url)
     magic = (_BRACE if _is_web(url) else _MAGIC).search(key)  # a glob needs a listing
-    if magic is None or os.path.exists(local_path(url) or ""):  # spares a walk of everything beside it
+    if magic is None or os.path.exists(local_path(url) or ""):  # avoids a walk of everything beside it
         return None
     return len(root) + 1 + magic.start()
 

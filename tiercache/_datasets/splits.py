@@ -188,7 +188,7 @@ class _Search:
 
 
 def _has_split_words(objects: ObjectTable, parent: str, rows: range) -> bool:
-    """A quick look at all the names below a folder, which spares a slow one at each where it finds nothing."""
+    """Search all the names below a folder at once, so that they need no slow check where nothing is found."""
     skip_bytes = len(parent.encode(errors="surrogateescape"))
     blocks = (np.arange(first, min(first + _BLOCK_ROWS, rows.stop)) for first in rows[::_BLOCK_ROWS])
     return any(split_names.may_have_word("/".join(objects.urls.pick(block, skip_bytes))) for block in blocks)

@@ -164,10 +164,10 @@ class Order:
         have, size = block.indices.shape[1], -(-self._left // self.ranks.world_size)
         if not have:
             if self._full_steps:  # one of its own, which its node has cached
-                spare = next(self.blocks(block.epoch)).indices[:1, :1]
+                filler = next(self.blocks(block.epoch)).indices[:1, :1]
             else:
-                spare = ints([[self.ranks.rank % self.layout.samples]])
-            return Block(block.epoch, block.step, spare, np.zeros((1, 1), bool), None)
+                filler = ints([[self.ranks.rank % self.layout.samples]])
+            return Block(block.epoch, block.step, filler, np.zeros((1, 1), bool), None)
         columns = np.minimum(np.arange(size), have - 1)
         runs = None if block.runs is None else block.runs[:, :, columns]
         return Block(block.epoch, block.step, block.indices[:, columns], np.arange(size)[None] < have, runs)

@@ -52,7 +52,7 @@ def warm_pixels(
             stream.read(replace(wanted, counting=Counting.UNCOUNTED), sink)
 
         for indices in _tasks(schedule):
-            if not seen:  # a plan says how much of the dataset the node needs, and so how much room is spare
+            if not seen:  # a plan says how much of the dataset the node needs, and so how much room is left
                 for located in data.locate(indices):
                     stream.expect(Expected(located.wanted, 0, 0, None, schedule.epoch_bytes))
             samples = [_with_features(sample, fields) for sample in samples_of(data.load(indices, read), len(indices))]

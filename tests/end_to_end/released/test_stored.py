@@ -7,6 +7,7 @@ import pytest
 
 import tiercache
 from tests.end_to_end.released import cases
+from tests.formats.shards import Inflations
 from tests.helpers import gets, stored_bytes
 from tests.samples import payload
 
@@ -41,11 +42,12 @@ def test_the_cache_directory_serves_every_format_with_no_get_and_the_ledger_is_w
     ledger = json.loads(cli("stats", "--json").out)
     for name in ("origin", "served_bytes", "cost_usd", "saved_usd"):
         assert ledger[name] == pytest.approx(FACTS["ledger"][name])
+    inflations = Inflations(monkeypatch, tmp_path / "inflations")
     with cases.at_fixed_endpoint(store) as endpoint:
         monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
         for name in cases.NAMES:
             assert cases.contents(saved(name)) == FACTS[name]["contents"]
-        assert store.totals()["get"] == 0
+        assert (store.totals()["get"], inflations.take()) == (0, 0)
 
         store.clear_log()  # it kept no names, and yet evict erases exactly what is asked
         assert payload(23, 30) in stored_bytes(node)

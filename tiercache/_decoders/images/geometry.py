@@ -109,9 +109,9 @@ class Geometry:
         return wide * height // width, wide
 
     def _window(self, length: int, resized: int, size: int, draws: Draws) -> Span:
-        spare = max(resized - size, 0)
-        offset = draws.below(spare + 1) if self.random else round(spare / 2)
-        return Span(0, length, resized, offset, resized - spare)
+        excess = max(resized - size, 0)
+        offset = draws.below(excess + 1) if self.random else round(excess / 2)
+        return Span(0, length, resized, offset, resized - excess)
 
     def _random_box(self, height: int, width: int, draws: Draws) -> tuple[int, int, int, int]:
         """RandomResizedCrop's top, left, height and width."""

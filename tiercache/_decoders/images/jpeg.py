@@ -22,7 +22,7 @@ _SEGMENT = struct.Struct(">BBH")
 _FRAME = struct.Struct(">BHHB")
 # Colour is stored at a lower resolution and blended with the next stored row, so the last rows of
 # a shortened image are not quite right.
-_SPARE_ROWS = 4
+_EXTRA_ROWS = 4
 
 
 class Header(NamedTuple):
@@ -68,7 +68,7 @@ def top_rows(data: bytes, head: Header, rows: int) -> NDArray[np.uint8] | None:
     if simplejpeg is None:
         return None
     colorspace = "RGB" if head.channels == 3 else "GRAY"
-    rows += _SPARE_ROWS
+    rows += _EXTRA_ROWS
     shorten = head.sequential and rows < head.height and _is_one_whole_scan(data, head.scan_at)
     source: bytes | bytearray = data
     try:

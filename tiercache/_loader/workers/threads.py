@@ -13,7 +13,7 @@ from tiercache.errors import ConfigError
 _PERIOD_SECONDS = 0.25
 _WAIT_SHARE = 0.02
 _CALM_PERIODS = 8
-_SPARE = 0.7
+_BUSY_SHARE = 0.7
 _MAX_BLOCKED_THREADS = 32
 _TASK_ROWS = 8
 _PROCESS_TASK_ROWS = 16
@@ -46,7 +46,7 @@ class Sizing:
             is_blocked = cpu_seconds < 0.5 * seconds and busy_seconds > 0.8 * self.threads * seconds
             most = max(_MAX_BLOCKED_THREADS, self._cores) if is_blocked else max(self._cores, self.threads)
             self.threads = min(2 * self.threads, most)
-        elif busy_seconds > _SPARE * (self.threads - 1) * seconds:
+        elif busy_seconds > _BUSY_SHARE * (self.threads - 1) * seconds:
             self._calm_periods = 0
         else:
             self._calm_periods += max(1, round(seconds / _PERIOD_SECONDS))
