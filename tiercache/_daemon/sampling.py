@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from tiercache._engine.activity import Activity, CurrentWait
-from tiercache._engine.context import Client
+from tiercache._engine.context import ClientProcess
 from tiercache._protocol import messages
 
 _SAMPLE_SECONDS = 0.1
@@ -27,7 +27,7 @@ class SampledConnection:
     """What one connection is doing. `request` is the kind that is being served, if any."""
 
     job: str
-    client: Client
+    client: ClientProcess
     current: CurrentWait
     stage: messages.Stage = "job"
     request: type | None = None

@@ -14,7 +14,7 @@ from tiercache._base.version import __version__
 from tiercache._daemon.claims import Claims
 from tiercache._daemon.guests import CredentialProviders
 from tiercache._daemon.sampling import SampledConnection, WaitSampler
-from tiercache._engine.context import Client
+from tiercache._engine.context import ClientProcess
 from tiercache._engine.engine import Engine
 from tiercache._origins.registry import BorrowedStores, Stores
 from tiercache._protocol import messages, sockets
@@ -29,7 +29,7 @@ _FROZEN_SECONDS = 6.0
 class ServedConnection(Protocol):
     """What the server needs to know of a `session.Session`."""
 
-    client: Client
+    client: ClientProcess
     task: asyncio.Task[None]
     doing: SampledConnection | None
     is_busy: bool
@@ -55,7 +55,7 @@ class Server:
         self._providers: weakref.WeakValueDictionary[tuple[int, Guest], CredentialProviders] = (
             weakref.WeakValueDictionary()
         )
-        self._clients: weakref.WeakValueDictionary[tuple[int, str], Client] = weakref.WeakValueDictionary()
+        self._clients: weakref.WeakValueDictionary[tuple[int, str], ClientProcess] = weakref.WeakValueDictionary()
         self.instance = secrets.token_hex(8)
         self.claims = Claims(_is_frozen)
         self.stopping = asyncio.Event()
@@ -82,8 +82,8 @@ class Server:
     def add(self, session: ServedConnection) -> None:
         self._sessions.add(session)
 
-    def client(self, uid: int, client_id: str) -> Client:
-        return self._clients.setdefault((uid, client_id), Client())
+    def client(self, uid: int, client_id: str) -> ClientProcess:
+        return self._clients.setdefault((uid, client_id), ClientProcess())
 
     def stores(self, identity: Identity) -> Stores:
         """Return the stores for a client of the daemon's own user, which may read with the daemon's identity."""

@@ -24,7 +24,7 @@ from tiercache._daemon.sampling import SampledConnection
 from tiercache._daemon.server import Server
 from tiercache._daemon.warming import WarmRequests
 from tiercache._engine import contents, erasing, verification
-from tiercache._engine.context import Caller, Client, ObjectSource
+from tiercache._engine.context import Caller, ClientProcess, ObjectSource
 from tiercache._engine.selection import UrlSelection
 from tiercache._origins.body import FileBody
 from tiercache._protocol import messages, sockets
@@ -62,7 +62,7 @@ class Session:
     def __init__(self, server: Server, connection: socket.socket) -> None:
         self._server, self._engine = server, server.engine
         self._peer = sockets.peer(connection)
-        self.client, self._is_guest = Client(), self._peer.uid != os.geteuid()
+        self.client, self._is_guest = ClientProcess(), self._peer.uid != os.geteuid()
         self._providers: guests.CredentialProviders | None = None
         # An engine in a client must not inherit that client's open, or it would send its own tables to itself.
         self.task = asyncio.create_task(self._run(), context=contextvars.Context())

@@ -36,7 +36,7 @@ class Waits:
 
 
 @dataclass(eq=False)
-class Client:
+class ClientProcess:
     """One process, which may have many connections. It is forgotten with the last of them."""
 
     heard_at: float = field(default_factory=time.monotonic)
@@ -53,7 +53,7 @@ class Caller:
     metadata_ttl: float | None
     """None where the user has set none, so that the default rules for opens and local files apply."""
     timeout_seconds: float
-    client: Client
+    client: ClientProcess
     on_listed: Callable[[int], None] = field(default=lambda count: None)
     waits: Waits = field(default_factory=Waits)
     reads_disk_from: float = math.inf
