@@ -12,8 +12,8 @@ import pytest
 from tests.helpers import segments, until
 from tests.samples import payload, put_files, put_shards
 from tiercache._base.ranges import Ranges, ints
-from tiercache._client.places import Places
-from tiercache._tiers import disk_tables
+from tiercache._client.locations import Copier, OnDisk, SavedLocations
+from tiercache._protocol.segments import TABLE_ROWS
 from tiercache_adapters.numpy import Loader
 
 COUNT, SIZE = 240, 100_003
@@ -117,11 +117,13 @@ def test_damage_in_the_middle_of_an_epoch_costs_only_requests(cached, loader, da
 def test_a_client_that_cannot_open_the_files_is_served_through_ram(cached, loader, monkeypatch):
     refused = []
 
-    def refuse(*arguments):
-        refused.append(arguments)
+    def refuse_segments(path, *arguments, real=os.open, **options):
+        if not str(path).endswith(".segment"):
+            return real(path, *arguments, **options)
+        refused.append(path)
         raise OSError(errno.EACCES, "Permission denied")
 
-    monkeypatch.setattr(disk_tables, "open_segment", refuse)
+    monkeypatch.setattr(os, "open", refuse_segments)
     for _ in range(2):
         assert cached.epoch(loader)["hit_rate"] == 1
     assert refused
@@ -136,11 +138,11 @@ def test_a_lookup_in_many_parts_holds_one_descriptor_while_it_lives(tmp_path):
                 count += os.path.samestat(os.fstat(int(name)), tmp_path.stat())
         return count
 
-    places, fd = Places(Ranges.of([0], [0], [9])), os.open(tmp_path, os.O_DIRECTORY)
-    places.start(ints([9]))
-    for place in range(9):
-        assert places.read_disk(fd, ints([place]), np.ones((disk_tables.TABLE_ROWS, 1), np.int64))
+    saved, fd = SavedLocations(Ranges.of([0], [0], [9])), os.open(tmp_path, os.O_DIRECTORY)
+    saved.start(ints([9]))
+    for position in range(9):
+        assert Copier(saved).copy(OnDisk(fd, ints([position]), np.ones((TABLE_ROWS, 1), np.int64)))
     os.close(fd)
     assert held() == 1
-    del places
+    del saved
     assert held() == 0

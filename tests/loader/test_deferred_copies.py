@@ -8,8 +8,8 @@ import pytest
 from tests.helpers import arenas, until
 from tests.samples import payload
 from tiercache._base.units import MIB
+from tiercache._loader.deferred_copies import DeferredCopy
 from tiercache._loader.lookups import Lookup
-from tiercache._loader.portions import Portion
 from tiercache._loader.read_ahead import ReadAhead
 from tiercache._loader.reader import ChunkReader
 from tiercache_adapters.numpy import Loader
@@ -21,14 +21,14 @@ only_tokens = pytest.mark.parametrize("warm", ["tokens"], indirect=True)
 @pytest.fixture
 def copiers(monkeypatch):
     """The thread of each copy, and whether its bytes were still in place."""
-    seen, copy = [], Portion.copy
+    seen, copy = [], DeferredCopy.copy
 
-    def watched(portion):
-        seen.append((threading.current_thread().name, outcome := copy(portion)))
+    def watched(deferred):
+        seen.append((threading.current_thread().name, outcome := copy(deferred)))
         return outcome
 
-    monkeypatch.setattr(Portion, "copy", watched)
-    monkeypatch.setattr("tiercache._loader.portions._PORTION_BYTES", MIB)
+    monkeypatch.setattr(DeferredCopy, "copy", watched)
+    monkeypatch.setattr("tiercache._loader.deferred_copies._COPY_BYTES", MIB)
     return seen
 
 
@@ -165,7 +165,7 @@ def test_an_interrupted_copy_loses_no_batch(warm, monkeypatch, thread, error):
 
 
 @only_tokens
-def test_a_portion_is_sized_by_its_own_samples_and_not_by_earlier_ones(warm, monkeypatch):
+def test_a_deferred_copy_is_sized_by_its_own_samples_and_not_by_earlier_ones(warm, monkeypatch):
     sizes, load = [], Lookup.load
 
     def watched(lookup, first, count):

@@ -16,11 +16,13 @@ from tests.helpers import KIB, MIB, segments, stored_bytes, until, wait_until_on
 from tests.samples import payload, put_files
 from tiercache._base import linux
 from tiercache._base.ranges import ints
+from tiercache._protocol.segments import read_verified, table_of
 from tiercache._tiers.disk import DiskTier, DiskWrite
 from tiercache._tiers.disk_index import RECORD, DiskIndex
 from tiercache._tiers.disk_reads import DiskReads
 from tiercache._tiers.eviction import Precedence
-from tiercache._tiers.segment_files import Location, SegmentFiles, footprint
+from tiercache._tiers.extents import KEY
+from tiercache._tiers.segment_files import SegmentFiles, StoredExtent, footprint
 from tiercache._tiers.tenants import Tenants
 
 
@@ -185,20 +187,29 @@ def split(view, rng):
     return [view[start:end] for start, end in itertools.pairwise(cuts)]
 
 
+def verified(files, where, skip, length):
+    """The bytes of part of an extent, or None. A client's way of reading must agree with the daemon's."""
+    numbers = ints([[where.generation], [where.position], [where.length], [skip], [length]])
+    table, into = table_of(np.array([where.key], KEY), *numbers), memoryview(bytearray(length))
+    (value,), errors = read_verified(files.directory_fd, table, 1)
+    (outcome,), _ = read_verified(files.directory_fd, table, 1, [into])
+    assert (None if outcome is None else into, errors) == (value, {})
+    return value
+
+
 def test_any_part_of_an_extent_verifies_and_any_flipped_bit_does_not(tmp_path):
     rng, files = random.Random(0), SegmentFiles(tmp_path)
     files.open()
     for generation in range(1, 150):
         data = payload(generation, rng.choice([1, 16 * KIB, 32 * KIB, rng.randrange(1, 70_000)]))
-        where = Location(generation, rng.randrange(100), len(data), payload(-generation, 24))
+        where = StoredExtent(generation, rng.randrange(100), len(data), payload(-generation, 24))
         files.write(generation, [(where, split(memoryview(data), rng), None)])
         skip = rng.randrange(len(data))
-        into = memoryview(bytearray(rng.randint(1, len(data) - skip)))
-        assert files.read(generation, [(where, skip, into)]) == [True]
-        assert into == data[skip:][: len(into)]
-        assert files.read(generation, [(where._replace(key=bytes(24)), skip, into)]) == [False]
+        length = rng.randint(1, len(data) - skip)
+        assert verified(files, where, skip, length) == data[skip:][:length]
+        assert verified(files, where._replace(key=bytes(24)), skip, length) is None
         flip(tmp_path / f"{generation:08x}.segment", where.position + rng.randrange(footprint(len(data))))
-        assert files.read(generation, [(where, 0, memoryview(bytearray(len(data))))]) == [False]
+        assert verified(files, where, 0, len(data)) is None
     files.close()
 
 

@@ -16,13 +16,11 @@ from typing import TypeVar
 from tiercache._base.units import KIB, MIB
 from tiercache._client import stages
 from tiercache._client.arena import Arena
-from tiercache._client.direct import DirectReads
+from tiercache._client.locations import Copier, InRam, OnDisk
 from tiercache._client.metering import ReadMeter, Spent, attached_meter
-from tiercache._client.places import Places
 from tiercache._client.sinks import Sink
 from tiercache._client.wanted import Table, Wanted
-from tiercache._protocol import framing, messages, sockets
-from tiercache._tiers.disk_tables import TABLE_ROWS
+from tiercache._protocol import framing, messages, segments, sockets
 from tiercache.errors import DaemonError
 
 log = logging.getLogger("tiercache")
@@ -230,24 +228,25 @@ class Channel:
         return progress
 
     def finish_read(self, wanted: Wanted, sink: Sink) -> messages.Progress | None:
+        """Copy each reply's locations into `sink`, and tell the daemon whether they held."""
         reply, fd = self._receive(messages.Pieces)
-        taker = sink if isinstance(sink, Places) else DirectReads(sink)
+        copier = Copier(sink)
         try:
             if (arena := self._arena) is None:
                 raise DisconnectedError("the daemon closed the connection")
             sink.start(messages.unpack(reply.lengths, 1)[0] if reply.lengths else wanted.ranges.lengths)
             while True:
-                is_sound = not reply.on_disk
+                has_held = not reply.on_disk  # the directory does not arrive where descriptors have run out
                 if fd is not None:
-                    table = messages.unpack(reply.pieces, 1 + TABLE_ROWS)
-                    is_sound = taker.read_disk(fd, table[0], table[1:])
+                    table = messages.unpack(reply.pieces, 1 + segments.TABLE_ROWS)
+                    has_held = copier.copy(OnDisk(fd, table[0], table[1:]))
                     lent, fd = fd, None
                     os.close(lent)
-                elif reply.pieces and is_sound:
-                    taker.take(arena, *messages.unpack(reply.pieces, 3))
-                self.send(messages.Release(has_failed=not is_sound))
+                elif reply.pieces and has_held:
+                    copier.copy(InRam(arena, *messages.unpack(reply.pieces, 3)))
+                self.send(messages.Release(has_failed=not has_held))
                 if reply.last:
-                    taker.flush()
+                    copier.flush()
                     return reply.progress
                 reply, fd = self._receive(messages.Pieces)
         except BaseException:

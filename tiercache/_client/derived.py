@@ -88,9 +88,9 @@ class _InPlace:
         self._lengths = np.maximum(lengths, 0)
         self.states = np.where(lengths > 0, messages.UNSTAGED, lengths)
 
-    def take(self, arena: mmap.mmap | bytes, places: Ints, addresses: Ints, lengths: Ints) -> None:
-        memory, order = np.frombuffer(arena, np.uint8), places.argsort()
-        owners = starts_of(self._lengths).searchsorted(places[order], "right") - 1
+    def take(self, arena: mmap.mmap | bytes, positions: Ints, addresses: Ints, lengths: Ints) -> None:
+        memory, order = np.frombuffer(arena, np.uint8), positions.argsort()
+        owners = starts_of(self._lengths).searchsorted(positions[order], "right") - 1
         pieces: dict[int, list[NDArray[np.uint8]]] = {}
         for owner, address, length in np.stack([owners, addresses[order], lengths[order]], axis=1).tolist():
             pieces.setdefault(owner, []).append(memory[address : address + length])

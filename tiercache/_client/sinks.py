@@ -19,9 +19,9 @@ _ALIGNMENT = 64
 
 class Sink(Protocol):
     def start(self, lengths: Ints) -> None:
-        """A read of ranges this long begins, or begins again."""
+        """Begin a read of ranges with these lengths, and forget any earlier attempt at it."""
 
-    def take(self, arena: mmap.mmap | bytes, places: Ints, addresses: Ints, lengths: Ints) -> None: ...
+    def take(self, arena: mmap.mmap | bytes, positions: Ints, addresses: Ints, lengths: Ints) -> None: ...
 
 
 class Slices:
@@ -35,42 +35,42 @@ class Slices:
         self._values = [b""] * len(self._starts)
         self._fragments: defaultdict[int, list[tuple[int, bytes]]] = defaultdict(list)
 
-    def take(self, arena: mmap.mmap | bytes, places: Ints, addresses: Ints, lengths: Ints) -> None:
+    def take(self, arena: mmap.mmap | bytes, positions: Ints, addresses: Ints, lengths: Ints) -> None:
         if self._cuts:
-            self._take_cuts(arena, places, addresses, lengths)
+            self._take_cuts(arena, positions, addresses, lengths)
         else:
             bounds = zip(addresses.tolist(), (addresses + lengths).tolist(), strict=True)
-            self.put(places, [arena[start:stop] for start, stop in bounds])
+            self.put(positions, lengths, [arena[start:stop] for start, stop in bounds])
 
     @property
     def is_uncut(self) -> bool:
         return self._cuts is None
 
-    def put(self, places: Ints, pieces: list[bytes]) -> None:
-        """As `take`, for pieces that need no copying. There must be no cuts."""
-        numbers = self._starts.searchsorted(places, "right") - 1
-        columns = numbers.tolist(), places.tolist(), self._lengths[numbers].tolist(), pieces
-        for number, place, whole, piece in zip(*columns, strict=True):
-            if len(piece) == whole:
-                self._values[number] = piece
-            elif piece:
-                self._fragments[number].append((place, piece))
+    def put(self, positions: Ints, lengths: Ints, pieces: list[bytes]) -> None:
+        """Take pieces that need no copying. There must be no cuts."""
+        numbers, values = self._starts.searchsorted(positions, "right") - 1, self._values
+        for number, piece in zip(numbers.tolist(), pieces, strict=True):
+            if piece:
+                values[number] = piece
+        for at in (lengths != self._lengths[numbers]).nonzero()[0].tolist():
+            if pieces[at]:
+                self._fragments[numbers[at]].append((positions[at], pieces[at]))
 
-    def _take_cuts(self, arena: mmap.mmap | bytes, places: Ints, addresses: Ints, lengths: Ints) -> None:
-        order = places.argsort()
-        places, shifts, ends = places[order], (addresses - places)[order], (places + lengths)[order]
+    def _take_cuts(self, arena: mmap.mmap | bytes, positions: Ints, addresses: Ints, lengths: Ints) -> None:
+        order = positions.argsort()
+        positions, shifts, ends = positions[order], (addresses - positions)[order], (positions + lengths)[order]
         starts, stops = self._starts, self._starts + self._lengths
-        first, after = ends.searchsorted(starts, "right"), places.searchsorted(stops)
+        first, after = ends.searchsorted(starts, "right"), positions.searchsorted(stops)
         touched = np.flatnonzero((first < after) & (stops > starts))
         first, after, starts, stops = first[touched], after[touched], starts[touched], stops[touched]
-        whole = (places[first] <= starts) & (stops <= ends[first])
+        whole = (positions[first] <= starts) & (stops <= ends[first])
         bounds = ((starts + shifts[first])[whole].tolist(), (stops + shifts[first])[whole].tolist())
         values = self._values
         for number, start, stop in zip(touched[whole].tolist(), *bounds, strict=True):
             values[number] = arena[start:stop]
         for at in np.flatnonzero(~whole).tolist():
             for piece in range(first[at], after[at]):
-                start, stop = max(starts[at], places[piece]), min(stops[at], ends[piece])
+                start, stop = max(starts[at], positions[piece]), min(stops[at], ends[piece])
                 self._fragments[touched[at]].append((start, arena[start + shifts[piece] : stop + shifts[piece]]))
 
     def result(self) -> list[bytes]:
@@ -81,7 +81,7 @@ class Slices:
 
 
 def _gathered(source: NDArray[np.uint8], windows: NDArray[np.uint8], addresses: Ints) -> NDArray[np.uint8]:
-    """The windows at these addresses, end to end.
+    """Return the windows at these addresses, end to end.
 
     TensorFlow and JAX copy an array again unless it is aligned. NumPy gathers into memory of our choice only
     from rows that do not overlap.
@@ -108,7 +108,7 @@ class Flat:
         self._row_bytes = int(lengths[0]) if len(lengths) > 8 and (lengths == lengths[0]).all() else 0
         self._buffer = None if self._into is None else np.frombuffer(self._into, np.uint8)
 
-    def take(self, arena: mmap.mmap | bytes, places: Ints, addresses: Ints, lengths: Ints) -> None:
+    def take(self, arena: mmap.mmap | bytes, positions: Ints, addresses: Ints, lengths: Ints) -> None:
         source, width = np.frombuffer(arena, np.uint8), self._row_bytes
         if 0 < width <= len(source):
             windows = np.ndarray((len(source) - width + 1, width), np.uint8, source, strides=(1, 1))
@@ -116,14 +116,15 @@ class Flat:
             if self._buffer is None:
                 # Rows that this part lacks are filled from anywhere, and overwritten when they come.
                 picks = np.zeros(self._total_bytes // width, np.int64)
-                picks[places[whole] // width] = addresses[whole]
+                picks[positions[whole] // width] = addresses[whole]
                 self._buffer = _gathered(source, windows, picks)
             else:
-                self._buffer[: self._total_bytes].reshape(-1, width)[places[whole] // width] = windows[addresses[whole]]
-            places, addresses, lengths = places[~whole], addresses[~whole], lengths[~whole]
+                rows = self._buffer[: self._total_bytes].reshape(-1, width)
+                rows[positions[whole] // width] = windows[addresses[whole]]
+            positions, addresses, lengths = positions[~whole], addresses[~whole], lengths[~whole]
         buffer = self.result()
-        for place, address, length in zip(places.tolist(), addresses.tolist(), lengths.tolist(), strict=True):
-            buffer[place : place + length] = source[address : address + length]
+        for position, address, length in zip(positions.tolist(), addresses.tolist(), lengths.tolist(), strict=True):
+            buffer[position : position + length] = source[address : address + length]
 
     def result(self) -> NDArray[np.uint8]:
         if self._buffer is None:

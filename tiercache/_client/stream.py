@@ -61,7 +61,7 @@ class Stream:
 
     def begin(self, window_bytes: int = 0, is_scan: bool = False) -> None:
         """Start a new plan, whose steps count from zero."""
-        self._begin = messages.Begin(window_bytes, bool(is_scan))
+        self._begin = messages.Begin(window_bytes, is_scan)
         self._expected.clear()
         self._unsent.clear()
         self._advance, self._is_planning = None, False

@@ -1,5 +1,6 @@
 """Answers to a connection's requests about derived data, which `engine.derived` explains."""
 
+import functools
 import os
 from typing import TypeVar
 
@@ -11,11 +12,12 @@ from tiercache._cost.usage import Counting, Usage
 from tiercache._daemon import guests
 from tiercache._daemon.claims import Claims
 from tiercache._daemon.link import Link
+from tiercache._daemon.reading import lend
 from tiercache._engine.blocks import lengths_of
 from tiercache._engine.context import BlockSource, DerivedSource, ObjectSource, Waits
 from tiercache._engine.engine import Engine
 from tiercache._engine.flights import Reason
-from tiercache._engine.reads import Part, Reader
+from tiercache._engine.reads import Reader
 from tiercache._fetch.limiter import Priority
 from tiercache._protocol import messages
 from tiercache._tiers.eviction import Precedence
@@ -84,18 +86,13 @@ async def read(engine: Engine, table: ObjectSource, request: messages.ReadDerive
         fits = source.sizes[absent].cumsum() <= engine.derived.room_bytes(source)
         states[absent] = np.where(fits, messages.YOURS, messages.NOT_YOURS)
 
-    async def lend(part: Part) -> None:
-        pieces = messages.pack(part.places, part.addresses, part.lengths)
-        link.send(messages.Pieces(pieces, part.last, messages.pack(states)))
-        if not isinstance((await link.receive())[0], messages.Release):
-            link.close()
-
     # A read that lost these to eviction would wait for room, which a low-priority entry may never be given.
     slots = source.find(ram.pool, ranges[ready]).addresses // ram.pool.stride
     ram.pin(slots)
     try:
         ranges.lengths = np.where(ready, ranges.lengths, 0)
-        reader = Reader(lend, link.close, Waits(), Usage(), counting=Counting.UNCOUNTED)
+        lend_part = functools.partial(lend, link, messages.pack(states))
+        reader = Reader(lend_part, link.close, Waits(), Usage(), counting=Counting.UNCOUNTED)
         await engine.reads.read(source, ranges, reason, reader)
     finally:
         ram.unpin(slots)

@@ -25,6 +25,14 @@ from tiercache.errors import TiercacheError
 _EARLIER_TOKENS = 16
 
 
+async def lend(link: Link, lengths: bytes, part: Part, progress: messages.Progress | None = None) -> None:
+    """Send the client locations in RAM, and return once it has released them or lost its connection."""
+    pieces = messages.pack(part.positions, part.addresses, part.lengths)
+    link.send(messages.Pieces(pieces, part.last, lengths, progress))
+    if not isinstance((await link.receive())[0], messages.Release):
+        link.close()
+
+
 class Reading:
     def __init__(self, engine: Engine, link: Link, caller: Caller) -> None:
         self._engine, self._link, self._caller = engine, link, caller
@@ -78,10 +86,9 @@ class Reading:
         source, ranges = await self.resolve(request.target)
         lengths = messages.pack(ranges.lengths) if request.target.urls else b""
         purpose, plan = "indexing" if request.indexing else "demand", self._plan
-
         served, waits = Usage(), Waits()
 
-        async def lend(part: Part) -> None:
+        async def lend_part(part: Part) -> None:
             progress = None
             if part.last:
                 for planner in planners:
@@ -92,12 +99,9 @@ class Reading:
                     if caller is not self._caller:
                         caller.meter.tally.add(served)
                 progress = self.progress() if request.step >= 0 or request.is_metered else None
-            pieces = messages.pack(part.places, part.addresses, part.lengths)
-            self._link.send(messages.Pieces(pieces, part.last, lengths, progress))
-            if not isinstance((await self._link.receive())[0], messages.Release):
-                self._link.close()
+            await lend(self._link, lengths, part, progress)
 
-        reader = Reader(lend, self._link.close, waits, served, counting=request.counting, current=self.current)
+        reader = Reader(lend_part, self._link.close, waits, served, counting=request.counting, current=self.current)
         if request.target.table:
             reader.read_disk = self._have_read
         if plan and request.step >= 0:
@@ -126,8 +130,8 @@ class Reading:
             self._engine.tiers.flights.cancel([reason])
             raise
 
-    async def _have_read(self, directory_fd: int, places: Ints, table: Ints) -> bool:
-        self._link.send(messages.Pieces(messages.pack(places, *table), False, on_disk=True), directory_fd)
+    async def _have_read(self, directory_fd: int, positions: Ints, table: Ints) -> bool:
+        self._link.send(messages.Pieces(messages.pack(positions, *table), False, on_disk=True), directory_fd)
         if not isinstance(answer := (await self._link.receive())[0], messages.Release):
             raise messages.ProtocolError("pieces must be answered by Release")
         return not answer.has_failed

@@ -8,8 +8,8 @@ from tiercache._fetch.fetcher import Fetcher
 from tiercache._fetch.health import StoreHealth
 from tiercache._fetch.workers import FetchWorkers, default_count
 from tiercache._origins.base import Origin
+from tiercache._protocol.segments import checksums_of
 from tiercache._tiers.ram import RamTier
-from tiercache._tiers.segment_files import checksums_of
 
 _MAX_REQUESTS = 512
 

@@ -22,13 +22,13 @@ from tiercache._engine.catalog import Catalog
 from tiercache._engine.context import ObjectSource
 from tiercache._engine.fetchers import Fetchers
 from tiercache._fetch.limiter import Limiter, Priority, Ticket
+from tiercache._protocol.segments import PAGE_BYTES
 from tiercache._tiers.disk import DiskTier, DiskWrite
 from tiercache._tiers.disk_reads import STRIDE, DiskReads
 from tiercache._tiers.eviction import Precedence
 from tiercache._tiers.extents import EXTENT, KEY, Extents, Found, make_keys, pack_extent
 from tiercache._tiers.pool import Holds, Space
 from tiercache._tiers.ram import RamTier
-from tiercache._tiers.segment_files import PAGE_BYTES
 from tiercache._tiers.tenants import UNPLANNED, Tenants
 from tiercache.errors import NotFoundError, ObjectChangedError, TiercacheError
 

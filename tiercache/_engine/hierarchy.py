@@ -12,6 +12,9 @@ from tiercache._engine.context import ObjectSource
 from tiercache._engine.flights import Flights, Reason
 from tiercache._tiers import pins
 from tiercache._tiers.disk import DiskTier
+from tiercache._tiers.disk_reads import STRIDE
+from tiercache._tiers.eviction import Precedence
+from tiercache._tiers.extents import Found
 from tiercache._tiers.pool import Pool
 from tiercache._tiers.ram import RamTier
 from tiercache._tiers.tenants import UNPLANNED, Tenant, Tenants
@@ -83,6 +86,28 @@ class Hierarchy:
         for pool in self.pools:
             ranges = source.find(pool, ranges).holes
         return ranges
+
+    def left_on_disk(self, source: ObjectSource, holes: Ranges) -> Found | None:
+        """Return those of RAM's `holes` that the client should read from disk itself, if any.
+
+        A sample that RAM would hold only until it is read gains nothing by passing through it: that costs a second
+        copy, and has one process read for the whole node.
+        """
+        tenant, ram = source.tenant, self.ram.pool
+        if (
+            self.disk is None
+            or time.monotonic() < source.caller.reads_disk_from
+            or source.is_derived
+            or tenant.name == UNPLANNED
+            # A disk that is too small recycles its segments, so a planned read may be gone before its turn.
+            or not ram.capacity_bytes < tenant.working_bytes <= self.capacity_for(self.disk.pool, tenant)
+            or holes.total_bytes < rules.SMALL_READ_BYTES * max(1, len(holes))
+            or ram.room_bytes(tenant, Precedence.KEEP, True, 0)
+        ):
+            return None
+        found = source.find(self.disk.pool, holes)
+        self.disk.pool.touch(found.extents["address"] // STRIDE, tenant)
+        return found if len(found.pieces) else None
 
     def load(self, source: ObjectSource, holes: Ranges, reason: Reason, widen: Callable[[Ranges], Ranges]) -> bool:
         """Start loading holes of the RAM tier. False if some of them found no room.

@@ -21,7 +21,6 @@ from tiercache._cost.usage import Usage
 from tiercache._engine.admission import RunAdmission
 from tiercache._engine.blocks import Needs, lengths_of
 from tiercache._engine.context import BlockSource, Caller, ObjectSource, Waits
-from tiercache._engine.direct import left_on_disk
 from tiercache._engine.flights import Reason
 from tiercache._engine.hierarchy import Hierarchy
 from tiercache._engine.lookahead import Lookahead
@@ -304,7 +303,7 @@ class Plan:
         until = runs.tags if runs is not None and run_tier is tiers.ram.pool else None
         self._keep(found, reason, until[found.pieces.tags] if until is not None else steps.step)
         if len(holes := found.holes):
-            on_disk = left_on_disk(tiers, source, holes)
+            on_disk = tiers.left_on_disk(source, holes)
             holes, self._leaves_on_disk = on_disk.holes if on_disk else holes, on_disk is not None
         self._hit_bytes = 0 if len(holes) else self._hit_bytes + reads.total_bytes
         if not len(holes):

@@ -9,23 +9,21 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tiercache._base.ranges import Ints, Ranges, starts_of
 from tiercache._base.rules import TIGHT_GAP_BYTES
 from tiercache._base.units import KIB
 from tiercache._cost.prices import Prices
 from tiercache._cost.usage import Counting, Usage
+from tiercache._engine.accounting import ReadCounter
 from tiercache._engine.activity import CurrentWait
 from tiercache._engine.context import ObjectSource, Waits
-from tiercache._engine.direct import left_on_disk
-from tiercache._engine.flights import FROM_DISK, Flight, Reason
+from tiercache._engine.flights import Flight, Reason
 from tiercache._engine.hierarchy import Hierarchy
-from tiercache._tiers.disk_tables import table_of
-from tiercache._tiers.extents import Found
+from tiercache._tiers.disk_reads import locations_in
+from tiercache._tiers.extents import Found, make_keys
 from tiercache._tiers.tenants import UNPLANNED
 
 _BLOCK_BYTES = 64 * KIB
@@ -35,9 +33,9 @@ _DISK_REST_SECONDS = 10.0
 
 @dataclass(slots=True)
 class Part:
-    """Pieces of the arena. `places` are their positions in the request's ranges laid end to end."""
+    """Pieces of the arena. `positions` say where they belong in the request's ranges laid end to end."""
 
-    places: Ints
+    positions: Ints
     addresses: Ints
     lengths: Ints
     last: bool
@@ -62,6 +60,12 @@ class Reader:
     current: CurrentWait = field(default_factory=CurrentWait)
 
 
+def _positions(request: Ranges, pieces: Ranges) -> Ints:
+    """Return where pieces of a request belong in its ranges laid end to end."""
+    positions: Ints = (starts_of(request.lengths)[:-1] - request.offsets)[pieces.tags] + pieces.offsets
+    return positions
+
+
 def _cause(flights: Iterable[Flight]) -> str:
     return "store" if any(flight.queue for flight in flights) else "disk"
 
@@ -72,73 +76,77 @@ class Reads:
         self._leases: dict[object, tuple[float, Reader]] = {}
 
     async def read(self, source: ObjectSource, request: Ranges, reason: Reason, reader: Reader) -> None:
-        """Lend every byte of `request`, whose tags are its positions. The final part says that it is.
+        """Give the reader every byte of `request`, whose tags number its ranges, and then or with them a `last` part.
 
-        Of derived blocks it lends only what the tiers have.
+        Of derived data it gives only what the tiers have.
         """
-        tiers, ram = self._tiers, self._tiers.ram
-        places = starts_of(request.lengths)[:-1] - request.offsets
-        todo = request.nonempty()
-        if not len(todo):
-            await reader.lend(Part(places[:0], places[:0], places[:0], True))
+        tiers, todo = self._tiers, request.nonempty()
+        counter = ReadCounter(
+            tiers.tenants, self._prices, source, request, reason, reader.counting, reader.tokens, reader.served
+        )
         while len(todo):
             tiers.tenants.note_use(source.tenant, 0, time.time())
-            found = source.find(ram.pool, todo)
-            if len(found.holes) and (rest := await self._read_disk(source, request, found, reason, reader)) is not None:
-                todo = Ranges.join(found.pieces, rest)
-                if not len(todo):
-                    await reader.lend(Part(places[:0], places[:0], places[:0], True))
+            found = source.find(tiers.ram.pool, todo)
+            if not len(found.holes) and tiers.flights.pending(found.extents) is None:  # all of it is in RAM
+                todo = found.holes
+            elif on_disk := reader.read_disk and tiers.left_on_disk(source, found.holes):  # the client reads the disk
+                if await self._have_read(source, request, on_disk, reader):
+                    counter.count(on_disk, is_on_disk=True)
+                    todo = Ranges.join(found.pieces, on_disk.holes)
                 continue
-            if source.is_derived and len(found.holes):
-                on_disk = source.find(tiers.disk.pool, found.holes).pieces if tiers.disk else todo[:0]
-                todo = Ranges.join(found.pieces, on_disk)
-                if not len(todo):
-                    await reader.lend(Part(places[:0], places[:0], places[:0], True))
-                found.holes = on_disk
-            pending = tiers.flights.pending(found.extents)
-            if len(found.holes) or pending is not None:
-                found = await self._load(source, todo, found, reason, reader)
-                pending = tiers.flights.pending(found.extents)
-            todo = found.holes
-            if pending is not None:
-                todo, found = Ranges.join(found.pieces[pending], todo), found.only(~pending)
+            else:  # RAM is filled from the disk, or else from the store
+                found, todo = await self._fill(source, todo, found, reason, reader)
             if len(found.pieces):
-                self._count(source, request, found.pieces, found.extents["mark"], reason, reader)
-                self._touch(source, found)
-                part_places = places[found.pieces.tags] + found.pieces.offsets
-                await self._lend(Part(part_places, found.addresses, found.pieces.lengths, not len(todo)), reader)
-            if len(todo):
-                todo = todo[np.lexsort((todo.offsets, todo.tags))]
+                counter.count(found)
+                await self._lend(source, request, found, reader, is_last=not len(todo))
+                if not len(todo):
+                    return
+        await reader.lend(Part(todo.offsets, todo.offsets, todo.lengths, last=True))
 
-    async def _read_disk(
-        self, source: ObjectSource, request: Ranges, in_ram: Found, reason: Reason, reader: Reader
-    ) -> Ranges | None:
-        """Have the client read some of RAM's holes from disk. Returns the holes that are left, if it did."""
-        disk, holes, started = self._tiers.disk, in_ram.holes, time.monotonic()
-        if not (disk and reader.read_disk and (found := left_on_disk(self._tiers, source, holes))):
-            return None
-        pieces = found.pieces
-        places = starts_of(request.lengths)[pieces.tags] - request.offsets[pieces.tags] + pieces.offsets
-        if await reader.read_disk(disk.directory_fd, places, table_of(found, source.digests(pieces.rows))):
-            # Bytes fetched for this same reader are still a miss.
-            is_own = np.isin(found.extents["mark"] >> 1, [reason.token, *reader.tokens])
-            marks = np.where(is_own, found.extents["mark"], reason.token << 1 | FROM_DISK)
-            self._count(source, request, pieces, marks, reason, reader)
-        else:  # the daemon's own reads find out what is damaged
-            source.caller.reads_disk_from, found.holes = time.monotonic() + _DISK_REST_SECONDS, holes
+    async def _have_read(self, source: ObjectSource, request: Ranges, found: Found, reader: Reader) -> bool:
+        """Have the client read these pieces from disk, and say whether they verified.
+
+        After a failure its reads go through RAM for a while, where the daemon finds out what is damaged.
+        """
+        assert self._tiers.disk is not None
+        assert reader.read_disk is not None
+        started, pieces = time.monotonic(), found.pieces
+        keys = make_keys(source.digests(pieces.rows), pieces.offsets - found.skipped)
+        table = locations_in(keys, found.extents, found.skipped, pieces.lengths)
+        if not (has_held := await reader.read_disk(self._tiers.disk.directory_fd, _positions(request, pieces), table)):
+            source.caller.reads_disk_from = time.monotonic() + _DISK_REST_SECONDS
         reader.waits.own_disk += time.monotonic() - started
-        return found.holes
+        return has_held
 
-    async def _lend(self, part: Part, reader: Reader) -> None:
-        ram, lease = self._tiers.ram, object()
-        slots = part.addresses // ram.pool.stride
+    async def _lend(self, source: ObjectSource, request: Ranges, found: Found, reader: Reader, is_last: bool) -> None:
+        """Lend pieces of RAM, which stay pinned until the client releases them."""
+        ram, lease, addresses = self._tiers.ram, object(), found.addresses
+        slots = addresses // ram.pool.stride
+        ram.pool.touch(slots, source.tenant)
+        if source.tenant.name == UNPLANNED:  # such as of a warmed dataset, which is then in use
+            self._tiers.note_borrowing(slots)
         ram.pin(slots)
         self._leases[lease] = time.monotonic(), reader
         try:
-            await reader.lend(part)
+            await reader.lend(Part(_positions(request, found.pieces), addresses, found.pieces.lengths, is_last))
         finally:
             del self._leases[lease]
             ram.unpin(slots)
+
+    async def _fill(
+        self, source: ObjectSource, todo: Ranges, found: Found, reason: Reason, reader: Reader
+    ) -> tuple[Found, Ranges]:
+        """Bring some more of `todo` into RAM. Returns what is then ready there, and what is still to do."""
+        tiers = self._tiers
+        if source.is_derived and len(found.holes):  # the store has none of it
+            found.holes = source.find(tiers.disk.pool, found.holes).pieces if tiers.disk else todo[:0]
+            todo = Ranges.join(found.pieces, found.holes)
+        if len(found.holes) or tiers.flights.pending(found.extents) is not None:
+            found = await self._load(source, todo, found, reason, reader)
+        todo = found.holes
+        if (pending := tiers.flights.pending(found.extents)) is not None:
+            todo, found = Ranges.join(found.pieces[pending], todo), found.only(~pending)
+        return found, todo[np.lexsort((todo.offsets, todo.tags))]
 
     async def _load(self, source: ObjectSource, todo: Ranges, found: Found, reason: Reason, reader: Reader) -> Found:
         """Load some of the holes, wait for what is on its way, and look again."""
@@ -204,47 +212,3 @@ class Reads:
         gap_bytes = min(gap_bytes, self._tiers.flights.max_bytes // 4)
         block_bytes = min(_BLOCK_BYTES, 1 << max(0, gap_bytes.bit_length() - 1))
         return missing.aligned(block_bytes, source.table.sizes[missing.rows]).coalesced(gap_bytes - block_bytes)
-
-    def _touch(self, source: ObjectSource, found: Found) -> None:
-        slots = found.extents["address"] // self._tiers.ram.pool.stride
-        self._tiers.ram.pool.touch(slots, source.tenant)
-        if source.tenant.name == UNPLANNED:  # such as of a warmed dataset, which is then in use
-            self._tiers.note_borrowing(slots)
-
-    def _count(
-        self, source: ObjectSource, request: Ranges, pieces: Ranges, marks: NDArray[Any], reason: Reason, reader: Reader
-    ) -> None:
-        size_bytes = pieces.total_bytes
-        if reader.counting is Counting.SERVED:
-            source.tenant.clock += size_bytes
-        self._tiers.tenants.note_use(source.tenant, size_bytes, time.time())
-        if reason.purpose == "indexing" or reader.counting is Counting.UNCOUNTED:
-            return
-        first = pieces.offsets == request.offsets[pieces.tags]
-        reads = int(np.count_nonzero(first))
-        rate = source.rate(self._prices, int(pieces.rows[0]))
-        usage = Usage(
-            ram_bytes=size_bytes,
-            ram_reads=reads,
-            baseline_usd=reads * rate.get_usd + size_bytes * rate.byte_usd,
-        )
-        missed = marks >> 1 == reason.token
-        for token in reader.tokens:
-            missed |= marks >> 1 == token
-        if missed.any():
-            disk = missed & (marks & FROM_DISK > 0)
-            origin = missed & ~disk
-            usage.disk_bytes, usage.origin_bytes = (
-                int(pieces.lengths[disk].sum()),
-                int(pieces.lengths[origin].sum()),
-            )
-            usage.disk_reads, usage.origin_reads = int((first & disk).sum()), int((first & origin).sum())
-            usage.ram_bytes -= usage.disk_bytes + usage.origin_bytes
-            usage.ram_reads -= usage.disk_reads + usage.origin_reads
-        if reader.counting is Counting.REPEATED:
-            usage = Usage(origin_bytes=usage.origin_bytes, origin_reads=usage.origin_reads)
-        elif self._tiers.tenants.kept:
-            url = source.table.urls[0 if source.is_derived else pieces.rows[0]]
-            self._tiers.tenants.note_hits(url, size_bytes - usage.origin_bytes)
-        reader.served.add(usage)
-        source.meter("demand").add(usage)

@@ -34,9 +34,6 @@ _TELL_EVERY_SECONDS = 1.0
 
 
 class BaseLoader(Scheduled):
-    _fixed_lookahead_bytes = 0
-    """Turns self-tuning off, for the benchmark that compares the two."""
-
     def _set_up(
         self,
         framework: Framework,
@@ -156,7 +153,7 @@ class BaseLoader(Scheduled):
             processes = self._running_processes()
             stream = cache.client.stream(self._job) if cache else None
             if stream:
-                stream.begin(schedule.order.window_bytes, self._fixed_lookahead_bytes)
+                stream.begin(schedule.order.window_bytes)
             blocks, steps = schedule.blocks(), schedule.order.steps
             planner = Planner(self._source, stream, blocks, steps, schedule.epoch_bytes, self._pipeline.only_copies)
             read_ahead = ReadAhead(self._pipeline, planner, stream, schedule.place, processes)

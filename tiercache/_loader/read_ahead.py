@@ -14,11 +14,11 @@ from tiercache._base.units import MIB
 from tiercache._client import stages
 from tiercache._client.stream import InterruptedStreamError, Stream
 from tiercache._loader.batches import Batch, batches_of
+from tiercache._loader.deferred_copies import DeferredCopy, deferred_copies
 from tiercache._loader.deliveries import Delivery
 from tiercache._loader.long_waits import TELL_EVERY_SECONDS, LongWaits
 from tiercache._loader.pipeline import Pipeline
 from tiercache._loader.planner import Chunk, Planner
-from tiercache._loader.portions import Portion, portions_of
 from tiercache._loader.reader import ChunkReader, Loaded
 from tiercache._loader.user_dataset import UserDataset
 from tiercache._loader.workers.processes import Processes
@@ -65,8 +65,8 @@ class ReadAhead:
         self._changed = threading.Condition()  # re-entrant: the collector may call `close` at any point
         self._pid, self._cores = os.getpid(), core_share()
         self._deliveries: deque[Delivery] = deque()
-        self._uncopied: deque[Portion] = deque()
-        self._moved: deque[Portion] = deque()
+        self._uncopied: deque[DeferredCopy] = deque()
+        self._moved: deque[DeferredCopy] = deque()
         self._is_awaited: Callable[[], bool] = bool
         self._left_at = 0.0
         self.is_closed = self._is_consumer_quick = False
@@ -97,11 +97,11 @@ class ReadAhead:
                         self._changed.notify_all()
                     self._left_at = time.monotonic()
                     return delivery
-                portion = self._uncopied.popleft() if has_news else None
-            if portion is None:
+                deferred = self._uncopied.popleft() if has_news else None
+            if deferred is None:
                 self._tell_of_long_wait(asked_at)
-            elif not portion.copy():
-                self._moved.append(portion)
+            elif not deferred.copy():
+                self._moved.append(deferred)
                 self._wake()
 
     def _tell_of_long_wait(self, asked_at: float) -> None:
@@ -168,7 +168,7 @@ class ReadAhead:
         self.workers.close()
 
     def _wait_until(self, is_ready: Callable[[], bool]) -> None:
-        """Or until it is closed. Meanwhile it copies ahead, and passes on the consumer's news."""
+        """Wait until `is_ready` or closed. Meanwhile copy ahead, and pass on the consumer's news."""
 
         def has_cause() -> bool:
             return self.is_closed or is_ready() or self._news != self._news_told or self._is_copy_due
@@ -205,12 +205,12 @@ class ReadAhead:
 
     @property
     def _is_near(self) -> bool:
-        """Whether the next portion will soon be taken. Waiting for a slow one is no reason to copy all the others."""
+        """Whether the next deferred copy is needed soon. Waiting for a slow one is no reason to copy the others."""
         if not self._uncopied:
             return False
-        portion = self._uncopied[0]
-        ready = 2 if portion.size_bytes > _LARGE_CHUNK_BYTES else _READY_BATCHES
-        return portion.place < self.place + max(ready, 2 * len(portion.deliveries))
+        deferred = self._uncopied[0]
+        ready = 2 if deferred.size_bytes > _LARGE_CHUNK_BYTES else _READY_BATCHES
+        return deferred.place < self.place + max(ready, 2 * len(deferred.deliveries))
 
     def _is_behind(self) -> bool:
         with self._changed:
@@ -220,12 +220,12 @@ class ReadAhead:
         with self._changed:
             if not self._is_copy_due:
                 return
-            portion = (self._moved or self._uncopied).popleft()
+            deferred = (self._moved or self._uncopied).popleft()
         try:
-            if not portion.copy():
-                portion.read_again(self._reader)
+            if not deferred.copy():
+                deferred.read_again(self._reader)
         except BaseException as error:
-            portion.fail(error)
+            deferred.fail(error)
         self._wake()
 
     def _wait_for_turn(self, chunk: Chunk) -> bool:
@@ -246,11 +246,11 @@ class ReadAhead:
 
     def _look_up(self, chunk: Chunk) -> None:
         lookup, loaded = self._reader.look_up(chunk)
-        portions = list(portions_of(self._pipeline, chunk, lookup, loaded))
-        allocator.keep_batches_of(lookup.size_bytes // len(portions))
+        copies = list(deferred_copies(self._pipeline, chunk, lookup, loaded))
+        allocator.keep_batches_of(lookup.size_bytes // len(copies))
         with self._changed:
-            self._uncopied += portions
-            self._deliveries += (delivery for portion in portions for delivery in portion.deliveries)
+            self._uncopied += copies
+            self._deliveries += (delivery for deferred in copies for delivery in deferred.deliveries)
             self._changed.notify_all()
 
     def _cut(self, chunk: Chunk, loaded: Loaded) -> None:

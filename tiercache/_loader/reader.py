@@ -26,14 +26,14 @@ class Loaded(NamedTuple):
 
 
 class ChunkReader:
-    """One thread uses it, and gives it the chunks in order."""
+    """Reads a loader's chunks, and times each read. One thread uses it, and gives it the chunks in order."""
 
     def __init__(self, source: SampleSource, stream: Stream | None) -> None:
         self._source, self._stream = source, stream
         self._unpassed: deque[Chunk] = deque()
 
     def load(self, chunk: Chunk, place: int) -> Loaded:
-        """`place` is the next batch that the consumer will take."""
+        """Read a chunk's samples. `place` is the next batch that the consumer will take."""
         source, block = self._source, chunk.block
         if self._stream is None:
             return Loaded({}, time.monotonic())
@@ -53,18 +53,18 @@ class ChunkReader:
         return self._timed(columns)
 
     def look_up(self, chunk: Chunk) -> tuple[Lookup, Loaded]:
-        """Read a chunk but for the copying."""
+        """Find where a chunk's samples lie, for copies that are deferred."""
         assert isinstance(self._source, Dataset)
         lookup = Lookup(self._source, chunk.block.indices.reshape(-1))
 
         def find(stream: Stream) -> None:
-            stream.read(lookup.wanted, lookup.places, chunk.block.epoch, chunk.step)
+            stream.read(lookup.wanted, lookup.locations, chunk.block.epoch, chunk.step)
             stream.passed(chunk.block.epoch, chunk.step)
 
         return lookup, self._timed(find)
 
     def load_again(self, lookup: Lookup, first: int, block: Block, step: int) -> Loaded:
-        """The block's samples, which are the lookup's from number `first`."""
+        """Read from the daemon the block's samples, which are the lookup's from number `first`."""
 
         def columns(stream: Stream) -> Columns:
             read = functools.partial(stream.read, epoch=block.epoch, step=step)
@@ -84,7 +84,7 @@ class ChunkReader:
         return Loaded(columns, now, store / seconds, disk / seconds)
 
     def _follow(self, chunk: Chunk, stream: Stream, place: int) -> None:
-        """The user's dataset reads for itself, some time before its batch is taken."""
+        """Advance the plan for a user's dataset, which reads for itself some time before its batch is taken."""
         self._unpassed.append(chunk)
         while self._unpassed[0].step < place:
             done = self._unpassed.popleft()

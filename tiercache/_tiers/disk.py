@@ -27,7 +27,7 @@ from tiercache._tiers.eviction import Precedence
 from tiercache._tiers.extents import EXTENT, KEY
 from tiercache._tiers.names import Ids
 from tiercache._tiers.pool import Erased, Pool, Space, segment_size
-from tiercache._tiers.segment_files import Location, SegmentFiles, footprint
+from tiercache._tiers.segment_files import SegmentFiles, StoredExtent, footprint
 from tiercache._tiers.tenants import Tenant, Tenants
 
 T = TypeVar("T")
@@ -261,10 +261,10 @@ class DiskTier:
             by_segment[write.space.generation].append(write)
         records, named, due = [], [], min((write.queued_at for write in batch), default=0.0)
         for generation, writes in by_segment.items():
-            places = [Location(generation, w.space.address % STRIDE, w.space.length, w.key) for w in writes]
-            extents = [(place, w.views, w.sums) for place, w in zip(places, writes, strict=True)]
+            stored = [StoredExtent(generation, w.space.address % STRIDE, w.space.length, w.key) for w in writes]
+            extents = [(where, w.views, w.sums) for where, w in zip(stored, writes, strict=True)]
             self._files.write(generation, extents, may_wait=time.monotonic() - due < _LAG_SECONDS)
-            rows = np.array([(place.key, place.position, place.length) for place in places], RECORD)
+            rows = np.array([(where.key, where.position, where.length) for where in stored], RECORD)
             suffix = _DERIVED if self.pool.segments.derived[writes[0].space.slot] else ""
             records.append((generation, writes[0].tenant.name + suffix, rows))
             named.append((generation, b"".join(dict.fromkeys(write.name for write in writes))))
@@ -347,7 +347,7 @@ class DiskTier:
 
     @property
     def directory_fd(self) -> int:
-        """Of the segments, for clients that read them."""
+        """The open directory of segments, which clients that read them are given."""
         return self._files.directory_fd
 
     async def read(self, reads: DiskReads, drop_segments: bool = False) -> tuple[Flags, int]:
@@ -355,7 +355,7 @@ class DiskTier:
 
         Damaged extents are forgotten. Dropping their segments too keeps them from coming back at a restart.
         """
-        outcomes, errors = await asyncio.wrap_future(self._readers.submit(reads.run, self._files))
+        outcomes, errors = await asyncio.wrap_future(self._readers.submit(reads.run, self.directory_fd))
         if outcomes.all():
             return outcomes, 0
         for error in errors.values():

@@ -1,16 +1,21 @@
 """Many reads of the disk tier, as columns, so that those which wait their turn take no Python objects."""
 
-import itertools
 from dataclasses import dataclass
 
 import numpy as np
 
 from tiercache._base.ranges import Flags, Ints
-from tiercache._tiers.extents import KEY, Extents, Keys
-from tiercache._tiers.segment_files import Location, SegmentFiles
+from tiercache._protocol import segments
+from tiercache._tiers.extents import Extents, Keys
 
 STRIDE = 1 << 32
 """An extent's address is its segment's slot times this, plus its position in the file."""
+
+
+def locations_in(keys: Keys, extents: Extents, skipped: Ints, lengths: Ints) -> Ints:
+    """Return the `segments.table_of` for pieces that start `skipped` bytes into these extents."""
+    positions, extent_bytes = extents["address"] % STRIDE, extents["length"].astype(np.int64)
+    return segments.table_of(keys, extents["generation"], positions, extent_bytes, skipped, lengths)
 
 
 @dataclass(slots=True)
@@ -24,30 +29,12 @@ class DiskReads:
     addresses: Ints
     buffer: memoryview
 
-    def run(self, files: SegmentFiles) -> tuple[Flags, dict[int, OSError]]:
-        """Whether each was filled with bytes that verify, and the errors of segments by generation. It blocks."""
+    def run(self, directory_fd: int) -> tuple[Flags, dict[int, OSError]]:
+        """Say of each read whether it verified, and give the errors of segments by generation. It blocks."""
         order = self.extents["address"].argsort()
-        extents, raw, buffer = self.extents.take(order), self.keys[order].tobytes(), self.buffer
-        columns = [extents["generation"], extents["address"] % STRIDE, extents["length"], self.skipped[order]]
-        columns += [self.addresses[order], (self.addresses + self.lengths)[order]]
-        rows = zip(range(0, len(raw), KEY.itemsize), *(column.tolist() for column in columns), strict=True)
-        reads = [
-            (Location(generation, position, length, raw[at : at + KEY.itemsize]), skip, buffer[start:end])
-            for at, generation, position, length, skip, start, end in rows
-        ]
-        outcomes, errors = np.zeros(len(reads), bool), {}
-        todo = list(zip(order.tolist(), reads, strict=True))
-        for may_wait in (False, True):
-            started = []
-            for generation, group in itertools.groupby(todo, lambda entry: entry[1][0].generation):
-                entries = list(group)
-                try:
-                    results = files.read(generation, [read for _, read in entries], may_wait)
-                except OSError as error:
-                    errors[generation] = error.with_traceback(None)
-                    continue
-                for entry, result in zip(entries, results, strict=True):
-                    outcomes[entry[0]] = bool(result)
-                    started += [entry] if result is None else []
-            todo = started
+        table = locations_in(self.keys, self.extents, self.skipped, self.lengths)[:, order]
+        bounds = zip(self.addresses[order].tolist(), (self.addresses + self.lengths)[order].tolist(), strict=True)
+        buffers, outcomes = [self.buffer[start:end] for start, end in bounds], np.empty(len(order), bool)
+        values, errors = segments.read_verified(directory_fd, table, len(order), buffers)
+        outcomes[order] = [value is not None for value in values]
         return outcomes, errors

@@ -83,12 +83,12 @@ class _Level:
             return self.keys.searchsorted(keys, "right")
         if self.heads is None:
             self.heads = _heads(self.keys)
-        heads, places = _heads(keys), np.empty(len(keys), np.int64)
+        heads, positions = _heads(keys), np.empty(len(keys), np.int64)
         order = heads.argsort()
-        places[order] = self.heads.searchsorted(heads[order], "right")
-        wrong = np.flatnonzero(self.keys.take(places - 1) > keys)
-        places[wrong] = self.keys.searchsorted(keys[wrong], "right")
-        return places
+        positions[order] = self.heads.searchsorted(heads[order], "right")
+        wrong = np.flatnonzero(self.keys.take(positions - 1) > keys)
+        positions[wrong] = self.keys.searchsorted(keys[wrong], "right")
+        return positions
 
 
 def _heads(keys: Keys) -> NDArray[np.uint32]:

@@ -1,79 +1,34 @@
-"""Segment files: checksummed writes and verified reads. Everything here blocks.
+"""Writing and deleting segment files, whose format `_protocol.segments` has. Everything here blocks.
 
-An extent is stored as its bytes, then a 64-bit XXH3 for each 16 KiB page of them. The hashes are
-seeded with the extent's key and the page's number, so the right bytes in the wrong place fail too.
 Nothing is synced: what a crash loses fails its checksum and is fetched again.
 """
 
 import contextlib
 import os
 import re
-import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import xxhash
-
 from tiercache._base import linux
-from tiercache._base.units import KIB
+from tiercache._protocol.segments import PAGE_BYTES, checksums_of, open_segment
 from tiercache._tiers.writing import Writer
 
-PAGE_BYTES = 16 * KIB
 _NAME = re.compile(r"([0-9a-f]{8})\.segment")
-_hash = xxhash.xxh3_64_intdigest
 
 
 def footprint(length: int) -> int:
+    """Return the room that so many bytes take, with their checksums."""
     return length + 8 * -(-length // PAGE_BYTES)
 
 
-class Location(NamedTuple):
+class StoredExtent(NamedTuple):
     """Where an extent is stored."""
 
     generation: int
     position: int
     length: int
     key: bytes
-
-
-Read = tuple[Location, int, memoryview]
-
-
-def _pages(views: Sequence[memoryview]) -> Iterator[bytes | memoryview]:
-    carried = b""
-    for view in views:
-        if carried:
-            wanted = PAGE_BYTES - len(carried)
-            carried, view = carried + view[:wanted], view[wanted:]
-            if len(carried) < PAGE_BYTES:
-                continue
-            yield carried
-        whole = len(view) - len(view) % PAGE_BYTES if view is not views[-1] else len(view)
-        for start in range(0, whole, PAGE_BYTES):
-            yield view[start : start + PAGE_BYTES]
-        carried = bytes(view[whole:])
-    if carried:
-        yield carried
-
-
-def page_checksums(key: bytes, first_page: int, views: Sequence[memoryview]) -> bytes:
-    first_seed = (_hash(key) >> 1) + first_page
-    if len(views) == 1:  # nearly always, and then no page spans two views
-        starts = enumerate(range(0, len(view := views[0]), PAGE_BYTES), first_seed)
-        sums = [_hash(view[start : start + PAGE_BYTES], seed) for seed, start in starts]
-    else:
-        sums = [_hash(page, seed) for seed, page in enumerate(_pages(views), first_seed)]
-    return struct.pack(f"<{len(sums)}Q", *sums)
-
-
-def checksums_of(key: bytes, views: Sequence[memoryview]) -> bytes:
-    """What follows an extent's bytes."""
-    return page_checksums(key, 0, views)
-
-
-def open_segment(directory_fd: int, generation: int, flags: int) -> int:
-    return os.open(f"{generation:08x}.segment", flags | os.O_NOFOLLOW, 0o600, dir_fd=directory_fd)
 
 
 def _room_bytes(status: os.stat_result) -> int:
@@ -113,7 +68,7 @@ class SegmentFiles:
 
     def wipe(self, generation: int, gaps: Sequence[tuple[int, int]]) -> int:
         """Erase a segment's bytes at each position and length. Returns the room that it then takes."""
-        fd = self._open(generation, os.O_WRONLY)
+        fd = open_segment(self._directory, generation, os.O_WRONLY)
         try:
             end = os.fstat(fd).st_size
             for position, length in gaps:
@@ -127,9 +82,6 @@ class SegmentFiles:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(f"{generation:08x}.segment", dir_fd=self._directory)
 
-    def _open(self, generation: int, flags: int) -> int:
-        return open_segment(self._directory, generation, flags)
-
     @property
     def directory_fd(self) -> int:
         return self._directory
@@ -137,11 +89,11 @@ class SegmentFiles:
     def write(
         self,
         generation: int,
-        extents: Sequence[tuple[Location, Sequence[memoryview], bytes | None]],
+        extents: Sequence[tuple[StoredExtent, Sequence[memoryview], bytes | None]],
         may_wait: bool = True,
     ) -> None:
         """Write one segment's extents, which are sorted by position; neighbours share a system call."""
-        fd = self._open(generation, os.O_WRONLY | os.O_CREAT)
+        fd = open_segment(self._directory, generation, os.O_WRONLY | os.O_CREAT)
         try:
             buffers: list[bytes | memoryview] = []
             start = end = 0
@@ -154,51 +106,3 @@ class SegmentFiles:
             self._writer.write(fd, buffers, start, may_wait)
         finally:
             os.close(fd)
-
-    def read(self, generation: int, reads: Sequence[Read], may_wait: bool = True) -> list[bool | None]:
-        """Fill each read's buffer from so far into its extent, and say whether the bytes verified.
-
-        Unless it `may_wait`, a read that the page cache cannot fill is only started, and gives None.
-        So one thread keeps many in flight.
-        """
-        fd = self._open(generation, os.O_RDONLY)
-        try:
-            return [_read(fd, *read, may_wait) for read in reads]
-        finally:
-            os.close(fd)
-
-
-def _read(fd: int, where: Location, skip: int, into: memoryview, may_wait: bool) -> bool | None:
-    first_page, before = divmod(skip, PAGE_BYTES)
-    end_page = -(-(skip + len(into)) // PAGE_BYTES)
-    after = min(end_page * PAGE_BYTES, where.length) - skip - len(into)
-    views = [into]
-    if before:
-        views.insert(0, memoryview(bytearray(before)))
-    if after:
-        views.append(memoryview(bytearray(after)))
-    start, size_bytes = where.position + skip - before, before + len(into) + after
-    sums_at = where.position + where.length
-    if start + size_bytes == sums_at:  # the checksums follow, so one call reads them too
-        stored = bytearray(8 * end_page)
-        is_whole = _fill(fd, [*views, stored], start, size_bytes + len(stored), may_wait)
-        del stored[: 8 * first_page]
-    else:
-        stored = bytearray(8 * (end_page - first_page))
-        is_whole = _fill(fd, views, start, size_bytes, may_wait)
-        is_whole &= _fill(fd, [stored], sums_at + 8 * first_page, len(stored), may_wait)
-    if not is_whole:
-        return False if may_wait else None
-    return page_checksums(where.key, first_page, views) == stored
-
-
-def _fill(fd: int, buffers: Sequence[memoryview | bytearray], position: int, size_bytes: int, may_wait: bool) -> bool:
-    if may_wait:
-        return os.preadv(fd, buffers, position) == size_bytes
-    try:
-        if linux.read_cached(fd, buffers, position) == size_bytes:
-            return True
-    except OSError:  # not cached, or the filesystem cannot tell; a read that waits will meet any real error
-        pass
-    os.posix_fadvise(fd, position, size_bytes, os.POSIX_FADV_WILLNEED)
-    return False

@@ -116,7 +116,7 @@ class Source:
             if not (indices := self._indices_at(prefetcher, ahead)):
                 return None
             lookup = Lookup(self._data, ints(indices))
-            self._data.read_now(lookup.wanted, lookup.places)
+            self._data.read_now(lookup.wanted, lookup.locations)
             self._lookup = ahead, lookup
         found, lookup = self._lookup
         if positions[-1] not in found:

@@ -72,9 +72,9 @@ def _assembled(tree: int | Nest, fields: dict[int, _Column], count: int) -> _Col
 class _BorrowedItems:
     """A read's ranges laid end to end, all of which are in pieces of `memory`."""
 
-    def __init__(self, memory: mmap.mmap | bytes, places: Ints, addresses: Ints, lengths: Ints) -> None:
-        order = places.argsort()
-        self._memory, self._pieces = memory, (places[order], addresses[order], lengths[order])
+    def __init__(self, memory: mmap.mmap | bytes, positions: Ints, addresses: Ints, lengths: Ints) -> None:
+        order = positions.argsort()
+        self._memory, self._pieces = memory, (positions[order], addresses[order], lengths[order])
 
     def slices(self, starts: Ints, lengths: Ints) -> list[bytes]:
         sink = Slices((starts, lengths))
@@ -84,9 +84,9 @@ class _BorrowedItems:
         return sink.result()
 
     def rows(self, starts: Ints, width: int) -> NDArray[np.uint8]:
-        places, addresses, lengths = self._pieces
-        piece = places.searchsorted(starts, "right") - 1
-        within = starts - places[piece]
+        positions, addresses, lengths = self._pieces
+        piece = positions.searchsorted(starts, "right") - 1
+        within = starts - positions[piece]
         is_cut = within + width > lengths[piece]
         source = np.frombuffer(self._memory, np.uint8)
         if width > len(source):
@@ -187,12 +187,12 @@ class Items:
         self._outcome: dict[int, _Stored] | ItemError | None = None
         self._gathered: tuple[mmap.mmap, Flat] | None = None
 
-    def take(self, arena: mmap.mmap | bytes, places: Ints, addresses: Ints, lengths: Ints) -> None:
+    def take(self, arena: mmap.mmap | bytes, positions: Ints, addresses: Ints, lengths: Ints) -> None:
         if lengths.sum() < self._total_bytes:
-            self._gathering()[1].take(arena, places, addresses, lengths)
+            self._gathering()[1].take(arena, positions, addresses, lengths)
             return
         try:
-            self._outcome = self._parser.cut(_BorrowedItems(arena, places, addresses, lengths), self._lengths)
+            self._outcome = self._parser.cut(_BorrowedItems(arena, positions, addresses, lengths), self._lengths)
         except ItemError as error:  # kept for later: only a read that ends well proves that these were the bytes
             self._outcome = error.with_traceback(None)
 

@@ -97,19 +97,19 @@ class _Watched:
         self._parts: list[tuple[Ints, Ints]] = []
         self._sink.start(lengths)
 
-    def take(self, arena: mmap.mmap | bytes, places: Ints, addresses: Ints, lengths: Ints) -> None:
-        self._parts.append((places, lengths))
-        self._sink.take(arena, places, addresses, lengths)
+    def take(self, arena: mmap.mmap | bytes, positions: Ints, addresses: Ints, lengths: Ints) -> None:
+        self._parts.append((positions, lengths))
+        self._sink.take(arena, positions, addresses, lengths)
 
     def absent(self, ranges: Ranges) -> Ranges:
         if sum(int(lengths.sum()) for _, lengths in self._parts) == ranges.total_bytes:
             return ranges[:0]
         if not self._parts:
             return ranges.nonempty()
-        places, lengths = np.concatenate(self._parts, axis=1)
+        positions, lengths = np.concatenate(self._parts, axis=1)
         starts = starts_of(ranges.lengths)
-        parents = starts.searchsorted(places, "right") - 1
-        offsets = ranges.offsets[parents] + places - starts[parents]
+        parents = starts.searchsorted(positions, "right") - 1
+        offsets = ranges.offsets[parents] + positions - starts[parents]
         return ranges.without(parents, Ranges(ranges.rows[parents], offsets, lengths, parents))
 
 

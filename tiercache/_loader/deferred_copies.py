@@ -18,14 +18,14 @@ from tiercache._loader.planner import Chunk
 from tiercache._loader.reader import ChunkReader, Loaded
 from tiercache._order.order import Block
 
-_PORTION_BYTES = 8 * MIB
+_COPY_BYTES = 8 * MIB
 
 
 @dataclass(slots=True, eq=False)
-class Portion:
-    """Some of a chunk's batches, from its sample number `first`. One thread makes them, whichever it is.
+class DeferredCopy:
+    """Some of a chunk's batches, from its sample number `first`, which one thread copies and makes.
 
-    `place` is that of the first, counted across epochs.
+    `place` is the number of the first batch, counted across epochs.
     """
 
     pipeline: Pipeline
@@ -40,26 +40,26 @@ class Portion:
         return self.lookup.size_bytes * self.block.indices.size // len(self.lookup.wanted.ranges)
 
     def copy(self) -> bool:
-        """Make the batches, unless their bytes have been evicted meanwhile."""
+        """Make the batches, or return False if their bytes have been evicted meanwhile."""
         try:
             if (columns := self.lookup.load(self.first, self.block.indices.size)) is None:
                 return False
         except Exception as error:
             self.fail(error)
             return True
-        if self.lookup.places.is_partly_on_disk:
+        if self.lookup.locations.is_partly_on_disk:
             self._note_read(Loaded({}, time.monotonic(), disk_share=1.0))
         self._make(columns)
         return True
 
     def read_again(self, reader: ChunkReader) -> None:
-        """Make them from the daemon, on the reader's thread."""
+        """Make the batches from a new read of the daemon. Call it on the reader's thread."""
         loaded = reader.load_again(self.lookup, self.first, self.block, self.place)
         self._note_read(loaded)
         self._make(loaded.columns)
 
     def fail(self, error: BaseException) -> None:
-        """The consumer meets the error at the first batch that is not made."""
+        """Have the consumer meet the error at the first batch that is not made."""
         for delivery in self.deliveries:
             if not delivery.is_done:
                 delivery.fail(error)
@@ -73,9 +73,9 @@ class Portion:
             delivery.finish(self.pipeline, batch, Exception)  # on the consumer's thread, Ctrl-C must get through
 
 
-def portions_of(pipeline: Pipeline, chunk: Chunk, lookup: Lookup, loaded: Loaded) -> Iterator[Portion]:
-    count = max(1, _PORTION_BYTES * len(chunk.block) // max(1, lookup.size_bytes))
+def deferred_copies(pipeline: Pipeline, chunk: Chunk, lookup: Lookup, loaded: Loaded) -> Iterator[DeferredCopy]:
+    count = max(1, _COPY_BYTES * len(chunk.block) // max(1, lookup.size_bytes))
     for row in range(0, len(chunk.block), count):
         block, first = chunk.block.part(row, count), row * chunk.block.indices.shape[1]
         place, deliveries = chunk.step + 1 - len(chunk.block) + row, [Delivery.of(loaded) for _ in block.indices]
-        yield Portion(pipeline, lookup, first, block, place, deliveries)
+        yield DeferredCopy(pipeline, lookup, first, block, place, deliveries)
