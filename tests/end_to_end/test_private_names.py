@@ -15,7 +15,9 @@ from tiercache_adapters.numpy import Loader
 def test_forked_workers_are_refused_without_the_import_locks(monkeypatch):
     real = importlib.import_module
     monkeypatch.setattr(
-        importlib, "import_module", lambda name, *rest: object() if name == "importlib._bootstrap" else real(name, *rest)
+        importlib,
+        "import_module",
+        lambda name, *rest: object() if name == "importlib._bootstrap" else real(name, *rest),
     )
     with (
         pytest.raises(tiercache.TiercacheError, match=r"_module_locks.*leave processes out"),

@@ -110,10 +110,13 @@ def test_a_remembered_target_hides_no_new_version(serve, direct):
         direct.read(old)
 
 
-@pytest.mark.parametrize("start", ["", "\ufeff", "# logins\r\n\r\n"])
-def test_netrc_files_as_editors_leave_them(serve, direct, tmp_path, monkeypatch, start):
+@pytest.mark.parametrize(
+    ("start", "encoding"),
+    [("", "utf-8"), ("\ufeff", "utf-8"), ("# logins\r\n\r\n", "utf-8"), ("", "utf-16"), ("\ufeff# a\r", "utf-16-be")],
+)
+def test_netrc_files_as_editors_leave_them(serve, direct, tmp_path, monkeypatch, start, encoding):
     server = serve(site_with_data())
-    (tmp_path / "netrc").write_text(f"{start}machine 127.0.0.1\r\n login me\r\n password pass")
+    (tmp_path / "netrc").write_text(f"{start}machine 127.0.0.1\r\n login me\r\n password pass", encoding)
     monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
     direct.stat(f"{server.url}/a")
     assert server.log[0].headers["Authorization"] == "Basic bWU6cGFzcw=="

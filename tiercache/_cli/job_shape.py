@@ -3,13 +3,11 @@
 import json
 import re
 from dataclasses import astuple, dataclass
-from pathlib import Path
 from typing import Any
 
 import click
 
-from tiercache._base.text import read_text
-from tiercache._cli.options import Command
+from tiercache._cli.options import Command, read_input
 from tiercache._datasets.base import Dataset
 from tiercache._loader.schedule import Schedule, parse_state
 from tiercache._order.order import Shuffle
@@ -79,7 +77,7 @@ class JobShape:
     def _saved(self) -> dict[str, Any] | None:
         if self.state is None:
             return None
-        text = read_text(Path(self.state))
+        text = read_input(self.state)
         try:
             saved: dict[str, Any] = json.loads(text)
         except (ValueError, RecursionError) as error:

@@ -1,6 +1,7 @@
 """Flags that several commands share."""
 
 import functools
+import io
 import json
 import os
 import sys
@@ -9,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import click
+import webencodings
 
-from tiercache._base.text import decode_text, read_text
 from tiercache._base.urls import is_url
 from tiercache._cli.directories import check_directory
 from tiercache._client.cache import Cache
@@ -89,11 +90,22 @@ def with_settings(command: Command) -> Command:
     return _with_settings(tuple(_SETTINGS), command)
 
 
+def read_input(path: str) -> str:
+    """Return the text of a file that a flag names, or of stdin for `-`."""
+    name = "stdin" if path == "-" else path
+    try:
+        raw = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
+        return str(webencodings.decode(raw, "utf-8", "strict")[0])
+    except OSError as error:
+        raise ConfigError(f"cannot read {name}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{name} is not UTF-8 text (byte {error.start}): save it as UTF-8") from None
+
+
 def listed_urls(path: str) -> list[str]:
     """One URL or path a line. Blank lines and lines that start with # are left out."""
-    text = decode_text(sys.stdin.buffer.read(), "stdin") if path == "-" else read_text(Path(path))
     urls = []
-    for number, line in enumerate(map(str.strip, text.split("\n")), start=1):
+    for number, line in enumerate(map(str.strip, io.StringIO(read_input(path), newline=None)), start=1):
         if line and not line.startswith("#"):
             if not (is_url(line) or line.startswith(("/", "~/", "./", "../")) or os.path.exists(line)):
                 raise ConfigError(

@@ -6,23 +6,26 @@ import re
 from typing import Any
 
 import numpy as np
+import webencodings
 from numpy.typing import NDArray
 
 from tiercache._base.arguments import one_of
 from tiercache._base.sample_errors import MisfitError, UnrecognisedError
-from tiercache._base.text import decode_text
 from tiercache._decoders.decoder import Decoder, checked_bytes
 from tiercache._decoders.kinds import refusal
-from tiercache.errors import ConfigError, SampleError
+from tiercache.errors import SampleError
 
 _WHOLE_NUMBER = re.compile(r"\s*[0-9]+\s*")
 
 
 def _text(data: object, what: str, decoder: str) -> str:
+    if isinstance(data, str):
+        return data
     try:
-        return data if isinstance(data, str) else decode_text(checked_bytes(data, what), what)
-    except ConfigError as error:
-        raise refusal(checked_bytes(data, what), decoder, str(error)) from None
+        text: str = webencodings.decode(raw := checked_bytes(data, what), "utf-8", "strict")[0]
+    except UnicodeDecodeError as error:
+        raise refusal(raw, decoder, f"{what} is not UTF-8 text (byte {error.start}): save it as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 class Text(Decoder):

@@ -7,13 +7,13 @@ import warnings
 from collections.abc import Callable
 
 import numpy as np
+import webencodings
 
 from tiercache._base.arrayfile import Arrays
 from tiercache._base.columns import Columns
 from tiercache._base.extras import require
 from tiercache._base.objects import ObjectInfo
 from tiercache._base.ranges import Ints, starts_of
-from tiercache._base.text import decode_text
 from tiercache._base.units import GIB
 from tiercache._client.finding import without_query
 from tiercache._client.sinks import Slices
@@ -24,7 +24,6 @@ from tiercache._formats.manifest import Index
 from tiercache._formats.reading import compression
 from tiercache._formats.reading.scanned import MAX_RECORD_BYTES, SampleRanges, ScannedFormat
 from tiercache._formats.reading.scanning import Method, ReadAt, Scan, ScanError
-from tiercache.errors import ConfigError
 
 log = logging.getLogger("tiercache")
 
@@ -107,12 +106,13 @@ def _idx_urls(url: str) -> list[str]:
     return [url + ".idx", *([stem + ".idx"] if extension.lower() in _EXTENSIONS else [])]
 
 
-def _stated_lengths(raw: bytes, url: str) -> Ints | None:
+def _stated_lengths(raw: bytes) -> Ints | None:
     """The records' sizes in an `.idx` file, or None unless it lays records end to end from byte 0."""
     try:
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # of an empty file
-            table = np.loadtxt(io.StringIO(decode_text(raw, url)), np.int64, ndmin=2)
-    except (ValueError, ConfigError):
+            text, _ = webencodings.decode(raw, "utf-8", "strict")
+            table = np.loadtxt(io.StringIO(text, newline=None), np.int64, ndmin=2)
+    except ValueError:
         return None
     if not table.size or table.shape[1] != 2:
         return None
@@ -152,7 +152,7 @@ class TFRecord(ScannedFormat):
         for first in range(0, len(pairs), _IDX_FILES_AT_ONCE):
             some = pairs[first : first + _IDX_FILES_AT_ONCE]
             for (row, idx), raw in zip(some, job.read([(idx, 0, idx.size) for _, idx in some]), strict=True):
-                lengths, info = _stated_lengths(raw, idx.url), objects[row]
+                lengths, info = _stated_lengths(raw), objects[row]
                 if lengths is None or lengths.sum() < info.size:
                     unusable += [idx.url] if info.size else []
                 elif lengths.sum() > info.size:

@@ -2,15 +2,17 @@
 
 import base64
 import functools
+import io
 import netrc
+import os
 import secrets
 from collections.abc import Callable, Sequence
 from urllib.parse import quote, urljoin, urlsplit
 
-from tiercache._base import linux
+import webencodings
+
 from tiercache._base.identity import Identity
 from tiercache._base.objects import ObjectInfo
-from tiercache._base.text import decode_text
 from tiercache._base.urls import without_query
 from tiercache._cost.meter import Meter
 from tiercache._origins.base import Access, Origin, Page, TransientError, changed
@@ -41,12 +43,16 @@ _UNKNOWN = "unknown "
 def netrc_login(path: str, host: str) -> str:
     """The header line for a host's entry in a netrc file, if there is one."""
     try:
-        # netrc takes only a path, and would choke on a byte order mark.
-        with open(path, "rb") as source, open(linux.memory_file("netrc"), "wb", buffering=0) as clean:
-            clean.write(decode_text(source.read(), path).encode())
-            entry = netrc.netrc(f"/proc/self/fd/{clean.fileno()}").hosts.get(host)
+        with open(path, "rb") as file:
+            text, _ = webencodings.decode(file.read(), "utf-8", "strict")
+        # The constructor takes only a path, and fails on a byte order mark. So its parser is given the text.
+        logins = netrc.netrc(os.devnull)
+        logins._parse(path, io.StringIO(text, newline=None), False)  # type: ignore[attr-defined]
+        entry = logins.hosts.get(host)
     except OSError:
         return ""
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{path} is not UTF-8 text (byte {error.start}): save it as UTF-8") from None
     except netrc.NetrcParseError:  # its message can quote a password
         raise ConfigError(f"{path} is not a netrc file: write `machine HOST login USER password SECRET`") from None
     return f"Authorization: Basic {base64.b64encode(f'{entry[0]}:{entry[2]}'.encode()).decode()}\r\n" if entry else ""

@@ -4,7 +4,6 @@ import json
 from typing import Any
 
 from tiercache._base.objects import ObjectInfo, ObjectTable
-from tiercache._base.text import decode_text
 from tiercache._base.units import MIB
 from tiercache._formats.base import Indexing
 from tiercache._formats.reading.compression import without_extension
@@ -31,7 +30,7 @@ def count_files(job: Indexing, shards: ObjectTable) -> list[ObjectInfo]:
 
 def _parsed(url: str, raw: bytes) -> dict[str, Any]:
     try:
-        content = json.loads(decode_text(raw, url))
+        content = json.loads(raw)  # which knows UTF-16 and byte order marks
     except (ValueError, RecursionError) as error:
         raise DatasetError(f"{url} is not valid JSON ({error}): mend or remove it") from None
     return content if isinstance(content, dict) else {}
