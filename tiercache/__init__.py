@@ -47,3 +47,6 @@ __all__ = [
     "dataset",
     "mix",
 ]
+
+# Pickles name these classes here, so that they outlive a move of the private modules.
+Cache.__module__ = Dataset.__module__ = ObjectInfo.__module__ = __name__

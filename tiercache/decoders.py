@@ -7,3 +7,7 @@ from tiercache._decoders.padding import Pad
 from tiercache._decoders.plain import Json, Npy, Text
 
 __all__ = ["Audio", "Example", "Image", "Json", "Npy", "Pad", "Text"]
+
+# Pickles name these classes here, so that they outlive a move of the private modules.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

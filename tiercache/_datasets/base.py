@@ -3,7 +3,7 @@
 import operator
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, overload
 
 import numpy as np
@@ -19,6 +19,9 @@ from tiercache._order.layout import Layout
 from tiercache.errors import ConfigError
 
 _KEY_BLOCK = 4096
+
+UNPICKLERS: dict[str, Callable[..., "Dataset"]] = {}
+"""The function that rebuilds each kind of dataset from its pickle. The module of each kind adds its own."""
 
 
 class OutOfRangeError(ConfigError, IndexError):
@@ -131,6 +134,11 @@ class Dataset(SampleSource):
 
     @abstractmethod
     def to_file(self) -> ArrayFile: ...
+
+    @classmethod
+    def from_pickle(cls, kind: str, *arguments: Any) -> "Dataset":
+        """Rebuild a dataset. Pickles call this, so that they name no private module. Use `pickle.loads` yourself."""
+        return UNPICKLERS[kind](*arguments)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         try:

@@ -17,7 +17,7 @@ import numpy as np
 from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.columns import Columns, scattered
 from tiercache._base.ranges import Ints, ints, starts_of
-from tiercache._datasets.base import Dataset
+from tiercache._datasets.base import UNPICKLERS, Dataset
 from tiercache._formats import manifest
 from tiercache._formats.located import Located, Read
 from tiercache._order.layout import Layout
@@ -43,7 +43,7 @@ class Mix(Dataset):
         self.fingerprint = manifest.digest("mix", [part.fingerprint for part in parts], self._draws)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Mix, (self._datasets, self._draws)
+        return Dataset.from_pickle, ("mix", self._datasets, self._draws)
 
     def __repr__(self) -> str:
         return f"<a mix of {len(self):,} samples from {', '.join(map(repr, self._datasets))}>"
@@ -139,6 +139,9 @@ class Mix(Dataset):
 
     def to_file(self) -> ArrayFile:
         return manifest.composite("mix", [part.to_file() for part in self._datasets], {"draws": ints(self._draws)})
+
+
+UNPICKLERS["mix"] = Mix
 
 
 def _check_classes(parts: Iterable[Dataset]) -> None:

@@ -16,7 +16,7 @@ from tiercache._client.cache import Cache, for_dataset
 from tiercache._client.client import job_name
 from tiercache._client.finding import FoundObjects, find, is_named_like_a_manifest, local_path
 from tiercache._datasets import saving, splits
-from tiercache._datasets.base import Dataset
+from tiercache._datasets.base import UNPICKLERS, Dataset
 from tiercache._datasets.mixing import Mix
 from tiercache._datasets.selection import Selection
 from tiercache._datasets.stored import Reopener, Stored
@@ -72,12 +72,6 @@ class OpenRequest:
     def likely_format(self) -> str:
         """The format, as far as it is known before the objects are."""
         return detection.by_options(self.options) or "auto" if self.format == "auto" else self.format
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"urls": tuple(map(signatures.for_pickle, self.urls))}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, urls=tuple(map(signatures.from_pickle, state["urls"])))
 
 
 def dataset(
@@ -151,7 +145,7 @@ def _open(cache: Cache, request: OpenRequest, found: FoundObjects | ArrayFile) -
         file = cache.client.get_or_make_metadata(name, lambda: saved)
     else:
         name, file = _indexed(cache, request, found)
-    data = _from_file(cache, file, (_reopen, (cache, request, name, _Reopened())))
+    data = _from_file(cache, file, _reopener(cache, request, name))
     if isinstance(found, ArrayFile):
         _check_split(data, request)
     unpickles = any(part.manifest.meta["options"].get("allow_pickle") for part in stored_parts(data))
@@ -273,15 +267,21 @@ class _Reopened(dict[str, Dataset]):
     """The parts of one manifest by fingerprint. A pickle has it once and empty, so the manifest is opened only once."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Reopened, ()
+        return dict, ()
 
 
-def _reopen(cache: Cache, request: OpenRequest, name: str, reopened: _Reopened, fingerprint: str) -> Dataset:
+def _reopener(cache: Cache, request: OpenRequest, name: str) -> Reopener:
+    reopened = _Reopened()
+    return lambda: (cache, vars(request) | {"urls": tuple(map(signatures.for_pickle, request.urls))}, name, reopened)
+
+
+def _reopen(cache: Cache, asked: dict[str, Any], name: str, reopened: dict[str, Dataset], fingerprint: str) -> Dataset:
     """Unpickle: from the node's metadata store, or on another node by opening the same URLs."""
+    request = OpenRequest(**asked | {"urls": tuple(map(signatures.from_pickle, asked["urls"]))})
 
     def candidates() -> Iterator[Dataset]:
         if file := cache.client.get_metadata(name):
-            yield _from_file(cache, file, (_reopen, (cache, request, name, _Reopened())))
+            yield _from_file(cache, file, _reopener(cache, request, name))
         earlier = None
         with (
             contextlib.suppress(DatasetError, NotFoundError, ObjectChangedError),
@@ -301,3 +301,6 @@ def _reopen(cache: Cache, request: OpenRequest, name: str, reopened: _Reopened, 
         f"{request.urls[0]} has changed since this dataset was pickled: save a manifest with data.save(url), "
         "and open that on every node"
     )
+
+
+UNPICKLERS["stored"] = _reopen

@@ -1,6 +1,7 @@
 """Some of another dataset's samples."""
 
 from collections.abc import Iterable
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -25,8 +26,8 @@ class Selection(Dataset):
     def __reduce__(self) -> tuple[Any, ...]:
         indices, steps = self._indices, np.unique(np.diff(self._indices))
         if len(steps) == 1 and steps[0]:
-            return Dataset.select, (self._base, range(indices[0], indices[-1] + steps[0], steps[0]))
-        return Dataset.select, (self._base, indices.astype(np.min_scalar_type(len(self._base))))
+            return methodcaller("select", range(indices[0], indices[-1] + steps[0], steps[0])), (self._base,)
+        return methodcaller("select", indices.astype(np.min_scalar_type(len(self._base)))), (self._base,)
 
     def __repr__(self) -> str:
         return f"<{len(self):,} samples of {self._base!r}>"

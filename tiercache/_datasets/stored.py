@@ -17,11 +17,11 @@ from tiercache._order.layout import Layout
 # Up to here the whole of a lazily indexed dataset is about one shuffle window.
 SMALL_DATASET_BYTES = GIB
 
-Reopener = tuple[Callable[..., Dataset], tuple[Any, ...]]
+Reopener = Callable[[], tuple[Any, ...]]
 
 
 class Stored(Dataset):
-    """`reopener` is a function and its arguments that, given the fingerprint too, open it again."""
+    """A dataset that was opened from URLs. `reopener` returns what a pickle needs, beside the fingerprint."""
 
     def __init__(self, cache: Cache, file: ArrayFile, reopener: Reopener) -> None:
         self.cache, self._reopener = cache, reopener
@@ -35,7 +35,7 @@ class Stored(Dataset):
         self.prefers_whole_objects = fetches_whole and manifest.table.size_bytes > SMALL_DATASET_BYTES
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._reopener[0], (*self._reopener[1], self.fingerprint)
+        return Dataset.from_pickle, ("stored", *self._reopener(), self.fingerprint)
 
     def __repr__(self) -> str:
         return f"<tiercache.Dataset of {len(self):,} {self.format.name} samples in {self.manifest.table.dataset}>"

@@ -98,6 +98,12 @@ class Example(Decoder):
         self._masks = MaskCheck(self._decoders)
         _message_class()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_masks": None}  # no private classes
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _masks=MaskCheck(state["_decoders"]))
+
     def __repr__(self) -> str:
         return f"Example({self._decoders or ''})"
 

@@ -84,6 +84,12 @@ class Image(Decoder):
             say_uncached("when it is called outside a loader's decode")
         return super().__call__(data)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_geometry": vars(self._geometry), "_form": self._form._asdict()}  # no private classes
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _geometry=Geometry(**state["_geometry"]), _form=Form(**state["_form"]))
+
     def __repr__(self) -> str:
         geometry = self._geometry
         return (
