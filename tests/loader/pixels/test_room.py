@@ -91,6 +91,14 @@ def test_warm_fills_them_and_evict_drops_them(store, prefix, node, cli):
         assert cli("warm", prefix, *wrong).code == 2
 
 
+def test_an_image_that_a_batch_repeats_is_stored_once(store, prefix, node):
+    files = put_images(store, prefix, 2, (48, 40))
+    data = tiercache.dataset(prefix).select([0, 1] * 8)
+    before = node.client().status()["ram"]["used_bytes"]
+    assert [hit_rate(data, number) for number in range(2)][1] == 1
+    assert node.client().status()["ram"]["used_bytes"] - before == sum(map(len, files.values())) + 2 * 48 * 40 * 3
+
+
 def test_a_cache_with_next_to_no_pixels_is_seldom_asked():
     def asked(useful):
         count = 0
