@@ -41,7 +41,7 @@ class Image(Decoder):
             "P" and None imply "nearest". "L" with "nearest" keeps palette indices too.
         max_side: Before all else, shrink an image whose longer side is over this, with the bilinear filter
             or "nearest".
-        cache: Have a loader keep the decoded pixels in the cache's spare room. It changes no result.
+        cache: Have a loader keep the decoded pixels in the cache's unused room. It changes no result.
         output: What a call, or your own transform, gets: "numpy", a torch "tensor", or a "pil" image.
     """
 
