@@ -11,6 +11,7 @@ from tabulate import tabulate
 from tiercache._base import signatures
 from tiercache._base.findings import Held
 from tiercache._base.units import format_size
+from tiercache._cli.cost import printable
 from tiercache._cli.options import json_option, print_json, with_dataset, with_settings
 from tiercache._client.cache import Cache
 from tiercache._datasets.opening import OpenRequest
@@ -43,9 +44,6 @@ def _table(rows: list[Held]) -> str:
         if row.pinned_until:
             return f"pinned until {_when(row.pinned_until)}"
         return f"waits for its job until {_when(row.waits_until)}" if row.waits_until else "-"
-
-    def printable(url: str) -> str:
-        return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in url)
 
     cells = [
         [

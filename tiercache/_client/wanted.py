@@ -38,7 +38,9 @@ class Table:
     number: int = field(default_factory=_numbers.__next__)
 
     @classmethod
-    def of(cls, file: ArrayFile, objects: ObjectTable) -> "Table":
+    def of(cls, objects: ObjectTable, file: ArrayFile | None = None) -> "Table":
+        """Return the table of these objects. `file` is one that already holds them, such as their manifest."""
+        file = file or ArrayFile.build({}, objects.store())
         return cls(file, dataset_name(objects.urls[0], objects.urls[len(objects) - 1]), int(objects.sizes.sum()))
 
 

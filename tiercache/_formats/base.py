@@ -97,6 +97,9 @@ class Indexing:
             raise DatasetError(with_remedy(problem))
         self.skipped.append(signatures.hidden(problem))
 
+    def not_indexed(self) -> NotIndexedError:
+        return NotIndexedError(f"{self.found.description} is not indexed yet: make a manifest with `tiercache index`")
+
     def read(self, reads: Sequence[tuple[ObjectInfo, int, int]], exact: bool = False) -> list[bytes]:
         """The bytes at each offset and length, or fewer at the object's end. If `exact`, no others are fetched."""
         if not reads:
@@ -231,6 +234,11 @@ class Format(ABC):
 
     @abstractmethod
     def load(self, indices: Ints, read: Read) -> Columns: ...
+
+    def records(self, indices: Ints, read: Read) -> list[bytes]:
+        """Return the bytes of each sample's span."""
+        read(Wanted(self.manifest.table, self.spans(indices)), sink := Slices())
+        return sink.result()
 
     def keys(self, indices: Ints) -> list[str]:
         """Where samples have no names: their object, and their number in it."""

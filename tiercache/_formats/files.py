@@ -11,8 +11,6 @@ from tiercache._base.columns import Columns
 from tiercache._base.objects import ObjectTable
 from tiercache._base.ranges import Ints, Ranges
 from tiercache._client.finding import FoundObjects, folders_in, is_clutter
-from tiercache._client.sinks import Slices
-from tiercache._client.wanted import Wanted
 from tiercache._formats.base import Format, Indexing, warn_left_out
 from tiercache._formats.located import Read
 from tiercache._formats.manifest import Index
@@ -38,9 +36,7 @@ class Files(Format):
         return Ranges.of(indices, np.zeros_like(indices), self.manifest.objects.sizes[indices])
 
     def load(self, indices: Ints, read: Read) -> Columns:
-        sink = Slices()
-        read(Wanted(self.manifest.table, self.spans(indices)), sink)
-        return {"__key__": self.keys(indices), self.whole_field: sink.result()}
+        return {"__key__": self.keys(indices), self.whole_field: self.records(indices, read)}
 
     def keys(self, indices: Ints) -> list[str]:
         return self.manifest.relative_keys(indices)

@@ -98,7 +98,7 @@ class Manifest:
         self.starts: Ints | None = file.arrays.get("starts")
         self.samples = len(objects) if self.starts is None else int(self.starts[-1])
         self.root: str = file.meta["root"]
-        self.table = Table.of(file, objects)
+        self.table = Table.of(objects, file)
         inflated = file.arrays.get("inflated")
         self.sizes: Ints = objects.sizes if inflated is None else np.where(inflated < 0, objects.sizes, inflated)
         """What a format's offsets count in: for a compressed object, its inflated size."""

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.objects import ObjectTable
 from tiercache._base.ranges import Ranges
 from tiercache._client.finding import without_query
@@ -22,8 +21,7 @@ _JUDGED_OBJECTS = 256
 
 
 def whole_objects(objects: ObjectTable) -> Work:
-    table = Table.of(ArrayFile.build({}, objects.store()), objects)
-    return [(table, Ranges.of(np.arange(len(objects)), np.zeros_like(objects.sizes), objects.sizes))]
+    return [(Table.of(objects), Ranges.of(np.arange(len(objects)), np.zeros_like(objects.sizes), objects.sizes))]
 
 
 def all_samples(data: Stored) -> Work:

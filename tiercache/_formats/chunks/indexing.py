@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import Ranges, ints
 from tiercache._base.units import MIB
-from tiercache._formats.base import Indexing, NotIndexedError
+from tiercache._formats.base import Indexing
 from tiercache._formats.chunks.items import Schema
 from tiercache._formats.chunks.listing import Listed
 from tiercache._formats.chunks.tables import ShardError, offsets_of, table_bytes
@@ -64,7 +64,7 @@ def _tables(job: Indexing, shards: Sequence[Shard], described: Described) -> dic
 
 def _unpackable(job: Indexing, shards: Sequence[Shard], described: Described, unpacked: Unpacked) -> list[Shard]:
     if not job.may_scan:
-        raise NotIndexedError(f"{job.found.description} is not indexed yet: make a manifest with `tiercache index`")
+        raise job.not_indexed()
     sound = []
     for (info, shard), data in zip(shards, _in_turns(job, [(info, 0, info.size) for info, _ in shards]), strict=True):
         try:

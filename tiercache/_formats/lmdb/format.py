@@ -9,8 +9,6 @@ from tiercache._base.columns import Columns
 from tiercache._base.ranges import Ints, Ranges, ints
 from tiercache._base.strings import Strings
 from tiercache._client.client import Client
-from tiercache._client.sinks import Slices
-from tiercache._client.wanted import Wanted
 from tiercache._formats import registry
 from tiercache._formats.base import Format, Indexing
 from tiercache._formats.lmdb import lmdb_pages
@@ -58,9 +56,7 @@ class Lmdb(Format):
         return self.runs(stored[starts[rows]], stored[starts[rows + 1] - 1])
 
     def load(self, indices: Ints, read: Read) -> Columns:
-        sink = Slices()
-        read(Wanted(self.manifest.table, self.spans(indices)), sink)
-        return {"__key__": self.keys(indices), "data": sink.result()}
+        return {"__key__": self.keys(indices), "data": self.records(indices, read)}
 
     def keys(self, indices: Ints) -> list[str]:
         return self._keys.pick(indices)

@@ -9,19 +9,17 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from tiercache._base.arrayfile import ArrayFile, Arrays
+from tiercache._base.arrayfile import Arrays
 from tiercache._base.objects import ObjectTable
 from tiercache._base.ranges import Ints, Ranges, ints
 from tiercache._base.strings import Strings
 from tiercache._base.units import GIB
 from tiercache._client.client import Client
 from tiercache._client.finding import FoundObjects
-from tiercache._client.sinks import Slices
-from tiercache._client.wanted import Table, Wanted
+from tiercache._client.wanted import Table
 from tiercache._formats import registry
-from tiercache._formats.base import Format, Indexing, NotIndexedError
+from tiercache._formats.base import Format, Indexing
 from tiercache._formats.diagnosis import diagnosed
-from tiercache._formats.located import Read
 from tiercache._formats.manifest import Index, Manifest
 from tiercache._formats.reading.scanning import Method, Scan, Scanning
 from tiercache.errors import DatasetError
@@ -59,6 +57,7 @@ class ShardedFormat(Format):
     """A format whose objects are scanned one by one. It can be indexed in parts, and estimated from a few heads."""
 
     method: ClassVar[Method]
+    files_are_called: ClassVar[str | None] = None
     sample_gap_bytes: ClassVar[int] = 0
     """About how many bytes lie between two samples."""
     warms_whole_objects = True
@@ -66,7 +65,8 @@ class ShardedFormat(Format):
     @classmethod
     def objects_of(cls, found: FoundObjects) -> ObjectTable:
         if not len(objects := registry.objects_of(found, cls.name)):
-            raise DatasetError(f"{found.description} has no {cls.name} files: check the prefix and the format")
+            files = cls.files_are_called or f"{cls.name} files"
+            raise DatasetError(f"{found.description} has no {files}: check the prefix and the format")
         return objects
 
     @classmethod
@@ -115,9 +115,9 @@ class ScannedFormat(ShardedFormat):
         """The scans of these rows, less the objects that are damaged and skipped."""
         if not rows:
             return {}
-        scanning = Scanning(job.client, Table.of(ArrayFile.build({}, objects.store()), objects), objects, method)
+        scanning = Scanning(job.client, Table.of(objects), objects, method)
         if not job.may_scan and not all(map(scanning.has_scanned, rows)):
-            raise NotIndexedError(f"{job.found.description} is not indexed yet: make a manifest with `tiercache index`")
+            raise job.not_indexed()
         scans: dict[int, Scan] = {}
         problems: dict[int, list[str]] = {}
         # Closed at once on an error, so that the daemon stops fetching ahead.
@@ -151,11 +151,6 @@ class ScannedFormat(ShardedFormat):
     def spans(self, indices: Ints, exact: bool = True) -> Ranges:
         arrays = self.manifest.arrays
         return Ranges.of(self.manifest.place(indices)[0], arrays["offsets"][indices], arrays["lengths"][indices])
-
-    def records(self, indices: Ints, read: Read) -> list[bytes]:
-        sink = Slices()
-        read(Wanted(self.manifest.table, self.spans(indices)), sink)
-        return sink.result()
 
     def damage(self, index: int, problem: str) -> DatasetError:
         span, inflated = self.spans(ints([index])), self.manifest.arrays.get("inflated")

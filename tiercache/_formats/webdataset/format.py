@@ -14,16 +14,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tiercache._base.arguments import whole_number
-from tiercache._base.arrayfile import ArrayFile, Arrays
+from tiercache._base.arrayfile import Arrays
 from tiercache._base.columns import ABSENT, Columns
 from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import Ints, Ranges, expand, ints, starts_of
 from tiercache._client.client import Client
-from tiercache._client.finding import FoundObjects, without_query
+from tiercache._client.finding import without_query
 from tiercache._client.sinks import Slices
 from tiercache._client.wanted import Table, Wanted
-from tiercache._formats import registry
-from tiercache._formats.base import Indexing, NotIndexedError, with_remedy
+from tiercache._formats.base import Indexing, with_remedy
 from tiercache._formats.diagnosis import diagnosed
 from tiercache._formats.located import Located, Read
 from tiercache._formats.manifest import Index, Manifest
@@ -105,6 +104,7 @@ def _miscounted(url: str, found: int, stated: int, source: str) -> DatasetError:
 class WebDatasetFormat(ShardedFormat):
     name = "webdataset"
     method = TarMethod()
+    files_are_called = ".tar shards"
     sample_gap_bytes = 2 * tar.BLOCK  # a header, and the padding of the member before it
 
     def __init__(self, manifest: Manifest, client: Client) -> None:
@@ -134,12 +134,6 @@ class WebDatasetFormat(ShardedFormat):
     @staticmethod
     def identity(options: dict[str, Any]) -> object:
         return sorted(options.get("fields", []))
-
-    @classmethod
-    def objects_of(cls, found: FoundObjects) -> ObjectTable:
-        if not len(shards := registry.objects_of(found, cls.name)):
-            raise DatasetError(f"{found.description} has no .tar shards: check the prefix and the format")
-        return shards
 
     @classmethod
     def joined(cls, parts: Sequence[Arrays]) -> dict[str, NDArray[Any]]:
@@ -174,9 +168,9 @@ class WebDatasetFormat(ShardedFormat):
         unknown = [
             row for row, count in enumerate(stated) if row not in listed and (not count or job.thorough or job.skips)
         ]
-        scanner = Scanner(job.client, Table.of(ArrayFile.build({}, shards.store()), shards), shards)
+        scanner = Scanner(job.client, Table.of(shards), shards)
         if not job.may_scan and not all(map(scanner.has_scanned, unknown)):
-            raise NotIndexedError(f"{job.found.description} is not indexed yet: make a manifest with `tiercache index`")
+            raise job.not_indexed()
         indexes: dict[int, ShardIndex] = {}
         problems: dict[int, list[str]] = {}
         fields = _Fields(job.options)
