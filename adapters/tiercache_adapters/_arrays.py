@@ -72,7 +72,7 @@ class PipelineFeeder(BaseLoader):
         """Return the position `step` batches into `epoch`, or else after the last batch that the pipeline took."""
         if step is None:
             return super().state_dict()
-        now = copy.copy(self._settled())  # the pipeline's thread moves the original
+        now = copy.copy(self.settled_schedule())  # the pipeline's thread moves the original
         then = copy.copy(now)
         then.restart(whole_number(epoch, "epoch", 0))
         then.advance(whole_number(step, "step", 0))

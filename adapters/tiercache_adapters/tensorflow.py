@@ -138,7 +138,7 @@ class Loader(PipelineFeeder, numpy.Loader):
         return passes.repeat().take(len(self)).with_options(_options())
 
     def _spec(self, fields: Any) -> Any:
-        order = self._settled().order
+        order = self.settled_schedule().order
         if not order.steps:
             raise ConfigError(f"{order.layout.samples} samples make no batch to learn the element spec from: pass spec")
         with copy.copy(self) as probe:

@@ -25,7 +25,7 @@ def _held_datasets(holder: object, depth: int, seen: set[int]) -> Iterator[Datas
 
 
 def _clients(source: SampleSource) -> list[Client]:
-    holders = (source._inner, source.data) if isinstance(source, UserDataset) else (source,)
+    holders = (source.inner, source.data) if isinstance(source, UserDataset) else (source,)
     parts = (part for holder in holders for part in _held_datasets(holder, _WRAPPERS, set()))
     return list(dict.fromkeys(part.cache.client for part in parts))
 

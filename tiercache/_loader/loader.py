@@ -67,10 +67,10 @@ class BaseLoader(Scheduled):
 
     def __len__(self) -> int:
         """The batches of a whole pass, which is the same on every rank."""
-        return len(self._settled())
+        return len(self.settled_schedule())
 
     def __iter__(self) -> Iterator[Any]:
-        schedule = self._settled()
+        schedule = self.settled_schedule()
         schedule.begin_pass()
         self._passes = this_pass = self._passes + 1
         if read_ahead := self._read_ahead:
@@ -199,14 +199,14 @@ class BaseLoader(Scheduled):
 
     def skip(self, steps: int) -> None:
         """Pass over the next `steps` batches without reading them. Call it on every rank."""
-        self._settled().skip(steps)
+        self.settled_schedule().skip(steps)
 
     def describe(self, step: int, epoch: int = 0) -> list[dict[str, Any]]:
         """List what this rank reads for the batch `step` batches after the start of `epoch`, without reading it.
 
         Each entry has a sample's `index`, `key` and `valid`, and a range's `url`, `offset` and `length`.
         """
-        order = self._settled().order
+        order = self.settled_schedule().order
         if not order.steps:
             raise ConfigError("this loader has no batches to describe")
         more, step = divmod(whole_number(step, "step", 0), order.steps)

@@ -130,7 +130,7 @@ class _Model:
 
 def check_room(source: SampleSource, order: Order) -> None:
     """Raise `ConfigError` if the order's blocks would be fetched over and over, in any epoch alike."""
-    data = source._inner if isinstance(source, UserDataset) else source
+    data = source.inner if isinstance(source, UserDataset) else source
     if order in _checked or not isinstance(data, Dataset) or order.layout.is_singles or not order.steps:
         return
     parts = [part for part in dict.fromkeys(stored_parts(data)) if part.format.decoded_bytes()]

@@ -28,7 +28,7 @@ class Scheduled:
         self._is_settled = rank is not None or world_size is not None
         ranks = Ranks.given(rank, world_size) if self._is_settled else Ranks.launched(self._group())
         self._schedule = Schedule(self._source, ranks, batch_size, shuffle, seed, drop_last, steps)
-        self._settled()
+        self.settled_schedule()
 
     def _group(self) -> tuple[int, int] | None:
         """The rank and world size, once the framework's process group is up."""
@@ -37,7 +37,7 @@ class Scheduled:
     def _check_agreement(self, facts: dict[str, Any]) -> None:
         """Raise on every rank of the group unless all have the same facts."""
 
-    def _settled(self) -> Schedule:
+    def settled_schedule(self) -> Schedule:
         """The schedule. A trainer may start its process group only after it was given the loader."""
         schedule = self._schedule
         if not self._is_settled and (group := self._group()):
@@ -55,16 +55,16 @@ class Scheduled:
 
     def _with_present_samples(self) -> Schedule:
         """Return the schedule, after taking in any edit of an `ImageFolder`'s samples."""
-        schedule, source = self._settled(), self._source
+        schedule, source = self.settled_schedule(), self._source
         if isinstance(source, UserDataset) and (self._is_resized or source.is_outdated):
             self._stop_reading()
             source.update()
             schedule.renumber(None)
         return schedule
 
-    def _with_present_length(self) -> Schedule:
+    def present_schedule(self) -> Schedule:
         """Return the schedule, after taking in an edit that changed the length. It is cheap enough for each step."""
-        return self._with_present_samples() if self._is_resized else self._settled()
+        return self._with_present_samples() if self._is_resized else self.settled_schedule()
 
     @property
     def _is_resized(self) -> bool:
@@ -77,11 +77,11 @@ class Scheduled:
 
     def set_epoch(self, epoch: int) -> None:
         """Make `epoch` the epoch of the next pass. Naming the epoch of a restored state keeps its position."""
-        self._settled().set_epoch(epoch)
+        self.settled_schedule().set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch delivered. It is small, JSON-safe, and the same on every rank."""
-        return self._settled().state_dict()
+        return self.settled_schedule().state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume from a `state` that `state_dict` returned, on any number of ranks with the same global batch size."""

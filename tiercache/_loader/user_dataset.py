@@ -95,7 +95,7 @@ def fingerprint_in_first_release(source: SampleSource) -> str:
 
     It knew a `ConcatDataset` by its length alone.
     """
-    data, inner = (source.data, source._inner) if isinstance(source, UserDataset) else (None, source)
+    data, inner = (source.data, source.inner) if isinstance(source, UserDataset) else (None, source)
     if isinstance(inner, Dataset) and _has_concatenation(inner) and not has_reordered_folder(data):
         return manifest.digest("foreign", len(source))
     return source.fingerprint
@@ -138,12 +138,12 @@ class UserDataset(SampleSource):
     def update(self) -> None:
         """Find out what the dataset reads, as it is now. No other thread may be using it."""
         data = self.data
-        self._inner = None if "reads" in dir(data) else _wrapped(data)
+        self.inner = None if "reads" in dir(data) else _wrapped(data)
         self._length = len(data)
-        self.equal = ours if self._inner is not None and isinstance(ours := unwrapped(data), Dataset) else None
+        self.equal = ours if self.inner is not None and isinstance(ours := unwrapped(data), Dataset) else None
         """The dataset of ours that has the very same samples."""
-        if self._inner is not None:
-            self.cache, self.fingerprint = self._inner.cache, self._inner.fingerprint
+        if self.inner is not None:
+            self.cache, self.fingerprint = self.inner.cache, self.inner.fingerprint
             return
         self.cache, self._probes = None, []
         if stated := _stated_reads(data):
@@ -161,14 +161,14 @@ class UserDataset(SampleSource):
         return self._length
 
     def layout(self, whole_objects: bool) -> Layout:
-        if self._inner is not None:
-            return self._inner.layout(whole_objects)
+        if self.inner is not None:
+            return self.inner.layout(whole_objects)
         lengths = [np.where(w.ranges.lengths < 0, GUESSED_READ_BYTES, w.ranges.lengths).sum() for w in self._probes]
         return Layout.of_singles(self._length, self._length * int(np.mean(lengths or [0])))
 
     def locate(self, indices: Ints, run_ends: Ints | None = None, exact: bool = False) -> list[Located]:
-        if self._inner is not None:
-            return self._inner.locate(indices, run_ends, exact)
+        if self.inner is not None:
+            return self.inner.locate(indices, run_ends, exact)
         if self.cache is None:
             return []
         reads = [self._reads_of(index, exact) for index in indices.tolist()]
@@ -185,7 +185,7 @@ class UserDataset(SampleSource):
             return []  # a plan is only a hint: a bad sample fails, or is skipped, when its turn comes
 
     def keys_at(self, indices: Ints) -> list[str]:
-        return [str(index) for index in indices.tolist()] if self._inner is None else self._inner.keys_at(indices)
+        return [str(index) for index in indices.tolist()] if self.inner is None else self.inner.keys_at(indices)
 
 
 def source_of(data: object) -> Dataset | UserDataset:

@@ -18,10 +18,10 @@ class _BatchPass(_DatasetIterator):  # type: ignore[misc]
         super().__init__()
         self._loader = loader
         self._batches: Iterator[Any] | None = None
-        loader._settled().begin_pass()  # Grain may ask for the state before the first batch
+        loader.settled_schedule().begin_pass()  # Grain may ask for the state before the first batch
 
     def __next__(self) -> Any:
-        if not self._loader._settled().has_next:
+        if not self._loader.settled_schedule().has_next:
             raise StopIteration
         self._batches = self._batches or iter(self._loader)
         return next(self._batches)

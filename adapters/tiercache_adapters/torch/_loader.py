@@ -27,7 +27,7 @@ class _LoaderSampler:
 
     def __len__(self) -> int:
         """Return how many samples this rank gets in a pass, with padding."""
-        schedule = self._loader._with_present_length()
+        schedule = self._loader.present_schedule()
         order = schedule.order
         if schedule.limit is None:
             return order.samples
@@ -35,7 +35,7 @@ class _LoaderSampler:
         return epochs * order.samples + steps * order.batch_size
 
     def set_epoch(self, epoch: int) -> None:
-        self._loader._settled().set_pass(epoch)
+        self._loader.settled_schedule().set_pass(epoch)
 
 
 class Loader(Distributed, BaseLoader):
@@ -77,7 +77,7 @@ class Loader(Distributed, BaseLoader):
 
     def __len__(self) -> int:
         """Return the batches of a whole pass, which is the same on every rank."""
-        return len(self._with_present_length())
+        return len(self.present_schedule())
 
     def __iter__(self) -> Iterator[Any]:
         self._with_present_samples()

@@ -64,6 +64,6 @@ class Distributed(Scheduled):
     @property
     def _divides_the_job(self) -> bool:
         """Whether it takes one rank's share of the job, and not a share that the user chose for another reason."""
-        world_size = self._settled().order.ranks.world_size
+        world_size = self.settled_schedule().order.ranks.world_size
         job_size = (group() or (0, world_size))[1]
         return world_size > 1 and job_size % world_size == 0  # with model parallelism it is a divisor

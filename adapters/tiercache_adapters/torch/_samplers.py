@@ -76,7 +76,7 @@ class Sampler(Distributed, torch_data.Sampler[int]):
     def __len__(self) -> int:
         self._make_way(sharding_of_caller())
         self._has_told_a_ranks_length |= self._divides_the_job
-        return self._with_present_length().order.samples
+        return self.present_schedule().order.samples
 
     def __iter__(self) -> Iterator[int]:
         return _IndexPass(self)
@@ -90,7 +90,7 @@ class Sampler(Distributed, torch_data.Sampler[int]):
                 "Lightning would divide this Sampler's samples among the ranks a second time, and lose most of them: "
                 "write Trainer(use_distributed_sampler=False)"
             )
-        schedule = self._settled()
+        schedule = self.settled_schedule()
         if self._has_told_a_ranks_length:
             raise ConfigError(
                 "len() of this Sampler or its DataLoader was taken before accelerator.prepare, and gave one rank's "
@@ -117,7 +117,7 @@ class Sampler(Distributed, torch_data.Sampler[int]):
     def _indices(self) -> Iterator[int]:
         """The rest of the epoch, until another pass begins."""
         self._make_way(sharding := sharding_of_caller())
-        schedule = self._settled()
+        schedule = self.settled_schedule()
         order = schedule.order
         self._passes = this_pass = self._passes + 1
         if self._batches is None or self._batches_key != (order, schedule.place):
@@ -137,7 +137,7 @@ class Sampler(Distributed, torch_data.Sampler[int]):
 
     def set_epoch(self, epoch: int) -> None:
         """Make `epoch` the epoch of the next pass. A pass that a `DataLoader`'s workers have begun goes on."""
-        schedule, epoch = self._settled(), whole_number(epoch, "epoch", 0)
+        schedule, epoch = self.settled_schedule(), whole_number(epoch, "epoch", 0)
         self._next_epoch = epoch if self._is_running else None
         if not self._is_running:
             if epoch != schedule.epoch or schedule.has_delivered:
