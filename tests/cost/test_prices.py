@@ -7,7 +7,7 @@ import pytest
 import tiercache
 from tiercache._cost.ledger import total
 from tiercache._cost.prices import Prices
-from tiercache._protocol import messages
+from tiercache._protocol import messages, replies
 from tiercache.errors import ConfigError
 
 GIB = 1 << 30
@@ -103,7 +103,7 @@ def spent(directory, reads, **settings):
     """The ledger after some reads through an engine in this process."""
     cache = tiercache.Cache({"dir": directory, "ram_limit": "16MiB", **settings}, in_process=True)
     cache.read_many(reads)
-    return total(cache.client.connector.call(messages.GetLedger(), messages.Entries).entries)
+    return total(cache.client.connector.call(messages.GetLedger(), replies.Entries).entries)
 
 
 @pytest.mark.parametrize(("network", "gets"), [("same-region", 1), ("cross-region", 2), ("nat", 3), ("internet", 3)])

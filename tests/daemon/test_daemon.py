@@ -21,7 +21,7 @@ from tests.samples import put_files
 from tiercache._base import machine
 from tiercache._client import autostart
 from tiercache._client.channel import DisconnectedError
-from tiercache._protocol import framing, messages, sockets
+from tiercache._protocol import framing, messages, replies, sockets
 
 
 def _daemon_pid():
@@ -87,7 +87,7 @@ def test_a_client_of_another_version_says_why_and_can_stop_the_daemon(
         struct.pack("<I?", 3, False) + b"\xc1\xc1\xc1",
         struct.pack("<I?", 1000, True) + random.Random(0).randbytes(1000),
         framing.frame(messages.GetStatus()),
-        framing.frame(messages.Done()),
+        framing.frame(replies.Done()),
     ],
     ids=["http", "not msgpack", "noise", "no greeting", "a reply"],
 )
@@ -96,8 +96,8 @@ def test_garbage_is_refused_and_the_daemon_serves_on(node, garbage):
     pid = node.status()["pid"]
     with node.client().connector.dial() as connection:
         connection.sendall(garbage)
-        ((reply, _),) = framing.Frames(messages.REPLIES).feed(connection.recv(65536))
-    assert isinstance(reply, messages.Failed)
+        ((reply, _),) = framing.Frames(replies.REPLIES).feed(connection.recv(65536))
+    assert isinstance(reply, replies.Failed)
     assert node.status()["pid"] == pid
 
 
@@ -105,10 +105,10 @@ def test_a_failure_that_nobody_waits_for_answers_no_other_request(node):
     with contextlib.closing(node.connect().client.connector.open()) as channel:
         channel.send(messages.Begin())
         channel.send(messages.Expect(messages.Target(b"odd", table=7), 0, 0))
-        assert channel.call(messages.GetStatus(), messages.Status).facts["pid"]
+        assert channel.call(messages.GetStatus(), replies.Status).facts["pid"]
         channel.send(messages.Release())
         with pytest.raises(DisconnectedError):
-            channel.call(messages.GetStatus(), messages.Status)
+            channel.call(messages.GetStatus(), replies.Status)
 
 
 _OTHER_PROGRAM = """

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from tiercache._protocol import messages
+from tiercache._protocol import messages, replies
 
 
 def url_of(node):
@@ -57,6 +57,6 @@ def report_waits(node, job, seconds, **waits):
 
     def tell(channel):
         channel.send(messages.Waited(seconds, waits))
-        channel.call(messages.GetStatus(), messages.Status)
+        channel.call(messages.GetStatus(), replies.Status)
 
     node.connect(job=job).client.connector.run(tell)

@@ -11,7 +11,7 @@ from benchmarks.node import Node
 from tests.helpers import KIB, MIB, gets, in_processes, segments, wait_until_on_disk, whole
 from tests.samples import payload, put_files
 from tiercache._base.ranges import Ranges
-from tiercache._protocol import messages
+from tiercache._protocol import messages, replies
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +48,7 @@ def test_128_clients_finish_while_others_hold_all_of_the_ram(small, store, prefi
         for url in urls[:16]:  # each is lent its bytes, and then says nothing, like a stopped process
             channel = stack.enter_context(contextlib.closing(cache.client.connector.open()))
             target = messages.Target(messages.pack_ranges(Ranges.of([0], [0], [-1])), urls=[url])
-            channel.call(messages.Read(target), messages.Pieces)
+            channel.call(messages.Read(target), replies.Pieces)
         with ThreadPoolExecutor(128) as pool:
             assert list(pool.map(cache.read, urls)) == list(files.values())
 

@@ -11,7 +11,7 @@ from tests.helpers import KIB, MIB, gets, until, warnings_in, whole
 from tests.samples import payload, put_files
 from tiercache._base.ranges import Ranges
 from tiercache._client import control
-from tiercache._protocol import messages
+from tiercache._protocol import messages, replies
 
 
 def fetched(store):
@@ -105,7 +105,7 @@ def test_bytes_on_their_way_are_not_yet_warm(node, store, prefix):
     check = messages.Warm(messages.Target(messages.pack_ranges(Ranges.of([0], [0], [4])), urls=[prefix + "a"]), True)
 
     def absent_bytes():
-        return control.ask(cache.client.connector, check, messages.Warmed).absent_bytes
+        return control.ask(cache.client.connector, check, replies.Warmed).absent_bytes
 
     store.configure(down=True)
     with ThreadPoolExecutor(1) as pool:

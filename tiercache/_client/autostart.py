@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tiercache._base.identity import is_store_variable
 from tiercache._base.settings import Settings, variable
-from tiercache._protocol import framing, messages
+from tiercache._protocol import framing, replies
 from tiercache.errors import DaemonError
 
 _START_SECONDS = 120
@@ -87,8 +87,8 @@ def start_daemon(settings: Settings, inherited: dict[str, str] | None = None) ->
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise DaemonError(f"cannot start a daemon: {error}") from None
-    for reply, _ in framing.Frames(messages.REPLIES).feed(result.stdout):
-        if isinstance(reply, messages.Failed):
-            raise messages.raised(reply)
+    for reply, _ in framing.Frames(replies.REPLIES).feed(result.stdout):
+        if isinstance(reply, replies.Failed):
+            raise replies.raised(reply)
     if b"Traceback" in result.stderr:
         raise DaemonError(f"cannot start a daemon: {result.stderr.decode(errors='replace').splitlines()[-1]}")

@@ -20,7 +20,7 @@ from tiercache._client.locations import Copier, InRam, OnDisk
 from tiercache._client.metering import ReadMeter, Spent, attached_meter
 from tiercache._client.sinks import Sink
 from tiercache._client.wanted import Table, Wanted
-from tiercache._protocol import framing, messages, segments, sockets
+from tiercache._protocol import framing, messages, replies, segments, sockets
 from tiercache.errors import DaemonError
 
 log = logging.getLogger("tiercache")
@@ -46,12 +46,12 @@ class DisconnectedError(Exception):
 class UnfitDaemonError(Exception):
     """The daemon's Python installation cannot serve a request."""
 
-    def __init__(self, reply: messages.Unfit, instance: str) -> None:
+    def __init__(self, reply: replies.Unfit, instance: str) -> None:
         super().__init__(f"the daemon's Python installation lacks {reply.needs}, which this process has")
         self.reply, self.instance = reply, instance
 
 
-def spent_of(progress: messages.Progress) -> Spent:
+def spent_of(progress: replies.Progress) -> Spent:
     return Spent(progress.usage, progress.store_seconds, progress.disk_seconds)
 
 
@@ -63,9 +63,9 @@ class Channel:
         self._finalizer = weakref.finalize(self, connection.close)
         self._finalizer.atexit = False  # threads and exit handlers may still use it
         _channels[next(_numbers)] = self
-        self._frames = framing.Frames(messages.REPLIES)
+        self._frames = framing.Frames(replies.REPLIES)
         self._buffer = memoryview(bytearray(128 * KIB))
-        self._inbox: deque[tuple[messages.Reply, bool]] = deque()
+        self._inbox: deque[tuple[replies.Reply, bool]] = deque()
         self._fds: deque[int] = deque()
         self._posted: list[bytes] = []
         self._tables: OrderedDict[int, int] = OrderedDict()
@@ -78,7 +78,7 @@ class Channel:
         self._stage = stages.current.stage  # nothing may come before the greeting
         try:
             self._set_timeout(timeout_seconds)
-            welcome, fd = self.call_for_file(hello, messages.Welcome)
+            welcome, fd = self.call_for_file(hello, replies.Welcome)
             self._stage = "job"
             if fd is None:
                 raise messages.ProtocolError("the daemon sent no arena")
@@ -174,7 +174,7 @@ class Channel:
                 meter.add(spent)
 
     def _ask_spent(self) -> Spent:
-        self._spent = spent_of(self.call(messages.GetProgress(), messages.Progress))
+        self._spent = spent_of(self.call(messages.GetProgress(), replies.Progress))
         return self._spent
 
     def meter_prefetches(self) -> None:
@@ -186,8 +186,8 @@ class Channel:
     def stop_daemon(self) -> None:
         """Ask the daemon to leave, and wait until it has closed this channel. By then it accepts no other."""
         with contextlib.suppress(DisconnectedError):
-            self.call(messages.Stop(), messages.Done)
-            self._receive(messages.Done)
+            self.call(messages.Stop(), replies.Done)
+            self._receive(replies.Done)
 
     def table_number(self, table: Table) -> int:
         if table.number not in self._tables:
@@ -196,7 +196,7 @@ class Channel:
                 self.post(messages.Close(number))
             self._live_tables[table.number] = table
             with table.file.descriptor() as fd:
-                self.call(messages.Open(table.number, table.dataset, table.size_bytes), messages.Done, fd)
+                self.call(messages.Open(table.number, table.dataset, table.size_bytes), replies.Done, fd)
             self._tables[table.number] = len(table.file.data)
             while len(self._tables) > (
                 _OPEN_SMALL_TABLES if sum(self._tables.values()) <= _SMALL_TABLES_BYTES else _OPEN_TABLES
@@ -215,7 +215,7 @@ class Channel:
 
     def read(
         self, wanted: Wanted, sink: Sink, indexing: bool = False, epoch: int = 0, step: int = -1
-    ) -> messages.Progress | None:
+    ) -> replies.Progress | None:
         """Copy the ranges into `sink`. The daemon takes a lease back only by closing the connection,
         so a `Release` that could be sent proves that the copy was made from the right bytes.
         """
@@ -227,9 +227,9 @@ class Channel:
                 self._spent = spent_of(progress)
         return progress
 
-    def finish_read(self, wanted: Wanted, sink: Sink) -> messages.Progress | None:
+    def finish_read(self, wanted: Wanted, sink: Sink) -> replies.Progress | None:
         """Copy each reply's locations into `sink`, and tell the daemon whether they held."""
-        reply, fd = self._receive(messages.Pieces)
+        reply, fd = self._receive(replies.Pieces)
         copier = Copier(sink)
         try:
             if (arena := self._arena) is None:
@@ -248,7 +248,7 @@ class Channel:
                 if reply.last:
                     copier.flush()
                     return reply.progress
-                reply, fd = self._receive(messages.Pieces)
+                reply, fd = self._receive(replies.Pieces)
         except BaseException:
             if fd is not None:
                 os.close(fd)
@@ -266,25 +266,25 @@ class Channel:
                     self._inbox += self._frames.feed(data)
                 reply, has_fd = self._inbox.popleft()
                 if isinstance(reply, kind):
-                    if has_fd and not self._fds and kind is not messages.Pieces:  # which can come another way
+                    if has_fd and not self._fds and kind is not replies.Pieces:  # which can come another way
                         raise DaemonError("this process has run out of descriptors: raise its `ulimit -n`")
                     return reply, self._fds.popleft() if has_fd and self._fds else None
-                if isinstance(reply, messages.Broken):
+                if isinstance(reply, replies.Broken):
                     raise DisconnectedError(reply.text)
-                if isinstance(reply, messages.Unfit):
+                if isinstance(reply, replies.Unfit):
                     raise UnfitDaemonError(reply, self.instance)
-                if isinstance(reply, messages.Failed):
+                if isinstance(reply, replies.Failed):
                     break
                 self._note(reply)
         except BaseException as error:
             raise self._broken(error) from None
-        raise messages.raised(reply)
+        raise replies.raised(reply)
 
-    def _note(self, reply: messages.Reply) -> None:
-        if isinstance(reply, messages.Working):
+    def _note(self, reply: replies.Reply) -> None:
+        if isinstance(reply, replies.Working):
             if self.on_progress and reply.count:
                 self.on_progress(reply.count)
-        elif not isinstance(reply, messages.Notice):
+        elif not isinstance(reply, replies.Notice):
             raise messages.ProtocolError(f"the daemon sent {type(reply).__name__} out of turn")
         elif reply.text not in _last_notices:  # every connection of the process is told
             _last_notices.append(reply.text)

@@ -22,7 +22,7 @@ from tiercache._client.wanted import Table, Wanted, checked_url
 from tiercache._cost.ledger import Entry, LedgerFile
 from tiercache._cost.timeline import Timeline
 from tiercache._cost.usage import Usage
-from tiercache._protocol import messages
+from tiercache._protocol import messages, replies
 from tiercache.errors import ConfigError, DatasetError
 
 
@@ -61,12 +61,12 @@ class Client:
         if opening and job != self.job:
             self.charge(job)
             self.connector.close()
-            self.connector.call(messages.AssignOpening(opening), messages.Done)
+            self.connector.call(messages.AssignOpening(opening), replies.Done)
 
     def usage(self) -> Usage:
         """Return what this client's idle connections have asked of the store."""
         with self.connector.borrowed_idle() as channels:
-            return Usage.sum(channel.call(messages.GetProgress(), messages.Progress).usage for channel in channels)
+            return Usage.sum(channel.call(messages.GetProgress(), replies.Progress).usage for channel in channels)
 
     # Objects
 
@@ -88,7 +88,7 @@ class Client:
 
     def write(self, url: str, fd: int) -> None:
         """Upload a sealed file to the store as this object."""
-        self.connector.call(messages.Write(url), messages.Done, fd)
+        self.connector.call(messages.Write(url), replies.Done, fd)
 
     def opening(self, is_repeat: bool = False) -> contextlib.AbstractContextManager[None]:
         """Treat the listings and HEADs in a `with` block as one open of a dataset: see `freshness.opening`."""
@@ -98,7 +98,7 @@ class Client:
         """Return the present version of each object, or raise `NotFoundError`."""
         checked = [checked_url(url) for url in urls]
         prefix = shared_start(min(checked, default=""), max(checked, default=""))
-        reply = self.connector.call(messages.Stat(checked, freshness.asked_after(prefix)), messages.Objects)
+        reply = self.connector.call(messages.Stat(checked, freshness.asked_after(prefix)), replies.Objects)
         freshness.note_used(prefix, reply.asked_at)
         return reply.objects
 
@@ -114,7 +114,7 @@ class Client:
             with progress(f"listing {prefix}", None, " objects") as bar:
                 channel.on_progress = lambda count: bar.update(count - bar.n)  # type: ignore[assignment]
                 try:
-                    return channel.call_for_file(request, messages.Done)[1]
+                    return channel.call_for_file(request, replies.Done)[1]
                 finally:
                     channel.on_progress = None
 
@@ -126,7 +126,7 @@ class Client:
 
     def endpoints(self, objects: ObjectTable) -> str:
         """Return text that tells these objects' stores from others with the same bucket names."""
-        return self.connector.call(messages.GetEndpoints([root for root, _ in objects.roots()]), messages.Done).text
+        return self.connector.call(messages.GetEndpoints([root for root, _ in objects.roots()]), replies.Done).text
 
     # The metadata store, which keeps the files that clients make for each other, such as manifests and indexes
 
@@ -134,7 +134,7 @@ class Client:
         return self.connector.run(lambda channel: _metadata(channel, name, only_look=True))
 
     def put_metadata(self, name: str, file: ArrayFile) -> None:
-        self.connector.call(messages.Put(name), messages.Done, file.fd)
+        self.connector.call(messages.Put(name), replies.Done, file.fd)
 
     def get_or_make_metadata(self, name: str, make: Callable[[], ArrayFile]) -> ArrayFile:
         """Return the file of this name. Where there is none, one client of the node makes it while the others wait."""
@@ -143,7 +143,7 @@ class Client:
             if (file := _metadata(channel, name, only_look=False)) is None:
                 file = make()
                 with contextlib.suppress(DisconnectedError):
-                    channel.call(messages.Put(name), messages.Done, file.fd)
+                    channel.call(messages.Put(name), replies.Done, file.fd)
                     # The stored copy is shared with the node's other processes, and can be paged out.
                     file = _metadata(channel, name, only_look=True) or file
             return file
@@ -187,17 +187,17 @@ class Client:
     def contents(self, selected: ArrayFile | None) -> tuple[Held, list[Held]]:
         """Return what is cached of a selection, or of everything: in all, and for each dataset."""
         request = messages.GetContents(selected is None)
-        reply = self.connector.call(request, messages.Contents, selected.fd if selected else None)
+        reply = self.connector.call(request, replies.Contents, selected.fd if selected else None)
         return reply.total, reply.rows
 
     def evict(self, selected: ArrayFile | None) -> int:
         """Erase a selection, or everything, and return the bytes freed."""
         request = messages.Evict(selected is None)
-        return self.connector.call(request, messages.Counts, selected.fd if selected else None).values[0]
+        return self.connector.call(request, replies.Counts, selected.fd if selected else None).values[0]
 
     def verify(self) -> tuple[int, int]:
         """Check the disk tier's checksums, and return the bytes read and the number of damaged ranges dropped."""
-        size_bytes, damaged = self.connector.call(messages.Verify(), messages.Counts).values
+        size_bytes, damaged = self.connector.call(messages.Verify(), replies.Counts).values
         return size_bytes, damaged
 
     # The daemon
@@ -217,24 +217,24 @@ class Client:
         def ask(channel: Channel) -> tuple[int, int] | None:
             if channel.is_embedded:
                 return None
-            facts = channel.call(messages.GetStatus(), messages.Status).facts
+            facts = channel.call(messages.GetStatus(), replies.Status).facts
             return facts["ram"]["limit_bytes"], facts["disk"]["limit_bytes"]
 
         return self.connector.run(ask)
 
     def status(self) -> dict[str, Any] | None:
         """Return what `tiercache status --json` prints, or None where no daemon runs. It starts none."""
-        reply = control.ask(self.connector, messages.GetStatus(), messages.Status)
+        reply = control.ask(self.connector, messages.GetStatus(), replies.Status)
         return reply.facts if reply else None
 
     def ledger(self) -> list[Entry]:
         """Return the whole ledger: a running daemon's, which has the last second too, or else the file's."""
-        reply = control.ask(self.connector, messages.GetLedger(), messages.Entries)
+        reply = control.ask(self.connector, messages.GetLedger(), replies.Entries)
         return reply.entries if reply else LedgerFile(self.own_directory).entries()
 
     def ledger_and_timeline(self) -> tuple[list[Entry], Timeline]:
         """Return the whole ledger, as `ledger` does, and when its counts were made."""
-        if reply := control.ask(self.connector, messages.GetLedger(with_timeline=True), messages.Entries):
+        if reply := control.ask(self.connector, messages.GetLedger(with_timeline=True), replies.Entries):
             return reply.entries, reply.timeline or Timeline()
         file = LedgerFile(self.own_directory)
         return file.entries(), file.timeline()
@@ -245,7 +245,7 @@ class Client:
 
 
 def _metadata(channel: Channel, name: str, only_look: bool) -> ArrayFile | None:
-    fd = channel.call_for_file(messages.GetFile(name, only_look), messages.Done)[1]
+    fd = channel.call_for_file(messages.GetFile(name, only_look), replies.Done)[1]
     with contextlib.suppress(DatasetError):  # a damaged file is made again
         return None if fd is None else ArrayFile(fd, name)
     return None

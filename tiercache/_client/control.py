@@ -10,7 +10,7 @@ from typing import TypeVar
 from tiercache._base import linux
 from tiercache._client.channel import DisconnectedError
 from tiercache._client.connector import Connector
-from tiercache._protocol import messages, sockets
+from tiercache._protocol import messages, replies, sockets
 from tiercache.errors import DaemonError
 
 R = TypeVar("R", bound=messages.Message)
@@ -55,11 +55,11 @@ def stop(connector: Connector) -> bool:
         try:
             process = linux.open_process(pid)
         except OSError:  # it is in another container, where it can be neither watched nor signalled
-            ask(connector, messages.Stop(), messages.Done)
+            ask(connector, messages.Stop(), replies.Done)
             return True
         stack.callback(os.close, process)
         try:
-            ask(connector, messages.Stop(), messages.Done)
+            ask(connector, messages.Stop(), replies.Done)
         except DaemonError:
             if not _is_tiercache(pid):
                 raise

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from tiercache._base.identity import Identity
 from tiercache._client.channel import Channel, DisconnectedError
 from tiercache._origins import guest_credentials
-from tiercache._protocol import messages
+from tiercache._protocol import messages, replies
 from tiercache.errors import TiercacheError
 
 _RETRY_SECONDS = 0.2
@@ -46,5 +46,5 @@ def _live(wanted: threading.Event, identity: Identity, connect: Callable[[], Cha
 def _answer(channel: Channel, identity: Identity) -> None:
     answer = None
     while True:
-        asked = channel.call(messages.ProvideCredentials(answer), messages.Question)
+        asked = channel.call(messages.ProvideCredentials(answer), replies.Question)
         answer = guest_credentials.answer(identity, asked.topic, asked.details)

@@ -15,7 +15,7 @@ from tiercache._base.ranges import Ints, Ranges, ints, starts_of
 from tiercache._client.channel import Channel
 from tiercache._client.connector import Connector
 from tiercache._client.wanted import Table, Wanted
-from tiercache._protocol import messages
+from tiercache._protocol import messages, replies
 from tiercache.errors import TiercacheError
 
 MakeBlocks = Callable[[list[int]], Mapping[int, bytes]]
@@ -28,7 +28,7 @@ def _put(channel: Channel, entries: messages.DerivedEntries, values: Iterable[by
     """Hand entries over, all in one file. Return the rows that the cache has no room for."""
     fd = sealed_memfd([*values, b"\0"])
     try:
-        return channel.call(messages.PutDerived(entries), messages.Counts, fd).values
+        return channel.call(messages.PutDerived(entries), replies.Counts, fd).values
     finally:
         os.close(fd)
 
@@ -41,7 +41,7 @@ def make_blocks(
         states = np.where(np.arange(len(blocks)) < count, messages.YOURS, messages.NOT_YOURS)
     else:
         request = messages.ClaimDerived(messages.DerivedEntries(channel.table_number(table), blocks.tolist()), count)
-        states = ints(channel.call(request, messages.Counts).values)
+        states = ints(channel.call(request, replies.Counts).values)
     made = make(claimed := blocks[states == messages.YOURS].tolist())
     if not (claimed or made):
         return states, []

@@ -15,7 +15,7 @@ from tiercache._base.units import MIB, format_size
 from tiercache._client.channel import DisconnectedError
 from tiercache._client.connector import Connector
 from tiercache._client.files import ObjectFile
-from tiercache._protocol import messages
+from tiercache._protocol import messages, replies
 from tiercache.errors import StoreError, TiercacheError
 
 
@@ -35,7 +35,7 @@ def _in_cache(connector: Connector, info: ObjectInfo, stack: contextlib.ExitStac
     channel = connector.open()
     stack.callback(channel.close)
     try:
-        lock = channel.call(messages.Reserve(info.size, info.url), messages.Done).text
+        lock = channel.call(messages.Reserve(info.size, info.url), replies.Done).text
         if not lock:
             return None
         fcntl.flock(stack.enter_context(open(lock)), fcntl.LOCK_SH)  # noqa: SIM115

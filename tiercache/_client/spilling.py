@@ -8,21 +8,21 @@ from tiercache._base.arrayfile import ArrayContents
 from tiercache._base.units import MIB
 from tiercache._client.channel import Channel
 from tiercache._client.connector import Connector
-from tiercache._protocol import messages
+from tiercache._protocol import messages, replies
 
 _MESSAGE_BYTES = 2 * MIB
 
 
 def _send(channel: Channel, contents: ArrayContents) -> int | None:
     try:
-        if not channel.call(messages.CreateFile(contents.size_bytes), messages.Counts).values[0]:
+        if not channel.call(messages.CreateFile(contents.size_bytes), replies.Counts).values[0]:
             return None
         for offset, data in contents.chunks():
             for at in range(0, len(data), _MESSAGE_BYTES):
                 request = messages.WriteFile(offset + at, bytes(data[at : at + _MESSAGE_BYTES]))
-                if not channel.call(request, messages.Counts).values[0]:
+                if not channel.call(request, replies.Counts).values[0]:
                     return None
-        return channel.call_for_file(messages.FinishFile(), messages.Done)[1]
+        return channel.call_for_file(messages.FinishFile(), replies.Done)[1]
     except BaseException:
         channel.close()  # which gives the room back
         raise

@@ -12,7 +12,7 @@ from tiercache._client.connector import Connector
 from tiercache._client.metering import Spent
 from tiercache._client.sinks import Sink
 from tiercache._client.wanted import Wanted
-from tiercache._protocol import messages
+from tiercache._protocol import messages, replies
 from tiercache.errors import TiercacheError
 
 T = TypeVar("T")
@@ -48,7 +48,7 @@ class Stream:
         self._waited: deque[messages.Waited] = deque(maxlen=16)
         self._is_planning = self._interrupted = False
         self._earlier = Spent()
-        self._progress: messages.Progress | None = None
+        self._progress: replies.Progress | None = None
 
     @property
     def lookahead_bytes(self) -> int | None:
@@ -90,7 +90,7 @@ class Stream:
                 if channel := self._connector.find(self._job, _TELLING_SECONDS):
                     with contextlib.closing(channel):
                         request = messages.Waiting(seconds, whole_seconds, stage, otherwise)
-                        return channel.call(request, messages.Done).text
+                        return channel.call(request, replies.Done).text
         return None
 
     def flush(self) -> None:
@@ -100,7 +100,7 @@ class Stream:
 
     def ask(self) -> None:
         """Flush, and learn how the plan stands."""
-        self._progress = self._run(lambda channel: channel.call(messages.GetProgress(), messages.Progress))
+        self._progress = self._run(lambda channel: channel.call(messages.GetProgress(), replies.Progress))
 
     def read(self, wanted: Wanted, sink: Sink, epoch: int = 0, step: int = 0) -> None:
         self._progress = self._run(lambda channel: channel.read(wanted, sink, self._indexing, epoch, step))

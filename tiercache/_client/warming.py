@@ -12,7 +12,7 @@ from tiercache._base.units import MIB, format_size
 from tiercache._client.channel import Channel, DisconnectedError
 from tiercache._client.connector import Connector
 from tiercache._client.wanted import Table, Wanted
-from tiercache._protocol import messages
+from tiercache._protocol import messages, replies
 from tiercache.errors import SpendingCapError, TiercacheError
 
 MESSAGE_BYTES = 512 * MIB
@@ -65,7 +65,7 @@ def _messages(work: Work) -> Iterator[Wanted]:
 def ask(channel: Channel, work: Work, only_check: bool) -> Outcome:
     outcome = Outcome()
     for wanted in _messages(work):
-        reply = channel.call(messages.Warm(channel.target(wanted), only_check), messages.Warmed)
+        reply = channel.call(messages.Warm(channel.target(wanted), only_check), replies.Warmed)
         outcome.total_bytes += wanted.ranges.coalesced().total_bytes
         outcome.absent_bytes += reply.absent_bytes
         outcome.requests += reply.requests
@@ -99,13 +99,13 @@ class Warmer:
     def _connected(self) -> Channel:
         if self._channel is None or not self._channel.is_open:
             self._channel = self._connector.open()
-            self._channel.call(self._begin, messages.Done)
+            self._channel.call(self._begin, replies.Done)
         return self._channel
 
     def _tell(self, end: messages.EndWarming) -> None:
         if self._channel and self._channel.is_open:
             with contextlib.suppress(DisconnectedError, TiercacheError):
-                self._channel.call(end, messages.Done)
+                self._channel.call(end, replies.Done)
 
     def run(self, work: Work, pin_seconds: float = 0, best_effort: bool = False, derived_share: float = 0) -> Outcome:
         """Check the work. Unless that is all, fetch what is absent if it fits, or with `best_effort` what does."""
@@ -114,7 +114,7 @@ class Warmer:
 
     def _run(self, channel: Channel, work: Work, request: messages.FitWarming) -> Outcome:
         outcome = ask(channel, work, only_check=True)
-        outcome.fit = fit = channel.call(request, messages.Fitted).fit
+        outcome.fit = fit = channel.call(request, replies.Fitted).fit
         if self._begin.only_check or not (fit.fits or request.best_effort):
             return outcome
         before = outcome.cached_bytes

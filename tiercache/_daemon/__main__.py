@@ -9,7 +9,7 @@ from tiercache._base.directories import prepare_directory
 from tiercache._base.settings import load_settings
 from tiercache._daemon.daemon import serve
 from tiercache._daemon.home import TakenError
-from tiercache._protocol import framing, messages
+from tiercache._protocol import framing, replies
 from tiercache.errors import TiercacheError
 
 
@@ -28,7 +28,7 @@ def main() -> None:
     except TakenError:
         pass
     except TiercacheError as error:
-        sys.stdout.buffer.write(framing.frame(messages.failure(error)))
+        sys.stdout.buffer.write(framing.frame(replies.failure(error)))
     except Exception:
         logging.exception("the daemon failed")
         raise

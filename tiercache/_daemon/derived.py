@@ -19,7 +19,7 @@ from tiercache._engine.engine import Engine
 from tiercache._engine.flights import Reason
 from tiercache._engine.reads import Reader
 from tiercache._fetch.limiter import Priority
-from tiercache._protocol import messages
+from tiercache._protocol import messages, replies
 from tiercache._tiers.eviction import Precedence
 
 Holder = TypeVar("Holder")
@@ -39,7 +39,7 @@ def _resolve(engine: Engine, table: ObjectSource, entries: messages.DerivedEntri
 
 async def claim(
     engine: Engine, table: ObjectSource, request: messages.ClaimDerived, claims: Claims[Holder], holder: Holder
-) -> messages.Counts:
+) -> replies.Counts:
     """Claim absent blocks. A client waits only while it has no claim, so two of them cannot wait for each other."""
     source, blocks = _resolve(engine, table, request.entries)
     if not isinstance(source, BlockSource):
@@ -55,16 +55,16 @@ async def claim(
                 is_taken = left > 0 and claims.take_now(name, holder)
                 states[at], left = messages.YOURS if is_taken else messages.NOT_YOURS, left - is_taken
         if set(states) != {messages.NOT_YOURS}:
-            return messages.Counts(states)
+            return replies.Counts(states)
         await claims.wait(names)
 
 
-async def put(engine: Engine, table: ObjectSource, request: messages.PutDerived, fd: int) -> messages.Counts:
+async def put(engine: Engine, table: ObjectSource, request: messages.PutDerived, fd: int) -> replies.Counts:
     (source, rows), lengths = _resolve(engine, table, request.entries), request.entries.lengths
     guests.check_unchangeable(fd)
     if len(lengths) != len(rows) or sum(lengths) + 1 != os.fstat(fd).st_size:
         raise messages.ProtocolError("the lengths of the derived entries do not add up to their file's")
-    return messages.Counts((await engine.derived.put(source, rows, ints(lengths), fd)).tolist())
+    return replies.Counts((await engine.derived.put(source, rows, ints(lengths), fd)).tolist())
 
 
 async def read(engine: Engine, table: ObjectSource, request: messages.ReadDerived, link: Link) -> None:

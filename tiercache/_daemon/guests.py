@@ -10,7 +10,7 @@ from typing import Any
 
 from tiercache._base import linux
 from tiercache._base.arrayfile import SEALS
-from tiercache._protocol import messages
+from tiercache._protocol import replies
 from tiercache._protocol.sockets import Peer
 from tiercache.errors import DaemonError
 
@@ -54,10 +54,10 @@ class CredentialProviders:
     """The processes of one guest identity that wait to be asked. One answer serves them all."""
 
     def __init__(self) -> None:
-        self._waiting: dict[object, asyncio.Future[messages.Question]] = {}
+        self._waiting: dict[object, asyncio.Future[replies.Question]] = {}
         self._asked: dict[object, asyncio.Future[Answer]] = {}
 
-    async def next_question(self, provider: object, answer: Answer | None) -> messages.Question:
+    async def next_question(self, provider: object, answer: Answer | None) -> replies.Question:
         """Take a credential provider's answer to its last question, and wait until there is another for it."""
         if (asked := self._asked.pop(provider, None)) and answer is not None and not asked.done():
             asked.set_result(answer)
@@ -78,7 +78,7 @@ class CredentialProviders:
             if self._waiting and (answer not in self._asked.values() or now > asked_at + _NEXT_PROVIDER_SECONDS):
                 provider, waiting = self._waiting.popitem()
                 if not waiting.done():
-                    waiting.set_result(messages.Question(topic, dict(question)))
+                    waiting.set_result(replies.Question(topic, dict(question)))
                     self._asked[provider], asked_at = answer, now
             await asyncio.wait([answer], timeout=_POLL_SECONDS)
         return answer.result()

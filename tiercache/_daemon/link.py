@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 
 from tiercache._base.units import KIB
-from tiercache._protocol import framing, messages, sockets
+from tiercache._protocol import framing, messages, replies, sockets
 
 _MAX_WAITING_MESSAGES = 1024
 _MAX_WAITING_FDS = 16
@@ -81,7 +81,7 @@ class Link:
         except BlockingIOError:
             return
         except messages.ProtocolError as error:
-            self.send(messages.failure(error))
+            self.send(replies.failure(error))
             self.close()
         except OSError:
             self.close()

@@ -17,7 +17,7 @@ from tiercache._engine.lookahead import Lookahead
 from tiercache._engine.plans import Plan, Steps
 from tiercache._engine.reads import Part, Reader
 from tiercache._fetch.limiter import Priority
-from tiercache._protocol import messages
+from tiercache._protocol import messages, replies
 from tiercache._tiers.eviction import Precedence
 from tiercache._tiers.tenants import UNPLANNED
 from tiercache.errors import TiercacheError
@@ -25,10 +25,10 @@ from tiercache.errors import TiercacheError
 _EARLIER_TOKENS = 16
 
 
-async def lend(link: Link, lengths: bytes, part: Part, progress: messages.Progress | None = None) -> None:
+async def lend(link: Link, lengths: bytes, part: Part, progress: replies.Progress | None = None) -> None:
     """Send the client locations in RAM, and return once it has released them or lost its connection."""
     pieces = messages.pack(part.positions, part.addresses, part.lengths)
-    link.send(messages.Pieces(pieces, part.last, lengths, progress))
+    link.send(replies.Pieces(pieces, part.last, lengths, progress))
     if not isinstance((await link.receive())[0], messages.Release):
         link.close()
 
@@ -131,7 +131,7 @@ class Reading:
             raise
 
     async def _have_read(self, directory_fd: int, positions: Ints, table: Ints) -> bool:
-        self._link.send(messages.Pieces(messages.pack(positions, *table), False, on_disk=True), directory_fd)
+        self._link.send(replies.Pieces(messages.pack(positions, *table), False, on_disk=True), directory_fd)
         if not isinstance(answer := (await self._link.receive())[0], messages.Release):
             raise messages.ProtocolError("pieces must be answered by Release")
         return not answer.has_failed
@@ -176,7 +176,7 @@ class Reading:
             self._plan.close()
             self._plan = None
 
-    def progress(self) -> messages.Progress:
+    def progress(self) -> replies.Progress:
         lookahead_bytes = self._plan.budget_bytes if self._plan and not self._plan.is_resident else 0
         tally, waits = self._caller.meter.tally, self._caller.waits
-        return messages.Progress(tally, waits.store, waits.disk, lookahead_bytes)
+        return replies.Progress(tally, waits.store, waits.disk, lookahead_bytes)

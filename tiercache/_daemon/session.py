@@ -27,7 +27,7 @@ from tiercache._engine import contents, erasing, verification
 from tiercache._engine.context import Caller, ClientProcess, ObjectSource
 from tiercache._engine.selection import UrlSelection
 from tiercache._origins.body import FileBody
-from tiercache._protocol import messages, sockets
+from tiercache._protocol import messages, replies, sockets
 from tiercache.errors import DaemonError, TiercacheError
 
 log = logging.getLogger("tiercache")
@@ -81,11 +81,11 @@ class Session:
         """Tell a waiting client that the daemon has not hung."""
         if self.is_busy and not self._link.is_backed_up:
             self._pass_on_notices()
-            self._link.send(messages.Working(self._listed or self._warm.cached_bytes))
+            self._link.send(replies.Working(self._listed or self._warm.cached_bytes))
 
     def _pass_on_notices(self) -> None:
         while self._notices:
-            self._link.send(messages.Notice(self._notices.popleft()))
+            self._link.send(replies.Notice(self._notices.popleft()))
 
     def _clean_up(self, _: object) -> None:
         self._link.close()
@@ -134,16 +134,16 @@ class Session:
         if not isinstance(error, TiercacheError):
             error = MissingExtraError(f"the daemon's installation is incomplete: {error}", error.name or "tiercache")
         if not isinstance(error, MissingExtraError) or self._engine.is_embedded:
-            return messages.failure(error)
+            return replies.failure(error)
         may_replace = self._server.is_replaceable and not self._is_guest
         settings = self._engine.settings.to_environment() if may_replace else None
-        return messages.Unfit(str(error), error.needs, [sys.executable, *sys.path], settings)
+        return replies.Unfit(str(error), error.needs, [sys.executable, *sys.path], settings)
 
     def _break_off(self, error: Exception) -> None:
         """The client then tries a new connection, and in the end an engine of its own."""
         if not self._engine.is_embedded:
             log.error("a request failed unexpectedly", exc_info=error)
-        self._link.send(messages.Broken(f"the daemon failed ({error!a}): see its log"))
+        self._link.send(replies.Broken(f"the daemon failed ({error!a}): see its log"))
         self._link.close()
 
     def _greet(self, hello: messages.Hello) -> None:
@@ -168,12 +168,12 @@ class Session:
         self.doing = SampledConnection(meter.account.job, self.client, self._reading.current)
         engine.listeners.add(self._notices.append)
         if engine.tiers.disk and engine.tiers.disk.problem:
-            self._link.send(messages.Notice(engine.tiers.disk.problem))
+            self._link.send(replies.Notice(engine.tiers.disk.problem))
         for notice in () if engine.is_embedded else _other_limits(hello, server.status()):
-            self._link.send(messages.Notice(notice))
+            self._link.send(replies.Notice(notice))
         ram = engine.tiers.ram
         self._link.send(
-            messages.Welcome(messages.VERSION, server.instance, ram.size_bytes, ram.pool.segment_bytes), ram.fd
+            replies.Welcome(messages.VERSION, server.instance, ram.size_bytes, ram.pool.segment_bytes), ram.fd
         )
 
     def _on_listed(self, count: int) -> None:
@@ -212,7 +212,7 @@ class Session:
             case messages.Waited():
                 self._engine.activity.note_waits(self._caller.meter.account.job, request.seconds, request.waits)
             case messages.Waiting() if self.doing:
-                return messages.Done(self._server.waits.note_loader_wait(self.doing, request))
+                return replies.Done(self._server.waits.note_loader_wait(self.doing, request))
             case messages.SetStage() if self.doing:
                 self.doing.stage = request.stage
             case messages.Begin():
@@ -223,14 +223,14 @@ class Session:
                 reading.close_table(request.table)
             case messages.Open() if fd is not None:
                 await reading.open(request, os.dup(fd))
-                return messages.Done()
+                return replies.Done()
             case messages.List():
                 listing = await self._engine.catalog.listing(request.prefix, self._caller, request.asked_after)
                 with listing.file.descriptor() as listing_fd:
-                    self._link.send(messages.Done(), listing_fd)
+                    self._link.send(replies.Done(), listing_fd)
             case messages.Stat():
                 found = await self._engine.catalog.describe(request.urls, self._caller, request.asked_after)
-                return messages.Objects([seen.info for seen in found], max((s.asked_at for s in found), default=0.0))
+                return replies.Objects([seen.info for seen in found], max((s.asked_at for s in found), default=0.0))
             case messages.CreateFile():
                 await spilling.receive_file(
                     self._engine.metadata_store.scratch, self._link, request.size_bytes, self._is_guest
@@ -259,13 +259,13 @@ class Session:
                 if fd is not None:
                     await engine.metadata_store.put(self._metadata_name(request.name), fd, waits=False)
                 self._server.claims.end(self._metadata_name(request.name), self)
-                return messages.Done()
+                return replies.Done()
             case messages.GetEndpoints():
                 origins = [await self._caller.stores.origin(root) for root in request.roots]
-                return messages.Done(" ".join(origin.endpoint for origin in origins))
+                return replies.Done(" ".join(origin.endpoint for origin in origins))
             case messages.Write() if fd is not None:
                 await engine.write(request.url, FileBody(fd), self._caller)
-                return messages.Done()
+                return replies.Done()
             case messages.BeginWarming():
                 return self._warm.begin(request)
             case messages.Warm():
@@ -276,30 +276,30 @@ class Session:
             case messages.EndWarming():
                 return self._warm.end(request)
             case messages.Evict() if request.everything == (fd is None):
-                return messages.Counts([await erasing.evict(engine, await _selection(fd), self._caller)])
+                return replies.Counts([await erasing.evict(engine, await _selection(fd), self._caller)])
             case messages.GetContents() if request.everything == (fd is None):
                 total, *rows = await contents.contents(engine, await _selection(fd), self._caller)
-                return messages.Contents(total, rows)
+                return replies.Contents(total, rows)
             case messages.Verify():
-                return messages.Counts(list(await verification.verify(engine.tiers)))
+                return replies.Counts(list(await verification.verify(engine.tiers)))
             case messages.Reserve():
                 files = None if self._is_guest else engine.local_files  # a guest cannot enter the directory
                 lock = await files.lend(request.size_bytes, request.url) if files else None
                 self._copies += [lock] if lock else []
-                return messages.Done(str(lock or ""))
+                return replies.Done(str(lock or ""))
             case messages.AssignOpening():
                 await engine.books.assign(request.opening, self._caller.meter)
-                return messages.Done()
+                return replies.Done()
             case messages.GetLedger():
                 entries = await engine.books.entries()
-                return messages.Entries(entries, await engine.books.timeline() if request.with_timeline else None)
+                return replies.Entries(entries, await engine.books.timeline() if request.with_timeline else None)
             case messages.GetStatus():
-                return messages.Status(self._server.status())
+                return replies.Status(self._server.status())
             case messages.Stop():
                 if self._is_guest and self._peer.uid != 0:
                     raise DaemonError(f"this daemon is user {os.geteuid()}'s: only that user or root can stop it")
                 self._server.stopping.set()
-                return messages.Done()
+                return replies.Done()
         raise messages.ProtocolError(f"{type(request).__name__} is out of place, or lacks its descriptor")
 
     def _metadata_name(self, name: str) -> str:
@@ -312,7 +312,7 @@ class Session:
             if await self._server.claims.take(name, self):
                 break
         try:
-            self._link.send(messages.Done(), fd)
+            self._link.send(replies.Done(), fd)
         finally:
             if fd is not None:
                 os.close(fd)

@@ -10,7 +10,7 @@ import os
 from tiercache._base.arrayfile import write_at
 from tiercache._base.descriptors import Descriptor
 from tiercache._daemon.link import Link
-from tiercache._protocol import messages
+from tiercache._protocol import messages, replies
 from tiercache._tiers.scratch import ScratchSpace
 
 
@@ -20,19 +20,19 @@ async def receive_file(scratch: ScratchSpace, link: Link, size_bytes: int, is_gu
     with contextlib.suppress(OSError):
         file = await (scratch.create_on_disk if is_guest else scratch.create)(size_bytes, lambda fd: None)
     while file is not None:
-        link.send(messages.Counts([1]))
+        link.send(replies.Counts([1]))
         request, fd = await link.receive()
         if fd is not None:
             os.close(fd)
         if isinstance(request, messages.FinishFile):
             result = Descriptor(file.read_only())
-            link.send(messages.Done(), result.fd)
+            link.send(replies.Done(), result.fd)
             return
         if not isinstance(request, messages.WriteFile) or request.offset + len(request.data) > size_bytes:
             raise messages.ProtocolError("CreateFile must be followed by writes within the file, and then FinishFile")
         if not await asyncio.to_thread(_write, file, request):
             break
-    link.send(messages.Counts([0]))
+    link.send(replies.Counts([0]))
 
 
 def _write(file: Descriptor, request: messages.WriteFile) -> bool:

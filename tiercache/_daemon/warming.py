@@ -4,7 +4,7 @@ from tiercache._base.ranges import Ranges
 from tiercache._engine.context import ObjectSource
 from tiercache._engine.engine import Engine
 from tiercache._engine.warming import Warming, absent
-from tiercache._protocol import messages
+from tiercache._protocol import messages, replies
 from tiercache.errors import SpendingCapError
 
 _MAX_URLS = 16
@@ -21,21 +21,21 @@ class WarmRequests:
     def cached_bytes(self) -> int:
         return self._warming.cached_bytes if self._warming and self._warming.state == "running" else 0
 
-    def begin(self, request: messages.BeginWarming) -> messages.Done:
+    def begin(self, request: messages.BeginWarming) -> replies.Done:
         self.close()
         urls = [url[:_MAX_CHARACTERS] for url in request.urls[:_MAX_URLS]]
         urls += [f"and {len(request.urls) - _MAX_URLS:,} more"] * (len(request.urls) > _MAX_URLS)
         self._warming, self._only_check = Warming(self._engine.warmings, urls), request.only_check
         if not request.only_check:
             self._engine.warmings.all.append(self._warming)
-        return messages.Done()
+        return replies.Done()
 
     def _in_state(self, state: str) -> Warming:
         if self._warming is None or self._warming.state != state:
             raise messages.ProtocolError(f"this request needs a warm that is {state}")
         return self._warming
 
-    async def warm(self, source: ObjectSource, ranges: Ranges, only_check: bool) -> messages.Warmed:
+    async def warm(self, source: ObjectSource, ranges: Ranges, only_check: bool) -> replies.Warmed:
         engine, tiers = self._engine, self._engine.tiers
         errors = [] if only_check else await self._in_state("running").fetch(source, ranges)
         gets = absent(tiers, source, ranges)
@@ -43,7 +43,7 @@ class WarmRequests:
             self._warming.note_checked(source, ranges, gets)
         rates = [source.rate(engine.prices, row) for row in gets.rows.tolist()]
         sizes = gets.lengths.tolist()
-        return messages.Warmed(
+        return replies.Warmed(
             gets.total_bytes,
             len(gets),
             sum(rate.get_usd + size * rate.byte_usd for rate, size in zip(rates, sizes, strict=True)),
@@ -52,19 +52,19 @@ class WarmRequests:
             any(isinstance(error, SpendingCapError) for error in errors),
         )
 
-    def fit(self, request: messages.FitWarming) -> messages.Fitted:
+    def fit(self, request: messages.FitWarming) -> replies.Fitted:
         warming = self._in_state("listing")
         fit = warming.fit(request.derived_share)
         if not self._only_check and (fit.fits or request.best_effort):
             warming.start(request.pin_seconds)
         elif not self._only_check:
             warming.note_refused()
-        return messages.Fitted(fit)
+        return replies.Fitted(fit)
 
-    def end(self, request: messages.EndWarming) -> messages.Done:
+    def end(self, request: messages.EndWarming) -> replies.Done:
         if self._warming:
             self._warming.end(request.outcome, request.detail[:_MAX_CHARACTERS], request.cached_bytes)
-        return messages.Done()
+        return replies.Done()
 
     def close(self) -> None:
         if self._warming:

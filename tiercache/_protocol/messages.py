@@ -1,4 +1,4 @@
-"""What clients and the daemon say to each other. No I/O.
+"""What clients ask of the daemon. The answers are in `replies`. No I/O.
 
 Fields that a side does not know are ignored, so adding one with a default needs no new version.
 A client has one request open at a time. `Working` and `Notice` may come before any reply.
@@ -11,13 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tiercache import errors
-from tiercache._base.findings import Fit, Held, WarmingOutcome
+from tiercache._base.findings import WarmingOutcome
 from tiercache._base.identity import Guest, Identity
 from tiercache._base.objects import ObjectInfo
 from tiercache._base.ranges import Ints, Ranges
-from tiercache._cost.ledger import Entry
-from tiercache._cost.timeline import Timeline
-from tiercache._cost.usage import Counting, Usage
+from tiercache._cost.usage import Counting
 
 VERSION = 3
 YOURS, NOT_YOURS, UNSTAGED = -1, -2, -3
@@ -332,120 +330,6 @@ class Stop(Message):
     pass
 
 
-class Welcome(Message):
-    protocol: int
-    instance: str
-    arena_bytes: int
-    segment_bytes: int = 0
-
-
-class Done(Message):
-    text: str = ""
-
-
-class Counts(Message):
-    values: list[int]
-
-
-class Failed(Message):
-    kind: str
-    text: str
-
-
-class Unfit(Message):
-    """The daemon's Python installation lacks what this request `needs`: see `extras.is_installed`.
-
-    `settings` are the variables with which a client may start another daemon in its place, where one may.
-    """
-
-    text: str
-    needs: str
-    installation: list[str]
-    settings: dict[str, str] | None = None
-
-
-class Broken(Message):
-    """The daemon met a fault of its own, and closes the connection. The request may work on another."""
-
-    text: str
-
-
-class Working(Message):
-    """The daemon is alive, and a listing has found this many objects, or a warm has this many bytes cached."""
-
-    count: int = 0
-
-
-class Notice(Message):
-    text: str
-
-
-class Progress(Message):
-    """What this connection has used and waited for so far, and how far ahead its plan is staged."""
-
-    usage: Usage
-    store_seconds: float
-    disk_seconds: float
-    lookahead_bytes: int
-
-
-class Pieces(Message):
-    """Packed places, addresses and lengths. Replies about `urls` also give each range's real length.
-
-    Those `on_disk` are places and then a `tiers.disk_tables.table_of`, and bring the directory of segments.
-    They are never the last, and after a `Release` that has failed they come again, through RAM.
-    """
-
-    pieces: bytes
-    last: bool
-    lengths: bytes = b""
-    progress: Progress | None = None
-    on_disk: bool = False
-
-
-class Objects(Message):
-    """The objects that `Stat` asked about. `asked_at` is the latest time at which the store was asked for one."""
-
-    objects: list[ObjectInfo]
-    asked_at: float = 0.0
-
-
-class Warmed(Message):
-    """What is still absent, and what fetching it would take."""
-
-    absent_bytes: int
-    requests: int
-    cost_usd: float
-    capacity_bytes: int
-    errors: list[str]
-    is_capped: bool = False
-
-
-class Fitted(Message):
-    fit: Fit
-
-
-class Contents(Message):
-    total: Held
-    rows: list[Held]
-
-
-class Entries(Message):
-    entries: list[Entry]
-    timeline: Timeline | None = None
-
-
-class Question(Message):
-    """Asks a guest to resolve credentials, as `origins.guest_credentials.answer` describes."""
-
-    topic: str
-    details: dict[str, Any]
-
-
-class Status(Message):
-    facts: dict[str, Any]
-
-
 Request = (
     Hello | Open | Close | Read | Release | Begin | Expect | Advance | Waited | List | Stat | GetFile | Put | Warm
     | Evict | Verify | Reserve | GetProgress | GetLedger | GetStatus | GetEndpoints | Write | ProvideCredentials
@@ -453,14 +337,9 @@ Request = (
     | Alive | Waiting | SetStage | BeginWarming | FitWarming | EndWarming | GetContents
     | AssignOpening | CreateFile | WriteFile | FinishFile
 )  # fmt: skip
-Reply = (
-    Welcome | Done | Counts | Failed | Broken | Working | Notice | Progress | Pieces | Objects | Warmed | Entries
-    | Status | Question | Unfit | Fitted | Contents
-)  # fmt: skip
 UNANSWERED = (SetStage, Close, Release, Begin, Expect, Advance, Waited, Alive)
 
 REQUESTS: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
-REPLIES: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
 
 
 def pack(*columns: NDArray[Any]) -> bytes:
@@ -483,15 +362,3 @@ def mismatch(daemon_version: int, client_version: int) -> errors.DaemonError:
         f"the daemon speaks protocol {daemon_version}, and this client {client_version}: "
         "run `tiercache stop`, or give this job another TIERCACHE_DIR"
     )
-
-
-def failure(error: errors.TiercacheError) -> Failed:
-    kind = next(kind.__name__ for kind in type(error).__mro__ if kind.__name__ in errors.__all__)
-    return Failed(kind, str(error).encode(errors="backslashreplace").decode())
-
-
-def raised(reply: Failed) -> errors.TiercacheError:
-    kind: type[errors.TiercacheError] = (
-        getattr(errors, reply.kind) if reply.kind in errors.__all__ else errors.TiercacheError
-    )
-    return kind(reply.text)

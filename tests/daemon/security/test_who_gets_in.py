@@ -44,7 +44,7 @@ result += [not cache.client.connect()]
 
 def test_a_member_cannot_stop_the_daemon(machine):
     assert "only that user or root" in machine.bob.do("tiercache.Cache({}).client.stop_daemon()")
-    asked = "control.ask(tiercache.Cache({}).client.connector, messages.Stop(), messages.Done)"
+    asked = "control.ask(tiercache.Cache({}).client.connector, messages.Stop(), replies.Done)"
     assert "only that user or root" in machine.bob.do(asked)
     assert machine.bob.do(STATUS) == machine.daemon.pid
 
@@ -56,7 +56,7 @@ from tiercache._base.linux import memory_file
 client = tiercache.connect().client
 """
     look = start + "result = client.get_metadata('note') is not None"
-    unsealed = "client.connector.call(messages.Put('note'), messages.Done, memory_file(''))"
+    unsealed = "client.connector.call(messages.Put('note'), replies.Done, memory_file(''))"
     assert "must be a sealed memfd" in machine.alice.do(start + unsealed)
     assert machine.alice.do(start + "client.put_metadata('note', ArrayFile.build({}, {}))") is None
     assert [user.do(look) for user in (machine.alice, machine.bob)] == [True, False]

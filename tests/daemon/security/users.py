@@ -16,7 +16,7 @@ _PATH = os.pathsep.join([str(Path(__file__).parents[3]), *(path for path in sys.
 _SHELL = """
 import json, os, sys, tiercache
 from tiercache._client import control
-from tiercache._protocol import messages
+from tiercache._protocol import messages, replies
 start = dict(os.environ)
 for line in sys.stdin:
     code, variables = json.loads(line)
