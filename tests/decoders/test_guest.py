@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 import pytest
 
+from tiercache import decoders
 from tiercache._decoders.images import shortcut
 
 PROGRAM = """
@@ -54,3 +55,11 @@ def test_strips_leave_no_seams(channels):
     assert np.array_equal(shortcut._blurred(pixels, taps, taps), cv2.sepFilter2D(pixels, -1, taps, taps, **border))
     assert np.array_equal(shortcut._blurred_across(pixels, 0.6), cv2.GaussianBlur(pixels, (3, 1), 0.6, **border))
     assert cv2.absdiff(shortcut._sampled(pixels, 600, 700), cv2.resize(pixels, (700, 600))).max() <= 1
+
+
+@pytest.mark.parametrize("options", [{"size": 20, "resize": 24}, {"size": 320}, {"resize": 24, "max_side": 40}])
+def test_a_result_outlives_the_next_image(options):
+    first, second = (cv2.imencode(".bmp", np.full((90, 90, 3), value, np.uint8))[1].tobytes() for value in (10, 200))
+    decoder = decoders.Image(**options)
+    results = [decoder(first), decoder(second)]
+    assert [np.unique(result).tolist() for result in results] == [[10], [200]]

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from tiercache._decoders.images import shortcut
 from tiercache._decoders.images.fork_lock import ForkLock
 from tiercache._decoders.images.geometry import Pair, Span, View
+from tiercache._decoders.images.scratch import scratch
 
 _RADIUS = {"nearest": 1, "bilinear": 1, "bicubic": 2}
 _BLOCK_PIXELS = (4, 8, 12)
@@ -43,21 +44,21 @@ class _Band(NamedTuple):
     inputs: int
     outputs: int
 
-    def buffer(self, lines: int) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+    def buffer(self, use: str, lines: int) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         """An array of [inputs, lines] for the caller to fill, and the windows over it."""
         blocks, _, window = self.weights.shape
         end = self.lead + self.inputs
-        padded = np.empty((max((blocks - 1) * self.step + window, end), lines), np.float32)
+        padded = scratch(use, np.float32, max((blocks - 1) * self.step + window, end), lines)
         padded[: self.lead] = padded[end:] = 0
         line, value = padded.strides
         windows = np.ndarray((blocks, window, lines), np.float32, padded, 0, (self.step * line, line, value))
         return padded[self.lead : end], windows
 
     def apply(self, windows: NDArray[np.float32]) -> NDArray[np.float32]:
-        """The result, [outputs, lines]."""
+        """Return the result, [outputs, lines], which this thread's next call overwrites."""
         blocks, block, window = self.weights.shape
         lines = windows.shape[2]
-        result = np.empty((blocks, block, lines), np.float32)
+        result = scratch("product", np.float32, blocks, block, lines)
         most = max(_MAX_MULTIPLICATIONS // (block * window), 1)
         for at in range(0, lines, most):
             np.matmul(self.weights, windows[..., at : at + most], out=result[..., at : at + most])
@@ -118,7 +119,7 @@ def _within_reach(pixels: NDArray[np.uint8], view: View, interpolation: str) -> 
 def _downwards(source: NDArray[Any], rows: Span) -> NDArray[Any]:
     """The bilinear filter along the first axis alone."""
     band = _band(rows)
-    lines, windows = band.buffer(source[0].size)
+    lines, windows = band.buffer("down", source[0].size)
     lines[...] = source.reshape(lines.shape)
     return cv2.convertScaleAbs(band.apply(windows)).reshape(-1, *source.shape[1:])
 
@@ -149,11 +150,11 @@ def _bilinear(source: NDArray[np.uint8], view: View) -> NDArray[np.uint8]:
     # Products are fastest along the first axis. The two transposes also turn [H, W, C] into [H, C, W].
     height, width, channels = source.shape
     across, down = _band(view.columns), _band(view.rows)
-    half, half_windows = down.buffer(channels * across.outputs)
+    half, half_windows = down.buffer("down", channels * across.outputs)
     strip_rows = max(_STRIP_VALUES // (width * channels), 16)
     for top in range(0, height, strip_rows):
         turned = cv2.transpose(source[top : top + strip_rows]).reshape(width, -1)
-        strip, windows = across.buffer(turned.shape[1])
+        strip, windows = across.buffer("across", turned.shape[1])
         strip[...] = turned
         target = half[top : top + strip_rows].reshape(-1, across.outputs)
         cv2.transpose(across.apply(windows), target)

@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tiercache._decoders.images.geometry import View
+from tiercache._decoders.images.scratch import scratch
 
 # Up to this ratio, the filters read the same four pixels along an axis.
 _MAX_RATIO = 2
@@ -83,6 +84,7 @@ def resize(pixels: NDArray[np.uint8], view: View) -> NDArray[Any] | None:
     """The view of `pixels`, [H, W, C], not yet mirrored; None where that needs the exact filter.
 
     Where only the imitation across is close enough, the result still has all the rows of the crop.
+    This thread's next call may overwrite the result.
     """
     rows, columns = view.rows, view.columns
     if any(span.kept != span.resized or span.length > span.kept * _MAX_RATIO for span in (rows, columns)):
@@ -122,13 +124,13 @@ def _sampled(pixels: NDArray[Any], height: int, width: int) -> NDArray[Any]:
     """Resize by linear sampling. A large result is made in strips, first across and then down."""
     if height * width < _PARALLEL_PIXELS:
         return cv2.resize(pixels, (width, height))
-    across = np.empty((len(pixels), width, *pixels.shape[2:]), np.uint8)
+    across = scratch("sampled across", np.uint8, len(pixels), width, *pixels.shape[2:])
     for top in range(0, len(pixels), step := max(1, (_PARALLEL_PIXELS - 1) // width)):
         strip = across[top : top + step]
         cv2.resize(pixels[top : top + step], (width, len(strip)), strip)
     if len(across) == height:
         return across
-    result = np.empty((height, *across.shape[1:]), np.uint8)
+    result = scratch("sampled", np.uint8, height, *across.shape[1:])
     for left in range(0, width, step := max(1, (_PARALLEL_PIXELS - 1) // height)):
         strip = result[:, left : left + step]
         cv2.resize(across[:, left : left + step], (strip.shape[1], height), strip)
