@@ -105,7 +105,7 @@ class Fetcher:
         meter: Meter,
         timeout_seconds: float,
     ) -> T:
-        """Make a request that reads no object, retrying for up to `timeout_seconds` seconds."""
+        """Make a request that reads no object, retrying for up to `timeout_seconds`."""
 
         async def prepared(meter: Meter) -> T:
             await origin.prepare(meter)

@@ -43,7 +43,7 @@ def _batches(source: SampleSource, schedule: Schedule, sharding: Sharding, job: 
 class Sampler(Distributed, torch_data.Sampler[int]):
     """A sampler for a stock `DataLoader`, which yields the `Loader`'s order as indices and prefetches those samples.
 
-    It takes the arguments of `tiercache_adapters.numpy.Loader`. Give the `DataLoader` the same `batch_size`.
+    Its arguments are as in `tiercache_adapters.numpy.Loader`. Give the `DataLoader` the same `batch_size`.
     Ranks are kept even by repeating samples, as `DistributedSampler` does, and nothing flags those.
     Once Accelerate has prepared the `DataLoader`, it yields all ranks' batches, for Accelerate to divide.
     """

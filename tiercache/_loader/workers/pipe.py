@@ -93,7 +93,7 @@ class Lane:
             self.bell.send(b"!", socket.MSG_NOSIGNAL)
 
     def wait(self) -> bool:
-        """Whether a message has come, rather than the end. It raises `TimeoutError` once its patience is up."""
+        """Wait for a message, and return False if the other side has closed. A timeout raises `TimeoutError`."""
         try:
             return bool(self.bell.recv(1))
         except ConnectionError:
