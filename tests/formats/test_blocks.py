@@ -10,9 +10,9 @@ from tests.datasets.helpers import everything, fetched_bytes, gets
 from tests.formats.shards import content, epoch_of
 from tests.samples import payload
 from tiercache._formats import registry
+from tiercache._formats.common.blocked import BlockFormat
 from tiercache._formats.manifest import Index
 from tiercache._formats.reading import compression
-from tiercache._formats.reading.blocked import BlockFormat
 from tiercache._formats.reading.blocks import Blocks, DerivedBlock
 from tiercache_adapters.numpy import Loader
 

@@ -9,8 +9,8 @@ from tests.datasets.helpers import everything, put
 from tests.formats import tables
 from tests.samples import payload
 from tiercache._base.objects import ObjectInfo
+from tiercache._formats.common.tabular import DamageError
 from tiercache._formats.lmdb import lmdb_pages
-from tiercache._formats.reading.tabular import DamageError
 from tiercache.errors import DatasetError
 
 pytestmark = pytest.mark.usefixtures("node")

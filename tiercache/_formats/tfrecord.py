@@ -19,10 +19,10 @@ from tiercache._client.finding import without_query
 from tiercache._client.sinks import Slices
 from tiercache._client.wanted import Wanted
 from tiercache._formats.base import Indexing
+from tiercache._formats.common.scanned import MAX_RECORD_BYTES, SampleRanges, ScannedFormat
 from tiercache._formats.located import Read
 from tiercache._formats.manifest import Index
 from tiercache._formats.reading import compression
-from tiercache._formats.reading.scanned import MAX_RECORD_BYTES, SampleRanges, ScannedFormat
 from tiercache._formats.reading.scanning import Method, ReadAt, Scan, ScanError
 
 log = logging.getLogger("tiercache")

@@ -11,8 +11,8 @@ from tiercache._client.cache import Cache
 from tiercache._client.finding import FoundObjects
 from tiercache._datasets.opening import OpenRequest, format_of, indexing_job, with_samples
 from tiercache._formats import manifest, registry
+from tiercache._formats.common.scanned import ShardedFormat
 from tiercache._formats.manifest import Index
-from tiercache._formats.reading.scanned import ShardedFormat
 from tiercache.errors import ConfigError, DatasetError
 
 

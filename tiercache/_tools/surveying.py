@@ -23,10 +23,10 @@ from tiercache._datasets.opening import (
 )
 from tiercache._datasets.stored import SMALL_DATASET_BYTES
 from tiercache._formats.base import Indexing, NotIndexedError
+from tiercache._formats.common.scanned import ShardedFormat
 from tiercache._formats.located import Located
 from tiercache._formats.reading import compression
 from tiercache._formats.reading.inflating import GUESSED_RATIO
-from tiercache._formats.reading.scanned import ShardedFormat
 from tiercache._formats.reading.scanning import Method
 from tiercache._order.layout import Layout
 from tiercache._tools.shard_sampling import sampled

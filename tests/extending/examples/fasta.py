@@ -5,8 +5,8 @@ import re
 from tiercache._base.arrayfile import Arrays
 from tiercache._base.columns import Columns
 from tiercache._base.ranges import Ints
+from tiercache._formats.common.scanned import SampleRanges, ScannedFormat
 from tiercache._formats.located import Read
-from tiercache._formats.reading.scanned import SampleRanges, ScannedFormat
 from tiercache._formats.reading.scanning import Method, ReadAt, ScanError
 
 _RECORD = re.compile(rb">[^\n]*\n[^>]*")

@@ -8,7 +8,7 @@ import struct
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from tiercache._formats.reading.tabular import Span
+from tiercache._formats.common.tabular import Span
 
 SCHEMA, DICTIONARY, BATCH = 1, 2, 3
 CONTINUATION = b"\xff" * 4

@@ -18,12 +18,12 @@ from tiercache._formats.arrow import arrow_rows
 from tiercache._formats.arrow.arrow_schema import CONFLICT_REMEDY, CommonSchema, Fields, signatures
 from tiercache._formats.arrow.arrow_sizes import MAX_BLOCK_BYTES, check_block_size, decoded_bytes
 from tiercache._formats.arrow.arrow_types import pa, signature
+from tiercache._formats.common import tabular
+from tiercache._formats.common.blocked import BlockFormat
+from tiercache._formats.common.tabular import DamageError, Span, UnsupportedError
 from tiercache._formats.located import Located, Read
 from tiercache._formats.manifest import Index, Manifest
-from tiercache._formats.reading import tabular
-from tiercache._formats.reading.blocked import BlockFormat
 from tiercache._formats.reading.blocks import Blocks, DerivedBlock, Records
-from tiercache._formats.reading.tabular import DamageError, Span, UnsupportedError
 from tiercache.errors import DatasetError, TiercacheError
 
 MAX_METADATA_BYTES = GIB // 4

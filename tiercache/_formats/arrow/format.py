@@ -22,9 +22,9 @@ from tiercache._formats.arrow.arrow_sizes import check_block_size
 from tiercache._formats.arrow.arrow_tables import FAILURES, MAX_METADATA_BYTES, ArrowTables, Decoded, Gathered, Part
 from tiercache._formats.arrow.arrow_types import pa
 from tiercache._formats.base import Indexing
+from tiercache._formats.common import tabular
+from tiercache._formats.common.tabular import DamageError, OtherFormatError, Span, UnsupportedError, Walk
 from tiercache._formats.manifest import Index
-from tiercache._formats.reading import tabular
-from tiercache._formats.reading.tabular import DamageError, OtherFormatError, Span, UnsupportedError, Walk
 
 log = logging.getLogger("tiercache")
 

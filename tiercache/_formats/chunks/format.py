@@ -27,12 +27,12 @@ from tiercache._formats.chunks.items import ItemError, Items, Parser, Schema
 from tiercache._formats.chunks.listing import Listed
 from tiercache._formats.chunks.tables import ShardError, offsets_of, table_bytes
 from tiercache._formats.chunks.values import Decode
+from tiercache._formats.common.tabular import checked_columns
 from tiercache._formats.located import Located, Read
 from tiercache._formats.manifest import Index, Manifest
 from tiercache._formats.reading.blocks import Blocks, DerivedBlock, layout_of
 from tiercache._formats.reading.compression import CompressionError, within_memory
 from tiercache._formats.reading.derived import Derived
-from tiercache._formats.reading.tabular import checked_columns
 from tiercache._order.layout import Layout
 from tiercache.errors import ConfigError, DatasetError
 

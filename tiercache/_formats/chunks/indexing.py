@@ -14,9 +14,9 @@ from tiercache._formats.base import Indexing
 from tiercache._formats.chunks.items import Schema
 from tiercache._formats.chunks.listing import Listed
 from tiercache._formats.chunks.tables import ShardError, offsets_of, table_bytes
+from tiercache._formats.common.tabular import check_known
 from tiercache._formats.manifest import Index
 from tiercache._formats.reading.compression import within_memory
-from tiercache._formats.reading.tabular import check_known
 
 # Up to here, reading every table takes about one round trip to the store.
 _FEW_SHARDS = 256

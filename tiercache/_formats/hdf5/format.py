@@ -24,14 +24,14 @@ from tiercache._client.wanted import Wanted
 from tiercache._cost.usage import Counting
 from tiercache._formats import registry
 from tiercache._formats.base import Format, Indexing, fetched
+from tiercache._formats.common import tabular
+from tiercache._formats.common.tabular import DamageError, OtherFormatError, Span
 from tiercache._formats.hdf5 import hdf5_files
 from tiercache._formats.hdf5.hdf5_files import Column, Hdf5Reader, Kind
 from tiercache._formats.located import Located, Read
 from tiercache._formats.manifest import Index, Manifest
-from tiercache._formats.reading import tabular
 from tiercache._formats.reading.blocks import Blocks, DerivedBlock
 from tiercache._formats.reading.derived import Derived
-from tiercache._formats.reading.tabular import DamageError, OtherFormatError, Span
 from tiercache._order.layout import Layout
 from tiercache.errors import DatasetError
 

@@ -15,9 +15,9 @@ from tiercache._base.extras import require
 from tiercache._base.objects import ObjectInfo
 from tiercache._base.ranges import ints, starts_of
 from tiercache._base.units import GIB, KIB, MIB, format_size
-from tiercache._formats.reading import tabular
+from tiercache._formats.common import tabular
+from tiercache._formats.common.tabular import DamageError, Span, UnsupportedError
 from tiercache._formats.reading.sparse_file import SparseFile
-from tiercache._formats.reading.tabular import DamageError, Span, UnsupportedError
 from tiercache.errors import ConfigError, DatasetError, TiercacheError
 
 h5py = require("h5py", "hdf5")

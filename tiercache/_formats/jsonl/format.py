@@ -19,12 +19,13 @@ from tiercache._client.sinks import Slices
 from tiercache._client.wanted import Wanted
 from tiercache._cost.usage import Counting
 from tiercache._formats.base import Indexing
+from tiercache._formats.common import tabular
+from tiercache._formats.common.scanned import SampleRanges, ScannedFormat
 from tiercache._formats.jsonl import json_types
 from tiercache._formats.jsonl.json_types import ColumnTypes, ValueCounts
 from tiercache._formats.located import Read
 from tiercache._formats.manifest import Index
-from tiercache._formats.reading import compression, tabular
-from tiercache._formats.reading.scanned import SampleRanges, ScannedFormat
+from tiercache._formats.reading import compression
 from tiercache._formats.reading.scanning import Method, ReadAt, ScanError
 
 T = TypeVar("T")

@@ -11,10 +11,10 @@ from tiercache._base.strings import Strings
 from tiercache._client.client import Client
 from tiercache._formats import registry
 from tiercache._formats.base import Format, Indexing
+from tiercache._formats.common import tabular
 from tiercache._formats.lmdb import lmdb_pages
 from tiercache._formats.located import Read
 from tiercache._formats.manifest import Index, Manifest
-from tiercache._formats.reading import tabular
 from tiercache._order.layout import Layout
 from tiercache.errors import DatasetError
 

@@ -14,7 +14,7 @@ from tiercache._base.objects import ObjectInfo
 from tiercache._base.ranges import Flags, Ints, expand, ints, starts_of
 from tiercache._base.strings import Strings
 from tiercache._base.units import KIB, MIB
-from tiercache._formats.reading.tabular import DamageError, OtherFormatError, UnsupportedError, Walk
+from tiercache._formats.common.tabular import DamageError, OtherFormatError, UnsupportedError, Walk
 
 _MAGIC = struct.pack("<I", 0xBEEFC0DE)
 _VERSIONS = {16: 1, 24: 3}  # by the size of a page's header

@@ -20,9 +20,9 @@ from tiercache._formats.arrow.arrow_schema import Fields, signatures
 from tiercache._formats.arrow.arrow_tables import ArrowTables, Decoded, Gathered, lossy
 from tiercache._formats.arrow.arrow_types import pa, signature
 from tiercache._formats.base import Indexing, fetched
+from tiercache._formats.common import tabular
 from tiercache._formats.manifest import Index
 from tiercache._formats.parquet import delta, lakehouse, parquet_files
-from tiercache._formats.reading import tabular
 from tiercache.errors import DatasetError
 
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"

@@ -1,1 +1,1 @@
-"""Ways of indexing and reading that several formats share: scans, compression, derived blocks and columns."""
+"""Ways of reading that know no format: scans, compression and derived blocks."""

@@ -23,12 +23,13 @@ from tiercache._client.finding import without_query
 from tiercache._client.sinks import Slices
 from tiercache._client.wanted import Table, Wanted
 from tiercache._formats.base import Indexing, with_remedy
+from tiercache._formats.common import shard_counts
+from tiercache._formats.common.scanned import ShardedFormat
 from tiercache._formats.diagnosis import diagnosed
 from tiercache._formats.located import Located, Read
 from tiercache._formats.manifest import Index, Manifest
-from tiercache._formats.reading import compression, shard_counts
+from tiercache._formats.reading import compression
 from tiercache._formats.reading.inflating import guessed_sizes
-from tiercache._formats.reading.scanned import ShardedFormat
 from tiercache._formats.webdataset import tar, tar_idx
 from tiercache._formats.webdataset.scanner import Scanner, TarMethod
 from tiercache._formats.webdataset.shard_index import IN_ORDER, LINKED, ShardIndex

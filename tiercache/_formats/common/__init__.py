@@ -1,0 +1,1 @@
+"""Base classes and indexing steps that several formats share. They build on `base.Format`."""
