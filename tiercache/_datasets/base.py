@@ -14,6 +14,8 @@ from tiercache._base.ranges import Ints, ints
 from tiercache._client.cache import Cache
 from tiercache._client.sinks import Sink
 from tiercache._client.wanted import Wanted
+from tiercache._datasets.saving import write_manifest
+from tiercache._formats import manifest
 from tiercache._formats.located import Located, Read
 from tiercache._order.layout import Layout
 from tiercache.errors import ConfigError
@@ -187,12 +189,62 @@ class Dataset(SampleSource):
 
     def select(self, indices: Iterable[int] | slice) -> "Dataset":
         """Return a dataset of the samples at `indices`, in that order. A slice or a boolean mask works too."""
-        from tiercache._datasets.selection import Selection
-
         return Selection(self, checked_indices(indices, len(self)))
 
     def save(self, url: str | os.PathLike[str]) -> None:
         """Write a manifest to the path or URL `url`, from which `tiercache.dataset` opens exactly these samples."""
-        from tiercache._datasets.saving import write_manifest
-
         write_manifest(self.cache, self.to_file(), os.fspath(url))
+
+
+class Selection(Dataset):
+    """Some of another dataset's samples, as `Dataset.select` returns them."""
+
+    def __init__(self, base: Dataset, indices: Ints) -> None:
+        self.base, self.indices = base, indices
+        self.cache, self.prefers_whole_objects = base.cache, base.prefers_whole_objects
+        self.loads_what_it_locates, self.gathers = base.loads_what_it_locates, base.gathers
+        self.whole_field = base.whole_field
+        self.fingerprint = manifest.digest("selection", base.fingerprint, indices)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        indices, steps = self.indices, np.unique(np.diff(self.indices))
+        if len(steps) == 1 and steps[0]:
+            return operator.methodcaller("select", range(indices[0], indices[-1] + steps[0], steps[0])), (self.base,)
+        return operator.methodcaller("select", indices.astype(np.min_scalar_type(len(self.base)))), (self.base,)
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} samples of {self.base!r}>"
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def select(self, indices: Iterable[int] | slice) -> Dataset:
+        return Selection(self.base, self.indices[checked_indices(indices, len(self))])
+
+    def parts(self) -> list[Dataset]:
+        return [self.base]
+
+    def layout(self, whole_objects: bool) -> Layout:
+        """Samples that share a run of the base share one here, whatever order they were selected in."""
+        base = self.base.layout(whole_objects)
+        size_bytes = base.size_bytes * len(self) // max(1, base.samples)
+        if base.is_singles or not len(self):
+            return Layout.of_singles(len(self), size_bytes)
+        positions = base.place_of(self.indices)
+        order = positions.argsort(kind="stable")
+        runs, counts = np.unique(base.run_at(positions), return_counts=True)
+        starts, ends = base.bounds(runs)
+        dense = base.dense and 2 * len(self) >= (ends - starts).sum()
+        return Layout(counts, np.ones_like(counts), size_bytes, bool(dense), order.take, order.argsort().take)
+
+    def locate(self, indices: Ints, run_ends: Ints | None = None, exact: bool = False) -> list[Located]:
+        return self.base.locate(self.indices[indices], None if run_ends is None else self.indices[run_ends], exact)
+
+    def load(self, indices: Ints, read: Read) -> Columns:
+        return self.base.load(self.indices[indices], read)
+
+    def keys_at(self, indices: Ints) -> list[str]:
+        return self.base.keys_at(self.indices[indices])
+
+    def to_file(self) -> ArrayFile:
+        return manifest.composite("selection", [self.base.to_file()], {"indices": self.indices})

@@ -10,8 +10,7 @@ from tiercache._base.columns import Columns, scattered
 from tiercache._base.ranges import Ints, ints, starts_of
 from tiercache._base.units import MIB
 from tiercache._client.cache import Cache
-from tiercache._datasets.base import Dataset, SampleSource, checked_indices
-from tiercache._datasets.selection import Selection
+from tiercache._datasets.base import Dataset, SampleSource, Selection, checked_indices
 from tiercache._formats import manifest
 from tiercache._formats.located import Located, Read
 from tiercache._order.layout import Layout

@@ -16,9 +16,8 @@ from tiercache._client.cache import Cache, for_dataset
 from tiercache._client.client import job_name
 from tiercache._client.finding import FoundObjects, find, is_named_like_a_manifest, local_path
 from tiercache._datasets import saving, splits
-from tiercache._datasets.base import UNPICKLERS, Dataset
+from tiercache._datasets.base import UNPICKLERS, Dataset, Selection
 from tiercache._datasets.mixing import Mix
-from tiercache._datasets.selection import Selection
 from tiercache._datasets.stored import Reopener, Stored
 from tiercache._formats import detection, manifest, registry
 from tiercache._formats.base import Format, Indexing

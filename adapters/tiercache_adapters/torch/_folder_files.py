@@ -16,9 +16,8 @@ from tiercache._base.ranges import Flags, Ints, expand, ints, starts_of
 from tiercache._base.urls import as_url, is_url
 from tiercache._client.cache import Cache
 from tiercache._client.finding import folders_in, is_clutter, local_path
-from tiercache._datasets.base import Dataset
+from tiercache._datasets.base import Dataset, Selection
 from tiercache._datasets.opening import OpenRequest, locate, open_dataset
-from tiercache._datasets.selection import Selection
 from tiercache._datasets.stored import Stored
 from tiercache._formats import manifest
 from tiercache._formats.files import is_classed_image
@@ -74,7 +73,7 @@ class _FolderSelection(Selection):
         self._fingerprint = manifest.digest("imagefolder", objects.digests[rows], None, classes)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _FolderSelection, (self._base, self._indices, self._classes)
+        return _FolderSelection, (self.base, self.indices, self._classes)
 
     def select(self, indices: Iterable[int] | slice) -> Dataset:
         return Dataset.select(self, indices)
@@ -101,7 +100,7 @@ class FolderFiles:
             self.prefix = os.path.join(os.path.expanduser(root), "")
         else:
             self._chosen = open_dataset(cache, OpenRequest.of(root, "imagefolder", "raise", {}), found)
-            data = self._chosen._base if isinstance(self._chosen, Selection) else self._chosen
+            data = self._chosen.base if isinstance(self._chosen, Selection) else self._chosen
         if not isinstance(data, Stored) or (self._chosen is not None and data.format.name != "imagefolder"):
             raise ConfigError(f"{root} is not one image folder: open each of its parts, and use a ConcatDataset")
         self.data, self.root_url = data, data.manifest.root
@@ -204,7 +203,7 @@ class FolderFiles:
                     yield folder, first, (first := first + sum(1 for _ in keys))
 
     def _labelled(self, classes: set[str]) -> Iterator[tuple[str, Ints]]:
-        rows = self._chosen._indices if isinstance(self._chosen, Selection) else np.arange(len(self.data))
+        rows = self._chosen.indices if isinstance(self._chosen, Selection) else np.arange(len(self.data))
         labels = self.data.manifest.arrays["labels"]
         for part in np.split(rows, np.flatnonzero(np.diff(labels[rows])) + 1):
             if len(part) and (name := self.folders[labels[part[0]]]) in classes:
@@ -223,7 +222,7 @@ class FolderFiles:
     def is_key_order(self, rows: Ints) -> bool:
         """Return whether these are all of the images, in the order that tiercache 0.1.0's `ImageFolder` had."""
         if isinstance(self._chosen, Selection):
-            return np.array_equal(rows, self._chosen._indices)
+            return np.array_equal(rows, self._chosen.indices)
         return len(rows) == self._image_count and bool((np.diff(rows) > 0).all())
 
     @cached_property
