@@ -123,6 +123,37 @@ def test_a_function_may_use_torchvision_on_tensors_and_on_its_own_arrays(data):
         assert batch["jpg"].equal(IMAGES.flip(-1))
 
 
+def test_a_collate_that_gives_torchvision_arrays_is_told_what_to_write(data):
+    flip = v2.RandomHorizontalFlip(1)
+    with pytest.raises(SampleError, match=r'does nothing to a NumPy array.*output="tensor"'):
+        list(Loader(data, 4, decode={"jpg": Image()}, collate=lambda samples: [flip(s["jpg"]) for s in samples]))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (lambda image: (torch.tensor(7), image), "first tensor for the image"),
+        (lambda image: (image, image[:1].clone()), "not the others of its size"),
+        (lambda image: (image, image[0].numpy()), "not the others of its size"),
+    ],
+)
+def test_tensors_that_torchvision_would_pass_over_are_refused(data, arguments, message):
+    flip = v2.RandomHorizontalFlip(1)
+    with pytest.raises(SampleError, match=f"{message}.*tv_tensors.Mask"):
+        batch_of(data, lambda sample: flip(*arguments(sample["jpg"])), {"jpg": Image(output="tensor")})
+
+
+def test_a_function_may_give_torchvision_a_marked_mask_and_a_label(data):
+    def both(sample):
+        mask = tv_tensors.Mask(sample["jpg"][:1])
+        image, mask, _ = v2.RandomHorizontalFlip(1)(sample["jpg"], mask, torch.tensor(7))
+        return sample | {"jpg": image, "png": mask}
+
+    batch = batch_of(data, both, {"jpg": Image(output="tensor")})
+    assert batch["jpg"].equal(IMAGES.flip(-1))
+    assert batch["png"].equal(IMAGES[:, :1].flip(-1))
+
+
 def test_a_transform_with_no_decoded_image_is_refused(data):
     with pytest.raises(SampleError, match=r"does nothing to the bytes of a file.*decoders\.Image"):
         list(Loader(data, 4, transform=v2.RandomHorizontalFlip()))

@@ -101,10 +101,8 @@ class Batch:
             self._mend()
         if pipeline.has_work and any(self._rates):
             pipeline.rate_check.check(self._rates, self._key)
-        if pipeline.collate is not None:
-            batch = pipeline.collate(self._samples)
-        elif pipeline.by_sample:
-            batch = pipeline.collator.samples(self._samples)
+        if pipeline.by_sample:
+            batch = pipeline.collated(self._samples)
         else:
             names = [name for name, column in self._columns.items() if _has_any(column)]
             batch = {key: value for name in names for key, value in self._entries(name).items()}

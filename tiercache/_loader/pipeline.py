@@ -23,6 +23,8 @@ from tiercache._loader.vision import vision_transform
 from tiercache._loader.vision_watch import VisionWatch
 from tiercache.errors import ConfigError
 
+_WATCHED_SAMPLES = 16
+
 
 def _with_rng(transform: Callable[..., Any]) -> Callable[[Any, np.random.Generator], Any] | None:
     """The transform as a function of a sample and a generator, or None if it takes no generator."""
@@ -61,7 +63,8 @@ class Pipeline:
         )
         self._with_rng = None if self.transform is None else _with_rng(self.transform)
         self._with_seed = vision_transform(self.transform, self.decode)
-        self._masks, self._watch, self.rate_check = MaskCheck(self.decode), VisionWatch(), rates.RateCheck()
+        self._masks, self.rate_check = MaskCheck(self.decode), rates.RateCheck()
+        self._watch, self._collate_watch = VisionWatch(_WATCHED_SAMPLES), VisionWatch(1)
         self.changes_samples = self.transform is not None or bool(self.decode) or isinstance(self.source, UserDataset)
         self.by_sample = self.transform is not None or self.collate is not None or isinstance(self.source, UserDataset)
         self.has_work = self.changes_samples or self.by_sample
@@ -92,6 +95,12 @@ class Pipeline:
             return self._made(sample, index, seed, outs), found
         finally:
             rates.current.rates = None
+
+    def collated(self, samples: list[Any]) -> Any:
+        """Return the batch of these samples, from the user's `collate` if there is one."""
+        if self.collate is None:
+            return self.collator.samples(samples)
+        return self._collate_watch.call(self.collate, samples) if self._collate_watch.is_due else self.collate(samples)
 
     def _made(self, sample: Any, index: int, seed: int, outs: Mapping[str, NDArray[Any]]) -> Any:
         rates.current.field = None
