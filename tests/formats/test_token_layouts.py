@@ -14,6 +14,7 @@ from tests.datasets.helpers import gets, npy_of, put
 from tests.formats.records import tfrecord_of, zip_of
 from tests.formats.test_tokens import megatron_idx, windows
 from tests.samples import tar_of
+from tiercache_adapters.numpy import Loader
 
 pytestmark = pytest.mark.usefixtures("node")
 
@@ -172,14 +173,23 @@ def test_an_empty_bare_npy_file_is_only_short(store, prefix):
     assert (len(data), data.skipped) == (2, [f"{prefix}part-1.npy is shorter than a window: 0 of 4 tokens"])
 
 
-def test_many_bare_files_cost_few_requests(store, prefix, cli, tmp_path):
+def test_one_header_among_hundreds_of_bare_files_is_found(store, prefix):
     put(store, prefix, {f"{number:03}.bin": bare() for number in range(200)} | {"001.bin": llm_c(*GPT_2)})
+    assert tokens(prefix, dtype="uint16") == IDS * 200
+
+
+def test_many_bare_files_cost_few_requests(store, prefix, cli, tmp_path):
+    store.put_many({f"{prefix}{number:04}.bin": llm_c(*GPT_2) if number == 1 else bare() for number in range(1025)})
     data = tiercache.dataset(prefix, dtype="uint16", seq_len=4)
     assert len(gets(store)) <= 64
-    with pytest.raises(tiercache.DatasetError, match=r"001\.bin does not start with bare tokens"):
-        windows(data)
+    assert data[1]["tokens"].tolist() == IDS[4:]
+    for index in (2, 3, 100):  # each is inside the header
+        with pytest.raises(tiercache.DatasetError, match=r"0001\.bin does not start with bare tokens"):
+            data[index]
+    with pytest.raises(tiercache.DatasetError, match="bare tokens"), Loader(data.select([0, 9]), 2) as loader:
+        list(loader)
     assert cli("index", prefix, "--dtype", "uint16", "--seq-len", 4, "-o", tmp_path / "saved.tiercache").code == 0
-    assert tokens(tmp_path / "saved.tiercache") == IDS * 200
+    assert tokens(tmp_path / "saved.tiercache") == IDS * 1025
 
 
 def test_a_file_of_another_name_among_many_is_looked_into(store, prefix):

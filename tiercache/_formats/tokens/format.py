@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tiercache._base.arguments import whole_number
 from tiercache._base.columns import Columns
@@ -18,7 +17,7 @@ from tiercache._client.finding import FoundObjects, without_query
 from tiercache._client.sinks import Flat
 from tiercache._client.wanted import Wanted
 from tiercache._formats import magics
-from tiercache._formats.base import Format, Indexing
+from tiercache._formats.base import Format, Indexing, fetched
 from tiercache._formats.located import Read
 from tiercache._formats.manifest import Index, Manifest
 from tiercache._formats.tokens import token_indexes
@@ -29,6 +28,7 @@ from tiercache.errors import ConfigError, DatasetError
 
 _MOST_SEQ_LEN = 1 << 28
 _NPY_HEAD_BYTES = 16 * KIB
+_MOST_UNSAMPLED_FILES = 1024
 _PROBED_FILES = 64
 _DIGITS = re.compile(r"\d+")
 
@@ -72,7 +72,7 @@ def _headers(job: Indexing, objects: Sequence[ObjectInfo]) -> dict[str, _Header]
         heads = zip(some, job.read(reads, exact=True), strict=True)
         return {info.url: _header(info.url, head, info.size, job.options) for info, head in heads}
 
-    headers = read(objects if job.thorough or len(objects) <= _PROBED_FILES else _probes(objects))
+    headers = read(objects if job.thorough or len(objects) <= _MOST_UNSAMPLED_FILES else _probes(objects))
     if any(headers.values()):
         headers |= read([info for info in objects if info.url not in headers])
     return headers
@@ -162,7 +162,7 @@ class Tokens(Format):
         self._dtype = np.dtype(manifest.meta["dtype"])
         self._seq_len: int = manifest.meta["options"]["seq_len"]
         self._stride: int = manifest.meta["options"]["stride"]
-        self._is_probed = "probed" in manifest.meta
+        self._is_unchecked = np.ones(len(manifest.objects), bool) if "probed" in manifest.meta else None
 
     @classmethod
     def checked_options(cls, options: dict[str, Any]) -> dict[str, Any]:
@@ -231,14 +231,17 @@ class Tokens(Format):
         sink, spans = Flat(), self.spans(indices)
         read(Wanted(self.manifest.table, spans), sink)
         tokens = sink.result().view(self._dtype).reshape(len(indices), self._seq_len)
-        if self._is_probed and not spans.offsets.all():
-            self._check_starts(spans.rows[spans.offsets == 0], tokens[spans.offsets == 0])
+        if self._is_unchecked is not None and len(rows := spans.rows[self._is_unchecked[spans.rows]]):
+            self._check_starts(np.unique(rows))
+            self._is_unchecked[rows] = False
         return {"tokens": tokens.astype(self._dtype.newbyteorder("="), copy=False)}
 
-    def _check_starts(self, rows: Ints, windows: NDArray[Any]) -> None:
-        """Most of these files were taken to be bare without a look. Their first windows show whether they are."""
-        for info, window in zip(map(self.manifest.objects.__getitem__, rows.tolist()), windows, strict=True):
-            if _header(info.url, window.tobytes()[: magics.HEAD_BYTES], info.size, self.manifest.meta["options"]):
+    def _check_starts(self, rows: Ints) -> None:
+        """Most files were taken to be bare without a look, so each is looked into before any of it is served."""
+        starts = Ranges.of(rows, np.zeros_like(rows), np.minimum(self.manifest.objects.sizes[rows], magics.HEAD_BYTES))
+        heads = fetched(self._client, self.manifest.table, starts)
+        for info, head in zip(map(self.manifest.objects.__getitem__, rows.tolist()), heads, strict=True):
+            if _header(info.url, head, info.size, self.manifest.meta["options"]):
                 raise DatasetError(
                     f"{info.url} does not start with bare tokens, as the files beside it do: open the manifest "
                     "that `tiercache index` makes, which reads the start of every file"
