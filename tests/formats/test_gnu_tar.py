@@ -159,3 +159,33 @@ def test_a_zeroed_end_is_never_silent(store, prefix, caplog):
         else:
             with pytest.raises(tiercache.DatasetError, match=f"{block}.tar: it is damaged: bytes .* are zeros"):
                 tiercache.dataset(url)
+
+
+def shard_of(count, record_blocks=20, kept=None):
+    """Each sample takes 2 blocks. Those after the first `kept` are zeroed."""
+    raw = tar_of((f"{n}.cls", b"1") for n in range(count))[: count * 1024]
+    size = -(-(len(raw) + 1024) // (record_blocks * 512)) * record_blocks * 512
+    return raw[: kept and kept * 1024].ljust(size, b"\0")
+
+
+@pytest.mark.parametrize(
+    "shards",
+    [[shard_of(39, kept=25)], [shard_of(159, kept=130)], [shard_of(60, 1), shard_of(49, 1, kept=20)]],
+    ids=["under two records", "a multiple of 32 KiB", "beside a shard with no padding"],
+)
+def test_zeros_that_could_be_padding_are_named(store, prefix, caplog, shards):
+    put(store, prefix, {f"{number}.tar": shard for number, shard in enumerate(shards)})
+    tiercache.dataset(prefix)
+    assert f"in {prefix}{len(shards) - 1}.tar, bytes" in caplog.text
+
+
+@pytest.mark.parametrize("counts", [(5, 9, 48), (5, 98, 148, 198, 248, 298)])
+def test_padding_that_the_other_shards_confirm_gets_no_warning(store, prefix, caplog, counts):
+    put(store, prefix, {f"{count}.tar": shard_of(count, 100) for count in counts})
+    assert (len(tiercache.dataset(prefix)), caplog.text) == (sum(counts), "")
+
+
+def test_a_note_at_the_end_of_a_padded_shard_is_no_damage(store, prefix):
+    members = [(f"{n}.{field}", b"1") for n in range(3) for field in ("jpg", "cls")]
+    store.put(prefix + "0.tar", tar_of([*members, ("stats.json", b"{}")]).ljust(51200, b"\0"))
+    assert len(tiercache.dataset(prefix)) == 4

@@ -107,7 +107,7 @@ def test_a_key_that_comes_back_joins_its_latest_sample_unless_that_has_the_field
 @pytest.mark.parametrize("content", [b"x" * 700, bytes(700)], ids=["any members", "members of zeros"])
 def test_every_blocking_factor_reads(content):
     raw = b"".join(entry(f"{number}.bin", content) for number in range(30)) + END
-    for factor in [*range(1, 513), 777, 1000, 2048, 4095, 10_000]:
+    for factor in [*range(1, 513), 640, 777, 1000, 1500, 2048, 4095, 5001, 10_000]:
         assert len(list(members(raw + bytes(-len(raw) % (512 * factor))))) == 30, factor
 
 

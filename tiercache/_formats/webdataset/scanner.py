@@ -1,22 +1,16 @@
 """Scanning tar shards, and counting the samples at the start of one."""
 
 import contextlib
-import logging
 from collections import Counter
 from collections.abc import Generator, Sequence
 
-import numpy as np
-
 from tiercache._base.arrayfile import Arrays
 from tiercache._base.objects import ObjectTable
-from tiercache._base.strings import Strings
 from tiercache._client.client import Client
 from tiercache._client.wanted import Table
 from tiercache._formats.reading.scanning import Method, ReadAt, ScanError, Scanning, reader_of
-from tiercache._formats.webdataset import tar
+from tiercache._formats.webdataset import padding, tar
 from tiercache._formats.webdataset.shard_index import Sample, ShardIndex, consecutive
-
-log = logging.getLogger("tiercache")
 
 
 def _count(runs: list[Sample]) -> int:
@@ -27,19 +21,16 @@ def _count(runs: list[Sample]) -> int:
 
 
 class TarMethod(Method):
-    name = "tar 3"
+    name = "tar 4"
     remedy = Method.remedy + ", or give samples_per_shard"
 
     def scan(self, read: ReadAt, size: int) -> Arrays:
-        doubts: list[str] = []
+        found: list[tar.Padding] = []
         try:
-            index = ShardIndex.of_shard(tar.members(read, size, doubt=doubts.append))
+            index = ShardIndex.of_shard(tar.members(read, size, on_padding=found.append))
+            return {**index.store(), **(padding.checked(found[0], index) if found else {})}
         except tar.TarError as error:
             raise ScanError(str(error)) from None
-        counts = np.diff(index.firsts)
-        if doubts and len(counts) > 2 and counts[-1] < counts[:-1].min():
-            raise ScanError(f"it is damaged: {doubts[0]}, and its last sample lacks a member")
-        return index.store() | Strings.of(doubts).store("doubts")
 
     def is_packed(self, head: bytes) -> bool:
         return super().is_packed(head) and head[257:262] != b"ustar"  # a member's name may look like any magic
@@ -71,7 +62,7 @@ class Scanner(Scanning):
     def __init__(self, client: Client, table: Table, objects: ObjectTable) -> None:
         super().__init__(client, table, objects, TarMethod())
         self.inflated: dict[int, int] = {}
-        self._has_warned = False
+        self._paddings = padding.Paddings()
 
     def indexes(self, rows: Sequence[int], announces: bool = False) -> Generator[tuple[int, ShardIndex | str]]:
         with contextlib.closing(self.results(rows, announces)) as results:
@@ -80,11 +71,6 @@ class Scanner(Scanning):
                     yield row, result
                 else:
                     self.inflated[row] = result.inflated_bytes
-                    if not self._has_warned and (doubts := list(Strings.load(result.arrays, "doubts"))):
-                        self._has_warned = True
-                        log.warning(
-                            "tiercache: in %s, %s. They are read as the padding of `tar -b`. If these shards were "
-                            "packed without that option, the zeros have taken the place of members",
-                            *(self._objects.urls[row], doubts[0]),
-                        )
+                    self._paddings.add(self._objects[row], result.inflated_bytes, result.arrays)
                     yield row, ShardIndex.load(result.arrays)
+        self._paddings.warn_if_doubtful()

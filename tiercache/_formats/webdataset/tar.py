@@ -14,7 +14,7 @@ BLOCK = 512
 _RECORD = 20 * BLOCK
 _LARGER_RECORDS = (126 * BLOCK, *(1 << bits for bits in range(15, 25)))  # what `tar -b` and `dd` are given
 # The large blocking factors that people choose. If every factor counted, one would explain any zeros.
-_ROUND_FACTORS = (*range(600, 1000, 100), *range(768, 4097, 256), *range(1000, 32768, 1000))
+_ROUND_FACTORS = (640, *range(600, 4097, 100), *range(768, 4097, 256), *range(1000, 32768, 1000))
 _MAX_PADDING_BYTES = 16 * MIB + 3 * BLOCK
 _LAST_BYTES = 64
 _ZEROS = bytes(BLOCK)
@@ -41,6 +41,17 @@ class Member(NamedTuple):
 
 class HardLink(Member):
     """A hard link, with the offset and size of its target's data."""
+
+
+class Padding(NamedTuple):
+    """More zeros at an archive's end than the default blocking factor leaves. `text` says where they are.
+
+    They are `is_suspect` if, by this archive alone, they could as well have taken the place of members.
+    """
+
+    text: str
+    size_bytes: int
+    is_suspect: bool
 
 
 def _number(field: bytes) -> int:
@@ -102,32 +113,33 @@ def _zeros(blocks: int, end: int, previous: str) -> str:
     return f"bytes {end - blocks * BLOCK} to {end}, after {previous}, are zeros"
 
 
-def _check_end(blocks: int, end: int, previous: str, ends_in_zeros: bool, doubt: Callable[[str], object]) -> None:
+def _check_end(blocks: int, end: int, previous: str, ends_in_zeros: bool) -> Padding | None:
     """Tell the padding of `tar -b` from zeros that have taken the place of members, as in a broken download.
 
     Padding fills the last record, so some blocking factor must divide the archive's blocks and exceed the padding.
     Damage seldom starts exactly between two members, so it shows as a last member that, unlike the others,
     `ends_in_zeros`.
     """
-    if _is_usual_padding(blocks, end):
-        return
+    if (padding_bytes := (blocks - 2) * BLOCK) < _RECORD:
+        return None
 
     def explains(factor: int) -> bool:
         return not ends_in_zeros and blocks - 2 < factor and end % (factor * BLOCK) == 0
 
     has_default_records = end % _RECORD == 0
-    if not any(map(explains, [*range(1, 513 if has_default_records else 4097), *_ROUND_FACTORS])):
+    factor = next(filter(explains, [*_ROUND_FACTORS, *range(1, 513 if has_default_records else 32769)]), 0)
+    if not factor and not _is_usual_padding(blocks, end):
         raise TarError(f"it is damaged: {_zeros(blocks, end, previous)}")
-    if has_default_records:
-        doubt(_zeros(blocks, end, previous))
+    is_odd = factor > 4096 and factor not in _ROUND_FACTORS and not _is_usual_padding(blocks, end)
+    return Padding(_zeros(blocks, end, previous), padding_bytes, has_default_records or is_odd)
 
 
 def members(
-    read: Callable[[int, int], bytes], size: int, start: int = 0, doubt: Callable[[str], object] = lambda text: None
+    read: Callable[[int, int], bytes], size: int, start: int = 0, on_padding: Callable[[Padding], object] = bool
 ) -> Iterator[Member]:
     """The regular files and the hard links to them, from the header at `start` on.
 
-    `read(offset, length)` is only asked for rising offsets. `doubt` is told of padding that may be damage.
+    `read(offset, length)` is only asked for rising offsets. `on_padding` is told of long padding at the end.
     """
     at, name, zero_blocks = start, "the start", 0
     ends_in_zeros, zeros_are_usual = not start, False
@@ -180,7 +192,8 @@ def members(
         at += BLOCK + -(-length // BLOCK) * BLOCK
     if not zero_blocks:
         raise TarError(f"it is cut short at byte {size}, after {name}: it lacks a tar's end marker")
-    _check_end(zero_blocks, at, name, ends_in_zeros and not zeros_are_usual, doubt)
+    if padding := _check_end(zero_blocks, at, name, ends_in_zeros and not zeros_are_usual):
+        on_padding(padding)
 
 
 def _link(name: str, raw_target: bytes, at: int, earlier: dict[str, Member | None]) -> HardLink | None:
