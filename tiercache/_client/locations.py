@@ -137,5 +137,7 @@ class SavedLocations:
         if start == stop:
             copier.flush()
             return True
-        arena, (positions, *others) = self._arena and self._arena(), self._in_ram[:, start:stop]
-        return arena is not None and copier.copy(InRam(arena, positions - bounds[0], *others))
+        if self._arena is None or (arena := self._arena()) is None:
+            return False
+        positions, addresses, lengths, generations = self._in_ram[:, start:stop]
+        return copier.copy(InRam(arena, positions - bounds[0], addresses, lengths, generations))
