@@ -13,7 +13,7 @@ import numpy as np
 from tiercache._base import signatures
 from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import Flags
-from tiercache._base.urls import common_folder, shared_start, split_url
+from tiercache._base.urls import common_folder, is_web, shared_start, split_url, without_query
 from tiercache._client import braces, spilling
 from tiercache._client.cache import Cache
 from tiercache.errors import AccessError, ConfigError, NotFoundError, StoreError
@@ -113,15 +113,6 @@ def local_path(url: str) -> str | None:
     return url.removeprefix("file://") if url.startswith("file:///") else None
 
 
-def _is_web(url: str) -> bool:
-    return url.startswith(("http://", "https://"))
-
-
-def without_query(url: str) -> str:
-    """What follows `?` in an HTTP URL, such as a signature, says nothing of the file's kind."""
-    return url.partition("?")[0] if _is_web(url) else url
-
-
 def is_named_like_a_manifest(url: str) -> bool:
     name = without_query(url).rpartition("/")[2].lower()
     return name.endswith((".tiercache", ".manifest")) or ("manifest" in name and "." not in name)
@@ -129,7 +120,7 @@ def is_named_like_a_manifest(url: str) -> bool:
 
 def pattern_start(url: str) -> int | None:
     root, key = split_url(url)
-    magic = (_BRACE if _is_web(url) else _MAGIC).search(key)  # a glob needs a listing
+    magic = (_BRACE if is_web(url) else _MAGIC).search(key)  # a glob needs a listing
     if magic is None or os.path.exists(local_path(url) or ""):  # avoids a walk of everything beside it
         return None
     return len(root) + 1 + magic.start()

@@ -12,9 +12,9 @@ from tiercache._base.arrayfile import MAGIC, ArrayContents, ArrayFile, written
 from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import Ranges
 from tiercache._base.units import KIB, MIB
-from tiercache._base.urls import is_url
+from tiercache._base.urls import is_url, without_query
 from tiercache._client.cache import Cache
-from tiercache._client.finding import local_path, without_query
+from tiercache._client.finding import local_path
 from tiercache._client.sinks import Slices
 from tiercache._client.wanted import Wanted
 from tiercache._formats.manifest import parts_of

@@ -9,8 +9,8 @@ from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.objects import ObjectTable
 from tiercache._base.ranges import Flags, ints
 from tiercache._base.strings import Strings
-from tiercache._base.urls import shared_start
-from tiercache._tiers.names import among, bare_url
+from tiercache._base.urls import shared_start, without_query
+from tiercache._tiers.names import among
 
 _CHUNK_ROWS = 1 << 14
 
@@ -25,9 +25,9 @@ class UrlSelection:
     def __init__(self, file: ArrayFile) -> None:
         self._urls = Strings.load(file.arrays, "urls")
         # Hashes, since a manifest may name millions of objects.
-        self._hashes = np.sort(np.fromiter((hash(bare_url(url)) for url in self._urls), np.int64, len(self._urls)))
+        self._hashes = np.sort(np.fromiter((hash(without_query(url)) for url in self._urls), np.int64, len(self._urls)))
         self._globs = [(start, re.compile(expression, re.DOTALL)) for start, expression in file.meta["globs"]]
-        ends = [*(bare_url(pick(self._urls)) for pick in (min, max) if len(self._urls)), *dict(self._globs)]
+        ends = [*(without_query(pick(self._urls)) for pick in (min, max) if len(self._urls)), *dict(self._globs)]
         self.start = shared_start(min(ends), max(ends))
         """What all the URLs that it matches start with."""
 
@@ -39,7 +39,7 @@ class UrlSelection:
         return bool(self._is_named([folder[: end + extra] for end in ends for extra in (0, 1)]).any())
 
     def matches(self, urls: Sequence[str]) -> Flags:
-        urls = [bare_url(url) for url in urls]
+        urls = [without_query(url) for url in urls]
         folders = [url[: url.rfind("/") + 1] for url in urls]
         is_inside = {folder: self._is_in_named_folder(folder) for folder in set(folders)}
         matched: Flags = self._is_named(urls) | np.array([is_inside[folder] for folder in folders], bool)

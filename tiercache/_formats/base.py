@@ -16,10 +16,11 @@ from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.columns import Columns
 from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import Ints, Ranges
+from tiercache._base.urls import without_query
 from tiercache._client import freshness
 from tiercache._client.cache import Cache
 from tiercache._client.client import Client
-from tiercache._client.finding import FoundObjects, without_query
+from tiercache._client.finding import FoundObjects
 from tiercache._client.sinks import Slices
 from tiercache._client.wanted import Table, Wanted
 from tiercache._cost.usage import Counting

@@ -1,7 +1,7 @@
 """Telling a damaged object from one that was opened with the wrong format."""
 
 from tiercache._base.objects import ObjectInfo
-from tiercache._client.finding import without_query
+from tiercache._base.urls import without_query
 from tiercache._formats import magics, registry
 from tiercache._formats.base import Indexing
 from tiercache.errors import DatasetError

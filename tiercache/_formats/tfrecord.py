@@ -15,7 +15,7 @@ from tiercache._base.extras import require
 from tiercache._base.objects import ObjectInfo
 from tiercache._base.ranges import Ints, starts_of
 from tiercache._base.units import GIB
-from tiercache._client.finding import without_query
+from tiercache._base.urls import without_query
 from tiercache._client.sinks import Slices
 from tiercache._client.wanted import Wanted
 from tiercache._formats.base import Indexing

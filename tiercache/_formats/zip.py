@@ -18,8 +18,9 @@ from tiercache._base.objects import ObjectInfo
 from tiercache._base.ranges import Ints, Ranges, ints
 from tiercache._base.strings import Strings
 from tiercache._base.units import GIB
+from tiercache._base.urls import without_query
 from tiercache._client.client import Client
-from tiercache._client.finding import is_clutter, without_query
+from tiercache._client.finding import is_clutter
 from tiercache._client.sinks import Slices
 from tiercache._client.wanted import Wanted
 from tiercache._formats import registry

@@ -7,8 +7,8 @@ import secrets
 import shutil
 from pathlib import Path
 
+from tiercache._base.urls import without_query
 from tiercache._tiers.disk import DiskTier
-from tiercache._tiers.names import bare_url
 
 _NAME = re.compile(r"copy-[0-9a-f]{16}-([0-9]+)")
 _OWNER = ".owner"
@@ -47,7 +47,7 @@ class LocalFiles:
                 raise OSError("segments that are being written cannot give way yet")
             await self._disk.in_order(lambda: folder.mkdir(mode=0o700, parents=True))
             (folder / _OWNER).touch(0o600)
-            (folder / _OWNER).write_text(bare_url(url), "utf-8")
+            (folder / _OWNER).write_text(without_query(url), "utf-8")
         except BaseException as error:
             self.take_back(folder / _OWNER)
             if isinstance(error, OSError):

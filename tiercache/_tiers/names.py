@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tiercache._base.ranges import Ints, ints
+from tiercache._base.urls import without_query
 from tiercache._tiers.extents import Keys
 
 Ids = NDArray[np.uint64]
@@ -26,14 +27,10 @@ def ids_of(keys: Keys) -> Ids:
     return np.ascontiguousarray(keys).view(np.uint64)[::3]
 
 
-def bare_url(url: str) -> str:
-    """Leave out the query of an HTTP URL, which may hold a secret."""
-    return url.partition("?")[0] if url.startswith(("http://", "https://")) else url
-
-
 def encode(object_id: int, size_bytes: int, url: str) -> bytes:
     """One entry of a list of names. Entries are joined end to end."""
-    return b"%x %d %b\0" % (object_id, size_bytes, bare_url(url).replace("\0", " ").encode(errors="surrogateescape"))
+    name = without_query(url).replace("\0", " ").encode(errors="surrogateescape")
+    return b"%x %d %b\0" % (object_id, size_bytes, name)
 
 
 def decode(entries: bytes) -> Names:

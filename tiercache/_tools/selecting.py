@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.strings import Strings
 from tiercache._base.tables import tables_in
+from tiercache._base.urls import without_query
 from tiercache._client import braces, finding
 from tiercache._client.cache import Cache
 from tiercache._datasets import saving, splits
@@ -27,7 +28,7 @@ def _manifest_at(cache: Cache, url: str) -> ArrayFile | None:
         is_expected = path.endswith(".tiercache") and finding.pattern_start(url) is None and not os.path.isdir(path)
         return saving.read_local_manifest(path, is_expected, False) if is_expected or os.path.isfile(path) else None
     file = saving.last_seen_manifest(cache, url)
-    if file is None and finding.without_query(url).endswith(".tiercache") and finding.pattern_start(url) is None:
+    if file is None and without_query(url).endswith(".tiercache") and finding.pattern_start(url) is None:
         return saving.read_stored_manifest(cache, cache.client.stat([url])[0], is_expected=True)
     return file
 
@@ -63,7 +64,7 @@ def _series(urls: Strings) -> list[tuple[str, str]]:
     """Return patterns for the files whose names differ from these only in their numbers, unless there are many."""
     patterns = set()
     for url in urls:
-        folder, _, name = finding.without_query(url).rpartition("/")
+        folder, _, name = without_query(url).rpartition("/")
         patterns.add((folder + "/", re.escape(folder + "/") + r"\d+".join(map(re.escape, _SHARD_NUMBER.split(name)))))
         if len(patterns) > _MAX_SERIES:
             return []

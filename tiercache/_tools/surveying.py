@@ -8,8 +8,9 @@ import numpy as np
 from tiercache._base.objects import ObjectTable
 from tiercache._base.ranges import Ints, Ranges, ints, starts_of
 from tiercache._base.units import KIB, format_size
+from tiercache._base.urls import without_query
 from tiercache._client.cache import Cache
-from tiercache._client.finding import FoundObjects, without_query
+from tiercache._client.finding import FoundObjects
 from tiercache._client.wanted import Wanted
 from tiercache._cost.usage import Usage
 from tiercache._datasets.base import Dataset, SampleSource

@@ -6,7 +6,7 @@ import numpy as np
 
 from tiercache._base.objects import ObjectTable
 from tiercache._base.ranges import Ranges
-from tiercache._client.finding import without_query
+from tiercache._base.urls import without_query
 from tiercache._client.wanted import Table
 from tiercache._client.warming import MESSAGE_BYTES, Work
 from tiercache._datasets.base import Dataset

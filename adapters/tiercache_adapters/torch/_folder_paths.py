@@ -13,8 +13,8 @@ from PIL import Image, UnidentifiedImageError
 
 from tiercache._base.ranges import Flags, Ints
 from tiercache._base.sample_errors import MisfitError
-from tiercache._base.urls import is_url, split_url
-from tiercache._client.finding import local_path, without_query
+from tiercache._base.urls import is_url, split_url, without_query
+from tiercache._client.finding import local_path
 from tiercache._decoders.images import depth
 from tiercache._decoders.images.failures import failure
 from tiercache.errors import SampleError

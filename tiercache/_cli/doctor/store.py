@@ -14,10 +14,10 @@ import braceexpand
 
 from tiercache._base.objects import ObjectInfo
 from tiercache._base.units import KIB, MIB, format_size, format_usd
-from tiercache._base.urls import split_url
+from tiercache._base.urls import is_web, split_url, without_query
 from tiercache._cli.doctor.findings import Finding
 from tiercache._cli.doctor.node import EXTRAS, has_extra
-from tiercache._client.finding import is_clutter, local_path, without_query
+from tiercache._client.finding import is_clutter, local_path
 from tiercache._cost.meter import Meter
 from tiercache._fetch.health import without_secrets
 from tiercache._formats import registry
@@ -89,17 +89,16 @@ class Probe:
 
     async def _some_objects(self, url: str) -> list[ObjectInfo]:
         """The object that the URL names, or those on the first page under its prefix. A large listing is not read."""
-        root, key = split_url(url)
-        is_web = root.startswith(("http://", "https://"))
+        key = split_url(url)[1]
         if re.search(r"\{[^{}]*(\.\.|,)[^{}]*\}", key):
             key = re.sub(r"\{(\d+)\.\.\d+\}", r"\1", key)  # the library would spell out a whole range
             key = next(braceexpand.braceexpand(key, escape=False))
-        start = key if is_web else re.split(r"[*?\[]", key)[0]
-        if is_web or (start == key and key and not key.endswith("/")):
+        start = key if is_web(url) else re.split(r"[*?\[]", key)[0]
+        if is_web(url) or (start == key and key and not key.endswith("/")):
             try:
                 return [(await self._timed("head", 0, functools.partial(self._origin.stat, key)))[0]]
             except (NotFoundError, AccessError):  # one who may not list everything is refused what is absent
-                if is_web:
+                if is_web(url):
                     raise
                 start += "/"
         token = None

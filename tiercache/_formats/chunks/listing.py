@@ -9,7 +9,7 @@ import msgspec
 
 from tiercache._base.objects import ObjectInfo
 from tiercache._base.units import GIB
-from tiercache._client.finding import without_query
+from tiercache._base.urls import without_query
 from tiercache._formats.base import Indexing, warn_left_out
 from tiercache._formats.chunks.items import Schema
 from tiercache.errors import AccessError, DatasetError

@@ -13,8 +13,8 @@ import numpy as np
 
 from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import Ints, Ranges, ints
-from tiercache._base.urls import split_url
-from tiercache._client.finding import FoundObjects, without_query
+from tiercache._base.urls import split_url, without_query
+from tiercache._client.finding import FoundObjects
 from tiercache._formats import registry
 from tiercache._formats.arrow.arrow_schema import Fields, signatures
 from tiercache._formats.arrow.arrow_tables import ArrowTables, Decoded, Gathered, lossy

@@ -11,7 +11,7 @@ from typing import Any
 
 from tiercache._base.extras import require
 from tiercache._base.units import GIB, KIB, MIB, format_size
-from tiercache._client.finding import without_query
+from tiercache._base.urls import without_query
 from tiercache.errors import ConfigError
 
 MAX_INFLATED_BYTES = 8 * GIB

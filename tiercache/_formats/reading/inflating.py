@@ -9,8 +9,8 @@ import numpy as np
 from tiercache._base.objects import ObjectTable
 from tiercache._base.ranges import Ints, Ranges, ints
 from tiercache._base.rules import SCAN_AHEAD_BYTES, UNKNOWN_OFFSET
+from tiercache._base.urls import without_query
 from tiercache._client.client import Client
-from tiercache._client.finding import without_query
 from tiercache._client.sinks import Sink, Slices
 from tiercache._client.stream import Expected
 from tiercache._client.wanted import Table, Wanted

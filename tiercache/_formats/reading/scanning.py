@@ -14,8 +14,8 @@ from tiercache._base.progress import progress
 from tiercache._base.ranges import Ranges, ints
 from tiercache._base.rules import SCAN_AHEAD_BYTES
 from tiercache._base.units import MIB, format_size, format_usd
+from tiercache._base.urls import without_query
 from tiercache._client.client import Client
-from tiercache._client.finding import without_query
 from tiercache._client.sinks import Flat
 from tiercache._client.stream import Expected
 from tiercache._client.wanted import Table, Wanted

@@ -12,8 +12,9 @@ from tiercache._base.columns import Columns
 from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import Ints, Ranges, ints
 from tiercache._base.units import KIB
+from tiercache._base.urls import without_query
 from tiercache._client.client import Client
-from tiercache._client.finding import FoundObjects, without_query
+from tiercache._client.finding import FoundObjects
 from tiercache._client.sinks import Flat
 from tiercache._client.wanted import Wanted
 from tiercache._formats import magics

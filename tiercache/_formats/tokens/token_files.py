@@ -3,7 +3,8 @@
 import re
 
 from tiercache._base.objects import ObjectTable
-from tiercache._client.finding import FoundObjects, without_query
+from tiercache._base.urls import without_query
+from tiercache._client.finding import FoundObjects
 from tiercache._formats import registry
 from tiercache._formats.base import warn_left_out
 from tiercache._formats.reading import compression

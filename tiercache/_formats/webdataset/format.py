@@ -18,8 +18,8 @@ from tiercache._base.arrayfile import Arrays
 from tiercache._base.columns import ABSENT, Columns
 from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import Ints, Ranges, expand, ints, starts_of
+from tiercache._base.urls import without_query
 from tiercache._client.client import Client
-from tiercache._client.finding import without_query
 from tiercache._client.sinks import Slices
 from tiercache._client.wanted import Table, Wanted
 from tiercache._formats.base import Indexing, with_remedy

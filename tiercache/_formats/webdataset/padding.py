@@ -12,7 +12,7 @@ from tiercache._base.arrayfile import Arrays
 from tiercache._base.objects import ObjectInfo
 from tiercache._base.ranges import ints
 from tiercache._base.strings import Strings
-from tiercache._client.finding import without_query
+from tiercache._base.urls import without_query
 from tiercache._formats.webdataset.shard_index import ShardIndex
 from tiercache._formats.webdataset.tar import Padding, TarError
 

@@ -18,7 +18,7 @@ import numpy as np
 from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import ints
 from tiercache._base.units import KIB, MIB
-from tiercache._client.finding import without_query
+from tiercache._base.urls import without_query
 from tiercache._formats.base import Indexing
 from tiercache._formats.reading import compression
 from tiercache._formats.webdataset import tar
