@@ -39,7 +39,7 @@ def cached_crops(bench):
 
 def _by_pillow(path, seed):
     image = PIL.Image.open(path).convert("RGB")
-    rows, columns, mirrored = _crop()._geometry.view(image.height, image.width, seed)
+    rows, columns, mirrored = _crop().geometry.view(image.height, image.width, seed)
     image = image.crop((columns.start, rows.start, columns.start + columns.length, rows.start + rows.length))
     planes = np.asarray(image.resize((224, 224), PIL.Image.Resampling.BILINEAR), np.int16).transpose(2, 0, 1)
     return planes[..., ::-1] if mirrored else planes

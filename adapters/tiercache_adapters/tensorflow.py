@@ -60,8 +60,8 @@ def _open_axes(fields: Mapping[Any, Any], pads: Mapping[str, Pad]) -> Iterator[t
     for name, value in fields.items():
         if isinstance(value, Mapping):
             yield from _open_axes(value, pads)
-        elif name in pads and pads[name]._length is None and is_numeric(value):
-            yield id(value), 1 + pads[name]._axis % max(1, value.ndim - 1)
+        elif name in pads and pads[name].length is None and is_numeric(value):
+            yield id(value), 1 + pads[name].axis % max(1, value.ndim - 1)
 
 
 def _options() -> Any:

@@ -48,7 +48,7 @@ def _shuffled_copies(size, batch_size, as_bytes):
 
 def _crops(jpegs, processes):
     """The least that an antialiased crop of cached pixels takes: a small blur, linear sampling, and planes."""
-    images, geometry = list(map(simplejpeg.decode_jpeg, jpegs)), decoders.Image(224, crop="random")._geometry
+    images, geometry = list(map(simplejpeg.decode_jpeg, jpegs)), decoders.Image(224, crop="random").geometry
     views = [(image, geometry.view(*image.shape[:2], seed)) for seed, image in enumerate(images * 8)]
     blur, planes = np.array([0.1, 0.8, 0.1], np.float32), list(np.empty((3, 224, 224), np.uint8))
 

@@ -47,9 +47,9 @@ def planes(image):
 
 def by_pillow(decoder, image, seed):
     """What Pillow makes of the decoder's own choice of crop."""
-    rows, columns, mirrored = decoder._geometry.view(image.height, image.width, seed)
+    rows, columns, mirrored = decoder.geometry.view(image.height, image.width, seed)
     image = image.crop((columns.start, rows.start, columns.start + columns.length, rows.start + rows.length))
-    image = image.resize((columns.resized, rows.resized), PIL.Image.Resampling[decoder._interpolation.upper()])
+    image = image.resize((columns.resized, rows.resized), PIL.Image.Resampling[decoder.interpolation.upper()])
     result = planes(image)[:, rows.offset :, columns.offset :][:, : rows.kept, : columns.kept]
     return result[..., ::-1] if mirrored else result
 
@@ -79,7 +79,7 @@ def test_crops_are_close_to_pillows(shape, noise):
         (Image(1), 1, 1.4),
     ]:
         for seed in range(seeds):
-            assert error(decoder._decode(data, seed), by_pillow(decoder, image, seed)) < limit, (
+            assert error(decoder.decode(data, seed), by_pillow(decoder, image, seed)) < limit, (
                 decoder,
                 seed,
             )
@@ -89,7 +89,7 @@ def test_large_images_are_close_to_pillows():
     data = saved(photo(2000, 3000, 40))
     image = opened(data)
     for decoder in (Image(224, interpolation="bicubic"), Image(224, "random")):
-        assert error(decoder._decode(data, 1), by_pillow(decoder, image, 1)) < 0.6
+        assert error(decoder.decode(data, 1), by_pillow(decoder, image, 1)) < 0.6
 
 
 @pytest.mark.parametrize("period", [2, 3.3, 5, 10])
@@ -99,7 +99,7 @@ def test_fine_stripes_are_close_to_pillows(period):
     for pixels in (np.tile(wave, (400, 1)), np.tile(wave, (400, 1)).T):
         data = saved(pixels, "BMP")
         for seed in range(8):
-            assert error(decoder._decode(data, seed), by_pillow(decoder, opened(data), seed)) < 1.4
+            assert error(decoder.decode(data, seed), by_pillow(decoder, opened(data), seed)) < 1.4
 
 
 @pytest.mark.skipif(not CORPUS.is_dir(), reason="needs the corpus of real files")
@@ -108,7 +108,7 @@ def test_real_files_give_what_pillow_gives():
     for path in [*CORPUS.glob("exif/*.jpg"), *CORPUS.glob("png/*.png")]:
         data = path.read_bytes()
         assert error(Image()(data), planes(opened(data))) < 0.1, path
-        assert error(decoder._decode(data, 5), by_pillow(decoder, opened(data), 5)) < 1.4, path
+        assert error(decoder.decode(data, 5), by_pillow(decoder, opened(data), 5)) < 1.4, path
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,7 @@ def test_real_files_give_what_pillow_gives():
 )
 def test_centre_crops_round_as_torchvision_does(decoder, shape, resized, corner):
     image = photo(*shape, 60)
-    (top, left), (height, width) = corner, decoder._geometry.size or resized
+    (top, left), (height, width) = corner, decoder.geometry.size or resized
     expected = image.resize(resized[::-1], PIL.Image.BILINEAR).crop((left, top, left + width, top + height))
     assert error(decoder(saved(image, "BMP")), planes(expected)) < 1.4
 
@@ -133,18 +133,18 @@ def test_centre_crops_round_as_torchvision_does(decoder, shape, resized, corner)
 def test_random_choices_never_change():
     draws = Draws(0)
     assert [draws.bits(), draws.bits()] == [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4]
-    views = [Image(224, "random", flip=True)._geometry.view(375, 500, seed) for seed in (0, 3, 2**64 - 1)]
+    views = [Image(224, "random", flip=True).geometry.view(375, 500, seed) for seed in (0, 3, 2**64 - 1)]
     assert [(*rows[:2], *columns[:2], mirrored) for rows, columns, mirrored in views] == [
         (32, 343, 25, 261, True),
         (1, 357, 25, 381, False),
         (79, 280, 174, 316, True),
     ]
-    rows, columns, _ = Image(224, "random", resize=256)._geometry.view(375, 500, 7)
+    rows, columns, _ = Image(224, "random", resize=256).geometry.view(375, 500, 7)
     assert (rows.offset, columns.offset) == (0, 106)
 
 
 def test_random_crops_keep_to_their_scale_and_ratio():
-    geometry = Image(224, "random", scale=(0.2, 0.5), flip=True)._geometry
+    geometry = Image(224, "random", scale=(0.2, 0.5), flip=True).geometry
     views = [geometry.view(600, 800, seed) for seed in range(1000)]
     areas = [rows.length * columns.length / (600 * 800) for rows, columns, _ in views]
     ratios = [columns.length / rows.length for rows, columns, _ in views]
@@ -173,7 +173,7 @@ def test_masks_keep_their_class_numbers(options):
             picture = Image(**geometry, flip=True, interpolation="nearest")
             for seed in range(10):
                 expected = by_pillow(picture, PIL.Image.fromarray(classes), seed)
-                assert np.array_equal(mask._decode(data, seed), expected)
+                assert np.array_equal(mask.decode(data, seed), expected)
     with pytest.raises(SampleError, match="to 300, do not fit"):
         Image(**options)(saved(np.array([[0, 300]], np.uint16), "PNG"))
 
@@ -214,14 +214,14 @@ def test_unusual_files_give_what_pillow_gives(mode):
     for name, data in unusual_files().items():
         assert error(Image(mode=mode)(data), planes(opened(data, mode))) < 0.1, name
         for seed in range(4):
-            assert error(decoder._decode(data, seed), by_pillow(decoder, opened(data, mode), seed)) < 1.4, name
+            assert error(decoder.decode(data, seed), by_pillow(decoder, opened(data, mode), seed)) < 1.4, name
 
 
 def test_stopping_at_the_crops_last_row_changes_nothing():
     data = saved(np.random.default_rng(0).integers(0, 256, (80, 24, 3), np.uint8))
     whole, decoder = PIL.Image.fromarray(Image()(data).transpose(1, 2, 0)), Image(24, "random", resize=24)
     for seed in range(200):
-        assert np.array_equal(decoder._decode(data, seed), by_pillow(decoder, whole, seed))
+        assert np.array_equal(decoder.decode(data, seed), by_pillow(decoder, whole, seed))
 
 
 @pytest.mark.parametrize("options", [{}, {"progressive": True}, {"kind": "PNG"}])
@@ -231,7 +231,7 @@ def test_cut_files_raise_wherever_the_crop_lies(options):
     for length in (0, 1, 3, 30, 170, len(data) // 2, len(data) - 100):
         for seed in range(4):
             with pytest.raises(SampleError, match="damaged"):
-                Image(16, "random", resize=16)._decode(data[:length], seed)
+                Image(16, "random", resize=16).decode(data[:length], seed)
 
 
 def test_damaged_files_raise_exactly_where_pillow_does():
@@ -287,8 +287,8 @@ def test_threads_fill_a_batch_through_a_pickled_decoder():
     data, decoder = saved(photo(120, 160)), Image(48, "random", flip=True)
     copy, batch = pickle.loads(pickle.dumps(decoder)), np.zeros((64, 3, 48, 48), np.uint8)
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda seed: copy._decode(data, seed, batch[seed]), range(64)))
-    assert np.array_equal(batch, [decoder._decode(data, seed) for seed in range(64)])
+        list(pool.map(lambda seed: copy.decode(data, seed, batch[seed]), range(64)))
+    assert np.array_equal(batch, [decoder.decode(data, seed) for seed in range(64)])
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

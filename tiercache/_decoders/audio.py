@@ -28,7 +28,7 @@ class Audio(Decoder):
         mono: Average the channels into one.
     """
 
-    _ragged_axis = -1
+    ragged_axis = -1
 
     def __init__(self, sample_rate: int | None = None, *, mono: bool = False) -> None:
         self._sample_rate = None if sample_rate is None else whole_number(sample_rate, "sample_rate", 1)
@@ -38,7 +38,7 @@ class Audio(Decoder):
     def __repr__(self) -> str:
         return f"Audio({self._sample_rate}, mono={self._is_mono})"
 
-    def _decode(self, data: bytes, seed: int, out: NDArray[Any] | None = None) -> NDArray[np.float32]:
+    def decode(self, data: bytes, seed: int, out: NDArray[Any] | None = None) -> NDArray[np.float32]:
         soundfile, data = require("soundfile", "audio"), checked_bytes(data, "sound")
         try:
             with soundfile.SoundFile(io.BytesIO(with_true_sizes(data))) as file:

@@ -19,37 +19,37 @@ class Features(dict[str, Any]):
 class Decoder(ABC):
     """Turns a field's bytes into a value. Decoders pickle, and many threads may share one."""
 
-    _ragged_axis = 0
+    ragged_axis = 0
     """The axis of a result that `Pad` pads, unless it is told another."""
 
     def __call__(self, data: bytes) -> Any:
         """Decode outside the loader. Random choices come from `random`, which DataLoader workers seed."""
-        return self._decode(data, random.getrandbits(64))
+        return self.decode(data, random.getrandbits(64))
 
-    def _layout(self) -> tuple[tuple[int, ...], np.dtype[Any]] | None:
+    def layout(self) -> tuple[tuple[int, ...], np.dtype[Any]] | None:
         """The shape and dtype of every result, or None where they vary."""
         return None
 
-    def _least_bytes(self) -> int:
+    def least_bytes(self) -> int:
         """How large every result is known to be."""
         return 0
 
-    def _paddings(self, name: str) -> dict[str, Any]:
+    def paddings(self, name: str) -> dict[str, Any]:
         """The `Pad` of each field or feature that is to be padded, where this decodes the field `name`."""
         return {}
 
     @abstractmethod
-    def _decode(self, data: bytes, seed: int, out: NDArray[Any] | None = None) -> Any:
+    def decode(self, data: bytes, seed: int, out: NDArray[Any] | None = None) -> Any:
         """The value of `data`, or `SampleError`.
 
         `seed` has 64 bits, and is the same for all fields of one sample. `out` is a C-contiguous array
-        of `_layout()`, which is filled and returned; after an error its contents are undefined.
+        of `layout()`, which is filled and returned; after an error its contents are undefined.
         """
 
 
 def decoded(decoder: Callable[[Any], Any], data: Any, seed: int, out: NDArray[Any] | None = None) -> Any:
     """What a built-in decoder, or any callable, makes of `data`."""
-    return decoder._decode(data, seed, out) if isinstance(decoder, Decoder) else decoder(data)
+    return decoder.decode(data, seed, out) if isinstance(decoder, Decoder) else decoder(data)
 
 
 def checked_bytes(data: object, what: str) -> bytes:

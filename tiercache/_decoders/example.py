@@ -94,23 +94,23 @@ class Example(Decoder):
     def __init__(self, decode: Mapping[str, Callable[[Any], Any]] | None = None) -> None:
         if decode is not None and not (isinstance(decode, Mapping) and all(map(callable, decode.values()))):
             raise ConfigError(f'Example cannot take {decode!r}: map features to decoders, like {{"image": Image(224)}}')
-        self._decoders = dict(decode or {})
-        self._masks = MaskCheck(self._decoders)
+        self.decoders = dict(decode or {})
+        self._masks = MaskCheck(self.decoders)
         _message_class()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_masks": None}  # no private classes
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _masks=MaskCheck(state["_decoders"]))
+        vars(self).update(state, _masks=MaskCheck(state["decoders"]))
 
     def __repr__(self) -> str:
-        return f"Example({self._decoders or ''})"
+        return f"Example({self.decoders or ''})"
 
-    def _paddings(self, name: str) -> dict[str, Pad]:
-        return paddings(self._decoders)
+    def paddings(self, name: str) -> dict[str, Pad]:
+        return paddings(self.decoders)
 
-    def _decode(self, data: bytes, seed: int, out: NDArray[Any] | None = None) -> Features:
+    def decode(self, data: bytes, seed: int, out: NDArray[Any] | None = None) -> Features:
         example = _parsed(checked_bytes(data, "an Example"))
         single = {entry.name: _value(entry.feature) for entry in example.features.entries}
         lists = {entry.name: _steps(entry.steps.features) for entry in example.lists.entries}
@@ -119,7 +119,7 @@ class Example(Decoder):
         features = Features(sorted((single | lists).items()))
         if misfit := self._masks.misfit(features):
             raise misfit
-        for name, decoder in self._decoders.items():
+        for name, decoder in self.decoders.items():
             if name not in features:
                 raise MisfitError(f"it has no feature {name!r} to decode, only {', '.join(features)}")
             try:

@@ -55,44 +55,44 @@ class Pad(Decoder):
             raise ConfigError(f"Pad cannot take {decoder!r}: pass a decoder, like Pad(Npy()), and options by name")
         if not isinstance(value, int | float | np.integer | np.floating):
             raise ConfigError(f"value cannot be {value!r}: Pad pads with a number")
-        self._decoder, self._value = decoder, value
-        self._length = None if length is None else whole_number(length, "length", 1, _MOST_LENGTH)
-        usual_axis = decoder._ragged_axis if isinstance(decoder, Decoder) else 0
-        self._axis = usual_axis if axis is None else whole_number(axis, "axis")
+        self.decoder, self._value = decoder, value
+        self.length = None if length is None else whole_number(length, "length", 1, _MOST_LENGTH)
+        usual_axis = decoder.ragged_axis if isinstance(decoder, Decoder) else 0
+        self.axis = usual_axis if axis is None else whole_number(axis, "axis")
 
     def __repr__(self) -> str:
-        return f"Pad({self._decoder!r}, value={self._value}, length={self._length}, axis={self._axis})"
+        return f"Pad({self.decoder!r}, value={self._value}, length={self.length}, axis={self.axis})"
 
-    def _paddings(self, name: str) -> dict[str, "Pad"]:
+    def paddings(self, name: str) -> dict[str, "Pad"]:
         return {name: self}
 
-    def _decode(self, data: Any, seed: int, out: NDArray[Any] | None = None) -> NDArray[Any]:
-        return _numbers(data if self._decoder is None else decoded(self._decoder, data, seed))
+    def decode(self, data: Any, seed: int, out: NDArray[Any] | None = None) -> NDArray[Any]:
+        return _numbers(data if self.decoder is None else decoded(self.decoder, data, seed))
 
-    def _padded(self, values: Sequence[Any], empty: Empty) -> tuple[Any, Ints]:
+    def padded(self, values: Sequence[Any], empty: Empty) -> tuple[Any, Ints]:
         """The values in one tensor from `empty`, and their lengths in it."""
         arrays = list(map(_numbers, values))
         # An empty list says nothing of its dtype or its other axes.
         telling = [array for array in arrays if array.size] or [max(arrays, key=np.ndim)]
-        if not all(-array.ndim <= self._axis < array.ndim for array in telling):
-            raise SampleError(f"its samples have no axis {self._axis}: give Pad another")
-        if len({np.moveaxis(array, self._axis, 0).shape[1:] for array in telling}) > 1:
+        if not all(-array.ndim <= self.axis < array.ndim for array in telling):
+            raise SampleError(f"its samples have no axis {self.axis}: give Pad another")
+        if len({np.moveaxis(array, self.axis, 0).shape[1:] for array in telling}) > 1:
             shapes = ", ".join(map(str, sorted({array.shape for array in telling})[:4]))
             raise SampleError(
-                f"its shapes ({shapes}) differ in more than axis {self._axis}: "
+                f"its shapes ({shapes}) differ in more than axis {self.axis}: "
                 "give Pad the axis that varies, and make the others agree, as Audio's mono=True does"
             )
-        lengths = ints([array.shape[self._axis] if array.size else 0 for array in arrays])
+        lengths = ints([array.shape[self.axis] if array.size else 0 for array in arrays])
         shape = list(telling[0].shape)
-        shape[self._axis] = self._length or int(lengths.max())
-        lengths = lengths.clip(max=shape[self._axis])
+        shape[self.axis] = self.length or int(lengths.max())
+        lengths = lengths.clip(max=shape[self.axis])
         dtype = np.result_type(*{array.dtype for array in telling})
         check_memory(len(arrays) * math.prod(shape) * dtype.itemsize, f"a batch of {len(arrays)} from {self!r}")
         tensor, batch = empty((len(arrays), *shape), dtype)
         batch[...] = self._filler(dtype)
         for row, array, length in zip(batch, arrays, lengths.tolist(), strict=True):
             if length:
-                row.swapaxes(self._axis, 0)[:length] = array.swapaxes(self._axis, 0)[:length]
+                row.swapaxes(self.axis, 0)[:length] = array.swapaxes(self.axis, 0)[:length]
         return tensor, lengths
 
     def _filler(self, dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -105,5 +105,5 @@ class Pad(Decoder):
 
 def paddings(decode: Mapping[str, Callable[[Any], Any]]) -> dict[str, Pad]:
     """The fields and features that these decoders ask to have padded."""
-    built_in = (decoder._paddings(name) for name, decoder in decode.items() if isinstance(decoder, Decoder))
+    built_in = (decoder.paddings(name) for name, decoder in decode.items() if isinstance(decoder, Decoder))
     return {name: pad for found in built_in for name, pad in found.items()}

@@ -34,7 +34,7 @@ class Text(Decoder):
     def __repr__(self) -> str:
         return "Text()"
 
-    def _decode(self, data: bytes, seed: int, out: NDArray[Any] | None = None) -> str:
+    def decode(self, data: bytes, seed: int, out: NDArray[Any] | None = None) -> str:
         return _text(data, "the field", "Text")
 
 
@@ -44,7 +44,7 @@ class Json(Decoder):
     def __repr__(self) -> str:
         return "Json()"
 
-    def _decode(self, data: bytes, seed: int, out: NDArray[Any] | None = None) -> Any:
+    def decode(self, data: bytes, seed: int, out: NDArray[Any] | None = None) -> Any:
         text = _text(data, "the JSON", "Json")
         try:
             return int(text) if _WHOLE_NUMBER.fullmatch(text) else json.loads(text)  # JSON forbids the zeros of 007
@@ -66,7 +66,7 @@ class Npy(Decoder):
     def __repr__(self) -> str:
         return f"Npy(allow_pickle={self._allows_pickle})"
 
-    def _decode(self, data: bytes, seed: int, out: NDArray[Any] | None = None) -> NDArray[Any]:
+    def decode(self, data: bytes, seed: int, out: NDArray[Any] | None = None) -> NDArray[Any]:
         file = io.BytesIO(data := checked_bytes(data, "an array"))
         if not data.startswith(np.lib.format.MAGIC_PREFIX):
             raise refusal(data, "Npy", f"these {len(data)} bytes are not a .npy file: they start with {data[:12]!r}")

@@ -51,7 +51,7 @@ class Batch:
         self._samples = samples_of(columns, self.size)
         self._rates: list[Rates] = [{}] * self.size
         for name, decoder in () if pipeline.by_sample or processes else pipeline.decode.items():
-            if isinstance(decoder, Decoder) and (layout := decoder._layout()):
+            if isinstance(decoder, Decoder) and (layout := decoder.layout()):
                 self._buffers[name] = pipeline.framework.empty((self.size, *layout[0]), layout[1])
 
     def device_seeds(self) -> NDArray[np.uint64]:

@@ -22,15 +22,15 @@ Decoders = Mapping[str, Callable[[Any], Any]]
 
 
 def _caching(decoders: Decoders) -> dict[str, Image]:
-    if any(isinstance(decoder, Pad) and getattr(decoder._decoder, "_caches", False) for decoder in decoders.values()):
+    if any(isinstance(decoder, Pad) and getattr(decoder.decoder, "caches", False) for decoder in decoders.values()):
         say_uncached("inside Pad")
-    return {name: decoder for name, decoder in decoders.items() if isinstance(decoder, Image) and decoder._caches}
+    return {name: decoder for name, decoder in decoders.items() if isinstance(decoder, Image) and decoder.caches}
 
 
 def features_of(record: Any) -> Mapping[str, Any]:
     """The features of a `tf.train.Example`, and none for anything else."""
     with contextlib.suppress(SampleError):
-        return Example()._decode(record, 0)
+        return Example().decode(record, 0)
     return {}
 
 
@@ -42,11 +42,11 @@ class Prepared(NamedTuple):
 
     def finished(self, decoder: Any, seed: int) -> Any:
         if self.record is None:
-            return decoder._as_output(self.images[None])
+            return decoder.as_output(self.images[None])
         example = copy.copy(decoder)
-        given = {name: _giving(decoder._decoders[name]._as_output(image)) for name, image in self.images.items()}
-        example._decoders = decoder._decoders | given
-        return example._decode(self.record, seed)
+        given = {name: _giving(decoder.decoders[name].as_output(image)) for name, image in self.images.items()}
+        example.decoders = decoder.decoders | given
+        return example.decode(self.record, seed)
 
 
 def _giving(value: Any) -> Callable[[Any], Any]:
@@ -60,7 +60,7 @@ class CachedFields:
         examples = {name: decoder for name, decoder in decode.items() if isinstance(decoder, Example)}
         places: dict[tuple[str, str | None], Image] = {(name, None): image for name, image in _caching(decode).items()}
         for name, example in examples.items():
-            places |= {(name, feature): image for feature, image in _caching(example._decoders).items()}
+            places |= {(name, feature): image for feature, image in _caching(example.decoders).items()}
         self._pixels, self._has_warned, self._masks = {}, False, MaskCheck(decode)
         if places and source is None:
             say_uncached("for a dataset of your own")

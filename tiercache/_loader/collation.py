@@ -84,7 +84,7 @@ class Collator:
         if (lengths_name := f"{name}_length") in names:
             raise SampleError(f"cannot pad {name!r}, since there is a {lengths_name!r} already: drop it in a transform")
         try:
-            tensor, lengths = self.pads[name]._padded(values, self._framework.empty)
+            tensor, lengths = self.pads[name].padded(values, self._framework.empty)
         except SampleError as error:
             raise SampleError(f"cannot pad the field {name!r}: {error}") from None
         return {name: tensor, lengths_name: self._framework.tensor(lengths)}

@@ -78,7 +78,7 @@ class Pipeline:
 
     def check_batch_fits(self, batch_size: int) -> None:
         """Raise if what is known beforehand of a batch's size is more than the memory."""
-        sample_bytes = sum(decoder._least_bytes() for decoder in self.decode.values() if isinstance(decoder, Decoder))
+        sample_bytes = sum(decoder.least_bytes() for decoder in self.decode.values() if isinstance(decoder, Decoder))
         rows = min(batch_size, len(self.source))
         check_memory(rows * sample_bytes, self.described(batch_size))
 

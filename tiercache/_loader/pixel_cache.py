@@ -82,7 +82,7 @@ class CachedPixels:
     """One decoder's pixels of one dataset's images. Safe across threads and forks."""
 
     def __init__(self, source: Dataset, decoder: Image) -> None:
-        self._source, self._decoder, self._form = source, decoder, decoder._form
+        self._source, self._decoder, self._form = source, decoder, decoder.form
         self._cache = source.cache.client.low_priority_cache(recipe := pixels.recipe(self._form))
         self._seed, self._backoff = xxhash.xxh3_64_intdigest(recipe.encode()), LookupBackoff()
 
@@ -113,13 +113,13 @@ class CachedPixels:
         self, files: _SourceFiles, seeds: Sequence[int], outs: Sequence[NDArray[Any] | None], rendered: Rendered
     ) -> None:
         decoder, positions, shapes = self._decoder, files.positions, files.shapes
-        views = [decoder._geometry.view(*shape[:2], seeds[at]) for shape, at in zip(shapes, positions, strict=True)]
-        reaches = [resample.reach(view.rows, decoder._interpolation) for view in views]
+        views = [decoder.geometry.view(*shape[:2], seeds[at]) for shape, at in zip(shapes, positions, strict=True)]
+        reaches = [resample.reach(view.rows, decoder.interpolation) for view in views]
         made: dict[int, NDArray[np.uint8]] = {}
 
         def use(at: int, span: NDArray[np.uint8]) -> None:
             rows = span.reshape(-1, *shapes[at][1:])
-            made[at] = decoder._render(rows, views[at].from_row(reaches[at][0]), outs[positions[at]])
+            made[at] = decoder.render(rows, views[at].from_row(reaches[at][0]), outs[positions[at]])
 
         firsts, ends = ints(reaches).T * ints([width * channels for _, width, channels in shapes])
         found = self._cache.read(files.entries, firsts, ends - firsts, sum(map(len, files.data)), use)
@@ -127,7 +127,7 @@ class CachedPixels:
         rendered.hits += len(found.used)
         rendered.lacks_room |= len(found.unwanted) > 0
         for at, whole in self._made(files, found.wanted):
-            rendered.results[positions[at]] = decoder._render(whole, views[at], outs[positions[at]])
+            rendered.results[positions[at]] = decoder.render(whole, views[at], outs[positions[at]])
 
     def _made(self, files: _SourceFiles, chosen: Ints) -> Iterator[tuple[int, NDArray[np.uint8]]]:
         """Yield the pixels of the chosen images that decode, and hand them to the cache many at a time."""

@@ -50,12 +50,12 @@ def _takes_the_sample(step: Any) -> bool:
 
 def _image_places(decoders: Mapping[str, Callable[[Any], Any]]) -> dict[Place, bool]:
     """Return where `Image` puts its results, and whether each is a mask."""
-    inner = {name: decoder._decoder if isinstance(decoder, Pad) else decoder for name, decoder in decoders.items()}
+    inner = {name: decoder.decoder if isinstance(decoder, Pad) else decoder for name, decoder in decoders.items()}
     masks = mask_names({name: decoder for name, decoder in inner.items() if decoder})
     places: dict[Place, bool] = {(name,): name in masks for name in inner if isinstance(inner[name], Image)}
     for name, decoder in inner.items():
         if isinstance(decoder, Example):
-            places |= {(name, *place): is_mask for place, is_mask in _image_places(decoder._decoders).items()}
+            places |= {(name, *place): is_mask for place, is_mask in _image_places(decoder.decoders).items()}
     return places
 
 

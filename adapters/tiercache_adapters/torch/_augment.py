@@ -61,7 +61,7 @@ class Augment:
         mask: Field | Sequence[Field] = (),
         mask_fill: int = 0,
     ) -> None:
-        self._geometry = Image(size, crop, resize=resize, scale=scale, flip=flip)._geometry
+        self._geometry = Image(size, crop, resize=resize, scale=scale, flip=flip).geometry
         self._is_bicubic = one_of(interpolation, "interpolation", ("bilinear", "bicubic")) == "bicubic"
         ranges = {
             "brightness": _range("brightness", brightness, 1, 0, math.inf),

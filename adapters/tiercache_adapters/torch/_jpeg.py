@@ -36,11 +36,11 @@ def screened_image(value: Any) -> Any:
     if _is_decoded(value):
         return value
     data = checked_bytes(value, "an image that is not an array")
-    return data if _is_ordinary(data) else Pixels(Image()._decode(data, 0))
+    return data if _is_ordinary(data) else Pixels(Image().decode(data, 0))
 
 
 def screened_mask(value: Any) -> Any:
-    return value if _is_decoded(value) else Pixels(Image(mode="P")._decode(value, 0))
+    return value if _is_decoded(value) else Pixels(Image(mode="P").decode(value, 0))
 
 
 def _is_decoded(value: Any) -> bool:
@@ -111,7 +111,7 @@ def decoded(field: object, values: Sequence[Any], is_mask: bool, name: Callable[
     if rows := [row for row, value in enumerate(results) if isinstance(value, bytes)]:
         for row, image in zip(rows, _jpegs(field, [results[row] for row in rows], device), strict=True):
             if image is None:
-                results[row] = checked(row, lambda data: Image()._decode(data, 0))
+                results[row] = checked(row, lambda data: Image().decode(data, 0))
             else:
                 results[row] = device.put(image) if image.is_cpu else image
     arrays = (value.array if isinstance(value, Pixels) else value for value in results)

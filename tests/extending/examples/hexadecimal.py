@@ -12,7 +12,7 @@ from tiercache._decoders.kinds import refusal
 class Hex(Decoder):
     """Hexadecimal digits as an array of uint8."""
 
-    def _decode(self, data: bytes, seed: int, out: NDArray[Any] | None = None) -> NDArray[np.uint8]:
+    def decode(self, data: bytes, seed: int, out: NDArray[Any] | None = None) -> NDArray[np.uint8]:
         data = checked_bytes(data, "the digits")
         try:
             return np.frombuffer(bytes.fromhex(data.decode()), np.uint8)

@@ -185,7 +185,7 @@ def test_max_side_shrinks_as_pillow_does(shape, reduced):
     small = opened(data).resize(reduced[::-1], PIL.Image.BILINEAR)
     assert error(Image(max_side=256)(data), planes(small)) < 0.6
     decoder = Image(128, "random", flip=True, max_side=256)
-    assert max(error(decoder._decode(data, seed), by_pillow(decoder, small, seed)) for seed in range(6)) < 1.5
+    assert max(error(decoder.decode(data, seed), by_pillow(decoder, small, seed)) for seed in range(6)) < 1.5
 
 
 @pytest.mark.parametrize("options", [{"max_side": 0}, {"max_side": 2.5}, {"cache": "disk"}])

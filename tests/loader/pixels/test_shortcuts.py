@@ -15,8 +15,8 @@ def test_ever_noisier_images_take_every_way(mode):
         image = photo(150, 180, noise).convert(mode)
         pixels = np.atleast_3d(np.asarray(image))
         for seed in range(6):
-            view = decoder._geometry.view(150, 180, seed)
-            assert error(decoder._render(pixels, view, None), by_pillow(decoder, image, seed)) < 1.5, (noise, seed)
+            view = decoder.geometry.view(150, 180, seed)
+            assert error(decoder.render(pixels, view, None), by_pillow(decoder, image, seed)) < 1.5, (noise, seed)
             resized = shortcut.resize(pixels, view)
             heights.add("none" if resized is None else "result's" if len(resized) == 96 else "crop's")
     assert heights == {"none", "result's", "crop's"}

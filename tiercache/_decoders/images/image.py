@@ -71,70 +71,70 @@ class Image(Decoder):
         if sides and resized and max(resized) < min(sides):
             raise ConfigError(f"resize={resize!r} is smaller than size={size!r}: use at least {min(sides)}")
         shorter_side = resized[0] if resized and isinstance(resize, Integral) else None
-        self._geometry = Geometry(sides, crop == "random", shorter_side or resized, _shares(scale), bool(flip))
-        self._interpolation = "nearest" if mode in ("P", None) else interpolation
+        self.geometry = Geometry(sides, crop == "random", shorter_side or resized, _shares(scale), bool(flip))
+        self.interpolation = "nearest" if mode in ("P", None) else interpolation
         max_side = None if max_side is None else whole_number(max_side, "max_side", 1)
-        self._mode, self._form = mode, Form(mode, self._interpolation == "nearest", max_side)
-        self._caches, self._output = bool(cache), output
+        self.mode, self.form = mode, Form(mode, self.interpolation == "nearest", max_side)
+        self.caches, self._output = bool(cache), output
         if output == "tensor":
             require("torch", "torch")
 
     def __call__(self, data: bytes) -> Any:
-        if self._caches:
+        if self.caches:
             say_uncached("when it is called outside a loader's decode")
         return super().__call__(data)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_geometry": vars(self._geometry), "_form": self._form._asdict()}  # no private classes
+        return vars(self) | {"geometry": vars(self.geometry), "form": self.form._asdict()}  # no private classes
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _geometry=Geometry(**state["_geometry"]), _form=Form(**state["_form"]))
+        vars(self).update(state, geometry=Geometry(**state["geometry"]), form=Form(**state["form"]))
 
     def __repr__(self) -> str:
-        geometry = self._geometry
+        geometry = self.geometry
         return (
             f"Image({geometry.size}, crop={'random' if geometry.random else 'center'!r}, "
             f"resize={geometry.resize}, scale={geometry.scale}, flip={geometry.flip}, "
-            f"interpolation={self._interpolation!r}, mode={self._mode!r}, max_side={self._form.max_side}, "
-            f"cache={self._caches}, output={self._output!r})"
+            f"interpolation={self.interpolation!r}, mode={self.mode!r}, max_side={self.form.max_side}, "
+            f"cache={self.caches}, output={self._output!r})"
         )
 
-    def _layout(self) -> tuple[tuple[int, ...], np.dtype[Any]] | None:
-        size = self._geometry.size or self._geometry.resize
-        if self._mode is None or self._output == "pil" or not isinstance(size, tuple):
+    def layout(self) -> tuple[tuple[int, ...], np.dtype[Any]] | None:
+        size = self.geometry.size or self.geometry.resize
+        if self.mode is None or self._output == "pil" or not isinstance(size, tuple):
             return None
-        return (_CHANNELS[self._mode], *size), np.dtype(np.uint8)
+        return (_CHANNELS[self.mode], *size), np.dtype(np.uint8)
 
-    def _least_bytes(self) -> int:
-        size = self._geometry.size or self._geometry.resize or 0
-        return _CHANNELS.get(self._mode or "L", 1) * (size[0] * size[1] if isinstance(size, tuple) else size * size)
+    def least_bytes(self) -> int:
+        size = self.geometry.size or self.geometry.resize or 0
+        return _CHANNELS.get(self.mode or "L", 1) * (size[0] * size[1] if isinstance(size, tuple) else size * size)
 
-    def _decode(self, data: bytes, seed: int, out: NDArray[Any] | None = None) -> Any:
+    def decode(self, data: bytes, seed: int, out: NDArray[Any] | None = None) -> Any:
         # Imported late, so that jobs without images never load the codecs.
         from tiercache._decoders.images.pixels import read
 
         try:
-            pixels, view = read(checked_bytes(data, "an image"), self._geometry, seed, self._form, self._interpolation)
-            result = self._render(pixels, view, out)
+            pixels, view = read(checked_bytes(data, "an image"), self.geometry, seed, self.form, self.interpolation)
+            result = self.render(pixels, view, out)
         except MemoryError as error:
             raise out_of_memory(repr(self)) from error
-        return result if out is not None else self._as_output(result)
+        return result if out is not None else self.as_output(result)
 
-    def _as_output(self, result: NDArray[np.uint8]) -> Any:
+    def as_output(self, result: NDArray[np.uint8]) -> Any:
         if self._output == "tensor":
             return require("torch", "torch").from_numpy(result)
-        return pil_image(result, self._mode == "P") if self._output == "pil" else result
+        return pil_image(result, self.mode == "P") if self._output == "pil" else result
 
-    def _render(self, pixels: NDArray[np.uint8], view: View, out: NDArray[Any] | None) -> NDArray[np.uint8]:
+    def render(self, pixels: NDArray[np.uint8], view: View, out: NDArray[Any] | None) -> NDArray[np.uint8]:
         """The result, which shares no memory with `pixels`."""
         from tiercache._decoders.images.resample import render
 
-        if (result := render(pixels, view, self._interpolation, out)) is out:
+        if (result := render(pixels, view, self.interpolation, out)) is out:
             return result
         channels, rows, columns = result.shape
-        height, width = self._geometry.size or (rows, columns)
+        height, width = self.geometry.size or (rows, columns)
         if out is None:
-            out = np.empty((_CHANNELS[self._mode] if self._mode else channels, height, width), np.uint8)
+            out = np.empty((_CHANNELS[self.mode] if self.mode else channels, height, width), np.uint8)
         if (rows, columns) != (height, width):
             out.fill(0)
         top, left = (height - rows) // 2, (width - columns + view.mirrored) // 2

@@ -16,15 +16,15 @@ _AS_STORED = Form(None, True, None)
 def mask_names(decoders: Mapping[str, Callable[[Any], Any]]) -> list[str]:
     """Return the fields of class numbers: those with mode "P", and beside a picture, the others that keep them."""
     images = {name: decoder for name, decoder in decoders.items() if isinstance(decoder, Image)}
-    keeping = [name for name, image in images.items() if image._mode != "RGB" and image._form.is_nearest]
-    return [name for name in keeping if images[name]._mode == "P" or len(keeping) < len(images)]
+    keeping = [name for name, image in images.items() if image.mode != "RGB" and image.form.is_nearest]
+    return [name for name in keeping if images[name].mode == "P" or len(keeping) < len(images)]
 
 
 class MaskCheck:
     """Checks that each mask lines up with one of the images whose decoders crop as its own does."""
 
     def __init__(self, decoders: Mapping[str, Callable[[Any], Any]]) -> None:
-        crops = {name: decoder._geometry for name, decoder in decoders.items() if isinstance(decoder, Image)}
+        crops = {name: decoder.geometry for name, decoder in decoders.items() if isinstance(decoder, Image)}
         masks = mask_names(decoders)
         self._pairs = [
             (mask, images, crops[mask])
