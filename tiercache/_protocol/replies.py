@@ -71,9 +71,9 @@ class Progress(Message):
 
 
 class Pieces(Message):
-    """Packed places, addresses and lengths. Replies about `urls` also give each range's real length.
+    """Locations in RAM: packed positions, addresses and lengths. Reads of `urls` also get each range's length.
 
-    Those `on_disk` are places and then a `tiers.disk_tables.table_of`, and bring the directory of segments.
+    Those `on_disk` are positions and then a `segments.table_of`, and bring the directory of segments.
     They are never the last, and after a `Release` that has failed they come again, through RAM.
     """
 
