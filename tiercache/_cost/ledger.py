@@ -210,7 +210,10 @@ class LedgerFile:
     def _transaction(self, kind: str) -> Iterator[sqlite3.Connection]:
         if not self._path.exists():
             os.close(os.open(self._path, os.O_CREAT | os.O_WRONLY, 0o600))
-        with _in_use, contextlib.closing(sqlite3.connect(self._path, _BUSY_SECONDS, isolation_level=None)) as database:
+        with (
+            _in_use,
+            contextlib.closing(sqlite3.connect(self._path, timeout=_BUSY_SECONDS, isolation_level=None)) as database,
+        ):
             (version,) = database.execute("PRAGMA user_version").fetchone()
             if version > _VERSION:
                 raise DaemonError(f"{self._path} has format {version}, not {_VERSION}: upgrade tiercache")
