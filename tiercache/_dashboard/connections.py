@@ -33,9 +33,10 @@ def _response(status: int, body: str | bytes, content_type: str = "text/plain; c
     return response
 
 
-def _request(message: Any, *parts: Any) -> web.BaseRequest:
+def _request(message: Any, payload: Any, protocol: web.RequestHandler, writer: Any, task: Any) -> web.BaseRequest:
     """Answer in HTTP/1.1 whatever was asked. aiohttp would refuse a malformed request in HTTP/1.0."""
-    return web.BaseRequest(message._replace(version=HttpVersion11), *parts, asyncio.get_running_loop())
+    message = message._replace(version=HttpVersion11)
+    return web.BaseRequest(message, payload, protocol, writer, task, asyncio.get_running_loop())
 
 
 class HttpConnection(web.RequestHandler):
@@ -48,7 +49,7 @@ class HttpConnection(web.RequestHandler):
         super().__init__(
             web.Server(self._respond, request_factory=_request, handler_cancellation=True),
             loop=asyncio.get_running_loop(),
-            access_log=None,
+            access_log=None,  # type: ignore[arg-type]
             max_line_size=_MAX_REQUEST_BYTES,
             max_field_size=_MAX_REQUEST_BYTES,
             auto_decompress=False,

@@ -144,7 +144,7 @@ def _open(cache: Cache, request: OpenRequest, found: FoundObjects | ArrayFile) -
         file = cache.client.get_or_make_metadata(name, lambda: saved)
     else:
         name, file = _indexed(cache, request, found)
-    data = _from_file(cache, file, _reopener(cache, request, name))
+    data = dataset_of(cache, file, name, request)
     if isinstance(found, ArrayFile):
         _check_split(data, request)
     unpickles = any(part.manifest.meta["options"].get("allow_pickle") for part in stored_parts(data))
@@ -269,18 +269,23 @@ class _Reopened(dict[str, Dataset]):
         return dict, ()
 
 
-def _reopener(cache: Cache, request: OpenRequest, name: str) -> Reopener:
+def dataset_of(cache: Cache, file: ArrayFile, name: str, request: OpenRequest) -> Dataset:
+    """Return a manifest's dataset. Its pickle looks for `name` in the node's metadata, and else repeats `request`."""
     reopened = _Reopened()
-    return lambda: (cache, vars(request) | {"urls": tuple(map(signatures.for_pickle, request.urls))}, name, reopened)
+
+    def reopener() -> tuple[Any, ...]:
+        return cache, vars(request) | {"urls": tuple(map(signatures.for_pickle, request.urls))}, name, reopened
+
+    return _from_file(cache, file, reopener)
 
 
 def _reopen(cache: Cache, asked: dict[str, Any], name: str, reopened: dict[str, Dataset], fingerprint: str) -> Dataset:
     """Unpickle: from the node's metadata store, or on another node by opening the same URLs."""
-    request = OpenRequest(**asked | {"urls": tuple(map(signatures.from_pickle, asked["urls"]))})
+    request = replace(OpenRequest(**asked), urls=tuple(map(signatures.from_pickle, asked["urls"])))
 
     def candidates() -> Iterator[Dataset]:
         if file := cache.client.get_metadata(name):
-            yield _from_file(cache, file, _reopener(cache, request, name))
+            yield dataset_of(cache, file, name, request)
         earlier = None
         with (
             contextlib.suppress(DatasetError, NotFoundError, ObjectChangedError),

@@ -11,7 +11,7 @@ import tiercache
 from tiercache import Cache, ConfigError, Dataset
 from tiercache._base.arrayfile import ArrayFile, sealed_memfd
 from tiercache._base.ranges import Ints, expand
-from tiercache._datasets.opening import _from_file, stored_parts
+from tiercache._datasets.opening import OpenRequest, dataset_of, stored_parts
 from tiercache._loader import jobs
 from tiercache._order.layout import Layout
 from tiercache_adapters.ray import _placing
@@ -51,7 +51,7 @@ class Parcel:
 def _opened(parcel: Parcel) -> tuple[Dataset, Layout]:
     cache, name = Cache(dict(parcel.settings)), f"saved {parcel.digest}"
     file = cache.client.get_or_make_metadata(name, lambda: ArrayFile(sealed_memfd([ray.get(parcel.manifest)]), name))
-    data = _from_file(cache, file, (tiercache.dataset, ()))
+    data = dataset_of(cache, file, name, OpenRequest((name,), "auto", "raise", {}))
     return data, _layout(data)
 
 

@@ -12,7 +12,7 @@ from tiercache.errors import ConfigError
 
 
 def _locks() -> dict[str, Any]:
-    """Return weak references to the locks of the modules that are being imported. Python has no public name for them."""
+    """Return weak references to the locks of the modules that are being imported. They have no public name."""
     try:
         locks: dict[str, Any] = importlib.import_module("importlib._bootstrap")._module_locks
     except (ImportError, AttributeError) as error:
