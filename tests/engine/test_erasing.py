@@ -207,3 +207,11 @@ def test_a_split_is_erased_from_the_saved_listing_with_its_deleted_objects(node,
     assert cli("warm", prefix, "--check").code == 0
     evict(cli, store, prefix, "--split", "val")
     assert [listed(cli, url)["objects"] for url in urls] == [1, 1, 1, 0, 0, 0]
+
+
+@pytest.mark.parametrize("command", ["evict", "ls"])
+@pytest.mark.parametrize("typed", ["s3://", "s3:///", "s3:/data/x", "S3://data/x", "bucket/x/"])
+def test_a_mistyped_url_is_refused(node, cli, command, typed):
+    result = cli(command, typed)
+    assert result.code == 2
+    assert "s3://bucket/prefix/" in result.err

@@ -1,5 +1,6 @@
 """Showing what the cache holds, and erasing from it."""
 
+import glob
 import time
 from datetime import datetime
 from typing import Any
@@ -11,13 +12,27 @@ from tabulate import tabulate
 from tiercache._base import signatures
 from tiercache._base.findings import Held
 from tiercache._base.units import format_size
+from tiercache._base.urls import is_url
 from tiercache._cli.cost import printable
 from tiercache._cli.options import json_option, print_json, with_dataset, with_settings
 from tiercache._client.cache import Cache
 from tiercache._datasets.opening import OpenRequest
 from tiercache._tools.selecting import selected, selected_split
+from tiercache.errors import ConfigError
 
 _TIMES = ("pinned_until", "waits_until", "last_used")
+
+
+def _refuse_typos(texts: tuple[str, ...]) -> None:
+    """These commands ask no store, so a mistyped URL would otherwise select nothing, or every bucket."""
+    for text in texts:
+        if text.rstrip("/").endswith(":") and is_url(text) and not text.startswith("file:"):
+            raise ConfigError(f"{text} names no bucket: write it like s3://bucket/prefix/")
+        if not (is_url(text) or text.startswith(("/", "~", ".")) or glob.glob(text.partition("/")[0])):
+            raise ConfigError(
+                f"{signatures.hidden(text)!r} is neither a URL like s3://bucket/prefix/ nor a path that exists: "
+                "start a deleted path with ./"
+            )
 
 
 def _as_json(row: Held) -> dict[str, Any]:
@@ -65,6 +80,7 @@ def ls(cache: Cache, urls: tuple[str, ...], as_json: bool) -> None:
 
     With a prefix, an object, a glob or a manifest, it counts only those objects. It makes no request to the store.
     """
+    _refuse_typos(urls)
     client, request = cache.client, OpenRequest.of(urls, "auto", "raise", {}) if urls else None
     client.require_daemon()
     total, rows = client.contents(selected(cache, request.urls) if request else None)
@@ -92,6 +108,7 @@ def evict(cache: Cache, request: OpenRequest | None, everything: bool) -> None:
     """
     if everything == (request is not None):
         raise click.UsageError("name a URL, or pass --all")
+    _refuse_typos(click.get_current_context().params["urls"])
     cache.client.require_daemon()
     freed_bytes = cache.client.evict(selected_split(cache, request) if request else None)
     click.echo(f"freed {format_size(freed_bytes)}")
