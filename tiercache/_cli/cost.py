@@ -31,7 +31,7 @@ _Row = tuple[tuple[str, ...], Usage]
 
 
 def printable(name: str) -> str:
-    """Control characters, which a terminal would obey, are spelled out."""
+    """Escape the control characters in a name, which a terminal would obey."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in name)
 
 
@@ -73,7 +73,7 @@ def _names(keys: Sequence[str]) -> Callable[[str, Account], tuple[str, ...]]:
 
 
 def _rows(entries: list[Entry], keys: Sequence[str]) -> list[_Row]:
-    """Days in order, and anything else dearest first."""
+    """Group the entries by `keys`, and sort them by day if that comes first, and then by falling cost."""
     groups = grouped(entries, _names(keys))
     return sorted(
         groups.items(), key=lambda row: (row[0][0] if keys[0] == "day" else "", -row[1].cost_usd, -row[1].bytes, row[0])
@@ -101,7 +101,7 @@ def _csv(rows: list[_Row], keys: Sequence[str]) -> str:
 
 
 def _table(rows: list[_Row], keys: Sequence[str], last_uses: Mapping[tuple[str, ...], str] | None = None) -> str:
-    """Reads are all demand, and fetches mostly are not, so by purpose there are no savings to show."""
+    """Format the rows. By purpose it shows no savings or hit rate, since all reads count as demand."""
     headers = [*keys, "requests", "fetched", "unread", "cost", *(() if "purpose" in keys else ("saved", "hit rate"))]
     cells = [
         [

@@ -34,7 +34,7 @@ def _sections() -> dict[str, set[str]]:
 
 
 class SectionedCommand(click.Command):
-    """Its own flags come first. Each set of shared flags that it has in full gets a heading."""
+    """A command whose help lists its own flags first, and then each complete set of shared flags under a heading."""
 
     @classmethod
     def of(cls, command: click.Command) -> "SectionedCommand":
@@ -60,7 +60,7 @@ class LazyCommands(UserDict[str, Any]):
 
 
 class Commands(click.Group):
-    """It lists each command with the whole first paragraph of its help, where click would cut that short."""
+    """A group whose help gives the whole first paragraph for each command, which click would cut short."""
 
     def add_command(self, cmd: click.Command, name: str | None = None) -> None:
         super().add_command(SectionedCommand.of(cmd), name)

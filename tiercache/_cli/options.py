@@ -103,7 +103,7 @@ def read_input(path: str) -> str:
 
 
 def listed_urls(path: str) -> list[str]:
-    """One URL or path a line. Blank lines and lines that start with # are left out."""
+    """Read a file with one URL or path a line. Blank lines and lines that start with # are left out."""
     urls = []
     for number, line in enumerate(map(str.strip, io.StringIO(read_input(path), newline=None)), start=1):
         if line and not line.startswith("#"):

@@ -64,7 +64,7 @@ def _every_object(cache: Cache, request: OpenRequest, found: FoundObjects) -> Wo
 
 
 def _all_of(cache: Cache, request: OpenRequest, missing: list[StoreError], opened: list[Dataset]) -> Work:
-    """Unless the request may scan, it reads no shard, so that checking and forecasting cost next to nothing."""
+    """Return all the ranges of a request. Unless it may scan, no shard is read, so checks and dry runs are cheap."""
     found = locate(cache, request, missing)
     if not isinstance(found, FoundObjects):
         return _samples(open_dataset(cache, request, found), opened)
@@ -91,7 +91,7 @@ def _work(
     missing: list[StoreError],
     opened: list[Dataset],
 ) -> Work:
-    """What cannot be found or listed goes into `missing`, so that the rest is still warmed.
+    """Return the ranges to warm. What cannot be found or listed goes into `missing`, and the rest is still warmed.
 
     The datasets that had to be opened go into `opened`.
     """

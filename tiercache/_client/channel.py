@@ -56,7 +56,7 @@ def spent_of(progress: replies.Progress) -> Spent:
 
 
 class Channel:
-    """Any failure but an answer from the daemon closes it, since the stream may be mid-message."""
+    """One connection to an engine. Any failure but an error reply closes it, since it may be in mid-message."""
 
     def __init__(self, connection: socket.socket, hello: messages.Hello, timeout_seconds: float) -> None:
         self._socket = connection

@@ -23,7 +23,7 @@ def exposition(observer: Observer, activity: Activity, status: dict[str, Any]) -
 
 
 def _family(name: str, text: str, values: float | Mapping[Any, float], *labels: str) -> Metric:
-    """`values` is keyed by the label's value, or by a tuple where there are several labels."""
+    """Build one metric. `values` is keyed by the label's value, or by a tuple if there are several labels."""
     kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
     family = kind(f"tiercache_{name}", text, labels=labels)
     for key, value in (values if isinstance(values, Mapping) else {(): values}).items():

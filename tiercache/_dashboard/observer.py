@@ -47,7 +47,7 @@ class LedgerTotals:
 
 
 class Observer:
-    """`totals` and `history` are as of the last `refresh`."""
+    """The ledger as the dashboard shows it. `totals` and `history` are as of the last `refresh`."""
 
     def __init__(self, engine: Engine) -> None:
         self.totals, self.history = LedgerTotals.of([], Timeline()), History()
@@ -61,7 +61,7 @@ class Observer:
         self._read_at = self._rests_until = -math.inf
 
     async def refresh(self) -> None:
-        """Callers share one reading, which goes on if they are cancelled."""
+        """Read the ledger again, unless it is too soon. Callers share one reading, which outlives a cancellation."""
         if self._reading and not self._reading.done():
             await asyncio.wait([self._reading])  # it began before this call, so it may lack the latest counts
         if self._reading is None or (self._reading.done() and time.monotonic() >= self._rests_until):

@@ -145,7 +145,7 @@ UNPICKLERS["mix"] = Mix
 
 
 def _check_classes(parts: Iterable[Dataset]) -> None:
-    """A label must mean one class in all parts. A part may lack the last classes, or have none."""
+    """Raise unless each label means one class in all parts. A part may lack the last classes, or have none."""
     classed = [stored for part in parts for stored in part.stored_parts() if hasattr(stored, "classes")]
     if not classed:
         return

@@ -219,7 +219,7 @@ def _has_loose_images(part: _Part, splits: _Splits) -> bool:
 
 
 def _are_picture_folders(splits: _Splits) -> bool:
-    """`train_images/` beside `test_images/`. Detection refuses these, and a format that the user names takes them."""
+    """Say whether the splits are folders of loose images, such as `train_images/` beside `test_images/`."""
     return all(split_names.names_pictures(part.split.name) and _has_loose_images(part, splits) for part in splits.named)
 
 

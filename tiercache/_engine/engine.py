@@ -57,7 +57,7 @@ def _default_disk_bytes(directory: Path) -> int:
 
 
 class Engine:
-    """An embedded one runs in a client, so it leaves the disk tier alone, and its client logs the warnings."""
+    """The cache of one node. An embedded engine runs in a client, has no disk tier, and leaves logging to it."""
 
     def __init__(self, settings: Settings, is_embedded: bool = False) -> None:
         self.settings, self.is_embedded = settings, is_embedded

@@ -87,7 +87,7 @@ async def _erase_metadata(engine: "Engine", selection: UrlSelection | None) -> N
 
 
 async def _erase_extents(engine: "Engine", ids: Ids | None) -> int:
-    """Segments that are being read or written must wait. What a running job fetches meanwhile is new, and stays."""
+    """Erase the objects' extents, and wait for segments that are in use. What a job fetches meanwhile stays."""
     ram, disk = engine.tiers.ram, engine.tiers.disk
     last_generations = [pool.last_generation for pool in engine.tiers.pools]
     deadline, ram_bytes, disk_bytes = time.monotonic() + _TIMEOUT_SECONDS, 0, 0

@@ -15,7 +15,7 @@ _MAX_REQUESTS = 512
 
 
 class Fetchers:
-    """With any `processes` it forks, so make it before there are threads. None lets the machine decide."""
+    """A fetcher for each endpoint. It may fork `processes` workers, so create it before any thread has started."""
 
     def __init__(self, warn: Callable[[str], None], ram: RamTier, processes: int | None) -> None:
         self._warn = warn

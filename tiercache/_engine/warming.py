@@ -139,7 +139,7 @@ class Warming:
         ]
 
     def _room_bytes(self, pool: Pool) -> float:
-        """A running job keeps room for all of its data. Jobs that are too large for that keep half of the tier."""
+        """Return the room that pins, other warms and running jobs leave. Jobs larger than the tier keep half of it."""
         segments, others, now = pool.segments, self._others(), time.time()
         pinned = [tenant.id for tenant in others if tenant.pinned_until > now]
         in_use = [tenant.id for tenant in (*others, *self._wholes) if tenant.is_running or tenant.warmings]

@@ -34,7 +34,7 @@ log = logging.getLogger("tiercache")
 
 
 def with_remedy(problem: str) -> str:
-    """Skipping is advice only for damage. A sound object that cannot be read says ". To read it, " and its remedy."""
+    """Add the advice to skip, unless the problem gives its own remedy after ". To read it, "."""
     return problem if ". To read it, " in problem else f'{problem}. Mend it, or leave it out with on_error="skip"'
 
 
@@ -119,21 +119,21 @@ class Indexing:
 
 
 def warn_left_out(objects: ObjectTable, why: str, advice: str) -> None:
-    """These objects may be data, but give no samples."""
+    """Warn of objects that may be data, but give no samples."""
     if len(objects):
         first = without_query(objects.urls[0])
         log.warning("tiercache: %d objects %s, and are left out, first: %s. %s", len(objects), why, first, advice)
 
 
 def fetched(client: Client, table: Table, ranges: Ranges) -> list[bytes]:
-    """Exactly these ranges, which a decoder needs besides its block's. They do not count as served."""
+    """Read exactly these ranges, which a decoder needs besides its block's. They count as neither hit nor miss."""
     wanted, sink = Wanted(table, ranges, is_exact=True, counting=Counting.UNCOUNTED), Slices()
     client.read(wanted, sink)
     return sink.result()
 
 
 class Format(ABC):
-    """In an object that its index calls compressed, a format's offsets count the inflated bytes."""
+    """Maps a dataset's samples to byte ranges. In a compressed object, offsets count inflated bytes."""
 
     name: ClassVar[str]
     warms_whole_objects: ClassVar[bool] = False
@@ -189,7 +189,7 @@ class Format(ABC):
 
     @abstractmethod
     def spans(self, indices: Ints, exact: bool = True) -> Ranges:
-        """One range for each sample. Unless `exact`, a lazy format may guess."""
+        """Return one byte range for each sample. Unless `exact`, a format that indexes lazily may guess."""
 
     def runs(self, first: Ints, last: Ints) -> Ranges:
         """The range from each first sample to each last, which lie in one object."""
@@ -198,7 +198,7 @@ class Format(ABC):
         return starts
 
     def locate(self, indices: Ints, run_ends: Ints | None, exact: bool) -> list[Located]:
-        """`SampleSource.locate` has the contract. A sample may have any number of ranges."""
+        """Return where samples are stored, as `SampleSource.locate` does. A sample may have any number of ranges."""
         runs = None if run_ends is None or self.manifest.starts is None else self.runs(*run_ends)
         located = Located(Wanted(self.manifest.table, self.spans(indices, exact)), runs)
         return self._inflated.locate(located) if self._inflated else [located]

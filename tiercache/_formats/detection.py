@@ -25,7 +25,7 @@ _INDEX_LIST = re.compile(rb'"(?:(?P<mds>shards)|(?P<litdata>chunks))"\s*:\s*\[')
 
 
 def is_named_like_data(url: str) -> bool:
-    """Such an object is not looked into to see whether it is a manifest."""
+    """Say whether an object's name shows that it is data, so that it need not be checked for being a manifest."""
     name = "/" + without_query(url).rpartition("/")[2]
     return name == "/" + _INDEX or (registry.by_name(name) is not None and not name.lower().endswith(".bin"))
 
@@ -57,7 +57,7 @@ def _by_names(keys: Iterable[str]) -> set[str]:
 
 
 def _by_index(cache: Cache, found: FoundObjects, index: ObjectInfo) -> set[str]:
-    """MDS and LitData give their indexes the same name."""
+    """Tell MDS from LitData by the contents of `index.json`, which both have."""
     head = Indexing(cache, found, {}, skips=False).read([(index, 0, _INDEX_HEAD_BYTES)])[0]
     match = _INDEX_LIST.search(head)
     return {match.lastgroup} if match and match.lastgroup else set()

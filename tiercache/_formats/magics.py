@@ -30,7 +30,7 @@ _RECORD_HEADER = struct.Struct("<8sI")
 
 
 def _is_tfrecord(head: bytes) -> bool:
-    """A record's length is followed by its masked CRC-32C. The library for that is an extra, and 8 bytes are few."""
+    """Check the masked CRC-32C of the first record's length, in Python, since the library for that is an extra."""
     length, stated = _RECORD_HEADER.unpack_from(head.ljust(_RECORD_HEADER.size, b"\0"))
     if not length.endswith(bytes(4)) or stated >> 20 == 0:  # small tokens, or a length of over 4 GiB
         return False

@@ -61,7 +61,7 @@ class BaseLoader(Scheduled):
         self._gpu_price = (cache.client.settings if cache else load_settings()).gpu_price
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has the place, and starts threads of its own. Trainers that spawn their ranks need one."""
+        """Pickle the position without the threads and processes, for trainers that spawn their ranks."""
         running = dict.fromkeys(("_read_ahead", "_stop_read_ahead", "_processes", "_stop_processes"))
         return self.__dict__ | running | {"_earlier": self._totals()}
 

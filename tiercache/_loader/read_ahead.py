@@ -45,7 +45,7 @@ def _adopt_decoding_thread(pipeline: Pipeline) -> None:
 
 
 class ReadAhead:
-    """It plans as far as its planner goes, but reads only up to the place that it is allowed.
+    """Reads batches on a thread. It announces as far as its planner goes, but reads only as far as it is allowed.
 
     `place` is the next batch to be taken, counted across epochs.
     """

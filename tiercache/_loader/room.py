@@ -98,7 +98,7 @@ def _uses(source: SampleSource, spans: RunSpans) -> list[_Uses]:
 
 
 class _Model:
-    """With `is_guessed`, decoded sizes are not known yet, and are trusted only as far as the stored sizes."""
+    """Models the blocks that an order uses at once. With `is_guessed`, only their stored sizes are relied on."""
 
     def __init__(self, source: SampleSource, order: Order, held_bytes: float, is_guessed: bool) -> None:
         self.spans = spans = run_spans(order)
@@ -147,7 +147,7 @@ def check_room(source: SampleSource, order: Order) -> None:
 
 
 def _warn_of_single_samples(data: Dataset, order: Order) -> None:
-    """Samples that are stored as they are can be fetched singly, so too little room costs only requests."""
+    """Warn if the shuffle window does not fit, so that fetching samples singly takes many more requests."""
     layout, window_bytes = order.layout, order.window_bytes
     node_bytes = layout.size_bytes * len(order.ranks.node) / order.ranks.world_size
     if node_bytes < MIN_WINDOWS * window_bytes or not (limits := daemon_limits(data.cache.client)):

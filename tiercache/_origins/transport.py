@@ -194,7 +194,7 @@ class Transport:
         self._watch = asyncio.get_running_loop().call_later(1, self._sweep) if active else None
 
     async def _address(self, host: str) -> str:
-        """Connections opened together share one lookup, and spread over its addresses."""
+        """Return one of the host's addresses, each in turn. Connections that open together share one DNS lookup."""
 
         async def look_up() -> list[str]:
             found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)

@@ -277,7 +277,7 @@ class DiskTier:
         return await self.in_order(lambda: read(self._index))
 
     def add_names(self, named: Sequence[tuple[int, bytes]]) -> None:
-        """Name objects that were stored without, in the segments with these generations."""
+        """Save the names of objects that were stored without them, in the segments with these generations."""
         alive = set(self.pool.segments.generations.tolist())
         self._writer.submit(
             self._index.add, [], [(generation, entries) for generation, entries in named if generation in alive]

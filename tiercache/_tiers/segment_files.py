@@ -36,7 +36,7 @@ def _room_bytes(status: os.stat_result) -> int:
 
 
 class SegmentFiles:
-    """Paths are relative to the directory as it was opened, so a replaced one is never written."""
+    """The segment files of one directory. It keeps that directory open, so it never writes into a replacement."""
 
     def __init__(self, directory: Path) -> None:
         self._path, self._directory = directory, -1

@@ -23,7 +23,7 @@ _MAX_INFLATED_BYTES = 64 * MIB
 
 
 class Sampled(NamedTuple):
-    """So many samples at the start of so many shards take these bytes in the store, and these once inflated."""
+    """How many samples were read from the start of how many shards, and their stored and inflated bytes."""
 
     shards: int
     samples: int

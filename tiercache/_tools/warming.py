@@ -29,7 +29,7 @@ def all_samples(data: Stored) -> Work:
 
 
 def _merged(ranges: Ranges) -> Ranges:
-    """Neighbours as one range, which is due when the first of them is."""
+    """Merge neighbouring ranges. A merged range is due when the first of its parts is."""
     merged = ranges.tagged(-ranges.tags).coalesced()
     return merged.tagged(-merged.tags)
 

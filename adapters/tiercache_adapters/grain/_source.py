@@ -57,7 +57,7 @@ class Source:
         return Source, (self._data, self._order)
 
     def __repr__(self) -> str:
-        """Grain's `DataLoader` refuses a checkpoint whose source had another."""
+        """Return a stable text, since Grain's `DataLoader` refuses a checkpoint whose source had another repr."""
         return f"tiercache.Source({self._data.fingerprint}, {len(self)})"
 
     def __len__(self) -> int:
@@ -126,7 +126,7 @@ class Source:
         return samples_of(lookup.load(*part) or lookup.load_again(*part, self._data.read_now), len(positions))
 
     def _indices_at(self, prefetcher: Prefetcher, positions: range) -> list[int]:
-        """None of them where the order has a bad index, which ends the plan."""
+        """Return the indices at these positions, or none if a bad index in the order has ended the plan."""
         while self._first + len(self._indices) <= positions[-1]:
             if (block := next(prefetcher, None)) is None:
                 return []

@@ -6,7 +6,7 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Finding:
-    """With "advice", jobs work but could do better. With "problem", something will fail or not be as it was set."""
+    """One check's result. With "advice", jobs could do better. With "problem", something will fail or be ignored."""
 
     check: str
     status: Literal["ok", "advice", "problem"]

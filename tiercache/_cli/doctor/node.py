@@ -154,7 +154,7 @@ def limits(settings: Settings, status: Status | None) -> Iterator[Finding]:
 
 
 def other_settings(settings: Settings, status: Status | None) -> Iterator[Finding]:
-    """Only what is wrong."""
+    """Yield a finding for each misspelt variable, and for a setting that would keep a daemon from starting."""
     known = [*map(variable, Settings.model_fields), "TIERCACHE_CONFIG"]
     for name in sorted(name for name in os.environ if name.startswith("TIERCACHE_") and name not in known):
         close = difflib.get_close_matches(name, known, 1, 0.8)
@@ -175,7 +175,7 @@ def installed_extras() -> Finding:
 
 
 def credential_sources(settings: Settings) -> Finding:
-    """What is configured. Nothing is asked of the network, and no secret is read out."""
+    """Report which credentials are configured, without using the network or showing a secret."""
     import botocore.exceptions
     import botocore.session
 

@@ -128,7 +128,7 @@ class Probe:
         return Finding("latency", "advice" if seconds < _TOO_SLOW_SECONDS else "problem", text, _NEARER)
 
     async def _rate(self, objects: list[ObjectInfo]) -> Finding:
-        """Reads start small and grow, so that a slow store ends its last ones soon after the time is up."""
+        """Measure the download rate. Reads start small and grow, so that a slow store does not overrun the time."""
         turns = itertools.islice(itertools.cycle(objects), _RATE_READS)
         offsets, started = Counter[str](), time.monotonic()
         sizes: list[int] = []

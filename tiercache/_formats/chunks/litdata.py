@@ -97,7 +97,7 @@ def _token_bytes(schema: Schema) -> int:
 
 
 class LitData(Chunked):
-    """A packing is "whole" (one zstd stream), "sample" (a frame for each item) or "sniffed" (anything else)."""
+    """Chunks, packed "whole" (one zstd stream), by "sample" (a frame for each item) or "sniffed" (any other)."""
 
     name = "litdata"
 

@@ -64,7 +64,7 @@ class Method(ABC):
 
 
 class Scan(NamedTuple):
-    """Offsets count inflated bytes. `inflated_bytes` is -1 for an object that is read as it is stored."""
+    """One object's index. Offsets count inflated bytes, and `inflated_bytes` is -1 if it is not compressed."""
 
     arrays: Arrays
     inflated_bytes: int
@@ -108,7 +108,7 @@ class _Pieces:
 
 
 class Scanning:
-    """Each result goes to the node's metadata store as soon as it is known, so an interrupted scan resumes."""
+    """Scans objects, and saves each result in the metadata store at once, so that an interrupted scan resumes."""
 
     def __init__(self, client: Client, table: Table, objects: ObjectTable, method: Method) -> None:
         self._client, self._table, self._objects, self._method = client, table, objects, method
