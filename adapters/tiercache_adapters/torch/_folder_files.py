@@ -70,7 +70,7 @@ class _FolderSelection(Selection):
         super().__init__(base, rows)
         objects, self._classes = base.manifest.objects, classes
         self._size_bytes = int(objects.sizes[rows].sum())
-        self._fingerprint = manifest.digest("imagefolder", objects.digests[rows], None, classes)
+        self.fingerprint = manifest.digest("imagefolder", objects.digests[rows], None, classes)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _FolderSelection, (self.base, self.indices, self._classes)
@@ -78,7 +78,7 @@ class _FolderSelection(Selection):
     def select(self, indices: Iterable[int] | slice) -> Dataset:
         return Dataset.select(self, indices)
 
-    def _layout(self, whole_objects: bool) -> Layout:
+    def layout(self, whole_objects: bool) -> Layout:
         return Layout.of_singles(len(self), self._size_bytes)
 
 
