@@ -167,12 +167,6 @@ def test_short_files_are_counted(store, prefix, caplog):
     assert "left 2 parts out" in caplog.text
 
 
-def test_an_empty_bare_npy_file_is_only_short(store, prefix):
-    put(store, prefix, {"part-0.npy": bare(), "part-1.npy": b""})
-    data = tiercache.dataset(prefix, dtype="uint16", seq_len=4)
-    assert (len(data), data.skipped) == (2, [f"{prefix}part-1.npy is shorter than a window: 0 of 4 tokens"])
-
-
 def test_one_header_among_hundreds_of_bare_files_is_found(store, prefix):
     put(store, prefix, {f"{number:03}.bin": bare() for number in range(200)} | {"001.bin": llm_c(*GPT_2)})
     assert tokens(prefix, dtype="uint16") == IDS * 200

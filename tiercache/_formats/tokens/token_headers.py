@@ -85,9 +85,7 @@ def stream_of(url: str, head: bytes, size: int, asked: np.dtype[Any] | None, hea
     A file of another format raises `DatasetError`, unless the user has said how long its header is.
     """
     is_npy = url.lower().endswith(".npy")
-    # With a dtype, an empty file may be a bare one that has no tokens.
-    is_cut_magic = is_npy and NPY_MAGIC.startswith(head) and (size or asked is None)
-    if head.startswith(NPY_MAGIC) or is_cut_magic or b"'fortran_order': " in head[:128]:
+    if head.startswith(NPY_MAGIC) or (is_npy and NPY_MAGIC.startswith(head)) or b"'fortran_order': " in head[:128]:
         return _npy(url, head, size)
     if (stream := _llm_c(url, head, size, asked)) or header_bytes:
         return stream
