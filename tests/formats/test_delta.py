@@ -123,6 +123,7 @@ def test_rows_are_never_lost_silently(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "markers", "file"),
     [
+        ("an Iceberg", ["metadata/00001-ab12.metadata.json"], f"data/a=1/00000-0-{uuid.UUID(int=1)}"),
         ("an Iceberg", ["metadata/v1.metadata.json", "metadata/snap-1.avro"], f"data/a=1/00000-0-{uuid.UUID(int=1)}"),
         ("a Hudi", [".hoodie/hoodie.properties"], f"2024/02/{uuid.UUID(int=1)}-0_0-21-1_20240229120000000"),
     ],

@@ -21,7 +21,7 @@ _HUDI_PROPERTIES = ".hoodie/hoodie.properties"
 _UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 _COMMIT = re.compile(r"(\d{20})\.json")
 _CHECKPOINT = re.compile(rf"(\d{{20}})\.checkpoint(?:\.\d{{10}}\.(\d{{10}})|\.{_UUID})?\.(?:parquet|json)")
-_ICEBERG_VERSION = re.compile(rf"(?:v\d+|\d+-{_UUID})(?:\.gz)?\.metadata\.json(?:\.gz)?")
+_ICEBERG_VERSION = re.compile(r"(?:v\d+|\d+-[\w-]+)(?:\.gz)?\.metadata\.json(?:\.gz)?")
 _ICEBERG_FILE = re.compile(_UUID)
 _HUDI_FILE = re.compile(r"_\d+-\d+-\d+_\d{14,17}\.parquet$")
 _PARTITION_FOLDERS = re.compile(r"(?<=/)(?:[^/=]+=[^/]*/)+$")
