@@ -50,7 +50,7 @@ class Connector:
         """Set for work that would be lost on an engine in this process, so that it fails instead."""
         self.identity = Identity.of_this_process(settings)
         self.job = self.default_job = (settings.job or _default_job()).encode(errors="replace").decode()
-        """Whom its own channels charge, and whom a loader with no name does."""
+        """Its own channels charge `job`, and a loader with no name charges `default_job`."""
         self.opening = ""
         """For a dataset that has no job yet, the name under which the daemon remembers what it has cost."""
         self._parent: Connector | None = None
@@ -145,7 +145,7 @@ class Connector:
             yield [stack.enter_context(self.borrowed()) for _ in range(len(self._idle))]
 
     def _note_use(self) -> None:
-        """Each dataset has a connector, so a mix of hundreds would keep hundreds of sockets open."""
+        """Close the idle channels of connectors that were used long ago, or a large mix would run out of sockets."""
         _recently_used.pop(id(self), None)
         _recently_used[id(self)] = weakref.ref(self)
         if len(_recently_used) > _CONNECTORS_WITH_IDLE_CHANNELS:
@@ -167,7 +167,7 @@ class Connector:
         return channel.is_open and channel.is_embedded == (self._fallback.is_active and not self.needs_daemon)
 
     def open(self, job: str | None = None) -> Channel:
-        """A channel of the caller's own."""
+        """Return a new channel, which the caller closes."""
         fallback = self._fallback
         if fallback.is_active and (not self._has_connected or time.monotonic() - fallback.probed_at > 1):
             self._probe()
@@ -186,7 +186,7 @@ class Connector:
         return channel
 
     def dial(self, timeout_seconds: float = SILENCE_SECONDS) -> socket.socket | None:
-        """A connection on which nothing has been said, or None where no daemon listens."""
+        """Return a socket that is connected to the daemon and has sent nothing, or None where no daemon listens."""
         connection, path = socket.socket(socket.AF_UNIX), self.settings.socket_path
         try:
             connection.settimeout(timeout_seconds)
@@ -209,7 +209,7 @@ class Connector:
         return connection
 
     def _trusts(self, daemon: sockets.Peer) -> bool:
-        """A daemon is given keys, and decides what the job reads, so not just anyone who listens will do."""
+        """Say whether the listener's user may be our daemon, which is given keys and decides what the job reads."""
         if daemon.uid in (os.geteuid(), 0):
             return True
         if self._gid is not None:
@@ -220,7 +220,7 @@ class Connector:
         return gid in daemon.groups and (os.geteuid() == 0 or gid in (os.getegid(), *os.getgroups()))
 
     def find(self, job: str | None = None, timeout_seconds: float = SILENCE_SECONDS) -> Channel | None:
-        """A channel to the daemon, or None where none runs."""
+        """Return a new channel to the daemon, or None where none runs."""
         try:
             if (connection := self.dial(timeout_seconds)) is None:
                 return None
@@ -320,7 +320,7 @@ class Connector:
         fallback.unfit_instance = unfit.instance
 
     def _is_anothers_place(self) -> bool:
-        """A daemon that a guest started would keep the group's own from coming back."""
+        """Say whether the socket is for another user's daemon, which could not come back if we started one there."""
         path = self.settings.socket
         if self._was_guest or self.own_directory != self.settings.dir:
             return True

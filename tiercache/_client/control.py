@@ -19,7 +19,7 @@ _STOP_SECONDS = 60
 
 
 def ask(connector: Connector, request: messages.Message, kind: type[R]) -> R | None:
-    """The daemon's reply, or None where there is no daemon."""
+    """Return the daemon's reply, or None where there is no daemon."""
     try:
         if (channel := connector.find()) is None:
             return None
@@ -39,7 +39,7 @@ def _is_tiercache(pid: int) -> bool:
 
 
 def stop(connector: Connector) -> bool:
-    """End the daemon, and wait until it has flushed and gone. False if there was none.
+    """End the daemon, and wait until it has flushed and gone. Returns False if there was none.
 
     A daemon that cannot be asked, being hung or of another version, gets a signal.
     """

@@ -57,7 +57,7 @@ class Fallback:
                 engine.retire()
 
     def connect(self) -> socket.socket | None:
-        """A connection to the engine, or None where the daemon is to be used."""
+        """Return a connection to the engine, or None where the daemon is to be used."""
         with self._lock:
             if not self.is_active:
                 return None

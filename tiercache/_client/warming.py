@@ -63,6 +63,7 @@ def _messages(work: Work) -> Iterator[Wanted]:
 
 
 def ask(channel: Channel, work: Work, only_check: bool) -> Outcome:
+    """Have the daemon fetch the work, or only check it, one message at a time, and add up its replies."""
     outcome = Outcome()
     for wanted in _messages(work):
         reply = channel.call(messages.Warm(channel.target(wanted), only_check), replies.Warmed)
@@ -108,7 +109,7 @@ class Warmer:
                 self._channel.call(end, replies.Done)
 
     def run(self, work: Work, pin_seconds: float = 0, best_effort: bool = False, derived_share: float = 0) -> Outcome:
-        """Check the work. Unless that is all, fetch what is absent if it fits, or with `best_effort` what does."""
+        """Fetch what is absent if all of it fits, or with `best_effort` the part that fits. A check fetches nothing."""
         request = messages.FitWarming(pin_seconds, best_effort, derived_share)
         return self._connector.retry(lambda: self._run(self._connected(), work, request))
 
@@ -129,7 +130,7 @@ class Warmer:
         return outcome
 
     def end(self, outcome: Outcome, best_effort: bool = False, lacks: str = "") -> None:
-        """Say how it ended. `lacks` is anything else that was asked for and is not cached."""
+        """Tell the daemon how the warm ended. `lacks` is anything else that was asked for and is not cached."""
         detail = outcome.errors[0] if outcome.errors else outcome.no_room if outcome.absent_bytes else lacks
         state: WarmingOutcome = "finished"
         if outcome.is_capped:

@@ -71,7 +71,7 @@ client = tiercache.connect().client
 with client.opening():
     file = client.get_or_make_metadata("large", lambda: ArrayFile.build({}, {"a": np.arange(1 << 20)}))
 path = f"/proc/self/fd/{file.fd}"
-result = [int(file.arrays["a"][-1]), "/metadata store/" in os.readlink(path), os.access(path, os.W_OK)]
+result = [int(file.arrays["a"][-1]), "/shelf/" in os.readlink(path), os.access(path, os.W_OK)]
 """
     assert machine.alice.do(code) == [(1 << 20) - 1, True, False]
 
