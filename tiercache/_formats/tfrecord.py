@@ -73,7 +73,7 @@ class _Method(Method):
         return compression.inflate(data, "zlib") if _is_zlib(data) else super().inflate(url, data)
 
     def scan(self, read: ReadAt, size: int) -> Arrays:
-        places, at = SampleRanges(), 0
+        locations, at = SampleRanges(), 0
         while at < size:
             length = _record_bytes(read(at, min(_HEADER.size, size - at)))
             if length is None and size - at >= _HEADER.size:
@@ -85,12 +85,12 @@ class _Method(Method):
                 raise ScanError(f"the record at byte {at} is over 2 GiB")
             rest = read(at + _HEADER.size, length - _HEADER.size) if self._checks_payloads else None
             if rest is None or _is_sound(rest[:-_CHECKSUM_BYTES], rest[-_CHECKSUM_BYTES:]):
-                places.offsets.append(at)
-                places.lengths.append(length)
+                locations.offsets.append(at)
+                locations.lengths.append(length)
             else:
-                places.flaw(f"the record at byte {at} fails its checksum")
+                locations.flaw(f"the record at byte {at} fails its checksum")
             at += length
-        return places.store()
+        return locations.store()
 
     def count(self, head: bytes) -> tuple[int, int]:
         count = at = 0

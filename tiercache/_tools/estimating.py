@@ -235,7 +235,7 @@ class JobModel:
 
 def _unseen(runs: Ranges, table: int, seen: set[tuple[int, int, int]]) -> Ranges:
     """The runs that are not in `seen`, which they then join."""
-    places = zip(runs.rows.tolist(), runs.offsets.tolist(), strict=True)
-    new = {(table, *place): at for at, place in enumerate(places) if (table, *place) not in seen}
+    locations = zip(runs.rows.tolist(), runs.offsets.tolist(), strict=True)
+    new = {(table, *start): at for at, start in enumerate(locations) if (table, *start) not in seen}
     seen.update(new)
     return runs[np.fromiter(new.values(), np.int64, len(new))]

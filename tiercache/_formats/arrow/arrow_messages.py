@@ -63,8 +63,8 @@ class _FlatTable:
         return [_FlatTable(self.data, self._follow(at)) for at in self._vector(field, 4)]
 
     def structs(self, field: int, layout: str) -> list[tuple[int, ...]]:
-        places = self._vector(field, struct.calcsize(layout))
-        return list(struct.iter_unpack(layout, self.data[places.start : places.stop]))
+        positions = self._vector(field, struct.calcsize(layout))
+        return list(struct.iter_unpack(layout, self.data[positions.start : positions.stop]))
 
 
 def _root(data: bytes) -> _FlatTable:

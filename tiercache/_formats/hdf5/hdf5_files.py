@@ -93,8 +93,8 @@ class Hdf5Reader:
         if key_bytes > 0 and not rest:
             magic, kind, level, count = _TREE_HEADER.unpack_from(node)
             if (magic, kind) == (b"TREE", 1) and level and count <= _TREE_WIDTH:
-                places = range(_TREE_HEADER.size + key_bytes, length, key_bytes + 8)[:count]
-                children = (int.from_bytes(node[at : at + 8], "little") for at in places)
+                positions = range(_TREE_HEADER.size + key_bytes, length, key_bytes + 8)[:count]
+                children = (int.from_bytes(node[at : at + 8], "little") for at in positions)
                 with contextlib.suppress(TiercacheError):  # h5py's own read will meet it too
                     self._fetch([self._clipped(child, length) for child in children if child < self.info.size])
         return node

@@ -106,8 +106,8 @@ class _LineMethod(Method):
     def _check_start(self, lines: list[bytes]) -> None:
         """Raise `ScanError` if an object that starts with these two lines is not in this format at all."""
 
-    def _values(self, read: ReadAt, size: int, parse: Callable[[bytes], T], places: SampleRanges) -> Iterator[T]:
-        """What each good line parses to, once it is added to `places`. `parse` raises `ValueError` for the others."""
+    def _values(self, read: ReadAt, size: int, parse: Callable[[bytes], T], locations: SampleRanges) -> Iterator[T]:
+        """Add each good line to `locations`, and yield its value. `parse` raises `ValueError` for the others."""
         if size and (other := _OTHER_FORMATS.match(read(0, min(size, _MAGIC_BYTES)))):
             raise ScanError(f'it is not lines of text. To read it, pass format="{other.lastgroup}"')
         lines = _lines(read, size)
@@ -117,10 +117,10 @@ class _LineMethod(Method):
             try:
                 value = parse(line)
             except ValueError as error:
-                places.flaw(f"line {number}, at byte {offset}, {error}")
+                locations.flaw(f"line {number}, at byte {offset}, {error}")
                 continue
-            places.offsets.append(offset)
-            places.lengths.append(len(line))
+            locations.offsets.append(offset)
+            locations.lengths.append(len(line))
             yield value
 
     def count(self, head: bytes) -> tuple[int, int]:
@@ -131,9 +131,9 @@ class _TextMethod(_LineMethod):
     name = "text 1"
 
     def scan(self, read: ReadAt, size: int) -> Arrays:
-        for _ in self._values(read, size, _text, places := SampleRanges()):
+        for _ in self._values(read, size, _text, locations := SampleRanges()):
             pass
-        return places.store()
+        return locations.store()
 
 
 class _JsonMethod(_LineMethod):
@@ -151,21 +151,21 @@ class _JsonMethod(_LineMethod):
             raise ScanError(f"it is JSON that is printed over several lines, and not JSON Lines. {remedy.format('.')}")
 
     def scan(self, read: ReadAt, size: int) -> Arrays:
-        places, counts, rows, counted_to = SampleRanges(), ValueCounts(), [], 0
-        for row in self._values(read, size, _parsed, places):
+        locations, counts, rows, counted_to = SampleRanges(), ValueCounts(), [], 0
+        for row in self._values(read, size, _parsed, locations):
             rows.append(row)
-            if places.offsets[-1] > counted_to + _COUNTED_BYTES:
+            if locations.offsets[-1] > counted_to + _COUNTED_BYTES:
                 counts.add(rows)
-                rows, counted_to = [], places.offsets[-1]
+                rows, counted_to = [], locations.offsets[-1]
         counts.add(rows)
-        if not places.offsets and size:
+        if not locations.offsets and size:
             start = read(0, min(size, _MAGIC_BYTES)).removeprefix(codecs.BOM_UTF8).lstrip()
             if start and not start.startswith((b"{", b"\0")):
                 raise ScanError(
                     f"none of its lines is a JSON object, and it starts with {start[:40]!r} at byte 0. To read it, "
                     'pass the format that it is in, or format="text" for its lines as they are'
                 )
-        return {**places.store(), **counts.store()}
+        return {**locations.store(), **counts.store()}
 
 
 class TextLines(ScannedFormat):

@@ -63,15 +63,15 @@ class _Nodes:
     def __init__(self, meta: _Meta, numbers: Ints, data: bytes, kind: int) -> None:
         self._meta, self._numbers, self._data = meta, numbers, np.frombuffer(data, np.uint8)
         size, header = meta.page_bytes, meta.header_bytes
-        base = 0 if _VERSIONS[header] == 1 else header  # what places in a page are counted from
+        base = 0 if _VERSIONS[header] == 1 else header  # what positions in a page are counted from
         self._pages = np.arange(len(numbers))
         starts = self._pages * size
         counts = (self.numbers(starts + header - 4, 2) + base - header) // 2
         is_sound = (self.numbers(starts, 8) == numbers) & (self.numbers(starts + header - 6, 2) == kind)
         self.check(is_sound & (counts > 0) & (header + 2 * counts <= size), "is damaged")
-        self._pages, places = expand(counts)
+        self._pages, positions = expand(counts)
         self._starts = starts[self._pages]
-        self.at = self._starts + base + self.numbers(self._starts + header + 2 * places, 2)
+        self.at = self._starts + base + self.numbers(self._starts + header + 2 * positions, 2)
         self.check(self.at >= self._starts + header + 2 * counts[self._pages], "is damaged")
         self.check_inside(self.at + _NODE_BYTES)
 
@@ -99,8 +99,8 @@ class _Nodes:
         pages = self.numbers(values[is_apart], 8).clip(0, file_bytes)
         offsets[is_apart] = np.where(pages > 1, pages * meta.page_bytes + meta.header_bytes, file_bytes + 1)
         self.check(offsets + lengths <= file_bytes, f"has a value beyond the file's end, at byte {file_bytes}")
-        owners, places = expand(key_lengths)
-        text: NDArray[np.uint8] = self._data[at[owners] + _NODE_BYTES + places]
+        owners, positions = expand(key_lengths)
+        text: NDArray[np.uint8] = self._data[at[owners] + _NODE_BYTES + positions]
         return LmdbEntries(Strings(text, starts_of(key_lengths)), offsets, lengths)
 
 
