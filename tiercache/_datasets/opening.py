@@ -256,10 +256,7 @@ def _from_file(cache: Cache, file: ArrayFile, reopener: Reopener) -> Dataset:
 
 
 def stored_parts(data: Dataset) -> Iterator[Stored]:
-    if isinstance(data, Stored):
-        yield data
-    for part in data.parts():
-        yield from stored_parts(part)
+    return (part for part in data.stored_parts() if isinstance(part, Stored))
 
 
 class _Reopened(dict[str, Dataset]):
