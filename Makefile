@@ -4,6 +4,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # One more than the cores, since the tests often wait for a server.
 TEST_PROCESSES ?= $(shell cores=$$(nproc); echo $$((cores < 8 ? cores + 1 : 8)))
+# An install compiles these.
+C_SOURCES := hatch_build.py $(wildcard tiercache/_native/*.[ch])
 TEST_TOOLS := psutil pytest pytest-timeout
 LOWEST_EXTRAS := audio,azure,delta,fsspec,gcs,hdf5,litdata,mds,parquet,tfrecord,webdataset
 LOWEST_TESTS := tests/end_to_end/test_main_job.py tests/end_to_end/released tests/formats tests/decoders tests/origins \
@@ -26,7 +28,7 @@ test-frameworks: $(VENV)-vision/.installed
 	$(VENV)-vision/bin/pytest -q tests/vision
 
 # torchvision needs the very build of torch that it was made for, so it has an environment of its own.
-$(VENV)-vision/.installed: pyproject.toml
+$(VENV)-vision/.installed: pyproject.toml $(C_SOURCES)
 	$(PYTHON) -m venv $(VENV)-vision
 	$(VENV)-vision/bin/pip install -q torch==2.14.1 torchvision==0.29.1 $(TEST_TOOLS) -e .
 	touch $@
@@ -65,18 +67,18 @@ benchmark: $(VENV)/.dev
 benchmark-peers: $(VENV)-peers/.installed
 	$(VENV)-peers/bin/python -m benchmarks.peers $(ONLY)
 
-$(VENV)-peers/.installed: pyproject.toml benchmarks/peers/requirements.txt
+$(VENV)-peers/.installed: pyproject.toml benchmarks/peers/requirements.txt $(C_SOURCES)
 	$(PYTHON) -m venv $(VENV)-peers
 	$(VENV)-peers/bin/pip install -q -r benchmarks/peers/requirements.txt -e .
 	touch $@
 
 clean:
-	rm -rf $(VENV) $(VENV)-* .benchmark-data
+	rm -rf $(VENV) $(VENV)-* .benchmark-data tiercache/_native/*.so
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # The stamp's name is the extra that it stands for.
-$(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/.%: pyproject.toml constraints.txt $(C_SOURCES) | $(BIN)/python
 	$(BIN)/pip install -q -c constraints.txt -e '.[torch,$*]'
 	touch $@

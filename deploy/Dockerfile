@@ -1,7 +1,8 @@
 # From the repository's root: docker build -f deploy/Dockerfile -t tiercache .
 FROM python:3.12-slim AS build
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev
 WORKDIR /source
-COPY pyproject.toml README.md ./
+COPY pyproject.toml hatch_build.py README.md ./
 COPY tiercache tiercache
 COPY adapters adapters
 # The extras log in to Google Cloud and Azure, and let `tiercache warm` open every format.
