@@ -10,7 +10,7 @@ from tests.formats import tables
 from tests.samples import payload
 from tiercache._base.objects import ObjectInfo
 from tiercache._formats.common.tabular import DamageError
-from tiercache._formats.lmdb import lmdb_pages
+from tiercache._formats.lmdb import pages
 from tiercache.errors import DatasetError
 
 pytestmark = pytest.mark.usefixtures("node")
@@ -87,7 +87,7 @@ def test_named_databases_are_refused(store, prefix, tmp_path):
 
 
 def _walk(file):
-    walk, answer = lmdb_pages.entries(1, ObjectInfo("s3://data/data.mdb", len(file), "1")), None
+    walk, answer = pages.entries(1, ObjectInfo("s3://data/data.mdb", len(file), "1")), None
     try:
         while True:
             answer = [bytes(file[offset : offset + length]) for offset, length in walk.send(answer)]

@@ -14,8 +14,8 @@ import tiercache
 from tests.datasets.helpers import everything
 from tests.formats.tables import parquet_of
 from tiercache._base.units import GIB, KIB, MIB
-from tiercache._formats.arrow import arrow_sizes
-from tiercache._formats.parquet import parquet_files
+from tiercache._formats.arrow import sizes
+from tiercache._formats.parquet import row_groups
 
 pytestmark = pytest.mark.usefixtures("node")
 PROGRAM = """
@@ -70,12 +70,12 @@ def test_ten_gibibytes_are_refused_under_a_cap_of_three_gigabytes(tmp_path):
 
 @pytest.mark.parametrize("options", [{}, {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"}])
 def test_only_what_the_values_add_up_to_counts(store, prefix, monkeypatch, options):
-    for module in (arrow_sizes, parquet_files):
+    for module in (sizes, row_groups):
         monkeypatch.setattr(module, "MAX_BLOCK_BYTES", 100_000)
     rare, common = ["a" * 5000] + ["b"] * 999, ["a" * 5000] * 999 + ["b"]
     store.put(prefix + "rare.parquet", parquet_of(pa.table({"x": rare}), **options))
     store.put(prefix + "common.parquet", parquet_of(pa.table({"x": common}), **options))
     assert everything(tiercache.dataset(prefix + "rare.parquet")) == [{"x": value} for value in rare]
-    monkeypatch.delattr(parquet_files.RowGroup, "_columns")  # it is refused before it is built
+    monkeypatch.delattr(row_groups.RowGroup, "_columns")  # it is refused before it is built
     with pytest.raises(tiercache.DatasetError, match=r"common\.parquet: it takes at least"):
         tiercache.dataset(prefix + "common.parquet")[0]

@@ -15,12 +15,11 @@ import numpy as np
 from tiercache._base.objects import ObjectInfo
 from tiercache._base.units import KIB, MIB
 from tiercache._formats import registry
-from tiercache._formats.arrow import arrow_messages
-from tiercache._formats.arrow.arrow_messages import BATCH, DICTIONARY, SCHEMA, IpcMessage
-from tiercache._formats.arrow.arrow_schema import Fields
-from tiercache._formats.arrow.arrow_sizes import check_block_size
-from tiercache._formats.arrow.arrow_tables import FAILURES, MAX_METADATA_BYTES, ArrowTables, Decoded, Gathered, Part
-from tiercache._formats.arrow.arrow_types import pa
+from tiercache._formats.arrow.messages import BATCH, CONTINUATION, DICTIONARY, SCHEMA, IpcMessage, footer_blocks, prefix
+from tiercache._formats.arrow.schema import Fields
+from tiercache._formats.arrow.sizes import check_block_size
+from tiercache._formats.arrow.tables import FAILURES, MAX_METADATA_BYTES, ArrowTables, Decoded, Gathered, Part
+from tiercache._formats.arrow.types import pa
 from tiercache._formats.base import Indexing
 from tiercache._formats.common import tabular
 from tiercache._formats.common.tabular import DamageError, OtherFormatError, Span, UnsupportedError, Walk
@@ -62,7 +61,7 @@ class _Messages:
         """The header of the message at an offset, or nothing at the end of the stream."""
         head = yield from self.read(offset, min(8, max(4, self._size - offset)), ahead)
         with _parsing("message", offset):
-            skip, length = arrow_messages.prefix(head)
+            skip, length = prefix(head)
         if length > MAX_METADATA_BYTES:
             raise DamageError(f"it is not Arrow IPC data at byte {offset}, where it has {head!r}")
         return (yield from self.read(offset, skip + length, ahead)) if length else b""
@@ -95,7 +94,7 @@ class _Messages:
             raise DamageError(f"it is cut short: there is no footer before byte {self._size}")
         footer = yield from self.read(end - length, length)
         with _parsing("footer", end - length):
-            spans = arrow_messages.footer_blocks(footer)
+            spans = footer_blocks(footer)
             if not all(offset > 0 and 0 < size <= MAX_METADATA_BYTES for offset, size in spans):
                 raise ValueError("a batch lies outside the file")
         headers = yield spans
@@ -148,7 +147,7 @@ def _read_headers(columns: list[str] | None, info: ObjectInfo) -> Walk[tuple[Fie
                 raise ValueError("it is another message")
             fields = [(field.name, field.type) for field in pa.ipc.read_schema(pa.py_buffer(header))]
     except DamageError:
-        if head.startswith((_MAGIC, arrow_messages.CONTINUATION)):
+        if head.startswith((_MAGIC, CONTINUATION)):
             raise
         raise OtherFormatError(f"it has {head!r} at byte 0, which is not how Arrow IPC data starts") from None
     chosen = {number for number, (name, _) in enumerate(fields) if columns is None or name in columns}
@@ -163,7 +162,7 @@ def _inflated_bytes(data: bytes | memoryview, buffers: list[Span]) -> int:
 
 def _inflated_dictionary_bytes(message: bytes) -> int:
     with _parsing("dictionary", 0):
-        header = message[: sum(arrow_messages.prefix(message))]
+        header = message[: sum(prefix(message))]
         return _inflated_bytes(message, IpcMessage(0, header).compressed_dictionary_buffers())
 
 

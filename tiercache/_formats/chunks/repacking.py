@@ -9,7 +9,7 @@ import numpy as np
 
 from tiercache._base.extras import require
 from tiercache._base.ranges import ints
-from tiercache._formats.arrow import arrow_messages
+from tiercache._formats.arrow import messages
 from tiercache._formats.chunks.items import Field, Schema
 from tiercache._formats.chunks.tables import MAX_SHARD_BYTES, ShardError, offsets_of, shard_of
 from tiercache._formats.reading import compression
@@ -98,10 +98,10 @@ def _stated_bytes(arrow: Any, stream: Any) -> int:
     spans: list[tuple[int, int]]
     total_bytes = 0
     for message in arrow.ipc.MessageReader.open_stream(stream):
-        header = arrow_messages.IpcMessage(0, struct.pack("<I", message.metadata.size) + message.metadata.to_pybytes())
-        if header.kind == arrow_messages.SCHEMA:
+        header = messages.IpcMessage(0, struct.pack("<I", message.metadata.size) + message.metadata.to_pybytes())
+        if header.kind == messages.SCHEMA:
             counts, spans = header.buffer_counts(), []
-        elif header.kind == arrow_messages.DICTIONARY:
+        elif header.kind == messages.DICTIONARY:
             spans = header.compressed_dictionary_buffers()
         else:
             spans = header.buffers(counts, range(len(counts))) if header.is_compressed else []

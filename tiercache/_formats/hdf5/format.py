@@ -26,8 +26,8 @@ from tiercache._formats import registry
 from tiercache._formats.base import Format, Indexing, fetched
 from tiercache._formats.common import tabular
 from tiercache._formats.common.tabular import DamageError, OtherFormatError, Span
-from tiercache._formats.hdf5 import hdf5_files
-from tiercache._formats.hdf5.hdf5_files import Column, Hdf5Reader, Kind
+from tiercache._formats.hdf5 import datasets
+from tiercache._formats.hdf5.datasets import Column, Hdf5Reader, Kind
 from tiercache._formats.located import Located, Read
 from tiercache._formats.manifest import Index, Manifest
 from tiercache._formats.reading.blocks import Blocks, DerivedBlock
@@ -47,11 +47,11 @@ def _surveyed(job: Indexing, files: ObjectTable) -> Iterator[tuple[int, dict[str
     with progress("reading metadata", len(infos), " files") as bar:
         for row, info in enumerate(infos):
             if not row % _FILES_AT_ONCE:  # h5py reads one file at a time, even from several threads
-                starts = [(it, 0, hdf5_files.HEAD_BYTES) for it in infos[row : row + _FILES_AT_ONCE]]
-                has_signature |= any(hdf5_files.SIGNATURE in head for head in job.read(starts, exact=True))
+                starts = [(it, 0, datasets.HEAD_BYTES) for it in infos[row : row + _FILES_AT_ONCE]]
+                has_signature |= any(datasets.SIGNATURE in head for head in job.read(starts, exact=True))
             reader = Hdf5Reader(info, lambda spans, info=info: job.read([(info, *span) for span in spans], exact=True))  # type: ignore[misc]
             try:
-                columns = hdf5_files.survey(reader, job.options.get("columns"), is_first)
+                columns = datasets.survey(reader, job.options.get("columns"), is_first)
             except DamageError as error:
                 if is_first and info.size and not has_signature:
                     tabular.check_format("hdf5", {info.url: OtherFormatError(error)})
@@ -78,7 +78,7 @@ class _Column:
         self._blocks, self._offsets = Blocks.load(arrays), arrays["offsets"]
         self.size_bytes = int(self._blocks.sizes.sum())
         self.decoded_bytes = int(self._blocks.sizes[self._offsets[self._blocks.rows] < 0].sum())
-        recipe = ["hdf5", _VERSION, hdf5_files.h5py.version.hdf5_version, manifest.meta["columns"][number]]
+        recipe = ["hdf5", _VERSION, datasets.h5py.version.hdf5_version, manifest.meta["columns"][number]]
         self._derived = Derived(manifest.table, manifest.objects, client, self._blocks, recipe, self._decode)
 
     def _fetch(self, row: int, spans: list[Span]) -> list[bytes]:
@@ -91,13 +91,13 @@ class _Column:
             self._manifest.objects[row], functools.partial(self._fetch, row), zip(offsets, parts, strict=True)
         )
         try:
-            return hdf5_files.payload(reader, self.name, self._kind, slice(first, end))
+            return datasets.payload(reader, self.name, self._kind, slice(first, end))
         except DamageError as error:
             problem = f"{error}. Mend the file, or leave it out"
         except MemoryError:
             problem = (
                 "they take more memory than this process can get (the limit for a block is "
-                f"{format_size(hdf5_files.MAX_BLOCK_BYTES)}). Write the file again with smaller chunks"
+                f"{format_size(datasets.MAX_BLOCK_BYTES)}). Write the file again with smaller chunks"
             )
         raise DatasetError(f"cannot decode rows {first} to {end - 1} of {self.name!r} in {reader.info.url}: {problem}")
 

@@ -12,7 +12,7 @@ from tiercache._client.client import Client
 from tiercache._formats import registry
 from tiercache._formats.base import Format, Indexing
 from tiercache._formats.common import tabular
-from tiercache._formats.lmdb import lmdb_pages
+from tiercache._formats.lmdb import pages
 from tiercache._formats.located import Read
 from tiercache._formats.manifest import Index, Manifest
 from tiercache._order.layout import Layout
@@ -34,9 +34,9 @@ class Lmdb(Format):
         files = files.take(np.flatnonzero([url.rpartition("/")[2] != "lock.mdb" for url in files.urls]))
         if not len(files):
             raise DatasetError(f"{job.found.description} has no data.mdb: name the environment's folder or its file")
-        found = dict(tabular.walked(job, cls.name, files, functools.partial(lmdb_pages.entries, len(files))))
+        found = dict(tabular.walked(job, cls.name, files, functools.partial(pages.entries, len(files))))
         counts = ints([len(entries.keys) for entries in found.values()])
-        keys, offsets, lengths = lmdb_pages.join(list(found.values()))
+        keys, offsets, lengths = pages.join(list(found.values()))
         stored = np.lexsort((offsets, np.arange(len(counts)).repeat(counts)))
         arrays = {"offsets": offsets, "lengths": lengths, "stored": stored, "places": stored.argsort()}
         return Index(files.take(ints(list(found))), counts, keys.store("keys") | arrays)

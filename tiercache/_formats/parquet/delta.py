@@ -19,8 +19,8 @@ from tiercache._base.extras import require
 from tiercache._base.objects import ObjectInfo
 from tiercache._base.units import MIB
 from tiercache._base.urls import is_url
-from tiercache._formats.arrow.arrow_schema import Fields
-from tiercache._formats.arrow.arrow_types import pa
+from tiercache._formats.arrow.schema import Fields
+from tiercache._formats.arrow.types import pa
 from tiercache._formats.base import Indexing
 from tiercache._formats.parquet import delta_replay
 from tiercache._formats.parquet.lakehouse import DELTA_LOG

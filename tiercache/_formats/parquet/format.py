@@ -16,13 +16,13 @@ from tiercache._base.ranges import Ints, Ranges, ints
 from tiercache._base.urls import split_url, without_query
 from tiercache._client.finding import FoundObjects
 from tiercache._formats import registry
-from tiercache._formats.arrow.arrow_schema import Fields, signatures
-from tiercache._formats.arrow.arrow_tables import ArrowTables, Decoded, Gathered, lossy
-from tiercache._formats.arrow.arrow_types import pa, signature
+from tiercache._formats.arrow.schema import Fields, signatures
+from tiercache._formats.arrow.tables import ArrowTables, Decoded, Gathered, lossy
+from tiercache._formats.arrow.types import pa, signature
 from tiercache._formats.base import Indexing, fetched
 from tiercache._formats.common import tabular
 from tiercache._formats.manifest import Index
-from tiercache._formats.parquet import delta, lakehouse, parquet_files
+from tiercache._formats.parquet import delta, lakehouse, row_groups
 from tiercache.errors import DatasetError
 
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
@@ -73,7 +73,7 @@ def _check_integers(job: Indexing, files: ObjectTable, gathered: Gathered) -> No
     risky = [name for name, own in drifted.items() if {"int64", "uint64"} & own.keys() - {signature(types[name])}]
     if risky:
         files = files.take(ints(gathered.rows))
-        for row, found in tabular.walked(job, "parquet", files, functools.partial(parquet_files.extremes, risky)):
+        for row, found in tabular.walked(job, "parquet", files, functools.partial(row_groups.extremes, risky)):
             for name, values in found.items():
                 try:
                     values.cast(types[name])
@@ -115,7 +115,7 @@ class Parquet(ArrowTables):
         root = "" if job.found.named else job.found.root
         types, gathered = _partition_types(files, root), Gathered(files, columns)
         footers, first_fields = [], dict[str, Any]()
-        walk = functools.partial(parquet_files.survey, columns)
+        walk = functools.partial(row_groups.survey, columns)
         for row, (fields, parts, footer) in tabular.walked(job, cls.name, files, walk):
             if not parts:
                 continue
@@ -162,7 +162,7 @@ class Parquet(ArrowTables):
     def _decoded(self, block: int, parts: list[tuple[int, bytes]]) -> Decoded:
         row, count = int(self.blocks.rows[block]), int(self._block_samples[block])
         number, file_bytes = int(self.blocks.numbers[block]), int(self.manifest.objects.sizes[row])
-        decoded = parquet_files.RowGroup(self._footer(row, parts), number, file_bytes, parts).read(self._schema)
+        decoded = row_groups.RowGroup(self._footer(row, parts), number, file_bytes, parts).read(self._schema)
         for name, value in self._partition_values(row).items():
             if name not in decoded.columns:
                 decoded.columns[name] = pa.chunked_array([pa.repeat(value.cast(self._schema.field(name).type), count)])

@@ -10,7 +10,7 @@ import numpy as np
 from tiercache._base.extras import require
 from tiercache._base.ranges import Ints, ints, starts_of
 from tiercache._base.units import GIB, format_size
-from tiercache._formats.arrow.arrow_types import BINARIES, LIST_VIEWS, TEXTS, container, pa
+from tiercache._formats.arrow.types import BINARIES, LIST_VIEWS, TEXTS, container, pa
 from tiercache._formats.common.tabular import UnsupportedError
 
 pc = require("pyarrow.compute", "parquet")

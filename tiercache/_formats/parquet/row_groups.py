@@ -9,10 +9,10 @@ from typing import Any
 from tiercache._base.extras import require
 from tiercache._base.objects import ObjectInfo
 from tiercache._base.units import KIB
-from tiercache._formats.arrow.arrow_schema import Fields
-from tiercache._formats.arrow.arrow_sizes import MAX_BLOCK_BYTES, check_block_size, decoded_bytes, longest_value
-from tiercache._formats.arrow.arrow_tables import FAILURES, MAX_METADATA_BYTES, Decoded, Part
-from tiercache._formats.arrow.arrow_types import pa, signature
+from tiercache._formats.arrow.schema import Fields
+from tiercache._formats.arrow.sizes import MAX_BLOCK_BYTES, check_block_size, decoded_bytes, longest_value
+from tiercache._formats.arrow.tables import FAILURES, MAX_METADATA_BYTES, Decoded, Part
+from tiercache._formats.arrow.types import pa, signature
 from tiercache._formats.common import tabular
 from tiercache._formats.common.tabular import DamageError, OtherFormatError, Span, UnsupportedError, Walk
 from tiercache._formats.reading.sparse_file import SparseFile

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from tiercache._formats.arrow.arrow_types import ConflictError, common, has_union, pa, signature, stored
+from tiercache._formats.arrow.types import ConflictError, common, has_union, pa, signature, stored
 from tiercache._formats.common import tabular
 from tiercache.errors import ConfigError, DatasetError
 

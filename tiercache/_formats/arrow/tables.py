@@ -14,10 +14,10 @@ from tiercache._base.ranges import Ints, Ranges, ints, starts_of
 from tiercache._base.units import GIB, format_size
 from tiercache._client.client import Client
 from tiercache._client.sinks import Flat
-from tiercache._formats.arrow import arrow_rows
-from tiercache._formats.arrow.arrow_schema import CONFLICT_REMEDY, CommonSchema, Fields, signatures
-from tiercache._formats.arrow.arrow_sizes import MAX_BLOCK_BYTES, check_block_size, decoded_bytes
-from tiercache._formats.arrow.arrow_types import pa, signature
+from tiercache._formats.arrow.rows import VERSION, RowParser, records_of, streams_of
+from tiercache._formats.arrow.schema import CONFLICT_REMEDY, CommonSchema, Fields, signatures
+from tiercache._formats.arrow.sizes import MAX_BLOCK_BYTES, check_block_size, decoded_bytes
+from tiercache._formats.arrow.types import pa, signature
 from tiercache._formats.common import tabular
 from tiercache._formats.common.blocked import BlockFormat
 from tiercache._formats.common.tabular import DamageError, Span, UnsupportedError
@@ -79,7 +79,7 @@ class ArrowTables(BlockFormat):
     def __init__(self, manifest: Manifest, client: Client) -> None:
         super().__init__(manifest, client)
         self._schema = pa.ipc.read_schema(pa.py_buffer(manifest.arrays["schema"]))
-        self._parser = arrow_rows.RowParser(self._schema, set(manifest.meta.get("partial_columns", [])))
+        self._parser = RowParser(self._schema, set(manifest.meta.get("partial_columns", [])))
         if record_bytes := self._parser.record_bytes:  # then the index's estimates can be made exact
             self.blocks = replace(self.blocks, sizes=self._block_samples * record_bytes)
 
@@ -89,7 +89,7 @@ class ArrowTables(BlockFormat):
 
     def recipe(self) -> object:
         types = {field.name: field.type for field in self._schema}
-        return [arrow_rows.VERSION, pa.__version__, list(signatures(types).items())]
+        return [VERSION, pa.__version__, list(signatures(types).items())]
 
     @abstractmethod
     def _decoded(self, block: int, parts: list[tuple[int, bytes]]) -> Decoded:
@@ -135,11 +135,11 @@ class ArrowTables(BlockFormat):
             streams = []
             for field, array in zip(self._schema, batch.columns, strict=False):
                 try:
-                    streams += arrow_rows.streams_of(array, field.type, coarse.get(field.name))
+                    streams += streams_of(array, field.type, coarse.get(field.name))
                 except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
                     variants = self.manifest.meta.get("drifted_columns", {}).get(field.name, {})
                     raise lossy(field.name, field.type, url, error, variants) from None
-            yield arrow_rows.records(streams, len(batch))
+            yield records_of(streams, len(batch))
 
     def parse(self, records: list[bytes], indices: Ints) -> Columns:
         lengths = np.fromiter(map(len, records), np.int64, len(records))

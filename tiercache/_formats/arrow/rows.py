@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from tiercache._base.columns import Columns, as_objects
 from tiercache._base.extras import require
 from tiercache._base.ranges import Ints, ints, starts_of
-from tiercache._formats.arrow.arrow_types import BINARIES, LIST_VIEWS, LISTS, TEXTS, container, number_type, pa, stored
+from tiercache._formats.arrow.types import BINARIES, LIST_VIEWS, LISTS, TEXTS, container, number_type, pa, stored
 from tiercache.errors import DatasetError
 
 pc = require("pyarrow.compute", "parquet")
@@ -151,7 +151,7 @@ def _members(array: Any) -> tuple[Any, Ints]:
     return values[int(starts[0]) : int(starts[-1])], starts - starts[0]
 
 
-def records(streams: Sequence[Stream], count: int) -> tuple[_Bytes, Ints]:
+def records_of(streams: Sequence[Stream], count: int) -> tuple[_Bytes, Ints]:
     """The records of `count` rows, end to end, and where each starts and the last ends."""
     ragged = [(data, rows) for data, rows in streams if not isinstance(rows, int)]
     even = [data.reshape(count, rows) for data, rows in streams if isinstance(rows, int)]
