@@ -138,6 +138,9 @@ def detect(cache: Cache, found: FoundObjects, options: dict[str, Any]) -> str:
         names = _by_names(keys_of(found, objects := found.where()))
         if not names and "seq_len" not in options and _are_json_lines(cache, found, objects):
             return "jsonl"
+    if "samples_per_shard" in options and (names <= {"files", "tokens"} or "webdataset" in names):
+        is_text = not names and any(key.lower().endswith(".txt") for key in keys_of(found, found.where()))
+        return "text" if is_text else "webdataset"
     if "seq_len" in options and names != {"litdata"}:  # whose chunks may hold tokens too
         return "tokens"
     if len(names) > 1 or "tokens" in names:

@@ -73,6 +73,7 @@ class Entry(NamedTuple):
 CLASSES = Option("classes", list, "class folders by label", "cat,dog")
 _COLUMNS = Option("columns", list, "only these", "text,label", joins_urls=True)
 _ALLOW_PICKLE = Option("allow_pickle", bool, "accept pickled fields, which can run any code", decides_samples=False)
+_SAMPLES_PER_SHARD = Option("samples_per_shard", int, "the count in every shard but the last", decides_samples=False)
 _SEQ_LEN = Option("seq_len", int, "values in a sample", is_required=True, joins_urls=True)
 
 FORMATS = {
@@ -86,7 +87,7 @@ FORMATS = {
         magic=rb".{257}ustar(?:\x0000|  \0)",
         options=(
             Option("fields", dict, "the extensions of each field", "image=jpg;png,label=cls"),
-            Option("samples_per_shard", int, "the count in every shard but the last", decides_samples=False),
+            _SAMPLES_PER_SHARD,
         ),
         warms_side_files=True,
     ),
@@ -133,10 +134,17 @@ FORMATS = {
         numbered=r"(?:part-\d{5}.*|.*\d-of-\d+)\.json",
         never=_NOTES,
         last=r"\.json$",
-        options=(_COLUMNS,),
+        options=(_COLUMNS, _SAMPLES_PER_SHARD),
+        warms_side_files=True,
     ),
     "text": Entry(
-        "jsonl.format:TextLines", f"te?xt{_COMPRESSED}", r"part-\d{5}.*\.txt", also=r"\.te?xt$", never=_NOTES
+        "jsonl.format:TextLines",
+        f"te?xt{_COMPRESSED}",
+        r"part-\d{5}.*\.txt",
+        also=r"\.te?xt$",
+        never=_NOTES,
+        options=(_SAMPLES_PER_SHARD,),
+        warms_side_files=True,
     ),
     "mds": Entry(
         "chunks.mds:Mds", r"mds(?:\.\w+)?", options=(_COLUMNS, _ALLOW_PICKLE), extra="mds", chooses_by_name=False
@@ -232,7 +240,7 @@ def warn_of_strays(found: FoundObjects, name: str) -> None:
     left = replace(found, objects=found.objects.take(is_left))
 
     def is_stray(key: str) -> bool:
-        could_be_data = re.search(entry.last, key, re.I) and not re.search(entry.never, key, re.I)
+        could_be_data = re.search(entry.last, key, re.I) and not re.search(rf"{entry.never}|_stats\.json$", key, re.I)
         return bool(could_be_data or not (is_companion(key) or by_name(key))) and not re.search(_HIDDEN, key)
 
     advice = "If they are data, pass a list of all the objects"

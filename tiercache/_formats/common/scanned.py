@@ -126,7 +126,7 @@ class ScannedFormat(ShardedFormat):
                 if isinstance(result, str):
                     problems[row] = [result]
                 else:
-                    scans[row], where = result, _where(objects.urls[row], result.inflated_bytes)
+                    scans[row], where = result, place_of(objects.urls[row], result.inflated_bytes)
                     problems[row] = [f"{where}, {flaw}" for flaw in Strings.load(result.arrays, "flaws")]
                 if problems[row]:
                     is_whole = isinstance(result, str) or not len(result.arrays["offsets"])
@@ -155,9 +155,10 @@ class ScannedFormat(ShardedFormat):
     def damage(self, index: int, problem: str) -> DatasetError:
         span, inflated = self.spans(ints([index])), self.manifest.arrays.get("inflated")
         row = int(span.rows[0])
-        where = _where(self.manifest.objects.urls[row], -1 if inflated is None else int(inflated[row]))
+        where = place_of(self.manifest.objects.urls[row], -1 if inflated is None else int(inflated[row]))
         return DatasetError(f"{where}, the record at byte {span.offsets[0]} {problem}")
 
 
-def _where(url: str, inflated_bytes: int) -> str:
+def place_of(url: str, inflated_bytes: int) -> str:
+    """Return the start of a message about an offset in an object."""
     return f"in {url}" if inflated_bytes < 0 else f"in {url}, once inflated"

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from tiercache._base.arguments import whole_number
 from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.units import MIB
 from tiercache._formats.base import Indexing
@@ -18,6 +19,25 @@ def _sizes_url(shard: str) -> str:
 
 def _stats_url(shard: str) -> str:
     return without_extension(shard).rpartition(".")[0] + "_stats.json"
+
+
+def checked_option(options: dict[str, Any]) -> dict[str, Any]:
+    """Return `samples_per_shard` alone, if it is among the options."""
+    return {name: whole_number(value, name, 1) for name, value in options.items() if name == "samples_per_shard"}
+
+
+def miscounted(url: str, found: int, stated: int, source: str) -> DatasetError:
+    return DatasetError(
+        f"{url} has {found} samples, but {source} says {stated}: correct the count, "
+        "or save the true ones with `tiercache index`"
+    )
+
+
+def check(job: Indexing, url: str, found: int, stated: int | None, source: str) -> None:
+    """Raise unless a shard has its stated count. The last shard may have fewer than `samples_per_shard`."""
+    expected = stated or min(found, job.options.get("samples_per_shard", found))
+    if found != expected:
+        raise miscounted(url, found, expected, source)
 
 
 def count_files(job: Indexing, shards: ObjectTable) -> list[ObjectInfo]:

@@ -3,6 +3,7 @@
 import codecs
 import itertools
 import json
+import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -15,18 +16,21 @@ from tiercache._base.arrayfile import Arrays
 from tiercache._base.columns import Columns
 from tiercache._base.ranges import Ints
 from tiercache._base.units import MIB
+from tiercache._base.urls import without_query
 from tiercache._client.sinks import Slices
 from tiercache._client.wanted import Wanted
 from tiercache._cost.usage import Counting
 from tiercache._formats.base import Indexing
 from tiercache._formats.common import tabular
-from tiercache._formats.common.scanned import SampleRanges, ScannedFormat
+from tiercache._formats.common.counted import CountedFormat
+from tiercache._formats.common.scanned import SampleRanges
 from tiercache._formats.jsonl import json_types
 from tiercache._formats.jsonl.json_types import ColumnTypes, ValueCounts
 from tiercache._formats.located import Read
-from tiercache._formats.manifest import Index
 from tiercache._formats.reading import compression
 from tiercache._formats.reading.scanning import Method, ReadAt, ScanError
+
+log = logging.getLogger("tiercache")
 
 T = TypeVar("T")
 
@@ -93,6 +97,8 @@ def _text(line: bytes) -> str:
 
 
 class _LineMethod(Method):
+    remedy = Method.remedy + ", or give samples_per_shard"
+
     def is_packed(self, head: bytes) -> bool:
         return super().is_packed(head) or head.startswith(_UTF16_MARKS)
 
@@ -168,7 +174,7 @@ class _JsonMethod(_LineMethod):
         return {**locations.store(), **counts.store()}
 
 
-class TextLines(ScannedFormat):
+class TextLines(CountedFormat):
     name = "text"
     method = _TextMethod()
 
@@ -176,26 +182,44 @@ class TextLines(ScannedFormat):
         return {"text": list(map(bytes.decode, self.records(indices, read)))}
 
 
-class JsonLines(ScannedFormat):
+class JsonLines(CountedFormat):
     name = "jsonl"
     method = _JsonMethod()
     _types: ColumnTypes | None = None
+    _has_warned = False
 
     @classmethod
     def checked_options(cls, options: dict[str, Any]) -> dict[str, Any]:
-        return tabular.checked_columns(options)
+        return super().checked_options(options) | tabular.checked_columns(options)
 
     @classmethod
-    def index(cls, job: Indexing) -> Index:
-        objects = cls.objects_of(job.found)
-        scans = cls.scanned(job, objects, cls.method, range(len(objects)))
-        counts = ValueCounts.load(*(scans[row].arrays for row in sorted(scans)))
+    def learned(cls, job: Indexing, scans: Sequence[Arrays], is_complete: bool) -> Arrays:
+        counts, where = ValueCounts.load(*scans), job.found.description
+        if not is_complete:
+            where = f"{where}, as far as it is read without `tiercache index`,"
         # Some lines may lack a column, but one that all of them lack is misspelt.
         if 0 < len(known := sorted(counts.columns)) < json_types.MAX_PATHS:
-            tabular.check_known(job.options.get("columns", []), known, job.found.description)
-        index = cls.index_of(job, objects, scans)
-        index.arrays |= counts.store()
-        return index
+            tabular.check_known(job.options.get("columns", []), known, where)
+        return counts.store()
+
+    def remembered(self, row: int, scan: Arrays) -> Arrays:
+        """A shard keeps its counts of values where it has other kinds than the shards that were scanned at opening."""
+        known, kept = self.manifest.arrays, super().remembered(row, scan)
+        before, after = ValueCounts.load(known), ValueCounts.load(known, scan)
+        if before.kinds() == after.kinds():
+            return kept
+        changed = self._types_of(after).differences(self._types_of(before))
+        if changed and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "tiercache: in %s, the column %r has other types or gaps than in the first shard, so its type varies "
+                "among batches. For one type, open the manifest that `tiercache index` makes",
+                *(without_query(self.manifest.objects.urls[row]), changed[0]),
+            )
+        return {**kept, json_types.ARRAY_NAME: scan[json_types.ARRAY_NAME]}
+
+    def _types_of(self, counts: ValueCounts) -> ColumnTypes:
+        return ColumnTypes(counts, self.manifest.meta["options"].get("columns"))
 
     @classmethod
     def joined(cls, parts: Sequence[Arrays]) -> dict[str, NDArray[Any]]:
@@ -203,11 +227,14 @@ class JsonLines(ScannedFormat):
         return super().joined(parts) | (dict(ValueCounts.load(*parts).store()) if has_counts else {})
 
     def load(self, indices: Ints, read: Read) -> Columns:
+        arrays = self.manifest.arrays
         if self._types is None:
-            arrays = self.manifest.arrays
-            counts = ValueCounts.load(arrays) if json_types.ARRAY_NAME in arrays else self._sampled_counts(read)
-            self._types = ColumnTypes(counts, self.manifest.meta["options"].get("columns"))
-        return self._types.columns(list(map(_parsed, self.records(indices, read))))
+            is_counted = json_types.ARRAY_NAME in arrays
+            self._types = self._types_of(ValueCounts.load(arrays) if is_counted else self._sampled_counts(read))
+        scans = self._shards.indexes(np.unique(self.manifest.place(indices)[0])).values() if self._shards else ()
+        others = [scan for scan in scans if json_types.ARRAY_NAME in scan]
+        types = self._types_of(ValueCounts.load(arrays, *others)) if others else self._types
+        return types.columns(list(map(_parsed, self.records(indices, read))))
 
     def _sampled_counts(self, read: Read) -> ValueCounts:
         """A manifest of version 0.1.0 has no counts. All of a small dataset is read for them, or else some heads."""

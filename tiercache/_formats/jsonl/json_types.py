@@ -66,6 +66,13 @@ class ValueCounts:
     def columns(self) -> dict[str, Counter[str]]:
         return {str(path[0]): counts for path, counts in self.paths.items() if len(path) == 1}
 
+    def kinds(self) -> tuple[dict[_Path, set[str]], set[str]]:
+        """Return all that decides the columns' types: the kinds at each path, and the columns that every line has."""
+        lines = self.paths.get((), Counter())["dict"]
+        totals = {name: sum(kinds[kind] for kind in kinds.keys() - _WIDTHS) for name, kinds in self.columns.items()}
+        whole = {name for name, total in totals.items() if total == lines}
+        return {path: set(kinds) for path, kinds in self.paths.items()}, whole
+
     def store(self) -> dict[str, NDArray[Any]]:
         text = json.dumps([[path, dict(sorted(counts.items()))] for path, counts in self.paths.items()])
         return {ARRAY_NAME: np.frombuffer(text.encode(), np.uint8)}
@@ -124,22 +131,28 @@ class ColumnTypes:
 
     def __init__(self, counts: ValueCounts, chosen: Sequence[str] | None) -> None:
         self._chosen, self._floats = chosen, _Tree()
+        self._float_paths = {path for path, kinds in counts.paths.items() if kinds["float"]}
         for path, kinds in counts.paths.items():
             if kinds["int"] and kinds["float"]:
                 tree = self._floats
                 for key in (*path, ABSENT):
                     tree = tree.setdefault(key, {})
-        lines = counts.paths.get((), Counter())["dict"]
+        whole = counts.kinds()[1]
         self._lists, self._unsigned = dict[str, None](), set[str]()
         for name, kinds in counts.columns.items():
             types, widths = kinds.keys() - _WIDTHS, kinds.keys() & _WIDTHS
-            is_whole = sum(kinds[kind] for kind in types) == lines
             fits_integers = types == {"int"} and "huge" not in widths and not {"unsigned", "negative"} <= widths
             fits_floats = types <= {"int", "float"} and "wide" not in widths
-            if not (is_whole and (fits_integers or fits_floats or types == {"bool"} or not types & _NUMBERS)):
+            if not (name in whole and (fits_integers or fits_floats or types == {"bool"} or not types & _NUMBERS)):
                 self._lists[name] = None
             elif "unsigned" in widths:
                 self._unsigned.add(name)
+
+    def differences(self, other: "ColumnTypes") -> list[str]:
+        """Return the kept columns that have another type there."""
+        names = (self._lists.keys() ^ other._lists.keys()) | (self._unsigned ^ other._unsigned)
+        names |= {str(path[0]) for path in self._float_paths ^ other._float_paths}
+        return sorted(names.intersection(self._chosen or names))
 
     def columns(self, rows: list[dict[str, Any]]) -> Columns:
         names = self._chosen or dict.fromkeys(itertools.chain(*rows, self._lists))

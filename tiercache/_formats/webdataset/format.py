@@ -5,39 +5,33 @@ A shard may be compressed whole.
 
 import contextlib
 import itertools
-from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tiercache._base.arguments import whole_number
 from tiercache._base.arrayfile import Arrays
 from tiercache._base.columns import ABSENT, Columns
 from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import Ints, Ranges, expand, ints, starts_of
-from tiercache._base.urls import without_query
 from tiercache._client.client import Client
 from tiercache._client.sinks import Slices
 from tiercache._client.wanted import Table, Wanted
 from tiercache._formats.base import Indexing, with_remedy
 from tiercache._formats.common import shard_counts
+from tiercache._formats.common.counted import RecentShards, check_inflation, inflated_by_names
 from tiercache._formats.common.scanned import ShardedFormat
 from tiercache._formats.diagnosis import diagnosed
 from tiercache._formats.located import Located, Read
 from tiercache._formats.manifest import Index, Manifest
-from tiercache._formats.reading import compression
-from tiercache._formats.reading.inflating import guessed_sizes
 from tiercache._formats.webdataset import tar, tar_idx
 from tiercache._formats.webdataset.scanner import Scanner, TarMethod
 from tiercache._formats.webdataset.shard_index import IN_ORDER, LINKED, ShardIndex
 from tiercache._order.layout import RUN_BYTES
 from tiercache.errors import ConfigError, DatasetError
 
-_REMEMBERED_SAMPLES = 1 << 20
-_REMEMBERED_SHARDS = (256, 4096)
 _WHOLE_SHARD_RUNS = 4
 
 
@@ -95,13 +89,6 @@ class _Fields:
                 )
 
 
-def _miscounted(url: str, found: int, stated: int, source: str) -> DatasetError:
-    return DatasetError(
-        f"{url} has {found} samples, but {source} says {stated}: correct the count, "
-        "or save the true ones with `tiercache index`"
-    )
-
-
 class WebDatasetFormat(ShardedFormat):
     name = "webdataset"
     method = TarMethod()
@@ -119,9 +106,7 @@ class WebDatasetFormat(ShardedFormat):
 
     @classmethod
     def checked_options(cls, options: dict[str, Any]) -> dict[str, Any]:
-        checked: dict[str, Any] = {}
-        if "samples_per_shard" in options:
-            checked["samples_per_shard"] = whole_number(options["samples_per_shard"], "samples_per_shard", 1)
+        checked = shard_counts.checked_option(options)
         if "fields" in options:
             fields = options["fields"]
             texts = [*fields, *fields.values()] if isinstance(fields, Mapping) else []
@@ -182,9 +167,9 @@ class WebDatasetFormat(ShardedFormat):
                     problems[row] = [diagnosed(job, shards[row], cls.name, index)]
                 else:
                     indexes[row], problems[row] = fields.applied(index, shards.urls[row])
-                    count, most = len(indexes[row]) + len(problems[row]), job.options.get("samples_per_shard")
-                    if most and (count > most or (count < most and stated[row])):
-                        raise _miscounted(shards.urls[row], count, most, source)
+                    if "samples_per_shard" in job.options:
+                        count = len(indexes[row]) + len(problems[row])
+                        shard_counts.check(job, shards.urls[row], count, stated[row], source)
                     if problems[row] and not job.skips:
                         fields.check(problems[row][0])
                 if problems[row] and not job.skips:
@@ -194,8 +179,7 @@ class WebDatasetFormat(ShardedFormat):
         for problem in (problem for row in sorted(problems) for problem in problems[row]):
             job.damaged(problem)
         identity = cls.identity(job.options)
-        is_compressed = [compression.by_extension(without_query(url)) is not None for url in shards.urls]
-        inflated = np.where(is_compressed, guessed_sizes(shards.sizes), -1)
+        inflated = inflated_by_names(shards)
         inflated[list(scanner.inflated)] = list(scanner.inflated.values())
         if len(unknown) + len(listed) < len(shards):
             counts = ints([len(indexes[row]) if row in indexes else count or 0 for row, count in enumerate(stated)])
@@ -337,32 +321,24 @@ class WebDatasetFormat(ShardedFormat):
         return self._index.keys.pick(indices)
 
 
-class _LazyIndex:
-    """The indexes of the shards that were read lately. The node's metadata store has the others."""
-
+class _LazyIndex(RecentShards[ShardIndex]):
     def __init__(self, manifest: Manifest, client: Client) -> None:
-        assert manifest.starts is not None
-        self.counts = np.diff(manifest.starts)
+        super().__init__(manifest, self._scanned_now)
         self._manifest = manifest
         self._scanner = Scanner(client, manifest.table, manifest.objects)
         self._fields = _Fields(manifest.meta["options"])
-        self._recent: OrderedDict[int, ShardIndex] = OrderedDict()
-        self._most = int(np.clip(_REMEMBERED_SAMPLES // self.counts.mean(), *_REMEMBERED_SHARDS))
 
-    def knows(self, rows: Ints) -> list[bool]:
-        return [row in self._recent for row in rows.tolist()]
+    def knows(self, rows: Ints) -> NDArray[np.bool_]:
+        return np.isin(rows, list(self.known(rows)))
+
+    def _scanned_now(self, rows: list[int]) -> Generator[tuple[int, ShardIndex]]:
+        with contextlib.closing(self._scanner.indexes(rows)) as scanned:
+            for row, index in scanned:
+                yield row, self._checked(row, index)
 
     def gather(self, rows: Ints, numbers: Ints) -> ShardIndex:
-        """An index of just these samples. It takes no lock, which a fork could leave held."""
-        found = {row: self._recent.get(row) for row in rows.tolist()}
-        shards = {row: index for row, index in found.items() if index is not None}
-        with contextlib.closing(self._scanner.indexes(sorted(found.keys() - shards.keys()))) as scanned:
-            shards |= {row: self._checked(row, index) for row, index in scanned}
-        for row, index in shards.items():
-            self._recent.pop(row, None)
-            self._recent[row] = index
-        while len(self._recent) > self._most:
-            self._recent.popitem(last=False)
+        """Return an index of just these samples."""
+        shards = self.indexes(rows)
         places = zip(rows.tolist(), numbers.tolist(), strict=True)
         gathered = ShardIndex.of(shards[row].sample(number) for row, number in places)
         kinds = {row: index.scattering[0] for row, index in shards.items() if index.scattering is not None}
@@ -373,17 +349,11 @@ class _LazyIndex:
     def _checked(self, row: int, scanned: ShardIndex | str) -> ShardIndex:
         url, meta = self._manifest.objects.urls[row], self._manifest.meta
         index, problems = (None, [scanned]) if isinstance(scanned, str) else self._fields.applied(scanned, url)
-        if self._scanner.inflated.get(row, -1) >= 0 and compression.by_extension(without_query(url)) is None:
-            stated = self._manifest.arrays.get("inflated")
-            if stated is None or stated[row] < 0:
-                raise DatasetError(
-                    f"{url} is compressed, but its name does not say so: rename it, or open the manifest that "
-                    "`tiercache index` makes"
-                )
+        check_inflation(self._manifest, row, self._scanner.inflated.get(row, -1))
         if index is not None and problems:
             self._fields.check(problems[0])
         if index is None or problems:
             raise DatasetError(with_remedy(problems[0]))
         if len(index) != self.counts[row]:
-            raise _miscounted(url, len(index), self.counts[row], meta["counted_by"])
+            raise shard_counts.miscounted(url, len(index), self.counts[row], meta["counted_by"])
         return index

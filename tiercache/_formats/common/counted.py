@@ -1,0 +1,175 @@
+"""Shards whose counts are stated, so that each is scanned when it is first read and not when the dataset is opened."""
+
+import contextlib
+from collections import OrderedDict
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from tiercache._base.arrayfile import Arrays
+from tiercache._base.objects import ObjectInfo, ObjectTable
+from tiercache._base.ranges import Ints, Ranges, ints
+from tiercache._base.strings import Strings
+from tiercache._base.urls import without_query
+from tiercache._client.client import Client
+from tiercache._formats.base import Indexing, with_remedy
+from tiercache._formats.common import shard_counts
+from tiercache._formats.common.scanned import ScannedFormat, place_of
+from tiercache._formats.manifest import Index, Manifest
+from tiercache._formats.reading import compression
+from tiercache._formats.reading.inflating import guessed_sizes
+from tiercache._formats.reading.scanning import Scan, Scanning
+from tiercache.errors import DatasetError
+
+T = TypeVar("T")
+
+_REMEMBERED_SAMPLES = 1 << 20
+_REMEMBERED_SHARDS = (256, 4096)
+
+
+def inflated_by_names(shards: ObjectTable) -> Ints:
+    """Return `Index.inflated` for shards that nobody has read."""
+    is_compressed = [compression.by_extension(without_query(url)) is not None for url in shards.urls]
+    return np.where(is_compressed, guessed_sizes(shards.sizes), -1)
+
+
+def check_inflation(manifest: Manifest, row: int, inflated_bytes: int, how: str = "compressed") -> None:
+    """Raise if a shard had to be inflated for its scan, but the manifest takes it for a plain one."""
+    stated = manifest.arrays.get("inflated")
+    if inflated_bytes >= 0 and (stated is None or stated[row] < 0):
+        raise DatasetError(
+            f"{manifest.objects.urls[row]} is {how}, but its name does not say so: rename it, or open the manifest "
+            "that `tiercache index` makes"
+        )
+
+
+class RecentShards(Generic[T]):
+    """The indexes of the shards that were read lately. The node's metadata store has the others.
+
+    `scanned` yields the row and the checked index of each shard that it is given.
+    """
+
+    def __init__(self, manifest: Manifest, scanned: Callable[[list[int]], Generator[tuple[int, T]]]) -> None:
+        assert manifest.starts is not None
+        self.counts, self._scanned = np.diff(manifest.starts), scanned
+        self._recent: OrderedDict[int, T] = OrderedDict()
+        self._most = int(np.clip(_REMEMBERED_SAMPLES // self.counts.mean(), *_REMEMBERED_SHARDS))
+
+    def known(self, rows: Ints) -> dict[int, T]:
+        """Return the indexes of those rows that need no reading."""
+        found = {row: self._recent.get(row) for row in rows.tolist()}
+        return {row: index for row, index in found.items() if index is not None}
+
+    def indexes(self, rows: Ints) -> dict[int, T]:
+        """Return the index of each row. It takes no lock, which a fork could leave held."""
+        shards = self.known(rows)
+        shards |= self._scanned(sorted(set(rows.tolist()) - shards.keys()))
+        for row, index in shards.items():
+            self._recent.pop(row, None)
+            self._recent[row] = index
+        while len(self._recent) > self._most:
+            self._recent.popitem(last=False)
+        return shards
+
+
+class CountedFormat(ScannedFormat):
+    """A scanned format that takes stated counts. Opening scans the first shard, and those that have no count."""
+
+    def __init__(self, manifest: Manifest, client: Client) -> None:
+        super().__init__(manifest, client)
+        self.is_lazy = "offsets" not in manifest.arrays
+        self.loads_what_it_locates &= not self.is_lazy
+        self._scanning = Scanning(client, manifest.table, manifest.objects, self.method)
+        self._shards = RecentShards(manifest, self._scanned_now) if self.is_lazy else None
+
+    @classmethod
+    def checked_options(cls, options: dict[str, Any]) -> dict[str, Any]:
+        return shard_counts.checked_option(options)
+
+    @classmethod
+    def side_files(cls, job: Indexing) -> list[ObjectInfo]:
+        if job.skips or job.thorough or "samples_per_shard" in job.options:
+            return []
+        return shard_counts.count_files(job, shards) if len(shards := cls.objects_of(job.found)) > 1 else []
+
+    @classmethod
+    def stated_counts(cls, job: Indexing, shards: ObjectTable) -> list[int | None]:
+        return shard_counts.stated_counts(job, shards)[0]
+
+    @classmethod
+    def index(cls, job: Indexing) -> Index:
+        shards = cls.objects_of(job.found)
+        stated, source = shard_counts.stated_counts(job, shards)
+        inflated = inflated_by_names(shards)
+        # What is skipped must be known before samples can be numbered.
+        at_once = [row for row, count in enumerate(stated) if not (row and count) or job.thorough or job.skips]
+        scans = cls.scanned(job, shards, cls.method, at_once)
+        if len(at_once) < len(shards) and any(inflated[row] < 0 <= scan.inflated_bytes for row, scan in scans.items()):
+            at_once = list(range(len(shards)))  # the names do not tell which shards must be inflated
+            scans = cls.scanned(job, shards, cls.method, at_once)
+        for row, scan in scans.items():
+            if not len(Strings.load(scan.arrays, "flaws")):
+                shard_counts.check(job, shards.urls[row], len(scan.arrays["offsets"]), stated[row], source)
+        learned = cls.learned(job, [scans[row].arrays for row in sorted(scans)], len(at_once) == len(shards))
+        if len(at_once) == len(shards):
+            index = cls.index_of(job, shards, scans)
+            index.arrays |= learned
+            return index
+        counts = ints([count or 0 for count in stated])
+        counts[list(scans)] = [len(scan.arrays["offsets"]) for scan in scans.values()]
+        inflated[list(scans)] = [scan.inflated_bytes for scan in scans.values()]
+        return Index(
+            shards, counts, dict(learned), {"counted_by": source}, cls.identity(job.options), inflated=inflated
+        )
+
+    @classmethod
+    def learned(cls, job: Indexing, scans: Sequence[Arrays], is_complete: bool) -> Arrays:
+        """Return the arrays that a manifest keeps of the scans made at opening, besides the samples' ranges."""
+        return {}
+
+    def remembered(self, row: int, scan: Arrays) -> Arrays:
+        """Return what this process keeps of the scan of a shard that is being read."""
+        return {name: scan[name] for name in ("offsets", "lengths")}
+
+    def _scanned_now(self, rows: list[int]) -> Generator[tuple[int, Arrays]]:
+        with contextlib.closing(self._scanning.results(rows)) as results:
+            for row, result in results:
+                yield row, self.remembered(row, self._checked(row, result))
+
+    def _checked(self, row: int, scan: Scan | str) -> Arrays:
+        assert self._shards is not None
+        url, stated = self.manifest.objects.urls[row], int(self._shards.counts[row])
+        if isinstance(scan, str):
+            raise DatasetError(with_remedy(scan))
+        check_inflation(self.manifest, row, scan.inflated_bytes, "compressed or in UTF-16")
+        if len(flaws := Strings.load(scan.arrays, "flaws")):
+            raise DatasetError(with_remedy(f"{place_of(url, scan.inflated_bytes)}, {flaws[0]}"))
+        if len(scan.arrays["offsets"]) != stated:
+            raise shard_counts.miscounted(url, len(scan.arrays["offsets"]), stated, self.manifest.meta["counted_by"])
+        return scan.arrays
+
+    def spans(self, indices: Ints, exact: bool = True) -> Ranges:
+        if self._shards is None:
+            return super().spans(indices, exact)
+        rows, numbers = self.manifest.place(indices)
+        lengths = np.maximum(1, self.manifest.sizes[rows] // self._shards.counts[rows])
+        spans = Ranges.of(rows, np.minimum(numbers * lengths, self.manifest.sizes[rows] - lengths), lengths)
+        order = rows.argsort(kind="stable")
+        distinct, firsts = np.unique(rows[order], return_index=True)
+        scans = self._shards.indexes(distinct) if exact else self._shards.known(distinct)
+        for row, at in zip(distinct.tolist(), np.split(order, firsts[1:]), strict=False):
+            if scan := scans.get(row):
+                spans.offsets[at], spans.lengths[at] = scan["offsets"][numbers[at]], scan["lengths"][numbers[at]]
+        return spans
+
+    def runs(self, first: Ints, last: Ints) -> Ranges:
+        """A run is its whole shard where that must be scanned first."""
+        if self._shards is None:
+            return super().runs(first, last)
+        rows = self.manifest.place(first)[0]
+        runs = Ranges.of(rows, np.zeros_like(rows), self.manifest.objects.sizes[rows])
+        known = np.isin(rows, list(self._shards.known(np.unique(rows))))
+        exact = super().runs(first[known], last[known])
+        runs.offsets[known], runs.lengths[known] = exact.offsets, exact.lengths
+        return runs
