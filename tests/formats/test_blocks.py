@@ -9,17 +9,20 @@ import tiercache
 from tests.datasets.helpers import everything, fetched_bytes, gets
 from tests.formats.shards import content, epoch_of
 from tests.samples import payload
+from tiercache._base.ranges import ints
 from tiercache._formats import registry
-from tiercache._formats.common.blocked import BlockFormat
+from tiercache._formats.base import Format
+from tiercache._formats.common.blocked import BlockRecords
 from tiercache._formats.manifest import Index
 from tiercache._formats.reading import compression
 from tiercache._formats.reading.blocks import Blocks, DerivedBlock
+from tiercache._order.layout import Layout
 from tiercache_adapters.numpy import Loader
 
 BLOCKS, ROWS, SLOT, UNWANTED = 24, 16, 90_000, 2000
 
 
-class Halves(BlockFormat):
+class Halves(Format):
     """Each block is a padded zlib stream, cut in two by bytes that nobody wants."""
 
     name = "halves"
@@ -33,16 +36,26 @@ class Halves(BlockFormat):
         )
         return Index(job.found.objects, blocks.counts(1), blocks.store())
 
-    def recipe(self):
-        return 1
+    def __init__(self, manifest, client):
+        super().__init__(manifest, client)
+        self.derived = BlockRecords(client, manifest.table, Blocks.load(manifest.arrays), 1, self.decode)
 
     def decode(self, block, parts):
         self.decoded.append(block)
         raw = compression.inflate(b"".join(parts), "zlib")
-        return [raw[at : at + 20_000] for at in range(0, len(raw), 20_000)]
+        return self.derived.with_offsets(block, ints([20_000] * (len(raw) // 20_000)), [raw])
 
-    def parse(self, records, indices):
-        return {"__key__": [f"{index:04d}" for index in indices], "bin": records}
+    def layout(self, whole_objects):
+        return Layout(self.derived.blocks.samples, np.ones(BLOCKS, int), BLOCKS * SLOT)
+
+    def decoded_bytes(self):
+        return int(self.derived.blocks.sizes.sum())
+
+    def locate(self, indices, run_ends, exact):
+        return [self.derived.locate(self.derived.ranges(indices, None))]
+
+    def load(self, indices, read):
+        return {"__key__": [f"{index:04d}" for index in indices], "bin": self.derived.read_ragged(indices, read)}
 
 
 def stored(samples):
@@ -53,6 +66,7 @@ def stored(samples):
 @pytest.fixture
 def samples(store, prefix, monkeypatch):
     monkeypatch.setattr(registry, "named", lambda name: Halves)
+    monkeypatch.setitem(registry.FORMATS, "halves", registry.Entry("", chooses_by_name=False))
     monkeypatch.setattr(Halves, "decoded", [])
     samples = [{"__key__": f"{number:04d}", "bin": content(number, 20_000)} for number in range(BLOCKS * ROWS)]
     store.put(prefix + "a", b"".join(stored(samples[at : at + ROWS]) for at in range(0, len(samples), ROWS)))

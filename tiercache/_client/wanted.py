@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,10 @@ class Table:
         """Return the table of these objects. `file` is one that already holds them, such as their manifest."""
         file = file or ArrayFile.build({}, objects.store())
         return cls(file, dataset_name(objects.urls[0], objects.urls[len(objects) - 1]), int(objects.sizes.sum()))
+
+    @cached_property
+    def objects(self) -> ObjectTable:
+        return ObjectTable.load(self.file.arrays)
 
 
 @dataclass(slots=True)

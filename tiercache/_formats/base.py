@@ -5,7 +5,7 @@ import functools
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -16,6 +16,8 @@ from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.columns import Columns
 from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import Ints, Ranges
+from tiercache._base.strings import Strings
+from tiercache._base.units import MIB
 from tiercache._base.urls import without_query
 from tiercache._client import freshness
 from tiercache._client.cache import Cache
@@ -31,6 +33,8 @@ from tiercache._order.layout import Layout
 from tiercache.errors import AccessError, DatasetError, NotFoundError
 
 log = logging.getLogger("tiercache")
+
+_TURN_BYTES = 256 * MIB
 
 
 def with_remedy(problem: str) -> str:
@@ -67,7 +71,7 @@ class Indexing:
         # Side files come for all of the data or for none, so the first tells whether to ask for the others.
         if unknown and self._look_for(unknown[0]):
             try:
-                infos |= zip(unknown, self.cache.client.stat(unknown), strict=True)
+                infos |= zip(unknown, self.client.stat(unknown), strict=True)
             except (NotFoundError, AccessError):
                 infos |= {url: self._look_for(url) for url in unknown}
         return [info for info in infos.values() if info]
@@ -86,7 +90,7 @@ class Indexing:
             info, asked_at = ObjectTable.load(listing.arrays).find(url), listing.meta.get("asked_at", 0.0)
         except AccessError:
             with contextlib.suppress(NotFoundError, AccessError):
-                info = self.cache.client.stat([url])[0]
+                info = self.client.stat([url])[0]
         if info is None:
             self.client.put_metadata(name, ArrayFile.build({"at": asked_at, "url": signatures.hidden(url)}, {}))
             freshness.note_used(url, asked_at)
@@ -111,6 +115,13 @@ class Indexing:
         wanted = Wanted([read[0] for read in reads], ranges, is_exact=exact)
         self.client.read(wanted, sink, indexing=True)
         return sink.result()
+
+    def read_in_turns(self, reads: Sequence[tuple[ObjectInfo, int, int]]) -> Iterator[bytes]:
+        """Yield what an exact `read` would return, with only a bounded part of it in memory at a time."""
+        rest = Ranges.of(np.arange(len(reads)), np.zeros(len(reads)), [length for _, _, length in reads])
+        while len(rest):
+            now, rest = rest.split_at(_TURN_BYTES)
+            yield from self.read([reads[row] for row in now.rows.tolist()], exact=True)
 
     def heads(self, objects: Sequence[ObjectInfo], limit_bytes: int) -> dict[str, bytes]:
         """The first bytes of each object, by URL."""
@@ -153,7 +164,8 @@ class Format(ABC):
 
     def __init__(self, manifest: Manifest, client: Client) -> None:
         self.manifest, self._client = manifest, client
-        self._inflated = Inflated(manifest, client, self.inflate) if "inflated" in manifest.arrays else None
+        self._inflated = Inflated.of(manifest, client, self.inflate) if "inflated" in manifest.arrays else None
+        self._keys = Strings.load(manifest.arrays, "keys") if "keys.text" in manifest.arrays else None
         if manifest.is_signed:
             for name in ("load", "locate", "keys"):  # whose errors name objects
                 setattr(self, name, signatures.hiding()(getattr(self, name)))
@@ -187,12 +199,16 @@ class Format(ABC):
     @abstractmethod
     def index(cls, job: Indexing) -> Index: ...
 
-    @abstractmethod
     def spans(self, indices: Ints, exact: bool = True) -> Ranges:
-        """Return one byte range for each sample. Unless `exact`, a format that indexes lazily may guess."""
+        """Return one byte range for each sample, by default from the index's `offsets` and `lengths`.
+
+        Unless `exact`, a format that indexes lazily may guess.
+        """
+        arrays = self.manifest.arrays
+        return Ranges.of(self.manifest.place(indices)[0], arrays["offsets"][indices], arrays["lengths"][indices])
 
     def runs(self, first: Ints, last: Ints) -> Ranges:
-        """The range from each first sample to each last, which lie in one object."""
+        """Return the range from each first sample to each last, which lie in one object."""
         starts = self.spans(first, exact=False)
         starts.lengths = self.spans(last, exact=False).ends - starts.offsets
         return starts
@@ -213,7 +229,7 @@ class Format(ABC):
         return layout
 
     def stored_ranges(self) -> Ranges:
-        """What an epoch needs from the store, found with no work for each sample."""
+        """Return what an epoch needs from the store, with no work for each sample."""
         manifest = self.manifest
         if manifest.starts is None:
             ranges = self.spans(np.arange(manifest.samples))
@@ -226,15 +242,16 @@ class Format(ABC):
         return Ranges.of(ranges.rows, np.where(whole, 0, ranges.offsets), np.where(whole, sizes, ranges.lengths))
 
     def decoded_bytes(self) -> int:
-        """About how much derived data its samples are read from."""
-        return int(self.manifest.sizes[self._inflated.is_compressed].sum()) if self._inflated else 0
+        """Return about how much derived data the samples are read from."""
+        return int(self._inflated.derived.blocks.sizes.sum()) if self._inflated else 0
 
     def inflating(self, read: Read) -> Read:
-        """What `load` is given: it reads compressed objects as if they were plain."""
+        """Return the function for `load` to read with, to which compressed objects look like plain ones."""
         return functools.partial(self._inflated.read, read) if self._inflated else read
 
-    @abstractmethod
-    def load(self, indices: Ints, read: Read) -> Columns: ...
+    def load(self, indices: Ints, read: Read) -> Columns:
+        """Return the samples as columns. By default each is its key, and its span as the `whole_field`."""
+        return {"__key__": self.keys(indices), self.whole_field or "data": self.records(indices, read)}
 
     def records(self, indices: Ints, read: Read) -> list[bytes]:
         """Return the bytes of each sample's span."""
@@ -242,7 +259,11 @@ class Format(ABC):
         return sink.result()
 
     def keys(self, indices: Ints) -> list[str]:
-        """Where samples have no names: their object, and their number in it."""
+        """Return the index's `keys`. Where it has none, a key is the sample's object, and its number in that."""
+        if self._keys is not None:
+            return self._keys.pick(indices)
+        if self.manifest.starts is None:
+            return self.manifest.relative_keys(indices)
         rows, numbers = self.manifest.place(indices)
         names = self.manifest.relative_keys(rows)
         return [f"{name}:{number}" for name, number in zip(names, numbers.tolist(), strict=True)]

@@ -3,7 +3,7 @@
 import reprlib
 from collections import Counter
 from collections.abc import Container, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -26,20 +26,14 @@ _NO_CLASSES = (
 class Files(Format):
     name = "files"
     loads_what_it_locates = True
-    whole_field: ClassVar[str] = "data"
+    whole_field = "data"
 
     @classmethod
     def index(cls, job: Indexing) -> Index:
         return Index(job.found.where())
 
     def spans(self, indices: Ints, exact: bool = True) -> Ranges:
-        return Ranges.of(indices, np.zeros_like(indices), self.manifest.objects.sizes[indices])
-
-    def load(self, indices: Ints, read: Read) -> Columns:
-        return {"__key__": self.keys(indices), self.whole_field: self.records(indices, read)}
-
-    def keys(self, indices: Ints) -> list[str]:
-        return self.manifest.relative_keys(indices)
+        return self.manifest.whole(indices)
 
 
 def is_classed_image(key: str) -> bool:

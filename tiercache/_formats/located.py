@@ -3,21 +3,29 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tiercache._base.objects import ObjectTable
+import numpy as np
+
 from tiercache._base.ranges import Ints, Ranges
 from tiercache._client.sinks import Sink
 from tiercache._client.wanted import Table, Wanted
+from tiercache._formats.reading.blocks import Blocks
 
 Read = Callable[[Wanted, Sink], object]
 
 
 @dataclass(slots=True)
 class BlockReads:
-    """Reads of derived blocks. Each has the tag of the located range at its anchor."""
+    """Reads of the derived blocks in `index`. Each has the tag of the located range at its anchor.
+
+    `wanted` and `anchors` leave out the blocks that this process keeps itself. `every_block` and `every_anchor` do not.
+    """
 
     wanted: Wanted
     anchors: Ints
     size_bytes: int
+    index: Blocks
+    every_block: Ints
+    every_anchor: Ints
 
 
 @dataclass(slots=True)
@@ -32,11 +40,8 @@ class Located:
     blocks: BlockReads | None = None
 
     def reads(self) -> list[tuple[int, str, int, int | None]]:
-        """Each read's position, URL, offset and length, which is None for all the rest."""
+        """Return each read's position, URL, offset and length, which is None for all the rest."""
         of, ranges = self.wanted.of, self.wanted.ranges
-        names = ObjectTable.load(of.file.arrays).urls if isinstance(of, Table) else of
-        columns = zip(
-            *(part.tolist() for part in (ranges.tags, ranges.rows, ranges.offsets, ranges.lengths)),
-            strict=True,
-        )
-        return [(at, str(names[row]), offset, None if length < 0 else length) for at, row, offset, length in columns]
+        names = of.objects.urls if isinstance(of, Table) else of
+        reads = np.column_stack([ranges.tags, ranges.rows, ranges.offsets, ranges.lengths]).tolist()
+        return [(at, str(names[row]), offset, None if length < 0 else length) for at, row, offset, length in reads]

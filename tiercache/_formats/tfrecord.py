@@ -34,7 +34,6 @@ _CHECKSUM_BYTES = 4
 _FRAMING_BYTES = _HEADER.size + _CHECKSUM_BYTES
 _EXTENSIONS = ("tfr", "tfrec", "tfrecord", "tfrecords", "record", "records")
 _MAX_IDX_BYTES = GIB
-_IDX_FILES_AT_ONCE = 64
 
 
 def _checksum(data: bytes) -> int:
@@ -148,18 +147,17 @@ class TFRecord(ScannedFormat):
         beside = {
             row: side[url] for row, info in enumerate(objects) for url in _idx_urls(info.url)[::-1] if url in side
         }
-        pairs, scans, unusable = list(beside.items()), dict[int, Scan | None](), []
-        for first in range(0, len(pairs), _IDX_FILES_AT_ONCE):
-            some = pairs[first : first + _IDX_FILES_AT_ONCE]
-            for (row, idx), raw in zip(some, job.read([(idx, 0, idx.size) for _, idx in some]), strict=True):
-                lengths, info = _stated_lengths(raw), objects[row]
-                if lengths is None or lengths.sum() < info.size:
-                    unusable += [idx.url] if info.size else []
-                elif lengths.sum() > info.size:
-                    scans[row] = None
-                    job.damaged(f"{info.url} ends at byte {info.size}, but {idx.url} promises {lengths.sum()}")
-                else:
-                    scans[row] = Scan({"offsets": starts_of(lengths)[:-1], "lengths": lengths.astype(np.uint32)}, -1)
+        scans, unusable = dict[int, Scan | None](), []
+        texts = job.read_in_turns([(idx, 0, idx.size) for idx in beside.values()])
+        for (row, idx), lengths in zip(beside.items(), map(_stated_lengths, texts), strict=True):
+            info = objects[row]
+            if lengths is None or lengths.sum() < info.size:
+                unusable += [idx.url] if info.size else []
+            elif lengths.sum() > info.size:
+                scans[row] = None
+                job.damaged(f"{info.url} ends at byte {info.size}, but {idx.url} promises {lengths.sum()}")
+            else:
+                scans[row] = Scan({"offsets": starts_of(lengths)[:-1], "lengths": lengths.astype(np.uint32)}, -1)
         if unusable:
             log.warning(
                 "tiercache: %d .idx files do not describe their shards, which are scanned instead; first: %s",

@@ -19,15 +19,12 @@ from tiercache._base.ranges import Ints, Ranges, ints
 from tiercache._base.strings import Strings
 from tiercache._base.units import GIB
 from tiercache._base.urls import without_query
-from tiercache._client.client import Client
 from tiercache._client.finding import is_clutter
-from tiercache._client.sinks import Slices
-from tiercache._client.wanted import Wanted
 from tiercache._formats import registry
 from tiercache._formats.base import Format, Indexing
 from tiercache._formats.diagnosis import diagnosed
 from tiercache._formats.located import Read
-from tiercache._formats.manifest import Index, Manifest
+from tiercache._formats.manifest import Index
 from tiercache._formats.reading import compression
 from tiercache.errors import DatasetError, TiercacheError
 
@@ -173,10 +170,6 @@ class Zip(Format):
     name = "zip"
     loads_what_it_locates = True
 
-    def __init__(self, manifest: Manifest, client: Client) -> None:
-        super().__init__(manifest, client)
-        self._names, self._members = Strings.load(manifest.arrays, "keys"), manifest.arrays["members"]
-
     @classmethod
     def index(cls, job: Indexing) -> Index:
         objects = registry.objects_of(job.found, cls.name)
@@ -199,23 +192,19 @@ class Zip(Format):
         return Index(objects.take(ints(list(directories))), ints(list(map(len, names))), arrays)
 
     def spans(self, indices: Ints, exact: bool = True) -> Ranges:
-        return Ranges.of(self.manifest.place(indices)[0], self._members[indices, 0], self._members[indices, 1])
+        return Ranges.of(self.manifest.place(indices)[0], *self.manifest.arrays["members"][indices, :2].T)
 
     def load(self, indices: Ints, read: Read) -> Columns:
-        sink, spans, keys = Slices(), self.spans(indices), self.keys(indices)
-        read(Wanted(self.manifest.table, spans), sink)
-        contents: list[bytes] = []
-        for member, raw in zip(map(_Member._make, self._members[indices].tolist()), sink.result(), strict=True):
+        keys, contents = self.keys(indices), list[bytes]()
+        members = map(_Member._make, self.manifest.arrays["members"][indices].tolist())
+        for index, key, member, raw in zip(indices, keys, members, self.records(indices, read), strict=True):
             try:
                 contents.append(_content(member, raw))
             except (ValueError, MemoryError) as error:
-                url, key = self.manifest.objects.urls[spans.rows[len(contents)]], keys[len(contents)]
+                url = self.manifest.objects.urls[int(self.manifest.place(index)[0])]
                 if isinstance(error, MemoryError):
                     raise compression.out_of_memory(f"the member {key} of {without_query(url)}") from None
                 raise DatasetError(
                     f"in {url}, the member {key} at byte {member.offset} {error}: mend the archive"
                 ) from None
         return {"__key__": keys, "data": contents}
-
-    def keys(self, indices: Ints) -> list[str]:
-        return self._names.pick(indices)

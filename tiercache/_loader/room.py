@@ -90,7 +90,7 @@ class _Moment(NamedTuple):
 def _uses(source: SampleSource, spans: RunSpans) -> list[_Uses]:
     tables = defaultdict(list)
     for located in source.locate(spans.indices):
-        if isinstance(reads := located.blocks, derived.LocatedBlocks):
+        if reads := located.blocks:
             runs = located.wanted.ranges.tags[reads.every_anchor]
             sizes = reads.index.stored_sizes[reads.every_block], reads.index.sizes[reads.every_block]
             tables[id(reads.index)].append(np.stack([runs, reads.every_block, *sizes]))

@@ -121,6 +121,6 @@ def derived_share(work: Work, opened: Sequence[Dataset]) -> float:
         for data in opened
         for part in stored_parts(data)
     }
-    shares = {table: known.get(table) or _guessed_share(ObjectTable.load(table.file.arrays)) for table in dict(work)}
+    shares = {table: known.get(table) or _guessed_share(table.objects) for table in dict(work)}
     derived_bytes = sum(shares[table] * ranges.total_bytes for table, ranges in work)
     return derived_bytes / max(1, sum(ranges.total_bytes for _, ranges in work))

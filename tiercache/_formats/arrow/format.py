@@ -155,15 +155,10 @@ def _read_headers(columns: list[str] | None, info: ObjectInfo) -> Walk[tuple[Fie
     return fields, list(_parts(messages, first, chosen))
 
 
-def _inflated_bytes(data: bytes | memoryview, buffers: list[Span]) -> int:
-    """Each compressed buffer starts with its inflated size."""
-    return sum(max(0, struct.unpack_from("<q", data, offset)[0]) for offset, length in buffers if length >= 8)
-
-
-def _inflated_dictionary_bytes(message: bytes) -> int:
+def _inflated_dictionary_bytes(data: bytes, schema: IpcMessage) -> int:
     with _parsing("dictionary", 0):
-        header = message[: sum(prefix(message))]
-        return _inflated_bytes(message, IpcMessage(0, header).compressed_dictionary_buffers())
+        message = IpcMessage(0, data[: sum(prefix(data))])
+        return message.inflated_bytes(memoryview(data)[message.body :], schema)
 
 
 class Arrow(ArrowTables):
@@ -196,11 +191,9 @@ class Arrow(ArrowTables):
         stream = np.zeros(len(lead) + batch.end - batch.body, np.uint8)  # pages that stay zero take no memory
         for offset, data in [(batch.body - len(lead), lead), *parts[number + 1 :]]:
             stream[len(lead) + offset - batch.body :][: len(data)] = np.frombuffer(data, np.uint8)
-        size_bytes = sum(_inflated_dictionary_bytes(data) for _, data in parts[1:number])
-        if batch.is_compressed:
-            spans = batch.buffers(IpcMessage(*parts[0]).buffer_counts(), chosen)
-            size_bytes += _inflated_bytes(stream.data, [(len(lead) + at - batch.body, size) for at, size in spans])
-        check_block_size(size_bytes, "it")
+        schema = IpcMessage(*parts[0])
+        size_bytes = sum(_inflated_dictionary_bytes(data, schema) for _, data in parts[1:number])
+        check_block_size(size_bytes + batch.inflated_bytes(stream[len(lead) :], schema, chosen), "it")
         options = pa.ipc.IpcReadOptions(included_fields=chosen, use_threads=False)
         table = pa.ipc.open_stream(pa.py_buffer(stream), options=options).read_all()
         return Decoded(dict(zip(table.column_names, table.columns, strict=True)), {})

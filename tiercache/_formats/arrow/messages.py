@@ -5,8 +5,9 @@ Damaged input raises `ValueError` or `struct.error`.
 """
 
 import struct
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tiercache._formats.common.tabular import Span
 
@@ -113,10 +114,15 @@ class IpcMessage:
     def is_compressed(self) -> bool:
         return self._content.has(3)
 
-    def compressed_dictionary_buffers(self) -> list[Span]:
-        """The spans of a dictionary's buffers, if they are compressed."""
-        batch = self._content.table(1)
-        return [(self.body + offset, length) for offset, length in batch.structs(2, "<qq")] if batch.has(3) else []
+    def inflated_bytes(self, body: Any, schema: "IpcMessage", chosen: Collection[int] | None = None) -> int:
+        """Return what the compressed buffers of a dictionary, or of a batch's chosen columns, will inflate to."""
+        spans: Sequence[tuple[int, ...]] = []
+        if self.kind == DICTIONARY and (batch := self._content.table(1)).has(3):
+            spans = batch.structs(2, "<qq")
+        elif self.kind == BATCH and self.is_compressed:
+            spans = [(offset - self.body, length) for offset, length in self.buffers(schema.buffer_counts(), chosen)]
+        # Each buffer starts with its inflated size.
+        return sum(max(0, struct.unpack_from("<q", body, offset)[0]) for offset, length in spans if length >= 8)
 
     def buffer_counts(self) -> list[tuple[int, int]]:
         """For each column of a schema: its buffers in every batch, and its fields that may have more."""
@@ -131,15 +137,15 @@ class IpcMessage:
             own = 1 + field.table(3).number(0, "h") + (self._version < _FIFTH_VERSION)
         return own + sum(count for count, _ in children), (kind in _VIEWS) + sum(views for _, views in children)
 
-    def buffers(self, counts: list[tuple[int, int]], chosen: Collection[int]) -> list[Span]:
-        """The spans of the chosen columns of a batch."""
+    def buffers(self, counts: list[tuple[int, int]], chosen: Collection[int] | None) -> list[Span]:
+        """Return the spans of the chosen columns of a batch, or with None those of all."""
         buffers, extras = self._content.structs(2, "<qq"), [count for (count,) in self._content.structs(4, "<q")]
         if not all(0 <= offset <= offset + length <= self.end - self.body for offset, length in buffers):
             raise ValueError("a buffer lies outside its body")
         spans, first, first_view = [], 0, 0
         for number, (count, views) in enumerate(counts):
             count += sum(extras[first_view : first_view + views])
-            if number in chosen:
+            if chosen is None or number in chosen:
                 spans += [(self.body + offset, length) for offset, length in buffers[first : first + count]]
             first, first_view = first + count, first_view + views
         if first != len(buffers):

@@ -13,19 +13,21 @@ from tiercache._base.objects import ObjectTable
 from tiercache._base.ranges import Ints, Ranges, ints, starts_of
 from tiercache._base.units import GIB, format_size
 from tiercache._client.client import Client
-from tiercache._client.sinks import Flat
 from tiercache._formats.arrow.rows import VERSION, RowParser, records_of, streams_of
 from tiercache._formats.arrow.schema import CONFLICT_REMEDY, CommonSchema, Fields, signatures
 from tiercache._formats.arrow.sizes import MAX_BLOCK_BYTES, check_block_size, decoded_bytes
 from tiercache._formats.arrow.types import pa, signature
+from tiercache._formats.base import Format
 from tiercache._formats.common import tabular
-from tiercache._formats.common.blocked import BlockFormat
+from tiercache._formats.common.blocked import BlockRecords
 from tiercache._formats.common.tabular import DamageError, Span, UnsupportedError
 from tiercache._formats.located import Located, Read
 from tiercache._formats.manifest import Index, Manifest
-from tiercache._formats.reading.blocks import Blocks, DerivedBlock, Records
+from tiercache._formats.reading.blocks import Blocks, DerivedBlock
+from tiercache._order.layout import Layout
 from tiercache.errors import DatasetError, TiercacheError
 
+_LAYOUT_VERSION = 1
 MAX_METADATA_BYTES = GIB // 4
 # pyarrow reports damage as any of these.
 FAILURES = (pa.ArrowException, OSError, ValueError)
@@ -75,19 +77,25 @@ def lossy(name: str, kind: Any, url: str, cause: object, variants: dict[str, str
     )
 
 
-class ArrowTables(BlockFormat):
+class ArrowTables(Format):
+    """The base of formats whose index is `Gathered`."""
+
     def __init__(self, manifest: Manifest, client: Client) -> None:
         super().__init__(manifest, client)
         self._schema = pa.ipc.read_schema(pa.py_buffer(manifest.arrays["schema"]))
         self._parser = RowParser(self._schema, set(manifest.meta.get("partial_columns", [])))
+        self.blocks = Blocks.load(manifest.arrays)
         if record_bytes := self._parser.record_bytes:  # then the index's estimates can be made exact
-            self.blocks = replace(self.blocks, sizes=self._block_samples * record_bytes)
+            self.blocks = replace(self.blocks, sizes=self.blocks.samples * record_bytes)
+        recipe = [_LAYOUT_VERSION, self.name, self.recipe()]
+        self._derived = BlockRecords(client, manifest.table, self.blocks, recipe, self.decode)
 
     @classmethod
     def checked_options(cls, options: dict[str, Any]) -> dict[str, Any]:
         return tabular.checked_columns(options)
 
     def recipe(self) -> object:
+        """Return everything that decides what `decode` gives, as a JSON value."""
         types = {field.name: field.type for field in self._schema}
         return [VERSION, pa.__version__, list(signatures(types).items())]
 
@@ -95,19 +103,19 @@ class ArrowTables(BlockFormat):
     def _decoded(self, block: int, parts: list[tuple[int, bytes]]) -> Decoded:
         """Read a block from the offset and bytes of each of its spans."""
 
-    @abstractmethod
     def _offset(self, parts: list[tuple[int, bytes]]) -> int:
-        """Where a block starts, as an error should say it."""
+        """Return where a block starts, as an error should say it."""
+        return parts[0][0] if parts else 0
 
-    def decode(self, block: int, parts: list[bytes]) -> Records:
+    def decode(self, block: int, parts: list[bytes]) -> bytes:
+        """Return a block's records, from the bytes of its spans. Several threads call it at once."""
         placed = list(zip(self.blocks.sources(ints([block])).offsets.tolist(), parts, strict=True))
-        count, url = int(self._block_samples[block]), self.manifest.objects.urls[int(self.blocks.rows[block])]
+        count, url = int(self.blocks.samples[block]), self.manifest.objects.urls[int(self.blocks.rows[block])]
         try:
-            pieces = list(self._records(self._decoded(block, placed), count, url))
-            if len(pieces) == 1:
-                return Records(*pieces[0])
-            lengths = np.concatenate([np.diff(starts) for _, starts in pieces])
-            return Records(np.concatenate([data for data, _ in pieces]), starts_of(lengths))
+            pieces, starts = zip(*self._records(self._decoded(block, placed), count, url), strict=True)
+            if self._parser.record_bytes is not None:
+                return b"".join(pieces)
+            return self._derived.with_offsets(block, np.concatenate(list(map(np.diff, starts))), pieces)
         except TiercacheError:
             raise
         except MemoryError:
@@ -141,27 +149,24 @@ class ArrowTables(BlockFormat):
                     raise lossy(field.name, field.type, url, error, variants) from None
             yield records_of(streams, len(batch))
 
-    def parse(self, records: list[bytes], indices: Ints) -> Columns:
-        lengths = np.fromiter(map(len, records), np.int64, len(records))
-        return self._parser.columns(np.frombuffer(b"".join(records), np.uint8), starts_of(lengths))
+    def layout(self, whole_objects: bool) -> Layout:
+        """Make each block one run, so that the order uses it up while it is decoded."""
+        return Layout(self.blocks.samples, np.minimum(self.blocks.samples, 1), self.stored_ranges().total_bytes)
 
-    def _payload(self, block: int, parts: list[bytes]) -> bytes:
-        """Records of one size need no offsets, and are read in one round trip with no loop over them."""
-        if self._parser.record_bytes is None:
-            return super()._payload(block, parts)
-        return bytes(self.decode(block, parts).data)
+    def stored_ranges(self) -> Ranges:
+        sources = self.blocks.sources(np.flatnonzero(self.blocks.samples))
+        return Ranges.of(sources.rows, sources.offsets, sources.lengths)
 
-    def _even_records(self, indices: Ints, record_bytes: int) -> Ranges:
-        blocks, numbers = self.blocks.place(indices)
-        return Ranges.of(blocks, numbers * record_bytes, np.full_like(numbers, record_bytes))
+    def decoded_bytes(self) -> int:
+        return int(self.blocks.sizes.sum())
 
     def locate(self, indices: Ints, run_ends: Ints | None, exact: bool) -> list[Located]:
-        if (record_bytes := self._parser.record_bytes) is None:
-            return super().locate(indices, run_ends, exact)
-        return [self._derived.locate(self._even_records(indices, record_bytes))]
+        return [self._derived.locate(self._derived.ranges(indices, self._parser.record_bytes))]
 
     def load(self, indices: Ints, read: Read) -> Columns:
-        if (record_bytes := self._parser.record_bytes) is None:
-            return super().load(indices, read)
-        self._derived.read(self._even_records(indices, record_bytes), sink := Flat(), read)
-        return self._parser.columns(sink.result(), np.arange(len(indices) + 1) * record_bytes)
+        if (width := self._parser.record_bytes) is not None:
+            data = self._derived.read_even(indices, read, width)
+            return self._parser.columns(data, np.arange(len(indices) + 1) * width)
+        records = self._derived.read_ragged(indices, read)
+        lengths = np.fromiter(map(len, records), np.int64, len(records))
+        return self._parser.columns(np.frombuffer(b"".join(records), np.uint8), starts_of(lengths))

@@ -18,7 +18,7 @@ from tiercache._base.columns import Columns, scattered
 from tiercache._base.objects import ObjectInfo
 from tiercache._base.ranges import Ints, Ranges, ints
 from tiercache._client.client import Client
-from tiercache._client.sinks import Sink, Slices
+from tiercache._client.sinks import Slices
 from tiercache._client.wanted import Wanted
 from tiercache._cost.usage import Counting
 from tiercache._formats.base import Format, Indexing, with_remedy
@@ -30,10 +30,9 @@ from tiercache._formats.chunks.values import Decode
 from tiercache._formats.common.tabular import checked_columns
 from tiercache._formats.located import Located, Read
 from tiercache._formats.manifest import Index, Manifest
-from tiercache._formats.reading.blocks import Blocks, DerivedBlock, layout_of
 from tiercache._formats.reading.compression import CompressionError, within_memory
 from tiercache._formats.reading.derived import Derived
-from tiercache._order.layout import Layout
+from tiercache._formats.reading.inflating import Inflated, whole_blocks
 from tiercache.errors import ConfigError, DatasetError
 
 _RECIPE_VERSION = 1
@@ -62,7 +61,7 @@ class Chunked(Format):
     @staticmethod
     @abstractmethod
     def decoder(encoding: str) -> Decode | None:
-        """As `Parser` has it."""
+        """Return the function that decodes a field with this encoding. See `Parser`."""
 
     @staticmethod
     @abstractmethod
@@ -79,20 +78,18 @@ class Chunked(Format):
         self._options = manifest.meta["options"]
         self._kinds = msgspec.json.decode(manifest.meta["kinds"], type=list[tuple[Schema, str]])
         self._items, self._plain_bytes = manifest.arrays["items"], manifest.arrays["plain_bytes"]
-        assert manifest.starts is not None
-        self._starts, self._counts = manifest.starts, np.diff(manifest.starts)
+        self._counts = np.diff(manifest.arrays["starts"])
         self._parsers: dict[Schema, Parser] = {}
         self._recent: OrderedDict[int, _OffsetTable] = OrderedDict()
         self._most = int(np.clip(_REMEMBERED_ITEMS // max(1, self._items.mean()), *_REMEMBERED_SHARDS))
-        self._derived: Derived | None = None
         if any(packing for _, packing in self._kinds):
-            sizes = zip(self._counts.tolist(), self._plain_bytes.tolist(), manifest.objects.sizes.tolist(), strict=True)
-            blocks = Blocks.of([DerivedBlock(row, n, plain, [(0, size)]) for row, (n, plain, size) in enumerate(sizes)])
-            recipe = [self.name, _RECIPE_VERSION]
-            self._derived = Derived(manifest.table, manifest.objects, client, blocks, recipe, self._payload)
+            blocks = whole_blocks(manifest.objects, np.arange(len(manifest.objects)), self._plain_bytes)
+            derived = Derived(client, manifest.table, blocks, [self.name, _RECIPE_VERSION], self._payload)
+            self._inflated = Inflated(manifest.table, np.ones(len(blocks), bool), derived)
+        self._read_now = self.inflating(client.read)
         self._reads_tables = "offsets" not in manifest.arrays and not self.window_bytes()
-        self.is_lazy = self._reads_tables and self._derived is None
-        self.loads_what_it_locates = len(self._kinds) == 1 and self._derived is None and not self._reads_tables
+        self.is_lazy = self._reads_tables and not self._inflated
+        self.loads_what_it_locates = len(self._kinds) == 1 and not (self._inflated or self._reads_tables)
 
     @classmethod
     def checked_options(cls, options: dict[str, Any]) -> dict[str, Any]:
@@ -150,27 +147,17 @@ class Chunked(Format):
             self._parsers[schema] = Parser(schema, self.decoder, self._options, self.manifest.objects.urls[row])
         return self._parsers[schema]
 
-    def _read(self, ranges: Ranges, sink: Sink, read: Read, counting: Counting = Counting.SERVED) -> None:
-        """Read from plain shards."""
-        if self._derived is None:
-            read(Wanted(self.manifest.table, ranges, counting=counting), sink)
-        else:
-            self._derived.read(ranges, sink, read, counting)
-
-    def _read_now(self, wanted: Wanted, sink: Sink) -> None:
-        self._client.read(wanted, sink)
-
     def _slices(self, rows: list[int], starts: list[int], ends: list[int], read: Read) -> list[bytes]:
         ranges, sink = Ranges.of(rows, starts, ints(ends) - starts), Slices()
         if not ranges.total_bytes:
             return [b""] * len(rows)
-        self._read(ranges, sink, read, counting=Counting.UNCOUNTED)
+        read(Wanted(self.manifest.table, ranges, counting=Counting.UNCOUNTED), sink)
         return sink.result()
 
     def _read_tables(self, rows: list[int], read: Read) -> Iterator[tuple[int, _OffsetTable]]:
         ends = [table_bytes(items) for items in self._items[rows].tolist()]
         # An unpacked shard's size is not known here, but its table has been checked.
-        sizes = [None] * len(rows) if self._derived else self.manifest.objects.sizes[rows].tolist()
+        sizes = [None] * len(rows) if self._inflated else self.manifest.objects.sizes[rows].tolist()
         heads = self._slices(rows, [0] * len(rows), [min(e, s or e) for e, s in zip(ends, sizes, strict=True)], read)
         tables = []
         try:
@@ -218,7 +205,7 @@ class Chunked(Format):
         return np.flatnonzero(np.isin(rows, list(self._recent))) if self._reads_tables else np.arange(len(rows))
 
     def spans(self, indices: Ints, exact: bool = True) -> Ranges:
-        """For a packed dataset they are in its plain shards."""
+        """Return the samples' ranges, which for a packed dataset lie in its unpacked shards."""
         if exact or not self._reads_tables:
             return self._find(indices, self._read_now)[0]
         rows, numbers = self.manifest.place(indices)
@@ -231,28 +218,17 @@ class Chunked(Format):
 
     def runs(self, first: Ints, last: Ints) -> Ranges:
         rows = self.manifest.place(first)[0]
-        runs = Ranges.of(rows, np.zeros_like(rows), self.manifest.objects.sizes[rows])
-        if self._derived is None and len(known := self._known(rows)):
+        runs = self.manifest.whole(rows)
+        if not self._inflated and len(known := self._known(rows)):
             true = super().runs(first[known], last[known])
             runs.offsets[known], runs.lengths[known] = true.offsets, true.lengths
         return runs
 
     def locate(self, indices: Ints, run_ends: Ints | None, exact: bool) -> list[Located]:
-        if self._derived is None:
-            return super().locate(indices, run_ends, exact)
-        return [self._derived.locate(self.spans(indices, exact=False))]
-
-    def layout(self, whole_objects: bool) -> Layout:
-        if self._derived is None:
-            return super().layout(whole_objects)
-        return layout_of(self._counts, self.manifest.table.size_bytes)
+        return super().locate(indices, run_ends, exact and not self._inflated)  # a packed shard is fetched whole anyway
 
     def stored_ranges(self) -> Ranges:
-        rows = np.flatnonzero(self._counts)
-        return Ranges.of(rows, np.zeros_like(rows), self.manifest.objects.sizes[rows])
-
-    def decoded_bytes(self) -> int:
-        return int(self._plain_bytes.sum()) if self._derived else 0
+        return self.manifest.whole(np.flatnonzero(self._counts))
 
     def load(self, indices: Ints, read: Read) -> Columns:
         spans, parsers = self._find(indices, read)
@@ -265,11 +241,10 @@ class Chunked(Format):
         return scattered(parts, len(indices))
 
     def _parsed(self, spans: Ranges, parser: Parser, read: Read) -> Columns:
-        sink = Items(parser)
-        self._read(spans, sink, read)
+        read(Wanted(self.manifest.table, spans), sink := Items(parser))
         try:
             return sink.result()
         except ItemError as error:
             url, offset = self.manifest.objects.urls[int(spans.rows[error.position])], spans.offsets[error.position]
-            place = f"byte {offset}{' once unpacked' if self._derived else ''}"
+            place = f"byte {offset}{' once unpacked' if self._inflated else ''}"
             raise DatasetError(f"the sample of {url} at {place} is damaged: {error}. Mend the shard") from error

@@ -1,6 +1,6 @@
 """From the shards that an index lists to a manifest's contents."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tiercache._base.objects import ObjectInfo, ObjectTable
-from tiercache._base.ranges import Ranges, ints
-from tiercache._base.units import MIB
+from tiercache._base.ranges import ints
 from tiercache._formats.base import Indexing
 from tiercache._formats.chunks.items import Schema
 from tiercache._formats.chunks.listing import Listed
@@ -21,7 +20,6 @@ from tiercache._formats.reading.compression import within_memory
 # Up to here, reading every table takes about one round trip to the store.
 _FEW_SHARDS = 256
 _FEW_ITEMS = 1 << 20
-_READ_BYTES = 256 * MIB
 
 Shard = tuple[ObjectInfo, Listed]
 Described = Callable[[Schema, bytes], Schema]
@@ -35,25 +33,17 @@ def check_columns(job: Indexing, shards: Sequence[Shard]) -> None:
         check_known(job.options.get("columns", []), names, job.found.description)
 
 
-def _in_turns(job: Indexing, reads: Sequence[tuple[ObjectInfo, int, int]]) -> Iterator[bytes]:
-    """The bytes of each read, of which only so many are held at once."""
-    rest = Ranges.of(np.arange(len(reads)), [read[1] for read in reads], [read[2] for read in reads])
-    while len(rest):
-        now, rest = rest.split_at(_READ_BYTES)
-        yield from job.read([reads[row] for row in now.rows.tolist()], exact=True)
-
-
 def _tables(job: Indexing, shards: Sequence[Shard], described: Described) -> dict[int, NDArray[np.uint32]]:
     """The table of each plain shard that is sound, by its position."""
     tables = {}
-    heads = _in_turns(job, [(info, 0, table_bytes(shard.items)) for info, shard in shards])
+    heads = job.read_in_turns([(info, 0, table_bytes(shard.items)) for info, shard in shards])
     for at, ((info, shard), head) in enumerate(zip(shards, heads, strict=True)):
         try:
             tables[at] = offsets_of(head, shard.items, info.size)
         except ShardError as error:
             job.damaged(f"{info.url} {error}")
     gaps = [(shards[at][0], table.nbytes + 4, int(table[0]) - table.nbytes - 4) for at, table in tables.items()]
-    for at, description in zip(list(tables), _in_turns(job, gaps), strict=True):
+    for at, description in zip(list(tables), job.read_in_turns(gaps), strict=True):
         try:
             described(shards[at][1].schema, description)
         except ShardError as error:
@@ -65,8 +55,8 @@ def _tables(job: Indexing, shards: Sequence[Shard], described: Described) -> dic
 def _unpackable(job: Indexing, shards: Sequence[Shard], described: Described, unpacked: Unpacked) -> list[Shard]:
     if not job.may_scan:
         raise job.not_indexed()
-    sound = []
-    for (info, shard), data in zip(shards, _in_turns(job, [(info, 0, info.size) for info, _ in shards]), strict=True):
+    sound, contents = [], job.read_in_turns([(info, 0, info.size) for info, _ in shards])
+    for (info, shard), data in zip(shards, contents, strict=True):
         try:
             with within_memory(info.url):
                 plain = unpacked(data, shard.packing, shard.items, shard.plain_bytes)

@@ -4,7 +4,7 @@ import itertools
 import json
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 
@@ -15,12 +15,10 @@ from tiercache._formats.chunks import leaves, repacking
 from tiercache._formats.chunks.format import Chunked
 from tiercache._formats.chunks.items import Field, Nest, Schema
 from tiercache._formats.chunks.listing import Listed
-from tiercache._formats.chunks.tables import MAX_SHARD_BYTES, ShardError, table_bytes
-from tiercache._formats.chunks.values import Arrays, Decode
+from tiercache._formats.chunks.tables import MAX_SHARD_BYTES, ShardError, Size, table_bytes
+from tiercache._formats.chunks.values import Arrays
 from tiercache._formats.reading import compression
 from tiercache.errors import ConfigError, DatasetError
-
-_Size = Annotated[int, msgspec.Meta(ge=0, le=MAX_SHARD_BYTES)]
 
 _JSON_LIKE = {"str", "bytes", "int", "float", "bool", "json", "pickle"}
 _NESTS = {"dict": "dict", "OrderedDict": "dict", "defaultdict": "dict", "list": "list", "deque": "list"}
@@ -29,9 +27,9 @@ _NESTS |= {"tuple": "tuple", "namedtuple": "tuple"}
 
 class _Chunk(msgspec.Struct):
     filename: str
-    chunk_size: _Size
-    chunk_bytes: _Size
-    dim: _Size | None = None
+    chunk_size: Size
+    chunk_bytes: Size
+    dim: Size | None = None
 
 
 class _Config(msgspec.Struct):
@@ -100,6 +98,7 @@ class LitData(Chunked):
     """Chunks, packed "whole" (one zstd stream), by "sample" (a frame for each item) or "sniffed" (any other)."""
 
     name = "litdata"
+    decoder = staticmethod(leaves.decoder)
 
     @classmethod
     def checked_options(cls, options: dict[str, Any]) -> dict[str, Any]:
@@ -157,10 +156,6 @@ class LitData(Chunked):
             elif not shard.has_items:
                 shards[at] = info, replace(shard, has_items=True)
         return shards
-
-    @staticmethod
-    def decoder(encoding: str) -> Decode | None:
-        return leaves.decoder(encoding)
 
     @staticmethod
     def described(listed: Schema, description: bytes) -> Schema:

@@ -2,7 +2,7 @@
 
 import decimal
 import pickle
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -11,12 +11,10 @@ from tiercache._base.extras import require
 from tiercache._formats.chunks.format import Chunked
 from tiercache._formats.chunks.items import Field, Schema
 from tiercache._formats.chunks.listing import Listed
-from tiercache._formats.chunks.tables import MAX_SHARD_BYTES, ShardError
+from tiercache._formats.chunks.tables import ShardError, Size
 from tiercache._formats.chunks.values import Arrays, Decode, Head, from_json, image_of_pixels, list_of
 from tiercache._formats.reading import compression
 from tiercache.errors import DatasetError
-
-_Size = Annotated[int, msgspec.Meta(ge=0, le=MAX_SHARD_BYTES)]
 
 _CODECS = {"zstd": "zstd", "gz": "gzip", "bz2": "bzip2", "br": "brotli", "snappy": "snappy"}
 _DTYPES = {
@@ -51,13 +49,13 @@ _DECODERS: dict[str, Decode] = {
 
 class _MdsFile(msgspec.Struct):
     basename: str
-    bytes: _Size
+    bytes: Size
 
 
 class _Columns(msgspec.Struct):
     column_names: list[str] = []
     column_encodings: list[str] = []
-    column_sizes: list[_Size | None] = []
+    column_sizes: list[Size | None] = []
 
     def schema(self) -> Schema:
         if not 0 < len(self.column_names) == len(self.column_encodings) == len(self.column_sizes):
@@ -67,7 +65,7 @@ class _Columns(msgspec.Struct):
 
 class _Shard(_Columns, kw_only=True):
     format: str = "mds"
-    samples: _Size
+    samples: Size
     raw_data: _MdsFile
     zip_data: _MdsFile | None = None
     compression: str | None = None

@@ -9,7 +9,7 @@ import numpy as np
 
 from tiercache._base.extras import require
 from tiercache._base.ranges import ints
-from tiercache._formats.arrow import messages
+from tiercache._formats.arrow.messages import IpcMessage
 from tiercache._formats.chunks.items import Field, Schema
 from tiercache._formats.chunks.tables import MAX_SHARD_BYTES, ShardError, offsets_of, shard_of
 from tiercache._formats.reading import compression
@@ -93,20 +93,12 @@ def _cells(column: Any) -> tuple[str, list[bytes]]:
 
 
 def _stated_bytes(arrow: Any, stream: Any) -> int:
-    """What the compressed buffers of an Arrow stream inflate to. Each starts with that size, which Arrow allocates."""
-    counts: list[tuple[int, int]] = []
-    spans: list[tuple[int, int]]
-    total_bytes = 0
+    """Return what the compressed buffers of an Arrow stream say that they inflate to, which Arrow allocates."""
+    schema, total_bytes = None, 0
     for message in arrow.ipc.MessageReader.open_stream(stream):
-        header = messages.IpcMessage(0, struct.pack("<I", message.metadata.size) + message.metadata.to_pybytes())
-        if header.kind == messages.SCHEMA:
-            counts, spans = header.buffer_counts(), []
-        elif header.kind == messages.DICTIONARY:
-            spans = header.compressed_dictionary_buffers()
-        else:
-            spans = header.buffers(counts, range(len(counts))) if header.is_compressed else []
-        for offset, length in spans:
-            total_bytes += max(0, struct.unpack_from("<q", message.body, offset - header.body)[0]) if length else 0
+        header = IpcMessage(0, struct.pack("<I", message.metadata.size) + message.metadata.to_pybytes())
+        schema = schema or header
+        total_bytes += header.inflated_bytes(message.body, schema)
     return total_bytes
 
 

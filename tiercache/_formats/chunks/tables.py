@@ -1,7 +1,9 @@
 """A shard's table: u32 N, then N + 1 u32 offsets. A description in JSON may lie between it and the items. No I/O."""
 
 from collections.abc import Sequence
+from typing import Annotated
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -9,6 +11,7 @@ from tiercache._base.ranges import Ints, starts_of
 from tiercache._base.units import GIB, MIB
 
 MAX_SHARD_BYTES = 4 * GIB - 1
+Size = Annotated[int, msgspec.Meta(ge=0, le=MAX_SHARD_BYTES)]
 _MAX_DESCRIPTION_BYTES = 16 * MIB
 
 

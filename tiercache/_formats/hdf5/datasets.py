@@ -234,14 +234,10 @@ def survey(reader: Hdf5Reader, columns: list[str] | None, is_first: bool) -> dic
         }
 
 
-def payload(reader: Hdf5Reader, name: str, kind: Kind, rows: slice) -> bytes:
-    """Rows end to end. Ragged ones are the int64 offset of each element and of their end, and then the elements."""
+def records(reader: Hdf5Reader, name: str, kind: Kind, rows: slice) -> list[bytes]:
+    """Return the bytes of each element of ragged rows, or those of all other rows as one part."""
     with reader.opened() as file:
         values = file[name][rows]
     if not kind.ragged:
-        return bytes(values.astype(kind.dtype, copy=False).tobytes())
-    elements = list(
-        values.flat if kind.ragged == "bytes" else (np.asarray(it, kind.dtype).tobytes() for it in values.flat)
-    )
-    offsets = starts_of(ints(list(map(len, elements)))) + 8 * (len(elements) + 1)
-    return b"".join([offsets.tobytes(), *elements])
+        return [values.astype(kind.dtype, copy=False).tobytes()]
+    return list(values.flat) if kind.ragged == "bytes" else [np.asarray(it, kind.dtype).tobytes() for it in values.flat]

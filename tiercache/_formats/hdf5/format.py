@@ -12,26 +12,24 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tiercache._base.columns import Columns, scattered
+from tiercache._base.columns import Columns, as_objects, scattered
 from tiercache._base.objects import ObjectTable
 from tiercache._base.progress import progress
 from tiercache._base.ranges import Ints, Ranges, ints
-from tiercache._base.rules import UNKNOWN_OFFSET
 from tiercache._base.units import format_size
 from tiercache._client.client import Client
-from tiercache._client.sinks import Flat, Slices
+from tiercache._client.sinks import Flat
 from tiercache._client.wanted import Wanted
-from tiercache._cost.usage import Counting
 from tiercache._formats import registry
 from tiercache._formats.base import Format, Indexing, fetched
 from tiercache._formats.common import tabular
+from tiercache._formats.common.blocked import BlockRecords
 from tiercache._formats.common.tabular import DamageError, OtherFormatError, Span
 from tiercache._formats.hdf5 import datasets
 from tiercache._formats.hdf5.datasets import Column, Hdf5Reader, Kind
 from tiercache._formats.located import Located, Read
 from tiercache._formats.manifest import Index, Manifest
 from tiercache._formats.reading.blocks import Blocks, DerivedBlock
-from tiercache._formats.reading.derived import Derived
 from tiercache._order.layout import Layout
 from tiercache.errors import DatasetError
 
@@ -79,7 +77,7 @@ class _Column:
         self.size_bytes = int(self._blocks.sizes.sum())
         self.decoded_bytes = int(self._blocks.sizes[self._offsets[self._blocks.rows] < 0].sum())
         recipe = ["hdf5", _VERSION, datasets.h5py.version.hdf5_version, manifest.meta["columns"][number]]
-        self._derived = Derived(manifest.table, manifest.objects, client, self._blocks, recipe, self._decode)
+        self._derived = BlockRecords(client, manifest.table, self._blocks, recipe, self._decode)
 
     def _fetch(self, row: int, spans: list[Span]) -> list[bytes]:
         return fetched(self._client, self._manifest.table, Ranges.of([row] * len(spans), *ints(spans).T))
@@ -91,7 +89,10 @@ class _Column:
             self._manifest.objects[row], functools.partial(self._fetch, row), zip(offsets, parts, strict=True)
         )
         try:
-            return datasets.payload(reader, self.name, self._kind, slice(first, end))
+            records = datasets.records(reader, self.name, self._kind, slice(first, end))
+            if not self._kind.ragged:
+                return b"".join(records)
+            return self._derived.with_offsets(block, ints(list(map(len, records))), records, self._kind.cells)
         except DamageError as error:
             problem = f"{error}. Mend the file, or leave it out"
         except MemoryError:
@@ -110,10 +111,6 @@ class _Column:
         (rows, numbers), width = self._manifest.place(first), self._kind.row_bytes
         return Ranges.of(rows, self._offsets[rows] + numbers * width, (last - first + 1) * width)
 
-    def _in_blocks(self, indices: Ints, more_bytes: int = 0) -> Ranges:
-        (blocks, numbers), width = self._blocks.place(indices), self._kind.row_bytes
-        return Ranges.of(blocks, numbers * width, np.full_like(numbers, width + more_bytes))
-
     def locate(self, indices: Ints, run_ends: Ints | None) -> Iterator[Located]:
         plain, decoded = self._by_storage(indices)
         if len(plain):
@@ -121,14 +118,8 @@ class _Column:
             runs = None if run_ends is None else self._plain(*run_ends[:, plain])
             yield Located(Wanted(self._manifest.table, reads), runs)
         if len(decoded):
-            reads = self._in_blocks(indices[decoded]).tagged(decoded)
-            if self._kind.ragged:
-                reads.offsets[:] = UNKNOWN_OFFSET
-                starts = self._blocks.starts
-                reads.lengths = np.maximum(
-                    1, self._blocks.sizes[reads.rows] // (starts[reads.rows + 1] - starts[reads.rows])
-                )
-            yield self._derived.locate(reads)
+            reads = self._derived.ranges(indices[decoded], None if self._kind.ragged else self._kind.row_bytes)
+            yield self._derived.locate(reads.tagged(decoded))
 
     def stored_ranges(self) -> Ranges:
         rows, starts = np.flatnonzero(self._offsets >= 0), self._manifest.arrays["starts"]
@@ -137,7 +128,7 @@ class _Column:
 
     def layout(self, size_bytes: int) -> Layout:
         """A decoded block is one run. A contiguous dataset is cut into runs like any other file."""
-        counts = np.diff(self._blocks.starts)
+        counts = self._blocks.samples
         runs = Layout.of_objects(counts, self._blocks.sizes, False).block_runs
         return Layout(counts, np.where(self._offsets[self._blocks.rows] >= 0, runs, 1), size_bytes)
 
@@ -146,32 +137,26 @@ class _Column:
             return self._ragged(indices, read)
         parts, (plain, decoded) = [], self._by_storage(indices)
         if len(plain):
-            read(
-                Wanted(self._manifest.table, self._plain(indices[plain], indices[plain]), is_exact=True), sink := Flat()
-            )
-            parts.append((plain, self._rows(sink, len(plain))))
+            ranges = self._plain(indices[plain], indices[plain])
+            read(Wanted(self._manifest.table, ranges, is_exact=True), sink := Flat())
+            parts.append((plain, self._rows(sink.result(), len(plain))))
         if len(decoded):
-            self._derived.read(self._in_blocks(indices[decoded]), sink := Flat(), read)
-            parts.append((decoded, self._rows(sink, len(decoded))))
+            data = self._derived.read_even(indices[decoded], read, self._kind.row_bytes)
+            parts.append((decoded, self._rows(data, len(decoded))))
         return (parts[0][1] if len(parts) == 1 else scattered(parts, len(indices)))[self.name]
 
-    def _rows(self, sink: Flat, count: int) -> Columns:
-        kind = self._kind
-        rows = sink.result().view(kind.dtype).reshape(count, *kind.shape)
-        return {self.name: rows.astype(_native(kind.dtype), copy=False)}
+    def _rows(self, data: NDArray[np.uint8], count: int) -> Columns:
+        rows = data.view(self._kind.dtype).reshape(count, *self._kind.shape)
+        return {self.name: rows.astype(_native(rows.dtype), copy=False)}
 
     def _ragged(self, indices: Ints, read: Read) -> list[Any]:
-        kind, bounds = self._kind, self._in_blocks(indices, 8)
-        self._derived.read(bounds, offsets := Flat(), read, counting=Counting.UNCOUNTED)
-        table = offsets.result().view(np.int64).reshape(len(indices), kind.cells + 1)
-        ranges = Ranges.of(bounds.rows.repeat(kind.cells), table[:, :-1].reshape(-1), np.diff(table).reshape(-1))
-        self._derived.read(ranges, sink := Slices(), read)
-        values: list[Any] = sink.result()
+        kind = self._kind
+        values: list[Any] = self._derived.read_ragged(indices, read, kind.cells)
         if kind.ragged == "array":
             values = [np.frombuffer(value, kind.dtype).astype(_native(kind.dtype)) for value in values]
         if not kind.shape:
             return values
-        return list(np.fromiter(values, object, len(values)).reshape(len(indices), *kind.shape).tolist())
+        return list(as_objects(values).reshape(len(indices), *kind.shape).tolist())
 
 
 class Hdf5(Format):
@@ -232,11 +217,6 @@ class Hdf5(Format):
 
     def decoded_bytes(self) -> int:
         return sum(column.decoded_bytes for column in self._columns)
-
-    def spans(self, indices: Ints, exact: bool = True) -> Ranges:
-        """A sample's columns may lie anywhere in its file."""
-        rows = self.manifest.place(indices)[0]
-        return Ranges.of(rows, np.zeros_like(rows), self.manifest.objects.sizes[rows])
 
     def load(self, indices: Ints, read: Read) -> Columns:
         return {column.name: column.load(indices, read) for column in self._columns}

@@ -27,7 +27,6 @@ from tiercache._formats.parquet.lakehouse import DELTA_LOG
 from tiercache.errors import DatasetError
 
 _PIECE_BYTES = MIB
-_PIECES_AT_ONCE = 128
 # Deletion vectors and column mapping are refused where the table uses them, not where it only may.
 _READABLE_FEATURES = {
     *("timestampNtz", "v2Checkpoint", "vacuumProtocolCheck", "typeWidening", "typeWidening-preview"),
@@ -62,11 +61,9 @@ def _replayed(job: Indexing, folder: str, log: list[ObjectInfo]) -> Any:
     pieces = [(info, offset, _PIECE_BYTES) for info in log for offset in range(0, max(1, info.size), _PIECE_BYTES)]
     with tempfile.TemporaryDirectory(prefix="tiercache-delta-") as copy:
         Path(copy, DELTA_LOG, "_sidecars").mkdir(parents=True)
-        for first in range(0, len(pieces), _PIECES_AT_ONCE):
-            some = pieces[first : first + _PIECES_AT_ONCE]
-            for (info, _, _), data in zip(some, job.read(some, exact=True), strict=True):
-                with Path(copy, info.url[len(folder) :]).open("ab") as file:
-                    file.write(data)
+        for (info, _, _), data in zip(pieces, job.read_in_turns(pieces), strict=True):
+            with Path(copy, info.url[len(folder) :]).open("ab") as file:
+                file.write(data)
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
         command = [sys.executable, "-P", delta_replay.__file__, copy]
         result = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace", check=False)

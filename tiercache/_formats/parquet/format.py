@@ -160,13 +160,10 @@ class Parquet(ArrowTables):
         return {name: pa.scalar(value, pa.string()) for name, value in folders.items() if name in self._schema.names}
 
     def _decoded(self, block: int, parts: list[tuple[int, bytes]]) -> Decoded:
-        row, count = int(self.blocks.rows[block]), int(self._block_samples[block])
+        row, count = int(self.blocks.rows[block]), int(self.blocks.samples[block])
         number, file_bytes = int(self.blocks.numbers[block]), int(self.manifest.objects.sizes[row])
         decoded = row_groups.RowGroup(self._footer(row, parts), number, file_bytes, parts).read(self._schema)
         for name, value in self._partition_values(row).items():
             if name not in decoded.columns:
                 decoded.columns[name] = pa.chunked_array([pa.repeat(value.cast(self._schema.field(name).type), count)])
         return decoded
-
-    def _offset(self, parts: list[tuple[int, bytes]]) -> int:
-        return parts[0][0] if parts else 0

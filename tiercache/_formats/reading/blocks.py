@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from tiercache._base.arrayfile import Arrays
 from tiercache._base.ranges import Ints, Ranges, expand, ints, starts_of
-from tiercache._order.layout import Layout
 
 
 class DerivedBlock(NamedTuple):
@@ -20,13 +19,6 @@ class DerivedBlock(NamedTuple):
     samples: int
     size_bytes: int
     ranges: Sequence[tuple[int, int]]
-
-
-class Records(NamedTuple):
-    """A block's records in one contiguous buffer. `starts` has the offset of each, and the end of the last."""
-
-    data: Any
-    starts: NDArray[Any]
 
 
 @dataclass(frozen=True)
@@ -61,6 +53,10 @@ class Blocks:
         return len(self.rows)
 
     @cached_property
+    def samples(self) -> Ints:
+        return np.diff(self.starts)
+
+    @cached_property
     def numbers(self) -> Ints:
         """Each block's place among those of its object."""
         return np.arange(len(self)) - self.rows.searchsorted(self.rows)
@@ -84,8 +80,3 @@ class Blocks:
         owners, place = expand(self.firsts[blocks + 1] - self.firsts[blocks])
         spans = self.ranges[self.firsts[blocks][owners] + place]
         return Ranges(self.rows[blocks][owners], spans[:, 0], spans[:, 1], owners)
-
-
-def layout_of(block_samples: Ints, stored_bytes: int) -> Layout:
-    """Each block is one run, so that the order uses it up while it is decoded."""
-    return Layout(block_samples, np.minimum(block_samples, 1), stored_bytes)

@@ -12,7 +12,6 @@ import mmap
 from collections import OrderedDict
 from collections.abc import Callable, Container, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
@@ -20,7 +19,6 @@ import numpy as np
 
 from tiercache._base import machine
 from tiercache._base.arrayfile import ArrayFile
-from tiercache._base.objects import ObjectTable
 from tiercache._base.ranges import Ints, Ranges, ints, starts_of
 from tiercache._base.units import MIB, format_size
 from tiercache._client.client import Client
@@ -53,15 +51,6 @@ Made = dict[int, bytes | DatasetError]
 def is_worth_keeping_stored(stored_bytes: Any, decoded_bytes: Any) -> Any:
     """Return whether a block's source is much smaller than the block. The sizes may be arrays."""
     return 5 * stored_bytes < 4 * decoded_bytes
-
-
-@dataclass(slots=True)
-class LocatedBlocks(BlockReads):
-    """Block reads that also list every read's block in `index` and its anchor, even those that are not announced."""
-
-    index: Blocks
-    every_block: Ints
-    every_anchor: Ints
 
 
 class _Own(Generic[T]):
@@ -134,46 +123,39 @@ class Derived:
     """
 
     def __init__(
-        self,
-        table: Table,
-        objects: ObjectTable,
-        client: Client,
-        blocks: Blocks,
-        recipe: object,
-        decode: Decode,
-        plain_bytes: int = 0,
+        self, client: Client, table: Table, blocks: Blocks, recipe: object, decode: Decode, plain_bytes: int = 0
     ) -> None:
-        self._sources, self._objects, self._client = table, objects, client
-        self._blocks, self._recipe, self._decode = blocks, recipe, decode
+        self._client, self._sources, self.blocks = client, table, blocks
+        self._recipe, self._decode = recipe, decode
         self._own, self._own_sources = _Own[bytes](len), _Own[list[bytes]](lambda parts: sum(map(len, parts)))
         self._plain_bytes, self._has_warned = plain_bytes, False
 
     @cached_property
     def table(self) -> Table:
         """A table whose rows are the blocks, in the form that `engine.context.BlockSource` reads."""
-        blocks = self._blocks
+        blocks = self.blocks
         sources = blocks.sources(np.arange(len(blocks)))
         names = hash_of(int(digest(_VERSION, self._recipe)[:15], 16), blocks.numbers)
         np.add.at(names, sources.tags, hash_of(sources.offsets, sources.lengths))
         arrays = {"names": names, "rows": blocks.rows, "firsts": blocks.firsts, "ranges": blocks.ranges}
         file = ArrayFile.build(
             {"expansion": 1 + int(blocks.sizes.sum()) / max(1, sources.total_bytes + self._plain_bytes)},
-            self._objects.store() | {f"derived.{name}": array for name, array in arrays.items()},
+            self._sources.objects.store() | {f"derived.{name}": array for name, array in arrays.items()},
         )
         return Table(file, self._sources.dataset, self._sources.size_bytes)
 
     def locate(self, ranges: Ranges) -> Located:
         """Return where these ranges of blocks come from. Their tags carry over."""
-        sources = self._blocks.sources(ranges.rows)
+        sources = self.blocks.sources(ranges.rows)
         bare = np.flatnonzero(np.bincount(sources.tags, minlength=len(ranges)) == 0)
         if len(bare):  # each needs some range to carry its tag
-            sources = Ranges.join(sources, Ranges(self._blocks.rows[ranges.rows[bare]], 0 * bare, 0 * bare, bare))
+            sources = Ranges.join(sources, Ranges(self.blocks.rows[ranges.rows[bare]], 0 * bare, 0 * bare, bare))
         anchors = np.empty(len(ranges), np.int64)
         anchors[sources.tags] = np.arange(len(sources))
         own = [*list(self._own.values), *list(self._own_sources.values)]
         asked = ~np.isin(ranges.rows, own) if own else slice(None)
         wanted = Wanted(self.table, ranges[asked])
-        reads = LocatedBlocks(wanted, anchors[asked], ranges.total_bytes, self._blocks, ranges.rows, anchors)
+        reads = BlockReads(wanted, anchors[asked], ranges.total_bytes, self.blocks, ranges.rows, anchors)
         return Located(Wanted(self._sources, sources.tagged(ranges.tags[sources.tags])), sources, reads)
 
     def read(self, ranges: Ranges, sink: Sink, read: Read, counting: Counting = Counting.SERVED) -> None:
@@ -216,7 +198,7 @@ class Derived:
 
     def group(self, blocks: Ints) -> int:
         """Return how many of the first of these blocks to make together."""
-        ends = self._blocks.sizes[blocks].cumsum()
+        ends = self.blocks.sizes[blocks].cumsum()
         few, most = ends.searchsorted([_SMALL_GROUP_BYTES, _GROUP_BYTES], "right").tolist()
         return int(max(1, few, min(most, _threads())))
 
@@ -289,7 +271,7 @@ class Derived:
         """Return the bytes of each block's source ranges."""
         parts = {block: self._own_sources.values.get(block, []) for block in blocks}
         if absent := [block for block in blocks if not parts[block]]:
-            ranges, sink = self._blocks.sources(ints(absent)), Slices()
+            ranges, sink = self.blocks.sources(ints(absent)), Slices()
             read(Wanted(self._sources, ranges, is_exact=True, counting=Counting.UNCOUNTED), sink)
             for owner, part in zip(ranges.tags.tolist(), sink.result(), strict=True):
                 parts[absent[owner]].append(part)
@@ -317,7 +299,8 @@ class Derived:
             return dict(zip(blocks, threads.map(decode, blocks), strict=True))
 
     def _describe(self, block: int) -> str:
-        url, offsets = self._objects.urls[int(self._blocks.rows[block])], self._blocks.sources(ints([block])).offsets
+        sources = self.blocks.sources(ints([block]))
+        url, offsets = self._sources.objects.urls[int(self.blocks.rows[block])], sources.offsets
         return f"the block at byte {offsets.min()} of {url}" if offsets.any() else url
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Sequence
 import numpy as np
 
 from tiercache._base.objects import ObjectTable
-from tiercache._base.ranges import Ints, Ranges, ints
+from tiercache._base.ranges import Flags, Ints, Ranges, ints
 from tiercache._base.rules import SCAN_AHEAD_BYTES, UNKNOWN_OFFSET
 from tiercache._base.urls import without_query
 from tiercache._client.client import Client
@@ -29,7 +29,7 @@ Inflate = Callable[[str, bytes], bytes]
 
 
 def inflated(url: str, data: bytes) -> bytes:
-    """The content decides, unless there is too little of it to tell."""
+    """Inflate an object with the codec that its first bytes show, or that its name does if it has too few."""
     return compression.inflate(data, compression.if_cut_in_magic(without_query(url), data))
 
 
@@ -38,33 +38,25 @@ def guessed_sizes(stored_sizes: Ints) -> Ints:
     return stored_sizes * GUESSED_RATIO
 
 
-def _derived(
-    client: Client,
-    table: Table,
-    objects: ObjectTable,
-    rows: Ints,
-    sizes: Ints,
-    inflate: Inflate,
-    plain_bytes: int = 0,
-) -> Derived:
-    """A block for each of the rising `rows`."""
+def whole_blocks(objects: ObjectTable, rows: Ints, sizes: Ints) -> Blocks:
+    """Return a block for each of the rising `rows`, which is made from all of that object and has about that size."""
     count = np.arange(len(rows) + 1)
-    blocks = Blocks(rows, count, sizes, count, np.stack([0 * rows, objects.sizes[rows]], axis=1))
+    return Blocks(rows, count, sizes, count, np.stack([0 * rows, objects.sizes[rows]], axis=1))
 
+
+def _derived(client: Client, table: Table, rows: Ints, sizes: Ints, inflate: Inflate, plain_bytes: int = 0) -> Derived:
     def decode(block: int, parts: list[bytes]) -> bytes:
-        with compression.within_memory(url := objects.urls[int(rows[block])]):
+        with compression.within_memory(url := table.objects.urls[int(rows[block])]):
             return inflate(url, parts[0])
 
-    return Derived(table, objects, client, blocks, "inflated", decode, plain_bytes)
+    return Derived(client, table, whole_blocks(table.objects, rows, sizes), "inflated", decode, plain_bytes)
 
 
-def payloads(
-    client: Client, table: Table, objects: ObjectTable, rows: Sequence[int], inflate: Inflate = inflated
-) -> Generator[tuple[int, bytes | str]]:
-    """Each row with its object inflated, or with what is wrong with it. The cache keeps them for the epoch."""
+def payloads(client: Client, table: Table, rows: Sequence[int], inflate: Inflate) -> Generator[tuple[int, bytes | str]]:
+    """Yield each row with its object inflated, or with what is wrong with it. The cache keeps them for the epoch."""
     chosen, order = np.unique(ints(rows), return_inverse=True)
-    sizes = objects.sizes[chosen]
-    derived = _derived(client, table, objects, chosen, guessed_sizes(sizes), inflate)
+    sizes = table.objects.sizes[chosen]
+    derived = _derived(client, table, chosen, guessed_sizes(sizes), inflate)
     ends, planned = sizes[order].cumsum(), 0
     ready: Made = {}
     with contextlib.closing(client.stream(indexing=True)) as stream:
@@ -86,15 +78,18 @@ def payloads(
 
 
 class Inflated:
-    """The compressed objects of a manifest. Ranges of them count in their inflated bytes."""
+    """The compressed objects of a table, which are the blocks of `derived`. Their ranges count inflated bytes."""
 
-    def __init__(self, manifest: Manifest, client: Client, inflate: Inflate) -> None:
-        self._table = manifest.table
-        self.is_compressed = manifest.arrays["inflated"] >= 0
-        rows = np.flatnonzero(self.is_compressed)
-        self._block_of = self.is_compressed.cumsum() - 1
-        sizes, plain_bytes = manifest.sizes[rows], int(manifest.sizes[~self.is_compressed].sum())
-        self._derived = _derived(client, manifest.table, manifest.objects, rows, sizes, inflate, plain_bytes)
+    def __init__(self, table: Table, is_compressed: Flags, derived: Derived) -> None:
+        self._table, self.is_compressed, self.derived = table, is_compressed, derived
+        self._block_of = is_compressed.cumsum() - 1
+
+    @classmethod
+    def of(cls, manifest: Manifest, client: Client, inflate: Inflate) -> "Inflated":
+        is_compressed = manifest.arrays["inflated"] >= 0
+        rows, plain_bytes = np.flatnonzero(is_compressed), int(manifest.sizes[~is_compressed].sum())
+        derived = _derived(client, manifest.table, rows, manifest.sizes[rows], inflate, plain_bytes)
+        return cls(manifest.table, is_compressed, derived)
 
     def _in_blocks(self, ranges: Ranges) -> Ranges:
         return Ranges(self._block_of[ranges.rows], ranges.offsets, ranges.lengths, ranges.tags)
@@ -102,7 +97,7 @@ class Inflated:
     def locate(self, located: Located) -> list[Located]:
         ranges, runs = located.wanted.ranges, located.runs
         ours = self.is_compressed[ranges.rows]
-        parts = [self._derived.locate(self._in_blocks(ranges[ours]))] if ours.any() else []
+        parts = [self.derived.locate(self._in_blocks(ranges[ours]))] if ours.any() else []
         if not ours.all():
             parts.append(Located(Wanted(self._table, ranges[~ours]), None if runs is None else runs[~ours]))
         return parts
@@ -112,10 +107,10 @@ class Inflated:
         if wanted.of is not self._table or not (ours := self.is_compressed[ranges.rows]).any():
             read(wanted, sink)
         elif ours.all():
-            self._derived.read(self._in_blocks(ranges), sink, read, wanted.counting)
+            self.derived.read(self._in_blocks(ranges), sink, read, wanted.counting)
         else:
             ranges, plain, unpacked = placed(ranges), Slices(), Slices()
             read(Wanted(self._table, ranges[~ours], wanted.is_exact, wanted.counting), plain)
-            self._derived.read(self._in_blocks(ranges[ours]), unpacked, read, wanted.counting)
+            self.derived.read(self._in_blocks(ranges[ours]), unpacked, read, wanted.counting)
             sink.start(ranges.lengths)
             pour(Ranges.join(ranges[~ours], ranges[ours]), plain.result() + unpacked.result(), sink)

@@ -176,7 +176,7 @@ class Scanning:
                 yield row, result
 
     def _packed(self, rows: list[int]) -> Generator[tuple[int, Scan | str]]:
-        unpacked = payloads(self._client, self._table, self._objects, rows, self._method.inflate)
+        unpacked = payloads(self._client, self._table, rows, self._method.inflate)
         with contextlib.closing(unpacked):
             for row, payload in unpacked:
                 if isinstance(payload, str):
