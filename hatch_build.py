@@ -30,7 +30,7 @@ def compile_module(target: Path) -> bool:
         *("-std=gnu11", "-O3", "-Wall", "-shared", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off"),
         *(["-DPy_LIMITED_API=0x030B0000"] if IS_STABLE else []),
         *shlex.split(os.environ.get("CFLAGS", "")),
-        *("-I", sysconfig.get_path("include"), "-o", target, *sorted((ROOT / PACKAGE).glob("*.c")), "-lm"),
+        *("-I", sysconfig.get_path("include"), "-o", target, *sorted((ROOT / PACKAGE).glob("*.c")), "-lm", "-ldl"),
     ]
     target.unlink(missing_ok=True)
     try:

@@ -4,7 +4,16 @@ Each caller then has a slower way in Python. Callers look `compiled` up here at 
 """
 
 import importlib
-from typing import Protocol
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+
+Resize = tuple[NDArray[Any], NDArray[Any], float, float, float, float, bool, bool]
+"""A source, a target, the edge and the ratio of the rows and then of the columns, and whether to mirror and be cubic.
+
+The source is uint8 [H, W, C] with packed rows. The target is uint8 [C, H, W] with any strides, and one channel fills
+all its planes. Along an axis, its pixel i covers the source from `edge + i * ratio`. A filter spans at most 64 pixels.
+"""
 
 
 class Compiled(Protocol):
@@ -12,6 +21,15 @@ class Compiled(Protocol):
 
     def has_avx2(self) -> bool:
         """Say whether this processor runs the AVX2 loops, and not the portable ones."""
+
+    def resize(self, resizes: list[Resize], /) -> None:
+        """Fill each target from its source, with Pillow's bilinear or bicubic filter."""
+
+    def find_libjpeg(self, path: bytes, /) -> bool:
+        """Look for libjpeg-turbo among the libraries of a loaded module, and say whether `decode_jpeg` can be used."""
+
+    def decode_jpeg(self, data: bytes, out: NDArray[Any], top: int, left: int, shrink: int, /) -> bool:
+        """Fill uint8 [H, W, C] with a part of the image at 1/`shrink` of its size. A suspect file gives False."""
 
 
 def _load() -> Compiled | None:

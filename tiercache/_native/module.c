@@ -5,6 +5,9 @@ static PyObject *has_avx2(PyObject *module, PyObject *unused) { return PyBool_Fr
 
 static PyMethodDef functions[] = {
     {"has_avx2", has_avx2, METH_NOARGS, NULL},
+    {"resize", resize, METH_O, NULL},
+    {"find_libjpeg", find_libjpeg, METH_O, NULL},
+    {"decode_jpeg", decode_jpeg, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -19,5 +19,8 @@
 #endif
 
 /* The functions of the module. `Compiled` in __init__.py describes them. */
+PyObject *resize(PyObject *module, PyObject *list);
+PyObject *find_libjpeg(PyObject *module, PyObject *path);
+PyObject *decode_jpeg(PyObject *module, PyObject *arguments);
 
 #endif
