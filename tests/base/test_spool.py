@@ -95,7 +95,7 @@ def test_a_file_takes_room_from_cached_data_until_its_last_user_has_gone(tmp_pat
 
         whole_bytes = disk.pool.capacity_bytes
         reader = (await metadata_store.scratch.create(6 * MIB, write_mark)).read_only()
-        assert (taken_mib(), metadata_store.memory_bytes) == (6, 0)
+        assert (taken_mib(), metadata_store.scratch.memory_bytes) == (6, 0)
         assert disk.pool.used_bytes <= 26 * MIB
         await metadata_store.put("name", reader)
         assert taken_mib() == 6
@@ -122,6 +122,6 @@ def test_what_the_disk_tier_cannot_take_goes_to_the_temporary_folder_or_is_count
         assert (os.pread(file.fd, 4, 0), os.listdir(tempfile.tempdir)) == (b"mark", [])
         os.rmdir(tempfile.tempdir)
         file = await metadata_store.scratch.create(size_bytes, write_mark)
-        assert (os.pread(file.fd, 4, 0), metadata_store.memory_bytes) == (b"mark", size_bytes)
+        assert (os.pread(file.fd, 4, 0), metadata_store.scratch.memory_bytes) == (b"mark", size_bytes)
 
     on_a_disk_tier(tmp_path, test)

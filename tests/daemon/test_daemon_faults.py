@@ -105,16 +105,16 @@ def test_a_command_never_falls_back(make_node):
 
 
 def test_a_fault_in_the_engine_is_retried_and_then_named(make_node, store, prefix, monkeypatch):
-    from tiercache._engine.engine import Engine
+    from tiercache._engine.catalog import Catalog
 
-    describe, faults = Engine.describe, [OSError(24, "Too many open files")] * 2
+    describe, faults = Catalog.describe, [OSError(24, "Too many open files")] * 2
 
     async def faulty(*arguments):
         if faults:
             raise faults.pop()
         return await describe(*arguments)
 
-    monkeypatch.setattr(Engine, "describe", faulty)
+    monkeypatch.setattr(Catalog, "describe", faulty)
     store.put(prefix + "a", b"data")
     cache = make_node().connect(in_process=True)
     assert cache.read(prefix + "a") == b"data"

@@ -20,10 +20,8 @@ async def put(metadata_store, name, data):
 
 
 def got(metadata_store, name):
-    if (fd := metadata_store.get(name)) is None:
-        return None
-    with open(fd, "rb"):
-        return os.pread(fd, 2 * MIB, 0)
+    file = metadata_store.get(name)
+    return file and os.pread(file.fd, 2 * MIB, 0)
 
 
 @pytest.fixture
@@ -55,7 +53,7 @@ def test_the_latest_small_file_is_there_before_the_disk_has_it_and_after(held_up
             assert got(metadata_store, name) == data
         metadata_store.discard("dropped")
         await resume()
-        assert metadata_store.memory_bytes == 0
+        assert metadata_store.scratch.memory_bytes == 0
         for each in (metadata_store, MetadataStore(disk)):
             assert (got(each, "kept"), got(each, "dropped")) == (b"new", None)
 

@@ -20,6 +20,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from tiercache._base import linux, mapping
+from tiercache._base.descriptors import Descriptor, write_at
 from tiercache._base.units import MIB
 from tiercache.errors import DatasetError
 
@@ -33,7 +34,7 @@ _CHUNK_BYTES = MIB
 _VERIFIED_BYTES = 8 * MIB
 # The most descriptors that a process's array files hold. Large files get more, since they are costly to copy.
 _HELD_DESCRIPTORS, _HELD_DESCRIPTORS_IF_LARGE = 32, 96
-_holders: "weakref.WeakSet[ArrayFile]" = weakref.WeakSet()
+_held: "weakref.WeakKeyDictionary[ArrayFile, Descriptor]" = weakref.WeakKeyDictionary()
 
 Arrays = Mapping[str, NDArray[Any]]
 Chunk = tuple[int, bytes | bytearray | memoryview]
@@ -52,13 +53,6 @@ class ArrayContents(NamedTuple):
 
 spill: ContextVar[Callable[[ArrayContents], int | None] | None] = ContextVar("tiercache_spill", default=None)
 """While a client opens a dataset, this puts a large file on the disk tier and returns its descriptor, if it can."""
-
-
-def write_at(fd: int, data: bytes | bytearray | memoryview, offset: int) -> None:
-    rest = memoryview(data)
-    while rest:
-        count = os.pwrite(fd, rest, offset)
-        rest, offset = rest[count:], offset + count
 
 
 def _padded(size: int) -> int:
@@ -180,39 +174,25 @@ class ArrayFile:
     """
 
     def __init__(self, fd: int, name: str, verify: bool = True) -> None:
-        self._fd: int | None = None
-        try:
-            size = os.fstat(fd).st_size
-            self.data = mapping.map_for_reading(fd, size) if size else memoryview(b"")
-            self.digest, self.meta, self.arrays = decode(self.data, name, verify)
-            if len(_holders) < (_HELD_DESCRIPTORS_IF_LARGE if size > LARGE_BYTES else _HELD_DESCRIPTORS):
-                self._hold(fd)
-        finally:
-            if self._fd is None:
-                os.close(fd)
+        file, size = Descriptor(fd), os.fstat(fd).st_size
+        self.data = mapping.map_for_reading(fd, size) if size else memoryview(b"")
+        self.digest, self.meta, self.arrays = decode(self.data, name, verify)
+        if len(_held) < (_HELD_DESCRIPTORS_IF_LARGE if size > LARGE_BYTES else _HELD_DESCRIPTORS):
+            _held[self] = file
 
-    def _hold(self, fd: int) -> int:
-        self._fd = fd
-        _holders.add(self)
-        weakref.finalize(self, os.close, fd).atexit = False  # threads and exit handlers may still use it
-        return fd
+    def _file(self) -> Descriptor:
+        return _held.get(self) or Descriptor(sealed_memfd([self.data]))
 
     @property
     def fd(self) -> int:
         """A descriptor of the contents that stays open as long as this object lives. `descriptor` holds none open."""
-        return self._hold(sealed_memfd([self.data])) if self._fd is None else self._fd
+        return _held.setdefault(self, self._file()).fd
 
     @contextlib.contextmanager
     def descriptor(self) -> Iterator[int]:
         """Give a descriptor of the contents for a `with` block, from a copy in memory if the file's own is closed."""
-        if self._fd is not None:
-            yield self._fd
-            return
-        fd = sealed_memfd([self.data])
-        try:
-            yield fd
-        finally:
-            os.close(fd)
+        file = self._file()
+        yield file.fd
 
     @classmethod
     def build(cls, meta: Mapping[str, Any], arrays: Arrays) -> "ArrayFile":

@@ -16,6 +16,21 @@ class Descriptor:
         """Open the same file again, as `open_in_use` does."""
         return open_in_use(f"/proc/self/fd/{self.fd}")
 
+    def try_write(self, data: bytes, offset: int) -> bool:
+        """Write all of `data`, and say whether that worked."""
+        try:
+            write_at(self.fd, data, offset)
+        except OSError:
+            return False
+        return True
+
+
+def write_at(fd: int, data: bytes | bytearray | memoryview, offset: int) -> None:
+    rest = memoryview(data)
+    while rest:
+        count = os.pwrite(fd, rest, offset)
+        rest, offset = rest[count:], offset + count
+
 
 def open_in_use(path: str | os.PathLike[str], flags: int = os.O_RDONLY) -> int:
     """Open a file with a shared lock, which lasts while any process has a copy of the descriptor or a mapping of it."""

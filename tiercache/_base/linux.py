@@ -25,19 +25,20 @@ _libc.preadv2.argtypes = ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_i
 _libc.fallocate.argtypes = ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64
 
 
-def _checked(result: int) -> int:
+def checked(result: int) -> int:
+    """Return the result of a C call, or raise its `errno` if that is negative."""
     if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return result
 
 
 def _syscall(*numbers: int) -> int:
-    return _checked(_libc.syscall(*map(ctypes.c_long, numbers)))
+    return checked(_libc.syscall(*map(ctypes.c_long, numbers)))
 
 
 def memory_file(name: str) -> int:
     """Create an empty file in memory (a memfd) that can be sealed, and return its descriptor."""
-    return _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING))
+    return checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING))
 
 
 def add_seals(fd: int, seals: int) -> None:
@@ -64,7 +65,7 @@ def signal_process(process_fd: int, number: int) -> None:
 
 def punch_hole(fd: int, position: int, length: int) -> None:
     """Turn a range of a file into zeros, and give its whole blocks back to the filesystem."""
-    _checked(_libc.fallocate(fd, _FALLOC_FL_KEEP_SIZE | _FALLOC_FL_PUNCH_HOLE, position, length))
+    checked(_libc.fallocate(fd, _FALLOC_FL_KEEP_SIZE | _FALLOC_FL_PUNCH_HOLE, position, length))
 
 
 def read_cached(fd: int, buffers: Sequence[memoryview | bytearray], position: int) -> int:
@@ -74,4 +75,4 @@ def read_cached(fd: int, buffers: Sequence[memoryview | bytearray], position: in
     """
     starts = [(ctypes.c_char.from_buffer(buffer), len(buffer)) for buffer in buffers if len(buffer)]
     words = [word for start, length in starts for word in (ctypes.addressof(start), length)]
-    return _checked(_libc.preadv2(fd, (ctypes.c_size_t * len(words))(*words), len(starts), position, _RWF_NOWAIT))
+    return checked(_libc.preadv2(fd, (ctypes.c_size_t * len(words))(*words), len(starts), position, _RWF_NOWAIT))

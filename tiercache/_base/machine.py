@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import stat
+from collections.abc import Iterable
 from pathlib import Path
 
 from tiercache.errors import ConfigError
@@ -83,8 +84,7 @@ def network_filesystem(path: Path, mounts: Path = Path("/proc/self/mounts")) -> 
 def default_directory() -> Path:
     """The user's cache directory where it is local and writable, else a checked one in /var/tmp."""
     base = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    nearest = next(path for path in (base, *base.parents) if os.path.exists(path))
-    if base.is_absolute() and os.access(nearest, os.W_OK) and not network_filesystem(base):
+    if base.is_absolute() and os.access(nearest_existing(base), os.W_OK) and not network_filesystem(base):
         return base / "tiercache"
     fallback = Path(f"/var/tmp/tiercache-{os.getuid()}")
     with contextlib.suppress(OSError):
@@ -94,3 +94,16 @@ def default_directory() -> Path:
         if found.st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode):
             raise ConfigError(f"{fallback} belongs to another user: set TIERCACHE_DIR to a local directory")
     return fallback
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(one for one in (path, *path.parents) if os.path.exists(one))
+
+
+def allocated_bytes(paths: Iterable[Path]) -> int:
+    """Return the room that these files take. Any that cannot be looked at, as after an eviction, take none."""
+    size_bytes = 0
+    for path in paths:
+        with contextlib.suppress(OSError):
+            size_bytes += path.stat().st_blocks * 512
+    return size_bytes

@@ -2,11 +2,11 @@
 
 import ctypes
 import mmap
-import os
 import weakref
 
 import numpy as np
 
+from tiercache._base.linux import checked
 from tiercache._base.units import MIB
 
 HUGE_PAGE_BYTES = 2 * MIB
@@ -15,19 +15,15 @@ MADV_POPULATE_WRITE = 23
 MADV_COLLAPSE = 25
 
 _MAP_FIXED = 0x10
-_MAP_FAILED = ctypes.c_void_p(-1).value
 _libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.restype = ctypes.c_ssize_t  # so that a failure is negative
 _libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long
 _libc.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
 _libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 def _map(address: int | None, size_bytes: int, protection: int, flags: int, fd: int) -> int:
-    found: int = _libc.mmap(address, size_bytes, protection, flags, fd, 0)
-    if found == _MAP_FAILED:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return found
+    return checked(_libc.mmap(address, size_bytes, protection, flags, fd, 0))
 
 
 def map_aligned(fd: int, size_bytes: int) -> memoryview:

@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from tiercache._base.arrayfile import LARGE_BYTES, ArrayFile, Arrays, StreamedArray, spill
+from tiercache._base.arrayfile import LARGE_BYTES, ArrayFile, Arrays, StreamedArray, decode, spill
 from tiercache._base.ranges import Flags, Ints, ints
 from tiercache._base.strings import Strings
 from tiercache._base.urls import split_url
@@ -188,11 +188,6 @@ class ObjectTable:
         strings = (self.urls.take(rows), self.versions.take(rows), self.classes.take(rows))
         return ObjectTable(*strings, self.sizes[rows], self.digests[rows])
 
-    def sorted(self) -> "ObjectTable":
-        """Return the table in order of URL, with each URL once."""
-        rows = {url: row for row, url in enumerate(self.urls)}
-        return self.take(ints([rows[url] for url in sorted(rows)]))
-
     def find(self, url: str) -> ObjectInfo | None:
         """Return the object with this URL, or None. The table must be sorted by URL."""
         row = self.urls.search(url)
@@ -210,3 +205,12 @@ class ObjectTable:
             found.append((root, row))
             row = max(row + 1, self.under(root + "/").stop)
         return found
+
+
+def tables_in(arrays: Arrays) -> Iterator[ObjectTable]:
+    """Yield the table of a listing or a manifest, or those of the parts of a selection or a mix."""
+    if "digests" in arrays and "urls.text" in arrays:
+        yield ObjectTable.load(arrays)
+    elif "part0" in arrays:
+        for name in filter(lambda name: name.startswith("part"), arrays):
+            yield from tables_in(decode(arrays[name].data, name, verify=False)[2])

@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tiercache._base.arrayfile import LARGE_BYTES, StreamedArray, encode, write_at, written
-from tiercache._base.descriptors import Descriptor
+from tiercache._base.arrayfile import LARGE_BYTES, StreamedArray, encode, written
+from tiercache._base.descriptors import Descriptor, write_at
 from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.units import MIB
 
@@ -61,11 +61,7 @@ def _objects(run: Sequence[_Page]) -> Iterator[ObjectInfo]:
     for page in run:
         table = ObjectTable.load({name: page.read(name) for name in _EMPTY})
         for first in range(0, len(table), _DECODED_ROWS):
-            rows = np.arange(first, min(first + _DECODED_ROWS, len(table)))
-            classes = (name or "STANDARD" for name in table.classes.pick(rows))
-            yield from map(
-                ObjectInfo, table.urls.pick(rows), table.sizes[rows].tolist(), table.versions.pick(rows), classes
-            )
+            yield from table.take(range(first, min(first + _DECODED_ROWS, len(table)))).rows()
 
 
 def _merged(runs: Sequence[Sequence[_Page]]) -> Iterator[ObjectTable]:
@@ -161,7 +157,8 @@ class Spool:
     async def _flush(self) -> None:
         buffered, self._buffered, self._buffered_bytes = self._buffered, [], 0
         data = b"".join(raw for _, raw in buffered)
-        if not await self._append(data):
+        file = self._file if self._used_bytes + len(data) <= self._file_bytes else None
+        if file is None or not await asyncio.to_thread(file.try_write, data, self._used_bytes):
             self._file_bytes = max(len(data), min(2 * self._file_bytes, _LARGEST_FILE_BYTES))
             self._file = await self._create_file(self._file_bytes, lambda fd: write_at(fd, data, 0))
             self._used_bytes = 0
@@ -169,14 +166,3 @@ class Spool:
         for page, raw in buffered:
             page.offset, page.place = self._used_bytes, self._file
             self._used_bytes += len(raw)
-
-    async def _append(self, data: bytes) -> bool:
-        """Write to the present file, and say whether that had room and worked."""
-        file, offset = self._file, self._used_bytes
-        if file is None or offset + len(data) > self._file_bytes:
-            return False
-        try:
-            await asyncio.to_thread(lambda: write_at(file.fd, data, offset))
-        except OSError:
-            return False
-        return True

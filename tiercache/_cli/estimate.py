@@ -69,11 +69,11 @@ def _node_settings(cache: Cache) -> dict[str, Any]:
 
 
 def _cache_size(settings: Settings) -> CacheSize:
-    from tiercache._engine.engine import _default_disk_bytes
+    from tiercache._engine.engine import default_disk_bytes
 
     disk_bytes = settings.disk_limit
     if disk_bytes is None:
-        disk_bytes = _default_disk_bytes(settings.dir) if settings.dir.is_dir() else 0
+        disk_bytes = default_disk_bytes(settings.dir) if settings.dir.is_dir() else 0
     return CacheSize(settings.ram_limit or machine.memory_bytes() // 4, disk_bytes)
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import os
-from typing import TypeVar
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from tiercache._daemon import guests
 from tiercache._daemon.claims import Claims
 from tiercache._daemon.link import Link
 from tiercache._daemon.reading import lend
+from tiercache._daemon.sampling import ServedConnection
 from tiercache._engine.blocks import lengths_of
 from tiercache._engine.context import BlockSource, DerivedSource, ObjectSource, Waits
 from tiercache._engine.engine import Engine
@@ -21,8 +21,6 @@ from tiercache._engine.reads import Reader
 from tiercache._fetch.limiter import Priority
 from tiercache._protocol import messages, replies
 from tiercache._tiers.eviction import Precedence
-
-Holder = TypeVar("Holder")
 
 
 def _resolve(engine: Engine, table: ObjectSource, entries: messages.DerivedEntries) -> tuple[DerivedSource, Ints]:
@@ -38,7 +36,7 @@ def _resolve(engine: Engine, table: ObjectSource, entries: messages.DerivedEntri
 
 
 async def claim(
-    engine: Engine, table: ObjectSource, request: messages.ClaimDerived, claims: Claims[Holder], holder: Holder
+    engine: Engine, table: ObjectSource, request: messages.ClaimDerived, claims: Claims, holder: ServedConnection
 ) -> replies.Counts:
     """Claim absent blocks. A client waits only while it has no claim, so two of them cannot wait for each other."""
     source, blocks = _resolve(engine, table, request.entries)
@@ -52,7 +50,7 @@ async def claim(
         states, left = lengths_of(engine.tiers, source, blocks).tolist(), request.most
         for at, name in enumerate(names):
             if states[at] < 0:
-                is_taken = left > 0 and claims.take_now(name, holder)
+                is_taken = left > 0 and claims.take(name, holder)
                 states[at], left = messages.YOURS if is_taken else messages.NOT_YOURS, left - is_taken
         if set(states) != {messages.NOT_YOURS}:
             return replies.Counts(states)

@@ -68,7 +68,7 @@ class Embedded:
         started.set_result(asyncio.get_running_loop())
         await server.stopping.wait()
         deadline = time.monotonic() + _DRAIN_SECONDS
-        while server.is_busy and time.monotonic() < deadline:
+        while any(session.request for session in server.sessions) and time.monotonic() < deadline:
             await asyncio.sleep(_POLL_SECONDS)
         await server.close()
         self._server = None

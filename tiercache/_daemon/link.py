@@ -7,6 +7,7 @@ import socket
 from collections import deque
 from collections.abc import Callable
 
+from tiercache._base.descriptors import Descriptor
 from tiercache._base.units import KIB
 from tiercache._protocol import framing, messages, replies, sockets
 
@@ -24,8 +25,8 @@ class Link:
         self._frames = framing.Frames(messages.REQUESTS)
         self._buffer = memoryview(bytearray(64 * KIB))
         self._inbox: deque[tuple[messages.Request, bool]] = deque()
-        self._fds: deque[int] = deque()
-        self._outbox: deque[tuple[memoryview, int | None]] = deque()
+        self._fds: deque[Descriptor] = deque()
+        self._outbox: deque[tuple[memoryview, Descriptor | None]] = deque()
         self._arrival: asyncio.Future[None] | None = None
         self._reading = self._writing = self.closed = False
 
@@ -33,8 +34,8 @@ class Link:
     def is_backed_up(self) -> bool:
         return bool(self._outbox)
 
-    async def receive(self) -> tuple[messages.Request, int | None]:
-        """The next message, and its descriptor, which the caller then owns."""
+    async def receive(self) -> tuple[messages.Request, Descriptor | None]:
+        """Wait for the next message, and return it with the file that it brings."""
         while not self._inbox:
             if self.closed:
                 raise asyncio.CancelledError
@@ -52,7 +53,7 @@ class Link:
             self.close()
         if not self.closed:
             data = memoryview(framing.frame(message, fd is not None))
-            self._outbox.append((data, None if fd is None else os.dup(fd)))
+            self._outbox.append((data, None if fd is None else Descriptor(os.dup(fd))))
             self._write()
 
     def close(self) -> None:
@@ -65,8 +66,6 @@ class Link:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)  # a forked process may share the socket
         self._socket.close()
-        for fd in [*self._fds, *(fd for _, fd in self._outbox if fd is not None)]:
-            os.close(fd)
         for queue in (self._inbox, self._fds, self._outbox):
             queue.clear()
         self._on_close()
@@ -74,7 +73,7 @@ class Link:
     def _read(self) -> None:
         try:
             data, fds = sockets.receive(self._socket, self._buffer)
-            self._fds += fds
+            self._fds += map(Descriptor, fds)
             self._inbox += self._frames.feed(data)
             if not data or len(self._fds) > _MAX_WAITING_FDS:
                 self.close()
@@ -94,11 +93,9 @@ class Link:
     def _write(self) -> None:
         try:
             while self._outbox:
-                data, fd = self._outbox[0]
-                rest = data[sockets.send(self._socket, data, fd) :]
+                data, file = self._outbox[0]
+                rest = data[sockets.send(self._socket, data, file.fd if file else None) :]
                 self._outbox.popleft()
-                if fd is not None:
-                    os.close(fd)
                 if rest:
                     self._outbox.appendleft((rest, None))
         except BlockingIOError:

@@ -34,11 +34,11 @@ async def lend(link: Link, lengths: bytes, part: Part, progress: replies.Progres
 
 
 class Reading:
-    def __init__(self, engine: Engine, link: Link, caller: Caller) -> None:
+    def __init__(self, engine: Engine, link: Link, caller: Caller, current: CurrentWait) -> None:
         self._engine, self._link, self._caller = engine, link, caller
-        self._tables: dict[int, ObjectSource] = {}
+        self.tables: dict[int, ObjectSource] = {}
         self._plan: Plan | None = None
-        self.current = CurrentWait()
+        self.current = current
 
     async def open(self, request: messages.Open, fd: int) -> None:
         file = self._engine.metadata_store.scratch.mapped(fd, request.dataset)
@@ -49,27 +49,24 @@ class Reading:
             source = BlockSource(source, file)
         elif not self._engine.is_embedded:
             self._engine.datasets.note_opened(source, file)
-        self._tables[request.table] = source
+        self.tables[request.table] = source
 
     def close(self) -> None:
         self.end()
-        self._tables.clear()
-
-    def close_table(self, number: int) -> None:
-        self._tables.pop(number, None)
+        self.tables.clear()
 
     def table(self, number: int) -> ObjectSource:
-        if number not in self._tables:
+        if number not in self.tables:
             raise messages.ProtocolError(f"table {number} was never opened")
-        return self._tables[number]
+        return self.tables[number]
 
     async def resolve(self, target: messages.Target) -> tuple[ObjectSource, Ranges]:
-        ranges = Ranges.of(*messages.unpack(target.ranges, 3))
+        ranges, describe = Ranges.of(*messages.unpack(target.ranges, 3)), self._engine.catalog.describe
         if target.table:
             source = self.table(target.table)
         else:
             with self.current.on("store"):
-                objects = target.objects or await self._engine.describe(target.urls or [], self._caller)
+                objects = target.objects or [seen.info for seen in await describe(target.urls or [], self._caller)]
             if len(ranges) and not 0 <= ranges.rows.min() <= ranges.rows.max() < len(objects):
                 raise messages.ProtocolError("a range names no object")
             source, rows = await self._engine.loose_source(objects, UNPLANNED, self._caller)

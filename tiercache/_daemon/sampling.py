@@ -6,9 +6,9 @@ daemon counts those waits by itself: it looks at its connections ten times a sec
 
 import asyncio
 import time
+from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Collection
 
 from tiercache._engine.activity import Activity, CurrentWait
 from tiercache._engine.context import ClientProcess
@@ -22,42 +22,48 @@ _WAITS_FOR_OTHERS = frozenset((messages.GetFile, messages.ClaimDerived))
 _READS = _ASKS_THE_STORE | _WAITS_FOR_OTHERS | {messages.Read}
 
 
-@dataclass(eq=False, slots=True)
-class SampledConnection:
-    """What one connection is doing. `request` is the kind that is being served, if any."""
+class ServedConnection(ABC):
+    """What the server and the sampler know of a `session.Session`."""
 
-    job: str
-    client: ClientProcess
-    current: CurrentWait
+    task: asyncio.Task[None]
+    job = ""
     stage: messages.Stage = "job"
+    is_provider = False
     request: type | None = None
-    progress_at: float = field(default=-_PAUSE_SECONDS)
+    """The kind of request that is being served, if any."""
+    progress_at = -_PAUSE_SECONDS
     """When its last read began, or its listing last grew."""
 
+    def __init__(self) -> None:
+        self.client, self.current = ClientProcess(), CurrentWait()
+
+    @abstractmethod
+    def beat(self) -> None:
+        """Tell a waiting client that the daemon has not hung."""
+
     def begin(self, request: messages.Message) -> None:
-        self.request = type(request)
+        self.request, self.client.heard_at = type(request), time.monotonic()
         if self.request in _READS:
-            self.progress_at = time.monotonic()
+            self.progress_at = self.client.heard_at
 
     def wait(self) -> tuple[str, float] | None:
-        """What it waits for now, and since when."""
+        """Return what it waits for now, and since when."""
         return ("store", self.progress_at) if self.request in _ASKS_THE_STORE else self.current.wait
 
 
 class WaitSampler:
-    def __init__(self, activity: Activity, connections: Callable[[], Iterable[SampledConnection]]) -> None:
+    def __init__(self, activity: Activity, connections: Collection[ServedConnection]) -> None:
         self._activity, self._connections = activity, connections
 
-    def _waits(self) -> dict[SampledConnection, tuple[str, float]]:
+    def _waits(self) -> dict[ServedConnection, tuple[str, float]]:
         """Return what each connection waits for. Waiting for a client that waits for the store counts as the store."""
-        connections = list(self._connections())
-        waits = {one: wait for one in connections if (wait := one.wait())}
+        waits = {one: wait for one in self._connections if (wait := one.wait())}
         if starts := [since for cause, since in waits.values() if cause == "store"]:
-            followers = (one for one in connections if one.request in _WAITS_FOR_OTHERS)
+            followers = (one for one in self._connections if one.request in _WAITS_FOR_OTHERS)
             waits |= {one: ("store", max(one.progress_at, min(starts))) for one in followers}
         return waits
 
-    def note_loader_wait(self, sender: SampledConnection, request: messages.Waiting) -> str:
+    def note_loader_wait(self, sender: ServedConnection, request: messages.Waiting) -> str:
         """Count a part of a consumer's wait, and return its cause."""
         causes = {
             cause
@@ -73,9 +79,9 @@ class WaitSampler:
     def _sample(self, now: float, seconds: float) -> None:
         """Record each job's present wait. The time counts once, however many of its threads and processes wait."""
         waits, readers = self._waits(), defaultdict(list)
-        at_work = (one for one in self._connections() if one.stage != "command" or one.progress_at > 0)
+        at_work = (one for one in self._connections if one.stage != "command" or one.progress_at > 0)
         self._activity.connected_jobs = {one.job for one in at_work}
-        for one in self._connections():
+        for one in self._connections:
             if one.stage == "job" and (one in waits or now - one.progress_at < _PAUSE_SECONDS):
                 readers[one.job].append(one)
         for job, connections in readers.items():

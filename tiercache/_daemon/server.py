@@ -6,14 +6,14 @@ import os
 import secrets
 import time
 import weakref
-from typing import Any, Protocol
+from typing import Any
 
 from tiercache._base.identity import Guest, Identity
 from tiercache._base.settings import Settings
 from tiercache._base.version import __version__
 from tiercache._daemon.claims import Claims
 from tiercache._daemon.guests import CredentialProviders
-from tiercache._daemon.sampling import SampledConnection, WaitSampler
+from tiercache._daemon.sampling import ServedConnection, WaitSampler
 from tiercache._engine.context import ClientProcess
 from tiercache._engine.engine import Engine
 from tiercache._origins.registry import BorrowedStores, Stores
@@ -23,28 +23,10 @@ log = logging.getLogger("tiercache")
 
 _BEAT_SECONDS = 0.5
 _HOUSEKEEPING_SECONDS = 1.0
-_FROZEN_SECONDS = 6.0
-
-
-class ServedConnection(Protocol):
-    """What the server needs to know of a `session.Session`."""
-
-    client: ClientProcess
-    task: asyncio.Task[None]
-    doing: SampledConnection | None
-    is_busy: bool
-    is_provider: bool
-
-    def beat(self) -> None: ...
-
-
-def _is_frozen(holder: ServedConnection) -> bool:
-    """A client beats once a second while it has a claim or waits for one."""
-    return time.monotonic() - holder.client.heard_at > _FROZEN_SECONDS
 
 
 class Server:
-    """Make it inside its event loop. `identity` serves the clients that name no store of their own."""
+    """An engine with its sessions, made in their event loop. `identity` serves clients that have no credentials."""
 
     is_replaceable = False
     """Whether a client started this daemon, so that another may start one in its place."""
@@ -52,38 +34,26 @@ class Server:
     def __init__(self, settings: Settings, identity: Identity, is_embedded: bool = False) -> None:
         self.engine, self.identity = Engine(settings, is_embedded), identity
         self.gid = None if is_embedded else sockets.group_id(settings.group)
-        self._providers: weakref.WeakValueDictionary[tuple[int, Guest], CredentialProviders] = (
-            weakref.WeakValueDictionary()
-        )
-        self._clients: weakref.WeakValueDictionary[tuple[int, str], ClientProcess] = weakref.WeakValueDictionary()
+        self._providers = weakref.WeakValueDictionary[tuple[int, Guest], CredentialProviders]()
+        self.clients = weakref.WeakValueDictionary[tuple[int, str], ClientProcess]()
         self.instance = secrets.token_hex(8)
-        self.claims = Claims(_is_frozen)
+        self.claims = Claims()
         self.stopping = asyncio.Event()
         self.dashboard_url: str | None = None
-        self._sessions: set[ServedConnection] = set()
+        self.sessions: set[ServedConnection] = set()
         self._started_at = self.client_left_at = time.monotonic()
         self._chores = [asyncio.create_task(self._beat()), asyncio.create_task(self._do_housekeeping())]
-        self.waits = WaitSampler(self.engine.activity, lambda: (one.doing for one in self._sessions if one.doing))
+        self.waits = WaitSampler(self.engine.activity, self.sessions)
         if not is_embedded:
             self._chores.append(asyncio.create_task(self.waits.run()))
 
     @property
     def _readers(self) -> list[ServedConnection]:
-        return [session for session in self._sessions if not session.is_provider]
+        return [session for session in self.sessions if not session.is_provider]
 
     @property
     def idle_seconds(self) -> float:
         return 0.0 if self._readers else time.monotonic() - self.client_left_at
-
-    @property
-    def is_busy(self) -> bool:
-        return any(session.is_busy for session in self._sessions)
-
-    def add(self, session: ServedConnection) -> None:
-        self._sessions.add(session)
-
-    def client(self, uid: int, client_id: str) -> ClientProcess:
-        return self._clients.setdefault((uid, client_id), ClientProcess())
 
     def stores(self, identity: Identity) -> Stores:
         """Return the stores for a client of the daemon's own user, which may read with the daemon's identity."""
@@ -91,7 +61,7 @@ class Server:
         return self.engine.stores(chosen.key, lambda: Stores(chosen))
 
     def guest_stores(self, uid: int, guest: Guest, identity: Identity) -> tuple[Stores, CredentialProviders]:
-        """The user is part of the key, so no guest can get at the keys that another has lent."""
+        """Return a guest's stores and providers. Each user has their own, so none gets the keys that another lent."""
         providers = self._providers.setdefault((uid, guest), CredentialProviders())
 
         def make() -> Stores:
@@ -102,7 +72,7 @@ class Server:
         return self.engine.stores((uid, guest, identity.key), make), providers
 
     def forget(self, session: ServedConnection) -> None:
-        self._sessions.discard(session)
+        self.sessions.discard(session)
         self.claims.end_all(session)
         self.client_left_at = time.monotonic()
 
@@ -128,7 +98,7 @@ class Server:
         }
 
     async def close(self) -> None:
-        tasks = [*self._chores, *(session.task for session in self._sessions)]
+        tasks = [*self._chores, *(session.task for session in self.sessions)]
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
@@ -137,7 +107,7 @@ class Server:
     async def _beat(self) -> None:
         while True:
             await asyncio.sleep(_BEAT_SECONDS)
-            for session in list(self._sessions):
+            for session in list(self.sessions):
                 session.beat()
 
     async def _do_housekeeping(self) -> None:

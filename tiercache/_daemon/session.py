@@ -20,11 +20,11 @@ from tiercache._base.units import format_size
 from tiercache._daemon import derived, guests, spilling
 from tiercache._daemon.link import Link
 from tiercache._daemon.reading import Reading
-from tiercache._daemon.sampling import SampledConnection
+from tiercache._daemon.sampling import ServedConnection
 from tiercache._daemon.server import Server
 from tiercache._daemon.warming import WarmRequests
-from tiercache._engine import contents, erasing, verification
-from tiercache._engine.context import Caller, ClientProcess, ObjectSource
+from tiercache._engine import contents, erasing
+from tiercache._engine.context import Caller, ObjectSource
 from tiercache._engine.selection import UrlSelection
 from tiercache._origins.body import FileBody
 from tiercache._protocol import messages, replies, sockets
@@ -56,13 +56,14 @@ def _other_limits(hello: messages.Hello, status: dict[str, Any]) -> Iterator[str
             )
 
 
-class Session:
+class Session(ServedConnection):
     """Answers one connection's requests on a task of its own, and is part of `server` until the connection ends."""
 
     def __init__(self, server: Server, connection: socket.socket) -> None:
+        super().__init__()
         self._server, self._engine = server, server.engine
         self._peer = sockets.peer(connection)
-        self.client, self._is_guest = ClientProcess(), self._peer.uid != os.geteuid()
+        self._is_guest = self._peer.uid != os.geteuid()
         self._providers: guests.CredentialProviders | None = None
         # An engine in a client must not inherit that client's open, or it would send its own tables to itself.
         self.task = asyncio.create_task(self._run(), context=contextvars.Context())
@@ -71,15 +72,12 @@ class Session:
         self._notices: deque[str] = deque(maxlen=8)
         self._copies: list[Path] = []
         self._listed, self._warm = 0, WarmRequests(self._engine)
-        self.is_busy = self.is_provider = False
         self._caller: Caller
         self._reading: Reading | None = None
-        self.doing: SampledConnection | None = None
-        server.add(self)
+        server.sessions.add(self)
 
     def beat(self) -> None:
-        """Tell a waiting client that the daemon has not hung."""
-        if self.is_busy and not self._link.is_backed_up:
+        if self.request and not self._link.is_backed_up:
             self._pass_on_notices()
             self._link.send(replies.Working(self._listed or self._warm.cached_bytes))
 
@@ -104,13 +102,12 @@ class Session:
 
     async def _run(self) -> None:
         for count in itertools.count(1):
-            request, fd = await self._link.receive()
-            self.is_busy, self._listed, self.client.heard_at = True, 0, time.monotonic()
-            if self.doing:
-                self.doing.begin(request)
+            request, file = await self._link.receive()
+            self._listed = 0
+            self.begin(request)
             try:
                 self._pass_on_notices()
-                if reply := await self._answer(request, fd):
+                if reply := await self._answer(request, file.fd if file else None):
                     self._link.send(reply)
                 elif not count % _MESSAGES_A_TURN:  # a mix's plan is thousands, and must not hold up the beats
                     await asyncio.sleep(0)
@@ -123,14 +120,10 @@ class Session:
             except Exception as error:
                 self._break_off(error)
             finally:
-                self.is_busy = False
-                if self.doing:
-                    self.doing.request = None
-                if fd is not None:
-                    os.close(fd)
+                self.request = file = None
 
     def _refusal(self, error: TiercacheError | ImportError) -> messages.Message:
-        """What this daemon's installation lacks, the client's may have."""
+        """Return the reply for an error. A missing library gets `Unfit`, since the client's Python may have it."""
         if not isinstance(error, TiercacheError):
             error = MissingExtraError(f"the daemon's installation is incomplete: {error}", error.name or "tiercache")
         if not isinstance(error, MissingExtraError) or self._engine.is_embedded:
@@ -140,13 +133,15 @@ class Session:
         return replies.Unfit(str(error), error.needs, [sys.executable, *sys.path], settings)
 
     def _break_off(self, error: Exception) -> None:
-        """The client then tries a new connection, and in the end an engine of its own."""
+        """Close the connection after a fault. The client tries a new one, and in the end an engine of its own."""
         if not self._engine.is_embedded:
             log.error("a request failed unexpectedly", exc_info=error)
         self._link.send(replies.Broken(f"the daemon failed ({error!a}): see its log"))
         self._link.close()
 
-    def _greet(self, hello: messages.Hello) -> None:
+    def _greet(self, hello: messages.Request) -> None:
+        if not isinstance(hello, messages.Hello):
+            raise messages.ProtocolError("a connection must start with Hello")
         engine, server = self._engine, self._server
         guests.admit(self._peer, server.gid, engine.tiers.ram.fd)
         if hello.protocol != messages.VERSION:
@@ -160,12 +155,12 @@ class Session:
         meter = engine.books.meter(
             hello.job[:_MAX_JOB_CHARACTERS], hello.job_cap_usd, hello.day_cap_usd, hello.opening[:_MAX_JOB_CHARACTERS]
         )
-        self.client = server.client(self._peer.uid, hello.client)
+        self.job = meter.account.job
+        self.client = server.clients.setdefault((self._peer.uid, hello.client), self.client)
         self._caller = Caller(stores, meter, hello.metadata_ttl, hello.retry_seconds, self.client, self._on_listed)
         if not self._is_guest:  # a guest cannot open the files
             self._caller.reads_disk_from = 0.0
-        self._reading = Reading(engine, self._link, self._caller)
-        self.doing = SampledConnection(meter.account.job, self.client, self._reading.current)
+        self._reading = Reading(engine, self._link, self._caller, self.current)
         engine.listeners.add(self._notices.append)
         if engine.tiers.disk and engine.tiers.disk.problem:
             self._link.send(replies.Notice(engine.tiers.disk.problem))
@@ -177,31 +172,15 @@ class Session:
         )
 
     def _on_listed(self, count: int) -> None:
-        self._listed = count
-        if self.doing:
-            self.doing.progress_at = time.monotonic()
+        self._listed, self.progress_at = count, time.monotonic()
 
     async def _answer(self, request: messages.Request, fd: int | None) -> messages.Message | None:
-        reading = self._reading
-        match request:
-            case messages.Hello() if reading is None:
-                self._greet(request)
-            case _ if reading is None:
-                raise messages.ProtocolError("a connection must start with Hello")
-            case messages.Alive():
-                pass
-            case messages.ProvideCredentials() if self._providers:
-                self.is_provider = True
-                return await self._providers.next_question(self, request.answer)
-            case _:
-                if fd is not None and self._is_guest:
-                    guests.check_unchangeable(fd)
-                return await self._answer_reader(reading, request, fd)
-        return None
-
-    async def _answer_reader(
-        self, reading: Reading, request: messages.Request, fd: int | None
-    ) -> messages.Message | None:
+        engine, reading = self._engine, self._reading
+        if reading is None:
+            self._greet(request)
+            return None
+        if fd is not None and self._is_guest:
+            guests.check_unchangeable(fd)
         match request:
             case messages.Read():
                 await reading.read(request)
@@ -210,44 +189,44 @@ class Session:
             case messages.Advance():
                 reading.advance(request)
             case messages.Waited():
-                self._engine.activity.note_waits(self._caller.meter.account.job, request.seconds, request.waits)
-            case messages.Waiting() if self.doing:
-                return replies.Done(self._server.waits.note_loader_wait(self.doing, request))
-            case messages.SetStage() if self.doing:
-                self.doing.stage = request.stage
+                engine.activity.note_waits(self.job, request.seconds, request.waits)
+            case messages.Waiting():
+                return replies.Done(self._server.waits.note_loader_wait(self, request))
+            case messages.SetStage():
+                self.stage = request.stage
+            case messages.Alive():
+                pass
             case messages.Begin():
                 reading.begin(request)
             case messages.GetProgress():
                 return reading.progress()
             case messages.Close():
-                reading.close_table(request.table)
+                reading.tables.pop(request.table, None)
             case messages.Open() if fd is not None:
-                await reading.open(request, os.dup(fd))
+                await reading.open(request, fd)
                 return replies.Done()
             case messages.List():
-                listing = await self._engine.catalog.listing(request.prefix, self._caller, request.asked_after)
+                listing = await engine.catalog.listing(request.prefix, self._caller, request.asked_after)
                 with listing.file.descriptor() as listing_fd:
                     self._link.send(replies.Done(), listing_fd)
             case messages.Stat():
-                found = await self._engine.catalog.describe(request.urls, self._caller, request.asked_after)
+                found = await engine.catalog.describe(request.urls, self._caller, request.asked_after)
                 return replies.Objects([seen.info for seen in found], max((s.asked_at for s in found), default=0.0))
             case messages.CreateFile():
                 await spilling.receive_file(
-                    self._engine.metadata_store.scratch, self._link, request.size_bytes, self._is_guest
+                    engine.metadata_store.scratch, self._link, request.size_bytes, self._is_guest
                 )
             case messages.GetFile():
                 await self._claim(request)
             case messages.ClaimDerived(entries):
-                return await derived.claim(
-                    self._engine, reading.table(entries.table), request, self._server.claims, self
-                )
+                return await derived.claim(engine, reading.table(entries.table), request, self._server.claims, self)
             case messages.PutDerived(entries) if fd is not None:
                 try:
-                    return await derived.put(self._engine, reading.table(entries.table), request, fd)
+                    return await derived.put(engine, reading.table(entries.table), request, fd)
                 finally:
                     self._server.claims.end_all(self)
             case messages.ReadDerived(entries):
-                await derived.read(self._engine, _of_objects(reading.table(entries.table)), request, self._link)
+                await derived.read(engine, _of_objects(reading.table(entries.table)), request, self._link)
             case _:
                 return await self._answer_management(reading, request, fd)
         return None
@@ -260,6 +239,9 @@ class Session:
                     await engine.metadata_store.put(self._metadata_name(request.name), fd, waits=False)
                 self._server.claims.end(self._metadata_name(request.name), self)
                 return replies.Done()
+            case messages.ProvideCredentials() if self._providers:
+                self.is_provider = True
+                return await self._providers.next_question(self, request.answer)
             case messages.GetEndpoints():
                 origins = [await self._caller.stores.origin(root) for root in request.roots]
                 return replies.Done(" ".join(origin.endpoint for origin in origins))
@@ -281,7 +263,7 @@ class Session:
                 total, *rows = await contents.contents(engine, await _selection(fd), self._caller)
                 return replies.Contents(total, rows)
             case messages.Verify():
-                return replies.Counts(list(await verification.verify(engine.tiers)))
+                return replies.Counts(list(await engine.tiers.disk.verify()) if engine.tiers.disk else [0, 0])
             case messages.Reserve():
                 files = None if self._is_guest else engine.local_files  # a guest cannot enter the directory
                 lock = await files.lend(request.size_bytes, request.url) if files else None
@@ -303,16 +285,12 @@ class Session:
         raise messages.ProtocolError(f"{type(request).__name__} is out of place, or lacks its descriptor")
 
     def _metadata_name(self, name: str) -> str:
-        """A manifest says what its reader will open, so no user is given one that another made."""
+        """Return a file's name for this user alone, since a manifest decides what its reader will open."""
         return f"guest {self._peer.uid} {name}" if self._is_guest else f"client {name}"
 
     async def _claim(self, request: messages.GetFile) -> None:
-        name = self._metadata_name(request.name)
-        while (fd := self._engine.metadata_store.get(name)) is None and not request.only_look:
-            if await self._server.claims.take(name, self):
-                break
-        try:
-            self._link.send(replies.Done(), fd)
-        finally:
-            if fd is not None:
-                os.close(fd)
+        """Send a stored file, or else give this connection the claim to make it, once no other has that."""
+        name, claims = self._metadata_name(request.name), self._server.claims
+        while not ((file := self._engine.metadata_store.get(name)) or request.only_look or claims.take(name, self)):
+            await claims.wait([name])
+        self._link.send(replies.Done(), file.fd if file else None)

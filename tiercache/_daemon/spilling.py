@@ -5,9 +5,7 @@ The client sends the bytes, and gets only a read-only descriptor. So it cannot c
 
 import asyncio
 import contextlib
-import os
 
-from tiercache._base.arrayfile import write_at
 from tiercache._base.descriptors import Descriptor
 from tiercache._daemon.link import Link
 from tiercache._protocol import messages, replies
@@ -21,23 +19,13 @@ async def receive_file(scratch: ScratchSpace, link: Link, size_bytes: int, is_gu
         file = await (scratch.create_on_disk if is_guest else scratch.create)(size_bytes, lambda fd: None)
     while file is not None:
         link.send(replies.Counts([1]))
-        request, fd = await link.receive()
-        if fd is not None:
-            os.close(fd)
+        request, _ = await link.receive()
         if isinstance(request, messages.FinishFile):
             result = Descriptor(file.read_only())
             link.send(replies.Done(), result.fd)
             return
         if not isinstance(request, messages.WriteFile) or request.offset + len(request.data) > size_bytes:
             raise messages.ProtocolError("CreateFile must be followed by writes within the file, and then FinishFile")
-        if not await asyncio.to_thread(_write, file, request):
+        if not await asyncio.to_thread(file.try_write, request.data, request.offset):
             break
     link.send(replies.Counts([0]))
-
-
-def _write(file: Descriptor, request: messages.WriteFile) -> bool:
-    try:
-        write_at(file.fd, request.data, request.offset)
-    except OSError:
-        return False
-    return True

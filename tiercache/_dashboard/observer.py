@@ -90,7 +90,7 @@ class Observer:
             tiers = self._engine.tiers
             signs = sum(tenant.clock for tenant in tiers.tenants.all), [pool.used_bytes for pool in tiers.pools]
             now = time.monotonic()
-            self._stores.note(self._engine.store_health(), now)
+            self._stores.note(self._engine.fetchers.health(), now)
             if signs != sampled or tiers.flights.active:
                 sampled, changed_at = signs, now
             if self._read_at >= changed_at:
@@ -104,7 +104,7 @@ class Observer:
 
     def stores(self) -> list[StoreView]:
         """How the stores answer, as of this moment."""
-        self._stores.note(self._engine.store_health(), now := time.monotonic())
+        self._stores.note(self._engine.fetchers.health(), now := time.monotonic())
         return self._stores.views(now)
 
     def seen_at(self, job: str) -> float:

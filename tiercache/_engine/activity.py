@@ -6,9 +6,11 @@ Clients choose the names and the numbers, so only the latest names are kept, and
 import contextlib
 import math
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TypeVar
+
+from tiercache._base.recent import put_last
 
 CAUSES = ("store", "disk", "decode", "copy")
 MAX_JOBS = 256
@@ -18,9 +20,6 @@ _RECENT_SECONDS = 30.0
 _LATEST_SECONDS = 2.0
 _FRESH_SECONDS = 2.0
 _NEGLIGIBLE_SHARE = 0.05
-
-K = TypeVar("K")
-V = TypeVar("V")
 
 
 @dataclass(slots=True)
@@ -69,7 +68,7 @@ class WaitSpan:
         self.seconds, self.ended_at = self.seconds + seconds, now
 
     def after(self, start: float) -> float:
-        """How many of them may have come after `start`."""
+        """Return how many of these seconds may have come after `start`."""
         return max(0.0, min(self.seconds, self.ended_at - start))
 
 
@@ -106,18 +105,11 @@ class JobActivity:
         return latest if is_held_up else self.recent
 
 
-def _put_last(table: dict[K, V], key: K, value: V, limit: int) -> None:
-    table.pop(key, None)
-    table[key] = value
-    if len(table) > limit:
-        del table[next(iter(table))]
-
-
 class Activity:
     """The waits of all jobs. `jobs` is ordered by when each was last heard from."""
 
     def __init__(self, clock: Callable[[], float] = time.time) -> None:
-        self.jobs: dict[str, JobActivity] = {}
+        self.jobs: OrderedDict[str, JobActivity] = OrderedDict()
         self.connected_jobs: set[str] = set()
         self._clock = clock
 
@@ -161,5 +153,4 @@ class Activity:
     def _seen(self, job: str, at: float) -> JobActivity:
         noted = self.jobs.get(job) or JobActivity(at)
         noted.seen_at = max(noted.seen_at, at)
-        _put_last(self.jobs, job, noted, MAX_JOBS)
-        return noted
+        return put_last(self.jobs, job, noted, MAX_JOBS)

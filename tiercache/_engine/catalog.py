@@ -16,6 +16,7 @@ from tiercache._base.arrayfile import decode
 from tiercache._base.descriptors import Descriptor
 from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import Flags
+from tiercache._base.recent import put_last
 from tiercache._base.settings import DEFAULT_METADATA_TTL
 from tiercache._base.urls import split_url
 from tiercache._cost.meter import Meter
@@ -313,8 +314,8 @@ class Catalog:
     async def _saved(self, endpoint: str, prefix: str) -> Listing | None:
         key = endpoint, prefix
         if key not in self._listings:
-            if key not in self._loading and (fd := self._metadata_store.get(_metadata_name(*key))) is not None:
-                self._loading[key] = task = asyncio.create_task(self._load(endpoint, prefix, Descriptor(fd)))
+            if key not in self._loading and (saved := self._metadata_store.get(_metadata_name(*key))):
+                self._loading[key] = task = asyncio.create_task(self._load(endpoint, prefix, saved))
                 task.add_done_callback(lambda _: self._loading.pop(key))
             if key in self._loading:
                 await asyncio.shield(self._loading[key])
@@ -325,19 +326,15 @@ class Catalog:
     async def _load(self, endpoint: str, prefix: str, saved: Descriptor) -> None:
         """Open a saved listing. A thread verifies it, since it may have gigabytes."""
         with contextlib.suppress(DatasetError):
-            file = self._metadata_store.scratch.mapped(os.dup(saved.fd), prefix)
+            file = self._metadata_store.scratch.mapped(saved.fd, prefix)
             await asyncio.to_thread(decode, file.data, prefix, True)
             # It may have been erased, or found to be outdated, meanwhile.
-            if (fd := self._metadata_store.get(_metadata_name(endpoint, prefix))) is not None:
-                current = Descriptor(fd)
-                if os.path.sameopenfile(saved.fd, current.fd) and (endpoint, prefix) not in self._listings:
-                    self._keep(endpoint, Listing(prefix, file))
+            current = self._metadata_store.get(_metadata_name(endpoint, prefix))
+            if current and os.path.sameopenfile(saved.fd, current.fd) and (endpoint, prefix) not in self._listings:
+                self._keep(endpoint, Listing(prefix, file))
 
     def _keep(self, endpoint: str, listing: Listing) -> None:
-        self._listings[endpoint, listing.prefix] = listing
-        self._listings.move_to_end((endpoint, listing.prefix))
-        if len(self._listings) > _OPEN_LISTINGS:
-            self._listings.popitem(last=False)
+        put_last(self._listings, (endpoint, listing.prefix), listing, _OPEN_LISTINGS)
 
     async def _list(self, origin: Origin, prefix: str, caller: Caller, timeout_seconds: float) -> Listing:
         shared, count = self._running["list", origin.endpoint, prefix], 0
@@ -350,8 +347,8 @@ class Catalog:
 
         key, meter, scratch = split_url(prefix)[1], _listing_meter(caller, prefix), self._metadata_store.scratch
         spool = await list_prefix(self._fetchers[origin], origin, key, meter, timeout_seconds, found, scratch.create)
-        fd = await spool.finish(lambda: {"asked_at": shared.began_at, "listed_at": time.time()})
-        listing = Listing(prefix, scratch.mapped(fd, prefix))
+        made = Descriptor(await spool.finish(lambda: {"asked_at": shared.began_at, "listed_at": time.time()}))
+        listing = Listing(prefix, scratch.mapped(made.fd, prefix))
         for old in [
             old for old, seen in self._heads.items() if old[1].startswith(prefix) and seen.asked_at < shared.began_at
         ]:
@@ -361,11 +358,9 @@ class Catalog:
         if not len(listing.table):  # not kept: the user's next step is to put something there
             self._metadata_store.discard(name)
             return listing
-        await self._metadata_store.put(name, listing.file.fd)
-        if (
-            shelved := self._metadata_store.get(name)
-        ) is not None:  # this may be on the disk, where the first is in memory
-            listing = Listing(prefix, scratch.mapped(shelved, prefix))
+        await self._metadata_store.put(name, made.fd)
+        if stored := self._metadata_store.get(name):  # this may be on the disk, where the first is in memory
+            listing = Listing(prefix, scratch.mapped(stored.fd, prefix))
         self._keep(origin.endpoint, listing)
         return listing
 
@@ -381,11 +376,7 @@ class Catalog:
         return self._remember(origin, url, info, asked_at)
 
     def _remember(self, origin: Origin, url: str, info: ObjectInfo, asked_at: float) -> Seen:
-        self._heads[origin.endpoint, url] = seen = Seen(info, asked_at, time.time())
-        self._heads.move_to_end((origin.endpoint, url))
-        if len(self._heads) > _HEADS:
-            self._heads.popitem(last=False)
-        return seen
+        return put_last(self._heads, (origin.endpoint, url), Seen(info, asked_at, time.time()), _HEADS)
 
     async def _once(
         self,

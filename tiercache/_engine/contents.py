@@ -4,7 +4,6 @@ import itertools
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,15 +11,13 @@ from tiercache._base.findings import Held
 from tiercache._base.ranges import Ints, ints
 from tiercache._base.urls import folder_of
 from tiercache._engine.context import Caller
+from tiercache._engine.engine import Engine
 from tiercache._engine.hierarchy import Hierarchy
 from tiercache._engine.inventory import take_inventory
 from tiercache._engine.selection import UrlSelection
 from tiercache._tiers.names import Ids, among, ids_of
 from tiercache._tiers.tenants import UNPLANNED, Tenant
 from tiercache.errors import DaemonError
-
-if TYPE_CHECKING:
-    from tiercache._engine.engine import Engine
 
 _UNKNOWN = "(unknown)"
 
@@ -78,7 +75,7 @@ def _bytes_by_id(tiers: Hierarchy, ids: Ids) -> Ints:
     return np.vstack([once, sums.sum(axis=(1, 2))])
 
 
-async def contents(engine: "Engine", selection: UrlSelection | None, caller: Caller) -> list[Held]:
+async def contents(engine: Engine, selection: UrlSelection | None, caller: Caller) -> list[Held]:
     """The total, and then a row for each dataset or folder. A row includes the rows inside it, as with `du`."""
     tiers, datasets = engine.tiers, defaultdict(list)
     for tenant in tiers.tenants.all:

@@ -54,7 +54,7 @@ class Caller:
     """None where the user has set none, so that the default rules for opens and local files apply."""
     timeout_seconds: float
     client: ClientProcess
-    on_listed: Callable[[int], None] = field(default=lambda count: None)
+    on_listed: Callable[[int], None]
     waits: Waits = field(default_factory=Waits)
     reads_disk_from: float = math.inf
     """From when, on the monotonic clock, it may read the disk tier's files itself."""
@@ -71,6 +71,7 @@ class ObjectSource:
 
     def __init__(self, table: ObjectTable, tenant: Tenant, buckets: list[tuple[Origin, int]], caller: Caller):
         self.table, self.tenant, self.caller = table, tenant, caller
+        self.sizes = table.sizes
         self._origins = [origin for origin, _ in buckets]
         self._first_rows = [row for _, row in buckets]
         self._salts = digests_of([origin.endpoint for origin in self._origins])
@@ -102,10 +103,6 @@ class ObjectSource:
     def rate(self, prices: Prices, row: int) -> Rate:
         return prices.rate(self.origin(row).price_profile, self.table.classes[row] or "STANDARD")
 
-    @property
-    def sizes(self) -> Ints:
-        return self.table.sizes
-
     def check(self, ranges: Ranges) -> None:
         if not len(ranges):
             return
@@ -130,11 +127,7 @@ class DerivedSource(ObjectSource):
         self, parent: ObjectSource, tenant: Tenant, objects: Ints, names: NDArray[np.uint64], sizes: Ints
     ) -> None:
         super().__init__(parent.table, tenant, [], parent.caller)
-        self.parent, self._objects, self._names, self._sizes = parent, objects, names, sizes
-
-    @property
-    def sizes(self) -> Ints:
-        return self._sizes
+        self.parent, self._objects, self._names, self.sizes = parent, objects, names, sizes
 
     def digests(self, rows: Ints) -> Digests:
         digests = self.parent.digests(self._objects[rows])

@@ -1,6 +1,7 @@
 """The engine puts the tiers, the catalog and the ledger together. It runs in a daemon, or in a client."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import shutil
@@ -29,7 +30,6 @@ from tiercache._engine.hierarchy import Hierarchy
 from tiercache._engine.plans import Plan
 from tiercache._engine.reads import Reads
 from tiercache._engine.warming import Warmings
-from tiercache._fetch.health import StoreHealth
 from tiercache._origins.body import Body
 from tiercache._origins.registry import Stores
 from tiercache._tiers import pins
@@ -49,11 +49,10 @@ _REPEAT_WARNING_SECONDS = 30
 _SAVE_DATASETS_SECONDS = 30
 
 
-def _default_disk_bytes(directory: Path) -> int:
-    """Half of the room that there would be without what is cached already."""
-    segments = directory / _DISK_FOLDER / "segments"
-    cached = sum(file.stat().st_blocks * 512 for file in segments.iterdir()) if segments.is_dir() else 0
-    return (shutil.disk_usage(directory).free + cached) // 2
+def default_disk_bytes(directory: Path) -> int:
+    """Return half of the room that there would be without what is cached already."""
+    cached_bytes = machine.allocated_bytes(directory.glob(f"{_DISK_FOLDER}/segments/*"))
+    return (shutil.disk_usage(directory).free + cached_bytes) // 2
 
 
 class Engine:
@@ -67,12 +66,12 @@ class Engine:
         self._warned: dict[str, float] = {}
         tenants = Tenants()
         ram = RamTier(tenants, settings.ram_limit or machine.memory_bytes() // 4)
-        self._fetchers = fetchers = Fetchers(self.warn, ram, 0 if is_embedded else settings.fetch_processes)
+        self.fetchers = fetchers = Fetchers(self.warn, ram, 0 if is_embedded else settings.fetch_processes)
         disk, self.local_files = None, None
         self.unusable_disk: Path | None = None
         """The disk tier's folder, where it has one and could not start."""
         try:
-            limit_bytes = _default_disk_bytes(settings.dir) if settings.disk_limit is None else settings.disk_limit
+            limit_bytes = default_disk_bytes(settings.dir) if settings.disk_limit is None else settings.disk_limit
             disk = DiskTier(tenants, settings.dir / _DISK_FOLDER, limit_bytes, self.warn) if limit_bytes else None
             self.metadata_store = MetadataStore(disk)
             pins.load(tenants, settings.dir / _DISK_FOLDER)
@@ -107,10 +106,6 @@ class Engine:
             for listener in list(self.listeners):
                 listener(message)
 
-    def store_health(self) -> list[StoreHealth]:
-        """Each endpoint's failures, throttling and latency."""
-        return self._fetchers.health()
-
     def stores(self, key: Hashable, make: Callable[[], Stores]) -> Stores:
         """The stores that all clients with this key share."""
         if key not in self._stores:
@@ -128,10 +123,6 @@ class Engine:
         buckets = [(await caller.stores.origin(root), row) for root, row in table.roots()]
         return ObjectSource(table, tenant, buckets, caller)
 
-    async def describe(self, urls: Sequence[str], caller: Caller) -> list[ObjectInfo]:
-        """Return the version of each URL that a plain read should get."""
-        return [seen.info for seen in await self.catalog.describe(urls, caller)]
-
     async def loose_source(self, objects: Sequence[ObjectInfo], name: str, caller: Caller) -> tuple[ObjectSource, Ints]:
         """A source of objects that come in any order, and the row that each has in it."""
         rows = {info: row for row, info in enumerate(sorted(set(objects)))}
@@ -144,7 +135,7 @@ class Engine:
         if not key or key.endswith("/"):
             raise ConfigError(f"cannot write to {url}, which is a folder: add a name")
         origin, meter = await caller.stores.origin_to_write(root), caller.meter.about("indexing", root + "/")
-        await self._fetchers[origin].ask(
+        await self.fetchers[origin].ask(
             origin, "put", url, lambda meter: origin.write(key, body, meter), meter, caller.timeout_seconds
         )
         self.catalog.forget(origin, url)
@@ -152,7 +143,7 @@ class Engine:
     def advise(self, needs: Sequence[sizing.Need], tier: str | None = None) -> sizing.Advice:
         """The limit at which a tier would hold all of these. By default it is the disk's, unless that is off."""
         disk = self.tiers.disk
-        state_bytes = disk.overhead_bytes("state") if disk else 0
+        state_bytes = disk.overheads.get("state", 0) if disk else 0
         return sizing.advise(tier or ("disk" if disk else "ram"), needs, self.metadata_store.size_bytes, state_bytes)
 
     async def do_housekeeping(self) -> None:
@@ -161,7 +152,7 @@ class Engine:
         index_bytes = sum(pool.extents.memory_bytes for pool in tiers.pools)
         index_bytes += index_bytes // 2  # merging copies half an index
         index_bytes += sum(map(len, tiers.ram.names.values()))
-        tiers.ram.make_way(index_bytes + self.metadata_store.memory_bytes + self._fetchers.memory_bytes)
+        tiers.ram.make_way(index_bytes + self.metadata_store.scratch.memory_bytes + self.fetchers.memory_bytes)
         self.metadata_store.scratch.sweep()
         if tiers.disk and self.local_files:
             self.local_files.sweep()
@@ -173,7 +164,7 @@ class Engine:
         await self._save_books()
 
     def _save_datasets(self) -> None:
-        """An idle daemon writes nothing."""
+        """Save the datasets' facts if any was used since the last time, so that an idle daemon writes nothing."""
         used_at = max((tenant.seen_at for tenant in self.tiers.tenants.all), default=0.0)
         if used_at > self._datasets_saved[1]:
             self.tiers.save_datasets()
@@ -197,13 +188,13 @@ class Engine:
             await self.tiers.disk.close()
         for stores in self._stores.values():
             stores.close()
-        self._fetchers.close()
+        self.fetchers.close()
         self.metadata_store.close()
         self.tiers.ram.close()
 
 
 def _delete_disk_tier(directory: Path) -> None:
-    """A limit of zero is as hard as any other, also on what an earlier daemon cached."""
+    """Delete what an earlier daemon cached, since a limit of zero is as hard as any other."""
     if directory.is_dir():
         disk = DiskTier(Tenants(), directory, 0, log.warning)
         MetadataStore(disk)
@@ -212,10 +203,7 @@ def _delete_disk_tier(directory: Path) -> None:
 
 
 def _state_bytes(directory: Path) -> int:
-    """The ledger and the log, which count against the disk limit too."""
-    try:
-        return sum(
-            file.stat().st_blocks * 512 for pattern in ("ledger.*", "daemon.log*") for file in directory.glob(pattern)
-        )
-    except OSError:
-        return 0
+    """Return the room that the ledger and the log take, which counts against the disk limit too."""
+    with contextlib.suppress(OSError):
+        return machine.allocated_bytes([*directory.glob("ledger.*"), *directory.glob("daemon.log*")])
+    return 0

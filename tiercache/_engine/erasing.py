@@ -2,28 +2,25 @@
 
 import asyncio
 import time
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tiercache._base.arrayfile import ArrayFile
-from tiercache._base.tables import tables_in
+from tiercache._base.objects import tables_in
 from tiercache._base.units import format_size
 from tiercache._engine.context import Caller
+from tiercache._engine.engine import Engine
 from tiercache._engine.inventory import metadata_files, take_inventory
 from tiercache._engine.selection import UrlSelection
 from tiercache._tiers.names import Ids
 from tiercache.errors import DaemonError
-
-if TYPE_CHECKING:
-    from tiercache._engine.engine import Engine
 
 _TIMEOUT_SECONDS = 10.0
 _FETCH_TIMEOUT_SECONDS = 2.0
 _RETRY_SECONDS = 0.02
 
 
-async def evict(engine: "Engine", selection: UrlSelection | None, caller: Caller) -> int:
+async def evict(engine: Engine, selection: UrlSelection | None, caller: Caller) -> int:
     """Erase what the selection means, or everything, and return the bytes freed. It raises if any are left."""
     tiers = engine.tiers
     if engine.unusable_disk:
@@ -54,7 +51,7 @@ async def evict(engine: "Engine", selection: UrlSelection | None, caller: Caller
     return freed_bytes
 
 
-async def _ids(engine: "Engine", selection: UrlSelection, caller: Caller) -> Ids:
+async def _ids(engine: Engine, selection: UrlSelection, caller: Caller) -> Ids:
     """The objects that the selection means, and the unnamed ones that it may mean."""
     found = await take_inventory(engine.tiers, engine.metadata_store, caller, selection.matches)
     unnamed = [ids for prefix, ids in found.unnamed.items() if selection.may_match(prefix)]
@@ -69,7 +66,7 @@ def _describes(file: ArrayFile, selection: UrlSelection) -> bool:
     return "url" not in file.meta or bool(selection.matches([file.meta["url"]])[0])
 
 
-async def _erase_metadata(engine: "Engine", selection: UrlSelection | None) -> None:
+async def _erase_metadata(engine: Engine, selection: UrlSelection | None) -> None:
     if selection is None:
         engine.catalog.clear()
         engine.metadata_store.clear()
@@ -86,7 +83,7 @@ async def _erase_metadata(engine: "Engine", selection: UrlSelection | None) -> N
     engine.catalog.erase(selection.touches, selection.matches)
 
 
-async def _erase_extents(engine: "Engine", ids: Ids | None) -> int:
+async def _erase_extents(engine: Engine, ids: Ids | None) -> int:
     """Erase the objects' extents, and wait for segments that are in use. What a job fetches meanwhile stays."""
     ram, disk = engine.tiers.ram, engine.tiers.disk
     last_generations = [pool.last_generation for pool in engine.tiers.pools]

@@ -7,6 +7,7 @@ are first asked for. Of the rest, only their dataset's name is known, which is t
 import asyncio
 import contextlib
 import itertools
+import os
 import zlib
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
@@ -16,9 +17,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tiercache._base.arrayfile import ArrayFile
-from tiercache._base.objects import ObjectTable, digests_of
+from tiercache._base.objects import ObjectTable, digests_of, tables_in
 from tiercache._base.ranges import Ints, expand, ints
-from tiercache._base.tables import tables_in
 from tiercache._engine.context import Caller
 from tiercache._engine.hierarchy import Hierarchy
 from tiercache._tiers import names
@@ -48,11 +48,11 @@ class Inventory:
 
 
 def metadata_files(metadata_store: MetadataStore) -> Iterator[tuple[str, ArrayFile | None]]:
-    """Each file's name and contents, or None for those of a damaged one."""
+    """Yield each file's name with its contents, or with None if it is damaged."""
     for name in metadata_store.files():
         try:
-            if (fd := metadata_store.open_file(name)) is not None:
-                yield name, ArrayFile(fd, name, verify=False)
+            if file := metadata_store.open_file(name):
+                yield name, ArrayFile(os.dup(file.fd), name, verify=False)
         except DatasetError:
             yield name, None
 

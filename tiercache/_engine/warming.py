@@ -7,7 +7,7 @@ warm that is let in can finish. Its data then waits for its job, as `tiers.tenan
 import asyncio
 import math
 import time
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -45,14 +45,9 @@ def absent(tiers: Hierarchy, source: ObjectSource, ranges: Ranges) -> Ranges:
     return holes.cut(tiers.flights.max_bytes)
 
 
-class _Lack:
-    """What one dataset of a warm amounts to, or what it lacks of that in one tier."""
-
-    def __init__(self) -> None:
-        self.need = sizing.Need(0)
-
-    def add(self, ranges: Ranges, url_bytes: float) -> None:
-        self.need = sizing.Need(self.need.stored_bytes + ranges.total_bytes, self.need.objects + len(ranges), url_bytes)
+def _add(needs: dict[Tenant, sizing.Need], tenant: Tenant, ranges: Ranges, url_bytes: float) -> None:
+    need = needs.get(tenant, sizing.Need(0))
+    needs[tenant] = sizing.Need(need.stored_bytes + ranges.total_bytes, need.objects + len(ranges), url_bytes)
 
 
 @dataclass
@@ -76,8 +71,9 @@ class Warming:
         self.goal_bytes = 0
         """What will be cached in the end, which is less than the total where only a part fits."""
         self.ended_at: float | None = None
-        self._wholes: defaultdict[Tenant, _Lack] = defaultdict(_Lack)
-        self._lacks: dict[Pool, defaultdict[Tenant, _Lack]] = {pool: defaultdict(_Lack) for pool in self._tiers.pools}
+        # What each dataset amounts to, and what each tier lacks of that.
+        self._wholes: dict[Tenant, sizing.Need] = {}
+        self._lacks: dict[Pool, dict[Tenant, sizing.Need]] = {pool: {} for pool in self._tiers.pools}
         # For each slot, the dataset that has found some of its bytes there, and the segment's generation at that time.
         self._found = {pool: np.zeros((2, len(pool.segments.generations)), np.int64) for pool in self._tiers.pools}
         self._holds: dict[Pool, Holds] = {}
@@ -107,19 +103,19 @@ class Warming:
         self.total_bytes += ranges.total_bytes
         self._settled_bytes += ranges.total_bytes - gets.total_bytes
         self._absent_at_check.append(gets.total_bytes)
-        self._wholes[tenant].add(ranges, url_bytes)
+        _add(self._wholes, tenant, ranges, url_bytes)
         for pool in reversed(tiers.pools):
             found = source.find(pool, ranges)
             slots, ranges = found.extents["address"] // pool.stride, found.holes
             self._found[pool][0, slots], self._found[pool][1, slots] = tenant.id, found.extents["generation"]
-            self._lacks[pool][tenant].add(ranges.coalesced(TIGHT_GAP_BYTES), url_bytes)
+            _add(self._lacks[pool], tenant, ranges.coalesced(TIGHT_GAP_BYTES), url_bytes)
 
     def _tier(self, pool: Pool) -> str:
         return "ram" if pool is self._tiers.ram.pool else "disk"
 
     def _needed_bytes(self, pool: Pool) -> int:
-        """Each dataset that lacks something is given whole segments."""
-        rooms = (lack.need.room_bytes(self._tier(pool)) for lack in self._lacks[pool].values())
+        """Return the room that the warm needs in a tier, with whole segments for each dataset."""
+        rooms = (lack.room_bytes(self._tier(pool)) for lack in self._lacks[pool].values())
         return sum(-(-room // pool.segment_bytes) * pool.segment_bytes for room in rooms)
 
     def _own(self, pool: Pool) -> Flags:
@@ -185,12 +181,12 @@ class Warming:
             self._budget_bytes = absent_bytes * usable_bytes / needed_bytes
         self.goal_bytes = self._settled_bytes + int(min(absent_bytes, self._budget_bytes))
         wholes = [
-            whole.need._replace(derived_bytes=whole.need.stored_bytes * warmings.datasets.derived_share(tenant))
+            whole._replace(derived_bytes=whole.stored_bytes * warmings.datasets.derived_share(tenant))
             for tenant, whole in self._wholes.items()
         ]
         kept = [*self._others(), *(one for one in self._wholes if one.is_running or one.pinned_until > time.time())]
         advice = warmings.advise([*wholes, *warmings.datasets.needs(kept).values()])
-        alone = {pool: sum(one.need.room_bytes(self._tier(pool)) for one in self._wholes.values()) for pool in rooms}
+        alone = {pool: sum(one.room_bytes(self._tier(pool)) for one in self._wholes.values()) for pool in rooms}
         fits_alone = any(room <= pool.capacity_bytes for pool, room in alone.items())
         fits = bool(fitting) or not absent_bytes
         return Fit(fits, not fits and fits_alone and bool(kept), str(advice))
@@ -228,7 +224,7 @@ class Warming:
         share = (self.goal_bytes if self.state == "running" else self.cached_bytes) / max(1, self.total_bytes)
         for tenant, whole in self._wholes.items():
             self._tiers.tenants.note_use(tenant, 0, now)
-            self._tiers.tenants.wait_for_job(tenant, now + WAIT_SECONDS, int(share * whole.need.stored_bytes / 2))
+            self._tiers.tenants.wait_for_job(tenant, now + WAIT_SECONDS, int(share * whole.stored_bytes / 2))
         self._tiers.save_datasets()
 
     def end(self, outcome: WarmingOutcome, detail: str = "", cached_bytes: int | None = None) -> None:

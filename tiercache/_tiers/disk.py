@@ -19,7 +19,7 @@ from typing import TypeVar
 import numpy as np
 
 from tiercache._base import machine
-from tiercache._base.ranges import Flags, Ints
+from tiercache._base.ranges import Flags, Ints, Ranges
 from tiercache._base.units import KIB, MIB
 from tiercache._tiers.disk_index import RECORD, DiskIndex, Saved
 from tiercache._tiers.disk_reads import STRIDE, DiskReads
@@ -38,6 +38,7 @@ _BATCH_BYTES = 16 * MIB  # an index that is being stored waits for one batch
 # Later writes go through the page cache. A backlog holds up the RAM tier, and a kill would lose it.
 _LAG_SECONDS = 0.05
 _PAUSE_SECONDS = 2.0
+_VERIFY_BYTES = 16 * MIB
 _STUCK_SECONDS = 5.0
 # Failures closer together than this are one incident, as on a disk that stays nearly full.
 _INCIDENT_SECONDS = 300.0
@@ -87,7 +88,7 @@ class DiskTier:
         self._writing_since: float | None = None
         self._paused_until = 0.0
         self._failed_at = float("-inf")
-        self._overheads: dict[object, int] = {}
+        self.overheads: dict[object, int] = {}
         self._spoilt: set[int] = set()
         self._has_run_out = False
         self.problem: str | None = None
@@ -107,7 +108,7 @@ class DiskTier:
         slots = 2 * (limit_bytes // segment_bytes) + len(sizes) + 1  # erasing leaves smaller segments
         self.pool = Pool(tenants, np.zeros(slots, np.uint32), segment_bytes, STRIDE, footprint, self._delete)
         self._restore(tenants, sizes, saved)
-        self._overheads["margin"] = margin_bytes(limit_bytes)
+        self.overheads["margin"] = margin_bytes(limit_bytes)
         if sum(sizes.values()) + self._index.size_bytes() > limit_bytes:
             # The limit was lowered, and the index may be larger than all that is left of it.
             self.set_overhead("index", 0)
@@ -141,15 +142,12 @@ class DiskTier:
             self.pool.extents.restore(np.ascontiguousarray(records["key"]), extents)
             np.add.at(self.pool.segments.filled, extents["address"] // STRIDE, extents["length"].astype(np.int64))
 
-    def overhead_bytes(self, what: object) -> int:
-        return self._overheads.get(what, 0)
-
     def set_overhead(self, what: object, size_bytes: int) -> None:
         """Count something other than segments against the limit. Segments give way to it."""
-        self._overheads[what] = size_bytes
+        self.overheads[what] = size_bytes
         if not size_bytes:
-            del self._overheads[what]
-        self.pool.resize(self.limit_bytes - sum(self._overheads.values()))
+            del self.overheads[what]
+        self.pool.resize(self.limit_bytes - sum(self.overheads.values()))
 
     def do_housekeeping(self) -> None:
         """Call this about once a second, to give back the room that failed writes took.
@@ -162,7 +160,7 @@ class DiskTier:
         if self._has_run_out:
             with contextlib.suppress(OSError):
                 room_bytes = self.pool.used_bytes + shutil.disk_usage(self.directory).free
-                others_bytes = sum(self._overheads.values()) - self._overheads.get("shortfall", 0)
+                others_bytes = sum(self.overheads.values()) - self.overheads.get("shortfall", 0)
                 self.set_overhead("shortfall", max(0, self.limit_bytes - others_bytes - room_bytes))
 
     def _free(self, generations: list[int]) -> None:
@@ -250,10 +248,10 @@ class DiskTier:
             self.pool.extents.insert(np.array([write.key for write in batch], KEY), np.array(rows, EXTENT))
             for write in batch:
                 self.pool.segments.filled[write.space.slot] += write.space.length
-            self._overheads["index"] = index_bytes
+            self.overheads["index"] = index_bytes
         self._writing_since = None
         self.release([write.space for write in batch])
-        self.set_overhead("index", self._overheads.get("index", 0))
+        self.set_overhead("index", self.overheads.get("index", 0))
 
     def _store(self, batch: list[DiskWrite]) -> int:
         by_segment: defaultdict[int, list[DiskWrite]] = defaultdict(list)
@@ -366,6 +364,20 @@ class DiskTier:
         self.pool.extents.discard(reads.keys[damaged])
         self._free([*errors, *(generations[damaged].tolist() if drop_segments else ())])
         return outcomes, len(np.unique(reads.keys[damaged]))
+
+    async def verify(self) -> tuple[int, int]:
+        """Read the whole tier, and drop what is damaged. Return the bytes read and the extents dropped."""
+        await self.flushed()
+        keys, extents = self.pool.extents.everything()
+        order = extents["address"].argsort()
+        keys, extents = keys[order], extents.take(order)
+        scratch = memoryview(bytearray(int(extents["length"].max(initial=0))))
+        todo, damaged = Ranges.of(np.arange(len(order)), order, extents["length"]), 0
+        while len(todo):
+            now, todo = todo.split_at(_VERIFY_BYTES)
+            reads = DiskReads(keys[now.rows], extents[now.rows], 0 * now.rows, now.lengths, 0 * now.rows, scratch)
+            damaged += (await self.read(reads, drop_segments=True))[1]
+        return int(extents["length"].sum()), damaged
 
     async def mend(self) -> None:
         """If the files were deleted, or could never be made, forget everything and make them anew."""

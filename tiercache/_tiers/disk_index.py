@@ -23,6 +23,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from tiercache._base.machine import allocated_bytes
 from tiercache._base.units import GIB
 from tiercache._tiers import names
 
@@ -139,10 +140,7 @@ class DiskIndex:
         self._open()
 
     def size_bytes(self) -> int:
-        try:
-            return self._path.stat().st_blocks * 512
-        except OSError:
-            return 0
+        return allocated_bytes([self._path])
 
     def is_missing(self) -> bool:
         return self._environment is None or not os.path.exists(self._path)

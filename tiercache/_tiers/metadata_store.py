@@ -16,7 +16,7 @@ import xxhash
 from tiercache._base.descriptors import Descriptor, is_in_use, open_in_use
 from tiercache._base.units import MIB
 from tiercache._tiers.disk import DiskTier
-from tiercache._tiers.scratch import ScratchSpace, room_bytes
+from tiercache._tiers.scratch import ScratchSpace, delete_file, room_bytes
 
 _NAME = re.compile(r"[0-9a-f]{32}\.(blob|partial)")
 _OPEN_FILES = 32
@@ -31,7 +31,8 @@ class MetadataStore:
     def __init__(self, disk: DiskTier | None) -> None:
         self._disk, self.scratch = disk, ScratchSpace(disk)
         self._on_disk: OrderedDict[str, int] = OrderedDict()
-        self._disk_bytes = 0
+        self.size_bytes = 0
+        """The room that it takes on the disk."""
         self._kept_open: OrderedDict[str, tuple[Descriptor, int]] = OrderedDict()
         self._copies: set[asyncio.Future[None]] = set()
         if disk is not None:
@@ -40,39 +41,29 @@ class MetadataStore:
             ours = [entry for entry in entries if _NAME.fullmatch(entry.name)]
             for entry in sorted(ours, key=lambda entry: entry.stat().st_mtime):
                 self._on_disk[entry.name] = room_bytes(entry.stat().st_size)
-                self._disk_bytes += self._on_disk[entry.name]
+                self.size_bytes += self._on_disk[entry.name]
                 if entry.name.endswith(".partial"):
                     self._drop(entry.name)
-            self._trim(disk)
-
-    @property
-    def memory_bytes(self) -> int:
-        """The size of the listings and indexes that the engine holds in memory, in the metadata store or off it."""
-        return self.scratch.memory_bytes
-
-    @property
-    def size_bytes(self) -> int:
-        """The room that it takes on the disk."""
-        return self._disk_bytes
+            self._trim()
 
     def files(self) -> list[str]:
         return list({**self._on_disk, **self._kept_open})
 
-    def get(self, name: str) -> int | None:
-        """Return a new descriptor of the file that was put under this name, or None."""
+    def get(self, name: str) -> Descriptor | None:
+        """Return the file that was put under this name, or None."""
         file = _file_name(name)
         for files in (self._kept_open, self._on_disk):
             if file in files:
                 files.move_to_end(file)
         return self.open_file(file)
 
-    def open_file(self, file: str) -> int | None:
-        """Return a new descriptor of one of `files`, without counting that as a use."""
+    def open_file(self, file: str) -> Descriptor | None:
+        """Return one of `files`, without counting that as a use."""
         if file in self._kept_open:
-            return os.dup(self._kept_open[file][0].fd)
+            return self._kept_open[file][0]
         if file in self._on_disk:
             with contextlib.suppress(OSError):
-                return open_in_use(self._directory / file)
+                return Descriptor(open_in_use(self._directory / file))
         return None
 
     async def put(self, name: str, fd: int, waits: bool = True) -> None:
@@ -92,13 +83,13 @@ class MetadataStore:
             return
         scratch_path = self.scratch.hand_over(fd)
         self._on_disk[file] = room_bytes(size)
-        self._disk_bytes += room_bytes(size)
-        self._trim(disk)
+        self.size_bytes += room_bytes(size)
+        self._trim()
 
         def note_copied(copying: "asyncio.Future[None]") -> None:
             self._copies.discard(copying)
             if isinstance(error := copying.exception(), OSError):
-                self._disk_bytes -= self._on_disk.pop(file, 0)
+                self.size_bytes -= self._on_disk.pop(file, 0)
                 disk.failed(error)
             elif not error and self._kept_open.get(file) == (source, size) and file in self._on_disk:
                 del self._kept_open[file]
@@ -125,14 +116,11 @@ class MetadataStore:
 
     def drop_file(self, file: str) -> None:
         self._drop(file)
-        if self._disk is not None:
-            self._trim(self._disk)
+        self._trim()
 
     def clear(self) -> None:
-        for file in [*self._kept_open, *self._on_disk]:
-            self._drop(file)
-        if self._disk is not None:
-            self._trim(self._disk)
+        for file in self.files():
+            self.drop_file(file)
 
     def close(self) -> None:
         self._kept_open.clear()
@@ -142,20 +130,17 @@ class MetadataStore:
         self._kept_open.pop(file, None)
         if self._disk is None or file not in self._on_disk:
             return
-        self._disk_bytes -= (size_bytes := self._on_disk.pop(file))
+        self.size_bytes -= (size_bytes := self._on_disk.pop(file))
         if size_bytes > MIB:  # a deleted file keeps its room while it is mapped
             with contextlib.suppress(OSError):
                 if is_in_use(fd := os.open(self._directory / file, os.O_RDONLY)):
                     self.scratch.count_deleted(fd)
                 else:
                     os.close(fd)
-        self._disk.in_order(lambda: self._unlink(file))
+        self._disk.in_order(lambda: delete_file(self._directory / file))
 
-    def _unlink(self, file: str) -> None:
-        with contextlib.suppress(OSError):
-            (self._directory / file).unlink()
-
-    def _trim(self, disk: DiskTier) -> None:
-        while self._disk_bytes > disk.limit_bytes // 4:
-            self._drop(next(iter(self._on_disk)))
-        disk.set_overhead("shelf", self._disk_bytes)
+    def _trim(self) -> None:
+        if self._disk is not None:
+            while self.size_bytes > self._disk.limit_bytes // 4:
+                self._drop(next(iter(self._on_disk)))
+            self._disk.set_overhead("shelf", self.size_bytes)

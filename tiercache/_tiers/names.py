@@ -5,8 +5,6 @@ segment has a list of names, which goes when the segment does. An object's *id* 
 It stands for one version, and the blocks and pixels that are derived from that version share it.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,12 +13,6 @@ from tiercache._base.urls import without_query
 from tiercache._tiers.extents import Keys
 
 Ids = NDArray[np.uint64]
-
-
-class Names(NamedTuple):
-    ids: Ids
-    sizes: Ints
-    urls: list[str]
 
 
 def ids_of(keys: Keys) -> Ids:
@@ -33,15 +25,16 @@ def encode(object_id: int, size_bytes: int, url: str) -> bytes:
     return b"%x %d %b\0" % (object_id, size_bytes, name)
 
 
-def decode(entries: bytes) -> Names:
+def decode(entries: bytes) -> tuple[Ids, Ints, list[str]]:
+    """Return the ids, the sizes and the URLs in a list of names."""
     rows = [entry.split(" ", 2) for entry in entries.decode(errors="surrogateescape").split("\0")[:-1]]
     ids = np.array([int(row[0], 16) for row in rows], np.uint64)
-    return Names(ids, ints([int(row[1]) for row in rows]), [row[2] for row in rows])
+    return ids, ints([int(row[1]) for row in rows]), [row[2] for row in rows]
 
 
 def without(entries: bytes, ids: Ids) -> bytes:
     """The entries of all objects but these, whose ids are sorted."""
-    is_gone = among(decode(entries).ids, ids).tolist()
+    is_gone = among(decode(entries)[0], ids).tolist()
     return b"".join(entry + b"\0" for entry, gone in zip(entries.split(b"\0"), is_gone, strict=False) if not gone)
 
 

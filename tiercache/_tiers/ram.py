@@ -51,7 +51,7 @@ class RamTier:
             linux.add_seals(self.fd, linux.SEAL_FUTURE_WRITE)
         self._base = address_of(self.map)
         self._populator = Populator(self._base)
-        self._waiters: list[asyncio.Future[None]] = []
+        self._unpinned = asyncio.Event()
 
     def append(
         self, tenant: Tenant, size_bytes: int, precedence: Precedence, copy: bool, derived: bool
@@ -104,23 +104,19 @@ class RamTier:
 
     def unpin(self, slots: Ints) -> None:
         self.pool.segments.pins[slots] -= 1
-        self._wake()
+        self._unpinned.set()
 
     def release(self, spaces: Iterable[Space]) -> None:
         for space in spaces:
             self.pool.segments.pins[space.slot] -= 1
-        self._wake()
-
-    def _wake(self) -> None:
-        waiters, self._waiters = self._waiters, []
-        for waiter in waiters:
-            if not waiter.done():
-                waiter.set_result(None)
+        self._unpinned.set()
 
     async def unpinned(self, timeout_seconds: float) -> None:
         """Wait until something is unpinned, or the time is up."""
-        self._waiters.append(asyncio.get_running_loop().create_future())
-        await asyncio.wait([self._waiters[-1]], timeout=timeout_seconds)
+        self._unpinned.clear()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_seconds):
+                await self._unpinned.wait()
 
     def make_way(self, overhead_bytes: int) -> None:
         """Keep the arena and other memory that grows with the data within the limit together."""

@@ -31,6 +31,11 @@ def room_bytes(size_bytes: int) -> int:
     return -(-size_bytes // _BLOCK_BYTES) * _BLOCK_BYTES + 128
 
 
+def delete_file(path: Path) -> None:
+    with contextlib.suppress(OSError):  # the next start removes what this leaves
+        path.unlink()
+
+
 def _id(fd: int) -> FileId:
     found = os.fstat(fd)
     return found.st_dev, found.st_ino
@@ -61,8 +66,7 @@ class _Counted:
 
     def delete(self) -> None:
         if self.path:
-            with contextlib.suppress(OSError):
-                self.path.unlink()
+            delete_file(self.path)
         os.close(self.fd)
 
 
@@ -88,10 +92,9 @@ class ScratchSpace:
             self._in_memory[file, os.fstat(fd).st_size, id(holder)] = holder
 
     def mapped(self, fd: int, name: str) -> ArrayFile:
-        """Map an array file, which then owns `fd`, and count it while any of its arrays is in use."""
-        given = Descriptor(fd)
+        """Map an array file, and count it while any of its arrays is in use. `fd` stays the caller's."""
         file = ArrayFile(os.dup(fd), name, verify=False)
-        self.count_memory(file.data.obj, given.fd)
+        self.count_memory(file.data.obj, fd)
         return file
 
     async def create(self, size_bytes: int, write: Callable[[int], None]) -> Descriptor:

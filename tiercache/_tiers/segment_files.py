@@ -39,36 +39,36 @@ class SegmentFiles:
     """The segment files of one directory. It keeps that directory open, so it never writes into a replacement."""
 
     def __init__(self, directory: Path) -> None:
-        self._path, self._directory = directory, -1
+        self._path, self.directory_fd = directory, -1
         self._writer = Writer()
 
     def open(self) -> None:
         """Make the directory if need be, and use it from now on."""
         self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        directory, old = os.open(self._path, os.O_DIRECTORY), self._directory
+        directory, old = os.open(self._path, os.O_DIRECTORY), self.directory_fd
         if old < 0:
-            self._directory = directory
+            self.directory_fd = directory
         else:  # in place, since other threads may be reading
             os.dup2(directory, old, inheritable=False)
             os.close(directory)
 
     def close(self) -> None:
-        directory, self._directory = self._directory, -1
+        directory, self.directory_fd = self.directory_fd, -1
         if directory >= 0:
             os.close(directory)
 
     def is_missing(self) -> bool:
-        return self._directory < 0 or not os.fstat(self._directory).st_nlink
+        return self.directory_fd < 0 or not os.fstat(self.directory_fd).st_nlink
 
     def sizes(self) -> dict[int, int]:
         """The room that each segment takes, by generation. Files of other names are not ours."""
-        with os.scandir(self._directory) as entries:
+        with os.scandir(self.directory_fd) as entries:
             named = ((_NAME.fullmatch(entry.name), entry) for entry in entries)
             return {int(match[1], 16): _room_bytes(entry.stat()) for match, entry in named if match}
 
     def wipe(self, generation: int, gaps: Sequence[tuple[int, int]]) -> int:
         """Erase a segment's bytes at each position and length. Returns the room that it then takes."""
-        fd = open_segment(self._directory, generation, os.O_WRONLY)
+        fd = open_segment(self.directory_fd, generation, os.O_WRONLY)
         try:
             end = os.fstat(fd).st_size
             for position, length in gaps:
@@ -80,11 +80,7 @@ class SegmentFiles:
 
     def delete(self, generation: int) -> None:
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(f"{generation:08x}.segment", dir_fd=self._directory)
-
-    @property
-    def directory_fd(self) -> int:
-        return self._directory
+            os.unlink(f"{generation:08x}.segment", dir_fd=self.directory_fd)
 
     def write(
         self,
@@ -93,7 +89,7 @@ class SegmentFiles:
         may_wait: bool = True,
     ) -> None:
         """Write one segment's extents, which are sorted by position; neighbours share a system call."""
-        fd = open_segment(self._directory, generation, os.O_WRONLY | os.O_CREAT)
+        fd = open_segment(self.directory_fd, generation, os.O_WRONLY | os.O_CREAT)
         try:
             buffers: list[bytes | memoryview] = []
             start = end = 0

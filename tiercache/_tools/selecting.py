@@ -6,8 +6,8 @@ import re
 from collections.abc import Sequence
 
 from tiercache._base.arrayfile import ArrayFile
+from tiercache._base.objects import tables_in
 from tiercache._base.strings import Strings
-from tiercache._base.tables import tables_in
 from tiercache._base.urls import without_query
 from tiercache._client import braces, finding
 from tiercache._client.cache import Cache
