@@ -43,6 +43,32 @@ def jpegs(directory: str | Path, count: int = 6000) -> Path:
     return directory
 
 
+def large_jpegs(directory: str | Path, count: int = 300) -> Path:
+    """Makes `directory` an ImageFolder tree of distinct JPEGs of 1800 by 1200 pixels and about 500 KB.
+
+    Each is a mosaic of scenes, enlarged by half, since a camera's pixels are finer than its lens resolves.
+    """
+    directory = Path(directory)
+    mosaics: list[Image.Image] = []
+
+    def write(path: Path, number: int) -> None:
+        if not mosaics:
+            scenes = [np.asarray(_scene(np.random.default_rng([2, scene]))) for scene in range(4)]
+            mosaic = Image.fromarray(np.vstack([np.hstack(scenes[:2]), np.hstack(scenes[2:])]))
+            mosaics.append(mosaic.resize((3 * _SCENE_PIXELS,) * 2, Image.Resampling.BICUBIC))
+        rng = np.random.default_rng([5, number])
+        left, top = (int(rng.integers(3 * _SCENE_PIXELS - side)) for side in (1800, 1200))
+        image = mosaics[0].crop((left, top, left + 1800, top + 1200))
+        image.save(path, "JPEG", quality=int(rng.choice((75, 80, 85, 90))), subsampling=2)
+
+    writers = {
+        directory / f"class{number % _CLASSES:02}/{number:07}.jpg": lambda path, n=number: write(path, n)
+        for number in range(count)
+    }
+    _make(directory, f"large jpegs {count}", writers, "class??/[0-9]*.jpg")
+    return directory
+
+
 def shards(directory: str | Path, images_directory: str | Path, samples_per_shard: int = 500) -> list[Path]:
     """WebDataset tars (`.jpg` and `.cls`) of an ImageFolder tree, with its classes mixed in each."""
     images = sorted(Path(images_directory).glob("*/*.jpg"), key=lambda path: (path.name, path))
