@@ -159,6 +159,9 @@ class Format(ABC):
     """Whether `load` is one read, of the very ranges that `locate` gives."""
     gathers = False
     """Whether `load` copies all of its samples in one call, without the GIL."""
+    loaded_bytes = 0
+    """The size of a loaded sample, where that is far more than what is read for it."""
+    tokens_per_sample: float | None = None
     whole_field: ClassVar[str | None] = None
     """The field whose value is a sample's span as it is, where `load` makes the others without reading."""
 
@@ -252,6 +255,14 @@ class Format(ABC):
     def load(self, indices: Ints, read: Read) -> Columns:
         """Return the samples as columns. By default each is its key, and its span as the `whole_field`."""
         return {"__key__": self.keys(indices), self.whole_field or "data": self.records(indices, read)}
+
+    def load_once(self, indices: Ints, parts: list[bytes], read: Read) -> Columns:
+        """Load samples of one run that no reader will want again. `parts` are the run's stored bytes, or are empty."""
+        return self.load(indices, self.inflating(read))
+
+    def recipe(self) -> object:
+        """Return what decides the samples besides their objects and the options, as a JSON value."""
+        return None
 
     def records(self, indices: Ints, read: Read) -> list[bytes]:
         """Return the bytes of each sample's span."""

@@ -6,7 +6,7 @@ docs/datasets.md lists its metadata.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -46,10 +46,12 @@ def check_version(file: ArrayFile, name: str) -> None:
         raise DatasetError(f"the manifest {name} is of an unknown kind, {file.meta.get('kind')!r}: upgrade tiercache")
 
 
-def composite(kind: str, parts: Sequence[ArrayFile], arrays: Arrays) -> ArrayFile:
+def composite(
+    kind: str, parts: Sequence[ArrayFile], arrays: Arrays, meta: Mapping[str, Any] | None = None
+) -> ArrayFile:
     """The manifest of a selection or a mix, which holds its parts' manifests whole."""
     inner = {f"part{number}": np.frombuffer(part.data, np.uint8) for number, part in enumerate(parts)}
-    return ArrayFile.build({"version": VERSION, "kind": kind, "parts": len(parts)}, {**arrays, **inner})
+    return ArrayFile.build({**(meta or {}), "version": VERSION, "kind": kind, "parts": len(parts)}, {**arrays, **inner})
 
 
 def parts_of(file: ArrayFile) -> list[ArrayFile]:

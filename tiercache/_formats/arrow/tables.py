@@ -13,6 +13,8 @@ from tiercache._base.objects import ObjectTable
 from tiercache._base.ranges import Ints, Ranges, ints, starts_of
 from tiercache._base.units import GIB, format_size
 from tiercache._client.client import Client
+from tiercache._client.sinks import Sink, Slices
+from tiercache._client.wanted import Wanted
 from tiercache._formats.arrow.rows import VERSION, RowParser, records_of, streams_of
 from tiercache._formats.arrow.schema import CONFLICT_REMEDY, CommonSchema, Fields, signatures
 from tiercache._formats.arrow.sizes import MAX_BLOCK_BYTES, check_block_size, decoded_bytes
@@ -162,6 +164,20 @@ class ArrowTables(Format):
 
     def locate(self, indices: Ints, run_ends: Ints | None, exact: bool) -> list[Located]:
         return [self._derived.locate(self._derived.ranges(indices, self._parser.record_bytes))]
+
+    def load_once(self, indices: Ints, parts: list[bytes], read: Read) -> Columns:
+        """Decode the block here, so that it takes no room in the cache."""
+        block = self.blocks.place(indices[:1])[0]
+        if len(parts) != len(sources := self.blocks.sources(block)):
+            read(Wanted(self.manifest.table, sources, is_exact=True), stored := Slices())
+            parts = stored.result()
+        decoded = self.decode(int(block[0]), parts)
+
+        def read_decoded(wanted: Wanted, sink: Sink) -> None:
+            sink.start((ranges := wanted.ranges).lengths)
+            sink.take(decoded, starts_of(ranges.lengths)[:-1], ranges.offsets, ranges.lengths)
+
+        return self.load(indices, read_decoded)
 
     def load(self, indices: Ints, read: Read) -> Columns:
         if (width := self._parser.record_bytes) is not None:
