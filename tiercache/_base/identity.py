@@ -63,10 +63,14 @@ class Identity(msgspec.Struct, frozen=True):
         return "Identity(...)"
 
     @property
+    def choices(self) -> list[str]:
+        """The names of its variables that choose credentials or an endpoint."""
+        return [name for name, value in self.environment.items() if value and _CHOOSING.fullmatch(name)]
+
+    @property
     def is_blank(self) -> bool:
         """Whether it chooses neither credentials nor an endpoint. A region, for one, chooses neither."""
-        chooses = any(value and _CHOOSING.fullmatch(name) for name, value in self.environment.items())
-        return not (chooses or self.profile or self.anonymous or self.requester_pays)
+        return not (self.choices or self.profile or self.anonymous or self.requester_pays)
 
     def yields_to(self, daemons: "Identity") -> bool:
         """Whether a client with this identity reads with its daemon's.

@@ -3,6 +3,7 @@
 It imports no store, since every client needs the variables, and only an engine needs the classes.
 """
 
+import os
 from typing import NamedTuple
 
 
@@ -65,3 +66,8 @@ STORES = (
 def store_of(url: str) -> StoreKind:
     """Return the store that has a URL's scheme. fsspec takes every scheme that no other store has."""
     return next((store for store in STORES if url.partition("://")[0] in store.schemes), FSSPEC)
+
+
+def logins_in(home: str) -> list[str]:
+    """Return the files in a home directory that show that its user has logged in to a store."""
+    return [file for store in STORES for file in store.logins if os.path.exists(f"{home}/{file}")]

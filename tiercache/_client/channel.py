@@ -31,7 +31,6 @@ SILENCE_SECONDS = 10.0
 # A connection keeps this many tables open, and more while they are small, since a mix reads all of its parts at once.
 _OPEN_TABLES, _OPEN_SMALL_TABLES, _SMALL_TABLES_BYTES = 16, 1024, 16 * MIB
 _BILLED = (messages.Stat, messages.List, messages.Write, messages.Warm)
-_UNMETERED = contextlib.nullcontext()
 
 _numbers = itertools.count(1)
 _channels: "weakref.WeakValueDictionary[int, Channel]" = weakref.WeakValueDictionary()
@@ -95,7 +94,7 @@ class Channel:
             raise
 
     def _set_timeout(self, seconds: float) -> None:
-        """The kernel's own timeouts cost no extra call, and start again after the process was suspended."""
+        """Use the kernel's own timeouts, which cost no extra call, and start again after a suspension."""
         self._socket.settimeout(None)
         interval = struct.pack("ll", int(seconds), int(seconds % 1 * 1e6))
         for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
@@ -149,25 +148,19 @@ class Channel:
         return self.call_for_file(request, kind, fd)[0]
 
     def call_for_file(self, request: messages.Message, kind: type[R], fd: int | None = None) -> tuple[R, int | None]:
-        with self._metered(attached_meter()) if isinstance(request, _BILLED) else _UNMETERED:
+        with self._metered(attached_meter()) if isinstance(request, _BILLED) else contextlib.nullcontext():
             self.send(request, fd=fd)
             return self._receive(kind)
 
-    def _metered(self, meter: ReadMeter | None) -> contextlib.AbstractContextManager[None]:
-        """Return a context for a request that may reach the store, which adds what it uses to `meter`."""
-        if meter is None:
-            self._spent = None
-            return _UNMETERED
-        return self._metering(meter)
-
     @contextlib.contextmanager
-    def _metering(self, meter: ReadMeter) -> Iterator[None]:
-        before, started = self._spent or self._ask_spent(), time.monotonic()
+    def _metered(self, meter: ReadMeter | None) -> Iterator[None]:
+        """Surround a request that may reach the store, and add what it uses to `meter`."""
+        before, started = (self._spent or self._ask_spent()) if meter else None, time.monotonic()
         self._spent = None
         try:
             yield
         finally:
-            if self.is_open:  # the store's refusals are requests too
+            if meter and before and self.is_open:  # the store's refusals are requests too
                 spent = (self._spent or self._ask_spent()).since(before)
                 if spent.usage.head or spent.usage.list:  # the daemon times only the wait for bytes
                     spent.store_seconds = time.monotonic() - started - spent.disk_seconds
@@ -302,18 +295,18 @@ class HungError(DisconnectedError):
 
 
 def _all_channels() -> list[Channel]:
-    """A snapshot, which is safe while other threads make more."""
+    """Return the channels that exist now. It is safe while other threads make more."""
     return [channel for reference in _channels.valuerefs() if (channel := reference())]
 
 
 def unmap_abandoned() -> None:
-    """An engine's arena takes memory for as long as anyone maps it, even through an idle channel."""
+    """Unmap the arenas of engines that have gone, which take memory for as long as any idle channel maps them."""
     for channel in _all_channels():
         channel.unmap_if_abandoned()
 
 
 def _drop_inherited() -> None:
-    """A child that kept its parent's sockets would keep the parent's leases alive, and mix their replies."""
+    """Close a forked child's channels, or it would keep its parent's leases alive, and mix their replies."""
     for channel in _all_channels():
         channel.close()
 

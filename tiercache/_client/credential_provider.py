@@ -35,16 +35,12 @@ def _live(wanted: threading.Event, identity: Identity, connect: Callable[[], Cha
         try:
             if channel := connect():
                 with contextlib.closing(channel):
-                    _answer(channel, identity)
+                    answer = None
+                    while True:
+                        asked = channel.call(messages.ProvideCredentials(answer), replies.Question)
+                        answer = guest_credentials.answer(identity, asked.topic, asked.details)
         except DisconnectedError:  # a daemon that only hung still has this process's other connections
             time.sleep(_RETRY_SECONDS)
             wanted.set()
         except (TiercacheError, OSError):
             pass  # a reader meets the same, and has someone to tell
-
-
-def _answer(channel: Channel, identity: Identity) -> None:
-    answer = None
-    while True:
-        asked = channel.call(messages.ProvideCredentials(answer), replies.Question)
-        answer = guest_credentials.answer(identity, asked.topic, asked.details)

@@ -20,7 +20,7 @@ _SAVING_BURST_SECONDS = 2.0
 
 _fallbacks: dict[object, "Fallback"] = {}
 # A forked child must not finalise its parent's engines, whose threads it lacks.
-_inherited: list["Embedded"] = []
+_inherited: list[object] = []
 
 
 class Fallback:
@@ -77,15 +77,12 @@ class Fallback:
             engine.save()
             self._saving_paid_until = max(self._saving_paid_until, now) + (time.monotonic() - now) / _SAVING_SHARE
 
-    def _forked(self) -> None:
-        if self._engine is not None:
-            _inherited.append(self._engine)
-        self._lock, self._engine, self._saving_paid_until = threading.RLock(), None, float("-inf")
+    @staticmethod
+    def start_afresh() -> None:
+        """Have a forked child make engines of its own."""
+        for one in _fallbacks.values():
+            _inherited.append(one._engine)
+            one._lock, one._engine, one._saving_paid_until = threading.RLock(), None, float("-inf")
 
 
-def _start_afresh() -> None:
-    for fallback in _fallbacks.values():
-        fallback._forked()
-
-
-os.register_at_fork(after_in_child=_start_afresh)
+os.register_at_fork(after_in_child=Fallback.start_afresh)

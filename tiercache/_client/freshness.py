@@ -9,7 +9,6 @@ client that has set `TIERCACHE_METADATA_TTL`. Times are from the wall clock, whi
 import contextlib
 import os
 import time
-from collections import OrderedDict
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -32,30 +31,14 @@ def _process_start() -> float:
 
 
 @dataclass
-class _History:
-    """For each prefix that this process has opened, when the store was asked for the answer that it used."""
-
-    floor: float
-    used: OrderedDict[str, float] = field(default_factory=OrderedDict)
-
-    def latest(self, prefix: str) -> float:
-        overlapping = (at for old, at in self.used.copy().items() if old.startswith(prefix) or prefix.startswith(old))
-        return max(self.floor, max(overlapping, default=0.0))
-
-    def add(self, used: dict[str, float]) -> None:
-        self.used.update(used)
-        while len(self.used) > _REMEMBERED_PREFIXES:
-            self.floor = max(self.floor, self.used.popitem(last=False)[1])
-
-
-@dataclass
 class _Open:
     is_repeat: bool
     began_at: float = field(default_factory=time.time)
     used: dict[str, float] = field(default_factory=dict)
 
 
-_history = _History(_process_start())
+_used = {"": _process_start()}
+"""For each prefix that this process has opened, when the store was asked for the answer that it used."""
 _current: ContextVar[_Open | None] = ContextVar("tiercache_open", default=None)
 
 
@@ -76,7 +59,14 @@ def opening(connector: Connector, is_repeat: bool = False) -> Iterator[None]:
     finally:
         _current.reset(token)
         if not is_repeat:
-            _history.add(current.used)
+            _remember(current.used)
+
+
+def _remember(used: dict[str, float]) -> None:
+    """Add to `_used`. Its oldest entries are merged into that of the empty prefix, which covers every URL."""
+    _used.update({prefix: max(at, _used.get(prefix, 0.0)) for prefix, at in used.items()})
+    for prefix in list(_used)[1:-_REMEMBERED_PREFIXES]:
+        _used[""] = max(_used[""], _used.pop(prefix, 0.0))
 
 
 def asked_after(prefix: str) -> float | None:
@@ -85,7 +75,9 @@ def asked_after(prefix: str) -> float | None:
         return None
     if current.is_repeat:
         return 0.0
-    return current.began_at if "file://".startswith(prefix[:7]) else _history.latest(prefix)
+    if "file://".startswith(prefix[:7]):
+        return current.began_at
+    return max(at for old, at in _used.copy().items() if old.startswith(prefix) or prefix.startswith(old))
 
 
 def note_used(prefix: str, asked_at: float) -> None:
@@ -95,8 +87,7 @@ def note_used(prefix: str, asked_at: float) -> None:
 
 
 def _forked() -> None:
-    global _history
-    _history = _History(time.time())
+    _remember({"": time.time()})
     _current.set(None)
 
 

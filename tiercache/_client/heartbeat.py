@@ -8,20 +8,12 @@ from collections.abc import Callable, Iterator
 
 _BEAT_SECONDS = 1.0
 
-_client_id = secrets.token_hex(8)
+_TOKEN = secrets.token_hex(8)
 
 
 def client_id() -> str:
-    """Return this process's name among the daemon's clients. A pid is no such name across pid namespaces."""
-    return _client_id
-
-
-def _choose_another_id() -> None:
-    global _client_id
-    _client_id = secrets.token_hex(8)
-
-
-os.register_at_fork(after_in_child=_choose_another_id)
+    """Return this process's name among the daemon's clients. A pid alone is no such name across pid namespaces."""
+    return f"{_TOKEN} {os.getpid()}"
 
 
 @contextlib.contextmanager

@@ -2,18 +2,20 @@
 
 import asyncio
 import math
+from collections import OrderedDict
 
+from tiercache._base.recent import put_last
 from tiercache._base.settings import Settings
 from tiercache._cost.caps import Budget, Cap
-from tiercache._cost.ledger import WHOLE_DAY, Entry, Ledger, LedgerFile
+from tiercache._cost.ledger import WHOLE_DAY, Ledger, LedgerFile
 from tiercache._cost.meter import Meter
 from tiercache._cost.openings import Opening
 from tiercache._cost.prices import Prices
 from tiercache._cost.timeline import Timeline
-from tiercache._cost.usage import Account, Usage
+from tiercache._cost.usage import Account, Entry, Usage
 from tiercache.errors import SpendingCapError
 
-_REMEMBERED_OPENINGS = 1024
+_MAX_OPENINGS = 1024
 
 
 class Books:
@@ -26,7 +28,7 @@ class Books:
         self._ledger, self._file = Ledger(), LedgerFile(settings.dir, self.pricing)
         self._budget = Budget(self._ledger, self._file)
         self._saving = asyncio.Lock()
-        self._openings: dict[str, Opening] = {}
+        self._openings: OrderedDict[str, Opening] = OrderedDict()
 
     def meter(self, job: str, job_cap_usd: float | None, day_cap_usd: float | None, opening: str = "") -> Meter:
         """Return a meter for one client. Where both the client and the engine have a cap, the lower holds.
@@ -41,13 +43,10 @@ class Books:
             usd = min(cap for cap in (math.inf, ours, clients) if cap is not None)
             if usd < math.inf:
                 caps.append(Cap(self._budget.scope(scope), usd, is_daemons=usd != clients))
-        ledger = self._opening(opening) if opening else self._ledger
+        ledger = self._ledger
+        if opening:
+            ledger = put_last(self._openings, opening, self._openings.get(opening) or Opening(ledger), _MAX_OPENINGS)
         return Meter(ledger, self.prices, Account(job, "", ""), budget=self._budget, caps=tuple(caps))
-
-    def _opening(self, name: str) -> Opening:
-        if name not in self._openings and len(self._openings) >= _REMEMBERED_OPENINGS:
-            del self._openings[next(iter(self._openings))]
-        return self._openings.setdefault(name, Opening(self._ledger))
 
     async def assign(self, name: str, meter: Meter) -> None:
         """Move an opening's counts to the meter's job.

@@ -1,6 +1,5 @@
 """The series behind the charts: the last minutes from memory, and longer spans from the ledger. No I/O."""
 
-import datetime
 import math
 from collections import deque
 from collections.abc import Mapping
@@ -8,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tiercache._cost.timeline import DAY, HOUR, MINUTE, Timeline
+from tiercache._cost.timeline import DAY, HOUR, MINUTE, Timeline, utc_text
 from tiercache._cost.usage import Usage
 
 SERIES = (
@@ -52,7 +51,7 @@ class History:
 
 
 def _day(seconds: float) -> str:
-    return datetime.datetime.fromtimestamp(seconds, datetime.UTC).date().isoformat()
+    return utc_text(seconds)[:10]
 
 
 def _events(usage: Usage) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -17,9 +17,7 @@ MAX_JOBS = 16
 
 
 def exposition(observer: Observer, activity: Activity, status: dict[str, Any]) -> bytes:
-    registry = CollectorRegistry(auto_describe=False)
-    registry.register(_Collector(observer, activity, status))
-    return generate_latest(registry)
+    return generate_latest(_Collector(observer, activity, status))
 
 
 def _family(name: str, text: str, values: float | Mapping[Any, float], *labels: str) -> Metric:
@@ -61,7 +59,7 @@ class _Collector(Collector):
         yield _family("guessed_requests_total", "Requests whose price is a guess.", used.guessed_requests)
 
     def _jobs(self) -> Iterator[Metric]:
-        """The label is `job_name` because Prometheus gives every target a `job` of its own."""
+        """Yield the recent jobs' metrics. Their label is `job_name`, since Prometheus gives every target a `job`."""
         names = self.observer.jobs()[:MAX_JOBS]
         costs = {name: self.observer.rising_cost_usd(name) for name in names}
         loaders = {name: self.activity.jobs[name].total for name in names if name in self.activity.jobs}
@@ -74,7 +72,7 @@ class _Collector(Collector):
         yield _family("job_stalled_seconds", "How long a job's present wait for the store is.", stalls, "job_name")
 
     def _stores(self) -> Iterator[Metric]:
-        views = {view.health.endpoint: view for view in self.observer.stores()}
+        views = {view.health.endpoint: view for view in self.observer.stores.views()}
         healths = {endpoint: view.health for endpoint, view in views.items()}
         errors = {(name, kind): count for name, one in healths.items() for kind, count in one.failures.items()}
         yield _family("store_errors_total", "Requests that failed or were throttled.", errors, "endpoint", "kind")

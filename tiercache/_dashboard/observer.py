@@ -3,15 +3,13 @@
 import asyncio
 import math
 import time
-from dataclasses import dataclass
 
-from tiercache._cost.ledger import Entry
 from tiercache._cost.rollup import grouped
 from tiercache._cost.timeline import Timeline
-from tiercache._cost.usage import Usage
+from tiercache._cost.usage import Entry, Usage
 from tiercache._dashboard.history import History
 from tiercache._dashboard.holdings import Holdings
-from tiercache._dashboard.stores import StoreView, StoreWatch
+from tiercache._dashboard.stores import StoreWatch
 from tiercache._engine.engine import Engine
 
 _SAMPLE_SECONDS = 5.0
@@ -20,40 +18,27 @@ _REST_SECONDS_AN_ENTRY = 0.002
 _FREE_ENTRIES = 100
 
 
-@dataclass
 class LedgerTotals:
     """The ledger, added up. The last uses are texts as `Timeline.last_uses` gives them."""
 
-    all: Usage
-    by_job: dict[str, Usage]
-    by_dataset: dict[str, Usage]
-    by_day: dict[str, Usage]
-    job_last_uses: dict[str, str]
-    dataset_last_uses: dict[str, str]
-    timeline: Timeline
-
-    @classmethod
-    def of(cls, entries: list[Entry], timeline: Timeline) -> "LedgerTotals":
-        by_day = grouped(entries, lambda day, _: day)
-        return cls(
-            Usage.sum(by_day.values()),
-            grouped(entries, lambda _, account: account.job),
-            grouped(entries, lambda _, account: account.dataset),
-            by_day,
-            timeline.last_uses(entries, lambda _, account: account.job),
-            timeline.last_uses(entries, lambda _, account: account.dataset),
-            timeline,
-        )
+    def __init__(self, entries: list[Entry], timeline: Timeline) -> None:
+        self.timeline = timeline
+        self.by_job = grouped(entries, lambda _, account: account.job)
+        self.by_dataset = grouped(entries, lambda _, account: account.dataset)
+        self.by_day = grouped(entries, lambda day, _: day)
+        self.all = Usage.sum(self.by_day.values())
+        self.job_last_uses = timeline.last_uses(entries, lambda _, account: account.job)
+        self.dataset_last_uses = timeline.last_uses(entries, lambda _, account: account.dataset)
 
 
 class Observer:
     """The ledger as the dashboard shows it. `totals` and `history` are as of the last `refresh`."""
 
     def __init__(self, engine: Engine) -> None:
-        self.totals, self.history = LedgerTotals.of([], Timeline()), History()
+        self.totals, self.history = LedgerTotals([], Timeline()), History()
         self.has_earlier_reads = False
         """Whether the ledger had anything when this daemon started."""
-        self._stores = StoreWatch()
+        self.stores = StoreWatch(engine.fetchers.health)
         self._engine, self.holdings = engine, Holdings(engine)
         self._changed_at: dict[str, float] = {}
         self._highest_costs: dict[str, float] = {}
@@ -71,7 +56,7 @@ class Observer:
     async def _read(self) -> None:
         entries, timeline = await self._engine.books.entries(), await self._engine.books.timeline()
         rest_seconds = max(0, len(entries) - _FREE_ENTRIES) * _REST_SECONDS_AN_ENTRY
-        totals = await asyncio.to_thread(LedgerTotals.of, entries, timeline)
+        totals = await asyncio.to_thread(LedgerTotals, entries, timeline)
         if self._read_at > -math.inf:
             self._changed_at = {
                 job: self._changed_at.get(job, 0.0) if usage == self.totals.by_job.get(job) else time.time()
@@ -90,7 +75,7 @@ class Observer:
             tiers = self._engine.tiers
             signs = sum(tenant.clock for tenant in tiers.tenants.all), [pool.used_bytes for pool in tiers.pools]
             now = time.monotonic()
-            self._stores.note(self._engine.fetchers.health(), now)
+            self.stores.views()
             if signs != sampled or tiers.flights.active:
                 sampled, changed_at = signs, now
             if self._read_at >= changed_at:
@@ -101,11 +86,6 @@ class Observer:
                 except Exception as error:
                     self._engine.warn(f"the dashboard cannot read the ledger: {error}")
             await asyncio.sleep(_SAMPLE_SECONDS)
-
-    def stores(self) -> list[StoreView]:
-        """How the stores answer, as of this moment."""
-        self._stores.note(self._engine.fetchers.health(), now := time.monotonic())
-        return self._stores.views(now)
 
     def seen_at(self, job: str) -> float:
         """When the job last read or reported, or 0 if that was before this daemon."""

@@ -75,7 +75,7 @@ class Site:
         return url
 
     def drain(self) -> None:
-        """The daemon is stopping, so it is no longer ready, and its engine is left alone."""
+        """Stop looking at the engine, and answer that the daemon is not ready, since it is stopping."""
         self._is_draining = True
         if self._sampler:
             self._sampler.cancel()
@@ -108,7 +108,7 @@ class Site:
                 connection.abort()
 
     async def _is_allowed(self, request: "BaseRequest") -> bool:
-        """An address that the user chose is open to whoever reaches it."""
+        """Say whether this client may be answered. An address that the user chose is open to whoever reaches it."""
         if self._engine.settings.listen:
             return True
         client = (request.get_extra_info("peername") or ("0.0.0.0", 0))[:2]  # it may have gone already

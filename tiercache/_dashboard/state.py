@@ -35,7 +35,7 @@ def page_state(engine: Engine, observer: Observer, status: Json, query: Mapping[
         "history": _history(observer, query.get("window", ""), status["uptime_seconds"], now),
         **_jobs(engine, observer, TableView.parse(query.get("jobs", "")), now),
         **_datasets(engine, observer, TableView.parse(query.get("datasets", "")), now),
-        "stores": observer.stores(),
+        "stores": observer.stores.views(),
         "warmings": observer.holdings.warmings(),
         "sizing": observer.holdings.sizing(),
     }

@@ -2,7 +2,9 @@
 
 import bisect
 import itertools
+import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tiercache._fetch.health import LATENCY_BOUNDS_SECONDS, StoreHealth
@@ -64,17 +66,16 @@ class _Store:
 
 
 class StoreWatch:
-    """Give it the counters every few seconds."""
+    """Follows the counters that `health` returns. Call `views` every few seconds, since each call takes a snapshot."""
 
-    def __init__(self) -> None:
+    def __init__(self, health: Callable[[], list[StoreHealth]]) -> None:
+        self._health = health
         self._stores: dict[str, _Store] = {}
 
-    def note(self, healths: list[StoreHealth], now: float) -> None:
-        self._stores = {one.endpoint: self._stores.get(one.endpoint) or _Store(one, now) for one in healths}
-        for health in healths:
-            self._stores[health.endpoint].note(health, now)
-
-    def views(self, now: float) -> list[StoreView]:
-        """The stores that were used last, in the order of their names."""
+    def views(self) -> list[StoreView]:
+        """Return the rows of the stores that were used last, in the order of their names."""
+        now = time.monotonic()
+        for health in self._health():
+            self._stores.setdefault(health.endpoint, _Store(health, now)).note(health, now)
         latest = sorted(self._stores.values(), key=lambda store: -store.used_at)[:MAX_STORES]
         return [store.view(now) for store in sorted(latest, key=lambda store: store.health.endpoint)]

@@ -91,7 +91,7 @@ class Datasets:
         return tenant.expansion - 1 or (0.0 if tenant.is_running else self.expected_shares.get(tenant, 0.0))
 
     def note_opened(self, source: ObjectSource, file: ArrayFile) -> None:
-        """A table replaces the one that had the same first and last URL, as after objects were overwritten."""
+        """Record a table. It replaces the one with the same first and last URL, as after objects were overwritten."""
         if not (count := len(source.table)):
             return
         key = source.tenant, source.table.urls[0], source.table.urls[count - 1]

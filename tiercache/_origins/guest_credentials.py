@@ -2,13 +2,12 @@
 
 import contextlib
 import hashlib
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from tiercache._base.identity import CA_TEXT, CA_VARIABLES, Guest, Identity
-from tiercache._base.stores import STORES
+from tiercache._base.stores import logins_in
 from tiercache._origins.credentials import run_helper
 from tiercache._origins.web import netrc_login
 from tiercache.errors import ConfigError
@@ -30,7 +29,7 @@ def _certificates(ca_bundle: str) -> str:
 def introduce(identity: Identity) -> tuple[Identity, Guest]:
     """Return the part of `identity` that another user's daemon is told on connecting, and the guest's name."""
     environment = dict(identity.environment)
-    has_login = any(os.path.exists(f"{environment.get('HOME')}/{file}") for store in STORES for file in store.logins)
+    has_login = logins_in(environment.get("HOME", "/nonexistent"))
     own = Identity(environment, identity.profile, identity.anonymous, identity.requester_pays)
     if ca_bundle := next(filter(None, map(environment.get, CA_VARIABLES)), None):
         with contextlib.suppress(ConfigError):  # a store without TLS needs none, and one with it names the variable

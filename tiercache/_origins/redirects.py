@@ -9,6 +9,7 @@ from collections import OrderedDict
 from typing import NamedTuple
 
 from tiercache._base.objects import ObjectInfo
+from tiercache._base.recent import put_last
 from tiercache._origins.connection import Exchange
 
 _MAX_TARGETS = 4096
@@ -40,12 +41,10 @@ class Redirects:
         return known[1].root if known else None
 
     def remember(self, info: ObjectInfo, target: RedirectTarget) -> None:
-        self._targets[info.url] = info.version, target
-        if len(self._targets) > _MAX_TARGETS:
-            self._targets.popitem(last=False)
+        put_last(self._targets, info.url, (info.version, target), _MAX_TARGETS)
 
     def forget(self, info: ObjectInfo, target: RedirectTarget) -> None:
-        """The target was refused. One that another request has got since then is kept."""
+        """Drop a target that was refused, unless another request has replaced it since."""
         if self.get(info) is target:
             del self._targets[info.url]
 

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import resource
 import shutil
 from collections.abc import Iterator
@@ -10,7 +11,9 @@ from typing import Any
 
 from tiercache._base import extras, machine
 from tiercache._base.directories import is_anothers
+from tiercache._base.identity import Identity
 from tiercache._base.settings import Settings, variable
+from tiercache._base.stores import logins_in
 from tiercache._base.units import GIB, format_size
 from tiercache._base.version import __version__
 from tiercache._cli.directories import why_no_cache
@@ -27,6 +30,7 @@ EXTRAS = {
     "azure": ("azure.identity",),
     "fsspec": ("fsspec",),
     "parquet": ("pyarrow",),
+    "delta": ("deltalake", "pyarrow"),
     "hdf5": ("h5py",),
     "tfrecord": ("google_crc32c", "google.protobuf"),
     "zstd": ("zstandard",),
@@ -36,22 +40,8 @@ EXTRAS = {
 }
 _INTERPRETER_BYTES = 200_000_000
 _ENOUGH_DESCRIPTORS = 1024
-_CREDENTIAL_VARIABLES = (
-    *("AWS_ACCESS_KEY_ID", "AWS_PROFILE", "AWS_WEB_IDENTITY_TOKEN_FILE", "GOOGLE_APPLICATION_CREDENTIALS"),
-    *("AZURE_STORAGE_CONNECTION_STRING", "AZURE_STORAGE_ACCOUNT_KEY", "AZURE_STORAGE_SAS_TOKEN", "AZURE_CLIENT_ID"),
-)
-_CREDENTIAL_FILES = {
-    "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials",
-    "AWS_CONFIG_FILE": "~/.aws/config",
-    "CLOUDSDK_CONFIG": "~/.config/gcloud",
-    "AZURE_CONFIG_DIR": "~/.azure",
-}
 
 Status = dict[str, Any]
-
-
-def _nearest(directory: Path) -> Path:
-    return next(path for path in (directory, *directory.parents) if os.path.exists(path))
 
 
 def has_extra(name: str) -> bool:
@@ -59,7 +49,7 @@ def has_extra(name: str) -> bool:
 
 
 def directory(settings: Settings, status: Status | None) -> Finding:
-    path, nearest = settings.dir, _nearest(settings.dir)
+    path, nearest = settings.dir, machine.nearest_existing(settings.dir)
     another = "Set TIERCACHE_DIR to a directory of your own, on a local disk."
     if status and (status["dir"] != str(path) or is_anothers(path)):
         return Finding("directory", "ok", f"the daemon keeps its cache in {status['dir']}")
@@ -115,10 +105,8 @@ def _disk(path: Path, limit_bytes: int | None) -> Finding:
     if limit_bytes == 0:
         remedy = "Unless the data fits in RAM, set TIERCACHE_DISK_LIMIT above 0, and `tiercache stop` a running daemon."
         return Finding("limits", "advice", "the disk tier is off, so nothing outlasts the daemon", remedy)
-    room_bytes = shutil.disk_usage(_nearest(path)).free
-    for folder, _, names in os.walk(path / "cache-v1"):
-        files = (os.path.join(folder, name) for name in names)
-        room_bytes += sum(_size(file) for file in files)
+    cached_bytes = machine.allocated_bytes(path.glob("cache-v1/**/*"))
+    room_bytes = shutil.disk_usage(machine.nearest_existing(path)).free + cached_bytes
     limit_bytes = limit_bytes or room_bytes // 2
     text = f"the disk limit is {format_size(limit_bytes)}, and the disk has room for {format_size(room_bytes)}"
     move = "free some space, or put TIERCACHE_DIR on a larger disk."
@@ -127,13 +115,6 @@ def _disk(path: Path, limit_bytes: int | None) -> Finding:
     if room_bytes < GIB:
         return Finding("limits", "advice", text, f"That holds little data: {move}")
     return Finding("limits", "ok", text)
-
-
-def _size(file: str) -> int:
-    try:
-        return os.stat(file).st_blocks * 512
-    except OSError:  # the daemon has just evicted it
-        return 0
 
 
 def limits(settings: Settings, status: Status | None) -> Iterator[Finding]:
@@ -191,8 +172,7 @@ def credential_sources(settings: Settings) -> Finding:
         botocore.session.Session(profile=settings.profile).get_scoped_config()
     except botocore.exceptions.BotoCoreError as error:
         return Finding("credentials", "problem", str(error), "Check AWS_PROFILE, --profile and the files in ~/.aws.")
-    paths = [environment.get(name) or default for name, default in _CREDENTIAL_FILES.items()]
-    found = [name for name in _CREDENTIAL_VARIABLES if environment.get(name)]
-    found += [path for path in paths if os.path.exists(os.path.expanduser(path))]
+    found = [name for name in Identity(dict(environment)).choices if not re.search("ENDPOINT|HOST", name)]
+    found += [f"~/{file}" for file in logins_in(os.path.expanduser("~"))]
     text = f"found {', '.join(found)}" if found else "none are set here, but a cloud machine may have an identity"
     return Finding("credentials", "ok", f"{text}; give a URL to try them")

@@ -35,6 +35,10 @@ _FIRST_READ_BYTES, _LARGEST_READ_BYTES = 64 * KIB, 2 * MIB
 _SLOW_SECONDS, _TOO_SLOW_SECONDS, _SLOW_BYTES_A_SECOND = 0.2, 1.0, 20 * MIB
 _FAILING_SHARE = 0.1
 _NEARER = "Train in the bucket's region, check for a proxy in between, or run `tiercache warm` before the job."
+_REMEDIES = {
+    "throttled": "The store is throttling: start fewer jobs at once, or use `tiercache pack` for fewer requests.",
+    "server": "The store has a fault of its own: check its status, and try again later.",
+}
 
 
 class Probe:
@@ -63,7 +67,7 @@ class Probe:
         except TransientError as error:
             remedy = "Check the endpoint (--endpoint-url), the network and any proxy."
             text = f"{_ATTEMPTS} attempts failed: {without_secrets(str(error))}"
-            yield Finding("store", "problem", text, _remedy_for(error.kind) or remedy)
+            yield Finding("store", "problem", text, _REMEDIES.get(error.kind, remedy))
         except TiercacheError as error:
             yield Finding("store", "problem", without_secrets(str(error)))
 
@@ -165,16 +169,9 @@ class Probe:
         if not failed:
             return Finding("store", "ok", f"all {self._attempts} requests were answered; {price}")
         kinds = ", ".join(f"{count} {kind}" for kind, count in self._failures.most_common())
-        remedy = _remedy_for(self._failures.most_common()[0][0]) or "Jobs retry, but slowly: check the network."
+        remedy = _REMEDIES.get(self._failures.most_common()[0][0], "Jobs retry, but slowly: check the network.")
         text = f"{failed} of {self._attempts} requests failed ({kinds}); {price}"
         return Finding("store", "problem" if failed >= _FAILING_SHARE * self._attempts else "advice", text, remedy)
-
-
-def _remedy_for(kind: str) -> str | None:
-    return {
-        "throttled": "The store is throttling: start fewer jobs at once, or use `tiercache pack` for fewer requests.",
-        "server": "The store has a fault of its own: check its status, and try again later.",
-    }.get(kind)
 
 
 def _needed_extras(objects: list[ObjectInfo]) -> Iterator[Finding]:
