@@ -44,8 +44,7 @@ def shared_start(first: str, last: str) -> str:
 
 def common_folder(first: str, last: str) -> str:
     """The longest prefix of both URLs that ends in a slash."""
-    shared = shared_start(first, last)
-    return shared[: shared.rfind("/") + 1]
+    return folder_of(shared_start(first, last))
 
 
 def dataset_name(first: str, last: str) -> str:

@@ -62,9 +62,6 @@ class LazyCommands(UserDict[str, Any]):
 class Commands(click.Group):
     """A group whose help gives the whole first paragraph for each command, which click would cut short."""
 
-    def add_command(self, cmd: click.Command, name: str | None = None) -> None:
-        super().add_command(SectionedCommand.of(cmd), name)
-
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         summaries = {name: inspect.cleandoc(one.help or "").split("\n\n")[0] for name, one in self.commands.items()}
         with formatter.section("Commands"):

@@ -44,8 +44,8 @@ class Scope:
 
     def learn(self, standings: Standings, saved_usd: float) -> None:
         """Note what other engines have spent and reserved. `saved_usd` is this engine's part of the standings."""
-        spent_usd, self.held_usd = standings[self.name]
-        self.other_usd = spent_usd - saved_usd
+        self.other_usd = standings.spent_usd[self.name] - saved_usd
+        self.held_usd = standings.held_usd[self.name]
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,16 +16,15 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
 
 from tiercache._cost import rollup
-from tiercache._cost.timeline import Timeline, forget_merged_accounts
+from tiercache._cost.timeline import Timeline, add_statement, forget_merged_accounts
 from tiercache._cost.usage import Account, Entry, Usage
 from tiercache.errors import DaemonError
 
-__all__ = ["WHOLE_DAY", "Entry", "Ledger", "LedgerFile", "Standing", "today", "total"]
+__all__ = ["WHOLE_DAY", "Entry", "Ledger", "LedgerFile", "today", "total"]
 
 log = logging.getLogger("tiercache")
 
@@ -47,11 +46,7 @@ _CREATE = (
     "CREATE TABLE IF NOT EXISTS revision AS SELECT '' AS token",
     f"PRAGMA user_version = {_VERSION}",
 )
-_ADD = (
-    f"INSERT INTO usage ({', '.join(_KEYS + _COUNTS)}) VALUES ({', '.join('?' * len(_KEYS + _COUNTS))}) "
-    f"ON CONFLICT ({', '.join(_KEYS)}) DO UPDATE SET "
-    + ", ".join(f"{name} = {name} + excluded.{name}" for name in _COUNTS)
-)
+_ADD = add_statement("usage", _KEYS)
 _DROP_EMPTY = "DELETE FROM usage WHERE " + " AND ".join(
     [*(f"{key} = ?" for key in _KEYS), *(f"{name} = 0" for name in _COUNTS)]
 )
@@ -63,14 +58,17 @@ _in_use = threading.RLock()
 os.register_at_fork(before=_in_use.acquire, after_in_parent=_in_use.release, after_in_child=_in_use.release)
 
 
-class Standing(NamedTuple):
-    """What a scope has spent in all, and what other engines have set aside for it."""
+class Standings:
+    """What each scope has spent in all, and what other engines have set aside for it."""
 
-    spent_usd: float = 0.0
-    held_usd: float = 0.0
-
-
-Standings = defaultdict[str, Standing]
+    def __init__(self, spending: Iterable[tuple[str, str, float]], holds: Iterable[tuple[str, float]]) -> None:
+        self.spent_usd, self.held_usd = defaultdict[str, float](float), defaultdict[str, float](float)
+        day_now = today()
+        for day, job, usd in spending:
+            for scope in (f"job {job}", WHOLE_DAY) if day == day_now else (f"job {job}",):
+                self.spent_usd[scope] += usd
+        for scope, usd in holds:
+            self.held_usd[scope] += usd
 
 
 def today() -> str:
@@ -104,16 +102,6 @@ def _insert(database: sqlite3.Connection, entries: Iterable[Entry]) -> None:
 def _select(database: sqlite3.Connection) -> list[Entry]:
     rows = database.execute(f"SELECT {', '.join(_KEYS + _COUNTS)} FROM usage")
     return [(row[0], Account(*row[1:4]), Usage(*row[4:])) for row in rows]
-
-
-def _standings(spending: Iterable[tuple[str, str, float]], holds: Iterable[tuple[str, float]]) -> Standings:
-    found, day_now = Standings(Standing), today()
-    for day, job, usd in spending:
-        for scope in (f"job {job}", WHOLE_DAY) if day == day_now else (f"job {job}",):
-            found[scope] = Standing(found[scope].spent_usd + usd)
-    for scope, usd in holds:
-        found[scope] = Standing(found[scope].spent_usd, found[scope].held_usd + usd)
-    return found
 
 
 class LedgerFile:
@@ -256,7 +244,7 @@ class LedgerFile:
         if hold is None:
             return False
         query = "SELECT max(day), job, total(cost_usd) FROM usage GROUP BY job, day = ?"
-        standings = _standings(database.execute(query, (today(),)), database.execute("SELECT scope, usd FROM holds"))
+        standings = Standings(database.execute(query, (today(),)), database.execute("SELECT scope, usd FROM holds"))
         holds = [(self._owner, scope, usd, now) for scope, usd in hold(standings).items() if usd > 0]
         database.executemany("INSERT INTO holds VALUES (?, ?, ?, ?)", holds)
         return bool(holds)
@@ -266,7 +254,7 @@ class LedgerFile:
             entries = self.entries()
         except DaemonError:
             entries = list(self._unsaved.values())
-        return _standings(((day, account.job, usage.cost_usd) for day, account, usage in entries), [])
+        return Standings(((day, account.job, usage.cost_usd) for day, account, usage in entries), [])
 
     def _failed(self, error: Exception) -> None:
         if not self._failing:

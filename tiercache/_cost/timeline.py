@@ -26,10 +26,6 @@ _CREATE = (
     "WITHOUT ROWID",
     "CREATE TABLE IF NOT EXISTS pricings (pricing PRIMARY KEY, requests, cost_usd, last_at) WITHOUT ROWID",
 )
-_ADD_PERIOD = (
-    f"INSERT INTO periods (seconds, start, {', '.join(_COUNTS)}) VALUES (?, ?, {', '.join('?' * len(_COUNTS))}) "
-    "ON CONFLICT (seconds, start) DO UPDATE SET " + ", ".join(f"{name} = {name} + excluded.{name}" for name in _COUNTS)
-)
 _ADD_PRICING = (
     "INSERT INTO pricings VALUES (?, ?, ?, ?) ON CONFLICT (pricing) DO UPDATE SET "
     "requests = requests + excluded.requests, cost_usd = cost_usd + excluded.cost_usd, last_at = excluded.last_at"
@@ -57,7 +53,8 @@ class Timeline(msgspec.Struct):
         now = time.time()
         for statement in _CREATE:
             database.execute(statement)
-        database.executemany(_ADD_PERIOD, (key + msgspec.structs.astuple(used) for key, used in self.periods.items()))
+        periods = (key + msgspec.structs.astuple(used) for key, used in self.periods.items())
+        database.executemany(add_statement("periods", ("seconds", "start")), periods)
         for seconds, kept_seconds in _KEPT_SECONDS.items():
             database.execute("DELETE FROM periods WHERE seconds = ? AND start < ?", (seconds, now - kept_seconds))
         database.executemany(
@@ -92,6 +89,13 @@ class Timeline(msgspec.Struct):
             name, text = key(day, account), exact.get(account, "")
             found[name] = max(found.get(name, ""), text if text.startswith(day) else day)
         return found
+
+
+def add_statement(table: str, keys: tuple[str, ...]) -> str:
+    """Return the SQL that adds the fields of a `Usage` to the row with these keys."""
+    sums = ", ".join(f"{name} = {name} + excluded.{name}" for name in _COUNTS)
+    names, marks = ", ".join(keys + _COUNTS), ", ".join("?" * len(keys + _COUNTS))
+    return f"INSERT INTO {table} ({names}) VALUES ({marks}) ON CONFLICT ({', '.join(keys)}) DO UPDATE SET {sums}"
 
 
 def utc_text(at: float) -> str:

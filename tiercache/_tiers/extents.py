@@ -7,7 +7,7 @@ generation number that it was written under. Callers insert only holes, so live 
 """
 
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -65,13 +65,9 @@ class Found:
 
 @dataclass(slots=True)
 class _Level:
-    keys: Keys
-    extents: Extents
+    keys: Keys = field(default_factory=lambda: np.empty(0, KEY))
+    extents: Extents = field(default_factory=lambda: np.empty(0, EXTENT))
     heads: NDArray[np.uint32] | None = None
-
-    @classmethod
-    def empty(cls) -> "_Level":
-        return cls(np.empty(0, KEY), np.empty(0, EXTENT))
 
     def after(self, keys: Keys) -> Ints:
         """How many of its keys are at most each of these.
@@ -100,7 +96,7 @@ class ExtentMap:
 
     def __init__(self, generations: NDArray[np.uint32], stride: int) -> None:
         self._generations, self._stride = generations, stride
-        self._large, self._small = _Level.empty(), _Level.empty()
+        self._large, self._small = _Level(), _Level()
         self._quiet_lookups = 0
 
     @property
@@ -127,7 +123,7 @@ class ExtentMap:
 
     def compact(self) -> None:
         """Merge the levels, and forget the extents of freed segments."""
-        small, self._small = self._small, _Level.empty()
+        small, self._small = self._small, _Level()
         alive = self._alive(small.extents)
         self._merge(self._large, small.keys[alive], small.extents.compress(alive))
 
