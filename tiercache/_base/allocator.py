@@ -30,7 +30,7 @@ def return_free_memory() -> None:
 
 
 def keep_batches_of(size_bytes: int) -> None:
-    """Call it for each read, since others change the settings: `tf.data` has every block over 128 KiB mapped anew."""
+    """Keep such batches' memory. Call it for each read, since `tf.data` has every block over 128 KiB mapped anew."""
     if "MALLOC_MMAP_THRESHOLD_" in os.environ or "MALLOC_TRIM_THRESHOLD_" in os.environ:  # the user has chosen
         return
     _mallopt(_M_MMAP_THRESHOLD, _LARGEST_THRESHOLD_BYTES)
@@ -39,7 +39,7 @@ def keep_batches_of(size_bytes: int) -> None:
 
 @functools.cache
 def _keep_freed(is_large: bool) -> None:
-    """Large batches span several of a thread's heaps, which only padding of a whole heap keeps."""
+    """Have glibc keep freed memory. Large batches span several heaps, which only padding of a whole heap keeps."""
     _mallopt(_M_TRIM_THRESHOLD, 2 * _HEAP_BYTES)
     if is_large:
         _mallopt(_M_TOP_PAD, _HEAP_BYTES)

@@ -73,7 +73,7 @@ class Identity(msgspec.Struct, frozen=True):
         return not (self.choices or self.profile or self.anonymous or self.requester_pays)
 
     def yields_to(self, daemons: "Identity") -> bool:
-        """Whether a client with this identity reads with its daemon's.
+        """Say whether a client with this identity reads with its daemon's.
 
         A daemon on an instance role chooses nothing either, but may have settings such as a region or a CA bundle.
         """

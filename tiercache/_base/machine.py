@@ -25,7 +25,7 @@ def _numbers(path: Path) -> list[int]:
 
 
 def _cgroup_folders(controller: str) -> set[Path]:
-    """The folders of this process's control groups and of all those above them, in cgroup v1 and v2."""
+    """Return the folders of this process's control groups and of all those above them, in cgroup v1 and v2."""
     groups = {"": Path("/"), controller: Path("/")}
     # For each mount point: its controller, or none for v2, and the group that it shows. A container sees only its own.
     mounts = {_CGROUPS: ("", Path("/")), _CGROUPS / controller: (controller, Path("/"))}
@@ -48,7 +48,7 @@ def _cgroup_folders(controller: str) -> set[Path]:
 
 
 def memory_bytes() -> int:
-    """Physical memory, or the tightest cgroup limit over this process where that is lower."""
+    """Return physical memory, or the tightest cgroup limit over this process where that is lower."""
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     for folder in _cgroup_folders("memory"):
         limits += _numbers(folder / "memory.max") + _numbers(folder / "memory.limit_in_bytes")
@@ -69,7 +69,7 @@ def core_count() -> int:
 
 
 def network_filesystem(path: Path, mounts: Path = Path("/proc/self/mounts")) -> str | None:
-    """The type of the network filesystem that holds `path`, or None where it is local."""
+    """Return the type of the network filesystem that holds `path`, or None where it is local."""
     path = path.resolve()
     depth, kind = -1, ""
     with contextlib.suppress(OSError):
@@ -82,7 +82,7 @@ def network_filesystem(path: Path, mounts: Path = Path("/proc/self/mounts")) -> 
 
 
 def default_directory() -> Path:
-    """The user's cache directory where it is local and writable, else a checked one in /var/tmp."""
+    """Return the user's cache directory where it is local and writable, else a checked one in /var/tmp."""
     base = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     if base.is_absolute() and os.access(nearest_existing(base), os.W_OK) and not network_filesystem(base):
         return base / "tiercache"

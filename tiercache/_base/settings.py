@@ -70,7 +70,7 @@ class Settings(BaseModel):
         return self.metadata_ttl if "metadata_ttl" in self.model_fields_set else None
 
     def to_environment(self) -> dict[str, str]:
-        """The variables that give another process the settings that were chosen here."""
+        """Return the variables that give another process the settings that were chosen here."""
         chosen = self.model_dump(include=self.model_fields_set | {"dir"}, exclude_none=True)
         return {
             variable(name): f"{value}B" if name.endswith("_limit") else str(value) for name, value in chosen.items()

@@ -43,7 +43,7 @@ def shared_start(first: str, last: str) -> str:
 
 
 def common_folder(first: str, last: str) -> str:
-    """The longest prefix of both URLs that ends in a slash."""
+    """Return the longest prefix of both URLs that ends in a slash."""
     return folder_of(shared_start(first, last))
 
 

@@ -24,7 +24,7 @@ _TIMES = ("pinned_until", "waits_until", "last_used")
 
 
 def _refuse_typos(texts: tuple[str, ...]) -> None:
-    """These commands ask no store, so a mistyped URL would otherwise select nothing, or every bucket."""
+    """Refuse a mistyped URL. These commands ask no store, so it would select nothing, or every bucket."""
     for text in texts:
         if text.rstrip("/").endswith(":") and is_url(text) and not text.startswith("file:"):
             raise ConfigError(f"{text} names no bucket: write it like s3://bucket/prefix/")

@@ -41,7 +41,7 @@ def _csv_text(name: str) -> str:
 
 
 def _day(text: str | None, flag: str) -> str | None:
-    """A day or a month as the ledger writes it."""
+    """Return a day or a month as the ledger writes it."""
     if text is None:
         return None
     try:
@@ -57,7 +57,7 @@ def _day(text: str | None, flag: str) -> str | None:
 def _chosen(
     entries: list[Entry], job: str | None, dataset: str | None, since: str | None, until: str | None
 ) -> list[Entry]:
-    """A month that has been rolled up is taken whole if any of its days is wanted."""
+    """Return the entries that pass the filters. A rolled-up month is taken whole if any of its days is wanted."""
     return [
         (day, account, usage)
         for day, account, usage in entries
@@ -119,7 +119,7 @@ def _table(rows: list[_Row], keys: Sequence[str], last_uses: Mapping[tuple[str, 
 
 
 def _overview(entries: list[Entry], key: str) -> str:
-    """The dearest rows, or the latest days."""
+    """Return the dearest rows, or the latest days."""
     rows = _rows(entries, [key])
     if len(rows) > _OVERVIEW_ROWS + 1:
         rows = rows[::-1] if key == "day" else rows

@@ -60,7 +60,7 @@ def _tariff(settings: Settings, prices: Prices, objects: ObjectTable) -> _Tariff
 
 
 def _node_settings(cache: Cache) -> dict[str, Any]:
-    """The settings that a job would meet: a running daemon's, under this command's flags."""
+    """Return the settings that a job would meet: a running daemon's, under this command's flags."""
     running: dict[str, Any] = {}
     if status := cache.client.status():
         running = {f"{tier}_limit": f"{status[tier]['limit_bytes']}B" for tier in ("ram", "disk")}

@@ -16,7 +16,7 @@ _COST = {"job", "job_cap", "day_cap", "network", "prices"}
 
 
 def _added_by(decorator: Callable[[Command], Command]) -> set[str]:
-    """The names of the flags that a decorator gives a command."""
+    """Return the names of the flags that a decorator gives a command."""
     command = click.command("any")(decorator(lambda: None))
     return {str(one.name) for one in command.params if isinstance(one, click.Option)}
 

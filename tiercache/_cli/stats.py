@@ -24,13 +24,13 @@ _SHORTEST_SECONDS, _LONGEST_SECONDS = 0.05, 86400
 
 
 def price_notes(guessed: bool) -> list[str]:
-    """What a forecast in dollars must say."""
+    """Return the notes that go under a forecast in dollars."""
     notes = [f"Dollars are estimates from list prices. {SAVINGS}"]
     return notes + ["An unknown endpoint is priced as S3 Standard: see TIERCACHE_PRICES."] * guessed
 
 
 def ledger_notes(shown: Usage, everything: list[Entry], timeline: Timeline) -> list[str]:
-    """What a report of past spending must say."""
+    """Return the notes that go under a report of past spending."""
     return list(filter(None, [price_note(total(everything), timeline), guess_note(shown)]))
 
 

@@ -13,7 +13,7 @@ _LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
 
 
 def _range_length(text: str) -> int:
-    """How many names `0..9` or `a..z..2` stands for. Any other text stands for itself."""
+    """Return how many names `0..9` or `a..z..2` stands for. Any other text stands for itself."""
     match = _RANGE.fullmatch(text.removesuffix("\n"))
     if match is None or match[1].isalpha() != match[2].isalpha():
         return 1
@@ -48,7 +48,7 @@ def check_size(pattern: str) -> None:
 
 
 def expansions(pattern: str) -> list[str]:
-    """The names that a pattern stands for. Unbalanced braces are part of a name."""
+    """Return the names that a pattern stands for. Unbalanced braces are part of a name."""
     check_size(pattern)
     try:
         return list(braceexpand.braceexpand(pattern, escape=False))

@@ -19,7 +19,7 @@ os.register_at_fork(after_in_child=_wanted.clear)
 
 
 def lend(place: object, identity: Identity, connect: Callable[[], Channel | None]) -> None:
-    """See that this process answers the daemon at `place`. `connect` gives None where no daemon listens."""
+    """Have a thread answer the questions of the daemon at `place`. `connect` gives None where none listens."""
     fresh = threading.Event()
     wanted = _wanted.setdefault((place, identity.key), fresh)
     wanted.set()

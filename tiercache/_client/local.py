@@ -26,7 +26,7 @@ def _copy(connector: Connector, info: ObjectInfo, target: BinaryIO) -> None:
 
 
 def _file_name(url: str) -> str:
-    """The key's last part where that is a safe name, since some libraries go by the extension."""
+    """Return the key's last part where that is a safe name, since some libraries go by the extension."""
     return re.sub(r"[^A-Za-z0-9._-]", "_", url.rpartition("/")[2])[-100:].lstrip(".") or "object"
 
 

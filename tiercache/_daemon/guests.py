@@ -38,7 +38,7 @@ def admit(peer: Peer, gid: int | None, arena_fd: int) -> None:
 
 
 def check_unchangeable(fd: int) -> None:
-    """A file that its sender can still change would reach others changed, or crash whoever maps it."""
+    """Raise if the sender can still change this file, which would corrupt it for others or crash whoever maps it."""
     found = os.fstat(fd)
     is_from_metadata_store = (
         stat.S_ISREG(found.st_mode)

@@ -15,7 +15,7 @@ Endpoint = tuple[str, int]
 
 
 def _as_listed(endpoint: Endpoint, family: socket.AddressFamily) -> str:
-    """An IPv4 address and a port as /proc/net writes them. An IPv6 socket has the address in its mapped form."""
+    """Return an IPv4 address and a port as /proc/net writes them. An IPv6 socket has the address in its mapped form."""
     host, port = endpoint
     packed = socket.inet_pton(family, host if family == socket.AF_INET else f"::ffff:{host}")
     words = (int.from_bytes(packed[at : at + 4], sys.byteorder) for at in range(0, len(packed), 4))
@@ -23,7 +23,7 @@ def _as_listed(endpoint: Endpoint, family: socket.AddressFamily) -> str:
 
 
 def socket_owner(client: Endpoint, server: Endpoint) -> int | None:
-    """The user whose socket is connected from `client` to `server`, or None if no process has it open."""
+    """Return the user whose socket is connected from `client` to `server`, or None if no process has it open."""
     for name, family in (("tcp", socket.AF_INET), ("tcp6", socket.AF_INET6)):
         ends = f" {_as_listed(client, family)} {_as_listed(server, family)} "
         with contextlib.suppress(OSError), open(f"/proc/net/{name}") as table:
@@ -34,7 +34,7 @@ def socket_owner(client: Endpoint, server: Endpoint) -> int | None:
 
 
 def is_member(uid: int, gid: int) -> bool:
-    """Whether the user database, or a running process of this user, has the user in the group.
+    """Say whether the user database, or a running process of this user, has the user in the group.
 
     Containers and batch systems give processes groups that no database lists.
     """
@@ -53,6 +53,6 @@ def is_member(uid: int, gid: int) -> bool:
 
 
 def may_connect(client: Endpoint, server: Endpoint, gid: int | None) -> bool:
-    """Whether this connection is the daemon's user's, root's or a member's. It blocks while it reads /proc."""
+    """Say whether this connection is the daemon's user's, root's or a member's. It blocks while it reads /proc."""
     uid = socket_owner(client, server)
     return uid is not None and (uid in (os.geteuid(), 0) or (gid is not None and is_member(uid, gid)))

@@ -36,7 +36,7 @@ class Address:
 
     @classmethod
     def parse(cls, listen: str | None) -> "Address | None":
-        """The address that the `listen` setting names, or None for `off`."""
+        """Return the address that the `listen` setting names, or None for `off`."""
         text = (listen or "0").strip().lower()
         if text == "off":
             return None
@@ -53,7 +53,7 @@ class Address:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
     def listen(self) -> socket.socket:
-        """A listening socket, or a ConfigError."""
+        """Return a listening socket, or raise `ConfigError`."""
         try:
             if self.host in ("", "::") and socket.has_dualstack_ipv6():
                 return socket.create_server(("::", self.port), family=socket.AF_INET6, dualstack_ipv6=True)
@@ -77,7 +77,7 @@ class Address:
         return listener
 
     def url(self, bound: "Address") -> str:
-        """How this machine reaches the socket. It has no slash at the end, so that a path can be added."""
+        """Return the URL by which this machine reaches the socket, with no slash at its end."""
         host = {"0.0.0.0": _LOOPBACK, "::": "::1"}.get(bound.host, bound.host) if self.host else _LOOPBACK
         return f"http://{Address(host, bound.port)}"
 

@@ -84,7 +84,7 @@ class HttpConnection(web.RequestHandler):
             self._socket.close()
 
     def eof_received(self) -> bool:  # type: ignore[override]
-        """A client such as `nc` shuts its side down, and then waits for the answer."""
+        """Stay open after a request, since a client such as `nc` shuts its side down and then waits for the answer."""
         return self._received_bytes > 0
 
     def handle_error(

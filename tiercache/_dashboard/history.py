@@ -36,7 +36,7 @@ class History:
             samples.popleft()
 
     def rates(self) -> tuple[float, dict[str, list[float]]]:
-        """The length of a step, and each series' rate a second in the steps up to the last sample.
+        """Return the length of a step, and each series' rate a second in the steps up to the last sample.
 
         The steps cover the history, but at least a minute. It needs one sample.
         """

@@ -88,7 +88,7 @@ class Observer:
             await asyncio.sleep(_SAMPLE_SECONDS)
 
     def seen_at(self, job: str) -> float:
-        """When the job last read or reported, or 0 if that was before this daemon."""
+        """Return when the job last read or reported, or 0 if that was before this daemon."""
         noted = self._engine.activity.jobs.get(job)
         return max(self._changed_at.get(job, 0.0), noted.seen_at if noted else 0.0)
 
@@ -103,7 +103,7 @@ class Observer:
         return self._highest_costs[job]
 
     def jobs(self) -> list[str]:
-        """Every job, the most recently active first."""
+        """Return every job, the most recently active first."""
         names = sorted(self.totals.by_job.keys() | self._engine.activity.jobs.keys())
         last_uses = self.totals.job_last_uses
         return sorted(names, key=lambda job: (self.seen_at(job), last_uses.get(job, "")), reverse=True)

@@ -56,7 +56,7 @@ class PageTable:
         return self.usages.get(name) or Usage()
 
     def chosen(self, view: TableView, urgent: Collection[str] = ()) -> list[str]:
-        """The names to show, in order. The urgent ones and the few latest are among them, wherever they rank."""
+        """Return the names to show, in order. The urgent ones and the few latest are among them, wherever they rank."""
         keys = {"name": str.casefold, "seen": self.last_uses.__getitem__, **self.keys}
         of_usage = _USAGE_KEYS.get(view.column, _USAGE_KEYS["cost"])
         key = keys.get(view.column) or (lambda name: of_usage(self.usage(name)))
@@ -66,7 +66,7 @@ class PageTable:
         return [name for name in ranked if name in shown]
 
     def rest(self, shown: Collection[str]) -> dict[str, Any] | None:
-        """One row for all the others, so that the rows add up to the totals."""
+        """Return one row for all the others, so that the rows add up to the totals."""
         if not (others := self.last_uses.keys() - set(shown)):
             return None
         return {

@@ -12,7 +12,7 @@ _ACTIVE_SECONDS = 3600
 
 
 def hit_curve(datasets: Sequence[tuple[int, int]]) -> list[tuple[int, float]]:
-    """The corners of the hit rate against the cache's size, for datasets given as their size and the bytes read.
+    """Return the corners of the hit rate against the cache's size, for datasets given as their size and the bytes read.
 
     A dataset keeps what it has, so from its second epoch it hits the share of itself that is cached.
     Datasets get equal room, and what a small one cannot use goes to the others. The curve is

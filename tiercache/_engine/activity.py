@@ -95,11 +95,11 @@ class JobActivity:
         self.latest.add(seconds, waits, math.exp(-age / _LATEST_SECONDS))
 
     def stalled_seconds(self, now: float) -> float:
-        """How long the longest of its present waits for the store has lasted."""
+        """Return how long the longest of its present waits for the store has lasted."""
         return self.stall.seconds if now - self.stall.ended_at < _FRESH_SECONDS else 0.0
 
     def present(self, now: float) -> WaitTotals:
-        """The recent waiting, or that of the last few seconds if most of those went on the store."""
+        """Return the recent waiting, or that of the last few seconds if most of those went on the store."""
         latest = self.latest
         is_held_up = now - self.noted_at < _FRESH_SECONDS and latest.waits["store"] > max(1.0, latest.seconds / 2)
         return latest if is_held_up else self.recent
@@ -130,7 +130,7 @@ class Activity:
         noted.reported_at, noted.sampled, noted.sampled_waits = now, WaitSpan(), WaitSpan()
 
     def note_sample(self, job: str, seconds: float, cause: str | None, idle_seconds: float) -> None:
-        """The daemon has watched the job's own reads for `seconds`, and found one waiting for `cause`, or none.
+        """Record that the daemon watched the job's reads for `seconds`, and found one waiting for `cause`, or none.
 
         The last of them began `idle_seconds` ago. If a loader has reported since, that loader keeps the job's time.
         """
@@ -145,7 +145,7 @@ class Activity:
             noted.sampled_waits.add(seconds, now)
 
     def note_stall(self, job: str, seconds: float) -> None:
-        """One of the job's waits for the store has lasted so long, and goes on."""
+        """Record that one of the job's waits for the store has lasted so long, and goes on."""
         now = self._clock()
         if job in self.jobs and self.jobs[job].stalled_seconds(now) <= seconds <= _MAX_NOTE_SECONDS:
             self.jobs[job].stall = WaitSpan(seconds, now)

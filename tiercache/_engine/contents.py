@@ -41,7 +41,7 @@ class _Rows:
         self.numbers: dict[str, int] = {}
 
     def is_whole(self, url: str) -> bool:
-        """Whether everything under a URL was asked for."""
+        """Say whether everything under a URL was asked for."""
         return self._selection is None or bool(self._selection.matches([url])[0])
 
     def number(self, place: str) -> int:
@@ -76,7 +76,7 @@ def _bytes_by_id(tiers: Hierarchy, ids: Ids) -> Ints:
 
 
 async def contents(engine: Engine, selection: UrlSelection | None, caller: Caller) -> list[Held]:
-    """The total, and then a row for each dataset or folder. A row includes the rows inside it, as with `du`."""
+    """Return the total, and then a row for each dataset or folder. A row includes the rows inside it, as with `du`."""
     tiers, datasets = engine.tiers, defaultdict(list)
     for tenant in tiers.tenants.all:
         if "://" in tenant.name:

@@ -60,7 +60,7 @@ class Caller:
     """From when, on the monotonic clock, it may read the disk tier's files itself."""
 
     def shares(self, error: BaseException, other: "Caller") -> bool:
-        """Whether another's failure would be this caller's too. One identity's 403 or one job's cap is not."""
+        """Say whether another's failure would be this caller's too. One identity's 403 or one job's cap is not."""
         return self.meter is other.meter if isinstance(error, SpendingCapError) else self.stores is other.stores
 
 
@@ -78,7 +78,7 @@ class ObjectSource:
         self._meters: dict[str, Meter] = {}
 
     def digests(self, rows: Ints) -> Digests:
-        """What the tiers know these objects by: endpoint, bucket, key and version."""
+        """Return what the tiers know these objects by: endpoint, bucket, key and version."""
         salts = (
             self._salts if len(self._salts) == 1 else self._salts[np.searchsorted(self._first_rows, rows, "right") - 1]
         )

@@ -124,7 +124,7 @@ class Datasets:
             task.cancel()
 
     def _of(self, tenants: Iterable[Tenant]) -> list[_DatasetTable]:
-        """The present tables of these datasets, the largest first."""
+        """Return the present tables of these datasets, the largest first."""
         latest = dict.fromkeys(tenants, 0.0)
         tables = [table for table in self._tables.values() if table.tenant in latest]
         latest |= {table.tenant: table.opened_at for table in tables}
@@ -132,16 +132,16 @@ class Datasets:
         return sorted(present, key=lambda table: -table.size_bytes)
 
     def were_opened(self, tenants: Sequence[Tenant]) -> bool:
-        """Whether this daemon knows which objects any of these datasets has."""
+        """Say whether this daemon knows which objects any of these datasets has."""
         return bool(self._of(tenants))
 
     def size_bytes(self, tenants: Sequence[Tenant]) -> int:
-        """The size of these datasets together, or 0 where that is not known."""
+        """Return the size of these datasets together, or 0 where that is not known."""
         known_bytes = max((tenant.known_bytes for tenant in tenants), default=0)
         return round(sum(_Union(tables).new_bytes)) if (tables := self._of(tenants)) else known_bytes
 
     def cached_bytes(self, tenants: Sequence[Tenant]) -> int:
-        """How much of these datasets has arrived in some tier, under whichever name it was fetched."""
+        """Return how much of these datasets has arrived in some tier, under whichever name it was fetched."""
         tiers = self._tiers
         if not (tables := self._of(tenants)):  # none was opened under this daemon, so go by whose the segments are
             segments = tiers.pools[-1].segments
@@ -158,7 +158,7 @@ class Datasets:
         return round(sum(union.new_bytes) * (1 - float(lacking_weight) / max(1.0, float(union.weights.sum()))))
 
     def needs(self, tenants: Sequence[Tenant]) -> dict[Tenant, sizing.Need]:
-        """What each dataset adds to the room that those before it need."""
+        """Return what each dataset adds to the room that those before it need."""
         places = {tenant: place for place, tenant in enumerate(tenants)}
         tables = sorted(self._of(tenants), key=lambda table: places[table.tenant])
         new_bytes = dict(zip(tables, _Union(tables).new_bytes, strict=True)) if tables else {}

@@ -52,14 +52,14 @@ async def evict(engine: Engine, selection: UrlSelection | None, caller: Caller) 
 
 
 async def _ids(engine: Engine, selection: UrlSelection, caller: Caller) -> Ids:
-    """The objects that the selection means, and the unnamed ones that it may mean."""
+    """Return the objects that the selection means, and the unnamed ones that it may mean."""
     found = await take_inventory(engine.tiers, engine.metadata_store, caller, selection.matches)
     unnamed = [ids for prefix, ids in found.unnamed.items() if selection.may_match(prefix)]
     return np.unique(np.concatenate([found.ids[found.classes > 0], *unnamed]))
 
 
 def _describes(file: ArrayFile, selection: UrlSelection) -> bool:
-    """Whether a file of the metadata store may say something about a selected object."""
+    """Say whether a file of the metadata store may say something about a selected object."""
     if tables := list(tables_in(file.arrays)):
         return any(map(selection.touches, tables))
     # Release 0.1.0 did not say which shard an index is of.

@@ -98,7 +98,7 @@ async def _read_names(tiers: Hierarchy, classify: Classify) -> tuple[Inventory, 
 
 
 def _owners(index: DiskIndex, ids: Ids) -> dict[str, Ids]:
-    """Those of these ids that each dataset wrote, by its name.
+    """Return, by dataset name, which of these ids each dataset wrote.
 
     Pixels and plain reads have no dataset. One that spans buckets has only its first bucket's name, so that is no help.
     """

@@ -48,7 +48,7 @@ class UrlSelection:
         return matched
 
     def may_match(self, prefix: str) -> bool:
-        """Whether it could mean an object of which only the start of the URL is known."""
+        """Say whether it could mean an object of which only the start of the URL is known."""
         return (
             self._is_in_named_folder(prefix)
             or any(start.startswith(prefix) or prefix.startswith(start) for start, _ in self._globs)
@@ -56,7 +56,7 @@ class UrlSelection:
         )
 
     def touches(self, objects: ObjectTable) -> bool:
-        """Whether it means any object of a table that is sorted by URL."""
+        """Say whether it means any object of a table that is sorted by URL."""
         rows = objects.under(self.start)
         chunks = (np.arange(first, min(first + _CHUNK_ROWS, rows.stop)) for first in rows[::_CHUNK_ROWS])
         return any(self.matches(objects.urls.pick(chunk)).any() for chunk in chunks)

@@ -24,7 +24,7 @@ _LEDGER_BYTES = 256 * KIB
 
 
 def _beyond_allowance(table_bytes: float) -> int:
-    """What the RAM tier's index and names take from its arena."""
+    """Return what the RAM tier's index and names take from its arena."""
     return max(0, int(1.25 * table_bytes) - FREE_OVERHEAD_BYTES)
 
 
@@ -44,7 +44,7 @@ class Need(NamedTuple):
         return (self.objects + self.stored_bytes // MAX_GET_BYTES) * (_ROW_BYTES + self.url_bytes)
 
     def room_bytes(self, tier: str) -> int:
-        """What it takes of a tier's capacity. The disk also has its checksums, its index and its manifest."""
+        """Return what it takes of a tier's capacity. The disk also has its checksums, its index and its manifest."""
         data_bytes = int(self.stored_bytes + self.derived_bytes)
         if tier == "ram":
             return data_bytes + _beyond_allowance(self.table_bytes)
@@ -69,7 +69,7 @@ def mean_url_bytes(objects: ObjectTable) -> float:
 
 
 def advise(tier: str, needs: Sequence[Need], metadata_bytes: int = 0, state_bytes: int = 0) -> Advice:
-    """The limit at which a tier holds all of these, so that `warm` accepts them and later epochs make no GET.
+    """Return the limit at which a tier holds all of these, so that `warm` accepts them and later epochs make no GET.
 
     `metadata_bytes` is what listings and manifests take on the disk now, and `state_bytes` the ledger and the log.
     """

@@ -17,7 +17,7 @@ class _Captured(BaseException):
 
 
 def _region_of_zone(session: Any, bucket: str) -> str | None:
-    """The region that a directory bucket's name abbreviates, as `name--apne1-az4--x-s3` does ap-northeast-1."""
+    """Return the region that a directory bucket's name abbreviates, as `name--apne1-az4--x-s3` does ap-northeast-1."""
     zone = re.search(r"--([a-z]+[0-9]+)-(?:[a-z0-9]+-)?az[0-9]+--x-s3$", bucket)
     for partition in session.get_available_partitions() if zone else ():
         for region in session.get_available_regions("s3", partition):

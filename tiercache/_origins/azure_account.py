@@ -30,7 +30,7 @@ class AzureAccount:
     sas: Mapping[str, str] = field(repr=False)
 
     def authorization(self, method: str, path: str, query: Mapping[str, str], headers: Mapping[str, str]) -> str:
-        """The Shared Key signature of a request. `path` is quoted and `query` is not."""
+        """Return the Shared Key signature of a request. `path` is quoted and `query` is not."""
         signed = {name: value for name, value in headers.items() if (name, value) != ("Content-Length", "0")}
         lines = [
             method,

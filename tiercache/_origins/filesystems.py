@@ -33,7 +33,7 @@ def _version(details: Mapping[str, Any]) -> str:
 
 
 def _connect(root: str, environment: Mapping[str, str]) -> tuple[Any, str]:
-    """The filesystem, and a digest of the options that say which one it is."""
+    """Return the filesystem, and a digest of the options that say which one it is."""
     scheme = root.partition("://")[0]
     try:
         import fsspec

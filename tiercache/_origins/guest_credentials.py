@@ -14,7 +14,7 @@ from tiercache.errors import ConfigError
 
 
 def _certificates(ca_bundle: str) -> str:
-    """A bundle's certificates, and not the private key that may share their file."""
+    """Return a bundle's certificates, and not the private key that may share their file."""
     path, begin, end = Path(ca_bundle), "-----BEGIN CERTIFICATE-----", "-----END CERTIFICATE-----"
     try:
         files = [file for file in path.iterdir() if file.is_file()] if path.is_dir() else [path]

@@ -117,7 +117,7 @@ def _unless_absent() -> Iterator[None]:
 
 
 def _walk(folder: str, start: str, after: str, parents: frozenset[tuple[int, int]]) -> Iterator[tuple[str, int, str]]:
-    """The path, size and version of each file past `after`, in order, under the names that begin with `start`.
+    """Yield the path, size and version of each file past `after`, in order, under the names that begin with `start`.
 
     An empty folder is given as an object store's folder marker would be.
     """

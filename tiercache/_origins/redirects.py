@@ -49,7 +49,7 @@ class Redirects:
             del self._targets[info.url]
 
     def begin_lookup(self, url: str) -> bool:
-        """Whether the caller is now the one that asks the server about `url`. If so, it must call `end_lookup`."""
+        """Say whether the caller is now the one that asks the server about `url`. If so, it must call `end_lookup`."""
         if not self.are_usual or url in self._pending:
             return False
         self._pending[url] = asyncio.get_running_loop().create_future()

@@ -21,7 +21,7 @@ class Stores:
     """One identity's origins, opened when first needed and shared by all of its clients."""
 
     def __init__(self, identity: Identity, provider: CredentialProvider | None = None) -> None:
-        """With a `provider` they are a guest's: it resolves the credentials, and nothing local is read or run."""
+        """With a `provider`, the origins are a guest's: it resolves credentials, and nothing local is read or run."""
         self._access = Access(identity.as_guest() if provider else identity, provider)
         self._origins: dict[str, Origin] = {}
         self._opening: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # a slow store delays no other

@@ -32,7 +32,7 @@ class RangeCheck(msgspec.Struct, array_like=True, tag=True):
     length: int
 
     def __call__(self, reply: Exchange) -> int | None:
-        """Where the range starts in a reply's body, or None if the reply is not the object."""
+        """Return where the range starts in a reply's body, or None if the reply is not the object."""
         info, offset, length = self.info, self.offset, self.length
         if reply.status == 206:
             span, _, size = reply.header(b"content-range").partition("/")
@@ -51,20 +51,20 @@ class RangeCheck(msgspec.Struct, array_like=True, tag=True):
 
 
 def byte_range(offset: int, into: Sequence[memoryview]) -> tuple[str, int]:
-    """The value of a Range header, and its length."""
+    """Return the value of a Range header, and its length."""
     length = sum(map(len, into))
     return f"bytes={offset}-{offset + length - 1}", length
 
 
 def object_size(reply: Exchange) -> int | None:
-    """The whole object's size, if the reply gives it."""
+    """Return the whole object's size, if the reply gives it."""
     whole = reply.status == 200
     size = reply.header(b"content-length") if whole else reply.header(b"content-range").rpartition("/")[2]
     return int(size) if size.isdecimal() and reply.status in (200, 206, 416) else None
 
 
 def first_byte() -> Exchange:
-    """An exchange that takes one byte of an object at most, however much the server sends."""
+    """Return an exchange that takes one byte of an object at most, however much the server sends."""
 
     def accept(reply: Exchange) -> int | None:
         return 0 if reply.status in (200, 206) and object_size(reply) != 0 else None
@@ -73,7 +73,7 @@ def first_byte() -> Exchange:
 
 
 def header_version(info: ObjectInfo) -> str:
-    """The version, for use in a request. It may have come from a manifest, which anyone can have written."""
+    """Return a version that is safe in a header. It may come from a manifest, which anyone can have written."""
     if not info.version.isprintable():
         raise DatasetError(f"the version of {info.url} is damaged: index the data again")
     return info.version
@@ -104,7 +104,7 @@ def http_time(text: str) -> float | None:
 
 
 def retry_after_seconds(reply: Exchange) -> float:
-    """How long a reply asks us to wait, or 0. A date is taken by the server's own clock where it gives that."""
+    """Return how long a reply asks us to wait, or 0. A date is taken by the server's own clock where it gives that."""
     text = reply.header(b"retry-after")
     if re.fullmatch(r"[0-9]+(\.[0-9]+)?", text):
         return float(text)
@@ -118,7 +118,7 @@ def retry_after_seconds(reply: Exchange) -> float:
 def failure(
     reply: Exchange, host: str, url: str, listing: bool, code: str, denied: str, detail: str = ""
 ) -> StoreError:
-    """The error for a reply. `code` and `detail` are the store's own words; `denied` is the remedy for a 403."""
+    """Return the error for a reply. `code` and `detail` are the store's own words; `denied` is the remedy for a 403."""
     status = reply.status
     answer = f"{status} {code}".strip()
     is_fault = status == 408 or (status >= 500 and status not in (501, 505)) or code in _FAULT_CODES

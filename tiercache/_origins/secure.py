@@ -16,7 +16,7 @@ _NOT_YET = (ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
 async def secured(plain: Connection, context: ssl.SSLContext, hostname: str) -> Connection:
-    """A connection that takes over the socket of `plain`, once the server's certificate has been verified."""
+    """Return a connection that takes over the socket of `plain`, once the server's certificate has been verified."""
     try:
         if plain.transport.is_closing():
             raise ConnectionResetError("it hung up at once")

@@ -41,7 +41,7 @@ _UNKNOWN = "unknown "
 
 
 def netrc_login(path: str, host: str) -> str:
-    """The header line for a host's entry in a netrc file, if there is one."""
+    """Return the header line for a host's entry in a netrc file, if there is one."""
     try:
         with open(path, "rb") as file:
             text, _ = webencodings.decode(file.read(), "utf-8", "strict")
@@ -59,7 +59,7 @@ def netrc_login(path: str, host: str) -> str:
 
 
 def _version(reply: Exchange) -> str:
-    """A strong ETag, or else `Last-Modified|weak ETag`, or else nothing."""
+    """Return a strong ETag, or else `Last-Modified|weak ETag`, or else nothing."""
     etag, modified = reply.header(b"etag"), reply.header(b"last-modified")
     if etag and not etag.startswith("W/"):
         return f"={etag}"
@@ -157,7 +157,7 @@ class WebOrigin(Origin):
     async def _get_remembered(
         self, info: ObjectInfo, headers: str, meter: Meter, begin: Callable[[], Exchange]
     ) -> Exchange | None:
-        """The reply from where this object was redirected to, or None if the server must be asked again."""
+        """Return the reply from where this object was redirected to, or None if the server must be asked again."""
         for _ in range(2):  # another request may find a new target while this one is refused
             if (target := self._redirects.get(info)) is None:
                 if throttled := await self._redirects.wait_for_lookup(info.url):
@@ -177,7 +177,7 @@ class WebOrigin(Origin):
         return None
 
     async def _get_anew(self, info: ObjectInfo, headers: str, meter: Meter, begin: Callable[[], Exchange]) -> Exchange:
-        """The reply by way of the object's own URL. Other reads of the object wait to learn where that leads."""
+        """Return the reply by way of the object's own URL. Other reads of the object wait to learn where that leads."""
         is_awaited, throttled = self._redirects.begin_lookup(info.url), None
 
         def on_hop(target: RedirectTarget) -> None:
@@ -205,7 +205,7 @@ class WebOrigin(Origin):
         start: RedirectTarget | None = None,
         on_hop: Callable[[RedirectTarget], None] | None = None,
     ) -> Exchange:
-        """The reply at the end of the redirects from `start`, or else from `url`. Each hop is a request."""
+        """Return the reply at the end of the redirects from `start`, or else from `url`. Each hop is a request."""
         headers += f"Accept-Encoding: identity\r\nUser-Agent: {user_agent(meter.account)}\r\n"
         target = start or RedirectTarget(self.root, quote(url[len(self.root) :], _UNESCAPED, errors="surrogateescape"))
         for _ in range(_MAX_REDIRECTS + 1):

@@ -38,7 +38,7 @@ class Frames(Generic[T]):
         self._buffer = bytearray()
 
     def feed(self, data: bytes | memoryview) -> Iterator[tuple[T, bool]]:
-        """Each message that is now whole, and whether a descriptor goes with it."""
+        """Yield each message that is now whole, and whether a descriptor goes with it."""
         buffer = self._buffer
         buffer += data
         while len(buffer) >= _HEADER.size:

@@ -21,7 +21,7 @@ _ANCILLARY_BYTES = socket.CMSG_SPACE(4 * 4)
 
 @contextlib.contextmanager
 def address(path: Path) -> Iterator[str]:
-    """A name for `path` that fits a socket address, which is 108 bytes."""
+    """Give a name for `path` that fits a socket address, which is 108 bytes."""
     if len(os.fsencode(path)) <= _MAX_PATH_BYTES:
         yield str(path)
         return
@@ -39,7 +39,7 @@ class Peer(NamedTuple):
 
 
 def peer(connection: socket.socket) -> Peer:
-    """The process at the other end, as it was when it connected or began to listen."""
+    """Return the process at the other end, as it was when it connected or began to listen."""
     pid, uid, gid = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
     groups = {gid}
     try:
@@ -51,7 +51,7 @@ def peer(connection: socket.socket) -> Peer:
 
 
 def group_id(group: str | None) -> int | None:
-    """A number needs no entry in /etc/group, which containers often lack."""
+    """Return a group's id, from its name or its number. A number needs no /etc/group, which containers often lack."""
     if group is None:
         return None
     if group.isdecimal() and int(group) < 2**32 - 1:
@@ -73,6 +73,6 @@ def send(connection: socket.socket, data: bytes | memoryview, fd: int | None) ->
 
 
 def receive(connection: socket.socket, buffer: memoryview) -> tuple[memoryview, list[int]]:
-    """The bytes that came, which are none at the end, and the descriptors, which the caller now owns."""
+    """Return the bytes that came, which are none at the end, and the descriptors, which the caller now owns."""
     count, ancillary, _, _ = connection.recvmsg_into([buffer], _ANCILLARY_BYTES, socket.MSG_CMSG_CLOEXEC)
     return buffer[:count], [fd for _, _, raw in ancillary for fd in array.array("i", raw)]

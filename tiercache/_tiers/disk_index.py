@@ -69,7 +69,7 @@ def _as_os_error() -> Iterator[None]:
 
 
 def _entries(txn: lmdb.Transaction, prefix: bytes = b"") -> Iterator[tuple[bytes, bytes]]:
-    """The undamaged keys that start with `prefix`, and their values without the checksum."""
+    """Yield the undamaged keys that start with `prefix`, and their values without the checksum."""
     cursor = txn.cursor()
     for key, value in cursor if cursor.set_range(prefix) else ():
         if not (key := bytes(key)).startswith(prefix):
@@ -146,7 +146,7 @@ class DiskIndex:
         return self._environment is None or not os.path.exists(self._path)
 
     def records(self) -> Iterator[Saved]:
-        """The generation, tenant and extents of every undamaged record."""
+        """Yield the generation, tenant and extents of every undamaged record."""
         with self._transaction(write=False) as txn:
             for key, value in _entries(txn):
                 self._counter = max(self._counter, _KEY.unpack_from(key)[1])

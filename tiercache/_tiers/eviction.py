@@ -69,7 +69,7 @@ def victims(
     precedence: Precedence,
     now: float,
 ) -> Ints:
-    """The slots that a newcomer may take, best first. `held` marks those that a plan still needs."""
+    """Return the slots that a newcomer may take, best first. `held` marks those that a plan still needs."""
     used = segments.generations > 0
     slots = np.flatnonzero(used & (segments.pins == 0))
     owners, held, copies = segments.tenants[slots], held[slots], segments.copies[slots]

@@ -70,7 +70,7 @@ class _Level:
     heads: NDArray[np.uint32] | None = None
 
     def after(self, keys: Keys) -> Ints:
-        """How many of its keys are at most each of these.
+        """Return how many of its keys are at most each of these.
 
         Searching many whole keys misses the CPU's cache at each step. Where objects have one extent each,
         a search of their first four bytes, in order, nearly always gives the same place.
@@ -182,7 +182,7 @@ class ExtentMap:
     def _overlaps(
         self, level: _Level, keys: Keys, digests: Digests, offsets: Ints, ends: Ints
     ) -> tuple[Ints, Extents, Ints]:
-        """Each live extent that overlaps a range: the range's position, the extent, and its offset."""
+        """Return each live extent that overlaps a range: the range's position, the extent, and its offset."""
         first = level.after(keys)
         found_digests, starts = split_keys(level.keys.take(first - 1))
         extents = level.extents.take(first - 1)

@@ -32,7 +32,7 @@ class LocalFiles:
         self.sweep()
 
     async def lend(self, size_bytes: int, url: str) -> Path | None:
-        """The file to lock, in an empty folder with room for a copy; or None where there is no room."""
+        """Return the file to lock, in an empty folder with room for a copy; or None where there is no room."""
         if sum(self._sizes.values()) + size_bytes > self._disk.limit_bytes // 2 or not self._disk.is_writable:
             return None
         room_bytes = size_bytes + 4 * 4096
@@ -60,7 +60,7 @@ class LocalFiles:
         self.sweep()
 
     def in_use(self) -> list[str]:
-        """The URLs of the copies that cannot be deleted yet. One that release 0.1.0 lent room for has an empty one."""
+        """Return the URLs of the copies that cannot be deleted yet. A copy from release 0.1.0 has an empty URL."""
         self.sweep()
         urls = []
         for folder in self._sizes:

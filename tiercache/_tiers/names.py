@@ -20,7 +20,7 @@ def ids_of(keys: Keys) -> Ids:
 
 
 def encode(object_id: int, size_bytes: int, url: str) -> bytes:
-    """One entry of a list of names. Entries are joined end to end."""
+    """Return one entry of a list of names. Entries are joined end to end."""
     name = without_query(url).replace("\0", " ").encode(errors="surrogateescape")
     return b"%x %d %b\0" % (object_id, size_bytes, name)
 
@@ -33,7 +33,7 @@ def decode(entries: bytes) -> tuple[Ids, Ints, list[str]]:
 
 
 def without(entries: bytes, ids: Ids) -> bytes:
-    """The entries of all objects but these, whose ids are sorted."""
+    """Return the entries of all objects but these, whose ids are sorted."""
     is_gone = among(decode(entries)[0], ids).tolist()
     return b"".join(entry + b"\0" for entry, gone in zip(entries.split(b"\0"), is_gone, strict=False) if not gone)
 

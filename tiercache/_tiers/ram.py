@@ -27,7 +27,7 @@ FREE_OVERHEAD_BYTES = 48 * MIB
 
 
 def ram_segment_bytes(limit_bytes: int) -> int:
-    """A sample that spans two segments is read in two parts, so a small tier has fewer, larger ones."""
+    """Return the segment size. A small tier has fewer, larger ones, since a sample across two is read in parts."""
     return segment_size(limit_bytes, segment_size(8 * limit_bytes, 4 * KIB, MIB), 8 * MIB)
 
 

@@ -77,7 +77,7 @@ class Tenant:
         return bool(self.epoch_bytes) and not self.is_low_priority
 
     def overlaps(self, other: "Tenant") -> bool:
-        """Whether two datasets may have objects in common, since one's name starts with the other's."""
+        """Say whether two datasets may have objects in common, since one's name starts with the other's."""
         shorter, longer = sorted((self.name, other.name))
         return shorter != UNPLANNED and longer.startswith(shorter)
 
@@ -130,7 +130,7 @@ class Tenants:
                     tenant.waits_until = 0.0
 
     def is_waiting(self, tenant: Tenant, newcomer: Tenant | None, now: float) -> bool:
-        """Whether its warmed data is kept from the newcomer."""
+        """Say whether its warmed data is kept from the newcomer."""
         if tenant.waits_until <= now:
             return False
         if newcomer is None or newcomer in tenant.running_when_warmed:

@@ -88,7 +88,7 @@ class Bucket:
         return self._keys
 
     def page(self, prefix: str, delimiter: str, start: str, limit: int) -> tuple[list[str], list[str], str]:
-        """Keys and common prefixes from `start` on, and the next page's first key ("" if there is none)."""
+        """Return keys and common prefixes from `start` on, and the next page's first key ("" if there is none)."""
         keys = self._ordered()
         found: list[str] = []
         folders: list[str] = []
@@ -113,7 +113,7 @@ class Service:
         self.clients: WeakSet[asyncio.Transport] = WeakSet()
 
     def bucket(self, name: str) -> Bucket:
-        """The named bucket, made if need be."""
+        """Return the named bucket, made if need be."""
         return self.buckets.get(name) or self.buckets.setdefault(name, Bucket())
 
     def page_size(self, page_number: int) -> int:

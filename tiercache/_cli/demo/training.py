@@ -43,7 +43,7 @@ def _model() -> nn.Module:
 
 @contextlib.contextmanager
 def _own_cache(endpoint: str) -> Iterator[tiercache.Cache]:
-    """A daemon that shares nothing with the user's: no settings, credentials or ledger."""
+    """Start a daemon that shares nothing with the user's: no settings, credentials or ledger."""
     for name in [name for name in os.environ if is_store_variable(name) or name.startswith("TIERCACHE_")]:
         del os.environ[name]
     os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_CONFIG_FILE=os.devnull, TIERCACHE_CONFIG=os.devnull)

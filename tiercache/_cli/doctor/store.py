@@ -72,7 +72,7 @@ class Probe:
             yield Finding("store", "problem", without_secrets(str(error)))
 
     async def _timed(self, operation: str, size_bytes: int, call: Callable[[Meter], Awaitable[T]]) -> tuple[T, float]:
-        """The result of the attempt that worked, and its seconds."""
+        """Return the result of the attempt that worked, and its seconds."""
         meter = self._meter.about("demand" if operation == "get" else "listing", f"{self._origin.root}/")
         for attempt in itertools.count(1):
             reserved_usd = meter.reserve(self._origin.price_profile, "STANDARD", operation, size_bytes)
@@ -175,7 +175,7 @@ class Probe:
 
 
 def _needed_extras(objects: list[ObjectInfo]) -> Iterator[Finding]:
-    """The extras that these objects' names call for, and that are not installed."""
+    """Yield the extras that these objects' names call for, and that are not installed."""
     needs: dict[str | None, str] = {}
     for url in (without_query(info.url) for info in objects):
         needs[compression.by_extension(url)] = url
