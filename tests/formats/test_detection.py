@@ -70,7 +70,7 @@ def test_json_files_are_told_by_their_lines(store, prefix, tmp_path):
     put(store, prefix, {f"lines/{name}.json": lines for name in ("a", "nemo_manifest")})
     put(store, prefix, {f"documents/{name}.json": document for name in "ab"})
     assert [detected(prefix + folder) for folder in ("lines/", "documents/")] == ["jsonl", "files"]
-    for name in ("train.json", "manifest.json", "manifest.csv", "photo.jpg"):
+    for name in ("train.json", "manifest.json", "manifest.yaml", "photo.jpg"):
         (tmp_path / name).write_bytes(lines)
         assert len(tiercache.dataset(tmp_path / name)) == (2 if name.endswith(".json") else 1)
     assert tiercache.dataset(prefix + "lines/nemo_manifest.json")[1] == {"a": 2}
@@ -88,7 +88,7 @@ def test_one_json_document_is_named_as_the_cause(tmp_path, text, cause):
     (path := tmp_path / "train.json").write_text(text)
     for on_error in ("raise", "skip"):
         with pytest.raises(tiercache.DatasetError, match=f"train.json: it is {cause}, and not JSON Lines") as error:
-            tiercache.dataset(path, on_error=on_error)
+            tiercache.dataset(path, "jsonl", on_error)
         assert 'on_error="skip"' not in str(error.value)
 
 

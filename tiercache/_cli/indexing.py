@@ -52,6 +52,10 @@ def index(cache: Cache, request: OpenRequest | None, output: str, part: str | No
     request = replace(required(request), thorough=True)
     if merge and part:
         raise click.UsageError("--part makes one part, and --merge joins them all: pass only one")
+    if request.files and (merge or part):
+        raise click.UsageError(
+            "--files needs the whole dataset: merge the parts, then index that manifest with --files"
+        )
     if merge:
         file = _merged(cache, request)
     else:
@@ -59,4 +63,5 @@ def index(cache: Cache, request: OpenRequest | None, output: str, part: str | No
     write_manifest(cache, file, output)
     objects = len(file.arrays.get("sizes", ()))
     samples = int(file.arrays["starts"][-1]) if "starts" in file.arrays else objects
+    samples = file.arrays["file_rows"].shape[1] if "file_rows" in file.arrays else samples
     click.echo(f"saved {output}" + (f": {samples:,} samples in {objects:,} objects" if objects else ""))

@@ -4,6 +4,7 @@ import functools
 import io
 import json
 import os
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -45,6 +46,7 @@ _SETTINGS: dict[str, tuple[list[str], str]] = {
     "requester_pays": (["--requester-pays"], "Accept the charges of a requester-pays bucket."),
 }
 _SWITCHES = ("no_sign_request", "requester_pays")
+_FILES_EXAMPLE = "image=images/{id}.jpg"
 _PLACE = ("config", "dir", "socket", "group")
 
 
@@ -138,13 +140,19 @@ def _value(option: registry.Option, given: Any) -> object:
     return None if given is False else given
 
 
+def _templates(texts: tuple[str, ...]) -> dict[str, str]:
+    if wrong := [text for text in texts if not re.match(r"[^={/]+=", text)]:
+        raise ConfigError(f"--files cannot be {wrong[0]!r}: write it like {_FILES_EXAMPLE!r}")
+    return dict(text.split("=", 1) for text in texts)
+
+
 def with_dataset(command: Command) -> Command:
     """Pass the command a `request`, from URLs, a format and its options; or None where there is no URL."""
 
     @functools.wraps(command)
     def wrapper(urls: tuple[str, ...], from_file: str | None, format: str, on_error: str, **arguments: Any) -> Any:
         options = {name: _value(option, arguments.pop(name)) for name, option in registry.OPTIONS.items()}
-        options["split"] = arguments.pop("split")
+        options |= {"split": arguments.pop("split"), "files": _templates(arguments.pop("files"))}
         named = [*urls, *(listed_urls(from_file) if from_file else [])]
         if from_file and not named:
             raise ConfigError(f"{from_file} has no URLs: write one on each line")
@@ -155,6 +163,9 @@ def with_dataset(command: Command) -> Command:
         click.option("-f", "--from-file", metavar="FILE", help="More URLs, one a line; - is stdin."),
         click.option("--format", default="auto", help=f"auto, {', '.join(registry.NAMES)}."),
         split_option,
+        click.option(
+            "--files", metavar="FIELD=TEMPLATE", multiple=True, help=f"A file of each sample: {_FILES_EXAMPLE!r}."
+        ),
         click.option("--on-error", type=click.Choice(["raise", "skip"]), default="raise", help="For damaged shards."),
         *map(_flag, registry.OPTIONS.values()),
     ]

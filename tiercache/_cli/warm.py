@@ -16,8 +16,9 @@ from tiercache._cli.options import json_option, print_json, required, with_datas
 from tiercache._client.cache import Cache
 from tiercache._client.finding import FoundObjects
 from tiercache._client.warming import Outcome, Work
+from tiercache._datasets.attached import Attached
 from tiercache._datasets.base import Dataset
-from tiercache._datasets.opening import OpenRequest, format_of, indexing_job, locate, open_dataset
+from tiercache._datasets.opening import OpenRequest, format_of, has_files, indexing_job, locate, open_dataset
 from tiercache._datasets.stored import Stored
 from tiercache._decoders.images.image import Image
 from tiercache._formats import detection, registry
@@ -66,7 +67,8 @@ def _every_object(cache: Cache, request: OpenRequest, found: FoundObjects) -> Wo
 def _all_of(cache: Cache, request: OpenRequest, missing: list[StoreError], opened: list[Dataset]) -> Work:
     """Return all the ranges of a request. Unless it may scan, no shard is read, so checks and dry runs are cheap."""
     found = locate(cache, request, missing)
-    if not isinstance(found, FoundObjects):
+    takes_all = request.names_no_format and not request.files  # whatever a metadata file says
+    if not isinstance(found, FoundObjects) or (not (takes_all and found.sweeps) and has_files(cache, request, found)):
         return _samples(open_dataset(cache, request, found), opened)
     if request.names_no_format and not detection.is_only_indexes(found):
         return _every_object(cache, request, found)
@@ -79,7 +81,8 @@ def _all_of(cache: Cache, request: OpenRequest, missing: list[StoreError], opene
 def _samples(data: Dataset, opened: list[Dataset]) -> Work:
     opened.append(data)
     if isinstance(data, Stored):
-        return warming.all_samples(data)
+        reads_base = isinstance(data, Attached) and data.reads_base
+        return warming.all_samples(data) + (_samples(data.parts()[0], []) if reads_base else [])
     return warming.scheduled(data, _IN_FILE_ORDER.schedule(data), None)
 
 

@@ -94,11 +94,13 @@ class Client:
         """Treat the listings and HEADs in a `with` block as one open of a dataset: see `freshness.opening`."""
         return freshness.opening(self.connector, is_repeat)
 
-    def stat(self, urls: Iterable[str | os.PathLike[str]]) -> list[ObjectInfo]:
-        """Return the present version of each object, or raise `NotFoundError`."""
+    def stat(self, urls: Iterable[str | os.PathLike[str]], skips_absent: bool = False) -> list[ObjectInfo]:
+        """Return the present version of each object. One that is absent or refused raises, unless `skips_absent`."""
         checked = [checked_url(url) for url in urls]
         prefix = shared_start(min(checked, default=""), max(checked, default=""))
-        reply = self.connector.call(messages.Stat(checked, freshness.asked_after(prefix)), replies.Objects)
+        reply = self.connector.call(
+            messages.Stat(checked, freshness.asked_after(prefix), skips_absent), replies.Objects
+        )
         freshness.note_used(prefix, reply.asked_at)
         return reply.objects
 
@@ -108,7 +110,16 @@ class Client:
 
     def listing_file(self, prefix: str) -> ArrayFile:
         """Return the table of `listing` as a file, whose metadata also has the `empty_folders` under the prefix."""
-        request = messages.List(prefix, freshness.asked_after(prefix))
+        file = self._listing_file(prefix, None)
+        assert file is not None
+        return file
+
+    def listing_below(self, prefix: str, limit: int) -> ObjectTable | None:
+        """Return what `listing` does, or None if asking the store was given up at `limit` objects."""
+        return ObjectTable.load(file.arrays) if (file := self._listing_file(prefix, limit)) else None
+
+    def _listing_file(self, prefix: str, limit: int | None) -> ArrayFile | None:
+        request = messages.List(prefix, freshness.asked_after(prefix), limit)
 
         def ask(channel: Channel) -> int | None:
             with progress(f"listing {prefix}", None, " objects") as bar:
@@ -118,8 +129,8 @@ class Client:
                 finally:
                     channel.on_progress = None
 
-        fd = self.connector.run(ask)
-        assert fd is not None
+        if (fd := self.connector.run(ask)) is None:
+            return None
         file = ArrayFile(fd, prefix)
         freshness.note_used(prefix, file.meta.get("asked_at", 0.0))
         return file

@@ -197,7 +197,7 @@ class _Finder:
             self._add_object(info)
         return info is not None
 
-    def add_all(self, urls: Sequence[str]) -> None:
+    def add_all(self, urls: Sequence[str], lists_first: bool) -> None:
         by_folder = defaultdict(list)
         for url in dict.fromkeys(urls):
             if "{" in url and pattern_start(url) is not None:
@@ -205,7 +205,7 @@ class _Finder:
             by_folder[url[: url.rfind("/") + 1] if _is_likely_object(url) else ""].append(url)
         rest, few = by_folder.pop("", []), []
         for group in by_folder.values():
-            if len(group) < _LIST_INSTEAD_OF_HEADS:
+            if len(group) < _LIST_INSTEAD_OF_HEADS and not lists_first:
                 few += group
                 continue
             try:
@@ -302,17 +302,22 @@ class _Finder:
             self.sweeps.append((url[: url.rfind("/", 0, pattern_start(url)) + 1], listing.take(rows)))
 
 
-def find(cache: Cache, urls: Sequence[str], missing: list[StoreError] | None = None) -> FoundObjects:
-    """Find the objects of these URLs. One that matches nothing raises, or goes to `missing` unless all of them do."""
+def find(
+    cache: Cache, urls: Sequence[str], missing: list[StoreError] | None = None, lists_first: bool = False
+) -> FoundObjects:
+    """Find the objects of these URLs. One that matches nothing raises, or goes to `missing` unless all of them do.
+
+    With `lists_first`, even a few named objects are looked up in a listing, if the store allows one.
+    """
     with cache.client.opening():
         if any(signatures.hidden(url) != url for url in urls):
             spilling.keep_in_memory()
-        return _find(cache, urls, missing)
+        return _find(cache, urls, missing, lists_first)
 
 
-def _find(cache: Cache, urls: Sequence[str], missing: list[StoreError] | None) -> FoundObjects:
+def _find(cache: Cache, urls: Sequence[str], missing: list[StoreError] | None, lists_first: bool) -> FoundObjects:
     finder = _Finder(cache, missing)
-    finder.add_all(urls)
+    finder.add_all(urls, lists_first)
     tables = [table for _, table in finder.sweeps]
     tables += [ObjectTable.of(sorted(set(finder.named)))] if finder.named else []
     objects = tables[0] if len(tables) == 1 else ObjectTable.union(tables)

@@ -171,6 +171,29 @@ class Session(ServedConnection):
             replies.Welcome(messages.VERSION, server.instance, ram.size_bytes, ram.pool.segment_bytes), ram.fd
         )
 
+    async def _list(self, request: messages.List) -> None:
+        """Send a listing, or nothing once it reaches the request's limit. It goes on if others wait for it too."""
+        patience = asyncio.timeout(None)
+
+        def on_listed(count: int) -> None:
+            self._on_listed(count)
+            if request.limit is not None and count >= request.limit and patience.when() is None:
+                patience.reschedule(0)
+
+        try:
+            async with patience:
+                self._caller.on_listed = on_listed
+                listing = await self._engine.catalog.listing(request.prefix, self._caller, request.asked_after)
+        except TimeoutError:
+            if not patience.expired():
+                raise
+            self._link.send(replies.Done())
+            return
+        finally:
+            self._caller.on_listed = self._on_listed
+        with listing.file.descriptor() as listing_fd:
+            self._link.send(replies.Done(), listing_fd)
+
     def _on_listed(self, count: int) -> None:
         self._listed, self.progress_at = count, time.monotonic()
 
@@ -206,11 +229,11 @@ class Session(ServedConnection):
                 await reading.open(request, fd)
                 return replies.Done()
             case messages.List():
-                listing = await engine.catalog.listing(request.prefix, self._caller, request.asked_after)
-                with listing.file.descriptor() as listing_fd:
-                    self._link.send(replies.Done(), listing_fd)
+                await self._list(request)
             case messages.Stat():
-                found = await engine.catalog.describe(request.urls, self._caller, request.asked_after)
+                found = await engine.catalog.describe(
+                    request.urls, self._caller, request.asked_after, request.skips_absent
+                )
                 return replies.Objects([seen.info for seen in found], max((s.asked_at for s in found), default=0.0))
             case messages.CreateFile():
                 await spilling.receive_file(

@@ -7,13 +7,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.columns import Columns, samples_of
 from tiercache._base.ranges import Ints, ints
+from tiercache._base.version import __version__
 from tiercache._client.cache import Cache
 from tiercache._client.sinks import Sink
 from tiercache._client.wanted import Wanted
+from tiercache._datasets import fields
 from tiercache._datasets.saving import write_manifest
 from tiercache._formats import manifest
 from tiercache._formats.located import Located, Read
@@ -57,6 +60,10 @@ def checked_indices(indices: Any, length: int) -> Ints:
         raise OutOfRangeError(f"there is no sample {worst}: the dataset has {length}")
     array = ints(array)
     return np.where(array < 0, array + length, array)
+
+
+def _read_nothing(wanted: Wanted, sink: Sink) -> None:
+    sink.start(wanted.ranges.lengths)
 
 
 class SampleSource(ABC):
@@ -130,9 +137,28 @@ class Dataset(SampleSource):
     """
 
     cache: Cache
+    is_in_memory = False
 
     @abstractmethod
     def load(self, indices: Ints, read: Read) -> Columns: ...
+
+    def load_field(self, name: str, indices: Ints, read: Read) -> Columns:
+        """Load as little as gives this field. The result lacks it if all of these samples do."""
+        return self.load(indices, read if self.whole_field in (None, name) else _read_nothing)
+
+    def field_names(self) -> list[str]:
+        """Return the fields of the first sample."""
+        return list(self.load(ints([0]), _read_nothing if self.whole_field else self.read_now))
+
+    def source_state(self) -> object:
+        """Return what else than the fingerprint decides an opened dataset's values, or None if they are secret."""
+        return ""
+
+    def kept(self, recipe: object, make: Callable[[], ArrayFile]) -> tuple[str, ArrayFile]:
+        """Return a file that one process of the node makes from these samples, and its name in the metadata store."""
+        states = [part.source_state() for part in self.stored_parts()]
+        name = f"computed {__version__} {manifest.digest(self.fingerprint, states, recipe)}"
+        return name, make() if None in states else self.cache.client.get_or_make_metadata(name, make)
 
     @abstractmethod
     def to_file(self) -> ArrayFile: ...
@@ -187,9 +213,32 @@ class Dataset(SampleSource):
         """A sentence for each object or sample that was left out, as by `on_error="skip"`, with the reason."""
         return [problem for part in self.parts() for problem in part.skipped]
 
-    def select(self, indices: Iterable[int] | slice) -> "Dataset":
-        """Return a dataset of the samples at `indices`, in that order. A slice or a boolean mask works too."""
-        return Selection(self, checked_indices(indices, len(self)))
+    def column(self, name: str, decode: Callable[[Any], Any] | None = None) -> NDArray[Any]:
+        """Return the field `name` of every sample as a NumPy array, with `decode` applied to each value.
+
+        It fetches only that field where the format and the price allow, and the node keeps it. Numbers give a numeric
+        array, with NaN where a sample has none. Anything else gives an array of objects.
+        """
+        return fields.column(self, name, decode)
+
+    def select(self, indices: Iterable[int] | Iterable[str] | slice) -> "Dataset":
+        """Return a dataset of the samples at `indices`, in that order. A slice, a boolean mask or keys work too."""
+        return self._selected(checked_indices(self._without_keys(indices), len(self)))
+
+    def _without_keys(self, chosen: Any) -> Any:
+        """Return the indices of the samples if `chosen` are their keys, and otherwise what was chosen."""
+        if isinstance(chosen, str):
+            raise ConfigError(f"select takes several keys or indices, not one: write [{chosen!r}]")
+        if isinstance(chosen, range) or not isinstance(chosen, Iterable):
+            return chosen
+        values = np.asarray(chosen) if hasattr(chosen, "__array__") else list(chosen)
+        if not (getattr(values, "ndim", 1) == 1 and len(values) and all(isinstance(value, str) for value in values)):
+            return values
+        indices = fields.indices_of(list(map(str, values)), self.keys)
+        return np.sort(indices) if isinstance(chosen, set | frozenset) else indices  # a set's order varies by process
+
+    def _selected(self, indices: Ints) -> "Dataset":
+        return Selection(self, indices)
 
     def save(self, url: str | os.PathLike[str]) -> None:
         """Write a manifest to the path or URL `url`, from which `tiercache.dataset` opens exactly these samples."""
@@ -218,8 +267,8 @@ class Selection(Dataset):
     def __len__(self) -> int:
         return len(self.indices)
 
-    def select(self, indices: Iterable[int] | slice) -> Dataset:
-        return Selection(self.base, self.indices[checked_indices(indices, len(self))])
+    def _selected(self, indices: Ints) -> Dataset:
+        return Selection(self.base, self.indices[indices])
 
     def parts(self) -> list[Dataset]:
         return [self.base]
@@ -242,6 +291,9 @@ class Selection(Dataset):
 
     def load(self, indices: Ints, read: Read) -> Columns:
         return self.base.load(self.indices[indices], read)
+
+    def load_field(self, name: str, indices: Ints, read: Read) -> Columns:
+        return self.base.load_field(name, self.indices[indices], read)
 
     def keys_at(self, indices: Ints) -> list[str]:
         return self.base.keys_at(self.indices[indices])

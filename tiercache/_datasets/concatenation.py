@@ -1,6 +1,6 @@
 """Datasets one after another, as torch's `ConcatDataset` has them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -10,7 +10,7 @@ from tiercache._base.columns import Columns, scattered
 from tiercache._base.ranges import Ints, ints, starts_of
 from tiercache._base.units import MIB
 from tiercache._client.cache import Cache
-from tiercache._datasets.base import Dataset, SampleSource, Selection, checked_indices
+from tiercache._datasets.base import Dataset, SampleSource, Selection
 from tiercache._formats import manifest
 from tiercache._formats.located import Located, Read
 from tiercache._order.layout import Layout
@@ -45,9 +45,8 @@ class Concatenation(Dataset):
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def select(self, indices: Iterable[int] | slice) -> Dataset:
-        chosen = checked_indices(indices, len(self))
-        return Selection(Concatenation(self._sources, self.cache, 2 * len(chosen) >= len(self)), chosen)
+    def _selected(self, indices: Ints) -> Dataset:
+        return Selection(Concatenation(self._sources, self.cache, 2 * len(indices) >= len(self)), indices)
 
     def parts(self) -> list[Dataset]:
         return [part for part in self._sources if isinstance(part, Dataset)]

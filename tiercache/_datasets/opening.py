@@ -3,9 +3,11 @@
 import contextlib
 import logging
 import os
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
+
+import numpy as np
 
 from tiercache._base import signatures
 from tiercache._base.arguments import one_of
@@ -16,13 +18,18 @@ from tiercache._client.cache import Cache, for_dataset
 from tiercache._client.client import job_name
 from tiercache._client.finding import FoundObjects, find, is_named_like_a_manifest, local_path
 from tiercache._datasets import saving, splits
+from tiercache._datasets.attached import Attached
+from tiercache._datasets.attaching import Attaching
 from tiercache._datasets.base import UNPICKLERS, Dataset, Selection
+from tiercache._datasets.in_memory import InMemory, is_table
 from tiercache._datasets.mixing import Mix
 from tiercache._datasets.stored import Reopener, Stored
-from tiercache._formats import detection, manifest, registry
-from tiercache._formats.base import Format, Indexing
+from tiercache._formats import detection, folder_metadata, manifest, registry
+from tiercache._formats.base import Format, Indexing, warn_left_out
+from tiercache._formats.common import tabular
 from tiercache._formats.files import ImageFolderFormat
 from tiercache._formats.manifest import Index
+from tiercache._formats.templates import Template, checked_templates
 from tiercache.errors import ConfigError, DatasetError, NotFoundError, ObjectChangedError, StoreError
 
 log = logging.getLogger("tiercache")
@@ -41,22 +48,38 @@ class OpenRequest:
     thorough: bool = False
     may_scan: bool = True
     split: str | None = None
+    files: dict[str, str] = field(default_factory=dict)
+    table: InMemory | None = None
+    """A table in memory, in the place of URLs."""
+
+    @classmethod
+    def of_table(
+        cls, cache: Cache, table: object, format: str, on_error: str, options: dict[str, Any]
+    ) -> "OpenRequest":
+        request = cls.of("table", format, on_error, options)
+        if others := [*request.options.keys() - {"columns"}, *["split"] * bool(request.split)]:
+            raise ConfigError(f"a table in memory has no option {others[0]!r}: its options are columns and files")
+        if format not in ("auto", "arrow"):
+            raise ConfigError(f"a table in memory cannot have format={format!r}: leave format out")
+        columns = tabular.checked_columns(request.options).get("columns")
+        return replace(request, urls=("the table in memory",), table=InMemory.of(cache, table, columns))
 
     @classmethod
     def of(cls, url: object, format: str, on_error: str, options: dict[str, Any]) -> "OpenRequest":
         urls: list[Any] = list(url) if isinstance(url, Iterable) and not isinstance(url, str | bytes) else [url]
         if not urls or not all(isinstance(item, str | os.PathLike) and item != "" for item in urls):
             raise ConfigError(
-                f"cannot open {url!r}: pass a URL like s3://bucket/prefix/, a path, a list of them, or a manifest"
+                f"cannot open {url!r}: pass a URL like s3://bucket/prefix/, a path, a list of them, a manifest, "
+                "or a table that has the Arrow stream interface"
             )
         options = {name: value for name, value in options.items() if value is not None}
-        split = options.pop("split", None)
+        split, files = options.pop("split", None), checked_templates(options.pop("files", {}))
         if split is not None and not (isinstance(split, str) and split):
             raise ConfigError(f'split cannot be {split!r}: pass one name, such as "train", or "all"')
         if format != "auto":
             registry.named(format)
         names = tuple(as_url(os.fsdecode(item)) for item in urls)
-        return cls(names, format, one_of(on_error, "on_error", ("raise", "skip")), options, split=split)
+        return cls(names, format, one_of(on_error, "on_error", ("raise", "skip")), options, split=split, files=files)
 
     @property
     def names_no_format(self) -> bool:
@@ -74,10 +97,11 @@ class OpenRequest:
 
 
 def dataset(
-    url: _Url | Iterable[_Url],
+    url: _Url | Iterable[_Url] | Any,
     format: str = "auto",
     on_error: Literal["raise", "skip"] = "raise",
     *,
+    files: Mapping[str, str] | None = None,
     split: str | None = None,
     job: str | None = None,
     cache: Cache | None = None,
@@ -87,15 +111,20 @@ def dataset(
 
     Args:
         url: A URL or path of a prefix, an object, a glob, a brace pattern or a saved manifest; or a list of them.
+            Or a table in memory with the Arrow stream interface, such as a data frame or a query's result.
         format: One of the names in docs/formats.md, such as "imagefolder". "auto" goes by the objects' names.
         on_error: "skip" leaves out damaged objects and samples, and lists them in `Dataset.skipped`.
+        files: For each field to add, a template of its file, such as `{"image": "images/{id}.jpg"}`. It takes the
+            sample's columns, or `{stem}`, and is relative to the table's folder, or a whole URL.
         split: The split to open where the data has several, such as "train"; or "all".
         job: The job that is charged for opening it, and by default for its loaders. None is its first loader's job.
         cache: The `Cache` to read through, for other settings than the environment's.
         options: The format's own options, such as `fields`, `columns`, `classes` or `seq_len`.
     """
-    request = OpenRequest.of(url, format, on_error, options | {"split": split})
-    return open_dataset(for_dataset(cache or Cache({}), job_name(job)), request)
+    cache, options = for_dataset(cache or Cache({}), job_name(job)), options | {"split": split, "files": files}
+    if is_table(url):
+        return open_dataset(cache, OpenRequest.of_table(cache, url, format, on_error, options))
+    return open_dataset(cache, OpenRequest.of(url, format, on_error, options))
 
 
 @signatures.hiding()
@@ -120,7 +149,7 @@ def _locate_all(cache: Cache, request: OpenRequest, missing: list[StoreError] | 
         return saving.read_local_manifest(path, is_expected, request.names_no_format) or find(cache, [url])
     if path and not (os.path.exists(path) or os.path.exists(path + ".idx")) and not {*"*?[{"} & {*path}:
         raise NotFoundError(f"there is no data or manifest at {path}: check the path, or write a URL like s3://bucket/")
-    found = find(cache, [url], missing)
+    found = find(cache, [url], missing, lists_first=bool(request.files) and is_data)
     if found.named != {url} or is_data:
         return found
     return saving.read_stored_manifest(cache, found.objects[0], is_expected) or found
@@ -129,7 +158,64 @@ def _locate_all(cache: Cache, request: OpenRequest, missing: list[StoreError] | 
 @signatures.hiding()
 def open_dataset(cache: Cache, request: OpenRequest, found: FoundObjects | ArrayFile | None = None) -> Dataset:
     with cache.client.opening():
-        return _open(cache, request, found or locate(cache, request))
+        if request.table is not None:
+            data = _with_files(request.table, request, request.files)
+        else:
+            found = found or locate(cache, request)
+            data = _described(cache, request, found) or _open(cache, request, found)
+            data = _with_files(data, request, request.files, found)
+    if skipped := data.skipped:
+        log.warning("tiercache: left %d parts out (see .skipped), first: %s", len(skipped), skipped[0])
+    return data
+
+
+def has_files(cache: Cache, request: OpenRequest, found: FoundObjects) -> bool:
+    """Say whether the samples have files attached, which only opening the dataset tells."""
+    return bool(request.files) or _metadata_tables(cache, request, found) is not None
+
+
+def _with_files(
+    data: Dataset, request: OpenRequest, files: dict[str, str], found: object = None, key_field: str | None = None
+) -> Dataset:
+    """Attach the files that the data does not have yet, as a manifest may."""
+    attached = [part.manifest.meta["templates"].items() for part in stored_parts(data) if isinstance(part, Attached)]
+    templates = [Template(*pair) for pair in files.items() if not any(pair in pairs for pairs in attached)]
+    if not templates:
+        return data
+    listings = found.listings if isinstance(found, FoundObjects) else {}
+    name, file = Attaching(data, templates, request.on_error == "skip", listings, key_field).manifest()
+    return Attached(data.cache, file, _reopener(data.cache, name, request), data)
+
+
+def _metadata_tables(cache: Cache, request: OpenRequest, found: FoundObjects) -> tuple[FoundObjects, str] | None:
+    is_open_to_them = request.format == "auto" and detection.by_options(request.options) in (None, "csv")
+    return folder_metadata.tables_of(cache, found) if is_open_to_them and "seq_len" not in request.options else None
+
+
+def _described(cache: Cache, request: OpenRequest, found: FoundObjects | ArrayFile) -> Dataset | None:
+    """Open loose files as the rows of the Hugging Face metadata files among them, if there are such."""
+    if isinstance(found, ArrayFile) or not (described := _metadata_tables(cache, request, found)):
+        return None
+    tables, format = described
+    if not request.split:
+        splits.refuse_merging(found, "auto", ())
+    rows = _open(cache, replace(request, format=format, may_scan=True), tables)
+    first = rows.load_field(folder_metadata.COLUMN, np.arange(1), rows.read_now).get(folder_metadata.COLUMN, [])
+    columns = [*rows.field_names(), *[folder_metadata.COLUMN] * len(first)]
+    if not (files := folder_metadata.templates_of(columns, next(iter(first), None))):
+        return None
+    if not (files := {field: text for field, text in files.items() if field not in request.files}):
+        return rows
+    data = _with_files(rows, request, files, found, key_field=next(iter(files)))
+    assert isinstance(data, Attached)
+    used = data.manifest.objects.digests[:, 0]
+    others = found.where(lambda key: not (registry.is_companion(key) or registry.is_metadata(key)))
+    others = others.take(~np.isin(others.digests[:, 0], np.append(used, tables.objects.digests[:, 0])))
+    if not request.files:
+        warn_left_out(others, f"are in no row of metadata.{format}", 'format="files" has them')
+    if found.objects.find(tables.objects.urls[0]):
+        return data
+    return data.select(np.isin(used, found.objects.digests[:, 0])[data.file_rows[next(iter(files))]])  # the split's
 
 
 def _open(cache: Cache, request: OpenRequest, found: FoundObjects | ArrayFile) -> Dataset:
@@ -153,8 +239,6 @@ def _open(cache: Cache, request: OpenRequest, found: FoundObjects | ArrayFile) -
             f"the manifest {request.urls[0]} was made with allow_pickle, and pickles can run any code: "
             "pass allow_pickle=True if you trust the data"
         )
-    if skipped := data.skipped:
-        log.warning("tiercache: left %d parts out (see .skipped), first: %s", len(skipped), skipped[0])
     return data
 
 
@@ -186,7 +270,7 @@ def _check_split(data: Dataset, request: OpenRequest) -> None:
     """A manifest has exactly the samples that were saved, so `split` can only confirm what they are."""
     if not request.split:
         return
-    for saved in (part.manifest for part in stored_parts(data)):
+    for saved in (part.manifest for part in stored_parts(data) if not isinstance(part, Attached)):
         found = FoundObjects(f"the manifest {request.urls[0]}", saved.objects, saved.root, [], set(), {})
         if len(splits.chosen(found, saved.meta["format"], request.split).objects) < len(saved.objects):
             raise ConfigError(
@@ -207,7 +291,8 @@ def format_of(cache: Cache, request: OpenRequest, found: FoundObjects) -> type[F
 
 def indexing_job(cache: Cache, request: OpenRequest, found: FoundObjects, kind: type[Format]) -> Indexing:
     options = registry.checked_options(kind, request.options)
-    job = Indexing(cache, found, options, request.on_error == "skip", request.thorough, request.may_scan)
+    may_scan = request.may_scan or (bool(request.files) and registry.is_table(kind.name))  # or no file is known
+    job = Indexing(cache, found, options, request.on_error == "skip", request.thorough, may_scan)
     with cache.client.opening():
         job.side_files = kind.side_files(job)
     return job
@@ -249,7 +334,11 @@ def _indexed(cache: Cache, request: OpenRequest, found: FoundObjects) -> tuple[s
 def _from_file(cache: Cache, file: ArrayFile, reopener: Reopener) -> Dataset:
     if file.meta["kind"] == "objects":
         return Stored(cache, file, reopener)
+    if file.meta["kind"] == "table":
+        return InMemory(cache, file)
     parts = [_from_file(cache, part, reopener) for part in manifest.parts_of(file)]
+    if file.meta["kind"] == "attached":
+        return Attached(cache, file, reopener, parts[0])
     if file.meta["kind"] == "selection":
         return Selection(parts[0], file.arrays["indices"])
     return Mix(parts, file.arrays["draws"].tolist())
@@ -266,14 +355,18 @@ class _Reopened(dict[str, Dataset]):
         return dict, ()
 
 
-def dataset_of(cache: Cache, file: ArrayFile, name: str, request: OpenRequest) -> Dataset:
-    """Return a manifest's dataset. Its pickle looks for `name` in the node's metadata, and else repeats `request`."""
+def _reopener(cache: Cache, name: str, request: OpenRequest) -> Reopener:
     reopened = _Reopened()
 
     def reopener() -> tuple[Any, ...]:
         return cache, vars(request) | {"urls": tuple(map(signatures.for_pickle, request.urls))}, name, reopened
 
-    return _from_file(cache, file, reopener)
+    return reopener
+
+
+def dataset_of(cache: Cache, file: ArrayFile, name: str, request: OpenRequest) -> Dataset:
+    """Return a manifest's dataset. Its pickle looks for `name` in the node's metadata, and else repeats `request`."""
+    return _from_file(cache, file, _reopener(cache, name, request))
 
 
 def _reopen(cache: Cache, asked: dict[str, Any], name: str, reopened: dict[str, Dataset], fingerprint: str) -> Dataset:

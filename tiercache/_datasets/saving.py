@@ -27,10 +27,9 @@ _MARKS = (b'{"arrays": {"', b'"urls.starts": ["<i8", [', b'"part0": ["|u1", [')
 
 
 def _refuse_secrets(file: ArrayFile) -> None:
-    if file.meta["kind"] != "objects":
-        for part in parts_of(file):
-            _refuse_secrets(part)
-    elif signed := signatures.first_signed(ObjectTable.load(file.arrays)):
+    for part in parts_of(file) if "parts" in file.meta else ():
+        _refuse_secrets(part)
+    if "digests" in file.arrays and (signed := signatures.first_signed(ObjectTable.load(file.arrays))):
         raise ConfigError(
             f"cannot save a manifest of {signed}, since a signature is a secret, and expires: "
             "use the store's own URLs, like s3://, or put the host's login in ~/.netrc"

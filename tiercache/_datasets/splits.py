@@ -23,7 +23,7 @@ from tiercache.errors import ConfigError
 ALL = "all"
 
 _NOT_DATA, _MAYBE_DATA, _DATA = range(3)
-_FORMAT_OF_TEXT = {"json": "jsonl", "txt": "text", "text": "text", "csv": "files"}
+_FORMAT_OF_TEXT = {"json": "jsonl", "txt": "text", "text": "text", "csv": "files", "tsv": "files"}
 _BEFORE_NUMBER = re.compile(r"[-_. ]?(?=\d)")
 _SHOWN_NAMES = 12
 _BLOCK_ROWS = 2048
@@ -91,6 +91,8 @@ class _Search:
             if named or not registry.is_companion(key):
                 return _DATA
             return _MAYBE_DATA if ending in _FORMAT_OF_TEXT else _NOT_DATA
+        if self._format in ("csv", "json"):
+            return _DATA if registry.is_named_like(self._format, key) else _NOT_DATA
         if ending == "json" and not named and self._format == "jsonl":  # notes too, where `.jsonl` files lie beside it
             return _MAYBE_DATA
         if self._format in (named, _FORMAT_OF_TEXT.get(ending)) or (named, self._format) == ("tokens", "litdata"):

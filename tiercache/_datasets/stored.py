@@ -10,8 +10,10 @@ from tiercache._base.units import GIB
 from tiercache._client.cache import Cache
 from tiercache._datasets.base import Dataset
 from tiercache._formats import registry
+from tiercache._formats.base import Format
 from tiercache._formats.located import Located, Read
 from tiercache._formats.manifest import Manifest
+from tiercache._formats.narrowing import narrowed
 from tiercache._order.layout import Layout
 
 # Up to here the whole of a lazily indexed dataset is about one shuffle window.
@@ -30,6 +32,7 @@ class Stored(Dataset):
         self.fingerprint = file.meta["fingerprint"]
         self.loads_what_it_locates, self.gathers = self.format.loads_what_it_locates, self.format.gathers
         self.whole_field = self.format.whole_field
+        self._narrowed: dict[str, Format | None] = {}
         # A shard that is fetched whole, for its scan or its scattered samples, should be used up while it is here.
         fetches_whole = self.format.is_lazy or self.format.is_scattered
         self.prefers_whole_objects = fetches_whole and manifest.table.size_bytes > SMALL_DATASET_BYTES
@@ -61,6 +64,20 @@ class Stored(Dataset):
 
     def load(self, indices: Ints, read: Read) -> Columns:
         return self.format.load(indices, self.format.inflating(read))
+
+    def load_field(self, name: str, indices: Ints, read: Read) -> Columns:
+        if name == "__key__" and not registry.is_table(self.format.name):
+            return {name: self.keys_at(indices)}
+        if self.whole_field:
+            return super().load_field(name, indices, read)
+        if name not in self._narrowed:
+            self._narrowed[name] = narrowed(self.cache, self.format, name)
+        format = self._narrowed[name]
+        return format.load_field(name, indices, format.inflating(read)) if format else {}
+
+    def source_state(self) -> object:
+        manifest = self.manifest
+        return None if manifest.is_signed else [self.cache.client.endpoints(manifest.objects), manifest.file.digest]
 
     def keys_at(self, indices: Ints) -> list[str]:
         return self.format.keys(indices)

@@ -105,8 +105,13 @@ class Catalog:
         work = functools.partial(self._list, origin, prefix, caller)
         return await self._refresh(("list", origin.endpoint, prefix), caller, freshness, work, known)
 
-    async def describe(self, urls: Sequence[str], caller: Caller, asked_after: float | None = None) -> list[Seen]:
-        """Return the current version of each URL. Those that no fresh listing has are asked for together."""
+    async def describe(
+        self, urls: Sequence[str], caller: Caller, asked_after: float | None = None, skips_absent: bool = False
+    ) -> list[Seen]:
+        """Return the current version of each URL. Those that no fresh listing has are asked for together.
+
+        With `skips_absent`, those that are absent or refused are left out, since a store may answer alike for both.
+        """
         found: dict[str, Seen] = {}
         unknown, now = [], time.time()
         for url in dict.fromkeys(urls):
@@ -129,7 +134,8 @@ class Catalog:
         async def work() -> None:
             while unknown:
                 origin, url, freshness = unknown.pop()
-                found[url] = await self._stat(origin, url, caller, freshness)
+                with contextlib.suppress(*(NotFoundError, AccessError) if skips_absent else ()):
+                    found[url] = await self._stat(origin, url, caller, freshness)
 
         try:
             async with asyncio.TaskGroup() as group:
@@ -137,7 +143,7 @@ class Catalog:
                     group.create_task(work())
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
-        return [found[url] for url in urls]
+        return [found[url] for url in urls if url in found]
 
     def forget(self, origin: Origin, url: str) -> None:
         """The object has changed or gone, so nothing that describes it can be trusted."""

@@ -264,6 +264,18 @@ class Format(ABC):
         """Return what decides the samples besides their objects and the options, as a JSON value."""
         return None
 
+    def load_field(self, name: str, indices: Ints, read: Read) -> Columns:
+        """Return columns that include this one, reading as little else as the format allows."""
+        return self.load(indices, read)
+
+    def column_types(self) -> dict[str, str] | None:
+        """Return the type of each known column, where `columns` can choose among them. See `narrowing`."""
+        return None
+
+    def as_written(self, name: str, indices: Ints, read: Read) -> list[str] | None:
+        """Return a column's text in the file, where its values would be spelt otherwise, as 1.10 would."""
+        return None
+
     def records(self, indices: Ints, read: Read) -> list[bytes]:
         """Return the bytes of each sample's span."""
         read(Wanted(self.manifest.table, self.spans(indices)), sink := Slices())

@@ -1,10 +1,13 @@
 """Telling which format some objects are in, for `format="auto"`."""
 
+import contextlib
 import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
+
+import webencodings
 
 from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.units import MIB
@@ -15,6 +18,7 @@ from tiercache._formats import registry, split_names
 from tiercache._formats.base import Indexing
 from tiercache._formats.files import empty_classes, is_classed_image, trees_of
 from tiercache._formats.parquet import lakehouse
+from tiercache._formats.reading import compression
 from tiercache.errors import ConfigError
 
 _INDEX = "index.json"
@@ -27,7 +31,9 @@ _INDEX_LIST = re.compile(rb'"(?:(?P<mds>shards)|(?P<litdata>chunks))"\s*:\s*\[')
 def is_named_like_data(url: str) -> bool:
     """Say whether an object's name shows that it is data, so that it need not be checked for being a manifest."""
     name = "/" + without_query(url).rpartition("/")[2]
-    return name == "/" + _INDEX or (registry.by_name(name) is not None and not name.lower().endswith(".bin"))
+    if name == "/" + _INDEX or registry.is_named_like("csv", name):
+        return True
+    return registry.by_name(name) is not None and not name.lower().endswith(".bin")
 
 
 def is_only_indexes(found: FoundObjects) -> bool:
@@ -63,24 +69,36 @@ def _by_index(cache: Cache, found: FoundObjects, index: ObjectInfo) -> set[str]:
     return {match.lastgroup} if match and match.lastgroup else set()
 
 
-def _are_json_lines(cache: Cache, found: FoundObjects, objects: ObjectTable) -> bool:
-    """Whether `.json` files hold a sample on each line, and not one in each file. One file alone is never a sample."""
+def _json_format(cache: Cache, found: FoundObjects, objects: ObjectTable) -> str | None:
+    """Return the format of `.json` files, or None if each is one sample. One file alone is never a sample."""
     first, count = None, 0
     for row, url in enumerate(objects.urls):
         key = without_query(url)[len(found.root) :]
         if url not in found.named and registry.is_metadata(key):
             continue
-        if not key.lower().endswith(".json"):
-            return False
+        if not registry.is_named_like("json", key):
+            return None
         first, count = first or objects[row], count + 1
-    if first is None or count == 1:
-        return first is not None
+    if first is None:
+        return None
     head = Indexing(cache, found, {}, skips=False).read([(first, 0, _JSON_HEAD_BYTES)])[0]
-    line, _, rest = head.strip().partition(b"\n")
-    try:
-        return rest.lstrip().startswith(b"{") and isinstance(json.loads(line), dict)
-    except (ValueError, RecursionError):
-        return False
+    with contextlib.suppress(compression.CompressionError):
+        head = compression.inflate_start(head, _JSON_HEAD_BYTES)[0] if compression.by_magic(head) else head
+    text = webencodings.decode(head, "utf-8")[0].strip()
+    if text.startswith("[") and (count == 1 or text[1:].lstrip().startswith("{")):
+        return "json"
+    line, _, rest = text.partition("\n")
+    with contextlib.suppress(ValueError, RecursionError):
+        if count == 1 or (rest.lstrip().startswith("{") and isinstance(json.loads(line), dict)):
+            return "jsonl"
+    return None
+
+
+def _are_csv(found: FoundObjects, objects: ObjectTable) -> bool:
+    """Say whether there is nothing but CSV and TSV files, and notes about them."""
+    keys = (key for key in keys_of(found, objects) if not key.lower().endswith((".md", ".yaml", ".yml")))
+    kinds = (is_csv for key in keys if (is_csv := registry.is_named_like("csv", key)) or not registry.is_metadata(key))
+    return next(kinds, False) and all(kinds)
 
 
 def refuse_invented_labels(found: FoundObjects) -> None:
@@ -136,8 +154,11 @@ def detect(cache: Cache, found: FoundObjects, options: dict[str, Any]) -> str:
         names = _by_index(cache, found, found.objects[0])
     else:
         names = _by_names(keys_of(found, objects := found.where()))
-        if not names and "seq_len" not in options and _are_json_lines(cache, found, objects):
-            return "jsonl"
+        if "seq_len" not in options and _are_csv(found, objects):
+            return "csv"
+        is_json = not names or (names == {"jsonl"} and len(objects) == 1)
+        if "seq_len" not in options and is_json and (name := _json_format(cache, found, objects)):
+            return name
     if "samples_per_shard" in options and (names <= {"files", "tokens"} or "webdataset" in names):
         is_text = not names and any(key.lower().endswith(".txt") for key in keys_of(found, found.where()))
         return "text" if is_text else "webdataset"

@@ -17,7 +17,7 @@ def diagnosed(job: Indexing, info: ObjectInfo, format: str, problem: str, is_who
     """
     url, (head,) = without_query(info.url), job.read([(info, 0, magics.HEAD_BYTES)], exact=True)
     named, seen = registry.by_name(url.rpartition("/")[2]), magics.format_of(head)
-    is_named_so = named == format or {named, format} <= _LINES
+    is_named_so = registry.is_named_like(format, url.rpartition("/")[2]) or {named, format} <= _LINES
     if seen == format or ". To read it, " in problem:
         return problem
     if is_named_so:

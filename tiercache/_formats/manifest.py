@@ -42,7 +42,7 @@ def check_version(file: ArrayFile, name: str) -> None:
         raise DatasetError(
             f"the manifest {name} has version {file.meta.get('version')}, not {VERSION}: upgrade tiercache"
         )
-    if file.meta.get("kind") not in ("objects", "selection", "mix"):
+    if file.meta.get("kind") not in ("objects", "attached", "table", "selection", "mix"):
         raise DatasetError(f"the manifest {name} is of an unknown kind, {file.meta.get('kind')!r}: upgrade tiercache")
 
 
@@ -75,7 +75,7 @@ class Index:
     skipped: list[str] = field(default_factory=list)
     inflated: Ints | None = None
 
-    def to_file(self, format: str, options: dict[str, Any], root: str) -> ArrayFile:
+    def to_file(self, format: str, options: dict[str, Any], root: str, kind: str = "objects") -> ArrayFile:
         arrays = self.objects.store() | self.arrays
         if self.counts is not None:
             arrays["starts"] = starts_of(self.counts)
@@ -83,7 +83,7 @@ class Index:
             arrays["inflated"] = self.inflated
         meta = {
             "version": VERSION,
-            "kind": "objects",
+            "kind": kind,
             "format": format,
             "options": options,
             "root": root,

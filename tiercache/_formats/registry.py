@@ -137,6 +137,22 @@ FORMATS = {
         options=(_COLUMNS, _SAMPLES_PER_SHARD),
         warms_side_files=True,
     ),
+    "json": Entry("jsonl.arrays:JsonArrays", also=rf"\.json(?:{_COMPRESSED})?$", never=_NOTES, options=(_COLUMNS,)),
+    # A table of labels lies beside all kinds of data, so its extension does not make a folder `csv`.
+    "csv": Entry(
+        "csv.format:Csv",
+        also=rf"\.[ct]sv(?:{_COMPRESSED})?$",
+        options=(
+            _COLUMNS,
+            Option("text_columns", list, "columns that stay text", "id,zip"),
+            Option("names", list, "the columns of a file with no header", "id,label"),
+            Option("header_line", int, "the header's line, counting from 1"),
+            Option("delimiter", str, "what parts the cells", ";"),
+            Option("quote", str, "what encloses cells", "none"),
+            Option("decimal", str, "the decimal mark", ","),
+            Option("encoding", str, "of text that is not UTF-8", "cp1252"),
+        ),
+    ),
     "text": Entry(
         "jsonl.format:TextLines",
         f"te?xt{_COMPRESSED}",
@@ -181,6 +197,16 @@ def named(name: object) -> type[Format]:
 def taking(option: Option) -> list[str]:
     """Return the names of the formats that take an option."""
     return [name for name, entry in FORMATS.items() if option in entry.options]
+
+
+def is_table(name: str) -> bool:
+    """Say whether a format's samples are rows with columns."""
+    return _COLUMNS in FORMATS[name].options
+
+
+def is_named_like(name: str, key: str) -> bool:
+    """Say whether a format takes a file with this key, once the format is known."""
+    return by_name(key) == name or re.search(FORMATS[name].also, key, re.I) is not None
 
 
 def checked_options(kind: type[Format], options: dict[str, Any]) -> dict[str, Any]:

@@ -171,11 +171,14 @@ class List(Message):
 
     prefix: str
     asked_after: float | None = None
+    limit: int | None = None
+    """Once the store has listed so many objects, the listing is given up, and the answer has no table."""
 
 
 class Stat(Message):
     urls: list[str]
     asked_after: float | None = None
+    skips_absent: bool = False
 
 
 class CreateFile(Message):

@@ -17,6 +17,7 @@ from tiercache._datasets.base import Dataset, SampleSource
 from tiercache._datasets.opening import (
     OpenRequest,
     format_of,
+    has_files,
     indexing_job,
     locate,
     open_dataset,
@@ -159,7 +160,7 @@ def _of_uncounted(job: Indexing, objects: ObjectTable) -> Survey:
 def survey(cache: Cache, request: OpenRequest) -> Survey:
     """`cache` must be new, and have an engine of its own, so that opening costs what it does on a cold node."""
     request, found = replace(request, may_scan=False), locate(cache, request)
-    if not isinstance(found, FoundObjects):
+    if not isinstance(found, FoundObjects) or has_files(cache, request, found):
         return _of_dataset(cache, open_dataset(cache, request, found))
     kind = format_of(cache, request, found)
     job = indexing_job(cache, request, found, kind)

@@ -96,6 +96,9 @@ class ArrowTables(Format):
     def checked_options(cls, options: dict[str, Any]) -> dict[str, Any]:
         return tabular.checked_columns(options)
 
+    def column_types(self) -> dict[str, str]:
+        return signatures({field.name: field.type for field in self._schema})
+
     def recipe(self) -> object:
         """Return everything that decides what `decode` gives, as a JSON value."""
         types = {field.name: field.type for field in self._schema}

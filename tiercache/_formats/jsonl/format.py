@@ -65,7 +65,7 @@ def _lines(read: ReadAt, size: int) -> Iterator[tuple[int, int, bytes]]:
             at += len(line)
 
 
-def _parsed(line: bytes) -> dict[str, Any]:
+def parsed_object(line: bytes) -> dict[str, Any]:
     """It raises `ValueError` with what the line is instead."""
     try:
         return _decode_object(line)
@@ -84,7 +84,7 @@ def _parsed(line: bytes) -> dict[str, Any]:
 
 def _is_object(line: bytes) -> bool:
     try:
-        return line.startswith(b"{") and _parsed(line) is not None
+        return line.startswith(b"{") and parsed_object(line) is not None
     except ValueError:
         return False
 
@@ -96,7 +96,7 @@ def _text(line: bytes) -> str:
         raise ValueError(f"is not UTF-8 (its byte {error.start + 1} is {line[error.start]:#x})") from None
 
 
-class _LineMethod(Method):
+class LineMethod(Method):
     remedy = Method.remedy + ", or give samples_per_shard"
 
     def is_packed(self, head: bytes) -> bool:
@@ -133,7 +133,7 @@ class _LineMethod(Method):
         return sum(bool(line.strip()) for line in head.splitlines()), len(head)
 
 
-class _TextMethod(_LineMethod):
+class _TextMethod(LineMethod):
     name = "text 1"
 
     def scan(self, read: ReadAt, size: int) -> Arrays:
@@ -142,23 +142,27 @@ class _TextMethod(_LineMethod):
         return locations.store()
 
 
-class _JsonMethod(_LineMethod):
+class JsonMethod(LineMethod):
     name = "jsonl 2"
 
     def _check_start(self, lines: list[bytes]) -> None:
         if not lines or (lines[0] != b"[" and any(map(_is_object, lines))):
             return
-        remedy = (
-            "To read it, write one object on each line, as `jq -c '{}'` does, or pass format=\"files\" for its bytes"
-        )
         if lines[0].startswith(b"["):
-            raise ScanError(f"it is a JSON array, and not JSON Lines. {remedy.format('.[]')}")
+            raise ScanError('it is a JSON array, and not JSON Lines. To read it, pass format="json"')
         if len(lines) > 1 and lines[0].startswith(b"{") and lines[0].endswith((b"{", b"[", b",")):
-            raise ScanError(f"it is JSON that is printed over several lines, and not JSON Lines. {remedy.format('.')}")
+            raise ScanError(
+                "it is JSON that is printed over several lines, and not JSON Lines. To read it, write one object on "
+                "each line, as `jq -c '.'` does, or pass format=\"files\" for its bytes"
+            )
+
+    def rows(self, read: ReadAt, size: int, locations: SampleRanges) -> Iterator[dict[str, Any]]:
+        """Add each sound row to `locations`, and yield it."""
+        return self._values(read, size, parsed_object, locations)
 
     def scan(self, read: ReadAt, size: int) -> Arrays:
         locations, counts, rows, counted_to = SampleRanges(), ValueCounts(), [], 0
-        for row in self._values(read, size, _parsed, locations):
+        for row in self.rows(read, size, locations):
             rows.append(row)
             if locations.offsets[-1] > counted_to + _COUNTED_BYTES:
                 counts.add(rows)
@@ -166,7 +170,7 @@ class _JsonMethod(_LineMethod):
         counts.add(rows)
         if not locations.offsets and size:
             start = read(0, min(size, _MAGIC_BYTES)).removeprefix(codecs.BOM_UTF8).lstrip()
-            if start and not start.startswith((b"{", b"\0")):
+            if start and not start.startswith((b"{", b"[", b"\0")):
                 raise ScanError(
                     f"none of its lines is a JSON object, and it starts with {start[:40]!r} at byte 0. To read it, "
                     'pass the format that it is in, or format="text" for its lines as they are'
@@ -184,7 +188,7 @@ class TextLines(CountedFormat):
 
 class JsonLines(CountedFormat):
     name = "jsonl"
-    method = _JsonMethod()
+    method = JsonMethod()
     _types: ColumnTypes | None = None
     _has_warned = False
 
@@ -218,6 +222,12 @@ class JsonLines(CountedFormat):
             )
         return {**kept, json_types.ARRAY_NAME: scan[json_types.ARRAY_NAME]}
 
+    def column_types(self) -> dict[str, str] | None:
+        if self.is_lazy or json_types.ARRAY_NAME not in self.manifest.arrays:
+            return None
+        names = ValueCounts.load(self.manifest.arrays).columns
+        return dict.fromkeys(names, "JSON") if len(names) < json_types.MAX_PATHS else None
+
     def _types_of(self, counts: ValueCounts) -> ColumnTypes:
         return ColumnTypes(counts, self.manifest.meta["options"].get("columns"))
 
@@ -234,7 +244,7 @@ class JsonLines(CountedFormat):
         scans = self._shards.indexes(np.unique(self.manifest.place(indices)[0])).values() if self._shards else ()
         others = [scan for scan in scans if json_types.ARRAY_NAME in scan]
         types = self._types_of(ValueCounts.load(arrays, *others)) if others else self._types
-        return types.columns(list(map(_parsed, self.records(indices, read))))
+        return types.columns(list(map(parsed_object, self.records(indices, read))))
 
     def _sampled_counts(self, read: Read) -> ValueCounts:
         """A manifest of version 0.1.0 has no counts. All of a small dataset is read for them, or else some heads."""
@@ -248,5 +258,5 @@ class JsonLines(CountedFormat):
             count = manifest.arrays["offsets"][first:end].searchsorted(head_bytes)
             head = self.spans(first + np.arange(count))
             read(Wanted(manifest.table, head, counting=Counting.UNCOUNTED), lines := Slices())
-            counts.add(list(map(_parsed, lines.result())))
+            counts.add(list(map(parsed_object, lines.result())))
         return counts

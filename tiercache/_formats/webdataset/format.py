@@ -304,6 +304,20 @@ class WebDatasetFormat(ShardedFormat):
             fields[field][owner] = value
         return columns | {index.fields[field]: values for field, values in fields.items()}
 
+    def load_field(self, name: str, indices: Ints, read: Read) -> Columns:
+        """Read only that member of each sample. The daemon still fetches the gaps that cost less than a request."""
+        if self._header_bytes:
+            return self.load(indices, read)
+        found = self._members(indices)
+        numbers = [number for number, field in enumerate(found.shard_index.fields) if field == name]
+        if not len(chosen := np.flatnonzero(np.isin(found.members[:, 0], numbers))):
+            return {}
+        rows, values = found.reads.rows[found.read_numbers[chosen]], [ABSENT] * len(indices)
+        read(Wanted(self.manifest.table, Ranges.of(rows, *found.members[chosen, 1:].T)), sink := Slices())
+        for owner, value in zip(found.owners[chosen].tolist(), sink.result(), strict=True):
+            values[owner] = value
+        return {name: values}
+
     def _check_headers(self, headers: list[bytes], keys: list[str], found: _Members) -> None:
         """A link's data lies under its target's name, but shards with links were scanned, and need no check."""
         owners = found.owners.tolist()
