@@ -22,6 +22,9 @@ class Decoder(ABC):
     ragged_axis = 0
     """The axis of a result that `Pad` pads, unless it is told another."""
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
     def __call__(self, data: bytes) -> Any:
         """Decode outside the loader. Random choices come from `random`, which DataLoader workers seed."""
         return self.decode(data, random.getrandbits(64))

@@ -31,18 +31,12 @@ def _text(data: object, what: str, decoder: str) -> str:
 class Text(Decoder):
     """Decodes UTF-8 or UTF-16 text to a `str`, without a byte order mark, and with every line ending as a newline."""
 
-    def __repr__(self) -> str:
-        return "Text()"
-
     def decode(self, data: bytes, seed: int, out: NDArray[Any] | None = None) -> str:
         return _text(data, "the field", "Text")
 
 
 class Json(Decoder):
     """Decodes a JSON value. It also reads WebDataset's `.cls` files, which hold a number."""
-
-    def __repr__(self) -> str:
-        return "Json()"
 
     def decode(self, data: bytes, seed: int, out: NDArray[Any] | None = None) -> Any:
         text = _text(data, "the JSON", "Json")

@@ -4,6 +4,7 @@ Copying into memory that the last batch has just left, and that is still in the 
 more than half the time. So a whole chunk is looked up at once, and copied a few megabytes at a time.
 """
 
+import functools
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -54,8 +55,8 @@ class DeferredCopy:
 
     def read_again(self, reader: ChunkReader) -> None:
         """Make the batches from a new read of the daemon. Call it on the reader's thread."""
-        loaded = reader.load_again(self.lookup, self.first, self.block, self.place)
-        self._note_read(loaded)
+        load = functools.partial(self.lookup.load_again, self.first, self.block.indices.size)
+        self._note_read(loaded := reader.timed(load, self.block.epoch, self.place))
         self._make(loaded.columns)
 
     def fail(self, error: BaseException) -> None:

@@ -4,16 +4,14 @@ import functools
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tiercache._base.columns import Columns
-from tiercache._client.sinks import Sink
 from tiercache._client.stream import Stream
-from tiercache._client.wanted import Wanted
 from tiercache._datasets.base import Dataset, SampleSource
+from tiercache._formats.located import Read
 from tiercache._loader.lookups import Lookup
 from tiercache._loader.planner import Chunk
-from tiercache._order.order import Block
 
 
 class Loaded(NamedTuple):
@@ -34,48 +32,31 @@ class ChunkReader:
 
     def load(self, chunk: Chunk, place: int) -> Loaded:
         """Read a chunk's samples. `place` is the next batch that the consumer will take."""
-        source, block = self._source, chunk.block
-        if self._stream is None:
+        source, stream, epoch = self._source, self._stream, chunk.block.epoch
+        if stream is None:
             return Loaded({}, time.monotonic())
         if not isinstance(source, Dataset):
-            return self._timed(lambda stream: self._follow(chunk, stream, place))
-
-        def columns(stream: Stream) -> Columns:
-            def read(wanted: Wanted, sink: Sink) -> None:
-                stream.read(wanted, sink, block.epoch, chunk.step)
-
-            if not source.loads_what_it_locates:
-                stream.flush()  # a shard that must be scanned first is then already on its way
-            loaded = source.load(block.indices.reshape(-1), read)
-            stream.passed(block.epoch, chunk.step)
-            return loaded
-
-        return self._timed(columns)
+            return self.timed(lambda _: self._follow(chunk, stream, place), epoch, chunk.step)
+        if not source.loads_what_it_locates:
+            stream.flush()  # a shard that must be scanned first is then already on its way
+        loaded = self.timed(functools.partial(source.load, chunk.block.indices.reshape(-1)), epoch, chunk.step)
+        stream.passed(epoch, chunk.step)
+        return loaded
 
     def look_up(self, chunk: Chunk) -> tuple[Lookup, Loaded]:
         """Find where a chunk's samples lie, for copies that are deferred."""
         assert isinstance(self._source, Dataset)
+        assert self._stream is not None
         lookup = Lookup(self._source, chunk.block.indices.reshape(-1))
+        loaded = self.timed(lambda read: read(lookup.wanted, lookup.locations), chunk.block.epoch, chunk.step)
+        self._stream.passed(chunk.block.epoch, chunk.step)
+        return lookup, loaded
 
-        def find(stream: Stream) -> None:
-            stream.read(lookup.wanted, lookup.locations, chunk.block.epoch, chunk.step)
-            stream.passed(chunk.block.epoch, chunk.step)
-
-        return lookup, self._timed(find)
-
-    def load_again(self, lookup: Lookup, first: int, block: Block, step: int) -> Loaded:
-        """Read from the daemon the block's samples, which are the lookup's from number `first`."""
-
-        def columns(stream: Stream) -> Columns:
-            read = functools.partial(stream.read, epoch=block.epoch, step=step)
-            return lookup.load_again(first, block.indices.size, read)
-
-        return self._timed(columns)
-
-    def _timed(self, work: Callable[[Stream], Columns | None]) -> Loaded:
+    def timed(self, load: Callable[[Read], Any], epoch: int, step: int) -> Loaded:
+        """Call `load` with a function that reads for this step, and time it. It may return columns."""
         assert self._stream is not None
         started, cpu_started, before = time.monotonic(), time.thread_time(), self._stream.spent
-        columns = work(self._stream) or {}
+        columns = load(functools.partial(self._stream.read, epoch=epoch, step=step)) or {}
         now, after = time.monotonic(), self._stream.spent
         seconds = max(now - started, 1e-9)
         store, disk = after.store_seconds - before.store_seconds, after.disk_seconds - before.disk_seconds

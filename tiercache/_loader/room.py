@@ -17,7 +17,6 @@ import numpy as np
 from tiercache._base.ranges import Ints, ints
 from tiercache._base.rules import HELD_SHARE, MIN_WINDOWS, WINDOW_SHARE, whole_run_share
 from tiercache._base.units import GIB, MIB, format_size
-from tiercache._client.client import Client
 from tiercache._datasets.base import Dataset, SampleSource
 from tiercache._datasets.opening import stored_parts
 from tiercache._formats.reading import derived
@@ -41,28 +40,8 @@ _OWN_SHARE = 1.6
 _checked: weakref.WeakSet[Order] = weakref.WeakSet()
 
 
-class Limits(NamedTuple):
-    ram_bytes: int
-    disk_bytes: int
-
-
-def daemon_limits(client: Client) -> Limits | None:
-    """Return the daemon's limits as they were set, or None while there is no daemon."""
-    return Limits(*limits) if (limits := client.limits()) else None
-
-
 def _setting(size_bytes: float) -> str:
     return f"{math.ceil(10 * size_bytes / GIB) / 10}GiB" if size_bytes > GIB else f"{math.ceil(size_bytes / MIB)}MiB"
-
-
-def refusal(cause: str, limits: Limits, fetch_ratio: float, needed_bytes: float, alternative: str) -> ConfigError:
-    """The error for a job that needs a disk limit of `needed_bytes`."""
-    room = _setting(needed_bytes)
-    return ConfigError(
-        f"{cause}. The cache has {format_size(limits.ram_bytes)} of RAM and {format_size(limits.disk_bytes)} of disk, "
-        f"so an epoch would fetch about {fetch_ratio:,.1f} times the data. It needs {room} of room: run `tiercache "
-        f"stop`, and start again with TIERCACHE_DISK_LIMIT={room} or more. Or {alternative}"
-    )
 
 
 @dataclass
@@ -135,8 +114,9 @@ def check_room(source: SampleSource, order: Order) -> None:
         return
     parts = [part for part in dict.fromkeys(stored_parts(data)) if part.format.decoded_bytes()]
     all_decoded_bytes = sum(part.format.decoded_bytes() for part in parts)
-    if all_decoded_bytes > derived.OWN_BYTES and (limits := daemon_limits(data.cache.client)):
-        held_bytes = HELD_SHARE * (limits.ram_bytes + _SEGMENT_SHARE * limits.disk_bytes)
+    if all_decoded_bytes > derived.OWN_BYTES and (limits := data.cache.client.limits()):
+        ram_bytes, disk_bytes = limits
+        held_bytes = HELD_SHARE * (ram_bytes + _SEGMENT_SHARE * disk_bytes)
         if all_decoded_bytes > held_bytes:
             is_guessed = any(part.format.is_lazy or part.format.guesses_decoded_sizes for part in parts)
             model = _Model(source, order, held_bytes, is_guessed)
@@ -150,7 +130,7 @@ def _warn_of_single_samples(data: Dataset, order: Order) -> None:
     """Warn if the shuffle window does not fit, so that fetching samples singly takes many more requests."""
     layout, window_bytes = order.layout, order.window_bytes
     node_bytes = layout.size_bytes * len(order.ranks.node) / order.ranks.world_size
-    if node_bytes < MIN_WINDOWS * window_bytes or not (limits := daemon_limits(data.cache.client)):
+    if node_bytes < MIN_WINDOWS * window_bytes or not (limits := data.cache.client.limits()):
         return
     single_share = 1 - whole_run_share(window_bytes, node_bytes, *limits)
     if (times := 1 + single_share * (layout.samples / layout.runs - 1)) > _MAX_QUIET_REQUEST_RATIO:
@@ -163,7 +143,7 @@ def _warn_of_single_samples(data: Dataset, order: Order) -> None:
         )
 
 
-def _judge(model: _Model, order: Order, limits: Limits, name: str, all_decoded_bytes: int) -> None:
+def _judge(model: _Model, order: Order, limits: tuple[int, int], name: str, all_decoded_bytes: int) -> None:
     used_bytes = sum(int(table.stored[table.distinct(np.arange(len(table.runs)))].sum()) for table in model.tables)
     if used_bytes <= (1 - HELD_SHARE) * sum(limits):  # decoded blocks never push these out
         return
@@ -173,10 +153,12 @@ def _judge(model: _Model, order: Order, limits: Limits, name: str, all_decoded_b
     if ratio > MAX_FETCH_RATIO:
         peak = max(moments, key=lambda moment: moment.decoded_bytes)
         peak_bytes = min(all_decoded_bytes, peak.decoded_bytes * model.spans.scale)
-        cause = (
-            f"with shuffle={order.shuffle!r}, {name} is read from {round(peak.blocks * model.spans.scale):,} "
-            f"row groups or compressed shards at a time, which take {format_size(peak_bytes)} decoded"
-        )
+        room, (ram, disk) = _setting(_MARGIN * peak_bytes / HELD_SHARE), map(format_size, limits)
         other_order = {"full": "use shuffle=True", True: "use shuffle=False", False: "select samples in rising order"}
-        alternative = f"write smaller row groups or shards, or {other_order[order.shuffle]}"
-        raise refusal(cause, limits, ratio, _MARGIN * peak_bytes / HELD_SHARE, alternative)
+        raise ConfigError(
+            f"with shuffle={order.shuffle!r}, {name} is read from {round(peak.blocks * model.spans.scale):,} "
+            f"row groups or compressed shards at a time, which take {format_size(peak_bytes)} decoded. The cache has "
+            f"{ram} of RAM and {disk} of disk, so an epoch would fetch about {ratio:,.1f} times the data. It needs "
+            f"{room} of room: run `tiercache stop`, and start again with TIERCACHE_DISK_LIMIT={room} or more. "
+            f"Or write smaller row groups or shards, or {other_order[order.shuffle]}"
+        )

@@ -2,7 +2,6 @@
 
 import bisect
 import contextlib
-import zlib
 from typing import NamedTuple
 
 import numpy as np
@@ -32,12 +31,9 @@ class Sampled(NamedTuple):
 
 
 def _inflated_start(head: bytes) -> tuple[bytes, int]:
-    """What the start of a stream inflates to, and how many of its bytes that took."""
-    with contextlib.suppress(compression.CompressionError, zlib.error):
-        if compression.by_magic(head):
-            return compression.inflate_start(head, _MAX_INFLATED_BYTES)
-        stream = zlib.decompressobj()
-        return stream.decompress(head, _MAX_INFLATED_BYTES), len(head) - len(stream.unconsumed_tail)
+    """Return what the start of a stream inflates to, or else that start, and how many of its bytes that took."""
+    with contextlib.suppress(compression.CompressionError):
+        return compression.inflate_start(head, _MAX_INFLATED_BYTES)
     return head, len(head)
 
 

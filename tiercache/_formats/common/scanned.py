@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tiercache._base.arrayfile import Arrays
 from tiercache._base.objects import ObjectTable
-from tiercache._base.ranges import Ints, Ranges, ints
+from tiercache._base.ranges import ints
 from tiercache._base.strings import Strings
 from tiercache._base.units import GIB
 from tiercache._client.client import Client
@@ -46,11 +46,6 @@ class SampleRanges:
         rest = [f"{self._unnamed_flaws:,} more records are damaged"] if self._unnamed_flaws else []
         flaws = Strings.of(self._flaws + rest).store("flaws")
         return {"offsets": ints(self.offsets), "lengths": np.asarray(self.lengths, np.uint32), **flaws}
-
-
-def _joined(parts: Sequence[Arrays]) -> dict[str, NDArray[Any]]:
-    parts = parts or [SampleRanges().store()]
-    return {name: np.concatenate([part[name] for part in parts]) for name in ("offsets", "lengths")}
 
 
 class ShardedFormat(Format):
@@ -103,7 +98,8 @@ class ScannedFormat(ShardedFormat):
 
     @classmethod
     def joined(cls, parts: Sequence[Arrays]) -> dict[str, NDArray[Any]]:
-        return _joined(parts)
+        parts = parts or [SampleRanges().store()]
+        return {name: np.concatenate([part[name] for part in parts]) for name in ("offsets", "lengths")}
 
     @classmethod
     def index(cls, job: Indexing) -> Index:
@@ -143,14 +139,10 @@ class ScannedFormat(ShardedFormat):
         return Index(
             objects.take(ints(rows)),
             ints([len(scans[row].arrays["offsets"]) for row in rows]),
-            _joined([scans[row].arrays for row in rows]),
+            ScannedFormat.joined([scans[row].arrays for row in rows]),
             identity=cls.identity(job.options),
             inflated=ints([scans[row].inflated_bytes for row in rows]),
         )
-
-    def spans(self, indices: Ints, exact: bool = True) -> Ranges:
-        arrays = self.manifest.arrays
-        return Ranges.of(self.manifest.place(indices)[0], arrays["offsets"][indices], arrays["lengths"][indices])
 
     def damage(self, index: int, problem: str) -> DatasetError:
         span, inflated = self.spans(ints([index])), self.manifest.arrays.get("inflated")

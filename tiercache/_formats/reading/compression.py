@@ -195,10 +195,8 @@ def inflate(data: bytes, codec: str | None = None, limit_bytes: int = MAX_INFLAT
 
 
 def inflate_start(head: bytes, limit_bytes: int) -> tuple[bytes, int]:
-    """What the first bytes of a stream inflate to, until that passes the limit, and how many of them it took."""
-    if (codec := by_magic(head)) is None:
-        return head, len(head)
-    make, failure = _library(codec)
+    """Return what the first bytes of a stream inflate to, until that passes the limit, and how many of them it took."""
+    make, failure = _library(codec := by_magic(head) or "zlib")  # which alone has no magic
     stream, output, at = make(), io.BytesIO(), 0
     while at < len(head) and output.tell() < limit_bytes and not stream.eof:
         piece = head[at : at + _ZSTD_STEP_BYTES]

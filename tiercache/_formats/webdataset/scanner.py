@@ -8,7 +8,7 @@ from tiercache._base.arrayfile import Arrays
 from tiercache._base.objects import ObjectTable
 from tiercache._client.client import Client
 from tiercache._client.wanted import Table
-from tiercache._formats.reading.scanning import Method, ReadAt, ScanError, Scanning, reader_of
+from tiercache._formats.reading.scanning import Method, ReadAt, Scanning, reader_of
 from tiercache._formats.webdataset import padding, tar
 from tiercache._formats.webdataset.shard_index import Sample, ShardIndex, consecutive
 
@@ -26,11 +26,8 @@ class TarMethod(Method):
 
     def scan(self, read: ReadAt, size: int) -> Arrays:
         found: list[tar.Padding] = []
-        try:
-            index = ShardIndex.of_shard(tar.members(read, size, on_padding=found.append))
-            return {**index.store(), **(padding.checked(found[0], index) if found else {})}
-        except tar.TarError as error:
-            raise ScanError(str(error)) from None
+        index = ShardIndex.of_shard(tar.members(read, size, on_padding=found.append))
+        return {**index.store(), **(padding.checked(found[0], index) if found else {})}
 
     def is_packed(self, head: bytes) -> bool:
         return super().is_packed(head) and head[257:262] != b"ustar"  # a member's name may look like any magic
@@ -45,14 +42,11 @@ class TarMethod(Method):
 
     def count_by_headers(self, read: ReadAt, size: int, least_bytes: int, least_samples: int) -> tuple[int, int]:
         runs = []
-        try:
-            for key, fields in consecutive(tar.members(read, size)):
-                runs.append((key, fields))
-                end = max(offset + length for offset, length in fields.values())
-                if end >= least_bytes and len(runs) >= least_samples:
-                    return _count(runs), -(-end // tar.BLOCK) * tar.BLOCK
-        except tar.TarError as error:
-            raise ScanError(str(error)) from None
+        for key, fields in consecutive(tar.members(read, size)):
+            runs.append((key, fields))
+            end = max(offset + length for offset, length in fields.values())
+            if end >= least_bytes and len(runs) >= least_samples:
+                return _count(runs), -(-end // tar.BLOCK) * tar.BLOCK
         return _count(runs), size
 
 

@@ -6,9 +6,10 @@ silently lose samples. Tests hold this reader to `tarfile`'s results on whole ar
 
 import posixpath
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tiercache._base.units import GIB, MIB
+from tiercache._formats.reading.scanning import ReadAt, ScanError
 
 BLOCK = 512
 _RECORD = 20 * BLOCK
@@ -25,7 +26,7 @@ _EXTENSIONS = b"LKxXg"
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh": "bzip2", b"\xfd7zXZ": "xz"}
 
 
-class TarError(Exception):
+class TarError(ScanError):
     """The archive is damaged, or holds something that cannot be read by ranges."""
 
 
@@ -134,10 +135,8 @@ def _check_end(blocks: int, end: int, previous: str, ends_in_zeros: bool) -> Pad
     return Padding(_zeros(blocks, end, previous), padding_bytes, has_default_records or is_odd)
 
 
-def members(
-    read: Callable[[int, int], bytes], size: int, start: int = 0, on_padding: Callable[[Padding], object] = bool
-) -> Iterator[Member]:
-    """The regular files and the hard links to them, from the header at `start` on.
+def members(read: ReadAt, size: int, start: int = 0, on_padding: Callable[[Padding], Any] = bool) -> Iterator[Member]:
+    """Yield the regular files and the hard links to them, from the header at `start` on.
 
     `read(offset, length)` is only asked for rising offsets. `on_padding` is told of long padding at the end.
     """

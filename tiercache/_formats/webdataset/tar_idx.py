@@ -28,7 +28,6 @@ log = logging.getLogger("tiercache")
 
 _FIRST_LINE = re.compile(rb"(?:\xef\xbb\xbf)?v1\.([12]) +(\d{1,12})")
 _MAX_FILE_BYTES = 256 * MIB
-_FILES_AT_ONCE = 32
 _MAX_KINDS = 64
 # With more or longer gaps than these to check, a scan costs less.
 _MAX_GAPS, _MAX_GAP_BYTES = 16, 256 * KIB
@@ -36,10 +35,6 @@ _MAX_GAPS, _MAX_GAP_BYTES = 16, 256 * KIB
 
 class _WrongError(Exception):
     """The file is no index of its tar."""
-
-
-class _UnlistedLinkError(_WrongError):
-    """The tar has a hard link, and `wds2idx` lists none."""
 
 
 class _Gap(NamedTuple):
@@ -113,7 +108,7 @@ def _check(gap: _Gap, data: bytes, shard_bytes: int) -> None:
             if grouped([found]):
                 raise _WrongError(f"it does not list {found.name}, of {found.size} bytes at byte {found.offset}")
     except tar.LinkError:
-        raise _UnlistedLinkError from None
+        raise
     except tar.TarError:
         raise _WrongError(f"the shard has no header at or after byte {gap.start}") from None
     if gap.member:
@@ -128,28 +123,26 @@ def indexes(job: Indexing, shards: ObjectTable) -> Iterator[tuple[int, ShardInde
     """The rows that have a sound `.idx` among the job's side files, each with its index or only its count."""
     known = {info.url: info for info in job.side_files}
     found = [(row, known[url]) for row, shard in enumerate(shards.urls) for url in _urls(shard) if url in known]
-    for first in range(0, len(found), _FILES_AT_ONCE):
-        group, listed = found[first : first + _FILES_AT_ONCE], []
-        texts = job.heads([info for _, info in group], _MAX_FILE_BYTES)
-        for row, info in group:
-            try:
-                if info.size > _MAX_FILE_BYTES:
-                    raise _WrongError("it is over 256 MiB")
-                if isinstance(members := _parsed(texts.pop(info.url)), int):
-                    yield row, members
-                elif gaps := _gaps(members, int(shards.sizes[row])):
-                    listed.append((row, info, ShardIndex.of_shard(members), gaps))
-            except (_WrongError, tar.TarError) as error:
-                _ignore(info, error)
-        reads = [(shards[row], gap.start, gap.end - gap.start) for row, _, _, gaps in listed for gap in gaps]
-        contents = iter(job.read(reads, exact=True))
-        for row, info, index, gaps in listed:
-            try:
-                for gap, data in [(gap, next(contents)) for gap in gaps]:
-                    _check(gap, data, int(shards.sizes[row]))
-            except _UnlistedLinkError:
-                continue
-            except _WrongError as error:
-                _ignore(info, error)
-            else:
-                yield row, index
+    texts, listed = job.read_in_turns([(info, 0, min(info.size, _MAX_FILE_BYTES)) for _, info in found]), []
+    for (row, info), text in zip(found, texts, strict=True):
+        try:
+            if info.size > _MAX_FILE_BYTES:
+                raise _WrongError("it is over 256 MiB")
+            if isinstance(members := _parsed(text), int):
+                yield row, members
+            elif gaps := _gaps(members, int(shards.sizes[row])):
+                listed.append((row, info, ShardIndex.of_shard(members), gaps))
+        except (_WrongError, tar.TarError) as error:
+            _ignore(info, error)
+    reads = [(shards[row], gap.start, gap.end - gap.start) for row, _, _, gaps in listed for gap in gaps]
+    contents = job.read_in_turns(reads)
+    for row, info, index, gaps in listed:
+        try:
+            for gap, data in [(gap, next(contents)) for gap in gaps]:
+                _check(gap, data, int(shards.sizes[row]))
+        except tar.LinkError:  # `wds2idx` lists no hard links, so only a scan finds them
+            continue
+        except _WrongError as error:
+            _ignore(info, error)
+        else:
+            yield row, index

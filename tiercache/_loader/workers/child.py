@@ -1,6 +1,7 @@
 """The life of a worker process, from the fork on."""
 
 import contextlib
+import ctypes
 import gc
 import mmap
 import os
@@ -25,30 +26,18 @@ from tiercache.errors import ConfigError
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
 
 
-class Board:
-    """Numbers that a loader and one worker both see. Make it before the fork."""
+class Board(ctypes.Structure):
+    """Numbers that a loader and one worker both see. Make it before the fork, with `shared`.
 
-    def __init__(self) -> None:
-        self._numbers = memoryview(mmap.mmap(-1, 16)).cast("q")
-        self.sample = None
+    The loader moves `turn` on when it no longer wants what it has asked for. While the worker `is_busy`, `sample`
+    is the index of the sample that it is making.
+    """
 
-    @property
-    def turn(self) -> int:
-        """The loader moves this on when it no longer wants what it has asked for."""
-        return self._numbers[0]
+    _fields_ = (("turn", ctypes.c_int64), ("sample", ctypes.c_int64), ("is_busy", ctypes.c_bool))
 
-    @turn.setter
-    def turn(self, turn: int) -> None:
-        self._numbers[0] = turn
-
-    @property
-    def sample(self) -> int | None:
-        """The index of the sample that the worker is making."""
-        return None if (index := self._numbers[1]) < 0 else index
-
-    @sample.setter
-    def sample(self, index: int | None) -> None:
-        self._numbers[1] = -1 if index is None else index
+    @classmethod
+    def shared(cls) -> "Board":
+        return cls.from_buffer(mmap.mmap(-1, ctypes.sizeof(cls)))
 
 
 def live(pipeline: Pipeline, job: str | None, lanes: list[Lane], board: Board, parent_pid: int) -> None:
@@ -108,13 +97,13 @@ def _answer(pipeline: Pipeline, lane: Lane, board: Board) -> None:
     for job in map(WorkerTask._make, jobs):
         if board.turn != turn:
             break
-        board.sample = job.number
+        board.sample, board.is_busy = job.number, True
         try:
             _seed_globals(job.seed)
             results.append(pipeline.made(job.sample, job.number, job.seed, {}))
         except BaseException as error:
             results.append(Failure(_portable(error), "".join(traceback.format_exception(error))))
-    board.sample = None
+    board.is_busy = False
     try:
         lane.write((results, meter.spent))
     except Exception as error:

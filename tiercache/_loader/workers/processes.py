@@ -30,7 +30,7 @@ _IMPORT_POLL_SECONDS = 0.01
 
 class _WorkerProcess:
     def __init__(self, pipeline: Pipeline, job: str | None) -> None:
-        self.lanes, self.board = [Lane() for _ in range(LANES)], Board()
+        self.lanes, self.board = [Lane() for _ in range(LANES)], Board.shared()
         self._reaping = threading.Lock()  # of two threads that wait for a process, only one learns its status
         # Only a fork passes on lambdas and closures, and runs no script's top level a second time.
         self.process: BaseProcess = multiprocessing.get_context("fork").Process(
@@ -152,9 +152,9 @@ class Processes:
 
     def _death(self, worker: _WorkerProcess) -> TiercacheError:
         ending, index = worker.ending(), worker.board.sample
-        where = (
-            "" if index is None else f" at the sample {self._pipeline.source.keys_at(ints([index]))[0]} (index {index})"
-        )
+        where = ""
+        if worker.board.is_busy:
+            where = f" at the sample {self._pipeline.source.keys_at(ints([index]))[0]} (index {index})"
         return TiercacheError(
             f"the loader's worker process {worker.process.pid}{where} {ending}: "
             "use fewer processes if memory is short, or leave processes out to debug it in this process"
