@@ -7,7 +7,7 @@ TEST_PROCESSES ?= $(shell cores=$$(nproc); echo $$((cores < 8 ? cores + 1 : 8)))
 # An install compiles these.
 C_SOURCES := hatch_build.py $(wildcard tiercache/_native/*.[ch])
 TEST_TOOLS := psutil pytest pytest-timeout
-LOWEST_EXTRAS := audio,azure,delta,fsspec,gcs,hdf5,litdata,mds,parquet,tfrecord,webdataset
+LOWEST_EXTRAS := audio,azure,delta,fsspec,gcs,hdf5,litdata,mds,parquet,safetensors,tfrecord,webdataset
 LOWEST_TESTS := tests/end_to_end/test_main_job.py tests/end_to_end/released tests/formats tests/decoders tests/origins \
 	tests/base/test_settings.py tests/cost/test_reports.py tests/dashboard/test_metrics.py tests/adapters/test_fsspec.py
 

@@ -5,8 +5,11 @@ import struct
 import numpy as np
 import pytest
 
+import tiercache
 from tests.decoders.test_values import noise, sound_of
-from tiercache import SampleError
+from tests.formats.shards import tar_of
+from tests.frameworks.examples import run_example
+from tiercache import ConfigError, SampleError
 from tiercache.decoders import Audio, Pad
 from tiercache_adapters.numpy import Loader
 
@@ -90,3 +93,38 @@ def test_another_rate_than_the_stated_one_is_never_skipped(on_error):
     with pytest.raises(SampleError, match="44100 Hz, not 8000") as raised:
         list(Loader(clips(8000, 44100), 2, decode={"x": Audio(8000)}, on_error=on_error))
     assert "skip" not in str(raised.value)
+
+
+def tone(hertz, rate, channels=1):
+    """Half a second at half of full scale."""
+    return np.tile(0.5 * np.sin(2 * np.pi * hertz * np.arange(rate // 2) / rate)[:, None], channels)
+
+
+@pytest.mark.parametrize("rate", [8000, 22050, 48000])
+def test_resampling_keeps_pitch_timing_and_channels(rate):
+    sound = Audio(16000, resample=True)(sound_of(tone(440, rate, 2) * [1, -1], rate, "FLAC"))
+    assert (sound.dtype, sound.shape, sound.flags.c_contiguous) == (np.float32, (2, 8000), True)
+    assert np.abs(sound.T - tone(440, 16000, 2) * [1, -1])[200:-200].max() < 1e-3
+
+
+def test_resampling_leaves_no_alias_and_no_change_at_the_right_rate():
+    assert np.abs(Audio(16000, resample=True)(sound_of(tone(12000, 48000), 48000))[:, 200:-200]).max() < 1e-3
+    assert np.array_equal(Audio(16000, resample=True)(WAV), Audio()(WAV))
+    assert Audio(16000, resample=True)(sound_of(noise(0, 1), 8000)).shape == (1, 0)
+
+
+def test_resampling_needs_a_rate_and_keeps_to_its_limits():
+    with pytest.raises(ConfigError, match=r"Audio\(16000, resample=True\)"):
+        Audio(resample=True)
+    with pytest.raises(SampleError, match="1 Hz is over 1000 times"):
+        Audio(16000, resample=True)(sound_of(FRAMES, 1))
+    with pytest.raises(SampleError, match="over 4 GiB"):
+        Audio(16000, resample=True)(sound_of(np.zeros(1_100_000, np.int16), 16))
+
+
+def test_the_documented_example_batches_several_rates(node, store, prefix):
+    clips = {f"{rate}.flac": sound_of(tone(440, rate, n + 1), rate, "FLAC") for n, rate in enumerate((8000, 44100))}
+    store.put(prefix + "0.tar", tar_of(clips.items()))
+    names = {"tiercache": tiercache, "decoders": tiercache.decoders, "Loader": Loader}
+    made = run_example("decoders.md", "Audio", {"s3://bucket/speech/": prefix}, **names)
+    assert (made["sound"].shape, made["frames"].tolist()) == ((2, 1, 8000), [8000, 8000])

@@ -14,50 +14,62 @@ from tiercache._decoders import rates
 from tiercache._decoders.decoder import Decoder, checked_bytes
 from tiercache._decoders.kinds import refusal
 from tiercache._decoders.wav import with_true_sizes
-from tiercache.errors import SampleError
+from tiercache.errors import ConfigError, SampleError
 
 _MAX_DECODED_BYTES = 4 * GIB
+_MAX_RATE_RATIO = 1000
 
 
 class Audio(Decoder):
     """Decodes a WAV or FLAC file to float32 `[channels, frames]`, with full scale at 1. It needs the `audio` extra.
 
     Args:
-        sample_rate: The frames a second that every file has. Nothing is resampled: another rate raises `SampleError`.
+        sample_rate: The frames a second of every result. Without `resample`, another rate raises `SampleError`.
             None takes any rate, but a loader refuses a batch that mixes rates.
         mono: Average the channels into one.
+        resample: Convert files of other rates to `sample_rate`, with soxr's high quality.
     """
 
     ragged_axis = -1
 
-    def __init__(self, sample_rate: int | None = None, *, mono: bool = False) -> None:
+    def __init__(self, sample_rate: int | None = None, *, mono: bool = False, resample: bool = False) -> None:
         self._sample_rate = None if sample_rate is None else whole_number(sample_rate, "sample_rate", 1)
         self._is_mono = one_of(mono, "mono", (False, True))
-        require("soundfile", "audio")
+        self._resamples = one_of(resample, "resample", (False, True))
+        if self._resamples and sample_rate is None:
+            raise ConfigError("resample=True needs the rate to convert to, as in Audio(16000, resample=True)")
+        for module in ("soundfile", *["soxr"] * self._resamples):
+            require(module, "audio")
 
     def __repr__(self) -> str:
-        return f"Audio({self._sample_rate}, mono={self._is_mono})"
+        return f"Audio({self._sample_rate}, mono={self._is_mono}, resample={self._resamples})"
 
     def decode(self, data: bytes, seed: int, out: NDArray[Any] | None = None) -> NDArray[np.float32]:
         soundfile, data = require("soundfile", "audio"), checked_bytes(data, "sound")
         try:
             with soundfile.SoundFile(io.BytesIO(with_true_sizes(data))) as file:
-                frames = self._read(file)
+                frames, rate = self._read(file), file.samplerate
         except soundfile.LibsndfileError as error:
             problem = f"these {len(data)} bytes are not a WAV or FLAC file, or are cut short or damaged"
             raise refusal(data, "Audio", f"{problem}: {error.error_string}") from None
-        return np.ascontiguousarray((frames.mean(axis=1, keepdims=True) if self._is_mono else frames).T)
+        frames = frames.mean(axis=1, keepdims=True) if self._is_mono else frames
+        if self._sample_rate not in (None, rate):
+            frames = require("soxr", "audio").resample(frames, rate, self._sample_rate, "HQ")
+        return np.ascontiguousarray(frames.T)
 
     def _read(self, file: Any) -> NDArray[np.float32]:
-        if self._sample_rate not in (None, file.samplerate):
+        rate = self._sample_rate or file.samplerate
+        if rate != file.samplerate and not self._resamples:
             raise RecipeError(
                 f"its sample rate is {file.samplerate} Hz, not {self._sample_rate}: "
-                "give decoders.Audio that rate, or resample in a decoder of your own"
+                "give decoders.Audio that rate, or resample=True"
             )
-        if file.frames * file.channels * 4 > _MAX_DECODED_BYTES:
+        if not 1 / _MAX_RATE_RATIO <= rate / file.samplerate <= _MAX_RATE_RATIO:
+            raise MisfitError(f"its sample rate of {file.samplerate} Hz is over {_MAX_RATE_RATIO} times from {rate} Hz")
+        if file.frames * max(1, rate / file.samplerate) * file.channels * 4 > _MAX_DECODED_BYTES:
             raise MisfitError("the sound file states no length, or one over 4 GiB decoded: encode it again, in parts")
         frames: NDArray[np.float32] = file.read(dtype="float32", always_2d=True)
         if file.format == "FLAC" and len(frames) < file.frames:
             raise SampleError(f"the FLAC file is cut short: it has {len(frames)} of {file.frames} frames")
-        rates.note(file.samplerate)
+        rates.note(rate)
         return frames

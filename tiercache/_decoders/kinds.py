@@ -13,6 +13,9 @@ _READS = {
     "Image": "an image",
     "Json": "JSON",
     "Npy": "a .npy file",
+    "Npz": "a .npz file",
+    "Pt": "a .pt file",
+    "Safetensors": "a safetensors file",
     "Text": "text",
 }
 
@@ -51,7 +54,10 @@ _KINDS = (
     Kind("an MP4 or M4A file", None, rb"....ftyp"),
     Kind("a WebM or Matroska file", None, rb"\x1a\x45\xdf\xa3"),
     Kind("a .npy file", "Npy", rb"\x93NUMPY"),
-    Kind("a zip archive, such as a .npz or .pt file", None, rb"PK\x03\x04"),
+    Kind("a .npz file", "Npz", rb"PK\x03\x04.{26}[^\0]{1,200}?\.npy"),
+    Kind("a .pt file", "Pt", rb"PK\x03\x04.{26}[^\0]{1,200}?/data\.pkl|\x80\x02\x8a\x0al\xfc\x9cF"),
+    Kind("a safetensors file", "Safetensors", rb'....\0{4}\{"'),
+    Kind("a zip archive", None, rb"PK\x03\x04"),
     Kind("a gzip file", None, rb"\x1f\x8b\x08"),
 )
 

@@ -14,10 +14,7 @@ log = logging.getLogger("tiercache")
 Rates = dict[tuple[str | None, int], int]
 """A sample's rates, by the field that was being decoded and the number of the sound within it."""
 
-_REMEDY = (
-    "nothing is resampled, so convert the files to one rate, or give decode a function of your own "
-    "that reads them with soundfile.read and resamples them"
-)
+_REMEDY = "to bring them to one rate, write decoders.Audio(16000, resample=True) with the rate that you need"
 
 
 class _Current(threading.local):
