@@ -2,30 +2,21 @@
 
 import re
 import runpy
-import shlex
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
+from tests.pages import run_page
+
 ROOT = Path(__file__).parents[2]
-_BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```\n(?:\n```text\n(.*?)^```$)?", re.MULTILINE | re.DOTALL)
 
 
 def test_the_tutorial_runs_and_prints_what_it_shows(make_node, cli, capsys, tmp_path, monkeypatch):
     make_node()
     (tmp_path / "empty").mkdir()
     monkeypatch.chdir(tmp_path / "empty")
-    variables, printed = {"__name__": "tutorial"}, {}
-    for language, code, shown in _BLOCK.findall((ROOT / "docs/tutorial.md").read_text()):
-        if language == "python":
-            exec(code, variables)
-            assert capsys.readouterr().out == shown, code
-            continue
-        for line in code.splitlines():
-            result = cli(*shlex.split(line.removeprefix("tiercache ")))
-            assert result.code == 0, (line, result.err)
-            printed[line] = result.out
+    printed = run_page("tutorial.md", cli, capsys)
     assert re.search(r"photos/ +96 ", printed["tiercache ls"])
     assert "tutorial" in printed["tiercache cost --by job"]
 

@@ -75,8 +75,8 @@ class _FolderSelection(Selection):
     def __reduce__(self) -> tuple[Any, ...]:
         return _FolderSelection, (self.base, self.indices, self._classes)
 
-    def select(self, indices: Iterable[int] | slice) -> Dataset:
-        return Dataset.select(self, indices)
+    def _selected(self, indices: Ints) -> Dataset:
+        return Selection(self, indices)
 
     def layout(self, whole_objects: bool) -> Layout:
         return Layout.of_singles(len(self), self._size_bytes)

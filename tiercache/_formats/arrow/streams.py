@@ -36,8 +36,8 @@ def manifest_of(table: Any, columns: list[str] | None) -> ArrayFile:
             raise ValueError(f"the column {unions[0]!r} is a union")
         pieces = []
         for batch in filter(len, reader) if len(schema) else ():
-            arrays = ((_without_garbage(batch.column(field.name)), field.type) for field in schema)
-            pieces.append(records_of([stream for pair in arrays for stream in streams_of(*pair)], len(batch)))
+            pairs = ((_without_garbage(batch.column(field.name)), field.type) for field in schema)
+            pieces.append(records_of([stream for pair in pairs for stream in streams_of(*pair)], len(batch)))
     except (pa.ArrowException, ValueError, TypeError) as error:
         raise ConfigError(
             f"cannot read the {type(table).__name__} as a table ({error}): give each column one name and one type"

@@ -218,5 +218,8 @@ class Hdf5(Format):
     def decoded_bytes(self) -> int:
         return sum(column.decoded_bytes for column in self._columns)
 
+    def column_types(self) -> dict[str, str]:
+        return {name: repr(kind) for name, *kind in self.manifest.meta["columns"]}
+
     def load(self, indices: Ints, read: Read) -> Columns:
         return {column.name: column.load(indices, read) for column in self._columns}
