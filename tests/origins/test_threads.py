@@ -36,7 +36,7 @@ def test_calls_share_the_threads_that_could_start(monkeypatch):
 
 def test_a_call_with_no_thread_names_the_limits(monkeypatch):
     allow_threads(monkeypatch, "tiercache-store", 0)
-    with pytest.raises(StoreError, match="file:///a .* limits on threads and address space"):
+    with pytest.raises(StoreError, match=r"file:///a .* limits on threads and address space"):
         asyncio.run(squares(1))
 
 
