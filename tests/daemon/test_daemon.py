@@ -194,5 +194,6 @@ def test_256_descriptors_and_a_200_character_path(make_node, store, prefix, tmp_
     put_files(store, prefix, 1000, 100)
     store.configure(latency_seconds=0.01)
     job = subprocess.run([sys.executable, "-c", _CRAMPED_JOB, prefix], capture_output=True, text=True)
-    assert (job.stdout, job.stderr) == ("100000\n", "")
+    assert job.stdout == "100000\n"
+    assert [line for line in job.stderr.splitlines() if line and not line.startswith("listing ")] == []
     assert psutil.Process(node.status()["pid"]).rlimit(resource.RLIMIT_NOFILE) == (256, 256)

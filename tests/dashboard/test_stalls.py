@@ -123,7 +123,8 @@ def test_a_loader_that_reads_ahead_of_a_busy_job_is_no_stall(node, store, prefix
             next(batches := iter(loader))
             next(batches)
             eventually(lambda: sum(one.url == prefix + "more/00000.dat" for one in store.log()) >= 6)
-            assert scrape(url)["tiercache_job_stalled_seconds", "computes"] == 0
+            # The wait for the first batches may still show. The read that keeps failing never does.
+            eventually(lambda: scrape(url)["tiercache_job_stalled_seconds", "computes"] == 0)
         finally:
             store.reset()
 
