@@ -8,7 +8,7 @@ import pytest
 from benchmarks.frozen import UNSHARE, compressed_shard, opening, serving
 from tests.formats.shards import Inflations
 from tests.helpers import stopped, warnings_in
-from tiercache._daemon import server
+from tiercache._daemon import claims
 
 
 def test_a_frozen_client_in_another_pid_namespace_loses_its_claim_and_still_finishes(make_node, store, prefix):
@@ -26,7 +26,7 @@ def test_a_slow_client_keeps_its_claim(node, store, prefix, monkeypatch, tmp_pat
     store.put(url := prefix + "0.tar.gz", compressed_shard(3))
     inflations = Inflations(monkeypatch, tmp_path / "inflations")
     with opening(node, url) as job:
-        threading.Timer(server._FROZEN_SECONDS + 2, job.stdin.close).start()
+        threading.Timer(claims._FROZEN_SECONDS + 2, job.stdin.close).start()
         assert node.dataset(url).keys == ["0", "1", "2"]
         assert job.wait() == 0
     assert inflations.take() == 0
