@@ -19,9 +19,9 @@ from tiercache._client.local import local_copy
 from tiercache._client.sinks import Sink
 from tiercache._client.stream import Stream
 from tiercache._client.wanted import Table, Wanted, checked_url
-from tiercache._cost.ledger import Entry, LedgerFile
+from tiercache._cost.ledger import LedgerFile
 from tiercache._cost.timeline import Timeline
-from tiercache._cost.usage import Usage
+from tiercache._cost.usage import Entry, Usage
 from tiercache._protocol import messages, replies
 from tiercache.errors import ConfigError, DatasetError
 
@@ -65,8 +65,7 @@ class Client:
 
     def usage(self) -> Usage:
         """Return what this client's idle connections have asked of the store."""
-        with self.connector.borrowed_idle() as channels:
-            return Usage.sum(channel.call(messages.GetProgress(), replies.Progress).usage for channel in channels)
+        return Usage.sum(one.usage for one in self.connector.call_idle(messages.GetProgress(), replies.Progress))
 
     # Objects
 

@@ -138,11 +138,10 @@ class Connector:
             if channel.is_embedded:
                 self._fallback.settle()
 
-    @contextlib.contextmanager
-    def borrowed_idle(self) -> Iterator[list[Channel]]:
-        """Borrow all of the channels that are not in use."""
+    def call_idle(self, request: messages.Message, kind: type[R]) -> list[R]:
+        """Send a request on each channel that is not in use, and return the replies."""
         with contextlib.ExitStack() as stack:
-            yield [stack.enter_context(self.borrowed()) for _ in range(len(self._idle))]
+            return [stack.enter_context(self.borrowed()).call(request, kind) for _ in range(len(self._idle))]
 
     def _note_use(self) -> None:
         """Close the idle channels of connectors that were used long ago, or a large mix would run out of sockets."""

@@ -312,15 +312,11 @@ def find(
     with cache.client.opening():
         if any(signatures.hidden(url) != url for url in urls):
             spilling.keep_in_memory()
-        return _find(cache, urls, missing, lists_first)
-
-
-def _find(cache: Cache, urls: Sequence[str], missing: list[StoreError] | None, lists_first: bool) -> FoundObjects:
-    finder = _Finder(cache, missing)
-    finder.add_all(urls, lists_first)
-    tables = [table for _, table in finder.sweeps]
-    tables += [ObjectTable.of(sorted(set(finder.named)))] if finder.named else []
-    objects = tables[0] if len(tables) == 1 else ObjectTable.union(tables)
+        finder = _Finder(cache, missing)
+        finder.add_all(urls, lists_first)
+        tables = [table for _, table in finder.sweeps]
+        tables += [ObjectTable.of(sorted(set(finder.named)))] if finder.named else []
+        objects = tables[0] if len(tables) == 1 else ObjectTable.union(tables)
     if missing and not len(objects):
         raise missing.pop()
     description = signatures.hidden(urls[0]) + (f" and {len(urls) - 1} more" if len(urls) > 1 else "")

@@ -24,8 +24,6 @@ from tiercache._cost.timeline import Timeline, add_statement, forget_merged_acco
 from tiercache._cost.usage import Account, Entry, Usage
 from tiercache.errors import DaemonError
 
-__all__ = ["WHOLE_DAY", "Entry", "Ledger", "LedgerFile", "today", "total"]
-
 log = logging.getLogger("tiercache")
 
 WHOLE_DAY = "day"

@@ -93,7 +93,7 @@ class Catalog:
         self._loading: dict[tuple[str, str], asyncio.Task[None]] = {}
         self._down_until: dict[str, float] = {}
         self._checking = asyncio.Semaphore(_PARALLEL_CHECKS)
-        self._checks_ahead: dict[Section, asyncio.Task[None]] = {}
+        self._checks_ahead: dict[Section, asyncio.Task[float]] = {}
 
     async def listing(self, prefix: str, caller: Caller, asked_after: float | None = None) -> Listing:
         """Return the objects whose URLs start with `prefix`. An old listing serves while the store is down."""
@@ -146,7 +146,7 @@ class Catalog:
         return [found[url] for url in urls if url in found]
 
     def forget(self, origin: Origin, url: str) -> None:
-        """The object has changed or gone, so nothing that describes it can be trusted."""
+        """Forget the HEAD and the listings that describe an object, because it has changed or gone."""
         self._heads.pop((origin.endpoint, url), None)
         for listing in self._covering(origin, url):
             del self._listings[origin.endpoint, listing.prefix]
@@ -237,11 +237,7 @@ class Catalog:
             return
         section = listing.section_to_check(seen.info.url, origin.lists_from_key, due)
         if section and section not in self._checks_ahead:
-
-            async def check() -> None:
-                await self._check(origin, listing, section, caller)
-
-            self._checks_ahead[section] = task = asyncio.create_task(check())
+            self._checks_ahead[section] = task = asyncio.create_task(self._check(origin, listing, section, caller))
             task.add_done_callback(lambda _: self._checks_ahead.pop(section))
 
     async def _check(self, origin: Origin, listing: Listing, section: Section, caller: Caller) -> float:
@@ -355,10 +351,9 @@ class Catalog:
         spool = await list_prefix(self._fetchers[origin], origin, key, meter, timeout_seconds, found, scratch.create)
         made = Descriptor(await spool.finish(lambda: {"asked_at": shared.began_at, "listed_at": time.time()}))
         listing = Listing(prefix, scratch.mapped(made.fd, prefix))
-        for old in [
-            old for old, seen in self._heads.items() if old[1].startswith(prefix) and seen.asked_at < shared.began_at
-        ]:
-            del self._heads[old]
+        for old in [old for old in self._heads if old[1].startswith(prefix)]:
+            if self._heads[old].asked_at < shared.began_at:
+                del self._heads[old]
         name = _metadata_name(origin.endpoint, prefix)
         self._listings.pop((origin.endpoint, prefix), None)
         if not len(listing.table):  # not kept: the user's next step is to put something there

@@ -7,9 +7,8 @@ import msgspec
 from tiercache import errors
 from tiercache._base.findings import Fit, Held
 from tiercache._base.objects import ObjectInfo
-from tiercache._cost.ledger import Entry
 from tiercache._cost.timeline import Timeline
-from tiercache._cost.usage import Usage
+from tiercache._cost.usage import Entry, Usage
 from tiercache._protocol.messages import Message
 
 
