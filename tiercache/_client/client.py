@@ -56,7 +56,7 @@ class Client:
         self.connector.job = job
 
     def assign_opening(self, job: str) -> None:
-        """If this is of a dataset that has no job yet, charge `job` for what it has cost so far and from now on."""
+        """If this client's dataset has no job yet, charge `job` for what it has cost so far and from now on."""
         opening, self.connector.opening = self.connector.opening, ""
         if opening and job != self.job:
             self.charge(job)

@@ -52,7 +52,7 @@ class FoundObjects:
     """Where all splits were asked for and each is a folder, those folders."""
 
     def where(self, wanted: Callable[[str], object] | None = None) -> ObjectTable:
-        """The objects whose relative keys are wanted, less what tools leave in buckets."""
+        """Return the objects whose relative keys are wanted, less what tools leave in buckets."""
         skip, objects = len(self.root), self.objects
         if wanted is None:
             return objects.take(self._is_data)
@@ -68,7 +68,7 @@ class FoundObjects:
         return keep
 
     def subfolders(self, folder: str) -> list[str]:
-        """The sorted names of the folders directly in `folder`, empty and hidden ones included."""
+        """Return the sorted names of the folders directly in `folder`, empty and hidden ones included."""
         marked = (url.removesuffix("_$folder$") + "/" for url in self._hadoop_markers(folder))
         empty = (
             url[len(folder) :].partition("/")[0] for url in (*self.empty_folders, *marked) if url.startswith(folder)
@@ -84,7 +84,7 @@ class FoundObjects:
         return self.objects.urls[row][len(self.root) :]
 
     def bare(self, key: str) -> str:
-        """A relative key without the query that it has over HTTP."""
+        """Return a relative key without the query that it has over HTTP."""
         return without_query(self.root + key)[len(self.root) :]
 
     def neighbour(self, url: str) -> ObjectInfo | None:
@@ -92,7 +92,7 @@ class FoundObjects:
 
 
 def folders_in(objects: ObjectTable, root: str) -> Iterator[tuple[str, range]]:
-    """Each folder just under `root`, with its rows."""
+    """Yield each folder just under `root`, with its rows."""
     rows = objects.under(root)
     row = rows.start
     while row < rows.stop:
@@ -105,7 +105,7 @@ def folders_in(objects: ObjectTable, root: str) -> Iterator[tuple[str, range]]:
 
 
 def is_clutter(key: str) -> bool:
-    """Whether tools leave such things beside data."""
+    """Say whether tools leave such things beside data."""
     return key.endswith(_CLUTTER_ENDINGS) or _CLUTTER.search("/" + key) is not None
 
 
@@ -143,7 +143,7 @@ def glob(pattern: str) -> re.Pattern[str]:
 
 
 def _is_likely_object(url: str) -> bool:
-    """The guess only decides whether a HEAD or a listing comes first."""
+    """Guess whether a URL names one object. That only decides whether a HEAD or a listing comes first."""
     has_extension = "." in split_url(url)[1].rpartition("/")[2]
     return (has_extension or is_named_like_a_manifest(url)) and pattern_start(url) is None
 

@@ -386,7 +386,7 @@ class Catalog:
         asked_after: float,
         work: Callable[[], Coroutine[None, None, T]],
     ) -> T:
-        """Share `work` with everyone who asks meanwhile, but let no identity fail for another's sake.
+        """Share `work` with everyone who asks meanwhile. A caller whom another's error does not concern tries again.
 
         Those for whom the running work began too early wait for its end, and then share the next.
         """

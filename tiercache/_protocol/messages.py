@@ -350,7 +350,7 @@ def pack(*columns: NDArray[Any]) -> bytes:
 
 
 def unpack(raw: bytes, count: int) -> Ints:
-    """The `count` columns that `pack` was given, read-only."""
+    """Return the `count` columns that `pack` was given, read-only."""
     if len(raw) % (8 * count):
         raise ProtocolError("a message has columns of unequal lengths")
     return np.frombuffer(raw, np.int64).reshape(count, -1)
