@@ -40,6 +40,14 @@ def crop(file):
     return torch.from_numpy(np.array(image)).permute(2, 0, 1)
 
 
+def centre(file):
+    """The largest square in the middle, resized to 224, as uint8."""
+    image = Image.open(file).convert("RGB")
+    left, top = ((side - min(image.size)) / 2 for side in image.size)
+    image = image.resize((224, 224), Image.Resampling.BILINEAR, (left, top, image.width - left, image.height - top))
+    return torch.from_numpy(np.array(image)).permute(2, 0, 1)
+
+
 def _random_box(width, height):
     for _ in range(10):
         area, ratio = width * height * random.uniform(0.08, 1), (4 / 3) ** random.uniform(-1, 1)

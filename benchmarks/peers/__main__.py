@@ -15,12 +15,32 @@ from benchmarks.peers import chart, limits, report
 from benchmarks.peers.race import Race
 from benchmarks.peers.remote import ContenderError
 from benchmarks.peers.stage import Stage
-from benchmarks.peers.works import LOCAL, WORKS
+from benchmarks.peers.works import LOCAL, MODULES, WORKS
 from tiercache import TiercacheError
 
 _VERSION = 1
 _NAMES = ("limits", *WORKS)
-_PACKAGES = ("torch", "pillow", "litdata", "mosaicml-streaming", "webdataset", "s3torchconnector", "boto3", "diskcache")
+_PACKAGES = (
+    "torch",
+    "pillow",
+    "litdata",
+    "mosaicml-streaming",
+    "webdataset",
+    "s3torchconnector",
+    "boto3",
+    "diskcache",
+    "obstore",
+    "spdl",
+    "nvidia-dali-cuda120",
+    "megatron-energon",
+)
+_PEERS = sorted(set(MODULES.values()) - {"ours"})
+
+
+def _modules(text):
+    if unknown := set(names := text.split(",")) - set(_PEERS):
+        raise argparse.ArgumentTypeError(f"there is no {', '.join(sorted(unknown))}: choose from {', '.join(_PEERS)}")
+    return names
 
 
 def _parser():
@@ -31,7 +51,16 @@ def _parser():
     add("--results", type=Path, help="the JSON file (default: peers/results.json in the data directory)")
     add("--chart", type=Path, help="the SVG file (default: beside the results)")
     add("--fastest", action="store_true", help="only tiercache, local files, and the peer that was fastest last time")
-    add("--sweep", action="store_true", help="search again for the best worker counts")
+    add("--peers", type=_modules, help=f"only tiercache and these, with commas: {', '.join(_PEERS)}")
+    add(
+        "--sweep",
+        dest="sweeps",
+        action="store_const",
+        const="again",
+        default="once",
+        help="search again for the best worker counts",
+    )
+    add("--no-sweep", dest="sweeps", action="store_const", const="never", help="take the worker counts in works.py")
     add("--whole", action="store_true", help="cut no slow epoch short")
     add("--every-sample", action="store_true", help="check every sample, not only their count and each batch's first")
     add("--rounds", type=int, help="runs for each contender (default: 3 or 5)")
@@ -49,19 +78,20 @@ def _machine():
     }
 
 
-def _measure(race, work, known, fastest):
-    """The work's results. With `fastest`, the slower peers keep those that are `known`."""
-    if not (fastest and known):
-        return race.measure(work, work.contenders)
-    rivals = LOCAL, report.fastest_peer(known)
-    measured = race.measure(work, [entry for entry in work.contenders if entry.ours or entry.name in rivals])
-    return {name: result | {"earlier": True} for name, result in known.items()} | measured
+def _measure(race, work, known, arguments):
+    """The work's results. Peers that are left out keep those that are `known`."""
+    chosen = work.contenders
+    if arguments.peers:
+        chosen = [entry for entry in chosen if entry.ours or MODULES[entry.name] in arguments.peers]
+    if arguments.fastest and known:
+        chosen = [entry for entry in chosen if entry.ours or entry.name in (LOCAL, report.fastest_peer(known))]
+    return {name: result | {"earlier": True} for name, result in known.items()} | race.measure(work, chosen)
 
 
 def _run(arguments, directory, results, path):
     """Saves the results after each work, and returns the names of those that failed."""
     failed, options = [], {"whole": arguments.whole, "every": arguments.every_sample, "rounds": arguments.rounds}
-    with Stage.running(directory) as stage, Race(stage, sweep_again=arguments.sweep, **options) as race:
+    with Stage.running(directory) as stage, Race(stage, sweeps=arguments.sweeps, **options) as race:
         stage.scale = arguments.scale
         for name in arguments.names or _NAMES:
             try:
@@ -70,7 +100,7 @@ def _run(arguments, directory, results, path):
                         race.prepare(WORKS[name])
                     continue
                 if name in WORKS:
-                    results["works"][name] = _measure(race, WORKS[name], results["works"].get(name), arguments.fastest)
+                    results["works"][name] = _measure(race, WORKS[name], results["works"].get(name, {}), arguments)
                 else:
                     results["limits"] = limits.measure(stage)
             except (ContenderError, TiercacheError) as error:

@@ -37,6 +37,9 @@ class _Requests:
         self._library, self._loader = library, None
 
     def write(self, source, directory, original, shard_bytes):
+        if source == "energon":
+            self._library.prepare(directory, original)
+            return
         samples = _windows(original) if source.endswith("tokens") else _images(original)
         self._library.write(source, directory, samples, shard_bytes)
 

@@ -8,6 +8,7 @@ import numpy as np
 
 WINDOW = 2048
 PIECE_BYTES = 1_000_000
+DECODED = ("crops", "centres")
 _TAIL_BYTES = 8
 
 
@@ -16,7 +17,7 @@ class Job:
     source: str  # the name of a data set in `stage`
     url: str
     directory: Path  # the same files, on the local disk
-    samples: str  # "bytes", "crops", "windows", or "pieces" of one file
+    samples: str  # "bytes", random "crops", "centres", "windows", or "pieces" of one file
     cache: Path  # a directory that is this contender's alone
     warm: bool
     workers: int | None
@@ -41,9 +42,10 @@ def transform(job):
     """What every peer does to a JPEG's bytes."""
     if job.samples == "bytes":
         return _read
-    from benchmarks.local import crop
+    from benchmarks.local import centre, crop
 
-    return lambda data: crop(io.BytesIO(data))
+    cut = crop if job.samples == "crops" else centre
+    return lambda data: cut(io.BytesIO(data))
 
 
 def marks(job, batch, every):
@@ -54,11 +56,12 @@ def marks(job, batch, every):
             raise TypeError(f"a batch holds {type(chosen[0]).__name__}, not bytes")
         return [mark(sample) for sample in chosen]
     array = chosen.numpy()
-    expected = {"bytes": ((), np.int64), "windows": ((WINDOW,), np.uint16), "crops": ((3, 224, 224), np.uint8)}
+    expected = {"bytes": ((), np.int64), "windows": ((WINDOW,), np.uint16)}
+    expected |= dict.fromkeys(DECODED, ((3, 224, 224), np.uint8))
     if (array.shape[1:], array.dtype) != expected[job.samples]:
         raise TypeError(f"a batch of {job.samples} holds {array.dtype} {array.shape[1:]}")
     if job.samples == "bytes":
         return array.tolist()
-    if job.samples == "crops":
+    if job.samples in DECODED:
         return [hash(sample[:, ::32, ::32].tobytes()) for sample in array]
     return [mark(sample.tobytes()) for sample in array]

@@ -6,11 +6,12 @@ import os
 import sys
 import time
 
+from benchmarks.peers.job import DECODED
 from benchmarks.peers.remote import ContenderError, Host
 from benchmarks.peers.runner import Runner
 from benchmarks.peers.works import MODULES
 
-WORKER_COUNTS = (0, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
+WORKER_COUNTS = (0, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 _WORTHWHILE = 0.97
 # Nothing but these and the store's variables reaches a peer, so it knows no proxy and no real credentials.
 _OFFLINE = {
@@ -50,12 +51,15 @@ def _blaming(name):
 
 
 class Race(contextlib.ExitStack):
-    """`whole` cuts no epoch short, `every` checks every sample, and `sweep_again` forgets the best worker counts."""
+    """`whole` cuts no epoch short, and `every` checks every sample.
 
-    def __init__(self, stage, python=sys.executable, *, whole=False, every=False, sweep_again=False, rounds=None):
+    Worker counts are searched for once and remembered. `sweeps` may be "again", or "never" to take those in `works`.
+    """
+
+    def __init__(self, stage, python=sys.executable, *, whole=False, every=False, sweeps="once", rounds=None):
         super().__init__()
         self._stage, self._python, self._hosts = stage, python, {}
-        self._whole, self._every, self._sweep_again, self._rounds = whole, every, sweep_again, rounds
+        self._whole, self._every, self._sweeping, self._rounds = whole, every, sweeps, rounds
         self._sweeps = stage.kept / f"workers-on-{len(os.sched_getaffinity(0))}-cores.json"
 
     def _host(self, name):
@@ -92,8 +96,8 @@ class Race(contextlib.ExitStack):
 
     def _best_workers(self, work, contender, runner, cut):
         """The start of a contender's result. Sweeps are remembered."""
-        if contender.workers is None:
-            return {"workers": None, "runs": []}
+        if contender.workers is None or self._sweeping == "never":
+            return {"workers": contender.workers, "runs": []}
         known = json.loads(self._sweeps.read_text()) if self._sweeps.exists() else {}
         key, trials = f"{work.name}: {contender.name}", {}
 
@@ -101,9 +105,9 @@ class Race(contextlib.ExitStack):
             trials[workers] = runner.run(workers, cut / 2 if cut and work.warm else cut)
             return trials[workers]["seconds"]
 
-        if self._sweep_again or key not in known:
+        if self._sweeping == "again" or key not in known:
             # Where a sample costs little, no workers can beat a few, and yet lose to more.
-            starts = {contender.workers} | ({0} if work.state == "warm" and work.samples != "crops" else set())
+            starts = {contender.workers} | ({0} if work.state == "warm" and work.samples not in DECODED else set())
             known[key] = sweep(seconds_with, starts)
             self._sweeps.write_text(json.dumps(known, indent=1))
             _say(f"  {contender.name}: " + ", ".join(f"{n} workers {s:.2f} s" for n, s in sorted(known[key].items())))

@@ -7,23 +7,27 @@ measurement of that work: it is shown, but no ratio is taken against it.
 import statistics
 
 from benchmarks.harness import Row
-from benchmarks.peers.works import LOCAL, OURS, OURS_PIXELS, OWN_LOADERS, WORKS
+from benchmarks.peers.works import DALI, LOCAL, OBSTORE, OURS, OURS_PIXELS, OWN_LOADERS, SPDL, WORKS
 
-_PEER = "the fastest streaming peer"
+_PEER = "the fastest peer"
 _CONNECTION_MB = 90
 # The work, our contender, its rival, and the ratio to reach.
 _RATIOS = (
-    ("cold_files", OURS, _PEER, 3.5),
-    ("cold_shards", OURS, _PEER, 2),
+    ("cold_files", OURS, OBSTORE, 1.2),
+    ("cold_shards", OURS, _PEER, 2.2),
     ("cold_tokens", OURS, _PEER, 4),
     ("warm_bytes", OURS, _PEER, 6),
-    ("warm_bytes", OURS, LOCAL, 2),
+    ("warm_bytes", OURS, LOCAL, 3),
     ("warm_tokens", OURS, _PEER, 10),
-    ("warm_tokens", OURS, LOCAL, 7),
-    ("disk", OURS, LOCAL, 1),
+    ("warm_tokens", OURS, LOCAL, 10),
+    ("disk", OURS, LOCAL, 1.2),
     ("disk_dropped", OURS, LOCAL, 1),
-    ("crops", OURS, LOCAL, 1.6),
-    ("crops", OURS_PIXELS, LOCAL, 7),
+    ("crops", OURS, LOCAL, 2.2),
+    ("crops", OURS, SPDL, 1),
+    ("crops", OURS, DALI, 1),
+    ("crops", OURS_PIXELS, LOCAL, 8),
+    ("photographs", OURS, LOCAL, 5),
+    ("photographs", OURS, _PEER, 1),
     *((work.name, OURS, _PEER, 3) for work in OWN_LOADERS),
 )
 
@@ -37,7 +41,7 @@ def rate(result):
 
 
 def fastest_peer(results):
-    """The name of the fastest contender that reads from the store, among those measured with tiercache."""
+    """The name of the fastest contender but the local `DataLoader`, among those measured with tiercache."""
     peers = [name for name in results if name not in (OURS, OURS_PIXELS, LOCAL) and not results[name].get("earlier")]
     return min(peers, key=lambda name: median(results[name], "seconds"), default=None)
 
@@ -47,10 +51,13 @@ def _described(name, result):
     return name + workers + (", projected" if any(run["projected"] for run in result["runs"]) else "")
 
 
-def _ratio_row(work, results, ours, rival, target):
-    name = LOCAL if rival == LOCAL else fastest_peer(results)
+def _ratio_rows(work, results, ours, rival, target):
+    """One row, or none if the rival was left out."""
+    name = fastest_peer(results) if rival == _PEER else rival
+    if name not in results or results[name].get("earlier"):
+        return
     mine, theirs = rate(results[ours]), rate(results[name])
-    return Row(
+    yield Row(
         work.title + (", with `cache=True`" if ours == OURS_PIXELS else ""),
         f"{target}x " + ("its own loader" if work in OWN_LOADERS else "local files" if rival == LOCAL else rival),
         f"{mine / theirs:.2f}x ({mine:,.0f} a second against {theirs:,.0f}: {_described(name, results[name])})",
@@ -61,8 +68,8 @@ def _ratio_row(work, results, ours, rival, target):
 def rows(works):
     for name, *ratio in _RATIOS:
         if name in works:
-            yield _ratio_row(WORKS[name], works[name], *ratio)
-    for name in (name for name in works if WORKS[name].state == "first"):
+            yield from _ratio_rows(WORKS[name], works[name], *ratio)
+    for name in (name for name in works if WORKS[name].state == "first" and fastest_peer(works[name])):
         peer = fastest_peer(works[name])
         mine, theirs = (median(works[name][who], "seconds") for who in (OURS, peer))
         measured = f"{mine:.2f} s against {theirs:.2f} s: {_described(peer, works[name][peer])}"
@@ -72,7 +79,7 @@ def rows(works):
             spent = median(works[name][OURS], "daemon_cpu_seconds") / median(works[name][OURS], "samples") * 1e6
             measured = f"{spent:,.0f} µs" if spent >= 10 else f"{spent:.2f} µs"
             yield Row(f"daemon CPU for a {sample}", f"at most {most} µs", measured, spent <= most)
-    if "open_file" in works:
+    if fastest_peer(works.get("open_file", {})):
         results = works["open_file"]
         mine, peer = rate(results[OURS]), fastest_peer(results)
         measured = f"{mine / _CONNECTION_MB:.2f}x ({mine:,.0f} MB a second; {peer} {rate(results[peer]):,.0f})"

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import replace
 
 from benchmarks.harness import MIB
-from benchmarks.peers.job import Job
+from benchmarks.peers.job import DECODED, Job
 from benchmarks.peers.remote import ContenderError
 from benchmarks.peers.stage import back_memory, drop_pages, read_pages
 from benchmarks.peers.usage import Usage
@@ -22,7 +22,7 @@ def check(epoch, truth, total, whole):
     if whole and epoch.samples != total:
         raise ContenderError(f"it delivered {epoch.samples:,} samples of {total:,}")
     seen = Counter(epoch.marks)
-    if truth is None:  # random crops can only be told apart
+    if truth is None:  # crops can only be told apart
         if len(seen) < 0.99 * len(epoch.marks):
             raise ContenderError(f"only {len(seen):,} of {len(epoch.marks):,} crops differ")
     elif wrong := seen - truth:
@@ -36,7 +36,7 @@ class Runner(contextlib.ExitStack):
         super().__init__()
         self._stage, self._work, self._contender, self._host, self._every = stage, work, contender, host, every
         marks = stage.marks("bytes" if work.samples == "crops" else work.samples)
-        self._total, self._truth = len(marks), None if work.samples == "crops" else Counter(marks)
+        self._total, self._truth = len(marks), None if work.samples in DECODED else Counter(marks)
         self._job = Job(contender.source, *place, work.samples, None, work.warm, None)
         self._daemon = []
 

@@ -21,6 +21,7 @@ _CONVERTED = {
     "litdata-dicts": ("lit", "jpegs"),
     "litdata-tuples": ("lit", "jpegs"),
     "litdata-tokens": ("lit", "tokens"),
+    "energon": ("energon", "shards"),
 }
 
 
@@ -85,6 +86,8 @@ class Stage(Bench):
             data.shards(directory, self.jpegs, round(500 * self.scale))
         elif source == "tokens":
             data.tokens(directory, round(512 * self.scale) * MIB)
+        elif source == "photographs":
+            data.large_jpegs(directory, round(1280 * self.scale))
         elif source == "one-file":
             data.tokens(directory, round(512 * self.scale) * PIECE_BYTES, files=1)
         else:
@@ -98,7 +101,7 @@ class Stage(Bench):
         original = self._original(original)
         files = _files(original)
         recipe = f"{len(files)} {sum(path.stat().st_size for path in files)}"
-        if not (stamp.exists() and stamp.read_text() == recipe and (directory / "index.json").exists()):
+        if not (stamp.exists() and stamp.read_text() == recipe and directory.exists()):
             stamp.unlink(missing_ok=True)
             shutil.rmtree(directory, ignore_errors=True)
             host = host_of(module)
@@ -118,6 +121,9 @@ class Stage(Bench):
                 file = np.memmap(_files(self._original("one-file"))[0], np.uint8, "r")
                 pieces = (row.tobytes() for row in file.reshape(-1, PIECE_BYTES))
             else:
-                pieces = (path.read_bytes() for path in _files(self.jpegs))
+                pieces = (
+                    path.read_bytes()
+                    for path in _files(self._original("photographs" if samples == "centres" else "jpegs"))
+                )
             self._marks[samples] = [mark(piece) for piece in pieces]
         return self._marks[samples]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 OURS, OURS_PIXELS, LOCAL = "tiercache", "tiercache, cache=True", "local DataLoader"
 LITDATA, LITDATA_RAW = "LitData", "LitData raw"
 MOSAIC, WEBDATASET, CONNECTOR, BOTO = "MosaicML Streaming", "WebDataset", "S3 Connector", "boto3 + diskcache"
+OBSTORE, SPDL, DALI, ENERGON = "obstore + asyncio", "SPDL", "DALI on the CPU", "Energon"
 MODULES = {
     OURS: "ours",
     OURS_PIXELS: "ours",
@@ -15,6 +16,10 @@ MODULES = {
     WEBDATASET: "wds",
     CONNECTOR: "connector",
     BOTO: "boto",
+    OBSTORE: "obstore_asyncio",
+    SPDL: "spdl_pipeline",
+    DALI: "dali",
+    ENERGON: "energon",
 }
 
 
@@ -48,9 +53,10 @@ class Work:
         return self.state in ("warm", "dropped")
 
 
-def _loose(raw, connector, boto):
+def _loose(obstore, raw, connector, boto):
     return (
         Contender(OURS, "jpegs"),
+        Contender(OBSTORE, "jpegs", obstore),
         Contender(LITDATA_RAW, "raw-jpegs", raw),
         Contender(CONNECTOR, "jpegs", connector),
         Contender(BOTO, "jpegs", boto),
@@ -73,8 +79,13 @@ def _warm_images(workers):
         Contender(LITDATA_RAW, "raw-jpegs", workers),
         Contender(MOSAIC, "mds", workers),
         Contender(WEBDATASET, "shards", workers),
+        Contender(ENERGON, "energon", workers),
         Contender(BOTO, "jpegs", workers),
     )
+
+
+def _decoders(source):
+    return Contender(SPDL, source, 2), Contender(DALI, source, 2)
 
 
 def _own_loader(name, title, peer, source):
@@ -83,14 +94,17 @@ def _own_loader(name, title, peer, source):
 
 _SHARDS = (
     Contender(OURS, "shards"),
-    Contender(LITDATA, "litdata-dicts", 2),
-    Contender(MOSAIC, "mds", 4),
-    Contender(WEBDATASET, "shards", 6),
-    Contender(CONNECTOR, "shards", 3),
+    Contender(LITDATA, "litdata-dicts", 3),
+    Contender(MOSAIC, "mds", 8),
+    Contender(WEBDATASET, "shards", 8),
+    Contender(CONNECTOR, "shards", 4),
+    Contender(SPDL, "shards", 12),
+    Contender(ENERGON, "energon", 6),
 )
 _PIXELS = Contender(OURS_PIXELS, "jpegs", ram_share=10, decoder={"cache": True})
+_PHOTOGRAPHS = Contender(OURS, "photographs"), Contender(LOCAL, "photographs", 2), *_decoders("photographs")
 _FROM_DISK = Contender(OURS, "jpegs", ram_share=0.1), Contender(LOCAL, "jpegs", 2)
-_DROPPED = _FROM_DISK[0], replace(_FROM_DISK[1], workers=8)
+_DROPPED = _FROM_DISK[0], replace(_FROM_DISK[1], workers=16)
 _ONE_FILE = Contender(OURS, "one-file"), Contender(CONNECTOR, "one-file")
 
 OWN_LOADERS = (
@@ -101,7 +115,7 @@ OWN_LOADERS = (
 WORKS = {
     work.name: work
     for work in (
-        Work("cold_files", "loose JPEG files, cold", "bytes", "cold", 3, _loose(3, 48, 24), 3.5),
+        Work("cold_files", "loose JPEG files, cold", "bytes", "cold", 3, _loose(256, 4, 48, 32), 3.5),
         Work("cold_shards", "JPEGs in shards, cold", "bytes", "cold", 3, _SHARDS),
         Work("cold_tokens", "token windows, cold", "windows", "cold", 3, _tokens(3), 3.5),
         Work("warm_bytes", "JPEG bytes, warm", "bytes", "warm", 5, _warm_images(2)),
@@ -116,8 +130,11 @@ WORKS = {
         ),
         Work("disk", "JPEG bytes from disk, in the page cache", "bytes", "warm", 5, _FROM_DISK),
         Work("disk_dropped", "JPEG bytes from disk, not in the page cache", "bytes", "dropped", 3, _DROPPED),
-        Work("crops", "decoded 224 crops, warm", "crops", "warm", 3, (_PIXELS, *_warm_images(3)), 2),
-        Work("first_files", "first batch of loose files, cold", "bytes", "first", 3, _loose(0, 0, 0)),
+        Work(
+            "crops", "decoded 224 crops, warm", "crops", "warm", 3, (_PIXELS, *_warm_images(3), *_decoders("jpegs")), 2
+        ),
+        Work("photographs", "centre crops of 2-megapixel photographs, warm", "centres", "warm", 3, _PHOTOGRAPHS, 2),
+        Work("first_files", "first batch of loose files, cold", "bytes", "first", 3, _loose(64, 0, 0, 0)),
         Work("first_tokens", "first batch of tokens, cold", "windows", "first", 3, _tokens(0)),
         Work("open_file", "one file read through, cold", "pieces", "cold", 3, _ONE_FILE),
         *OWN_LOADERS,

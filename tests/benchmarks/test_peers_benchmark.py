@@ -58,7 +58,7 @@ def test_the_sweep_finds_the_best_worker_count(best):
 
 def test_ratios_are_of_medians_against_the_fastest_peer_of_the_same_run():
     work = {OURS: result(1, 2, 9), LITDATA_RAW: result(6, 6, 1), CONNECTOR: result(1, earlier=True)}
-    ratio, cpu = report.rows({"cold_files": work})
+    (ratio,), (cpu,) = report.rows({"cold_tokens": work}), report.rows({"cold_files": work})  # which lacks obstore
     assert (ratio.measured, ratio.met) == ("3.00x (3,000 a second against 1,000: LitData raw with 2 workers)", False)
     assert (cpu.measured, cpu.met) == ("300 µs", True)
 

@@ -6,6 +6,8 @@ no run pays for it.
 
 import warnings
 
+SHUFFLE_BUFFER = 1000
+
 
 def loader_options(job):
     warnings.filterwarnings("ignore", "This DataLoader will create")

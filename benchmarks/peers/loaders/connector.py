@@ -9,8 +9,7 @@ from torch.utils.data import DataLoader
 from webdataset.tariterators import tar_file_iterator
 
 from benchmarks.peers.job import PIECE_BYTES, transform
-from benchmarks.peers.loaders import loader_options
-from benchmarks.peers.loaders.wds import SHUFFLE_BUFFER
+from benchmarks.peers.loaders import SHUFFLE_BUFFER, loader_options
 
 
 def _images(shards):

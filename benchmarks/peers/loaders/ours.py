@@ -3,7 +3,7 @@
 import functools
 
 import tiercache
-from benchmarks.peers.job import PIECE_BYTES, WINDOW
+from benchmarks.peers.job import DECODED, PIECE_BYTES, WINDOW
 from tiercache import decoders
 from tiercache_adapters.torch import Loader
 
@@ -34,7 +34,8 @@ def load(job):
     if job.samples == "pieces":
         return _pieces(cache, job.url + next(job.directory.iterdir()).name)
     name, decode = _FIELDS.get(job.source, "image"), None
-    if job.samples == "crops":
-        decode = {name: decoders.Image(224, crop="random", flip=True, **job.options.get("decoder", {}))}
+    if job.samples in DECODED:
+        cropping = {"crop": "random", "flip": True} if job.samples == "crops" else {"crop": "center"}
+        decode = {name: decoders.Image(224, **cropping, **job.options.get("decoder", {}))}
     dataset = tiercache.dataset(job.url, cache=cache, **_OPTIONS.get(job.source, {}))
     return _Field(Loader(dataset, job.batch_size, shuffle=True, decode=decode), name)

@@ -6,9 +6,7 @@ import webdataset
 from torch.utils.data import DataLoader
 
 from benchmarks.peers.job import transform
-from benchmarks.peers.loaders import loader_options
-
-SHUFFLE_BUFFER = 1000
+from benchmarks.peers.loaders import SHUFFLE_BUFFER, loader_options
 
 
 def load(job):
