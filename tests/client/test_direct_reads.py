@@ -123,6 +123,7 @@ def test_a_client_that_cannot_open_the_files_is_served_through_ram(cached, loade
         refused.append(path)
         raise OSError(errno.EACCES, "Permission denied")
 
+    monkeypatch.setattr("tiercache._native.compiled", None)  # which opens files by itself
     monkeypatch.setattr(os, "open", refuse_segments)
     for _ in range(2):
         assert cached.epoch(loader)["hit_rate"] == 1

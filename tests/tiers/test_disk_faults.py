@@ -14,6 +14,7 @@ import pytest
 
 from tests.helpers import KIB, MIB, segments, stored_bytes, until, wait_until_on_disk, warnings_in, whole
 from tests.samples import payload, put_files
+from tiercache import _native
 from tiercache._base import linux
 from tiercache._base.ranges import ints
 from tiercache._protocol.segments import read_verified, table_of
@@ -118,6 +119,7 @@ def test_a_read_error_is_a_miss_and_one_warning(tmp_path, monkeypatch):
             return outcomes.tolist(), damaged
 
         assert (await read(), reads.buffer) == (([True], 0), b"data")
+        monkeypatch.setattr(_native, "compiled", None)  # which makes its system calls by itself
         monkeypatch.setattr(os, "preadv", fail)
         monkeypatch.setattr(linux, "read_cached", fail)
         assert [await read(), await read()] == [([False], 1), ([False], 0)]
@@ -178,6 +180,7 @@ def test_a_filesystem_that_cannot_read_without_waiting_still_serves(tmp_path, mo
         await disk.close()
         assert (outcomes.tolist(), damaged, reads.buffer) == ([True], 0, data[7:106])
 
+    monkeypatch.setattr(_native, "compiled", None)
     monkeypatch.setattr(os, "preadv", preadv)
     asyncio.run(scenario())
 
@@ -191,10 +194,10 @@ def verified(files, where, skip, length):
     """The bytes of part of an extent, or None. A client's way of reading must agree with the daemon's."""
     numbers = ints([[where.generation], [where.position], [where.length], [skip], [length]])
     table, into = table_of(np.array([where.key], KEY), *numbers), memoryview(bytearray(length))
-    (value,), errors = read_verified(files.directory_fd, table, 1)
-    (outcome,), _ = read_verified(files.directory_fd, table, 1, [into])
-    assert (None if outcome is None else into, errors) == (value, {})
-    return value
+    (value,) = read_verified(files.directory_fd, table, 1)
+    (outcome,) = read_verified(files.directory_fd, table, 1, into, ints([0]))
+    assert (into if outcome == b"" else outcome) == value
+    return None if value == 0 else value
 
 
 def test_any_part_of_an_extent_verifies_and_any_flipped_bit_does_not(tmp_path):
@@ -203,7 +206,7 @@ def test_any_part_of_an_extent_verifies_and_any_flipped_bit_does_not(tmp_path):
     for generation in range(1, 150):
         data = payload(generation, rng.choice([1, 16 * KIB, 32 * KIB, rng.randrange(1, 70_000)]))
         where = StoredExtent(generation, rng.randrange(100), len(data), payload(-generation, 24))
-        files.write(generation, [(where, split(memoryview(data), rng), None)])
+        files.write(generation, [(where, split(memoryview(data), rng))])
         skip = rng.randrange(len(data))
         length = rng.randint(1, len(data) - skip)
         assert verified(files, where, skip, length) == data[skip:][:length]

@@ -66,8 +66,8 @@ class Copier:
             return self._sink.save_on_disk(locations)
         self.flush()
         directory_fd, positions, table = locations
-        outcomes, _ = segments.read_verified(directory_fd, table, len(positions))
-        if len(values := [value for value in outcomes if value is not None]) < len(positions):
+        outcomes = segments.read_verified(directory_fd, table, len(positions))
+        if len(values := [value for value in outcomes if isinstance(value, bytes)]) < len(positions):
             return False
         if isinstance(self._sink, Slices) and self._sink.is_uncut:
             self._sink.put(positions, ints(list(map(len, values))), values)

@@ -12,9 +12,11 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from tiercache import _native
 from tiercache._base.ranges import Ints, starts_of
 
 _ALIGNMENT = 64
+_FEW_PIECES = 8
 
 
 class Sink(Protocol):
@@ -22,6 +24,12 @@ class Sink(Protocol):
         """Begin a read of ranges with these lengths, and forget any earlier attempt at it."""
 
     def take(self, arena: mmap.mmap | bytes, positions: Ints, addresses: Ints, lengths: Ints) -> None: ...
+
+
+def _slices(arena: mmap.mmap | bytes, addresses: Ints, lengths: Ints) -> list[bytes]:
+    if _native.compiled:
+        return _native.compiled.slices(arena, *map(np.ascontiguousarray, (addresses, lengths)))
+    return [arena[start:stop] for start, stop in zip(addresses.tolist(), (addresses + lengths).tolist(), strict=True)]
 
 
 class Slices:
@@ -39,8 +47,7 @@ class Slices:
         if self._cuts:
             self._take_cuts(arena, positions, addresses, lengths)
         else:
-            bounds = zip(addresses.tolist(), (addresses + lengths).tolist(), strict=True)
-            self.put(positions, lengths, [arena[start:stop] for start, stop in bounds])
+            self.put(positions, lengths, _slices(arena, addresses, lengths))
 
     @property
     def is_uncut(self) -> bool:
@@ -48,6 +55,13 @@ class Slices:
 
     def put(self, positions: Ints, lengths: Ints, pieces: list[bytes]) -> None:
         """Take pieces that need no copying. There must be no cuts."""
+        if (
+            len(pieces) == len(self._values)
+            and positions.tobytes() == self._starts.tobytes()
+            and lengths.tobytes() == self._lengths.tobytes()
+        ):
+            self._values = pieces  # nearly always: each range is one piece, and they come in order
+            return
         numbers, values = self._starts.searchsorted(positions, "right") - 1, self._values
         for number, piece in zip(numbers.tolist(), pieces, strict=True):
             if piece:
@@ -64,10 +78,9 @@ class Slices:
         touched = np.flatnonzero((first < after) & (stops > starts))
         first, after, starts, stops = first[touched], after[touched], starts[touched], stops[touched]
         whole = (positions[first] <= starts) & (stops <= ends[first])
-        bounds = ((starts + shifts[first])[whole].tolist(), (stops + shifts[first])[whole].tolist())
-        values = self._values
-        for number, start, stop in zip(touched[whole].tolist(), *bounds, strict=True):
-            values[number] = arena[start:stop]
+        pieces, values = _slices(arena, (starts + shifts[first])[whole], (stops - starts)[whole]), self._values
+        for number, value in zip(touched[whole].tolist(), pieces, strict=True):
+            values[number] = value
         for at in np.flatnonzero(~whole).tolist():
             for piece in range(first[at], after[at]):
                 start, stop = max(starts[at], positions[piece]), min(stops[at], ends[piece])
@@ -80,53 +93,37 @@ class Slices:
         return self._values
 
 
-def _gathered(source: NDArray[np.uint8], windows: NDArray[np.uint8], addresses: Ints) -> NDArray[np.uint8]:
-    """Return the windows at these addresses, end to end.
-
-    TensorFlow and JAX copy an array again unless it is aligned. NumPy gathers into memory of our choice only
-    from rows that do not overlap.
-    """
-    width = windows.shape[1]
-    rows, skews = np.divmod(addresses, width)
-    if skews.any():
-        return windows[addresses].reshape(-1)
-    room = np.empty(len(rows) * width + _ALIGNMENT, np.uint8)
-    result = room[-room.ctypes.data % _ALIGNMENT :][: len(rows) * width]
-    table = source[: len(source) // width * width].reshape(-1, width)
-    table.take(rows, 0, result.reshape(-1, width), "clip")  # the mode that needs no second buffer
-    return result
-
-
 class Flat:
-    """Fills one buffer, `into` or its own. Ranges of one length are gathered with no loop in Python."""
+    """Fills one buffer, `into` or its own."""
 
     def __init__(self, into: memoryview | None = None) -> None:
         self._into = into
 
     def start(self, lengths: Ints) -> None:
         self._total_bytes = int(lengths.sum())
-        self._row_bytes = int(lengths[0]) if len(lengths) > 8 and (lengths == lengths[0]).all() else 0
         self._buffer = None if self._into is None else np.frombuffer(self._into, np.uint8)
 
     def take(self, arena: mmap.mmap | bytes, positions: Ints, addresses: Ints, lengths: Ints) -> None:
-        source, width = np.frombuffer(arena, np.uint8), self._row_bytes
-        if 0 < width <= len(source):
-            windows = np.ndarray((len(source) - width + 1, width), np.uint8, source, strides=(1, 1))
-            whole = lengths == width
-            if self._buffer is None:
-                # Rows that this part lacks are filled from anywhere, and overwritten when they come.
-                picks = np.zeros(self._total_bytes // width, np.int64)
-                picks[positions[whole] // width] = addresses[whole]
-                self._buffer = _gathered(source, windows, picks)
-            else:
-                rows = self._buffer[: self._total_bytes].reshape(-1, width)
-                rows[positions[whole] // width] = windows[addresses[whole]]
-            positions, addresses, lengths = positions[~whole], addresses[~whole], lengths[~whole]
         buffer = self.result()
+        if _native.compiled:
+            positions, addresses, lengths = map(np.ascontiguousarray, (positions, addresses, lengths))
+            _native.compiled.scatter(buffer, positions, arena, addresses, lengths)
+            return
+        source = np.frombuffer(arena, np.uint8)
+        if len(lengths) > _FEW_PIECES and (width := int(lengths.max())):  # such as token windows, nearly all whole
+            whole = lengths == width
+            _windows(buffer, width)[positions[whole]] = _windows(source, width)[addresses[whole]]
+            positions, addresses, lengths = positions[~whole], addresses[~whole], lengths[~whole]
         for position, address, length in zip(positions.tolist(), addresses.tolist(), lengths.tolist(), strict=True):
             buffer[position : position + length] = source[address : address + length]
 
     def result(self) -> NDArray[np.uint8]:
-        if self._buffer is None:
-            self._buffer = np.empty(self._total_bytes, np.uint8)
+        if self._buffer is None:  # TensorFlow and JAX copy an array again unless it is aligned
+            room = np.empty(self._total_bytes + _ALIGNMENT, np.uint8)
+            self._buffer = room[-room.ctypes.data % _ALIGNMENT :][: self._total_bytes]
         return self._buffer
+
+
+def _windows(data: NDArray[np.uint8], width: int) -> NDArray[np.uint8]:
+    """Return a view in which each row is the `width` bytes from one position."""
+    return np.ndarray((len(data) - width + 1, width), np.uint8, data, strides=(1, 1))

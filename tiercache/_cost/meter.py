@@ -22,13 +22,15 @@ class Meter:
     def about(self, purpose: str, dataset: str | None = None) -> "Meter":
         return replace(self, account=Account(self.account.job, dataset or self.account.dataset, purpose))
 
-    def request(self, profile: str | None, storage_class: str, operation: str, status: int, size: int) -> None:
-        """Count a request that was sent. Only the bytes of objects count, not those of listings or error pages."""
+    def request(
+        self, profile: str | None, storage_class: str, operation: str, status: int, size: int, count: int = 1
+    ) -> None:
+        """Count requests that were sent. Of their `size` in all, only objects count, not listings or error pages."""
         rate, guessed = self.prices.rate(profile, storage_class), self.prices.is_guess(profile)
         size_bytes = size if operation == "get" and 200 <= status < 300 else 0
-        usd = rate.request_usd(operation, status) + size_bytes * rate.byte_usd
-        charge(self.ledger[self.account], operation, size_bytes, usd, guessed)
-        charge(self.tally, operation, size_bytes, usd, guessed)
+        usd = count * rate.request_usd(operation, status) + size_bytes * rate.byte_usd
+        charge(self.ledger[self.account], operation, size_bytes, usd, guessed, count)
+        charge(self.tally, operation, size_bytes, usd, guessed, count)
         if self.budget and self.budget.is_used:
             self.budget.charge(self.account.job, usd)
 

@@ -87,16 +87,9 @@ Entry = tuple[str, Account, Usage]
 """A row of the ledger. It starts with a UTC day (2026-12-25) or, once rolled up, a month (2026-12)."""
 
 
-def charge(usage: Usage, operation: str, size_bytes: int, usd: float, guessed: bool) -> None:
-    """Count one request."""
-    if operation == "get":
-        usage.get += 1
-    elif operation == "head":
-        usage.head += 1
-    elif operation == "list":
-        usage.list += 1
-    else:
-        usage.put += 1
+def charge(usage: Usage, operation: str, size_bytes: int, usd: float, guessed: bool, count: int = 1) -> None:
+    """Count requests of one kind, with their bytes and their cost in all."""
+    setattr(usage, operation, getattr(usage, operation) + count)
     usage.bytes += size_bytes
     usage.cost_usd += usd
-    usage.guessed_requests += guessed
+    usage.guessed_requests += guessed * count

@@ -135,7 +135,7 @@ class DerivedStore:
                 tiers.disk.write(writes)
                 under_way.append(written)
         if writes := self._take_room(tiers.ram.pool, incoming, incoming.ranges, is_copy=is_on_disk)[0]:
-            under_way.append(tiers.flights.from_memory(source, writes).task)
+            under_way.append(tiers.flights.from_memory(source, writes))
         return under_way
 
     def _take_room(

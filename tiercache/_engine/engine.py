@@ -1,6 +1,5 @@
 """The engine puts the tiers, the catalog and the ledger together. It runs in a daemon, or in a client."""
 
-import asyncio
 import contextlib
 import logging
 import os
@@ -77,7 +76,6 @@ class Engine:
             pins.load(tenants, settings.dir / _DISK_FOLDER)
             if disk:
                 self.local_files = LocalFiles(disk)
-                disk.checksummer = fetchers.workers.checksums if fetchers.workers else None
                 disk.set_overhead("state", _state_bytes(settings.dir))
                 disk.wait_for_deletions()
             elif not is_embedded:
@@ -181,8 +179,7 @@ class Engine:
         self.datasets.close()
         self._save_datasets()
         self.tiers.flights.cancel()
-        if tasks := [flight.task for flight in self.tiers.flights.active.values()]:
-            await asyncio.wait(tasks)
+        await self.tiers.flights.wait(self.tiers.flights.active.values())
         await self._save_books()
         if self.tiers.disk:
             await self.tiers.disk.close()

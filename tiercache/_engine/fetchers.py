@@ -8,7 +8,6 @@ from tiercache._fetch.fetcher import Fetcher
 from tiercache._fetch.health import StoreHealth
 from tiercache._fetch.workers import FetchWorkers, default_count
 from tiercache._origins.base import Origin
-from tiercache._protocol.segments import checksums_of
 from tiercache._tiers.ram import RamTier
 
 _MAX_REQUESTS = 512
@@ -24,7 +23,7 @@ class Fetchers:
         self.workers: FetchWorkers | None = None
         if processes := default_count(machine.core_count(), ram.limit_bytes) if processes is None else processes:
             try:
-                self.workers = FetchWorkers(processes, ram.map, checksums_of, warn)
+                self.workers = FetchWorkers(processes, ram.map, warn)
                 ram.make_way(self.memory_bytes)
             except OSError as error:
                 warn(f"cannot start fetch workers ({error}), so the daemon fetches by itself")

@@ -9,11 +9,12 @@ import asyncio
 import functools
 import itertools
 import logging
-from collections.abc import Coroutine, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Coroutine, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
+from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import Flags, Ints, Ranges, ints, starts_of
 from tiercache._base.rules import MAX_GET_BYTES
 from tiercache._base.units import MIB
@@ -21,15 +22,18 @@ from tiercache._cost.usage import Usage
 from tiercache._engine.catalog import Catalog
 from tiercache._engine.context import ObjectSource
 from tiercache._engine.fetchers import Fetchers
-from tiercache._fetch.limiter import Limiter, Priority, Ticket
+from tiercache._fetch.downloads import Batch, Download
+from tiercache._fetch.fetcher import Fetcher
+from tiercache._fetch.limiter import Priority
 from tiercache._protocol.segments import PAGE_BYTES
+from tiercache._tiers import names
 from tiercache._tiers.disk import DiskTier, DiskWrite
 from tiercache._tiers.disk_reads import STRIDE, DiskReads
 from tiercache._tiers.eviction import Precedence
 from tiercache._tiers.extents import EXTENT, KEY, Extents, Found, make_keys, pack_extent
 from tiercache._tiers.pool import Holds, Space
 from tiercache._tiers.ram import RamTier
-from tiercache._tiers.tenants import UNPLANNED, Tenants
+from tiercache._tiers.tenants import UNPLANNED, Tenant, Tenants
 from tiercache.errors import NotFoundError, ObjectChangedError, TiercacheError
 
 log = logging.getLogger("tiercache")
@@ -38,6 +42,7 @@ _DISK_FLIGHT_BYTES = 8 * MIB
 _DISK_BACKLOG = 16
 # Each takes a few KB of the interpreter's allowance, however small its range is.
 _MAX_FLIGHTS = 4096
+_ADMITTED_AT_ONCE = 512
 FROM_DISK = 1
 
 
@@ -61,17 +66,30 @@ class Reason:
     fetched_bytes: int = 0
 
 
+@dataclass(slots=True)
+class _Waiter:
+    woken: "asyncio.Future[None]"
+    left: int
+    """How many more of its flights must end."""
+    wakes_on_error: bool
+
+
 @dataclass(slots=True, eq=False)
 class Flight:
+    """One load: a GET, which has a `download` and its `fetcher`, or else a task."""
+
     id: int
     source: ObjectSource
     reason: Reason
-    keys: bytearray = field(default_factory=bytearray)
+    spaces: list[Space]
+    keys: bytes
     """Those of its extents in RAM, end to end."""
-    spaces: list[Space] = field(default_factory=list)
-    disk_spaces: list[Space] = field(default_factory=list)
-    queue: tuple[Limiter, Ticket] | None = None
-    task: "asyncio.Task[None]" = field(init=False)
+    disk_spaces: Sequence[Space] = ()
+    name: bytes = b""
+    download: Download | None = None
+    fetcher: Fetcher | None = None
+    task: "asyncio.Task[None] | None" = None
+    waiters: tuple[_Waiter, ...] = ()
     landed: bool = False
     awaited: bool = False
     error: Exception | None = None
@@ -107,6 +125,23 @@ def _laid_into(spaces: Sequence[Space], lengths: Ints) -> tuple[Ints, Ints, Ints
     return which, cuts[:-1] - starts[which], np.diff(cuts), addresses
 
 
+def _infos(table: ObjectTable, rows: Ints) -> Iterator[ObjectInfo]:
+    classes = (name or "STANDARD" for name in table.classes.pick(rows))
+    return map(ObjectInfo, table.urls.pick(rows), table.sizes[rows].tolist(), table.versions.pick(rows), classes)
+
+
+def _disk_writes(flight: Flight, download: Download) -> list[DiskWrite]:
+    views, spaces, tenant, mark = download.views(), flight.disk_spaces, flight.source.tenant, flight.reason.token << 1
+    if len(spaces) == 1:  # nearly always
+        return [DiskWrite(flight.keys[:24], spaces[0], views, tenant, mark, flight.name)]
+    lengths = [space.length for space in spaces]
+    offsets = itertools.accumulate(lengths, initial=download.offset)
+    return [
+        DiskWrite(_key(flight.keys[:16], offset), space, part, tenant, mark, flight.name)
+        for offset, space, part in zip(offsets, spaces, _cut(views, lengths), strict=False)
+    ]
+
+
 class Flights:
     def __init__(self, ram: RamTier, disk: DiskTier | None, tenants: Tenants, fetchers: Fetchers, catalog: Catalog):
         self._ram, self._disk, self._tenants = ram, disk, tenants
@@ -133,55 +168,111 @@ class Flights:
         """Whether far more loads have been started than the store or the disk is working on."""
         return self._disk_flights > _DISK_BACKLOG or self._fetchers[source.origin(0)].limiter.is_backlogged
 
-    def urge(self, flight: Flight) -> None:
-        flight.awaited = True
-        if flight.queue:
-            flight.queue[0].promote(flight.queue[1])
+    def urge(self, flights: Iterable[Flight]) -> None:
+        for flight in flights:
+            flight.awaited = True
+            if flight.fetcher and flight.download:
+                flight.fetcher.limiter.promote(flight.download)
+
+    async def wait(self, flights: Iterable[Flight], count: int | None = None, wakes_on_error: bool = False) -> None:
+        """Wait until all of these flights that are active have ended, or `count` of them."""
+        if loading := [flight for flight in flights if flight.id in self.active]:
+            waiter = _Waiter(asyncio.get_running_loop().create_future(), count or len(loading), wakes_on_error)
+            for flight in loading:
+                flight.waiters += (waiter,)
+            try:
+                await waiter.woken
+            finally:
+                for flight in loading if waiter.left > 0 else ():
+                    flight.waiters = tuple(other for other in flight.waiters if other is not waiter)
 
     def cancel(self, reasons: Sequence[Reason] | None = None) -> None:
         """Drop the queued fetches for these reasons that nobody waits for; with None, every fetch."""
         for flight in self.active.values():
-            ours = reasons is None or any(flight.reason is reason for reason in reasons)
-            if flight.queue and ours and (reasons is None or not (flight.awaited or flight.queue[1].admitted)):
-                flight.task.cancel()
+            ours, download = reasons is None or any(flight.reason is reason for reason in reasons), flight.download
+            if flight.fetcher and download and ours and (reasons is None or not (flight.awaited or download.admitted)):
+                flight.fetcher.cancel(download)
 
     def from_store(self, source: ObjectSource, gets: Ranges, reason: Reason) -> int:
         """Start a GET for each range, which no tier may hold. Returns how many found room."""
-        digests, started = source.digests(gets.rows).tobytes(), 0
         # Leave room for disk reads while a store hangs, and for demand while prefetch queues.
-        limit_bytes = self._ram.pool.capacity_bytes * (3 if reason.priority is Priority.DEMAND else 2) // 4
-        disk, most = self._disk, _MAX_FLIGHTS * (2 if reason.priority is Priority.DEMAND else 1)
-        columns = (gets.rows.tolist(), gets.offsets.tolist(), gets.lengths.tolist(), gets.tags.tolist())
-        for row, offset, length, until in zip(*columns, strict=True):
-            if len(self.active) >= most or (self._store_bytes and self._store_bytes + length > limit_bytes):
-                break
-            flight = self._flight(source, reason)
-            disk_spaces = disk.append(source.tenant, length, reason.disk_precedence) if disk else None
-            if disk_spaces is None:
-                disk = None  # asking again would cost another search for victims
-            digest = digests[16 * started : 16 * started + 16]
-            precedence = reason.ram_precedence if disk_spaces is None else max(reason.ram_precedence, Precedence.STAGE)
-            if (spaces := self._ram.append(source.tenant, length, precedence, bool(disk_spaces), False)) is None:
-                if disk and disk_spaces:
-                    disk.pool.give_back(disk_spaces)
-                break
-            hold(reason.ram_holds, spaces, until)
-            start = offset
-            for space in spaces:
-                self._add_extent(flight, _key(digest, start), space, reason.token << 1)
-                start += space.length
-            self._ram.note_name(spaces, name := source.object_name(row, digest))
-            if disk_spaces:
-                flight.disk_spaces = disk_spaces
-                hold(reason.disk_holds, disk_spaces, until)
-            if source.tenant.name == UNPLANNED:
-                self._tenants.note_miss(source.tenant, hash((digest, offset)))
-            self._store_bytes += length
-            flight.queue = self._fetchers[source.origin(row)].limiter, Ticket(reason.priority, length)
-            self._launch(flight, self._fetch(flight, row, digest, offset, name))
-            started += 1
+        is_demand = reason.priority is Priority.DEMAND
+        limit_bytes = self._ram.pool.capacity_bytes * (3 if is_demand else 2) // 4 - self._store_bytes
+        lengths = gets.lengths[: max(0, _MAX_FLIGHTS * (2 if is_demand else 1) - len(self.active))]
+        count = max(int(lengths.cumsum().searchsorted(limit_bytes, "right")), not self._store_bytes)
+        if not (rooms := self._take_room(source.tenant, lengths[:count], gets.tags, reason)):
+            return 0
+        gets, flights = gets[: len(rooms)], []
+        rows, digests, mark = gets.rows.tolist(), source.digests(gets.rows).tobytes(), reason.token << 1
+        columns = zip(
+            itertools.count(0, 16),
+            _infos(source.table, gets.rows),
+            gets.offsets.tolist(),
+            gets.lengths.tolist(),
+            rooms,
+            strict=False,
+        )
+        for origin, some in itertools.groupby(map(source.origin, rows)):
+            meter, fetcher, downloads = source.meter(reason.purpose), self._fetchers[origin], []
+            batch = Batch(origin, meter, source.caller.timeout_seconds, self._ram.map, self._fetched)
+            for _, (at, info, offset, length, (spaces, disk_spaces)) in zip(some, columns, strict=False):
+                number, digest = self._new_id(), digests[at : at + 16]
+                spans, keys, start = [], b"", offset
+                for _, generation, address, size_bytes in spaces:
+                    self._new_extents += pack_extent(address, size_bytes, generation, mark, number)
+                    spans.append((address, size_bytes))
+                    keys, start = keys + _key(digest, start), start + size_bytes
+                self._new_keys += keys
+                self._ram.note_name(
+                    spaces, name := names.encode(int.from_bytes(digest[:8], "little"), info.size, info.url)
+                )
+                if source.tenant.name == UNPLANNED:
+                    self._tenants.note_miss(source.tenant, hash((digest, offset)))
+                download = Download(
+                    reason.priority, length, batch=batch, number=number, info=info, offset=offset, spans=spans
+                )
+                self.active[number] = Flight(number, source, reason, spaces, keys, disk_spaces, name, download, fetcher)
+                downloads.append(download)
+            flights.append((fetcher, downloads))
+        self._store_bytes += gets.total_bytes
         self._publish()
-        return started
+        for fetcher, downloads in flights:
+            fetcher.start(downloads)
+        return len(rooms)
+
+    def _take_room(
+        self, tenant: Tenant, lengths: Ints, until: Ints, reason: Reason
+    ) -> list[tuple[list[Space], Sequence[Space]]]:
+        """Return the spaces in RAM and on disk for as many of `lengths` as find room in RAM."""
+        disk, ram, rooms = self._disk, self._ram, list[tuple[list[Space], Sequence[Space]]]()
+        while (at := len(rooms)) < len(lengths):
+            length = int(lengths[at])
+            on_disk = disk.append(tenant, length, reason.disk_precedence) if disk else None
+            if on_disk is None:
+                disk = None  # asking again would cost another search for victims
+            precedence = reason.ram_precedence if on_disk is None else max(reason.ram_precedence, Precedence.STAGE)
+            if (in_ram := ram.append(tenant, length, precedence, bool(on_disk), False)) is None:
+                if disk and on_disk:
+                    disk.pool.give_back(on_disk)
+                break
+            rooms.append((in_ram, on_disk or ()))
+            hold(reason.ram_holds, in_ram, int(until[at]))
+            hold(reason.disk_holds, on_disk or (), int(until[at]))
+            # Those that fit in the same segments evict nothing, so they are admitted together.
+            if not len(more := lengths[at + 1 : at + _ADMITTED_AT_ONCE]):
+                break
+            more = more[: len(addresses := ram.pool.fitting_behind(in_ram[-1], more))]
+            if disk and on_disk:
+                more = more[: len(disk_addresses := disk.pool.fitting_behind(on_disk[-1], more))]
+            if count := len(more):
+                more_on_disk: Iterable[Sequence[Space]] = [()] * count
+                if disk and on_disk:
+                    more_on_disk = disk.pool.append_behind(on_disk[-1], disk_addresses, more)
+                rooms += zip(ram.pool.append_behind(in_ram[-1], addresses[:count], more), more_on_disk, strict=True)
+                latest = int(until[at + 1 : at + 1 + count].max())
+                hold(reason.ram_holds, in_ram[-1:], latest)
+                hold(reason.disk_holds, (on_disk or [])[-1:], latest)
+        return rooms
 
     def from_disk(self, source: ObjectSource, found: Found, reason: Reason) -> bool:
         """Start reading the pieces found on disk, which RAM may not hold. False if some found no room."""
@@ -208,7 +299,8 @@ class Flights:
         which, inside, lengths, addresses = _laid_into(spaces, pieces.lengths)
         digests, offsets = source.digests(pieces.rows[which]), pieces.offsets[which] + inside
         on_disk, skipped = found.extents.take(which), found.skipped[which] + inside
-        flight, extents = self._flight(source, reason), np.empty(len(which), EXTENT)
+        flight = Flight(self._new_id(), source, reason, spaces, make_keys(digests, offsets).tobytes())
+        extents = np.empty(len(which), EXTENT)
         extents["address"], extents["length"], extents["flight"] = addresses, lengths, flight.id
         extents["generation"] = self._ram.pool.segments.generations[addresses // stride]
         # Bytes fetched for this same reader are still a miss after a detour over the disk.
@@ -216,18 +308,20 @@ class Flights:
         extents["mark"] = np.where(marks >> 1 == reason.token, marks, reason.token << 1 | FROM_DISK)
         if reason.ram_holds is not None:
             np.maximum.at(reason.ram_holds.until, addresses // stride, pieces.tags[which])
-        flight.spaces, flight.keys = spaces, bytearray(make_keys(digests, offsets).tobytes())
         self._new_keys += flight.keys
         self._new_extents += extents.tobytes()
         disk_keys, arena = make_keys(digests, offsets - skipped), self._ram.map
         self._launch(flight, self._read(flight, DiskReads(disk_keys, on_disk, skipped, lengths, addresses, arena)))
         return True
 
-    def from_memory(self, source: ObjectSource, writes: Sequence[DiskWrite]) -> Flight:
+    def from_memory(self, source: ObjectSource, writes: Sequence[DiskWrite]) -> "asyncio.Task[None]":
         """Start copying bytes into spaces that were taken for them in RAM. Each write has one view."""
-        flight = self._flight(source, Reason(Priority.DEMAND, "demand", 0, Precedence.STAGE))
+        reason, keys = Reason(Priority.DEMAND, "demand", 0, Precedence.STAGE), b"".join(write.key for write in writes)
+        flight = Flight(self._new_id(), source, reason, [write.space for write in writes], keys)
+        self._new_keys += keys
         for write in writes:
-            self._add_extent(flight, write.key, write.space, write.mark)
+            _, generation, address, length = write.space
+            self._new_extents += pack_extent(address, length, generation, write.mark, flight.id)
             self._ram.note_name([write.space], write.name)
 
         def fill() -> None:
@@ -235,71 +329,70 @@ class Flights:
                 np.asarray(self._ram.view(write.space))[:] = np.asarray(write.views[0])  # NumPy releases the GIL
             flight.landed = True
 
-        self._launch(flight, asyncio.to_thread(fill))
         self._publish()
-        return flight
+        return self._launch(flight, asyncio.to_thread(fill))
 
-    def _flight(self, source: ObjectSource, reason: Reason) -> Flight:
-        return Flight(next(self._ids) % 0xFFFFFFFF + 1, source, reason)
-
-    def _add_extent(self, flight: Flight, key: bytes, space: Space, mark: int) -> None:
-        flight.spaces.append(space)
-        flight.keys += key
-        self._new_keys += key
-        self._new_extents += pack_extent(space.address, space.length, space.generation, mark, flight.id)
+    def _new_id(self) -> int:
+        return next(self._ids) % 0xFFFFFFFF + 1
 
     def _publish(self) -> None:
         if self._new_keys:
             self._ram.pool.extents.insert(np.frombuffer(self._new_keys, KEY), np.frombuffer(self._new_extents, EXTENT))
             self._new_keys, self._new_extents = bytearray(), bytearray()
 
-    def _launch(self, flight: Flight, work: Coroutine[None, None, None]) -> None:
+    def _launch(self, flight: Flight, work: Coroutine[None, None, None]) -> "asyncio.Task[None]":
+        def ended(task: "asyncio.Task[None]") -> None:
+            self._disk_flights -= 1
+            self._end([flight], [None if task.cancelled() else task.exception()])
+
         self.active[flight.id] = flight
-        self._disk_flights += flight.queue is None
+        self._disk_flights += 1
         flight.task = asyncio.create_task(work)
         # A callback, not `finally`: a task cancelled before its first step runs none of its code.
-        flight.task.add_done_callback(functools.partial(self._ended, flight))
+        flight.task.add_done_callback(ended)
+        return flight.task
 
-    def _ended(self, flight: Flight, task: "asyncio.Task[None]") -> None:
-        del self.active[flight.id]
-        self._disk_flights -= flight.queue is None
-        if flight.queue:
-            self._store_bytes -= flight.queue[1].size_bytes
-        error = None if task.cancelled() else task.exception()
-        if isinstance(error, Exception):
-            flight.error = error
-            if not isinstance(error, TiercacheError):
-                log.error("a load failed unexpectedly", exc_info=error)
-        if flight.landed:
-            self._ram.note_arrived(flight.spaces)
-        else:
-            self._ram.pool.extents.discard(np.frombuffer(flight.keys, KEY))
-            if self._disk:
-                self._disk.release(flight.disk_spaces)
-        if not (flight.landed and flight.disk_spaces):
-            self._ram.release(flight.spaces)
-
-    async def _fetch(self, flight: Flight, row: int, digest: bytes, offset: int, name: bytes) -> None:
-        assert flight.queue is not None
-        source, reason, ticket = flight.source, flight.reason, flight.queue[1]
-        info, origin = source.table[row], source.origin(row)
-        views = [self._ram.view(space) for space in flight.spaces]
-        try:
-            meter, timeout_seconds = source.meter(reason.purpose), source.caller.timeout_seconds
-            await self._fetchers[origin].read(origin, info, offset, views, ticket, meter, timeout_seconds)
-        except (ObjectChangedError, NotFoundError):
-            self._catalog.forget(origin, info.url)
-            raise
-        flight.landed = True
-        reason.fetched_bytes += ticket.size_bytes
-        if self._disk and flight.disk_spaces:
-            writes = []
-            parts = _cut(views, [space.length for space in flight.disk_spaces])
-            for space, part in zip(flight.disk_spaces, parts, strict=True):
-                writes.append(DiskWrite(_key(digest, offset), space, part, source.tenant, reason.token << 1, name))
-                offset += space.length
-            writes[-1].done = functools.partial(self._ram.release, flight.spaces)
+    def _fetched(self, downloads: list[Download]) -> None:
+        """End the flights of these downloads, and send what they brought on to the disk."""
+        flights, writes, written = [self.active[download.number] for download in downloads], [], []
+        for flight, download in zip(flights, downloads, strict=True):
+            self._store_bytes -= download.size_bytes
+            if download.succeeded:
+                flight.landed = True
+                flight.reason.fetched_bytes += download.size_bytes
+                if flight.disk_spaces:
+                    writes += _disk_writes(flight, download)
+                    written += flight.spaces
+            elif isinstance(download.error, ObjectChangedError | NotFoundError):
+                self._catalog.forget(download.batch.origin, download.info.url)
+        if self._disk and writes:
+            writes[-1].done = functools.partial(self._ram.release, written)
             self._disk.write(writes)
+        self._end(flights, [download.error for download in downloads])
+
+    def _end(self, flights: list[Flight], errors: list[BaseException | None]) -> None:
+        arrived, released = [], []
+        for flight, error in zip(flights, errors, strict=True):
+            del self.active[flight.id]
+            if isinstance(error, Exception):
+                flight.error = error
+                if not isinstance(error, TiercacheError):
+                    log.error("a load failed unexpectedly", exc_info=error)
+            if flight.landed:
+                arrived += flight.spaces
+            else:
+                self._ram.pool.extents.discard(np.frombuffer(flight.keys, KEY))
+                if self._disk:
+                    self._disk.release(flight.disk_spaces)
+            if not (flight.landed and flight.disk_spaces):
+                released += flight.spaces
+            for waiter in flight.waiters:
+                waiter.left -= 1
+                if (not waiter.left or (error and waiter.wakes_on_error)) and not waiter.woken.done():
+                    waiter.woken.set_result(None)
+        self._ram.note_arrived(arrived)
+        if released:
+            self._ram.release(released)
 
     async def _read(self, flight: Flight, reads: DiskReads) -> None:
         """A read that fails leaves a hole in both tiers, which its reader then fetches."""

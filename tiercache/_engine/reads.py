@@ -5,7 +5,6 @@ whatever is ready to the client. It pins nothing while it waits for room, so rea
 and a read larger than RAM simply takes more parts.
 """
 
-import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
@@ -67,7 +66,7 @@ def _positions(request: Ranges, pieces: Ranges) -> Ints:
 
 
 def _cause(flights: Iterable[Flight]) -> str:
-    return "store" if any(flight.queue for flight in flights) else "disk"
+    return "store" if any(flight.download for flight in flights) else "disk"
 
 
 class Reads:
@@ -176,16 +175,16 @@ class Reads:
         slots = np.array([space.slot for flight in flights for space in flight.spaces])
         ram.pin(slots)  # what lands first must not be evicted before the rest has
         try:
-            for flight in flights:
-                self._tiers.flights.urge(flight)
-            for flight in flights:
-                if flight.id in self._tiers.flights.active:
-                    await asyncio.wait([flight.task])
-                if flight.error and source.caller.shares(flight.error, flight.source.caller):
-                    raise flight.error
+            self._tiers.flights.urge(loading := flights)
+            while loading:
+                await self._tiers.flights.wait(loading, wakes_on_error=True)
+                for flight in loading:
+                    if flight.error and source.caller.shares(flight.error, flight.source.caller):
+                        raise flight.error
+                loading = [flight for flight in loading if flight.id in self._tiers.flights.active]
         finally:
             ram.unpin(slots)
-            if any(flight.queue for flight in flights):
+            if _cause(flights) == "store":
                 waits.store += time.monotonic() - started
             else:
                 waits.disk += time.monotonic() - started

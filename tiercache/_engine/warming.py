@@ -265,8 +265,7 @@ class Warming:
         try:
             started = await self._start_fetches(source, todo[todo.lengths.cumsum() <= self._budget_bytes], reason)
             on_the_way = set(source.find(tiers.ram.pool, ranges).extents["flight"].tolist())
-            if tasks := [tiers.flights.active[number].task for number in on_the_way & tiers.flights.active.keys()]:
-                await asyncio.wait(tasks)
+            await tiers.flights.wait(filter(None, map(tiers.flights.active.get, on_the_way)))
         finally:
             tiers.flights.cancel([reason])
         if tiers.disk:
@@ -286,8 +285,8 @@ class Warming:
             started += list(flights.active.values())[-count:] if count else []
             if not len(todo):
                 break
-            if busy := [flight.task for flight in flights.active.values() if flight.reason.priority is Priority.WARM]:
-                await asyncio.wait(busy, return_when=asyncio.FIRST_COMPLETED)
+            if busy := [flight for flight in flights.active.values() if flight.reason.priority is Priority.WARM]:
+                await flights.wait(busy, 1)
                 await asyncio.sleep(0.005)
                 progress_at = time.monotonic()
             elif time.monotonic() - progress_at > (_YIELDING_SECONDS if tiers.is_loading else _STUCK_SECONDS):

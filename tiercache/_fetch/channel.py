@@ -16,6 +16,8 @@ else:
     AnyRangeCheck = Union[RANGE_CHECKS]  # noqa: UP007
 Spans = list[tuple[int, int]]
 """Addresses in the arena, and lengths."""
+MANY_REQUESTS, GATHER_SECONDS = 32, 0.002
+"""With more requests than this under way, answers are gathered for so long, since a turn of the loop costs several."""
 
 
 class _Message(msgspec.Struct, array_like=True, tag=True, gc=False):
@@ -38,13 +40,6 @@ class Get(_Message):
     headers: str
     wanted: AnyRangeCheck
     spans: Spans
-
-
-class Sum(_Message):
-    """Checksum these extents, each with its key."""
-
-    number: int
-    extents: list[tuple[bytes, Spans]]
 
 
 class Cancel(_Message):
@@ -73,10 +68,9 @@ class Fetched(_Message):
     error: tuple[str, str] | None = None
     headers: dict[bytes, bytes] | None = None
     body: bytes = b""
-    sums: tuple[bytes, ...] = ()
 
 
-Order = OpenRoute | Get | Sum | Cancel | Ping
+Order = OpenRoute | Get | Cancel | Ping
 Report = WorkerAlive | Fetched
 M = TypeVar("M", Order, Report)
 
@@ -92,6 +86,7 @@ class WorkerChannel(asyncio.Protocol, Generic[M]):
         self._on_end = on_end
         self._received = bytearray()
         self._posted: list[msgspec.Raw] = []
+        self._loop = asyncio.get_running_loop()  # asking for it is a system call
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -99,11 +94,14 @@ class WorkerChannel(asyncio.Protocol, Generic[M]):
     def connection_lost(self, exc: Exception | None) -> None:
         self._on_end()
 
-    def post(self, message: _Message) -> None:
-        """Queue a message. For a name that is not valid Unicode, raise UnicodeEncodeError and queue nothing."""
+    def post(self, message: _Message, delay_seconds: float = 0.0) -> None:
+        """Queue a message. For a name that is not valid Unicode, raise UnicodeEncodeError and queue nothing.
+
+        The first message of a write says how long that may wait for more.
+        """
         self._posted.append(msgspec.Raw(_encode(message)))
         if len(self._posted) == 1:
-            asyncio.get_running_loop().call_soon(self._flush)
+            self._loop.call_later(delay_seconds, self._flush)
 
     def _flush(self) -> None:
         batch, self._posted = _encode(self._posted), []

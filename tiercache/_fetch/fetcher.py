@@ -8,12 +8,12 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from tiercache._base.objects import ObjectInfo
 from tiercache._cost.meter import Meter
 from tiercache._fetch.concurrency import Concurrency
+from tiercache._fetch.downloads import Download, Downloads
 from tiercache._fetch.health import Outcomes, StoreHealth, without_secrets
 from tiercache._fetch.limiter import Limiter, Priority, Ticket
-from tiercache._fetch.races import Races
+from tiercache._fetch.races import HeadStart, Races
 from tiercache._fetch.throttle import Throttle
 from tiercache._fetch.workers import FetchWorkers
 from tiercache._origins.base import Origin, ServerError, ThrottledError, TransientError
@@ -53,6 +53,8 @@ class _Request:
     ticket: Ticket
     timeout_seconds: float
     is_probe: bool = False
+    is_sent: bool = False
+    """Whether its first attempt is under way already."""
     failing_since: float | None = None
     throttled: _Throttled | None = None
     throttle_ticket: Ticket | None = None
@@ -87,10 +89,11 @@ async def _within_cap(
 class Fetcher:
     def __init__(self, max_requests: int, warn: Callable[[str], None], workers: FetchWorkers | None) -> None:
         self._concurrency = Concurrency(max(1, max_requests * 4 // 5))
-        self.limiter = Limiter(self._concurrency)
+        self.limiter = Limiter(self._concurrency, self._send)
         self._warn, self._workers = warn, workers
         self._outcomes = Outcomes()
         self._races = Races(self._outcomes.failed)
+        self._downloads = Downloads(self.limiter, self._races.hedging, self._outcomes, workers, self._persist)
         self._throttled: dict[tuple[Origin, str], _Throttled] = {}
         self._queued = self._retrying = 0
         self._has_answered = False
@@ -116,26 +119,46 @@ class Fetcher:
             _Request(origin, url, Ticket(Priority.DEMAND, 0), timeout_seconds, True), attempt, meter
         )
 
-    async def read(
-        self,
-        origin: Origin,
-        info: ObjectInfo,
-        offset: int,
-        into: Sequence[memoryview],
-        ticket: Ticket,
-        meter: Meter,
-        timeout_seconds: float,
-    ) -> None:
-        """Download a range into `into`, which is in the arena. Nothing writes there after this returns or raises."""
+    def start(self, downloads: Sequence[Download]) -> None:
+        """Start the downloads of one batch. None of them ends before this returns."""
+        if self._throttled:
+            self._forget_throttles()
+        if self._throttled or downloads[0].batch.meter.caps:  # each then needs a decision of its own
+            for download in downloads:
+                self._downloads.give_task(download)
+        else:
+            self.limiter.queue(downloads)
+
+    def cancel(self, download: Download) -> None:
+        self._downloads.cancel(download)
+
+    def _send(self, downloads: list[Download]) -> None:
+        if self._throttled:  # since they were queued
+            for download in downloads:
+                self._downloads.give_task(download)
+        else:
+            self._downloads.send(downloads)
+
+    async def _persist(self, download: Download) -> None:
+        """Finish a download, with retries and hedges. Nothing writes to its spans after this returns or raises."""
+        batch, info, into, size_bytes = download.batch, download.info, download.views(), download.size_bytes
         if self._workers:
             into = SharedBuffers(into, self._workers.get)
-        get = functools.partial(origin.read, info, offset, into)
-        if meter.caps:
-            get = functools.partial(
-                _within_cap, get, (origin.price_profile, info.storage_class, "get", ticket.size_bytes)
+        get = functools.partial(batch.origin.read, info, download.offset, into)
+        if batch.meter.caps:
+            price = batch.origin.price_profile, info.storage_class, "get", size_bytes
+            get = functools.partial(_within_cap, get, price)
+        firsts = []
+        if download.sending:
+            firsts.append(
+                HeadStart(functools.partial(download.finish_first, get), download.admitted_at, download.ticks)
             )
-        attempt = functools.partial(self._races.run, get, ticket.size_bytes)
-        await self._retry(_Request(origin, info.url, ticket, timeout_seconds), attempt, meter)
+
+        def attempt(meter: Meter) -> Awaitable[None]:
+            return self._races.run(get, size_bytes, meter, firsts.pop() if firsts else None)
+
+        request = _Request(batch.origin, info.url, download, batch.timeout_seconds, is_sent=bool(firsts))
+        await self._retry(request, attempt, batch.meter)
 
     def health(self, endpoint: str) -> StoreHealth:
         outcomes, now, usual_limit = self._outcomes, time.monotonic(), self._concurrency.limit
@@ -143,7 +166,7 @@ class Fetcher:
         return StoreHealth(
             endpoint=without_secrets(endpoint),
             in_flight=self.limiter.in_flight,
-            queued=self._queued,
+            queued=self._queued + self.limiter.taskless,
             retrying=self._retrying,
             is_throttled=any(throttle.is_felt(now, usual_limit) for throttle in throttles),
             failures=dict(outcomes.failures),
@@ -158,7 +181,8 @@ class Fetcher:
         try:
             while True:
                 try:
-                    await self._enter(request)
+                    if not request.is_sent:
+                        await self._enter(request)
                     result = await self._attempt(request, call, meter)
                 except TransientError as error:
                     self.limiter.leave(ticket)
@@ -176,14 +200,14 @@ class Fetcher:
             self._retrying -= request.failing_since is not None
 
     async def _attempt(self, request: _Request, call: Callable[[Meter], Awaitable[T]], meter: Meter) -> T:
-        began = time.monotonic()
+        began, request.is_sent = request.ticket.admitted_at, False
         try:
             result = await call(meter)
         except StoreError as error:
             self._outcomes.failed(error, time.monotonic() - began)
             self._has_answered |= isinstance(error, ServerError) or not isinstance(error, TransientError)
             raise
-        now, self._has_answered = time.monotonic(), True
+        now = time.monotonic()
         self._outcomes.answered(now - began)
         if self._throttled and (entry := request.throttled or self._throttled.get(request.scope)):
             entry.throttle.served(now)
@@ -194,9 +218,10 @@ class Fetcher:
         self._queued += 1
         try:
             while True:
-                if self._throttled and (entry := self._throttle_of(request)):
-                    await self._wait_out(request, entry)
-                await self.limiter.enter(request.ticket)
+                if not request.ticket.admitted:
+                    if self._throttled and (entry := self._throttle_of(request)):
+                        await self._wait_out(request, entry)
+                    await self.limiter.enter(request.ticket)
                 entry = self._throttle_of(request) if self._throttled else None
                 if entry is None or (entry is request.throttled and entry.throttle.held_until <= time.monotonic()):
                     return
@@ -232,7 +257,7 @@ class Fetcher:
         now = time.monotonic()
         failing_seconds = now - self._note_failing(request, now)
         timeout_seconds = request.timeout_seconds
-        if request.is_probe and not self._has_answered:
+        if request.is_probe and not (self._has_answered or any(self._outcomes.latency_counts)):
             timeout_seconds = min(timeout_seconds, FIRST_CONTACT_SECONDS)
         if isinstance(error, ThrottledError):
             hold_seconds = min(error.retry_after_seconds, timeout_seconds - failing_seconds)
@@ -261,13 +286,17 @@ class Fetcher:
     def _slow_down(self, request: _Request, reason: str, hold_seconds: float) -> Throttle:
         now, entry = time.monotonic(), self._throttle_of(request)
         if entry is None:
-            self._throttled = {scope: old for scope, old in self._throttled.items() if not self._is_over(old, now)}
+            self._forget_throttles()
             throttle = Throttle(self.limiter.in_flight + 1, now)
             entry = self._throttled[request.scope] = _Throttled(throttle, Limiter(throttle))
         entry.reason = reason
         entry.throttle.refused(now, hold_seconds)
         self._races.paused_until = max(self._races.paused_until, entry.throttle.held_until)
         return entry.throttle
+
+    def _forget_throttles(self) -> None:
+        now = time.monotonic()
+        self._throttled = {scope: old for scope, old in self._throttled.items() if not self._is_over(old, now)}
 
     def _throttle_of(self, request: _Request) -> _Throttled | None:
         entry = self._throttled.get(scope := request.scope)

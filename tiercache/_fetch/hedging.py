@@ -5,6 +5,8 @@ A hedge helps only a request that is slow by itself. When many are slow, it adds
 
 from collections import deque
 
+TICK_SECONDS = 0.05
+"""Waits are counted in the ticks of a timer, so that a pause of this process causes no hedges."""
 _EXTRA_SHARE = 0.03
 _MAX_CREDIT = 20.0
 _SLOW_MEDIANS = 8
@@ -27,6 +29,11 @@ class Hedging:
         self._credit = self._latest_start = self._crowded_until = 0.0
         self._late: set[float] = set()
         self._slow_seconds = _UNKNOWN_SECONDS
+
+    @property
+    def soonest_late_seconds(self) -> float:
+        """`try_spend` need not hear of a request that has waited less than this."""
+        return self._slow_seconds / 2
 
     def began(self) -> None:
         self._running += 1

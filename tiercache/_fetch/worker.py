@@ -1,11 +1,11 @@
-"""Inside a fetch worker: sockets, TLS, parsing and checksums. It decides nothing, and never repeats a request."""
+"""Inside a fetch worker: sockets, TLS and parsing. It decides nothing, and never repeats a request."""
 
 import asyncio
 import functools
 import mmap
 import os
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import uvloop
@@ -13,6 +13,8 @@ import uvloop
 from tiercache._base.mapping import MADV_POPULATE_READ, address_of, advise
 from tiercache._base.units import KIB
 from tiercache._fetch.channel import (
+    GATHER_SECONDS,
+    MANY_REQUESTS,
     Cancel,
     Fetched,
     Get,
@@ -20,7 +22,6 @@ from tiercache._fetch.channel import (
     Order,
     Ping,
     Spans,
-    Sum,
     WorkerAlive,
     WorkerChannel,
 )
@@ -28,8 +29,6 @@ from tiercache._origins.base import TransientError
 from tiercache._origins.connection import Exchange
 from tiercache._origins.transport import Route, Transport
 from tiercache.errors import TiercacheError
-
-Checksums = Callable[[bytes, Sequence[memoryview]], bytes]
 
 _ERROR_PAGE_BYTES = 64 * KIB
 
@@ -39,7 +38,6 @@ class Inheritance(NamedTuple):
 
     arena: memoryview
     sent: mmap.mmap
-    checksums: Checksums
 
 
 class _Witnessed(Exchange):
@@ -65,10 +63,10 @@ class _Worker:
         self._shared, self._arena, self._base = shared, shared.arena, address_of(shared.arena)
         self._routes: dict[int, Route] = {}
         self._transports: dict[Route, Transport] = {}
-        self._tasks: dict[int, asyncio.Task[None]] = {}
-        self._channel: WorkerChannel[Order] = WorkerChannel(Order, self._obey, lambda: os._exit(0))
+        self._sending: dict[int, asyncio.Future[None]] = {}
 
     async def run(self, end: socket.socket) -> None:
+        self._channel: WorkerChannel[Order] = WorkerChannel(Order, self._obey, lambda: os._exit(0))
         # The daemon takes the socket's closing as proof that nothing more is written, so the loop gets only a copy.
         await asyncio.get_running_loop().connect_accepted_socket(lambda: self._channel, end.dup())
         self._channel.post(WorkerAlive(os.getpid()))
@@ -77,15 +75,9 @@ class _Worker:
     def _obey(self, order: Order) -> None:
         match order:
             case Get():
-                exchange = _Witnessed(self._shared.sent, order, self._views(order.spans))
-                task = asyncio.create_task(self._get(self._routes[order.route], order, exchange))
-                task.add_done_callback(functools.partial(self._report, order.number, exchange))
-                self._tasks[order.number] = task
-            case Sum():
-                sums = tuple(self._shared.checksums(key, self._views(spans)) for key, spans in order.extents)
-                self._channel.post(Fetched(order.number, sums=sums))
-            case Cancel() if order.number in self._tasks:
-                self._tasks[order.number].cancel()
+                self._get(order, _Witnessed(self._shared.sent, order, self._views(order.spans)))
+            case Cancel() if order.number in self._sending:
+                self._sending[order.number].cancel()
             case OpenRoute():
                 if order.number in self._routes:
                     self._transports.pop(self._routes[order.number], None)  # its idle connections time out
@@ -99,22 +91,28 @@ class _Worker:
             advise(self._base + address, length, MADV_POPULATE_READ)
         return [self._arena[address : address + length] for address, length in spans]
 
-    async def _get(self, route: Route, order: Get, exchange: Exchange) -> None:
-        transport = self._transports.get(route)
-        if transport is None:
-            transport = self._transports[route] = Transport(route.url, dict(route.environment), route.ca_bundle)
-        await transport.send("GET", order.target, order.headers, exchange)
+    def _get(self, order: Get, exchange: Exchange) -> None:
+        route = self._routes[order.route]
+        try:
+            if (transport := self._transports.get(route)) is None:
+                transport = self._transports[route] = Transport(route.url, dict(route.environment), route.ca_bundle)
+            sending = transport.start(order.target, order.headers, exchange)
+        except Exception as error:
+            sending = asyncio.get_running_loop().create_future()
+            sending.set_exception(error)
+        self._sending[order.number] = sending
+        sending.add_done_callback(functools.partial(self._report, order.number, exchange))
 
-    def _report(self, number: int, exchange: Exchange, task: "asyncio.Task[None]") -> None:
-        del self._tasks[number]
+    def _report(self, number: int, exchange: Exchange, sending: "asyncio.Future[None]") -> None:
+        del self._sending[number]
         done = Fetched(number, exchange.status, exchange.body_bytes)
-        if not task.cancelled() and (error := task.exception()):
+        if not sending.cancelled() and (error := sending.exception()):
             if not isinstance(error, TiercacheError):
                 error = TransientError(f"a fetch worker met {type(error).__name__}")
             done.error = type(error).__name__, str(error)
         elif exchange.status not in (200, 206):
             done.headers, done.body = exchange.headers, bytes(exchange.body[:_ERROR_PAGE_BYTES])
-        self._channel.post(done)
+        self._channel.post(done, GATHER_SECONDS if len(self._sending) > MANY_REQUESTS else 0.0)
 
 
 def work(shared: Inheritance, end: socket.socket) -> None:

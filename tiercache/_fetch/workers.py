@@ -11,9 +11,7 @@ import mmap
 import os
 import signal
 import socket
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 
 from tiercache import errors
 from tiercache._base.mapping import address_of
@@ -27,11 +25,10 @@ from tiercache._fetch.channel import (
     Ping,
     Report,
     Spans,
-    Sum,
     WorkerChannel,
 )
 from tiercache._fetch.fork_server import ForkServer
-from tiercache._fetch.worker import Checksums, Inheritance, work
+from tiercache._fetch.worker import Inheritance, work
 from tiercache._origins.base import NoAnswerError, NoConnectionError, TransientError
 from tiercache._origins.connection import Exchange
 from tiercache._origins.transport import Route
@@ -44,7 +41,6 @@ _SILENT_TICKS = 8
 _RESPAWN_SECONDS = 1.0
 # A request costs a worker about as much as so many bytes of its body do.
 _REQUEST_BYTES = 100 * KIB
-_SUM_BYTES = 8 * MIB
 _PROCESS_BYTES = 32 * MIB
 _PAGE_TABLE_SHARE = 8 / mmap.PAGESIZE
 _ERRORS: dict[str, type[Exception]] = {name: getattr(errors, name) for name in errors.__all__}
@@ -56,17 +52,36 @@ def default_count(cores: int, ram_bytes: int) -> int:
     return min(8, cores // 16, ram_bytes // (2 * GIB))
 
 
-@dataclass(slots=True)
-class _Job:
+class _Job(asyncio.Future[None]):
+    """A GET in a worker. As with a task, cancelling only asks: it is done when the worker has stopped."""
+
+    __slots__ = ("channel", "exchange", "is_called_off", "number", "weight")
+    channel: WorkerChannel[Report]
+    exchange: Exchange
+    is_called_off: bool
+    number: int
     weight: int
-    ended: "asyncio.Future[None]"
-    done: Fetched | None = None
+
+    def cancel(self, msg: object = None) -> bool:
+        if not (self.done() or self.is_called_off):
+            self.is_called_off = True
+            self.channel.post(Cancel(self.number))
+        return not self.done()
+
+    def end(self, report: Fetched) -> None:
+        if self.is_called_off:
+            super().cancel()
+        elif report.error:
+            self.set_exception(_ERRORS.get(report.error[0], TransientError)(report.error[1]))
+        else:
+            self.set_result(None)
 
 
 class _Process:
     """One fetch worker. It gets no job until it has sent its pid, without which it could not be killed."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_fetched: Callable[[_Job, Fetched], None]) -> None:
+        self._on_fetched = on_fetched
         self.channel: WorkerChannel[Report] = WorkerChannel(Report, self._hear, self._gone)
         self.pid = self.load = 0
         self.ended = asyncio.Event()
@@ -83,19 +98,12 @@ class _Process:
             number = self._routes[route] = len(self._routes)
         return number
 
-    def start(self, order: Get | Sum, weight: int) -> _Job:
+    def start(self, order: Get, job: _Job) -> None:
         self.channel.post(order)
-        job = self._jobs[order.number] = _Job(weight, asyncio.get_running_loop().create_future())
-        self.load += weight
-        return job
-
-    async def call_off(self, number: int, job: _Job) -> None:
-        """Cancel a job and wait until the worker has ended it, even if this task is cancelled meanwhile."""
-        self.channel.post(Cancel(number))
-        while job.done is None:
-            job.ended = asyncio.get_running_loop().create_future()
-            with contextlib.suppress(asyncio.CancelledError):
-                await job.ended
+        job.channel, job.number, job.is_called_off = self.channel, order.number, False
+        job.weight = order.wanted.length + _REQUEST_BYTES
+        self._jobs[order.number] = job
+        self.load += job.weight
 
     async def watch(self, end: socket.socket) -> None:
         """Return when the worker has died, and kill it if it hangs. A pause of the daemon itself does not count."""
@@ -120,9 +128,7 @@ class _Process:
         if isinstance(report, Fetched):
             job = self._jobs.pop(report.number)
             self.load -= job.weight
-            job.done = report
-            if not job.ended.done():
-                job.ended.set_result(None)
+            self._on_fetched(job, report)
         else:
             self.pid = report.pid
 
@@ -137,62 +143,53 @@ class _Process:
 class FetchWorkers:
     """A pool of fetch workers. Create it in the event loop, on the main thread, before any other thread has started."""
 
-    def __init__(self, count: int, arena: memoryview, checksums: Checksums, warn: Callable[[str], None]) -> None:
+    def __init__(self, count: int, arena: memoryview, warn: Callable[[str], None]) -> None:
         self.memory_bytes = _PROCESS_BYTES + count * int(_PROCESS_BYTES + len(arena) * _PAGE_TABLE_SHARE)
         """What they may take beside the arena, with the process that forks them."""
-        self._warn, self._arena, self._base = warn, arena, address_of(arena)
+        self._warn, self._base = warn, address_of(arena)
         self._sent = mmap.mmap(-1, _MAX_JOBS)
-        self._fork_server = ForkServer(functools.partial(work, Inheritance(arena, self._sent, checksums)))
+        self._fork_server = ForkServer(functools.partial(work, Inheritance(arena, self._sent)))
+        self._loop = asyncio.get_running_loop()
         self._numbers = list(range(_MAX_JOBS))
         self._processes: list[_Process] = []
         self._supervisors = [asyncio.create_task(self._keep_one()) for _ in range(count)]
 
-    async def get(self, route: Route, target: str, headers: str, exchange: Exchange) -> bool:
-        """Complete an exchange whose buffers are in the arena. False means that the caller must send it itself."""
+    def start(
+        self, route: Route, target: str, headers: str, exchange: Exchange, spans: Spans
+    ) -> "asyncio.Future[None] | None":
+        """Have a worker complete an exchange into spans of the arena. None means that the caller must send it itself.
+
+        So does a `ConfigError` from the result: the CA bundle has gone since the daemon loaded it.
+        """
         process, wanted = self._least_busy(), exchange.accept
         if process is None or not isinstance(wanted, AnyRangeCheck):
-            return False
-        number = self._numbers[-1]
-        self._sent[number] = False
+            return None
+        number, job = self._numbers[-1], _Job(loop=self._loop)
+        self._sent[number], job.exchange = False, exchange
         try:
-            order = Get(number, process.number_of(route), target, headers, wanted, self._spans(exchange.into))
-            job = process.start(order, wanted.length + _REQUEST_BYTES)
+            process.start(Get(number, process.number_of(route), target, headers, wanted, spans), job)
         except UnicodeEncodeError:
-            return False
-        try:
-            done = await self._finish(process, job)
-        finally:
-            assert job.done is not None
-            exchange.sent = bool(self._sent[number])
-            exchange.status, exchange.body_bytes = job.done.status, job.done.body_bytes
-        if done.error:
-            name, message = done.error
-            if name == errors.ConfigError.__name__:  # the CA bundle has gone since the daemon loaded it
-                return False
-            raise _ERRORS.get(name, TransientError)(message)
-        if done.headers is not None:
-            exchange.headers, exchange.body = done.headers, bytearray(done.body)
-        return True
+            return None
+        self._numbers.pop()
+        return job
 
-    async def checksums(self, extents: Sequence[tuple[bytes, Sequence[memoryview]]]) -> list[bytes | None]:
-        """Have workers checksum each extent. None means that the caller must, as for bytes outside the arena."""
-        found: list[bytes | None] = [None] * len(extents)
+    def _fetched(self, job: _Job, report: Fetched) -> None:
+        exchange = job.exchange
+        exchange.sent, exchange.status = bool(self._sent[report.number]), report.status
+        exchange.body_bytes = report.body_bytes
+        if report.headers is not None:
+            exchange.headers, exchange.body = report.headers, bytearray(report.body)
+        self._numbers.append(report.number)
+        job.end(report)
 
-        async def ask(rows: list[int]) -> None:
-            if process := self._least_busy():
-                order = Sum(self._numbers[-1], [(extents[row][0], self._spans(extents[row][1])) for row in rows])
-                done = await self._finish(process, process.start(order, _REQUEST_BYTES))
-                for row, sums in zip(rows, done.sums, strict=False):  # a dead worker gives none
-                    found[row] = sums
-
-        groups: defaultdict[int, list[int]] = defaultdict(list)
-        size_bytes = 0
-        for row, (_, views) in enumerate(extents):
-            if all(view.obj is self._arena.obj for view in views):
-                groups[size_bytes // _SUM_BYTES].append(row)
-                size_bytes += sum(map(len, views))
-        await asyncio.gather(*map(ask, groups.values()))
-        return found
+    async def get(self, route: Route, target: str, headers: str, exchange: Exchange) -> bool:
+        """Complete an exchange whose buffers are in the arena. False means that the caller must send it itself."""
+        spans = [(address_of(view) - self._base, len(view)) for view in exchange.into]
+        if job := self.start(route, target, headers, exchange, spans):
+            with contextlib.suppress(errors.ConfigError):
+                await job
+                return True
+        return False
 
     def close(self) -> None:
         for supervisor in self._supervisors:
@@ -206,26 +203,10 @@ class FetchWorkers:
                 best = process
         return best if self._numbers else None
 
-    def _spans(self, views: Sequence[memoryview]) -> Spans:
-        return [(address_of(view) - self._base, len(view)) for view in views]
-
-    async def _finish(self, process: _Process, job: _Job) -> Fetched:
-        """Wait for the job that has just been started under the last free number."""
-        number = self._numbers.pop()
-        try:
-            await job.ended
-        except asyncio.CancelledError:
-            await process.call_off(number, job)
-            raise
-        finally:
-            self._numbers.append(number)
-        assert job.done is not None
-        return job.done
-
     async def _keep_one(self) -> None:
         loop = asyncio.get_running_loop()
         while True:
-            process, born_at = _Process(), loop.time()
+            process, born_at = _Process(self._fetched), loop.time()
             self._processes.append(process)
             try:
                 await process.watch(self._fork_server.spawn())

@@ -31,6 +31,25 @@ class Compiled(Protocol):
     def decode_jpeg(self, data: bytes, out: NDArray[Any], top: int, left: int, shrink: int, /) -> bool:
         """Fill uint8 [H, W, C] with a part of the image at 1/`shrink` of its size. A suspect file gives False."""
 
+    # Columns of numbers are contiguous arrays of int64.
+
+    def slices(self, source: object, addresses: object, lengths: object) -> list[bytes]:
+        """Copy pieces of a buffer into new `bytes`."""
+
+    def scatter(self, target: object, positions: object, source: object, addresses: object, lengths: object) -> None:
+        """Copy pieces of a buffer to their positions in another."""
+
+    def join_into(self, target: memoryview, buffers: list[bytes | memoryview]) -> int:
+        """Copy buffers to the start of `target`, end to end, and return their length."""
+
+    def checksums(self, hash_address: int, keys: bytes, counts: object, parts: list[memoryview]) -> bytes:
+        """Do the work of `segments.checksums_of`, for extents that each have their count of `parts`."""
+
+    def read_pieces(
+        self, hash_address: int, directory_fd: int, table: object, count: int, buffer: object, addresses: object
+    ) -> list[bytes | int]:
+        """Do the work of `segments.read_verified`."""
+
 
 def _load() -> Compiled | None:
     try:

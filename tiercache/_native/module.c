@@ -8,6 +8,11 @@ static PyMethodDef functions[] = {
     {"resize", resize, METH_O, NULL},
     {"find_libjpeg", find_libjpeg, METH_O, NULL},
     {"decode_jpeg", decode_jpeg, METH_VARARGS, NULL},
+    {"slices", slices, METH_VARARGS, NULL},
+    {"scatter", scatter, METH_VARARGS, NULL},
+    {"join_into", join_into, METH_VARARGS, NULL},
+    {"checksums", checksums, METH_VARARGS, NULL},
+    {"read_pieces", read_pieces, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

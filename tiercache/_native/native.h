@@ -22,5 +22,10 @@
 PyObject *resize(PyObject *module, PyObject *list);
 PyObject *find_libjpeg(PyObject *module, PyObject *path);
 PyObject *decode_jpeg(PyObject *module, PyObject *arguments);
+PyObject *slices(PyObject *module, PyObject *arguments);
+PyObject *scatter(PyObject *module, PyObject *arguments);
+PyObject *join_into(PyObject *module, PyObject *arguments);
+PyObject *checksums(PyObject *module, PyObject *arguments);
+PyObject *read_pieces(PyObject *module, PyObject *arguments);
 
 #endif

@@ -1,7 +1,6 @@
 """Azure Blob Storage, also where the account has a hierarchical namespace."""
 
 import re
-from collections.abc import Sequence
 from email.utils import formatdate
 from urllib.parse import unquote
 from xml.etree import ElementTree
@@ -13,8 +12,8 @@ from tiercache._origins.azure_account import find_account
 from tiercache._origins.base import Access, Page, TransientError, changed
 from tiercache._origins.body import Body
 from tiercache._origins.connection import Exchange
-from tiercache._origins.replies import RangeCheck, bare_etag, byte_range, failure, header_version
-from tiercache._origins.rest import RestOrigin, RestRequest, escape
+from tiercache._origins.replies import RangeCheck, bare_etag, failure, header_version
+from tiercache._origins.rest import RestRequest, SigningRestOrigin, escape
 from tiercache._origins.tokens import AzureSession, Token
 from tiercache.errors import ConfigError, NotFoundError, StoreError
 
@@ -34,7 +33,7 @@ class AzureRangeCheck(RangeCheck):
         return RangeCheck.__call__(self, reply)
 
 
-class AzureOrigin(RestOrigin):
+class AzureOrigin(SigningRestOrigin):
     price_profile = "azure"
     serves_guests = True
 
@@ -102,13 +101,12 @@ class AzureOrigin(RestOrigin):
             _storage_class(properties.findtext("AccessTier")),
         )
 
-    async def read(self, info: ObjectInfo, offset: int, into: Sequence[memoryview], meter: Meter) -> None:
-        wanted, length = byte_range(offset, into)
-        accept = AzureRangeCheck(info, offset, length)
+    def _range_request(self, info: ObjectInfo, offset: int, length: int) -> tuple[RestRequest, RangeCheck]:
+        wanted = f"bytes={offset}-{offset + length - 1}"
         path = f"{self._container}/{escape(info.url[len(self.root) + 1 :])}"
         headers = {"x-ms-range": wanted, "If-Match": f'"{header_version(info)}"', "Accept-Encoding": "identity"}
         request = RestRequest("get", info.url, "GET", path, {}, headers, storage_class=info.storage_class)
-        await self._call(request, meter, lambda: Exchange(into, accept))
+        return request, AzureRangeCheck(info, offset, length)
 
     async def write(self, key: str, body: Body, meter: Meter) -> None:
         path, headers = f"{self._container}/{escape(key)}", {"x-ms-blob-type": "BlockBlob"}

@@ -74,6 +74,13 @@ class Login(ABC, Generic[S]):
     async def _resolve(self) -> None:
         """Call `_ask` for credentials."""
 
+    def ready_keys(self) -> S | None:
+        """Return what `keys` would, or None if that has something to check or renew first."""
+        now, keys = time.time(), self._keys
+        if keys is None or now >= min(self._renew_at, keys.expires_at or math.inf):
+            return None
+        return keys if keys.fixed or abs(now - self._checked_at) <= _RECHECK_SECONDS else None
+
     async def keys(self, url: str) -> S:
         """Return valid keys. They are renewed ahead of their expiry, without holding requests up."""
         now = time.time()

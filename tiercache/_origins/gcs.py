@@ -2,7 +2,6 @@
 
 import functools
 import re
-from collections.abc import Sequence
 from typing import TypeVar
 
 import msgspec
@@ -23,8 +22,8 @@ from tiercache._origins.base import (
 )
 from tiercache._origins.body import Body
 from tiercache._origins.connection import Exchange
-from tiercache._origins.replies import RangeCheck, byte_range, failure, refuse_transcoded
-from tiercache._origins.rest import RestOrigin, RestRequest, escape
+from tiercache._origins.replies import RangeCheck, failure, refuse_transcoded
+from tiercache._origins.rest import RestRequest, SigningRestOrigin, escape
 from tiercache._origins.single_flight import SingleFlight
 from tiercache._origins.tokens import GoogleSession, Token
 from tiercache.errors import AccessError, ConfigError, NotFoundError, StoreError
@@ -61,7 +60,7 @@ class GcsRangeCheck(RangeCheck):
         return RangeCheck.__call__(self, reply)
 
 
-class GcsOrigin(RestOrigin):
+class GcsOrigin(SigningRestOrigin):
     price_profile = "gcs"
     lists_from_key = serves_guests = True
 
@@ -131,14 +130,13 @@ class GcsOrigin(RestOrigin):
         objects = [self._info(item) for item in page.items if item.name > (after or "")]  # startOffset is inclusive
         return Page(sorted(objects), page.next_page_token or None)
 
-    async def read(self, info: ObjectInfo, offset: int, into: Sequence[memoryview], meter: Meter) -> None:
-        wanted, length = byte_range(offset, into)
-        accept = GcsRangeCheck(info, offset, length)
+    def _range_request(self, info: ObjectInfo, offset: int, length: int) -> tuple[RestRequest, RangeCheck]:
+        wanted = f"bytes={offset}-{offset + length - 1}"
         path = f"/download{self._objects}/{escape(info.url[len(self.root) + 1 :], safe='')}"
         query = {"alt": "media", "ifGenerationMatch": info.version}
         headers = {"Range": wanted, "Accept-Encoding": "gzip"}  # or an object stored with gzip arrives inflated
         request = RestRequest("get", info.url, "GET", path, query, headers, storage_class=info.storage_class)
-        await self._call(request, meter, lambda: Exchange(into, accept))
+        return request, GcsRangeCheck(info, offset, length)
 
     async def write(self, key: str, body: Body, meter: Meter) -> None:
         query, headers = {"uploadType": "media", "name": key}, {"Content-Type": "application/octet-stream"}

@@ -13,12 +13,13 @@ from tiercache._base.identity import CA_TEXT, Identity
 from tiercache._base.objects import ObjectInfo
 from tiercache._cost.meter import Meter
 from tiercache._origins.aws_session import AwsKeys, AwsSession, BucketLocation
-from tiercache._origins.base import Access, Origin, Page, TransientError, is_plain_bucket
+from tiercache._origins.base import Access, Page, TransientError, is_plain_bucket
 from tiercache._origins.body import Body, sha256_of
 from tiercache._origins.connection import Exchange
 from tiercache._origins.replies import bare_etag, first_byte, header_version, object_size
 from tiercache._origins.s3_express import ExpressSession
 from tiercache._origins.s3_replies import STALE_KEYS, S3RangeCheck, error_field, parse_page, region_of, s3_failure
+from tiercache._origins.signed_reads import SignedReads, SigningOrigin
 from tiercache._origins.sigv4 import EMPTY_SHA256, Signer
 from tiercache._origins.single_flight import SingleFlight
 from tiercache._origins.transport import Transport, user_agent
@@ -39,6 +40,7 @@ _PRICES = {
 # The stores that promise byte order, as their Server header names them. R2 and Storj list in other orders.
 _SORTING_SERVERS = {"AmazonS3", "AliyunOSS", "MinIO"}
 _DIRECTORY_BUCKET = re.compile(r".+--[a-z0-9]+(-[a-z0-9]+)+--x-s3")
+_PLAIN_KEY = re.compile(r"[A-Za-z0-9_.~/-]*")
 _WRONG_REGION_STATUSES = (301, 302, 307, 400)
 _ATTEMPTS = 4
 _CREATE_SESSION = "session="  # as it is signed; it is sent without the equals sign
@@ -60,7 +62,7 @@ class _S3Request:
     payload_sha256: str = EMPTY_SHA256
 
 
-class S3Origin(Origin):
+class S3Origin(SigningOrigin):
     serves_guests = True
 
     @classmethod
@@ -140,11 +142,36 @@ class S3Origin(Origin):
 
     async def read(self, info: ObjectInfo, offset: int, into: Sequence[memoryview], meter: Meter) -> None:
         length = sum(map(len, into))
-        headers = f"Range: bytes={offset}-{offset + length - 1}\r\nAccept-Encoding: {self._encoding}\r\n"
-        headers += f'If-Match: "{header_version(info)}"\r\n' if info.version else ""
-        key = info.url[len(self.root) + 1 :]
+        key, headers = info.url[len(self.root) + 1 :], self._range_headers(info, offset, length)
         begin = functools.partial(Exchange, into, S3RangeCheck(info, offset, length))
         await self._call(_S3Request("get", "GET", info.url, key, "", headers, begin, info.storage_class), meter)
+
+    def _range_headers(self, info: ObjectInfo, offset: int, length: int) -> str:
+        condition = f'If-Match: "{header_version(info)}"\r\n' if info.version else ""
+        return f"Range: bytes={offset}-{offset + length - 1}\r\nAccept-Encoding: {self._encoding}\r\n{condition}"
+
+    def signed_reads(self, meter: Meter) -> SignedReads | None:
+        identity, express, location, transport = self._session.identity, self._express, self._location, self._transport
+        keys = None if identity.anonymous else (express or self._session).ready_keys()
+        if not (self._knows_region and (keys or identity.anonymous)):
+            return None
+        signer, now = keys and self._signer(keys, express is not None), time.time()
+        agent, skip = f"User-Agent: {user_agent(meter.account)}\r\n", len(self.root) + 1
+
+        def sign(info: ObjectInfo, offset: int, length: int) -> tuple[str, str, S3RangeCheck]:
+            path = self._path_of(info.url[skip:])
+            signature = signer.headers("GET", transport.host, path, "", identity.requester_pays, now) if signer else ""
+            return (
+                path,
+                f"{self._range_headers(info, offset, length)}{agent}{signature}",
+                S3RangeCheck(info, offset, length),
+            )
+
+        async def recover(info: ObjectInfo, reply: Exchange) -> None:
+            if not await self._mend(reply, keys, location, express, True, meter):
+                raise self._failure(_S3Request("get", "GET", info.url, info.url[skip:]), reply)
+
+        return SignedReads(transport, sign, recover)
 
     async def write(self, key: str, body: Body, meter: Meter) -> None:
         headers, digest = f"Content-Length: {len(body)}\r\n", await asyncio.to_thread(sha256_of, body)
@@ -173,21 +200,34 @@ class S3Origin(Origin):
             if reply.status < 300:
                 self._knows_region = True
                 break
-            if reply.status in _WRONG_REGION_STATUSES and await self._follow_region(reply, location, meter):
-                continue
-            # A HEAD's error has no body to say whether the keys were at fault.
-            code = error_field(reply, "Code")
-            if keys is None or reply.status not in (400, 403):
-                break
-            if express and not attempt and code in ("", "AccessDenied", *STALE_KEYS):
-                express.discard(keys)
-            elif express or code not in ("", *STALE_KEYS) or not await self._session.renew(keys):
+            if not await self._mend(reply, keys, location, express, not attempt, meter):
                 break
         return reply
 
+    async def _mend(
+        self,
+        reply: Exchange,
+        keys: AwsKeys | None,
+        location: BucketLocation,
+        express: ExpressSession | None,
+        is_first: bool,
+        meter: Meter,
+    ) -> bool:
+        """Follow the bucket's region or renew the keys, if a refusal calls for that. Return whether to ask again."""
+        if reply.status in _WRONG_REGION_STATUSES and await self._follow_region(reply, location, meter):
+            return True
+        if keys is None or reply.status not in (400, 403):
+            return False
+        # A HEAD's error has no body to say whether the keys were at fault.
+        code = error_field(reply, "Code")
+        if express and is_first and code in ("", "AccessDenied", *STALE_KEYS):
+            express.discard(keys)
+            return True
+        return not express and code in ("", *STALE_KEYS) and await self._session.renew(keys)
+
     async def _send(self, request: _S3Request, keys: AwsKeys | None, is_session: bool, meter: Meter) -> Exchange:
         key, query, transport = request.key, request.query, self._transport
-        path = f"{self._path}/{quote(key, errors='surrogateescape')}" if key else self._path or "/"
+        path = self._path_of(key)
         lines = f"{request.headers}User-Agent: {user_agent(meter.account)}\r\n"
         if keys is not None:
             pays = self._session.identity.requester_pays
@@ -202,6 +242,11 @@ class S3Origin(Origin):
                 storage_class = request.storage_class or self.storage_class
                 meter.request(self.price_profile, storage_class, request.operation, reply.status, reply.body_bytes)
         return reply
+
+    def _path_of(self, key: str) -> str:
+        if not _PLAIN_KEY.fullmatch(key):  # which takes a third of the time that quoting does
+            key = quote(key, errors="surrogateescape")
+        return f"{self._path}/{key}" if key else self._path or "/"
 
     def _signer(self, keys: AwsKeys, is_session: bool) -> Signer:
         if self._signing is None or self._signing[0] is not keys:

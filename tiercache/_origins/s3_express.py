@@ -30,11 +30,16 @@ class ExpressSession:
         self._renew_at = self._expires_at = 0.0
         self._renewal: SingleFlight[AwsKeys] = SingleFlight()
 
+    def ready_keys(self) -> AwsKeys | None:
+        """Return the keys, unless they must be renewed first."""
+        now = time.time()
+        return self._keys if now < self._expires_at and (now < self._renew_at or self._renewal.is_running) else None
+
     async def keys(self, meter: Meter) -> AwsKeys:
         """Return valid keys. One request renews them shortly before they expire, while others use the old ones."""
-        now, keys = time.time(), self._keys
-        if keys is not None and now < self._expires_at and (now < self._renew_at or self._renewal.is_running):
+        if keys := self.ready_keys():
             return keys
+        keys = self._keys
         try:
             return await self._renewal.run(functools.partial(self._renew, meter))
         except StoreError:

@@ -118,9 +118,7 @@ class Transport:
 
     def __init__(self, url: str, environment: Mapping[str, str], ca_bundle: str | None = None) -> None:
         self._url = _address_of(url, "the address")
-        self._route = Route(
-            url, tuple(item for item in environment.items() if item[0].upper() in _VARIABLES), ca_bundle
-        )
+        self.route = Route(url, tuple(item for item in environment.items() if item[0].upper() in _VARIABLES), ca_bundle)
         secure = self._url.scheme == "https"
         self.host = _authority(self._url).removesuffix(":443" if secure else ":80")
         ca_bundle = ca_bundle or next(filter(None, map(environment.get, CA_VARIABLES)), None)
@@ -143,24 +141,43 @@ class Transport:
     async def send(self, method: str, target: str, headers: str, exchange: Exchange, body: Body = b"") -> None:
         """Complete `exchange`. `target` is already quoted, and each header line ends in CRLF."""
         into = exchange.into
-        if isinstance(into, SharedBuffers) and await into.delegate(self._route, target, headers, exchange):
+        if isinstance(into, SharedBuffers) and await into.delegate(self.route, target, headers, exchange):
             return
-        connection = self._take_idle() or await self._connect()
+        await self._begin(self._take_idle() or await self._connect(), method, target, headers, exchange, body)
+
+    def start(self, target: str, headers: str, exchange: Exchange) -> "asyncio.Future[None]":
+        """Send a GET as `send` does, but without a task if a connection is idle. Cancel the result to end it."""
+        if connection := self._take_idle():
+            return self._begin(connection, "GET", target, headers, exchange, b"")
+        return asyncio.create_task(self.send("GET", target, headers, exchange))
+
+    def _begin(
+        self, connection: Connection, method: str, target: str, headers: str, exchange: Exchange, body: Body
+    ) -> "asyncio.Future[None]":
         if self._proxy and not self._tls:
             target, headers = f"http://{self.host}{target}", headers + self._proxy_headers
-        request = f"{method} {target} HTTP/1.1\r\nHost: {self.host}\r\n{headers}\r\n".encode("latin-1")
+        try:
+            request = f"{method} {target} HTTP/1.1\r\nHost: {self.host}\r\n{headers}\r\n".encode("latin-1")
+            done = connection.send(request, exchange, body)
+        except BaseException:
+            connection.abort()
+            raise
         self._busy[connection] = (None, 0.0)
         if self._watch is None:
             self._watch = asyncio.get_running_loop().call_later(1, self._sweep)
-        try:
-            await connection.send(request, exchange, body)
-            self._answered_at = time.monotonic()
-        finally:
-            del self._busy[connection]
-            if connection.reusable:
-                self._idle.append((connection, time.monotonic()))
-            else:
-                connection.abort()
+        # As the first callback, this stops all writing before anybody hears of the end.
+        done.add_done_callback(functools.partial(self._finish, connection))
+        return done
+
+    def _finish(self, connection: Connection, done: "asyncio.Future[None]") -> None:
+        del self._busy[connection]
+        now = time.monotonic()
+        if not (done.cancelled() or done.exception()):
+            self._answered_at = now
+        if connection.reusable:
+            self._idle.append((connection, now))
+        else:
+            connection.abort()
 
     def close(self, keep: int = 0) -> None:
         """Close the idle connections, except for the `keep` that were used last."""

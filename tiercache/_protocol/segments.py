@@ -2,19 +2,24 @@
 
 An extent is stored as its bytes, then a 64-bit XXH3 for each 16 KiB page of them. The hashes are
 seeded with the extent's key and the page's number, so the right bytes in the wrong place fail too.
+`_native/batches.c` does the same work for a whole batch without the GIL, and tests hold the two to each other.
 """
 
 import contextlib
+import ctypes
+import itertools
 import os
 import struct
+import sys
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from tiercache import _native
 from tiercache._base import linux
-from tiercache._base.ranges import Ints
+from tiercache._base.ranges import Ints, ints
 from tiercache._base.units import KIB
 
 PAGE_BYTES = 16 * KIB
@@ -23,7 +28,18 @@ _KEY_BYTES = 24
 _PROBES = 4
 _OPEN_FILES = 32
 _STRETCH = 64
+_NO_ADDRESSES = ints([])
 _hash = xxhash.xxh3_64_intdigest
+
+
+def _hash_address() -> int:
+    """Return where the C function behind `_hash` is, or 0 for a build of xxhash that does not export it."""
+    library = ctypes.CDLL(sys.modules[_hash.__module__].__file__)
+    functions = (getattr(library, f"XXH3_64bits_withSeed{kind}", None) for kind in ("_dispatch", ""))
+    return next((ctypes.cast(found, ctypes.c_void_p).value or 0 for found in functions if found), 0)
+
+
+_HASH_ADDRESS = _hash_address()
 
 
 def _pages(views: Sequence[memoryview]) -> Iterator[bytes | memoryview]:
@@ -43,15 +59,17 @@ def _pages(views: Sequence[memoryview]) -> Iterator[bytes | memoryview]:
         yield carried
 
 
-def checksums_of(key: bytes, views: Sequence[memoryview], first_page: int = 0) -> bytes:
-    """Return the stored checksums of an extent's pages from `first_page` on, whose bytes are `views`."""
-    first_seed = (_hash(key) >> 1) + first_page
-    if len(views) == 1:  # nearly always, and then no page spans two views
-        starts = enumerate(range(0, len(view := views[0]), PAGE_BYTES), first_seed)
-        sums = [_hash(view[start : start + PAGE_BYTES], seed) for seed, start in starts]
-    else:
-        sums = [_hash(page, seed) for seed, page in enumerate(_pages(views), first_seed)]
+def _checksums(key: bytes, views: Sequence[memoryview], first_page: int) -> bytes:
+    sums = [_hash(page, seed) for seed, page in enumerate(_pages(views), (_hash(key) >> 1) + first_page)]
     return struct.pack(f"<{len(sums)}Q", *sums)
+
+
+def checksums_of(keys: Sequence[bytes], extents: Sequence[Sequence[memoryview]]) -> bytes:
+    """Return the checksums that are stored behind these extents, end to end. Each extent is given in parts."""
+    if _native.compiled and _HASH_ADDRESS:
+        counts, views = ints(list(map(len, extents))), list(itertools.chain.from_iterable(extents))
+        return _native.compiled.checksums(_HASH_ADDRESS, b"".join(keys), counts, views)
+    return b"".join([_checksums(key, views, 0) for key, views in zip(keys, extents, strict=True)])
 
 
 def open_segment(directory_fd: int, generation: int, flags: int) -> int:
@@ -93,15 +111,18 @@ class _OpenSegments(dict[int, int]):
 
 
 def read_verified(
-    directory_fd: int, table: Ints, count: int, buffers: Sequence[memoryview] = ()
-) -> tuple[list[bytes | None], dict[int, OSError]]:
+    directory_fd: int, table: Ints, count: int, buffer: memoryview | None = None, addresses: Ints = _NO_ADDRESSES
+) -> list[bytes | int]:
     """Read the first `count` pieces of a `table_of`, and start the disk on some that follow. It blocks.
 
-    Returns each piece's bytes, or None where it does not verify, and the errors of segments by generation.
-    With `buffers`, each piece is read into its own, and one that verifies is returned empty.
+    Returns each piece's bytes, or else its `errno`, which is 0 for a piece that was read and does not verify.
+    With a `buffer`, each piece is read to its address there, and one that verifies is returned empty.
     """
-    values: list[bytes | None] = [None] * count
-    rows, keys, errors = table[:8, : count + 2 * _STRETCH].T.tolist(), table[8:, :count].T.tobytes(), {}
+    table = np.ascontiguousarray(table[:, : count + 2 * _STRETCH])
+    if _native.compiled and _HASH_ADDRESS:
+        return _native.compiled.read_pieces(_HASH_ADDRESS, directory_fd, table, count, buffer or bytearray(), addresses)
+    values: list[bytes | int] = []
+    rows, keys = table[:8].T.tolist(), table[8:, :count].T.tobytes()
     with contextlib.closing(_OpenSegments(directory_fd)) as files:
         _start_reading(files, rows[:_STRETCH])
         for number, row in enumerate(rows[:count]):
@@ -109,13 +130,13 @@ def read_verified(
                 _start_reading(files, rows[number + _STRETCH : number + 2 * _STRETCH])
             key = keys[number * _KEY_BYTES : (number + 1) * _KEY_BYTES]
             try:
-                values[number] = _read(files[row[0]], row, key, buffers[number] if buffers else None)
+                values.append(_read(files[row[0]], row, key, buffer and buffer[addresses[number] :][: row[-1]]))
             except OSError as error:
-                errors[row[0]] = error.with_traceback(None)
-    return values, errors
+                values.append(error.errno or 0)
+    return values
 
 
-def _read(fd: int, row: list[int], key: bytes, into: memoryview | None) -> bytes | None:
+def _read(fd: int, row: list[int], key: bytes, into: memoryview | None) -> bytes | int:
     _, pages_at, pages_bytes, sums_at, sums_bytes, first_page, skip, length = row
     if into is None:
         pages = os.pread(fd, pages_bytes, pages_at)
@@ -124,8 +145,8 @@ def _read(fd: int, row: list[int], key: bytes, into: memoryview | None) -> bytes
         before, after = memoryview(bytearray(skip)), memoryview(bytearray(pages_bytes - skip - length))
         pages, views = b"", [view for view in (before, into, after) if view]
         read_bytes = os.preadv(fd, views, pages_at)
-    if read_bytes < pages_bytes or checksums_of(key, views, first_page) != os.pread(fd, sums_bytes, sums_at):
-        return None
+    if read_bytes < pages_bytes or _checksums(key, views, first_page) != os.pread(fd, sums_bytes, sums_at):
+        return 0
     return pages[skip : skip + length]
 
 

@@ -10,7 +10,7 @@ import itertools
 import shutil
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -47,8 +47,6 @@ _CORES_A_READER, _MOST_READERS = 4, 4
 # In the index, this follows the tenant's name for a segment of derived data.
 _DERIVED = "\0derived"
 
-Checksummer = Callable[[Sequence[tuple[bytes, Sequence[memoryview]]]], Awaitable[list[bytes | None]]]
-
 
 @dataclass(slots=True)
 class DiskWrite:
@@ -62,7 +60,6 @@ class DiskWrite:
     name: bytes = b""
     """Its object's entry in the segment's list of names."""
     done: Callable[[], None] | None = None
-    sums: bytes | None = None
     queued_at: float = field(default_factory=time.monotonic)
 
 
@@ -93,8 +90,6 @@ class DiskTier:
         self._has_run_out = False
         self.problem: str | None = None
         """The warning, for as long as writes fail."""
-        self.checksummer: Checksummer | None = None
-        """Works out checksums in other processes. The writing thread holds the GIL for those that it is left."""
         sizes, saved = {}, []
         try:
             self._files.open()
@@ -234,9 +229,6 @@ class DiskTier:
 
     async def _write_batch(self, batch: list[DiskWrite]) -> None:
         self._writing_since = time.monotonic()
-        if self.checksummer:
-            for write, sums in zip(batch, await self.checksummer([(w.key, w.views) for w in batch]), strict=True):
-                write.sums = sums
         try:
             index_bytes = await self.in_order(lambda: self._store(batch))
         except OSError as error:
@@ -260,7 +252,7 @@ class DiskTier:
         records, named, due = [], [], min((write.queued_at for write in batch), default=0.0)
         for generation, writes in by_segment.items():
             stored = [StoredExtent(generation, w.space.address % STRIDE, w.space.length, w.key) for w in writes]
-            extents = [(where, w.views, w.sums) for where, w in zip(stored, writes, strict=True)]
+            extents = [(where, w.views) for where, w in zip(stored, writes, strict=True)]
             self._files.write(generation, extents, may_wait=time.monotonic() - due < _LAG_SECONDS)
             rows = np.array([(where.key, where.position, where.length) for where in stored], RECORD)
             suffix = _DERIVED if self.pool.segments.derived[writes[0].space.slot] else ""

@@ -1,5 +1,6 @@
 """Many reads of the disk tier, as columns, so that those which wait their turn take no Python objects."""
 
+import os
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,8 +34,11 @@ class DiskReads:
         """Say of each read whether it verified, and give the errors of segments by generation. It blocks."""
         order = self.extents["address"].argsort()
         table = locations_in(self.keys, self.extents, self.skipped, self.lengths)[:, order]
-        bounds = zip(self.addresses[order].tolist(), (self.addresses + self.lengths)[order].tolist(), strict=True)
-        buffers, outcomes = [self.buffer[start:end] for start, end in bounds], np.empty(len(order), bool)
-        values, errors = segments.read_verified(directory_fd, table, len(order), buffers)
-        outcomes[order] = [value is not None for value in values]
+        values = segments.read_verified(directory_fd, table, len(order), self.buffer, self.addresses[order])
+        outcomes, errors = np.ones(len(order), bool), {}
+        for at, value in enumerate(values):
+            if isinstance(value, int):
+                outcomes[order[at]] = False
+                if value:
+                    errors[int(table[0, at])] = OSError(value, os.strerror(value))
         return outcomes, errors

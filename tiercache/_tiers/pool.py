@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tiercache._base.ranges import Flags, Ints, Ranges
+from tiercache._base.ranges import Flags, Ints, Ranges, starts_of
 from tiercache._tiers.eviction import Precedence, Segments, victims
 from tiercache._tiers.extents import ExtentMap
 from tiercache._tiers.names import Ids, among, ids_of
@@ -135,12 +135,29 @@ class Pool:
         self._open[tenant.id, copy, derived] = slot, generation, fill
         return spaces
 
+    def fitting_behind(self, last: Space, lengths: Ints) -> Ints:
+        """Return where the first of `lengths` would start behind the last `append`, as far as they fit its segment."""
+        ends = last.address + self._footprint(last.length) + starts_of(self._footprint(lengths))
+        starts: Ints = ends[: ends.searchsorted(last.slot * self.stride + self.segment_bytes, "right") - 1]
+        return starts
+
+    def append_behind(self, last: Space, addresses: Ints, lengths: Ints) -> list[list[Space]]:
+        """Do at once what `append` would for each of some pieces that are `fitting_behind`."""
+        slot, generation = last.slot, last.generation
+        spaces = [[Space(slot, generation, *piece)] for piece in zip(addresses.tolist(), lengths.tolist(), strict=True)]
+        _, _, address, length = spaces[-1][0]
+        self._open[self._stream_of(slot)] = slot, generation, address % self.stride + self._footprint(length)
+        self.segments.pins[slot] += len(spaces)
+        return spaces
+
+    def _stream_of(self, slot: int) -> tuple[int, bool, bool]:
+        segments = self.segments
+        return int(segments.tenants[slot]), bool(segments.copies[slot]), bool(segments.derived[slot])
+
     def give_back(self, spaces: list[Space]) -> None:
         """Undo the last `append`."""
-        first, segments = spaces[0], self.segments
-        copy, derived = bool(segments.copies[first.slot]), bool(segments.derived[first.slot])
-        stream = int(segments.tenants[first.slot]), copy, derived
-        self._open[stream] = first.slot, first.generation, first.address % self.stride
+        first = spaces[0]
+        self._open[self._stream_of(first.slot)] = first.slot, first.generation, first.address % self.stride
         for space in spaces:
             self.segments.pins[space.slot] -= 1
             if not space.address % self.stride:

@@ -85,7 +85,7 @@ class SegmentFiles:
     def write(
         self,
         generation: int,
-        extents: Sequence[tuple[StoredExtent, Sequence[memoryview], bytes | None]],
+        extents: Sequence[tuple[StoredExtent, Sequence[memoryview]]],
         may_wait: bool = True,
     ) -> None:
         """Write one segment's extents, which are sorted by position; neighbours share a system call."""
@@ -93,12 +93,14 @@ class SegmentFiles:
         try:
             buffers: list[bytes | memoryview] = []
             start = end = 0
-            for where, views, sums in extents:
+            sums = memoryview(checksums_of([where.key for where, _ in extents], [views for _, views in extents]))
+            for where, views in extents:
                 if where.position != end:
                     self._writer.write(fd, buffers, start, may_wait)
                     buffers, start = [], where.position
-                buffers += [*views, sums or checksums_of(where.key, views)]
-                end = where.position + footprint(where.length)
+                end, sums_bytes = where.position + footprint(where.length), footprint(where.length) - where.length
+                buffers += [*views, sums[:sums_bytes]]
+                sums = sums[sums_bytes:]
             self._writer.write(fd, buffers, start, may_wait)
         finally:
             os.close(fd)

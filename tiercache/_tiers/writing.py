@@ -13,6 +13,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tiercache import _native
 from tiercache._base.units import KIB, MIB
 
 _MAX_BUFFERS = 1024
@@ -59,12 +60,15 @@ class Writer:
                 position += step
         _write_all(fd, buffers, position)
 
-    def _write_direct(self, fd: int, pages: Sequence[Buffer], position: int) -> bool:
+    def _write_direct(self, fd: int, pages: list[Buffer], position: int) -> bool:
         """The device takes only aligned memory, so they are copied there first."""
         stage, filled = self._stage or self._new_stage(), 0
-        for buffer in pages:
-            np.asarray(stage)[filled : filled + len(buffer)] = np.frombuffer(buffer, np.uint8)  # without the GIL
-            filled += len(buffer)
+        if _native.compiled:
+            filled = _native.compiled.join_into(stage, pages)
+        else:
+            for buffer in pages:
+                np.asarray(stage)[filled : filled + len(buffer)] = np.frombuffer(buffer, np.uint8)  # without the GIL
+                filled += len(buffer)
         flags = fcntl.fcntl(fd, fcntl.F_GETFL)
         try:
             fcntl.fcntl(fd, fcntl.F_SETFL, flags | os.O_DIRECT)
