@@ -7,18 +7,22 @@ TEST_PROCESSES ?= $(shell cores=$$(nproc); echo $$((cores < 8 ? cores + 1 : 8)))
 # An install compiles these.
 C_SOURCES := hatch_build.py $(wildcard tiercache/_native/*.[ch])
 TEST_TOOLS := psutil pytest pytest-timeout
-LOWEST_EXTRAS := audio,azure,delta,fsspec,gcs,hdf5,litdata,mds,parquet,safetensors,tfrecord,webdataset
+LOWEST_EXTRAS := audio,azure,delta,fsspec,gcs,hdf5,litdata,mds,parquet,safetensors,tfrecord,tiff,webdataset
 LOWEST_TESTS := tests/end_to_end/test_main_job.py tests/end_to_end/released tests/formats tests/decoders tests/origins \
 	tests/base/test_settings.py tests/cost/test_reports.py tests/dashboard/test_metrics.py tests/adapters/test_fsspec.py
 
-.PHONY: demo test test-frameworks test-lowest test-pythons test-gpu lint docs benchmark benchmark-peers clean
+.PHONY: demo test test-native test-frameworks test-lowest test-pythons test-gpu lint docs benchmark benchmark-peers clean
 
 demo: $(VENV)/.torch
 	$(BIN)/tiercache demo
 
 test: $(VENV)/.dev
 	$(BIN)/python -m compileall -q tiercache adapters benchmarks
-	$(BIN)/pytest -q -n $(TEST_PROCESSES) --ignore tests/frameworks --ignore tests/vision
+	$(BIN)/pytest -q -n $(TEST_PROCESSES) --ignore tests/frameworks --ignore tests/vision --ignore tests/native
+
+# These compile the C module several times: with the sanitizers, and as users install it.
+test-native: $(VENV)/.dev
+	$(BIN)/pytest -q -n $(TEST_PROCESSES) tests/native
 
 # The MDS and LitData libraries come without their requirements, which would bring torchvision and an older NumPy.
 test-frameworks: $(VENV)-vision/.installed
@@ -46,6 +50,7 @@ test-pythons:
 		prefix="$$PWD/$(VENV)-conda-$${python#*=}"; \
 		[ -d "$$prefix" ] || micromamba create -y -q -p "$$prefix" -c conda-forge "$$python" pip; \
 		"$$prefix/bin/python" -m pip install -q $(TEST_TOOLS) -e .; \
+		"$$prefix/bin/python" -c 'from tiercache._decoders.images import jpeg; assert jpeg.has_library()'; \
 		"$$prefix/bin/python" -m pytest -q tests/end_to_end/test_main_job.py tests/base/test_portability.py; \
 	done
 

@@ -9,15 +9,15 @@ import statistics
 import threading
 from urllib.parse import urlsplit
 
-import cv2
 import numpy as np
-import simplejpeg
 from PIL import Image
 
 from benchmarks.harness import MIB, drain, in_processes, seconds_of
 from benchmarks.peers.job import WINDOW
 from tiercache import decoders
 from tiercache._base import allocator
+from tiercache._decoders.images import pixels
+from tiercache._decoders.images.image import Source
 
 _BYTES = 256 * MIB
 
@@ -47,22 +47,15 @@ def _shuffled_copies(size, batch_size, as_bytes):
 
 
 def _crops(jpegs, processes):
-    """The least that an antialiased crop of cached pixels takes: a small blur, linear sampling, and planes."""
-    images, geometry = list(map(simplejpeg.decode_jpeg, jpegs)), decoders.Image(224, crop="random").geometry
-    views = [(image, geometry.view(*image.shape[:2], seed)) for seed, image in enumerate(images * 8)]
-    blur, planes = np.array([0.1, 0.8, 0.1], np.float32), list(np.empty((3, 224, 224), np.uint8))
-
-    def render():
-        for image, (rows, columns, _) in views:
-            crop = image[rows.start :, columns.start :][: rows.length, : columns.length]
-            crop = cv2.sepFilter2D(crop, -1, blur, blur) if max(crop.shape) > 224 else crop
-            cv2.split(cv2.resize(crop, (224, 224)), planes)
+    """Crops of pixels that are in hand, with nothing to look up and no batch to make."""
+    decoder, out = decoders.Image(224, crop="random"), np.empty((3, 224, 224), np.uint8)
+    images = [pixels.whole(jpeg, decoder.form) for jpeg in jpegs] * 8
+    views = [Source(image, 0, 0, decoder.cuts(image.shape[:2], seed), out) for seed, image in enumerate(images)]
 
     def work(_, barrier):
         barrier.wait()
-        return _rate(len(views), render)
+        return _rate(len(views), lambda: decoder.render(views))
 
-    cv2.setNumThreads(0)
     return sum(in_processes(work, processes))
 
 
@@ -104,6 +97,8 @@ def _one_connection(stage):
 def measure(stage):
     jpegs = [path.read_bytes() for path in sorted(stage.jpegs.glob("*/*.jpg"))[:150]]
 
+    form = decoders.Image().form
+
     def decoding(decode):
         return _rate(len(jpegs), lambda: all(decode(jpeg) is not None for jpeg in jpegs))
 
@@ -115,6 +110,6 @@ def measure(stage):
         "cropping alone in a process on each core, from pixels": _crops(jpegs, len(os.sched_getaffinity(0))),
         "one TCP connection on loopback, MB": _loopback() / 1e6,
         "one connection to the store, MB": _one_connection(stage) / 1e6,
-        "decoding alone on one core with libjpeg-turbo, images": decoding(simplejpeg.decode_jpeg),
+        "decoding alone on one core with libjpeg-turbo, images": decoding(lambda jpeg: pixels.whole(jpeg, form)),
         "decoding alone on one core with Pillow, images": decoding(lambda jpeg: Image.open(io.BytesIO(jpeg)).load()),
     }

@@ -3,10 +3,11 @@
 import io
 import struct
 
-import cv2
+import imagecodecs
 import numpy as np
 import PIL.Image
 import pytest
+import tifffile
 import torch
 
 from tests.samples import image_of
@@ -24,8 +25,10 @@ def saved(array, kind, **options):
     return file.getvalue()
 
 
-def by_opencv(array, suffix):
-    return cv2.imencode(suffix, array)[1].tobytes()
+def as_tiff(array, **options):
+    options = {"compression": "lzw", "photometric": "rgb" if array.shape[2:] == (3,) else "minisblack"} | options
+    tifffile.imwrite(file := io.BytesIO(), array, **options)
+    return file.getvalue()
 
 
 def tiff_of(pixels, bands, bits, planes=1):
@@ -40,13 +43,13 @@ RAMPS = {
     "png": saved(DEEP, "PNG"),
     "tiff": saved(DEEP, "TIFF"),
     "big-endian tiff": saved(DEEP.astype(">u2"), "TIFF"),
-    "compressed tiff": by_opencv(DEEP, ".tif"),
+    "compressed tiff": as_tiff(DEEP),
     "tiff whose white is zero": saved(65535 - DEEP, "TIFF", tiffinfo={262: 0}),
-    "pgm": by_opencv(DEEP, ".pgm"),
+    "pgm": b"P5 16 16 65535\n" + DEEP.astype(">u2").tobytes(),
     "10-bit pgm": b"P5 16 16 1020\n" + (RAMP.astype(int) * 4).astype(">u2").tobytes(),
     "jpeg 2000": saved(DEEP, "JPEG2000"),
-    "colour png": by_opencv(np.dstack([DEEP] * 3), ".png"),
-    "colour tiff": by_opencv(np.dstack([DEEP] * 3), ".tif"),
+    "colour png": imagecodecs.png_encode(np.dstack([DEEP] * 3)),
+    "colour tiff": as_tiff(np.dstack([DEEP] * 3)),
     "float tiff": saved(RAMP / np.float32(255), "TIFF"),
 }
 
@@ -76,7 +79,7 @@ def test_cached_pixels_and_image_folders_are_scaled_too(node, store, prefix):
 )
 def test_an_unknown_range_is_refused(values):
     with pytest.raises(SampleError, match="range from black to white is unknown"):
-        Image()(by_opencv(values, ".tif"))
+        Image()(as_tiff(values))
 
 
 def test_class_numbers_are_not_scaled():
@@ -86,16 +89,15 @@ def test_class_numbers_are_not_scaled():
     for data in files:
         assert Image(mode="P")(data)[0].tolist() == classes.tolist()
     with pytest.raises(SampleError, match="several 16-bit channels"):
-        Image(mode="P")(by_opencv(np.dstack([classes.astype("u2")] * 3), ".png"))
+        Image(mode="P")(imagecodecs.png_encode(np.dstack([classes.astype("u2")] * 3)))
 
 
 UNSUPPORTED = {
-    "HEIC": b"\0\0\0\x18ftypheic\0\0\0\0mif1heic" + bytes(99),
     "JPEG XL": b"\0\0\0\x0cJXL \r\n\x87\n" + bytes(99),
     "SVG": b'<?xml version="1.0"?>\n<svg xmlns="http://www.w3.org/2000/svg"/>',
     "DICOM": bytes(128) + b"DICM" + bytes(99),
     "5 bands of 16-bit integers": tiff_of(bytes(10), 5, 16),
-    "3 bands of 32-bit floats": by_opencv(np.zeros((4, 4, 3), np.float32), ".tif"),
+    "3 bands of 32-bit floats": as_tiff(np.zeros((4, 4, 3), np.float32)),
     "separate planes": tiff_of(bytes(6), 3, 16, planes=2),
     "12-bit JPEG": image_of(0).replace(b"\xff\xc0\x00\x11\x08", b"\xff\xc1\x00\x11\x0c"),
 }

@@ -1,14 +1,11 @@
 """The image decoder, against Pillow and torchvision's rules."""
 
 import io
-import os
 import pickle
 import random
-import signal
 import struct
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,7 +13,6 @@ import numpy as np
 import PIL.Image
 import pytest
 
-from tiercache._decoders.images.fork_lock import ForkLock
 from tiercache._decoders.images.geometry import Draws
 from tiercache.decoders import Image
 from tiercache.errors import ConfigError, SampleError
@@ -71,12 +67,12 @@ def test_crops_are_close_to_pillows(shape, noise):
     data = saved(photo(*shape, noise), quality=95)
     image = opened(data)
     for decoder, seeds, limit in [
-        (Image(224, "random", flip=True), 8, 1.4),
-        (Image((37, 90), "random", flip=True), 2, 1.4),
-        (Image(224, "random", flip=True, interpolation="bicubic"), 2, 0.6),
-        (Image(64, "random", resize=80, flip=True), 2, 0.6),
-        (Image(224, resize=256), 1, 0.6),
-        (Image(1), 1, 1.4),
+        (Image(224, "random", flip=True), 8, 0.5),
+        (Image((37, 90), "random", flip=True), 2, 0.5),
+        (Image(224, "random", flip=True, interpolation="bicubic"), 2, 0.5),
+        (Image(64, "random", resize=80, flip=True), 2, 0.5),
+        (Image(224, resize=256), 1, 0.5),
+        (Image(1), 1, 0.5),
     ]:
         for seed in range(seeds):
             assert error(decoder.decode(data, seed), by_pillow(decoder, image, seed)) < limit, (
@@ -99,7 +95,7 @@ def test_fine_stripes_are_close_to_pillows(period):
     for pixels in (np.tile(wave, (400, 1)), np.tile(wave, (400, 1)).T):
         data = saved(pixels, "BMP")
         for seed in range(8):
-            assert error(decoder.decode(data, seed), by_pillow(decoder, opened(data), seed)) < 1.4
+            assert error(decoder.decode(data, seed), by_pillow(decoder, opened(data), seed)) < 0.5
 
 
 @pytest.mark.skipif(not CORPUS.is_dir(), reason="needs the corpus of real files")
@@ -108,7 +104,7 @@ def test_real_files_give_what_pillow_gives():
     for path in [*CORPUS.glob("exif/*.jpg"), *CORPUS.glob("png/*.png")]:
         data = path.read_bytes()
         assert error(Image()(data), planes(opened(data))) < 0.1, path
-        assert error(decoder.decode(data, 5), by_pillow(decoder, opened(data), 5)) < 1.4, path
+        assert error(decoder.decode(data, 5), by_pillow(decoder, opened(data), 5)) < 0.5, path
 
 
 @pytest.mark.parametrize(
@@ -127,7 +123,7 @@ def test_centre_crops_round_as_torchvision_does(decoder, shape, resized, corner)
     image = photo(*shape, 60)
     (top, left), (height, width) = corner, decoder.geometry.size or resized
     expected = image.resize(resized[::-1], PIL.Image.BILINEAR).crop((left, top, left + width, top + height))
-    assert error(decoder(saved(image, "BMP")), planes(expected)) < 1.4
+    assert error(decoder(saved(image, "BMP")), planes(expected)) < 0.5
 
 
 def test_random_choices_never_change():
@@ -214,7 +210,7 @@ def test_unusual_files_give_what_pillow_gives(mode):
     for name, data in unusual_files().items():
         assert error(Image(mode=mode)(data), planes(opened(data, mode))) < 0.1, name
         for seed in range(4):
-            assert error(decoder.decode(data, seed), by_pillow(decoder, opened(data, mode), seed)) < 1.4, name
+            assert error(decoder.decode(data, seed), by_pillow(decoder, opened(data, mode), seed)) < 0.5, name
 
 
 def test_stopping_at_the_crops_last_row_changes_nothing():
@@ -291,32 +287,6 @@ def test_threads_fill_a_batch_through_a_pickled_decoder():
     assert np.array_equal(batch, [decoder.decode(data, seed) for seed in range(64)])
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_fork_waits_for_threads_inside_the_gate():
-    limiter, inside, forking, finished = ForkLock(), threading.Event(), threading.Event(), []
-    data = saved(photo(120, 160))
-    expected = Image(48)(data)
-    os.register_at_fork(before=forking.set)  # Runs before the limiter's own handler.
-
-    def work():
-        with limiter:
-            inside.set()
-            forking.wait()
-            finished.append(True)
-
-    threading.Thread(target=work).start()
-    inside.wait()
-    if (child := os.fork()) == 0:
-        try:
-            signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            signal.alarm(30)
-            with limiter:
-                os._exit(0 if finished and np.array_equal(Image(48)(data), expected) else 1)
-        finally:
-            os._exit(2)
-    assert os.waitpid(child, 0)[1] == 0
-
-
 def test_importing_loads_no_codec():
-    code = "import sys, tiercache.decoders; assert not {'cv2', 'PIL', 'simplejpeg', 'torch'} & set(sys.modules)"
+    code = "import sys, tiercache.decoders; assert not {'PIL', 'torch'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], check=True)

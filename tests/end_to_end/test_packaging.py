@@ -24,6 +24,7 @@ def test_a_built_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     places = python("-c", "import tiercache as a, tiercache_adapters as b; print(a.__file__, b.__file__)", **outside)
     assert all(Path(place).with_name("py.typed").is_relative_to(tmp_path) for place in places.split())
     assert all(Path(place).with_name("py.typed").exists() for place in places.split())
+    python("-c", "from tiercache._native import compiled; assert compiled", **outside)
     printed = python("-m", "tiercache", "demo", "--epochs", 2, **outside)
     assert re.findall(r"hit rate +(\d+)%", printed) == ["0", "100"]
     cold, warm = (int(count.replace(",", "")) for count in re.findall(r"requests +([\d,]+),", printed))

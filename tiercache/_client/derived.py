@@ -20,8 +20,8 @@ from tiercache.errors import TiercacheError
 
 MakeBlocks = Callable[[list[int]], Mapping[int, bytes]]
 """Takes the blocks that this client has claimed, and returns the bytes of those that it could make."""
-Use = Callable[[int, NDArray[np.uint8]], None]
-"""Takes an entry's position and its span's bytes, which it must not keep. It may be given that position again."""
+Use = Callable[[dict[int, NDArray[np.uint8]]], None]
+"""Takes the bytes of spans by their entries' positions, and must not keep them. It may be given a position again."""
 
 
 def _put(channel: Channel, entries: messages.DerivedEntries, values: Iterable[bytes | memoryview]) -> list[int]:
@@ -94,10 +94,10 @@ class _InPlace:
         pieces: dict[int, list[NDArray[np.uint8]]] = {}
         for owner, address, length in np.stack([owners, addresses[order], lengths[order]], axis=1).tolist():
             pieces.setdefault(owner, []).append(memory[address : address + length])
-        for owner, parts in pieces.items():
-            if (size_bytes := sum(map(len, parts))) == self._lengths[owner]:
-                self._use(self._positions[owner], parts[0] if len(parts) == 1 else np.concatenate(parts))
-                self.states[owner] = size_bytes
+        sizes = self._lengths.tolist()
+        whole = {owner: parts for owner, parts in pieces.items() if sum(map(len, parts)) == sizes[owner]}
+        self._use({self._positions[at]: np.concatenate(some) if some[1:] else some[0] for at, some in whole.items()})
+        self.states[list(whole)] = self._lengths[list(whole)]
 
 
 class LowPriorityCache(threading.local):
@@ -123,7 +123,7 @@ class LowPriorityCache(threading.local):
 
     def look(self, entries: LowPriorityEntries, source_bytes: int) -> Lookup:
         """Find out which entries are cached whole, without reading them."""
-        return Lookup.of(self._ask(entries, np.arange(len(entries.sizes)), b"", source_bytes, lambda at, span: None))
+        return Lookup.of(self._ask(entries, np.arange(len(entries.sizes)), b"", source_bytes, lambda spans: None))
 
     def put(self, entries: LowPriorityEntries, values: Mapping[int, memoryview]) -> None:
         """Hand over the values of the entries at these positions."""

@@ -37,7 +37,7 @@ _KINDS = (
     Kind("a TIFF image", "Image", rb"II[*+]\x00|MM\x00[*+]"),
     Kind("a JPEG 2000 image", "Image", rb"\x00\x00\x00\x0cjP  |\xff\x4f\xff\x51"),
     Kind("an AVIF image", "Image", rb"....ftyp(....){0,5}avi[fs]"),
-    Kind("a HEIC (HEIF) image", None, rb"....ftyp(hei[cxms]|hev[cx]|m[is]f1)"),
+    Kind("a HEIC (HEIF) image", "Image", rb"....ftyp(hei[cxms]|hev[cx]|m[is]f1)"),
     Kind("a JPEG XL image", None, rb"\xff\x0a|\x00\x00\x00\x0cJXL "),
     Kind("an SVG image", None, rb"(\xef\xbb\xbf)?\s*(<[?!][^>]*>\s*)*<svg[\s>]"),
     Kind("an OpenEXR image", None, rb"\x76\x2f\x31\x01"),

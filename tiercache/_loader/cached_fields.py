@@ -95,7 +95,7 @@ class CachedFields:
                     samples[at][name] = Prepared({}, None if feature is None else value)
                 samples[at][name].images[feature] = result
             hits += rendered.hits
-            if rendered.lacks_room:
+            if rendered.refused:
                 self._warn(feature or name)
         return hits
 

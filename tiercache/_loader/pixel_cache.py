@@ -1,53 +1,34 @@
 """Rendering images from pixels that the cache keeps, and giving it the pixels that it lacks.
 
-The file is always in hand. Its header gives the crop, so only the crop's rows are asked for, and its hash
-names the pixels, so this works alike for every format. Whatever goes wrong here, the image is left to be
-decoded as usual, which gives the same result or the same error.
+A file's header gives the size of its pixels and the crop, so only the crop's rows are asked for.
 """
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from tiercache._base.ranges import Ints, ints
 from tiercache._base.units import MIB
-from tiercache._client.derived import LowPriorityEntries
-from tiercache._client.wanted import Table
 from tiercache._datasets.base import Dataset
 from tiercache._decoders.decoder import checked_bytes
-from tiercache._decoders.images import pixels, resample
-from tiercache._decoders.images.image import Image
+from tiercache._decoders.images import jpeg, pixels
+from tiercache._decoders.images.image import Image, Source
+from tiercache._loader.derived_entries import Derived, DerivedEntries, Group
 from tiercache.errors import SampleError
 
 _PUT_BYTES = 8 * MIB
-# Asking costs about a twentieth of what a hit saves.
-_WORTHWHILE_SHARE = 0.05
-_TRIAL_IMAGES, _REST_IMAGES = 256, 2048
 
 
-@dataclass(slots=True)
-class _SourceFiles:
-    """Images whose objects are in one table: their positions in the request, their bytes and their pixels' shapes."""
+class _File(NamedTuple):
+    """An image's bytes, its upright sides after `max_side`, and the factor and shape of its cached pixels."""
 
-    positions: list[int]
-    data: list[bytes]
-    shapes: list[pixels.Shape]
-    entries: LowPriorityEntries
-
-
-@dataclass(slots=True)
-class Rendered:
-    """The results that were made, by position; how many came from the cache; and whether it lacked room for any."""
-
-    results: dict[int, NDArray[np.uint8]]
-    hits: int = 0
-    lacks_room: bool = False
+    data: bytes
+    sides: tuple[int, int]
+    shrink: int
+    shape: pixels.Shape
 
 
 class Filled(NamedTuple):
@@ -58,109 +39,109 @@ class Filled(NamedTuple):
     bad_images: int = 0
 
 
-class LookupBackoff:
-    """Spaces out lookups while the cache has next to none of the pixels and no room for more.
-
-    Threads may race here, which only moves the next trial.
-    """
-
-    def __init__(self) -> None:
-        self._asked = self._useful = self._resting = 0
-
-    def allows(self, images: int) -> bool:
-        resting, self._resting = self._resting, max(0, self._resting - images)
-        return not resting
-
-    def note(self, asked: int, useful: int) -> None:
-        self._asked, self._useful = self._asked + asked, self._useful + useful
-        if self._asked >= _TRIAL_IMAGES:
-            self._resting = _REST_IMAGES if self._useful < _WORTHWHILE_SHARE * self._asked else 0
-            self._asked = self._useful = 0
-
-
-class CachedPixels:
-    """One decoder's pixels of one dataset's images. Safe across threads and forks."""
+class CachedPixels(DerivedEntries):
+    """One decoder's 8-bit pixels of one dataset's images."""
 
     def __init__(self, source: Dataset, decoder: Image) -> None:
-        self._source, self._decoder, self._form = source, decoder, decoder.form
-        self._cache = source.cache.client.low_priority_cache(recipe := pixels.recipe(self._form))
-        self._seed, self._backoff = xxhash.xxh3_64_intdigest(recipe.encode()), LookupBackoff()
+        super().__init__(source, pixels.recipe(decoder.form))
+        self._decoder, self._form = decoder, decoder.form
 
     def render(
         self, indices: Ints, values: Sequence[Any], seeds: Sequence[int], outs: Sequence[NDArray[Any] | None]
-    ) -> Rendered:
+    ) -> Derived:
         """Render those of these samples' `values` whose pixels the cache has or wants, as the decoder would."""
-        rendered = Rendered({})
+        derived, decoder = Derived(), self._decoder
+
+        def shrink_of(data: bytes, stored: pixels.Stored) -> int:
+            return pixels.shrink_of(data, stored, self._form, decoder.geometry, decoder.interpolation)
+
         if self._backoff.allows(len(values)):
-            for files in self._files(indices, values):
-                self._render(files, seeds, outs, rendered)
-            self._backoff.note(len(values), len(rendered.results))
-        return rendered
+            for group, files in self._files(indices, values, shrink_of):
+                self._render(group, files, seeds, outs, derived)
+            self._backoff.note(len(values), len(derived.results))
+        return derived
 
     def fill(self, indices: Ints, values: Sequence[Any], only_check: bool) -> Filled:
-        """Cache what fits of the pixels of these samples' `values`, or only look."""
-        images = cached = 0
-        for files in self._files(indices, values):
-            found = self._cache.look(files.entries, 0 if only_check else sum(map(len, files.data)))
-            images += len(files.data)
-            if not only_check and len(found.wanted):
-                images -= len(found.wanted) - sum(1 for _ in self._made(files, found.wanted))
-                found = self._cache.look(files.entries, 0)
-            cached += len(found.cached)
-        return Filled(images, cached, sum(value is not None for value in values) - images)
+        """Cache what fits of the pixels of these samples' `values`, or only look.
+
+        A large photograph is cached in every size that a decoder may ask for, since the job's crops are not known.
+        """
+        images, absent = set[int](), set[int]()
+        for shrink in (1, *jpeg.SHRINKS):
+
+            def shrink_of(_: bytes, stored: pixels.Stored, shrink: int = shrink) -> int:
+                return shrink if shrink == 1 or stored.crops_may_shrink(self._form) else 0
+
+            for (positions, entries), files in self._files(indices, values, shrink_of):
+                found, bad = self._cache.look(entries, 0 if only_check else sum(len(f.data) for f in files)), set[int]()
+                if not only_check and len(found.wanted):
+                    made = self._made(Group(positions, entries), files, found.wanted)
+                    bad = set(found.wanted.tolist()) - {at for at, _ in made}
+                    found = self._cache.look(entries, 0)
+                good = {position for at, position in enumerate(positions) if at not in bad}
+                images |= good
+                absent |= good - {positions[at] for at in found.cached.tolist()}
+        return Filled(len(images), len(images - absent), sum(value is not None for value in values) - len(images))
 
     def _render(
-        self, files: _SourceFiles, seeds: Sequence[int], outs: Sequence[NDArray[Any] | None], rendered: Rendered
+        self,
+        group: Group,
+        files: list[_File],
+        seeds: Sequence[int],
+        outs: Sequence[NDArray[Any] | None],
+        derived: Derived,
     ) -> None:
-        decoder, positions, shapes = self._decoder, files.positions, files.shapes
-        views = [decoder.geometry.view(*shape[:2], seeds[at]) for shape, at in zip(shapes, positions, strict=True)]
-        reaches = [resample.reach(view.rows, decoder.interpolation) for view in views]
-        made: dict[int, NDArray[np.uint8]] = {}
+        decoder, positions = self._decoder, group.positions
+        cuts = [decoder.cuts(file.sides, seeds[at], file.shrink) for file, at in zip(files, positions, strict=True)]
+        tops = [min([cut.rows.first for cut in some]) for some in cuts]
+        bottoms = [max([cut.rows.end for cut in some]) for some in cuts]
+        made: dict[int, NDArray[Any]] = {}
 
-        def use(at: int, span: NDArray[np.uint8]) -> None:
-            rows = span.reshape(-1, *shapes[at][1:])
-            made[at] = decoder.render(rows, views[at].from_row(reaches[at][0]), outs[positions[at]])
+        def use(spans: dict[int, NDArray[Any]]) -> None:
+            sources = [
+                Source(span.reshape(-1, *files[at].shape[1:]), tops[at], 0, cuts[at], outs[positions[at]])
+                for at, span in spans.items()
+            ]
+            made.update(zip(spans, decoder.render(sources), strict=True))
 
-        firsts, ends = ints(reaches).T * ints([width * channels for _, width, channels in shapes])
-        found = self._cache.read(files.entries, firsts, ends - firsts, sum(map(len, files.data)), use)
-        rendered.results |= {positions[at]: made[at] for at in found.used.tolist()}
-        rendered.hits += len(found.used)
-        rendered.lacks_room |= len(found.unwanted) > 0
-        for at, whole in self._made(files, found.wanted):
-            rendered.results[positions[at]] = decoder.render(whole, views[at], outs[positions[at]])
+        firsts, ends = ints([tops, bottoms]) * ints([file.shape[1] * file.shape[2] for file in files])
+        found = self._cache.read(group.entries, firsts, ends - firsts, sum(len(file.data) for file in files), use)
+        derived.results |= {positions[at]: made[at] for at in found.used.tolist()}
+        derived.hits += len(found.used)
+        derived.refused += len(found.unwanted)
+        for at, whole in self._made(group, files, found.wanted):
+            (derived.results[positions[at]],) = decoder.render([Source(whole, 0, 0, cuts[at], outs[positions[at]])])
 
-    def _made(self, files: _SourceFiles, chosen: Ints) -> Iterator[tuple[int, NDArray[np.uint8]]]:
+    def _made(self, group: Group, files: list[_File], chosen: Ints) -> Iterator[tuple[int, NDArray[Any]]]:
         """Yield the pixels of the chosen images that decode, and hand them to the cache many at a time."""
         held: dict[int, memoryview] = {}
         for at in chosen.tolist():
             try:
-                whole = pixels.whole(files.data[at], self._form)
+                whole = pixels.whole(files[at].data, self._form, files[at].shrink)
             except SampleError:
                 continue
-            if whole.shape != files.shapes[at]:  # its header misled
+            if whole.shape != files[at].shape:  # its header misled
                 continue
             yield at, whole
-            held[at] = np.ascontiguousarray(whole).reshape(-1).data
+            held[at] = whole.reshape(-1).data
             if sum(map(len, held.values())) >= _PUT_BYTES:
-                self._cache.put(files.entries, held)
+                self._cache.put(group.entries, held)
                 held = {}
         if held:
-            self._cache.put(files.entries, held)
+            self._cache.put(group.entries, held)
 
-    def _files(self, indices: Ints, values: Sequence[Any]) -> Iterator[_SourceFiles]:
-        images: dict[int, tuple[bytes, pixels.Shape]] = {}
+    def _files(
+        self, indices: Ints, values: Sequence[Any], shrink_of: Callable[[bytes, pixels.Stored], int]
+    ) -> Iterator[tuple[Group, list[_File]]]:
+        """Yield the values that have an image's header, but for those whose factor is 0."""
+        files: dict[int, _File] = {}
         for position, value in enumerate(values):
             with contextlib.suppress(SampleError):
-                if shape := pixels.shape_of(data := checked_bytes(value, "an image"), self._form):
-                    images[position] = data, shape
-        for located in self._source.locate(indices) if images else []:
-            table, ranges = located.wanted.of, located.wanted.ranges
-            assert isinstance(table, Table)
-            # A sample that lies in several objects goes by the first.
-            tags, firsts = np.unique(ranges.tags, return_index=True)
-            ours = {tag: first for tag, first in zip(tags.tolist(), firsts.tolist(), strict=True) if tag in images}
-            if ours:
-                files, shapes = map(list, zip(*map(images.pop, ours), strict=True))
-                names = np.array([xxhash.xxh3_64_intdigest(file, self._seed) for file in files], np.uint64)
-                columns = ranges.rows[list(ours.values())], names.view(np.int64), ints(list(map(math.prod, shapes)))
-                yield _SourceFiles(list(ours), files, shapes, LowPriorityEntries(table, *columns))
+                stored = pixels.stored_as(data := checked_bytes(value, "an image"), self._form)
+                if stored and (shrink := shrink_of(data, stored)):
+                    height, width = sides = self._form.sides(*stored.sides)
+                    shape = -(-height // shrink), -(-width // shrink), stored.channels
+                    files[position] = _File(data, sides, shrink, shape)
+        wanted = {at: (self._name(file.data, file.shrink), math.prod(file.shape)) for at, file in files.items()}
+        for group in self._groups(indices, wanted):
+            yield group, [files[position] for position in group.positions]

@@ -8,7 +8,7 @@ import pytest
 import tiercache
 from tests.loader.pixels.helpers import CROP, assert_same, epoch, hit_rate, put_images
 from tests.samples import put_files
-from tiercache._loader.pixel_cache import LookupBackoff
+from tiercache._loader.derived_entries import LookupBackoff
 from tiercache._tiers.eviction import Precedence
 from tiercache._tiers.pool import Pool
 from tiercache._tiers.tenants import LOW_PRIORITY_PREFIX, Tenants

@@ -68,6 +68,7 @@ def _findings(cache: Cache, url: str | None) -> Iterator[Finding]:
     yield daemon
     yield from node.other_settings(settings, status)
     yield node.installed_extras()
+    yield node.c_module()
     yield from _store(cache, url, status) if url else [node.credential_sources(settings)]
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from tiercache import _native
 from tiercache._base import extras, machine
 from tiercache._base.directories import is_anothers
 from tiercache._base.identity import Identity
@@ -36,7 +37,10 @@ EXTRAS = {
     "zstd": ("zstandard",),
     "mds": ("cramjam", "zstandard"),
     "litdata": ("pyarrow", "zstandard"),
-    "audio": ("soundfile",),
+    "audio": ("soundfile", "soxr"),
+    "safetensors": ("safetensors",),
+    "tiff": ("tifffile", "imagecodecs"),
+    "heif": ("pillow_heif",),
 }
 _INTERPRETER_BYTES = 200_000_000
 _ENOUGH_DESCRIPTORS = 1024
@@ -153,6 +157,20 @@ def installed_extras() -> Finding:
     absent = [name for name in EXTRAS if name not in installed]
     text = f"installed: {', '.join(installed) or 'none'}"
     return Finding("extras", "ok", text + (f"; not installed: {', '.join(absent)}" if absent else ""))
+
+
+def c_module() -> Finding:
+    from tiercache._decoders.images import jpeg  # it loads Pillow
+
+    if _native.compiled is None:
+        text = "the C module is not built, so Pillow decodes and resizes images, at about half the speed"
+        remedy = "Install a C compiler and Python's headers, then reinstall tiercache with pip's --no-cache-dir."
+        return Finding("native", "advice", text, remedy)
+    text = f"the C module is built, and uses its {'AVX2' if _native.compiled.has_avx2() else 'portable'} loops"
+    if not jpeg.has_library():
+        text += ", but this Pillow has no libjpeg-turbo that it can call, so JPEGs are decoded whole"
+        return Finding("native", "advice", text, "Install Pillow from PyPI or conda-forge.")
+    return Finding("native", "ok", text)
 
 
 def credential_sources(settings: Settings) -> Finding:

@@ -4,11 +4,11 @@ import contextlib
 import io
 import re
 
-import PIL.features
 import PIL.Image
 from PIL import TiffImagePlugin as tiff
 
 from tiercache._base.sample_errors import MisfitError
+from tiercache._decoders.images.depth import needs_dtype
 from tiercache._decoders.kinds import kind_of, refusal, unsupported
 from tiercache.errors import SampleError
 
@@ -22,19 +22,12 @@ def failure(data: bytes, error: Exception) -> SampleError:
         return MisfitError(f"{error} If the file is trusted, raise PIL.Image.MAX_IMAGE_PIXELS.")
     if not isinstance(error, PIL.UnidentifiedImageError):
         return SampleError(f"the image is cut short or damaged: {error}")
-    if what := _unsupported_variant(data):
-        return unsupported(what, "Image")
+    if found := _DEEP_JPEG.match(data):
+        return unsupported(f"a {found[1][0]}-bit JPEG image", "Image")
+    if (kind := kind_of(data)) and "TIFF" in kind.name and (what := _whole_tiff(data)):
+        return needs_dtype(what)
     problem = f"these {len(data)} bytes are not an image, or its header is damaged: they start with {data[:12]!r}"
     return refusal(data, "Image", problem)
-
-
-def _unsupported_variant(data: bytes) -> str | None:
-    name = kind.name if (kind := kind_of(data)) else ""
-    if "AVIF" in name and "avif" not in PIL.features.get_supported_modules():
-        return name
-    if found := _DEEP_JPEG.match(data):
-        return f"a {found[1][0]}-bit JPEG image"
-    return _whole_tiff(data) if "TIFF" in name else None
 
 
 def _whole_tiff(data: bytes) -> str | None:

@@ -6,13 +6,16 @@ resumed job sees the same crops whatever versions of other libraries it has.
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
 
 Pair = tuple[int, int]
 
 _MASK = 2**64 - 1
 _MIN_RATIO, _MAX_RATIO = 3 / 4, 4 / 3
 _TRIES = 10
+_RADIUS = {"nearest": 1, "bilinear": 1, "bicubic": 2}
 
 
 class Draws:
@@ -34,6 +37,15 @@ class Draws:
         return low + (high - low) * ((self.bits() >> 11) / 2**53)
 
 
+class Window(NamedTuple):
+    """Along one axis, the pixels that a result depends on. Its pixel i covers them from `first + edge + i * ratio`."""
+
+    first: int
+    end: int
+    edge: float
+    ratio: float
+
+
 class Span(NamedTuple):
     """Along one axis: cut `length` pixels at `start`, resize to `resized`, and keep `kept` at `offset`."""
 
@@ -43,6 +55,13 @@ class Span(NamedTuple):
     offset: int
     kept: int
 
+    def window(self, radius: int, shrink: int) -> Window:
+        start, length, resized, offset, kept = self
+        low, high, ratio = start / shrink, (start + length) / shrink, length / resized / shrink
+        edge, margin = low + offset * ratio, radius * max(ratio, 1) - ratio / 2
+        first = int(max(edge - margin, low))
+        return Window(first, math.ceil(min(edge + kept * ratio + margin, high)), edge - first, ratio)
+
 
 class View(NamedTuple):
     """The choices for one sample."""
@@ -51,9 +70,21 @@ class View(NamedTuple):
     columns: Span
     mirrored: bool
 
-    def from_row(self, row: int) -> "View":
-        """The same view, of an image that lacks the rows above this one."""
-        return View(Span(self.rows.start - row, *self.rows[1:]), self.columns, self.mirrored)
+    def cut(self, interpolation: str, shrink: int = 1) -> "Cut":
+        """Return the view with its windows, in the image at 1/`shrink` of its size."""
+        radius = _RADIUS[interpolation]
+        return Cut(self, self.rows.window(radius, shrink), self.columns.window(radius, shrink))
+
+
+class Cut(NamedTuple):
+    view: View
+    rows: Window
+    columns: Window
+
+    def of(self, pixels: NDArray[Any], top: int, left: int) -> NDArray[Any]:
+        """Return the windows' part of `pixels`, which start at this row and column of the image."""
+        _, rows, columns = self
+        return pixels[rows.first - top : rows.end - top, columns.first - left : columns.end - left]
 
 
 class Form(NamedTuple):
@@ -62,6 +93,13 @@ class Form(NamedTuple):
     mode: str | None
     is_nearest: bool
     max_side: int | None
+    exif: bool = False
+    dtype: str = "uint8"
+
+    @property
+    def keeps_indices(self) -> bool:
+        """Whether a palette's indices are the values, and not its colours."""
+        return self.is_nearest and self.mode != "RGB"
 
     def sides(self, height: int, width: int) -> Pair:
         longest = max(height, width)
@@ -96,6 +134,15 @@ class Geometry:
             self._window(width, resized[1], size[1], draws),
             mirrored,
         )
+
+    def least(self, height: int, width: int) -> tuple[float, float]:
+        """Return the least ratio by which any seed's view reduces an image, and the least share that one keeps."""
+        if self.size and self.random and self.resize is None:
+            side = min(math.sqrt(height * width * self.scale[0] * _MIN_RATIO), height, width)
+            return side / max(self.size), side * side / (height * width)
+        rows, columns, _ = self.view(height, width, 0)
+        share = rows.kept * columns.kept / (rows.resized * columns.resized)
+        return min(height / rows.resized, width / columns.resized), share
 
     def _resized(self, height: int, width: int) -> Pair:
         if isinstance(self.resize, tuple):

@@ -10,8 +10,6 @@ from tiercache._decoders.images.geometry import Form, Geometry, Pair
 from tiercache._decoders.images.image import Image
 from tiercache.errors import SampleError
 
-_AS_STORED = Form(None, True, None)
-
 
 def mask_names(decoders: Mapping[str, Callable[[Any], Any]]) -> list[str]:
     """Return the fields of class numbers: those with mode "P", and beside a picture, the others that keep them."""
@@ -26,6 +24,7 @@ class MaskCheck:
     def __init__(self, decoders: Mapping[str, Callable[[Any], Any]]) -> None:
         crops = {name: decoder.geometry for name, decoder in decoders.items() if isinstance(decoder, Image)}
         masks = mask_names(decoders)
+        self._exif = {name: decoder.form.exif for name, decoder in decoders.items() if isinstance(decoder, Image)}
         self._pairs = [
             (mask, images, crops[mask])
             for mask in masks
@@ -35,22 +34,22 @@ class MaskCheck:
     def misfit(self, sample: Mapping[str, Any]) -> MisfitError | None:
         """Return the error for a sample of files' bytes, if there is one. Only headers are read."""
         for mask, images, geometry in self._pairs:
-            ours, theirs = _sides(sample.get(mask)), [_sides(sample.get(image)) for image in images]
+            ours, theirs = self._sides(sample, mask), [self._sides(sample, image) for image in images]
             if ours and all(sides and not _line_up(ours, sides, geometry) for sides in theirs):
                 return MisfitError(
                     f"the mask {mask!r} is {ours} where the image {images[0]!r} is {theirs[0]}, as (height, width), "
-                    "so they would not line up: store both at one size and rotation, since EXIF rotation is not applied"
+                    "so they would not line up: store both at one size and rotation. EXIF rotation needs exif=True"
                 )
         return None
 
+    def _sides(self, sample: Mapping[str, Any], name: str) -> Pair | None:
+        from tiercache._decoders.images import pixels  # late, so that jobs without images never load the codecs
 
-def _sides(value: Any) -> Pair | None:
-    from tiercache._decoders.images.pixels import shape_of  # late, so that jobs without images never load the codecs
-
-    with contextlib.suppress(SampleError):
-        if shape := shape_of(checked_bytes(value, "an image"), _AS_STORED):
-            return shape[:2]
-    return None
+        with contextlib.suppress(SampleError):
+            data = checked_bytes(sample.get(name), "an image")
+            if stored := pixels.stored_as(data, Form(None, True, None, self._exif[name])):
+                return stored.sides
+        return None
 
 
 def _line_up(mask: Pair, image: Pair, geometry: Geometry) -> bool:

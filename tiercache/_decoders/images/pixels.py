@@ -1,108 +1,138 @@
-"""From a file's bytes to the pixels of a view. Pillow is the reference for colours and for damage."""
+"""From a file's bytes to its pixels. Pillow is the reference for colours and for damage."""
 
-import io
+import contextlib
+from typing import Any, NamedTuple
 
 import numpy as np
+import PIL.features
 import PIL.Image
 from numpy.typing import NDArray
 
+from tiercache import _native
 from tiercache._base.sample_errors import MisfitError
-from tiercache._decoders.images import depth, jpeg, resample
-from tiercache._decoders.images.failures import failure
-from tiercache._decoders.images.geometry import Form, Geometry, View
-from tiercache.errors import SampleError
+from tiercache._decoders.images import bands, depth, files, jpeg, resample
+from tiercache._decoders.images.geometry import Cut, Form, Geometry, Pair
 
 Shape = tuple[int, int, int]
 
-_VERSION = 2
+_VERSION = 3
+# The cubic filter passes more of the detail that shrinking changes. After `max_side`, a crop may be any part.
+_CUBIC_CAUTION, _MAX_SIDE_CAUTION = 1.4, 2.0
 
 
 def recipe(form: Form) -> str:
     """Return the cache's name for how `whole` makes pixels. Increase `_VERSION` with any change to those pixels."""
-    is_nearest = form.is_nearest and (form.max_side is not None or form.mode == "L")
-    return f"pixels {_VERSION} {form._replace(is_nearest=is_nearest)} {PIL.__version__} {jpeg.DECODER_VERSION}"
+    is_nearest = form.is_nearest and (form.max_side is not None or form.mode == "L" or form.dtype != "uint8")
+    codecs = PIL.__version__, PIL.features.version("libjpeg_turbo"), bool(form.max_side and _native.compiled)
+    return f"pixels {_VERSION} {form._replace(is_nearest=is_nearest)} {codecs}"
 
 
-def read(data: bytes, geometry: Geometry, seed: int, form: Form, interpolation: str) -> tuple[NDArray[np.uint8], View]:
-    """The pixels of `whole`, and their view. Rows below the view may be missing."""
-    head = _ordinary_header(data, form)
-    if head is not None and form.sides(head.height, head.width) == (head.height, head.width):
-        view = geometry.view(head.height, head.width, seed)
-        pixels = jpeg.top_rows(data, head, resample.reach(view.rows, interpolation)[1])
-        if pixels is not None:
-            return pixels, view
-        pixels = _with_pillow(data, form)
-    else:
-        pixels = whole(data, form)
-    return pixels, geometry.view(pixels.shape[0], pixels.shape[1], seed)
+class Stored(NamedTuple):
+    """What a file's header says: the upright image's sides and channels. `head` is an ordinary JPEG's own header."""
+
+    sides: Pair
+    channels: int
+    head: jpeg.Header | None = None
+    orientation: int | None = None
+
+    def may_shrink(self, form: Form) -> bool:
+        """Shrinking rounds the last row and column up, and turning the image would move those to its start."""
+        if self.head is None or form.is_nearest or not jpeg.is_large(self.head):
+            return False
+        return not (self.orientation and any(side % max(jpeg.SHRINKS) for side in self.sides))
+
+    def crops_may_shrink(self, form: Form) -> bool:
+        """Where `max_side` reduces the image, that alone decides, and the crops do not."""
+        return self.may_shrink(form) and form.sides(*self.sides) == self.sides
 
 
-def whole(data: bytes, form: Form) -> NDArray[np.uint8]:
-    """The image as [H, W, C]. Grey has one channel."""
-    head = _ordinary_header(data, form)
-    pixels = None if head is None else jpeg.top_rows(data, head, head.height)
-    if pixels is None:
-        pixels = _with_pillow(data, form)
-    return resample.reduced(pixels, form.sides(*pixels.shape[:2]), form.is_nearest)
-
-
-def shape_of(data: bytes, form: Form) -> Shape | None:
-    """The shape that the file's header promises for `whole`, or None where Pillow refuses the header."""
-    if head := _ordinary_header(data, form):
-        return *form.sides(head.height, head.width), head.channels
-    try:
-        with PIL.Image.open(io.BytesIO(data)) as image:
-            is_single = form.mode in ("L", "P") or image.mode == "L" or depth.is_deep_grey(image)
-            channels = 1 if is_single else 3 if form.mode else len(image.getbands())
-            return (*form.sides(image.height, image.width), channels) if image.height and image.width else None
-    except Exception:  # Pillow's readers report damage with many unrelated types
-        return None
-
-
-def _ordinary_header(data: bytes, form: Form) -> jpeg.Header | None:
+def as_jpeg(data: bytes, form: Form) -> Stored | None:
+    """Return the header of an ordinary JPEG whose channels need no conversion."""
     head, limit = jpeg.header(data), PIL.Image.MAX_IMAGE_PIXELS
-    if head is None or (head.channels == 3 and form.mode not in ("RGB", None)):
+    if head is None or (head.channels == 3 and form.mode not in ("RGB", None)) or form.dtype != "uint8":
         return None
-    return head if limit is None or head.height * head.width <= limit else None
+    if limit is not None and head.height * head.width > limit:
+        return None
+    if not form.exif:
+        return Stored((head.height, head.width), head.channels, head)
+    stored = _by_pillow(data, form)
+    return stored and stored._replace(head=head)
 
 
-def _with_pillow(data: bytes, form: Form) -> NDArray[np.uint8]:
-    try:
-        with PIL.Image.open(io.BytesIO(data)) as image:
-            depth.check_planes(image)
-            return np.atleast_3d(_convert(image, form.mode, form.is_nearest))
-    except (SampleError, MemoryError):
-        raise
-    except Exception as error:  # Pillow's readers report damage with many unrelated types
-        raise failure(data, error) from error
+def stored_as(data: bytes, form: Form) -> Stored | None:
+    """Return what the header says, or None where Pillow refuses it."""
+    return as_jpeg(data, form) or _by_pillow(data, form)
 
 
-def _convert(image: PIL.Image.Image, mode: str | None, is_nearest: bool) -> NDArray[np.uint8]:
-    if mode is None:
+def _by_pillow(data: bytes, form: Form) -> Stored | None:
+    with contextlib.suppress(Exception), files.opened(data) as image:  # its readers refuse with many unrelated types
+        is_single = form.mode in ("L", "P") or image.mode == "L" or depth.is_deep_grey(image)
+        channels = 1 if is_single else 3 if form.mode else len(image.getbands())
+        turn, (width, height) = files.orientation(image, form), image.size
+        if height and width:
+            return Stored((width, height) if turn in files.SIDEWAYS else (height, width), channels, None, turn)
+    return None
+
+
+def shrink_of(data: bytes, stored: Stored, form: Form, geometry: Geometry, interpolation: str) -> int:
+    """Return the factor by which a decoder's crops are cut from a shrunk image. It is the same for every seed."""
+    if not (stored.head and stored.crops_may_shrink(form)):
+        return 1
+    ratio, share = geometry.least(*stored.sides)  # a small crop may hold more than its share of the detail
+    return jpeg.shrink_for(data, stored.head, ratio, (_CUBIC_CAUTION if interpolation == "bicubic" else 1) / share**0.5)
+
+
+def part(data: bytes, stored: Stored, form: Form, cuts: list[Cut], shrink: int) -> tuple[NDArray[Any], int, int]:
+    """Return pixels of `whole` that hold all the cuts, and their top and left in it."""
+    if stored.head and not stored.orientation and form.sides(*stored.sides) == stored.sides:
+        rows = range(min(cut.rows.first for cut in cuts), max(cut.rows.end for cut in cuts))
+        columns = range(min(cut.columns.first for cut in cuts), max(cut.columns.end for cut in cuts))
+        if (pixels := jpeg.part(data, stored.head, rows, columns, shrink)) is not None:
+            return pixels, rows.start, columns.start
+    return whole(data, form, shrink), 0, 0
+
+
+def whole(data: bytes, form: Form, shrink: int = 1) -> NDArray[Any]:
+    """Return the image as [H, W, C]. Grey has one channel."""
+    stored, pixels = as_jpeg(data, form), None
+    if stored and (head := stored.head):
+        sides = form.sides(*stored.sides)
+        if sides != stored.sides and stored.may_shrink(form):
+            shrink = jpeg.shrink_for(data, head, max(stored.sides) / max(sides), _MAX_SIDE_CAUTION)
+        pixels = jpeg.part(data, head, range(-(-head.height // shrink)), range(-(-head.width // shrink)), shrink)
+        pixels = pixels if pixels is None else files.upright(pixels, stored.orientation)
+    if pixels is None:
+        with files.named_failures(data):
+            pixels = _with_pillow(data, form, shrink) if form.dtype == "uint8" else bands.read(data, form)
+    full = stored.sides if stored and shrink > 1 else (len(pixels), pixels.shape[1])
+    return resample.reduced(np.ascontiguousarray(pixels), full, shrink, form.sides(*full), form.is_nearest)
+
+
+def _with_pillow(data: bytes, form: Form, shrink: int) -> NDArray[np.uint8]:
+    with files.opened(data) as image:
+        depth.check_planes(image)
+        if shrink > 1:
+            image.draft(None, (image.width // shrink, image.height // shrink))
+        return files.upright(np.atleast_3d(_convert(image, form)), files.orientation(image, form))
+
+
+def _convert(image: PIL.Image.Image, form: Form) -> NDArray[np.uint8]:
+    if form.mode is None:
         return _as_stored(image)
-    if mode == "P" or (mode == "L" and is_nearest and image.getbands()[0] in ("P", "I", "F")):
+    if form.mode == "P" or (form.keeps_indices and image.getbands()[0] in ("P", "I", "F")):
         return _class_numbers(depth.unscaled(image))
     image = depth.eight_bits(image)
     image.load()
-    if image.mode not in (mode, "L"):
+    if image.mode not in (form.mode, "L"):
         # Alpha is dropped anyway, and Pillow would warn about dropping a palette's.
         image.info.pop("transparency", None)
-        image = image.convert(mode)
+        image = image.convert(form.mode)
     return np.asarray(image)
 
 
 def _as_stored(image: PIL.Image.Image) -> NDArray[np.uint8]:
     image.load()
-    values = np.asarray(image)
-    if values.dtype == np.uint8:
-        return values
-    low, high = values.min(), values.max()
-    if not 0 <= low <= high <= 255 or (values.dtype.kind == "f" and (values % 1).any()):
-        raise MisfitError(
-            f"the values, from {low} to {high}, do not fit in uint8: decode a mask with your own function, "
-            "and a picture with mode='RGB', or with mode='L' and the default interpolation"
-        )
-    return values.astype(np.uint8)
+    return depth.exactly(np.asarray(image), np.dtype(np.uint8))
 
 
 def _class_numbers(image: PIL.Image.Image) -> NDArray[np.uint8]:
