@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tiercache._base.arguments import whole_number
 from tiercache._loader.collation import Framework, Positional
 from tiercache._loader.loader import BaseLoader
 from tiercache.errors import ConfigError, StateError
@@ -73,9 +72,7 @@ class PipelineFeeder(BaseLoader):
         if step is None:
             return super().state_dict()
         now = copy.copy(self.settled_schedule())  # the pipeline's thread moves the original
-        then = copy.copy(now)
-        then.restart(whole_number(epoch, "epoch", 0))
-        then.advance(whole_number(step, "step", 0))
+        then = now.at(step, epoch)
         if then.place > now.place:
             raise StateError(
                 f"the loader has not come to step {step} of epoch {epoch}, only to step {now.step} of epoch "

@@ -32,10 +32,10 @@ def _mapped(value: Any, change: Callable[[object, Any], Any], name: object = 0) 
     return fields
 
 
-def _padded(batch: Any, size: int) -> Any:
-    """A short batch made whole by repeating its last sample, where it has flags to say so."""
-    have = len(fields_of(batch).get("__valid__", range(size)))
-    if have == size:
+def _padded(batch: Any, sizes: list[int]) -> Any:
+    """Pad a short batch to the next of the `sizes` by repeating its last sample, where it has flags to say so."""
+    have = len(fields_of(batch).get("__valid__", range(sizes[0])))
+    if have == (size := next((size for size in sizes if size >= have), have)):
         return batch
     rows = np.minimum(np.arange(size), have - 1)
 
@@ -69,8 +69,8 @@ def _thread_settings() -> tuple[object, ...]:
 class _DeviceArrays(NumpyArrays):
     """Delivers batches to `device`, which is a device, a sharding, or None for JAX's default."""
 
-    def __init__(self, device: Any, batch_size: int, world_size: int) -> None:
-        self._batch_size, self._world_size = batch_size, world_size
+    def __init__(self, device: Any, batch_sizes: list[int], world_size: int) -> None:
+        self._batch_sizes, self._world_size = batch_sizes, world_size
         device = _jax.devices()[0] if device is None and _jax.device_count() == 1 else device
         self._sharding = _jax.sharding.SingleDeviceSharding(device) if isinstance(device, _jax.Device) else device
         self._is_split = device is not None and not self._sharding.is_fully_replicated
@@ -84,7 +84,7 @@ class _DeviceArrays(NumpyArrays):
         return self._sharding is not None and self._settings == _thread_settings()
 
     def send(self, batch: Any) -> Any:
-        return _mapped(_padded(batch, self._batch_size) if self._is_split else batch, self._put)
+        return _mapped(_padded(batch, self._batch_sizes) if self._is_split else batch, self._put)
 
     def _put(self, name: object, value: Any) -> Any:
         if name == "__index__" or not is_numeric(value):  # indices need more than JAX's 32 bits
@@ -136,12 +136,14 @@ class Loader(BaseLoader):
     def __init__(
         self,
         data: Any,
-        batch_size: int,
+        batch_size: int | Mapping[Any, int],
         *,
         shuffle: bool | Literal["full"] = False,
         seed: int = 0,
         drop_last: bool = False,
         steps: int | None = None,
+        weights: Any = None,
+        buckets: Any = None,
         decode: Mapping[str, Callable[[Any], Any]] | None = None,
         transform: Callable[..., Any] | None = None,
         collate: Callable[[list[Any]], Any] | None = None,
@@ -152,9 +154,9 @@ class Loader(BaseLoader):
         job: str | None = None,
         processes: int = 0,
     ) -> None:
-        super().__init__(data, batch_size, shuffle, seed, drop_last, steps, rank, world_size, job)
+        super().__init__(data, batch_size, shuffle, seed, drop_last, steps, rank, world_size, job, weights, buckets)
         order = self._schedule.order
-        arrays = _DeviceArrays(_checked(device), order.batch_size, order.ranks.world_size)
+        arrays = _DeviceArrays(_checked(device), order.batch_sizes, order.ranks.world_size)
         self._set_up(arrays, decode, transform, collate, on_error, processes)
         self.dataset = data
 

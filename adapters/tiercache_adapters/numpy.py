@@ -16,11 +16,13 @@ class Loader(BaseLoader):
 
     Args:
         data: A tiercache dataset, or anything with `len` and `[i]`.
-        batch_size: The samples in a batch, for each rank.
+        batch_size: The samples in a batch, for each rank. With `buckets`, it may map each bucket to its own size.
         shuffle: True shuffles so that reads stay local. "full" is a uniform permutation, which takes more requests.
         seed: Fixes the order and the random augmentation. It must be the same on every rank.
         drop_last: Leave out an epoch's short last batch.
         steps: Yield one stream of this many batches, across epochs.
+        weights: Each sample's weight. An epoch then draws `len(data)` samples in those proportions, always shuffled.
+        buckets: Each sample's bucket, such as its aspect ratio or class of length. A global batch comes from one.
         decode: Maps a field to a decoder, or to any function of that field's value.
         transform: `transform(sample)` or `transform(sample, rng)` runs after `decode`, and returns the sample.
         collate: Makes a batch from a list of samples.
@@ -33,12 +35,14 @@ class Loader(BaseLoader):
     def __init__(
         self,
         data: Any,
-        batch_size: int,
+        batch_size: int | Mapping[Any, int],
         *,
         shuffle: bool | Literal["full"] = False,
         seed: int = 0,
         drop_last: bool = False,
         steps: int | None = None,
+        weights: Any = None,
+        buckets: Any = None,
         decode: Mapping[str, Callable[[Any], Any]] | None = None,
         transform: Callable[..., Any] | None = None,
         collate: Callable[[list[Any]], Any] | None = None,
@@ -48,6 +52,6 @@ class Loader(BaseLoader):
         job: str | None = None,
         processes: int = 0,
     ) -> None:
-        super().__init__(data, batch_size, shuffle, seed, drop_last, steps, rank, world_size, job)
+        super().__init__(data, batch_size, shuffle, seed, drop_last, steps, rank, world_size, job, weights, buckets)
         self._set_up(NumpyArrays(), decode, transform, collate, on_error, processes)
         self.dataset = data

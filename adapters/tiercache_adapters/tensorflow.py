@@ -147,7 +147,7 @@ class Loader(PipelineFeeder, numpy.Loader):
             schedule.limit = 1
             batch = next(iter(probe))
         open_axes = dict(_open_axes(fields_of(batch), self._pipeline.collator.pads))
-        is_even = order.samples % order.batch_size == 0
+        is_even = order.is_even(self._schedule.epoch)
 
         def spec_of(array: NDArray[Any]) -> Any:
             rows = order.batch_size if is_even and array.shape[:1] == (order.batch_size,) else None

@@ -64,7 +64,8 @@ def test_a_mix_of_formats_repeats_resumes_pickles_and_saves(files, shards, image
     assert set(data.keys) == {*shards.keys[11:], *files.keys, *images.keys}
     assert {type(sample.get("label", 0)) for sample in data.__getitems__(range(9))} == {int}
     batches = list(Loader(data, 16, shuffle=True))
-    assert sorted(valid_indices(batches)) == list(range(len(data)))
+    assert len(valid_indices(batches)) == len(data)
+    assert {key for batch in batches for key in batch["__key__"]} == set(data.keys)
     for row, index in enumerate(batches[0]["__index__"]):
         assert all(batches[0][name][row] == value for name, value in data[index].items())
     loader = Loader(data, 16, shuffle=True)
@@ -75,7 +76,7 @@ def test_a_mix_of_formats_repeats_resumes_pickles_and_saves(files, shards, image
         assert [batch["__key__"] for batch in new] == [batch["__key__"] for batch in batches[3:]]
 
 
-def test_any_weights_give_a_permutation_with_the_right_samples(node, store, prefix):
+def test_any_weights_give_an_epoch_with_every_sample(node, store, prefix):
     for name, counts in {"a": [9, 1, 14], "b": [3], "c": [20, 20]}.items():
         put_shards(store, f"{prefix}{name}/", counts, 10)
     parts = [tiercache.dataset(f"{prefix}{name}/") for name in "abc"]
@@ -84,7 +85,8 @@ def test_any_weights_give_a_permutation_with_the_right_samples(node, store, pref
         data = data.select(range(0, len(data), 2)) if seed % 2 else data
         batches = list(Loader(data, 5 + seed, shuffle=True, seed=seed))
         order = list(itertools.chain(*indices(batches)))
-        assert sorted(order) == list(range(len(data)))
+        assert len(order) == len(data)
+        assert {data.keys[index] for index in order} == set(data.keys)
         assert [value for batch in batches for value in batch["bin"]] == [payload(data.keys[i], 10) for i in order]
 
 

@@ -27,6 +27,14 @@ def expand(counts: NDArray[Any]) -> tuple[Ints, Ints]:
     return group, np.arange(len(group)) - starts_of(counts)[group]
 
 
+def scaled(values: Ints, times: int, over: int, plus: int = 0) -> Ints:
+    """Return `(values * times + plus) // over` for values that are not negative, even if the product passes 64 bits."""
+    if (int(values.max(initial=0)) + 1) * times + abs(plus) < 1 << 63:
+        return (values * times + plus) // over
+    guess = ints(values * (times / over))
+    return guess + (values * times + plus - guess * over) // over  # the products wrap, but their difference is small
+
+
 @dataclass(slots=True)
 class Ranges:
     """Byte ranges, stored as columns. `rows` says which object of the caller's table each range is in.

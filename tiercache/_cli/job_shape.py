@@ -9,7 +9,8 @@ import click
 
 from tiercache._cli.options import Command, read_input
 from tiercache._datasets.base import Dataset
-from tiercache._loader.schedule import Schedule, parse_state
+from tiercache._loader.schedule import Schedule
+from tiercache._loader.state import parse_state
 from tiercache._order.order import Shuffle
 from tiercache._order.ranks import Ranks
 from tiercache.errors import ConfigError, StateError

@@ -13,7 +13,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from tiercache._base.units import KIB, MIB
+from tiercache._base.units import KIB
 from tiercache._client import stages
 from tiercache._client.arena import Arena
 from tiercache._client.locations import Copier, InRam, OnDisk
@@ -28,8 +28,9 @@ log = logging.getLogger("tiercache")
 R = TypeVar("R", bound=messages.Message)
 
 SILENCE_SECONDS = 10.0
-# A connection keeps this many tables open, and more while they are small, since a mix reads all of its parts at once.
-_OPEN_TABLES, _OPEN_SMALL_TABLES, _SMALL_TABLES_BYTES = 16, 1024, 16 * MIB
+# A connection keeps this many tables open, and more while they are in use, since a mix reads all of its parts at once.
+_OPEN_TABLES, _MOST_TABLES = 16, 1024
+_IDLE_TABLE_SECONDS = 60.0
 _BILLED = (messages.Stat, messages.List, messages.Write, messages.Warm)
 
 _numbers = itertools.count(1)
@@ -67,7 +68,8 @@ class Channel:
         self._inbox: deque[tuple[replies.Reply, bool]] = deque()
         self._fds: deque[int] = deque()
         self._posted: list[bytes] = []
-        self._tables: OrderedDict[int, int] = OrderedDict()
+        self._tables: OrderedDict[int, float] = OrderedDict()
+        """When each open table was last used."""
         self._live_tables: weakref.WeakValueDictionary[int, Table] = weakref.WeakValueDictionary()
         self._arena: Arena | None = None
         self._spent: Spent | None = Spent()
@@ -190,13 +192,15 @@ class Channel:
             self._live_tables[table.number] = table
             with table.file.descriptor() as fd:
                 self.call(messages.Open(table.number, table.dataset, table.size_bytes), replies.Done, fd)
-            self._tables[table.number] = len(table.file.data)
-            while len(self._tables) > (
-                _OPEN_SMALL_TABLES if sum(self._tables.values()) <= _SMALL_TABLES_BYTES else _OPEN_TABLES
-            ):
+            while len(self._tables) >= _MOST_TABLES or self._has_idle_table():
                 self.send(messages.Close(self._tables.popitem(last=False)[0]))
+        self._tables[table.number] = time.monotonic()
         self._tables.move_to_end(table.number)
         return table.number
+
+    def _has_idle_table(self) -> bool:
+        idle_seconds = time.monotonic() - next(iter(self._tables.values()), 0)
+        return len(self._tables) >= _OPEN_TABLES and idle_seconds > _IDLE_TABLE_SECONDS
 
     def target(self, wanted: Wanted) -> messages.Target:
         packed = messages.pack_ranges(wanted.ranges)

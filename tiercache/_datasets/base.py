@@ -3,7 +3,7 @@
 import operator
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
 import numpy as np
@@ -21,6 +21,7 @@ from tiercache._datasets.saving import write_manifest
 from tiercache._formats import manifest
 from tiercache._formats.located import Located, Read
 from tiercache._order.layout import Layout
+from tiercache._order.shards import Shards
 from tiercache.errors import ConfigError
 
 _KEY_BLOCK = 4096
@@ -86,6 +87,10 @@ class SampleSource(ABC):
 
     @abstractmethod
     def layout(self, whole_objects: bool) -> Layout: ...
+
+    def shards(self) -> Shards | None:
+        """Return its objects, if the samples and the runs of each stay the same when others are added."""
+        return None
 
     @abstractmethod
     def locate(self, indices: Ints, run_ends: Ints | None = None, exact: bool = False) -> list[Located]:
@@ -207,6 +212,11 @@ class Dataset(SampleSource):
         if any(classes != longest[: len(classes)] for classes in lists):
             raise AttributeError("the datasets of this mix have different classes")
         return longest
+
+    @property
+    def sources(self) -> Mapping[str, "Dataset"]:
+        """The datasets of a mix, by their names."""
+        raise AttributeError("only a mix has sources")
 
     @property
     def skipped(self) -> list[str]:

@@ -1,23 +1,26 @@
 """Datasets blended by weight.
 
 Each part is drawn a fixed number of times: whole passes over it, then a thinned one. The draws of all
-parts are interleaved evenly, by arithmetic alone, so a mix holds nothing for each sample.
+parts are interleaved evenly, by arithmetic alone, so a mix holds nothing for each sample. That numbers
+its samples. A shuffle chooses among those numbers in its own way: see `_order/mixed.py`.
 """
 
 import math
 import numbers
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from decimal import Decimal
 from fractions import Fraction
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tiercache._base.arrayfile import ArrayFile
-from tiercache._base.columns import Columns, scattered
-from tiercache._base.ranges import Ints, ints, starts_of
-from tiercache._datasets.base import UNPICKLERS, Dataset
+from tiercache._base.columns import Columns, as_objects, scattered
+from tiercache._base.ranges import Ints, ints, scaled, starts_of
+from tiercache._base.strings import Strings
+from tiercache._datasets.base import UNPICKLERS, Dataset, SampleSource
 from tiercache._formats import manifest
 from tiercache._formats.located import Located, Read
 from tiercache._order.layout import Layout
@@ -27,26 +30,53 @@ _MAX_BLOCKS = 1 << 22
 _MAX_SAMPLES = 1 << 48
 
 
-def _scaled(values: Ints, times: int, over: int, plus: int = 0) -> Ints:
-    """`(values * times + plus) // over`, exact also where the product passes 64 bits."""
-    if (int(values.max(initial=0)) + 1) * times + abs(plus) < 1 << 63:
-        return (values * times + plus) // over
-    return ints((values.astype(object) * times + plus) // over)
+class Source(NamedTuple):
+    """A dataset in a mix, with its draws in an epoch. `name` is its path through named mixes, and `label` the first."""
+
+    name: str
+    label: str
+    data: SampleSource
+    draws: int
+    path: tuple[tuple["Mix", int], ...] = ()
+    """Each mix that it is in, from the innermost, and the number that it has there."""
+
+
+class _Named(dict[str, Dataset]):
+    def __missing__(self, name: str) -> Dataset:
+        known = (
+            f"its sources are {', '.join(self)}" if self else "its sources have no names, since it was given no dict"
+        )
+        raise _UnknownSourceError(f"this mix has no source {name!r}: {known}")
+
+
+class _UnknownSourceError(ConfigError, KeyError):
+    __str__ = ConfigError.__str__  # without the quotes that a KeyError adds
 
 
 class Mix(Dataset):
-    def __init__(self, parts: Sequence[Dataset], draws: Sequence[int]) -> None:
-        self._datasets, self._draws = list(parts), list(draws)
+    def __init__(self, parts: Sequence[Dataset], draws: Sequence[int], names: Sequence[str] = ()) -> None:
+        self._datasets, self._draws, self._names = list(parts), list(draws), list(names)
         self._starts = starts_of(ints(draws))
         self.cache = parts[0].cache
         self.prefers_whole_objects = any(part.prefers_whole_objects for part in parts)
         self.fingerprint = manifest.digest("mix", [part.fingerprint for part in parts], self._draws)
+        if all(tokens := [getattr(part, "tokens_per_sample", 0) for part in parts]):
+            self.tokens_per_sample = float(np.average(tokens, weights=draws))
+
+    @classmethod
+    def from_file(cls, file: ArrayFile, parts: Sequence[Dataset]) -> "Mix":
+        names = Strings.load(file.arrays, "names") if "names.starts" in file.arrays else ()
+        return cls(parts, file.arrays["draws"].tolist(), list(names))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Dataset.from_pickle, ("mix", self._datasets, self._draws)
+        return Dataset.from_pickle, ("mix", self._datasets, self._draws, self._names)
 
     def __repr__(self) -> str:
-        return f"<a mix of {len(self):,} samples from {', '.join(map(repr, self._datasets))}>"
+        lines = (
+            f"\n  {name}: {draws / len(self):.2%} of the samples, {draws / len(part):,.2f}x in an epoch"
+            for name, part, draws in zip(self._names or self._datasets, self._datasets, self._draws, strict=True)
+        )
+        return f"<a mix of {len(self):,} samples from{''.join(lines)}>"
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -54,23 +84,40 @@ class Mix(Dataset):
     def parts(self) -> list[Dataset]:
         return self._datasets
 
+    @property
+    def sources(self) -> Mapping[str, Dataset]:
+        return _Named(zip(self._names, self._datasets, strict=False))
+
+    def all_sources(self, is_flat: bool) -> list[Source]:
+        """Return its parts. With `is_flat`, a part that is a mix gives way to that mix's own sources."""
+        found = []
+        for number, (part, draws) in enumerate(zip(self._datasets, self._draws, strict=True)):
+            name, step = self._names[number] if self._names else "", (self, number)
+            if not (is_flat and isinstance(part, Mix)):
+                found.append(Source(name, name, part, draws, (step,)))
+                continue
+            inner = part.all_sources(True)
+            shares = np.diff(scaled(starts_of(ints([one.draws for one in inner])), draws, len(part))).tolist()
+            for one, share in zip(inner, shares, strict=True):
+                path = "/".join(filter(None, (name, one.name)))
+                found.append(Source(path, name or one.label, one.data, share, (*one.path, step)))
+        return found
+
+    def place_in(self, number: int, indices: Ints, turns: Ints) -> Ints:
+        """Return the places here of a part's samples. The passes take turns among an epoch's whole copies of it."""
+        size = len(self._datasets[number])
+        places: Ints = self._starts[number] + self._part_layouts[number].place_of(indices)
+        return places + turns % copies * size if (copies := self._draws[number] // size) > 1 else places
+
     def _split(self, indices: Ints) -> Iterator[tuple[int, Ints, Ints]]:
         """Each part that has any of these samples, with their positions here and their draws from it."""
         positions, left = np.arange(len(indices)), len(self)
         for number, draws in enumerate(self._draws):
-            before = _scaled(indices, draws, left)
-            ours = _scaled(indices + 1, draws, left) > before
+            before = scaled(indices, draws, left)
+            ours = scaled(indices + 1, draws, left) > before
             if ours.any():
                 yield number, positions[ours], before[ours]
             positions, indices, left = positions[~ours], (indices - before)[~ours], left - draws
-
-    def _index_of(self, number: int, draws: Ints) -> Ints:
-        """The inverse of `_split`."""
-        left = len(self) - self._starts[: number + 2]
-        indices = _scaled(draws + 1, int(left[number]), self._draws[number], -1)
-        for outer in reversed(range(number)):
-            indices = _scaled(indices, int(left[outer]), int(left[outer + 1]))
-        return indices
 
     @cached_property
     def _part_layouts(self) -> list[Layout]:
@@ -83,7 +130,7 @@ class Mix(Dataset):
         places = draws % size
         thinned = draws >= passes * size
         if thinned.any():
-            places[thinned] = _scaled(places[thinned], size, extra)
+            places[thinned] = scaled(places[thinned], size, extra)
         return self._part_layouts[number].index_at(places)
 
     def layout(self, whole_objects: bool) -> Layout:
@@ -96,13 +143,22 @@ class Mix(Dataset):
                 continue
             counts, runs = np.tile(layout.block_samples, passes), np.tile(layout.block_runs, passes)
             layouts.append(Layout(counts, runs, layout.size_bytes * passes, layout.dense))
-            layouts.append(layout.thinned(_scaled(layout.sample_starts, extra, len(part), len(part) - 1)))
-        return replace(Layout.join(layouts), index_at=self._index_at, place_of=self._place_of)
+            layouts.append(layout.thinned(scaled(layout.sample_starts, extra, len(part), len(part) - 1)))
+        return replace(Layout.join(layouts), index_at=self.index_at, place_of=self._place_of)
 
-    def _index_at(self, places: Ints) -> Ints:
-        indices, owners = np.empty_like(places), self._starts.searchsorted(places, "right") - 1
-        for number in np.unique(owners).tolist():
-            indices[owners == number] = self._index_of(number, places[owners == number] - self._starts[number])
+    def index_at(self, places: Ints) -> Ints:
+        """Return the index of each place, which is the inverse of `_split`. It is fastest for places sorted by part."""
+        owners = self._starts.searchsorted(places, "right") - 1
+        order = owners.astype(np.min_scalar_type(len(self._draws))).argsort(kind="stable")
+        values, edges = (places - self._starts[owners])[order], owners[order].searchsorted(np.arange(len(self._starts)))
+        end = len(values)
+        for number in reversed(range(int(owners.max(initial=0)) + 1)):
+            first, later, left = edges[number], edges[number + 1], len(self) - int(self._starts[number])
+            if later < end:
+                values[later:] = scaled(values[later:], left, left - self._draws[number])
+            values[first:later] = scaled(values[first:later] + 1, left, self._draws[number], -1)
+        indices = np.empty_like(values)
+        indices[order] = values
         return indices
 
     def _place_of(self, indices: Ints) -> Ints:
@@ -124,11 +180,14 @@ class Mix(Dataset):
         return found
 
     def load(self, indices: Ints, read: Read) -> Columns:
-        parts = [
-            (positions, self._datasets[number].load(self._drawn(number, draws), read))
-            for number, positions, draws in self._split(indices)
-        ]
-        return scattered(parts, len(indices))
+        parts, owners = [], np.empty_like(indices)
+        for number, positions, draws in self._split(indices):
+            parts.append((positions, self._datasets[number].load(self._drawn(number, draws), read)))
+            owners[positions] = number
+        return scattered(parts, len(indices)) | self._labels(owners)
+
+    def _labels(self, owners: Ints) -> Columns:
+        return {"__source__": as_objects(self._names)[owners].tolist()} if self._names else {}
 
     def keys_at(self, indices: Ints) -> list[str]:
         parts: list[tuple[Ints, Columns]] = [
@@ -138,7 +197,21 @@ class Mix(Dataset):
         return list(scattered(parts, len(indices)).get("", []))
 
     def to_file(self) -> ArrayFile:
-        return manifest.composite("mix", [part.to_file() for part in self._datasets], {"draws": ints(self._draws)})
+        arrays = {"draws": ints(self._draws)} | (Strings.of(self._names).store("names") if self._names else {})
+        return manifest.composite("mix", [part.to_file() for part in self._datasets], arrays)
+
+
+class Indexer:
+    """Translates the indices of a mix's `sources`, at any depth, to the mix's own."""
+
+    def __init__(self, data: Mix, sources: Sequence[Source]) -> None:
+        self._sources, self.index_at = sources, data.index_at
+
+    def place_in(self, source: int, indices: Ints, turns: Ints) -> Ints:
+        *inner, (outer, number) = self._sources[source].path
+        for data, at in inner:
+            indices = data.index_at(data.place_in(at, indices, turns))
+        return outer.place_in(number, indices, turns)
 
 
 UNPICKLERS["mix"] = Mix
@@ -160,27 +233,48 @@ def _check_classes(parts: Iterable[Dataset]) -> None:
                 )
 
 
-def mix(parts: Iterable[tuple[Dataset, float]]) -> Dataset:
+def _weighted(parts: Any) -> Iterator[tuple[str, Dataset, Fraction]]:
+    """Check what `mix` was given, and yield the name, dataset and weight of each source that it has a weight for."""
+    is_named = isinstance(parts, Mapping)
+    if isinstance(parts, Dataset | str) or not isinstance(parts, Iterable):
+        raise ConfigError(f"mix takes a list or a dict of (dataset, weight) pairs, not {parts!r}")
+    for name, pair in parts.items() if isinstance(parts, Mapping) else (("", pair) for pair in parts):
+        if is_named and not (isinstance(name, str) and name):
+            raise ConfigError(f'a source cannot be named {name!r}: write mix({{"web": (web, 0.7), ...}})')
+        if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], Dataset)):
+            raise ConfigError(
+                f"mix takes (dataset, weight) pairs, with datasets from tiercache.dataset, not {pair!r}"
+                + f" for the source {name!r}" * is_named
+            )
+        data, weight = pair
+        called = f"the source {name!r}" if is_named else repr(data)
+        is_number = isinstance(weight, numbers.Real | Decimal) and not math.isnan(weight)
+        if not is_number or not 0 <= weight < math.inf:
+            fault = "not a number" if not is_number else "negative" if weight < 0 else "infinite"
+            raise ConfigError(
+                f"the weight of {called} cannot be {weight!r}, which is {fault}: "
+                "use a positive number, or 0 to leave it out"
+            )
+        if weight and not len(data):
+            raise ConfigError(f"{called} has no samples, so its weight cannot be {weight!r}: use 0 to leave it out")
+        if weight:
+            yield name, data, Fraction(repr(float(weight)))
+
+
+def mix(parts: Iterable[tuple[Dataset, float]] | Mapping[str, tuple[Dataset, float]]) -> Dataset:
     """Blend `parts`, which are `(dataset, weight)` pairs, into one dataset whose samples follow those weights.
 
-    An epoch is just long enough to hold every sample once. The other datasets repeat as their weights need.
+    With a dict of pairs the sources have names, and each sample has its `__source__`. Packed sequences weigh by tokens.
+    An epoch has as many samples as it takes to hold every source once. The other sources repeat as their weights need.
     """
-    weighted: list[tuple[Dataset, Fraction]] = []
-    for pair in parts:
-        if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], Dataset)):
-            raise ConfigError(f"mix takes (dataset, weight) pairs, with datasets from tiercache.dataset, not {pair!r}")
-        data, weight = pair
-        if not isinstance(weight, numbers.Real) or not 0 <= float(weight) < math.inf or (weight and not len(data)):
-            raise ConfigError(
-                f"the weight of {data!r} cannot be {weight!r}: use a positive number, or 0 to leave it out"
-            )
-        if weight:
-            weighted.append((data, Fraction(repr(float(weight)))))
-    if not weighted:
+    if not (weighted := list(_weighted(parts))):
         raise ConfigError("mix needs at least one dataset with a positive weight")
-    _check_classes(data for data, _ in weighted)
-    scale = max(len(data) / weight for data, weight in weighted)
-    draws = [round(scale * weight) for _, weight in weighted]
+    names, datasets, weights = (list(column) for column in zip(*weighted, strict=True))
+    _check_classes(datasets)
+    if all(tokens := [getattr(data, "tokens_per_sample", 0) for data in datasets]):
+        weights = [weight / Fraction(count) for weight, count in zip(weights, tokens, strict=True)]
+    scale = max(len(data) / weight for data, weight in zip(datasets, weights, strict=True))
+    draws = [round(scale * weight) for weight in weights]
     if sum(draws) > _MAX_SAMPLES:
-        raise ConfigError(f"these weights make an epoch of {sum(draws):.3g} samples: raise the smallest")
-    return Mix([data for data, _ in weighted], draws)
+        raise ConfigError(f"these weights make an epoch of over {_MAX_SAMPLES:.3g} samples: raise the smallest")
+    return Mix(datasets, draws, names if any(names) else ())

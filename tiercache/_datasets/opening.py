@@ -341,7 +341,7 @@ def _from_file(cache: Cache, file: ArrayFile, reopener: Reopener) -> Dataset:
         return Attached(cache, file, reopener, parts[0])
     if file.meta["kind"] == "selection":
         return Selection(parts[0], file.arrays["indices"])
-    return Mix(parts, file.arrays["draws"].tolist())
+    return Mix.from_file(file, parts)
 
 
 def stored_parts(data: Dataset) -> Iterator[Stored]:

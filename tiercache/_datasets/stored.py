@@ -1,6 +1,7 @@
 """A dataset of objects in a store: a manifest, read by its format."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 from tiercache._base.arrayfile import ArrayFile
@@ -15,6 +16,7 @@ from tiercache._formats.located import Located, Read
 from tiercache._formats.manifest import Manifest
 from tiercache._formats.narrowing import narrowed
 from tiercache._order.layout import Layout
+from tiercache._order.shards import Shards
 
 # Up to here the whole of a lazily indexed dataset is about one shuffle window.
 SMALL_DATASET_BYTES = GIB
@@ -58,6 +60,13 @@ class Stored(Dataset):
 
     def layout(self, whole_objects: bool) -> Layout:
         return self.format.layout(whole_objects)
+
+    def shards(self) -> Shards:
+        return self._shards
+
+    @cached_property
+    def _shards(self) -> Shards:
+        return Shards(self.manifest.objects.portable_digests()[:, 0], self.manifest.starts)
 
     def locate(self, indices: Ints, run_ends: Ints | None = None, exact: bool = False) -> list[Located]:
         return self.format.locate(indices, run_ends, exact)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, MutableMapping
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from tiercache._order.order import Block
 from tiercache.errors import DaemonError, DatasetError, SampleError, SpendingCapError, StoreError
 
 _SUBSTITUTES = 32
+_INDEX_BITS = 48
 _WRONG_DECODER = ". No other sample that was tried loads either, so check that this is the right decoder for the field"
 
 
@@ -35,10 +37,18 @@ class Batch:
     """Call `work` for every row, on any threads, and then `finish`. With `processes`, the threads wait for those."""
 
     def __init__(
-        self, pipeline: Pipeline, epoch: int, indices: Ints, valid: Flags, columns: Columns, processes: Processes | None
+        self,
+        pipeline: Pipeline,
+        epoch: int,
+        indices: Ints,
+        valid: Flags,
+        columns: Columns,
+        processes: Processes | None,
+        repeats: Ints | None = None,
     ) -> None:
         self._pipeline, self._epoch, self._columns, self._processes = pipeline, epoch, columns, processes
-        self._indices, self._valid = indices.copy(), valid.copy()
+        self._indices, self.valid = indices.copy(), valid.copy()
+        self._salts = 0 if repeats is None else repeats << _INDEX_BITS
         self.size, self.samples = len(indices), int(valid.sum())
         self.failures: dict[int, BaseException] = {}
         self.skipped: list[Exception] = []
@@ -47,7 +57,7 @@ class Batch:
         self._buffers: dict[str, tuple[Any, NDArray[Any]]] = {}
         if not pipeline.has_work:
             return
-        self._seeds: list[int] = hash_of(pipeline.seed, 5, epoch, indices).tolist()
+        self._seeds: list[int] = hash_of(pipeline.seed, 5, epoch, indices + self._salts).tolist()
         self._samples = samples_of(columns, self.size)
         self._rates: list[Rates] = [{}] * self.size
         for name, decoder in () if pipeline.by_sample or processes else pipeline.decode.items():
@@ -56,7 +66,15 @@ class Batch:
 
     def device_seeds(self) -> NDArray[np.uint64]:
         """For choices made on the device, apart from those of decoders and transforms."""
-        return hash_of(self._pipeline.seed, 11, self._epoch, self._indices)
+        return hash_of(self._pipeline.seed, 11, self._epoch, self._indices + self._salts)
+
+    @property
+    def sources(self) -> list[str]:
+        """Each valid sample's `__source__`, or `ABSENT`."""
+        names = self._columns.get("__source__")
+        if not isinstance(names, list):
+            return []
+        return list(compress(names, self.valid)) if self.failures or self.samples < self.size else names[:]
 
     @property
     def pixel_reads(self) -> tuple[int, int]:
@@ -106,7 +124,7 @@ class Batch:
         else:
             names = [name for name, column in self._columns.items() if _has_any(column)]
             batch = {key: value for name in names for key, value in self._entries(name).items()}
-        flags = {"__index__": framework.tensor(self._indices), "__valid__": framework.tensor(self._valid)}
+        flags = {"__index__": framework.tensor(self._indices), "__valid__": framework.tensor(self.valid)}
         if isinstance(batch, MutableMapping):
             batch.update(flags)
         elif isinstance(batch, Positional):
@@ -167,14 +185,14 @@ class Batch:
                 raise self._named(row, self._advice(row))
             if not isinstance(error := self._named(row), SampleError) or isinstance(error, RecipeError):
                 raise error
-            self.skipped += [error] if self._valid[row] else []
+            self.skipped += [error] if self.valid[row] else []
         good = next((row for row in range(self.size) if row not in self.failures), None)
         donor, good = (self._substitute(), 0) if good is None else (self, good)
         if donor is None:
             raise self._all_bad()
         for row in self.failures:
             self._samples[row], self._indices[row] = donor._samples[good], donor._indices[good]
-            self._valid[row] = False
+            self.valid[row] = False
             for name, (_, array) in self._buffers.items():
                 array[row] = donor._buffers[name][1][good]
         if donor is not self:
@@ -207,4 +225,5 @@ def batches_of(
     width = block.indices.shape[1]
     for row in range(len(block)):
         part = {name: column[row * width : (row + 1) * width] for name, column in columns.items()}
-        yield Batch(pipeline, block.epoch, block.indices[row], block.valid[row], part, processes)
+        repeats = None if block.repeats is None else block.repeats[row]
+        yield Batch(pipeline, block.epoch, block.indices[row], block.valid[row], part, processes, repeats)

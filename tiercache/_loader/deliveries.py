@@ -1,9 +1,11 @@
 """Batches on their way to the consumer."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tiercache._base.ranges import Flags
 from tiercache._loader.batches import Batch
 from tiercache._loader.pipeline import Pipeline
 from tiercache._loader.reader import Loaded
@@ -20,6 +22,8 @@ class Delivery:
     samples: int = 0
     skipped: list[Exception] = field(default_factory=list)
     pixel_reads: tuple[int, int] = (0, 0)
+    valid: Flags | None = None
+    sources: Sequence[str] = ()
     sent: Any = None
     error: BaseException | None = None
     is_done: bool = False
@@ -35,6 +39,7 @@ class Delivery:
                 made = batch.finish()
                 self.decoded_at = time.monotonic() if pipeline.has_work else self.read_at
                 self.samples, self.skipped, self.pixel_reads = batch.samples, batch.skipped, batch.pixel_reads
+                self.valid, self.sources = batch.valid, batch.sources
                 self.sent = pipeline.framework.deliver(made, batch.device_seeds)
                 if pipeline.framework.computes_in_delivery:
                     self.decoded_at = time.monotonic()

@@ -195,7 +195,9 @@ class BaseLoader(Scheduled):
             read_ahead.settle()
         lookahead_bytes = (read_ahead and read_ahead.stream and read_ahead.stream.lookahead_bytes) or 0
         threads = read_ahead.workers.width if read_ahead and self._pipeline.has_work else 0
-        return report_of(self._tally, self._totals(), lookahead_bytes, threads, self._process_count, self._gpu_price)
+        report = report_of(self._tally, self._totals(), lookahead_bytes, threads, self._process_count, self._gpu_price)
+        report.update(self._tally.of_sources(self._schedule.passes()))
+        return report
 
     def skip(self, steps: int) -> None:
         """Pass over the next `steps` batches without reading them. Call it on every rank."""
@@ -206,11 +208,10 @@ class BaseLoader(Scheduled):
 
         Each entry has a sample's `index`, `key` and `valid`, and a range's `url`, `offset` and `length`.
         """
-        order = self.settled_schedule().order
-        if not order.steps:
+        schedule = self.settled_schedule()
+        if not schedule.order.steps:
             raise ConfigError("this loader has no batches to describe")
-        more, step = divmod(whole_number(step, "step", 0), order.steps)
-        block = next(order.blocks(whole_number(epoch, "epoch", 0) + more, step))
+        block = next(schedule.order.blocks(*divmod(schedule.at(step, epoch).place, schedule.order.steps)))
         indices = block.indices[0]
         samples = zip(indices.tolist(), self._source.keys_at(indices), block.valid[0].tolist(), strict=True)
         facts = [{"index": index, "key": key, "valid": valid} for index, key, valid in samples]

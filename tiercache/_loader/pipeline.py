@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tiercache._base.columns import ABSENT
 from tiercache._base.memory import check_memory
 from tiercache._base.sample_errors import MisfitError, UserCodeError
 from tiercache._datasets.base import Dataset
@@ -24,6 +23,7 @@ from tiercache._loader.vision_watch import VisionWatch
 from tiercache.errors import ConfigError
 
 _WATCHED_SAMPLES = 16
+_KEPT_FIELDS = ("__key__", "__source__")
 
 
 def _with_rng(transform: Callable[..., Any]) -> Callable[[Any, np.random.Generator], Any] | None:
@@ -120,7 +120,7 @@ class Pipeline:
                 sample[name] = decoded(decoder, value, seed, outs.get(name))
         if self.transform is None:
             return sample
-        key = sample.get("__key__", ABSENT) if isinstance(sample, dict) else ABSENT
+        kept = {name: sample[name] for name in _KEPT_FIELDS if name in sample} if isinstance(sample, dict) else {}
         rates.current.field = None
         if self._with_seed is not None:
             sample = self._with_seed(sample, seed)
@@ -130,6 +130,6 @@ class Pipeline:
             sample = self._with_rng(sample, np.random.Generator(np.random.PCG64(seed)))
         if sample is None:
             raise UserCodeError("transform returned None: it must return the sample")
-        if key is not ABSENT and isinstance(sample, dict) and "__key__" not in sample and self.collate is None:
-            return {"__key__": key, **sample}
+        if isinstance(sample, dict) and kept.keys() - sample.keys() and self.collate is None:
+            return kept | sample
         return sample

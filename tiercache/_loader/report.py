@@ -1,6 +1,7 @@
 """What a pass over a loader read, cost and waited for."""
 
 import time
+from collections import Counter
 from dataclasses import dataclass, field
 
 from tiercache._base.units import format_size, format_usd
@@ -77,6 +78,7 @@ class Tally:
     pixel_hits: int = 0
     pixel_reads: int = 0
     told_seconds: float = 0.0
+    _sources: Counter[str] = field(default_factory=Counter)
     _waits: list[float] = field(default_factory=lambda: [0.0] * len(_CAUSES))
     _first_decode_seconds: float = 0.0
     _first_copy_seconds: float = 0.0
@@ -99,7 +101,13 @@ class Tally:
         self.skipped += len(delivery.skipped)
         self.pixel_hits += delivery.pixel_reads[0]
         self.pixel_reads += delivery.pixel_reads[1]
+        self._sources.update(delivery.sources)
         return decode
+
+    def of_sources(self, passes: dict[str, float]) -> dict[str, float]:
+        """Return a report's entries for a mix's named sources."""
+        samples = dict.fromkeys(passes, 0) | {name: n for name, n in self._sources.items() if isinstance(name, str)}
+        return {f"samples/{name}": samples[name] for name in samples} | {f"passes/{n}": passes[n] for n in passes}
 
     def waits(self, totals: Totals) -> dict[str, float]:
         """The seconds waited for each cause, without start-up."""
@@ -160,7 +168,12 @@ class Report(dict[str, float]):
             f"  requests    {self['requests']:,}, for {format_size(self['fetched_bytes'])}\n"
             f"  cost        {format_usd(self['cost_usd'])}, saved {format_usd(self['saved_usd'])}\n"
             f"  bottleneck  {self.bottleneck}: {self.advice}"
-        )
+        ) + "".join(self._source_line(key.removeprefix("samples/")) for key in self if key.startswith("samples/"))
+
+    def _source_line(self, name: str) -> str:
+        samples, passes = self[f"samples/{name}"], self.get(f"passes/{name}")
+        line = f"\n  source      {name}: {samples:,} samples ({samples / max(1, self['samples']):.1%})"
+        return line if passes is None else f"{line}, {passes:,.2f} passes so far"
 
 
 def _decode_advice(tally: Tally, totals: Totals, processes: int) -> str:

@@ -1,7 +1,8 @@
-"""A loader's position in its order, and the state that saves that position."""
+"""A loader's position in its order."""
 
+import copy
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,50 +11,25 @@ import msgspec
 from tiercache._base.arguments import one_of, whole_number
 from tiercache._base.ranges import Ints
 from tiercache._datasets.base import SampleSource
-from tiercache._order import order
+from tiercache._loader import state as states
+from tiercache._loader.changes import CHANGING_FACTS, Change
+from tiercache._loader.courses import Course
+from tiercache._loader.sampling import Sampling
+from tiercache._loader.state import State, damaged, parse_state
 from tiercache._order.order import Block, Order, Shuffle
 from tiercache._order.ranks import Ranks
 from tiercache.errors import ConfigError, StateError
-
-_STATE_VERSION = 1
-_MOST_BATCH_SIZE = 1 << 24
-
-
-class _State(msgspec.Struct):
-    """What `state_dict` saves. `position` counts the samples of this epoch that all ranks together have been given."""
-
-    version: int
-    order_version: int
-    dataset: str
-    samples: int
-    seed: int
-    shuffle: bool | str
-    global_batch: int
-    drop_last: bool
-    whole_objects: bool
-    epoch: int
-    position: int
-    steps_done: int
-
-
-def parse_state(state: object) -> _State:
-    if not isinstance(state, Mapping) or "version" not in state:
-        raise StateError("this is not a tiercache loader's state: pass what state_dict() returned")
-    for name, newest in (("version", _STATE_VERSION), ("order_version", order.VERSION)):
-        if state.get(name, newest) != newest:
-            raise StateError(f"the loader state has {name} {state[name]!r}, not {newest}: upgrade tiercache")
-    try:
-        return msgspec.convert(dict(state), _State)
-    except msgspec.ValidationError as error:
-        raise StateError(f"the loader state is damaged ({error}): use an earlier checkpoint") from None
 
 
 class _RenumberedOrder(Order):
     """An order of single samples that began under another numbering. `indices` has the present index of each."""
 
     def __init__(self, plain: Order, indices: Ints) -> None:
-        super().__init__(plain.layout, plain.batch_size, plain.shuffle, plain.seed, plain.drop_last, plain.ranks)
+        super().__init__(plain.layout, *plain.choices)
         self._plain, self._indices = plain, indices
+
+    def first_position(self, epoch: int) -> int:
+        return self._plain.first_position(epoch)
 
     def blocks(self, epoch: int, step: int = 0, whole_node: bool = False) -> Iterator[Block]:
         for block in self._plain.blocks(epoch, step, whole_node):
@@ -67,21 +43,22 @@ class Schedule:
         self,
         source: SampleSource,
         ranks: Ranks,
-        batch_size: int,
+        batch_size: int | Mapping[Any, int],
         shuffle: Shuffle,
         seed: int,
         drop_last: bool,
         limit: int | None = None,
+        weights: Any = None,
+        buckets: Any = None,
     ) -> None:
         self._source = source
         self.renumbering: tuple[str, Ints] | None = None
         self.limit = None if limit is None else whole_number(limit, "steps", 0)
-        self._choices: tuple[int, Shuffle, int, bool] = (
-            whole_number(batch_size, "batch_size", 1, _MOST_BATCH_SIZE),
-            one_of(shuffle, "shuffle", (False, True, "full")),
-            whole_number(seed, "seed"),
-            bool(drop_last),
-        )
+        sampling = Sampling(len(source), batch_size, weights, buckets, seed := whole_number(seed, "seed"))
+        shuffles: tuple[Shuffle, ...] = (False, True, "full")
+        shuffle = one_of(shuffle, "shuffle", shuffles) or weights is not None  # draws are never in the dataset's order
+        self._choices = sampling.batch_size, shuffle, seed, bool(drop_last)
+        self._course = Course(source, shuffle, sampling)
         self.arrange(ranks, source.prefers_whole_objects)
         if self.limit and not self.order.steps:
             raise ConfigError(
@@ -90,9 +67,12 @@ class Schedule:
         self.epoch = self.step = self.steps_done = 0
         self.has_delivered = self._is_restored = self._is_pinned = False
 
+    def _plain(self, ranks: Ranks, whole_objects: bool) -> Order:
+        return Order(self._source.layout(whole_objects), *self._choices, ranks)
+
     def arrange(self, ranks: Ranks, whole_objects: bool) -> None:
         self.whole_objects = whole_objects
-        self.order = Order(self._source.layout(whole_objects), *self._choices, ranks)
+        self.order = self._course.order(self._plain(ranks, whole_objects))
         if self.renumbering:
             self.order = _RenumberedOrder(self.order, self.renumbering[1])
 
@@ -134,12 +114,21 @@ class Schedule:
     def set_epoch(self, epoch: int) -> None:
         epoch = whole_number(epoch, "epoch", 0)
         first_epoch = max(0, self.place - self.steps_done) // max(1, self.order.steps)
-        current = (self.epoch,) if self.limit is None else (self.epoch, first_epoch)
+        current: Container[int] = (self.epoch,) if self.limit is None else (self.epoch, first_epoch)
+        if self.limit is not None and self._course.origin:  # its steps before the change had other epochs
+            current = range(self.epoch + 1)
         if epoch not in current or not self._is_restored:
             self.restart(epoch)
         self._is_pinned = True
 
+    def forget_changes(self) -> None:
+        """Have the next `arrange` give the order of a run that was never changed."""
+        self._course = replace(self._course, origin=None)
+
     def restart(self, epoch: int) -> None:
+        if (origin := self._course.origin) and (epoch, 0) < (origin.epoch, origin.position):
+            self.forget_changes()
+            self.arrange(self.order.ranks, self.whole_objects)
         self.epoch, self.step, self.steps_done = epoch, 0, 0
         self.has_delivered = self._is_restored = False
 
@@ -193,46 +182,72 @@ class Schedule:
         left = None if self.limit is None else max(0, self.limit - self.steps_done)
         return _blocks(self.order, self.epoch, self.step, left, whole_node)
 
-    def state_dict(self) -> dict[str, Any]:
-        made = self.order
-        state = _State(
-            version=_STATE_VERSION,
-            order_version=order.VERSION,
-            dataset=self.renumbering[0] if self.renumbering else self._source.fingerprint,
-            samples=made.layout.samples,
-            seed=made.seed,
-            shuffle=made.shuffle,
-            global_batch=made.global_batch,
-            drop_last=made.drop_last,
-            whole_objects=self.whole_objects,
-            epoch=self.epoch,
-            position=min(self.step * made.global_batch, made.layout.samples),
-            steps_done=self.steps_done,
-        )
-        return msgspec.structs.asdict(state)
+    def at(self, step: int, epoch: int) -> "Schedule":
+        """Return a copy that stands `step` batches after the start of `epoch`. After a change they count on."""
+        moved, step, epoch = copy.copy(self), whole_number(step, "step", 0), whole_number(epoch, "epoch", 0)
+        moved.epoch, moved.step, moved.steps_done = epoch, 0, 0
+        if (origin := self._course.origin) and (epoch, 0) < (origin.epoch, origin.position):
+            if epoch != (origin.epoch if self.limit is None else 0) or step < origin.steps_done:
+                raise ConfigError("this run was changed midway, so first load a state that was saved before that step")
+            moved.epoch, moved.step = origin.epoch, self.order.step_at(origin.epoch, origin.position)
+            step -= origin.steps_done
+        moved.advance(step)
+        return moved
 
-    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+    def passes(self) -> dict[str, float]:
+        """Return how many passes all ranks together have made over each named source of a mix."""
+        return self._course.passes(self.order, self.epoch, self.step)
+
+    def facts(self) -> dict[str, Any]:
+        """Return the fields of a state that decide the order."""
+        made = self.order
+        return {
+            "dataset": self.renumbering[0] if self.renumbering else self._source.fingerprint,
+            "samples": made.layout.samples,
+            "seed": made.seed,
+            "shuffle": made.shuffle,
+            "global_batch": made.global_batch,
+            "drop_last": made.drop_last,
+            "whole_objects": self.whole_objects,
+            "sampling": self._course.sampling.digest,
+            "bucket_batches": [size * made.ranks.world_size for size in self._course.sampling.sizes],
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        position = self.order.position_at(self.epoch, self.step)
+        state = State(
+            states.VERSION, 1, **self.facts(), epoch=self.epoch, position=position, steps_done=self.steps_done
+        )
+        saved: dict[str, Any] = msgspec.to_builtins(self._course.completed(state, self.order, self.step))
+        return saved
+
+    def load_state_dict(self, saved: Mapping[str, Any], strict: bool = True) -> None:
         state, made = parse_state(saved), self.order
-        if state.dataset != self._source.fingerprint:
-            raise StateError(
-                f"the state is from another dataset, or this one has changed ({state.samples} samples then, "
-                f"{made.layout.samples} now): open the manifest that was saved with the checkpoint"
-            )
-        if state.global_batch != made.global_batch:
-            raise StateError(_batch_mismatch(state.global_batch, made))
         for name in ("seed", "shuffle", "drop_last"):
             if getattr(state, name) != getattr(made, name):
                 raise StateError(
                     f"the state has {name}={getattr(state, name)!r}, and this loader {getattr(made, name)!r}: "
                     "make the loader with the state's value"
                 )
-        step = -(-state.position // made.global_batch)
-        is_a_place = step <= made.steps and state.position == min(step * made.global_batch, made.layout.samples)
-        if min(state.epoch, state.position, state.steps_done) < 0 or not is_a_place:
-            raise StateError(f"the loader state is damaged: epoch {state.epoch} has no position {state.position}")
-        if state.whole_objects != self.whole_objects:
-            self.arrange(made.ranks, state.whole_objects)
-        self.epoch, self.step, self.steps_done = state.epoch, step, state.steps_done
+        try:
+            facts = self.facts() | {"dataset": self._source.fingerprint}
+            if any(getattr(state, name) != facts[name] for name in CHANGING_FACTS):
+                change = Change(state, facts, self._source, self._course.sources, made)
+                if refusal := change.refusal(strict):
+                    raise refusal
+                state = change.carried()
+            course, made = self._course.resumed(state, self._plain(made.ranks, state.whole_objects))
+        except StateError:
+            raise
+        except ValueError as error:
+            raise damaged(error) from None
+        self._course, self.whole_objects = course, state.whole_objects
+        self.order = _RenumberedOrder(made, self.renumbering[1]) if self.renumbering else made
+        self.epoch, self.step, self.steps_done = (
+            state.epoch,
+            made.step_at(state.epoch, state.position),
+            state.steps_done,
+        )
         self.has_delivered, self._is_restored, self._is_pinned = False, True, False
 
 
@@ -243,14 +258,3 @@ def _blocks(made: Order, first_epoch: int, step: int, left: int | None, whole_no
                 return
             yield block.part(0, len(block) if left is None else left)
             left = None if left is None else max(0, left - len(block))
-
-
-def _batch_mismatch(saved: int, made: Order) -> str:
-    world = made.ranks.world_size
-    remedy = (
-        f"use batch_size={saved // world}" if saved % world == 0 else f"{saved} does not divide among {world} ranks"
-    )
-    return (
-        f"the state's global batch is {saved}, and this loader's is {made.global_batch} "
-        f"(batch_size {made.batch_size} on {world} ranks): {remedy}"
-    )

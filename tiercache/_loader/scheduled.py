@@ -14,7 +14,7 @@ class Scheduled:
     def __init__(
         self,
         data: object,
-        batch_size: int,
+        batch_size: int | Mapping[Any, int],
         shuffle: Shuffle,
         seed: int,
         drop_last: bool,
@@ -22,12 +22,14 @@ class Scheduled:
         rank: int | None,
         world_size: int | None,
         job: str | None,
+        weights: Any = None,
+        buckets: Any = None,
     ) -> None:
         self._source = source_of(data)
         self._job = jobs.claim(self._source, job)
         self._is_settled = rank is not None or world_size is not None
         ranks = Ranks.given(rank, world_size) if self._is_settled else Ranks.launched(self._group())
-        self._schedule = Schedule(self._source, ranks, batch_size, shuffle, seed, drop_last, steps)
+        self._schedule = Schedule(self._source, ranks, batch_size, shuffle, seed, drop_last, steps, weights, buckets)
         self.settled_schedule()
 
     def _group(self) -> tuple[int, int] | None:
@@ -49,9 +51,8 @@ class Scheduled:
 
     def _shared_facts(self) -> dict[str, Any]:
         """Return what decides the order, and so must be the same on every rank."""
-        state = self._schedule.state_dict()
-        shared = ("dataset", "samples", "shuffle", "global_batch", "drop_last", "whole_objects")
-        return {name: state[name] for name in (*shared, *["seed"] * bool(state["shuffle"]))}
+        facts = self._schedule.facts()
+        return {name: value for name, value in facts.items() if name != "seed" or facts["shuffle"]}
 
     def _with_present_samples(self) -> Schedule:
         """Return the schedule, after taking in any edit of an `ImageFolder`'s samples."""
@@ -59,6 +60,7 @@ class Scheduled:
         if isinstance(source, UserDataset) and (self._is_resized or source.is_outdated):
             self._stop_reading()
             source.update()
+            schedule.forget_changes()
             schedule.renumber(None)
         return schedule
 
@@ -83,8 +85,12 @@ class Scheduled:
         """Return the position after the last batch delivered. It is small, JSON-safe, and the same on every rank."""
         return self.settled_schedule().state_dict()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Resume from a `state` that `state_dict` returned, on any number of ranks with the same global batch size."""
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        """Resume from a `state` that `state_dict` returned, on any number of ranks with the same global batch size.
+
+        `strict=False` also accepts another global batch, added shards, and a mix's new weights and sources. Every
+        source goes on where it was, and nothing in its pass is repeated or lost.
+        """
         schedule, ours = self._with_present_samples(), self._source.fingerprint
         saved = state.get("dataset", ours) if isinstance(state, Mapping) else ours
         renumbering = None
@@ -94,6 +100,6 @@ class Scheduled:
                 renumbering = in_key_order
             if renumbering or saved == fingerprint_in_first_release(self._source):
                 state = {**state, "dataset": ours}
-        schedule.load_state_dict(state)
+        schedule.load_state_dict(state, strict)
         if renumbering or schedule.renumbering:
             schedule.renumber(renumbering)

@@ -15,6 +15,7 @@ from tiercache._datasets.concatenation import Concatenation
 from tiercache._formats import manifest
 from tiercache._formats.located import Located
 from tiercache._order.layout import Layout
+from tiercache._order.shards import Shards
 from tiercache.errors import ConfigError
 
 # A read to the end of an object does not say how long it is.
@@ -165,6 +166,9 @@ class UserDataset(SampleSource):
             return self.inner.layout(whole_objects)
         lengths = [np.where(w.ranges.lengths < 0, GUESSED_READ_BYTES, w.ranges.lengths).sum() for w in self._probes]
         return Layout.of_singles(self._length, self._length * int(np.mean(lengths or [0])))
+
+    def shards(self) -> Shards | None:
+        return None if self.inner is None else self.inner.shards()
 
     def locate(self, indices: Ints, run_ends: Ints | None = None, exact: bool = False) -> list[Located]:
         if self.inner is not None:

@@ -12,6 +12,7 @@ from tiercache._base.units import MIB
 from tiercache._order.hashing import hash_of, permute, sort_within
 from tiercache._order.layout import Layout
 
+MAX_LANES = 64
 _WINDOW_BYTES = 512 * MIB
 _WINDOW_RUNS = 512
 _STAGGERS = 8
@@ -20,19 +21,34 @@ _PASS_SAMPLES = 1 << 16
 _KEY_BITS = 24
 
 
+def lane_slots(global_batch: int) -> Ints:
+    """Return the first slot of each lane in a global batch, and then the batch's size."""
+    count = min(MAX_LANES, global_batch)
+    return np.arange(count + 1) * global_batch // count
+
+
+def window_runs_of(layout: Layout, lanes: int) -> int:
+    """Return how many runs each of so many lanes shuffles together."""
+    return max(1, min(_WINDOW_RUNS, _WINDOW_BYTES * layout.runs // max(1, layout.size_bytes)) // lanes)
+
+
 class Lanes:
     """The assignment of runs to lanes, which is the same in every epoch. Two lanes may share a run at their border."""
 
-    def __init__(self, layout: Layout, seed: int, lane_samples: Ints) -> None:
+    def __init__(self, layout: Layout, seed: int, lane_samples: Ints, window_runs: int) -> None:
         self.layout, self.seed, self.lane_samples = layout, seed, lane_samples
         self._key = hash_of(seed, 1)
         count = len(lane_samples)
-        self.window_runs = max(1, min(_WINDOW_RUNS, _WINDOW_BYTES * layout.runs // max(1, layout.size_bytes)) // count)
+        self.window_runs = window_runs
         # Lanes that all changed windows together would need every run at the same moment.
         staggers = min(self.window_runs, count, _STAGGERS)
         self.first_window_runs = self.window_runs - np.arange(count) % staggers * self.window_runs // staggers
         self._first, self._cut = self._find(starts_of(lane_samples))
         self.lane_runs = np.where(lane_samples > 0, np.diff(self._first) + (self._cut[1:] > 0), 0)
+
+    def _bounds(self, positions: Ints) -> tuple[Ints, Ints]:
+        layout = self.layout
+        return layout.bounds(positions if layout.is_dealt else permute(positions, layout.runs, self._key))
 
     def _find(self, places: Ints) -> tuple[Ints, Ints]:
         """Return the position of the run that holds each sample of the permuted sequence, and the offset in it."""
@@ -41,19 +57,21 @@ class Lanes:
             return places, np.zeros_like(places)
         positions, cuts, passed = np.full_like(places, layout.runs), np.zeros_like(places), 0
         for first in range(0, layout.runs, _SCAN_RUNS):
-            runs = permute(np.arange(first, min(first + _SCAN_RUNS, layout.runs)), layout.runs, self._key)
-            starts, ends = layout.bounds(runs)
+            starts, ends = self._bounds(np.arange(first, min(first + _SCAN_RUNS, layout.runs)))
             edges = passed + starts_of(ends - starts)
             here = (places >= passed) & (places < edges[-1])
             at = edges.searchsorted(places[here], "right") - 1
             positions[here], cuts[here], passed = first + at, places[here] - edges[at], int(edges[-1])
         return positions, cuts
 
-    def runs(self, epoch: int, lanes: Ints, turns: Ints) -> tuple[Ints, Ints]:
+    def runs(self, epoch: int | Ints, lanes: Ints, turns: Ints) -> tuple[Ints, Ints]:
         """Return the bounds of the run that each lane takes at each turn. A single lane applies to all turns."""
-        keys = hash_of(self.seed, 2, epoch, np.arange(len(self.lane_samples)))[lanes]
+        if isinstance(epoch, int):
+            keys = hash_of(self.seed, 2, epoch, np.arange(len(self.lane_samples)))[lanes]
+        else:
+            keys = hash_of(self.seed, 2, epoch, lanes)
         positions = self._first[lanes] + permute(turns, self.lane_runs[lanes], keys)
-        starts, ends = self.layout.bounds(permute(positions, self.layout.runs, self._key))
+        starts, ends = self._bounds(positions)
         ends = np.where(positions == self._first[lanes + 1], starts + self._cut[lanes + 1], ends)
         return np.where(positions == self._first[lanes], starts + self._cut[lanes], starts), ends
 
@@ -67,11 +85,10 @@ class Cursor:
 
     def __init__(self, source: Lanes, epoch: int, lanes: Ints, positions: Ints) -> None:
         self._source, self._epoch, self._lanes = source, epoch, lanes
-        self._turns, self._made = positions.copy(), positions.copy()
+        self._turns, self._made = positions * source.layout.is_singles, np.zeros_like(positions)
         self._ready = [np.empty((4, 0), np.int64)] * len(lanes)
-        if not source.layout.is_singles:
-            for number in np.flatnonzero(positions).tolist():
-                self._turns[number], self._made[number] = self._seek(number, int(positions[number]))
+        if not source.layout.is_singles and positions.any():
+            self._seek(positions)
             self.take(positions - self._made)
 
     def take(self, counts: Ints) -> Ints:
@@ -93,30 +110,49 @@ class Cursor:
         self._ready = [ready[:, count:] for ready, count in zip(self._ready, counts.tolist(), strict=True)]
         return np.concatenate(taken, axis=1)
 
-    def _seek(self, number: int, position: int) -> tuple[int, int]:
-        """Return the turn and the position at which the window that holds `position` starts."""
-        source, lane = self._source, self._lanes[number : number + 1]
-        total, width = int(source.lane_runs[lane[0]]), source.window_runs
-        turn, passed, stop = 0, 0, int(source.first_window_runs[lane[0]])
-        while turn < total:
-            starts, ends = source.runs(self._epoch, lane, np.arange(turn, min(stop, total)))
-            edges = passed + starts_of(ends - starts)
-            if edges[-1] > position:
-                skipped = (int(edges.searchsorted(position, "right")) - 1) // width * width
-                return turn + skipped, int(edges[skipped])
-            turn, passed, stop = min(stop, total), int(edges[-1]), stop + _SCAN_RUNS // width * width
-        return turn, passed
+    def rest(self) -> tuple[Ints, Ints, Ints]:
+        """Return what the lanes have left, run by run and lane by lane.
 
-    def _make(self, numbers: Ints, windows: Ints) -> None:
-        """Shuffle the next `windows` windows of each of these lanes, and append them to its ready samples."""
+        That is the first place and the length of each unbroken stretch, and then the samples of each run.
+        """
+        source, ready = self._source, np.concatenate(self._ready, axis=1)
+        owner, offset = expand(source.lane_runs[self._lanes] - self._turns)
+        starts, ends = source.runs(self._epoch, self._lanes[owner], self._turns[owner] + offset)
+        lanes = np.concatenate([expand(ints([part.shape[1] for part in self._ready]))[0], owner])
+        firsts, runs = np.concatenate([ready[0], starts]), np.concatenate([ready[1], starts])
+        order = np.lexsort((firsts, lanes))
+        lengths = np.concatenate([np.ones_like(ready[0]), ends - starts])[order]
+        edges = np.flatnonzero(np.diff(runs[order], prepend=-1, append=-1))
+        return firsts[order], lengths, np.diff(starts_of(lengths)[edges])
+
+    def _windows(self, numbers: Ints, windows: Ints) -> tuple[Ints, Ints, Ints, Ints]:
+        """Return the runs of these lanes' next windows: their bounds, their windows, and how many each lane has."""
         source, lanes, turns = self._source, self._lanes[numbers], self._turns[numbers]
         width = source.window_runs
         short = np.where(turns == 0, width - source.first_window_runs[lanes], 0)
         run_counts = np.minimum(windows * width - short, source.lane_runs[lanes] - turns)
         owner, offset = expand(run_counts)
         starts, ends = source.runs(self._epoch, lanes[owner], turns[owner] + offset)
-        run_window = starts_of(windows)[owner] + (offset + short[owner]) // width
-        sizes = ends - starts
+        return starts, ends, starts_of(windows)[owner] + (offset + short[owner]) // width, run_counts
+
+    def _seek(self, positions: Ints) -> None:
+        """Pass over the windows that end by each lane's position."""
+        numbers = np.flatnonzero(positions)
+        while len(numbers):
+            windows = np.full_like(numbers, max(1, _SCAN_RUNS // (len(numbers) * self._source.window_runs)))
+            starts, ends, window, run_counts = self._windows(numbers, windows)
+            edges, firsts, left = starts_of(ends - starts), starts_of(run_counts), (positions - self._made)[numbers]
+            stops = np.minimum(edges.searchsorted(edges[firsts[:-1]] + left, "right") - 1, firsts[1:])
+            is_found = stops < firsts[1:]
+            stops[is_found] = window.searchsorted(window[stops[is_found]])
+            self._turns[numbers] += stops - firsts[:-1]
+            self._made[numbers] += edges[stops] - edges[firsts[:-1]]
+            numbers = numbers[~is_found & (self._made < positions)[numbers] & (run_counts > 0)]
+
+    def _make(self, numbers: Ints, windows: Ints) -> None:
+        """Shuffle the next `windows` windows of each of these lanes, and append them to its ready samples."""
+        starts, ends, run_window, run_counts = self._windows(numbers, windows)
+        source, owner, sizes = self._source, expand(run_counts)[0], ends - starts
 
         run, rank = expand(sizes)
         places = starts[run] + rank

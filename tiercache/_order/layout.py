@@ -13,7 +13,7 @@ RUN_BYTES = MIB
 _MAX_RUN_SAMPLES = 1024
 
 
-def _same(values: Ints) -> Ints:
+def same(values: Ints) -> Ints:
     return values
 
 
@@ -23,14 +23,16 @@ class Layout:
 
     A sample's place is its number in the order of storage. `index_at` and `place_of` translate between places and the
     dataset's indices. A layout that is not `dense` has large gaps in its runs, so its samples are fetched singly.
+    One that `is_dealt` has its runs in the order in which the lanes are to have them.
     """
 
     block_samples: Ints
     block_runs: Ints
     size_bytes: int
     dense: bool = True
-    index_at: Callable[[Ints], Ints] = _same
-    place_of: Callable[[Ints], Ints] = _same
+    index_at: Callable[[Ints], Ints] = same
+    place_of: Callable[[Ints], Ints] = same
+    is_dealt: bool = False
 
     @classmethod
     def of_singles(cls, count: int, size_bytes: int) -> "Layout":

@@ -7,22 +7,20 @@ The ranks only divide its slots. In an epoch's short last batch the filled slots
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
 
 import numpy as np
 
 from tiercache._base.ranges import Flags, Ints, ints, starts_of
 from tiercache._base.units import MIB
 from tiercache._order.hashing import hash_of, permute
-from tiercache._order.lanes import Cursor, Lanes
+from tiercache._order.lanes import Cursor, Lanes, lane_slots, window_runs_of
 from tiercache._order.layout import Layout
+from tiercache._order.legs import Shuffle as Shuffle
 from tiercache._order.ranks import Ranks
 
-VERSION = 1
-_MAX_LANES = 64
+VERSION = 2
+"""A dataset that is read alone, in an unchanged run, still has the order of version 1."""
 _BLOCK_SAMPLES = 1 << 15
-
-Shuffle = bool | Literal["full"]
 
 
 @dataclass(slots=True)
@@ -30,7 +28,8 @@ class Block:
     """One rank's batches for consecutive steps of an epoch, a row for each.
 
     `runs` has three such tables: the first and last index of each sample's run, and the step by which
-    the node has finished with it. It is None where whole runs are not worth fetching.
+    the node has finished with it. It is None where whole runs are not worth fetching. Where an epoch may have an
+    index more than once, `repeats` tells its copies apart, so that each is augmented in its own way.
     """
 
     epoch: int
@@ -38,14 +37,26 @@ class Block:
     indices: Ints
     valid: Flags
     runs: Ints | None
+    repeats: Ints | None = None
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def part(self, first: int, count: int) -> "Block":
-        rows = slice(first, first + count)
-        runs = None if self.runs is None else self.runs[:, rows]
-        return Block(self.epoch, self.step + first, self.indices[rows], self.valid[rows], runs)
+        return self.at(slice(first, first + count), slice(None), self.step + first)
+
+    def at(self, rows: slice, columns: slice | Ints, step: int) -> "Block":
+        runs = None if self.runs is None else self.runs[:, rows, columns]
+        repeats = None if self.repeats is None else self.repeats[rows, columns]
+        return Block(self.epoch, step, self.indices[rows, columns], self.valid[rows, columns], runs, repeats)
+
+
+def padded(block: Block, size: int) -> Block:
+    """Pad a rank's short batch to the length of the longest rank's, by repeating a sample."""
+    if (have := block.indices.shape[1]) < size:
+        block = block.at(slice(None), np.minimum(np.arange(size), have - 1), block.step)
+        block.valid[:, have:] = False
+    return block
 
 
 class Order:
@@ -55,8 +66,8 @@ class Order:
         self.global_batch = size = batch_size * ranks.world_size
         self._full_steps, self._left = divmod(layout.samples, size)
         self.steps = self._full_steps + (self._left > 0 and not drop_last)
-        self._lane_count = min(_MAX_LANES, size) if shuffle is True else 1
-        self.lane_slots = np.arange(self._lane_count + 1) * size // self._lane_count
+        self.lane_slots = lane_slots(size) if shuffle is True else ints([0, size])
+        self._lane_count = len(self.lane_slots) - 1
         self._node_ends = ints([ranks.node.start, ranks.node.stop]) * batch_size
         first_lane, last_lane = self.lane_of(self._node_ends - ints([0, 1]))
         self._node_lanes = np.arange(first_lane, last_lane + 1)
@@ -64,10 +75,47 @@ class Order:
         self.has_runs = layout.dense and not layout.is_singles and (shuffle is True or whole_world)
 
     @property
+    def choices(self) -> tuple[int, Shuffle, int, bool, Ranks]:
+        """What it was made with, after the layout."""
+        return self.batch_size, self.shuffle, self.seed, self.drop_last, self.ranks
+
+    @property
     def samples(self) -> int:
         """How many samples a rank gets in an epoch, with padding."""
         last = 0 if self.drop_last else -(-self._left // self.ranks.world_size)
         return self._full_steps * self.batch_size + last
+
+    @property
+    def batch_sizes(self) -> list[int]:
+        """The sizes of a rank's whole batches, from the smallest."""
+        return [self.batch_size]
+
+    def is_even(self, epoch: int) -> bool:
+        """Say whether all of a rank's batches have `batch_size` samples, in this epoch and all later ones."""
+        lefts = (self._left, (self.layout.samples - self.first_position(epoch)) % self.global_batch)
+        return self.drop_last or all(-(-left // self.ranks.world_size) % self.batch_size == 0 for left in lefts)
+
+    def first_position(self, epoch: int) -> int:
+        """Return how many of an epoch's samples were read before this order took over."""
+        return 0
+
+    def first_step(self, epoch: int) -> int:
+        """Return the step at which this order begins an epoch. One that it took over still ends at `steps`."""
+        full_steps, left = divmod(self.layout.samples - self.first_position(epoch), self.global_batch)
+        return self.steps - full_steps - (left > 0 and not self.drop_last)
+
+    def position_at(self, epoch: int, step: int) -> int:
+        """Return how many of the epoch's samples all ranks together have had before this step."""
+        position = self.first_position(epoch) + (step - self.first_step(epoch)) * self.global_batch
+        return min(position, self.layout.samples)
+
+    def step_at(self, epoch: int, position: int) -> int:
+        """Return the first step that comes at or after a position."""
+        return self.first_step(epoch) - (self.first_position(epoch) - position) // self.global_batch
+
+    @cached_property
+    def window_runs(self) -> int:
+        return window_runs_of(self.layout, self._lane_count)
 
     @property
     def window_bytes(self) -> int:
@@ -78,13 +126,14 @@ class Order:
             return layout.size_bytes
         if self.shuffle:
             lanes = self._lane_count * len(self.ranks.node) // self.ranks.world_size
-            return min(layout.size_bytes, max(1, lanes) * self.lanes.window_runs * run_bytes)
+            return min(layout.size_bytes, max(1, lanes) * self.window_runs * run_bytes)
         return max(MIB, 4 * run_bytes)
 
     @cached_property
     def lanes(self) -> Lanes:
         filled = self._filled(self.lane_slots)
-        return Lanes(self.layout, self.seed, self._full_steps * np.diff(self.lane_slots) + np.diff(filled))
+        lane_samples = self._full_steps * np.diff(self.lane_slots) + np.diff(filled)
+        return Lanes(self.layout, self.seed, lane_samples, self.window_runs)
 
     def lanes_of_node(self) -> dict[int, int]:
         """Map each lane that the node reads from to the number of slots that it has in a global batch."""
@@ -140,16 +189,22 @@ class Order:
             yield last if whole_node else self._padded(last)
 
     def _plain_block(self, epoch: int, step: int, positions: Ints) -> Block:
-        layout, shape = self.layout, positions.shape
-        indices = positions.reshape(-1)
+        indices = positions
         if self.shuffle:
-            indices = permute(indices, layout.samples, hash_of(self.seed, 4, epoch))
-        runs = None
-        if self.has_runs:
-            first, last = layout.run_ends(indices)
-            until = np.full_like(last, self.steps) if self.shuffle else np.maximum(last, indices) // self.global_batch
-            runs = np.stack([first, last, until]).reshape(3, *shape)
-        return Block(epoch, step, indices.reshape(shape), np.ones(shape, bool), runs)
+            indices = permute(positions.reshape(-1), self.layout.samples, hash_of(self.seed, 4, epoch))
+        indices = indices.reshape(positions.shape)
+        return Block(epoch, step, indices, np.ones(indices.shape, bool), self.runs_of(indices, step))
+
+    def runs_of(self, indices: Ints, step: int) -> Ints | None:
+        """Return `Block.runs` for batches from `step` on, whose samples were chosen with no regard to their runs."""
+        if not self.has_runs:
+            return None
+        first, last = (ends.reshape(indices.shape) for ends in self.layout.run_ends(indices.reshape(-1)))
+        until = np.full_like(last, self.steps)
+        if not self.shuffle:
+            ahead = np.maximum(last, indices) // self.global_batch - indices // self.global_batch
+            until = step + np.arange(len(indices))[:, None] + ahead
+        return np.stack([first, last, until])
 
     def _block(self, epoch: int, step: int, places: Ints, runs: Ints | None) -> Block:
         def indices(table: Ints) -> Ints:
@@ -160,14 +215,10 @@ class Order:
         return Block(epoch, step, indices(places), np.ones(places.shape, bool), runs)
 
     def _padded(self, block: Block) -> Block:
-        """Pad this rank's last batch to the length of the longest rank's, by repeating a sample."""
-        have, size = block.indices.shape[1], -(-self._left // self.ranks.world_size)
-        if not have:
+        if not block.indices.size:
             if self._full_steps:  # one of its own, which its node has cached
                 filler = next(self.blocks(block.epoch)).indices[:1, :1]
             else:
                 filler = ints([[self.ranks.rank % self.layout.samples]])
             return Block(block.epoch, block.step, filler, np.zeros((1, 1), bool), None)
-        columns = np.minimum(np.arange(size), have - 1)
-        runs = None if block.runs is None else block.runs[:, :, columns]
-        return Block(block.epoch, block.step, block.indices[:, columns], np.arange(size)[None] < have, runs)
+        return padded(block, -(-self._left // self.ranks.world_size))

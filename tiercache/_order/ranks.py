@@ -4,7 +4,10 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
 from tiercache._base.arguments import whole_number
+from tiercache._base.ranges import Ints
 from tiercache.errors import ConfigError
 
 # srun sets a step's task count; a batch script that starts one process has only the job's.
@@ -22,6 +25,18 @@ class Ranks:
     rank: int
     world_size: int
     node: range
+
+    def share(self, batches: Ints, lanes: Ints | None, whole_node: bool) -> Ints:
+        """Return this rank's or this node's columns of some global batches, in the order that they have there.
+
+        With the `lanes` of their samples, the nodes get those in rising order.
+        """
+        width, node = batches.shape[1], self.node
+        columns = np.arange(node.start * width // self.world_size, node.stop * width // self.world_size)
+        columns = columns if whole_node else columns[node.index(self.rank) :: len(node)]
+        if lanes is None or len(columns) == width:
+            return batches[:, columns]
+        return np.take_along_axis(batches, np.sort(lanes.argsort(axis=1, kind="stable")[:, columns], axis=1), axis=1)
 
     @classmethod
     def given(cls, rank: object, world_size: object) -> "Ranks":

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tiercache._base.ranges import Ints, ints, starts_of
+from tiercache._order.lanes import Lanes
+from tiercache._order.mixed import MixedOrder
 from tiercache._order.order import Order
 
 _MOST_RUNS = 1 << 16
@@ -26,9 +28,12 @@ class RunSpans(NamedTuple):
 
 def run_spans(order: Order) -> RunSpans:
     layout, count = order.layout, min(order.layout.runs, _MOST_RUNS)
+    if isinstance(order, MixedOrder) and order.shuffle is True:
+        sources = np.concatenate([_of_source(order, number) for number in range(len(order.sources))], axis=1)
+        return RunSpans(order.indexer.index_at(sources[0]), sources[1], sources[2], sources[3])
     if order.shuffle is True:
         lanes = order.lanes_of_node()
-        parts = [_of_lane(order, lane, width, _MOST_RUNS // len(lanes)) for lane, width in lanes.items()]
+        parts = [_of_lane(order.lanes, lane, width, _MOST_RUNS // len(lanes)) for lane, width in lanes.items()]
         places, *rest = np.concatenate(parts, axis=1)
         return RunSpans(layout.index_at(places), rest[0], rest[1], rest[2])
     starts, ends = layout.bounds(np.arange(count) * layout.runs // count if order.shuffle else np.arange(count))
@@ -47,9 +52,24 @@ def _spread(start: Ints | int, end: Ints | int, samples: Ints) -> tuple[Ints, In
     return start + inset, end - 1 - inset
 
 
-def _of_lane(order: Order, lane: int, width: int, most_runs: int) -> Ints:
+def _of_source(order: MixedOrder, number: int) -> Ints:
+    """Return the `RunSpans` of a source's first pass as four rows, with the mix's places for indices."""
+    passes, chosen, most = order.sources[number], order.node_lanes(number), _MOST_RUNS // len(order.sources)
+    lanes, pool = passes.lanes(passes.leg.turn), passes.layout
+    if passes.leg.window_runs:
+        parts = [_of_lane(lanes, lane, 1, most // len(chosen) + 1) for lane in chosen.tolist()]
+        table, pool = np.concatenate([np.empty((4, 0), np.int64), *parts], axis=1), lanes.layout
+    else:
+        count = min(most, pool.runs * len(chosen) // passes.leg.lanes)
+        starts, ends = pool.bounds(np.arange(count))
+        table = np.stack([starts, ends - starts, *_spread(0, passes.size // passes.leg.lanes, ends - starts)])
+    table[0] = order.indexer.place_in(number, pool.index_at(table[0]), 0 * table[0])
+    table[2:] = table[2:] * passes.leg.lanes * order.steps_a_draw[number]
+    return table
+
+
+def _of_lane(lanes: Lanes, lane: int, width: int, most_runs: int) -> Ints:
     """Return one lane's `RunSpans` as four rows, with places for indices. It has `width` slots in each batch."""
-    lanes = order.lanes
     turns = np.arange(min(most_runs, lanes.lane_runs[lane]))
     if not len(turns):
         return np.empty((4, 0), np.int64)

@@ -51,12 +51,14 @@ class Loader(Distributed, BaseLoader):
     def __init__(
         self,
         data: Any,
-        batch_size: int,
+        batch_size: int | Mapping[Any, int],
         *,
         shuffle: bool | Literal["full"] = False,
         seed: int = 0,
         drop_last: bool = False,
         steps: int | None = None,
+        weights: Any = None,
+        buckets: Any = None,
         decode: Mapping[str, Callable[[Any], Any]] | None = None,
         transform: Callable[..., Any] | None = None,
         collate: Callable[[list[Any]], Any] | None = None,
@@ -68,7 +70,8 @@ class Loader(Distributed, BaseLoader):
         job: str | None = None,
         processes: int = 0,
     ) -> None:
-        super().__init__(unwrapped(data), batch_size, shuffle, seed, drop_last, steps, rank, world_size, job)
+        source = unwrapped(data)
+        super().__init__(source, batch_size, shuffle, seed, drop_last, steps, rank, world_size, job, weights, buckets)
         tensors = tensors_for(device, augment)
         if transform is None and collate is None and isinstance(self._source, tiercache.Dataset):
             decode = tensors.with_screens(decode)  # so that on_error covers files that are decoded on the device
@@ -94,7 +97,7 @@ class Loader(Distributed, BaseLoader):
 
     @property
     def batch_size(self) -> int:
-        """The samples in a batch, for each rank."""
+        """The samples in a batch, for each rank. Where buckets have sizes of their own, it is the largest."""
         return self._schedule.order.batch_size
 
     @property

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -12,7 +11,8 @@ from tiercache._base.arguments import whole_number
 from tiercache._datasets.base import SampleSource
 from tiercache._loader.prefetching import Prefetcher
 from tiercache._loader.room import check_room
-from tiercache._loader.schedule import Schedule, parse_state
+from tiercache._loader.schedule import Schedule
+from tiercache._loader.state import parse_state
 from tiercache._order.order import Block
 from tiercache.errors import ConfigError, StateError
 from tiercache_adapters.torch._ranks import Distributed, group
@@ -29,8 +29,7 @@ def _batches(source: SampleSource, schedule: Schedule, sharding: Sharding, job: 
         own = np.flatnonzero(sharding.reads_indices(np.arange(block.indices.shape[1])))
         if not (is_regular and len(own)):
             return block
-        runs = None if block.runs is None else block.runs[:, :, own]
-        return replace(block, indices=block.indices[:, own], valid=block.valid[:, own], runs=runs)
+        return block.at(slice(None), own, block.step)
 
     check_room(source, order)
     epoch_bytes = schedule.epoch_bytes // (sharding.shard.num_processes if is_regular else 1)
@@ -149,18 +148,19 @@ class Sampler(Distributed, torch_data.Sampler[int]):
         """Return the position after the last index yielded. torchdata's `StatefulDataLoader` calls it for you."""
         return super().state_dict() | {"offset": self._offset, "world_size": self._schedule.order.ranks.world_size}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        position, order = parse_state(state).position, self._with_present_samples().order
-        offset = state.get("offset", 0)
-        if offset and state.get("world_size") != order.ranks.world_size:
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        saved, schedule = parse_state(state), self._with_present_samples()
+        offset, order = state.get("offset", 0), schedule.order
+        is_changed = not strict and any(state[name] != value for name, value in schedule.facts().items())
+        if offset and (is_changed or state.get("world_size") != order.ranks.world_size):
             raise StateError(
-                "the state was saved within a batch, so it fits only its own number of ranks: "
+                "the state was saved within a batch, so it fits only its own number of ranks, and an unchanged run: "
                 "give the Sampler and the DataLoader the same batch_size"
             )
-        left = order.samples - position // order.global_batch * order.batch_size
+        left = -(-(saved.samples - saved.position) // order.ranks.world_size)
         if offset and not (isinstance(offset, int) and 0 < offset < min(order.batch_size, left)):
             raise StateError(f"the sampler state is damaged (offset {offset!r}): use an earlier checkpoint")
-        super().load_state_dict(state)
+        super().load_state_dict(state, strict)
         self._offset, self._is_running, self._next_epoch = offset, False, None
         self._passes += 1
 
