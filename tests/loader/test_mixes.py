@@ -10,6 +10,7 @@ import pytest
 
 import tiercache
 from tests.loader.helpers import fetched, valid_indices
+from tests.pages import run_page
 from tests.samples import put_shards
 from tiercache import ConfigError, StateError
 from tiercache_adapters.numpy import Loader
@@ -87,3 +88,9 @@ def test_sampled_shards_are_fetched_in_runs(node, store, prefix, kind):
     assert all((batch["tokens"][:, 0] == 1024 * batch["__index__"]).all() for batch in batches)
     assert np.mean(np.array(valid_indices(batches)) % 2) == pytest.approx(2 / 3 if kind == "weights" else 0.5, abs=0.01)
     assert len(fetched(store, prefix)) < 20
+
+
+@pytest.mark.parametrize("page", ["mixing.md", "sampling.md"])
+def test_the_docs_run_and_print_what_they_show(node, page, cli, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_page(page, cli, capsys)

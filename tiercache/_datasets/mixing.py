@@ -7,7 +7,7 @@ its samples. A shuffle chooses among those numbers in its own way: see `_order/m
 
 import math
 import numbers
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal
 from fractions import Fraction
@@ -180,9 +180,16 @@ class Mix(Dataset):
         return found
 
     def load(self, indices: Ints, read: Read) -> Columns:
+        return self._gathered(indices, lambda part, own: part.load(own, read))
+
+    def load_field(self, name: str, indices: Ints, read: Read) -> Columns:
+        is_ours = name == "__source__" and bool(self._names)
+        return self._gathered(indices, lambda part, own: {} if is_ours else part.load_field(name, own, read))
+
+    def _gathered(self, indices: Ints, load: Callable[[Dataset, Ints], Columns]) -> Columns:
         parts, owners = [], np.empty_like(indices)
         for number, positions, draws in self._split(indices):
-            parts.append((positions, self._datasets[number].load(self._drawn(number, draws), read)))
+            parts.append((positions, load(self._datasets[number], self._drawn(number, draws))))
             owners[positions] = number
         return scattered(parts, len(indices)) | self._labels(owners)
 
