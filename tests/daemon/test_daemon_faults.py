@@ -54,7 +54,8 @@ def test_a_daemon_killed_or_hung_mid_epoch_changes_no_sample(make_node, store, p
             assert idle.read(prefix + "00001.dat") == files["00001.dat"]
     finally:
         pause.__exit__(None, None, None)
-    assert ["does not answer" in text for text in warnings_in(caplog)] == [True]
+    # The daemon may have been stopped while it had locked the ledger, which gives a warning of its own.
+    assert ["does not answer" in text for text in warnings_in(caplog) if "ledger" not in text] == [True]
     until(lambda: is_on_daemon(cache))
 
 
