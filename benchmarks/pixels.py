@@ -1,75 +1,155 @@
-"""Crops from cached pixels: their speed, and their agreement with Pillow."""
+"""Crops from cached pixels and from large photographs, their agreement with Pillow, and `decoders.Cached`."""
 
+import io
+import os
+import statistics
+import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import PIL.Image
 
-from benchmarks import local
-from benchmarks.harness import IMAGES, Row, drain, interleaved_rates, seconds_of
+from benchmarks import data, local
+from benchmarks.harness import IMAGES, Epochs, Row, drain, in_processes, interleaved_rates, seconds_of
 from tiercache import decoders
-from tiercache._order.hashing import hash_of
+from tiercache._decoders.images import pixels
 from tiercache_adapters.torch import Loader
 
 _CORPUS = Path(__file__).parents[2] / "shared" / "corpus"
-_EPOCHS = 12
+_PHOTOGRAPHS = "s3://bench/large-jpegs/"
 
 
-def _crop(**options):
-    return decoders.Image(224, crop="random", flip=True, **options)
+def _crops(dataset, **options):
+    crop = decoders.Image(224, crop="random", flip=True, **options)
+    return Loader(dataset, 64, shuffle=True, decode={"image": crop})
+
+
+def _on_one_thread(loader):
+    with mock.patch.dict(os.environ, LOCAL_WORLD_SIZE=str(os.cpu_count())):  # a rank's share is then one core
+        yield from loader
+
+
+def _cached_crops(bench, where, target, ram_limit):
+    with (
+        bench.node(ram_limit=ram_limit) as node,
+        _crops(node.dataset(IMAGES), cache=True) as loader,
+        _crops(node.dataset(IMAGES), cache=True) as narrow,
+    ):
+        loaders = [
+            loader,
+            Epochs(lambda: _on_one_thread(narrow)),
+            *local.loaders(local.PillowCrops(bench.images), 64, (3,)),
+        ]
+        ours, single, theirs = interleaved_rates(loaders, len(bench.images), 3)
+        hits = loader.report()["pixel_hit_rate"]
+    yield Row(
+        f"decoded 224 crops, with the pixels cached {where}",
+        f"{target}x local; two threads make 1.8x one" if target else "",
+        f"{ours / theirs:.2f}x ({ours:,.0f} a second against {theirs:,.0f}); {hits:.0%} hit; "
+        f"{ours / single:.2f}x one thread",
+        target and ours >= target * theirs and ours >= 1.8 * single,
+    )
 
 
 def cached_crops(bench):
-    count = len(bench.images)
-    for where, target, ram_limit in (("in RAM", 7, "5GiB"), ("on disk, with 256 MiB of RAM", None, "256MiB")):
-        with bench.node(ram_limit=ram_limit) as node:
-            baselines = local.loaders(local.PillowCrops(bench.images), 64, (2, 3))
-            with Loader(node.dataset(IMAGES), 64, shuffle=True, decode={"image": _crop(cache=True)}) as loader:
-                first = count / seconds_of(lambda: drain(loader))
-                ours, *theirs = interleaved_rates([loader, *baselines], count, 3)
-                hits, best = loader.report()["pixel_hit_rate"], max(theirs)
-        yield Row(
-            f"decoded 224 crops, with the pixels cached {where}",
-            f"{target}x local" if target else "",
-            f"{ours / best:.2f}x ({ours:,.0f} a second against {best:,.0f}); {hits:.0%} hit; "
-            f"{first:,.0f} in the cold epoch",
-            target and ours >= target * best,
-        )
+    yield from _cached_crops(bench, "in RAM", 8, "5GiB")
 
 
-def _by_pillow(path, seed):
-    image = PIL.Image.open(path).convert("RGB")
-    rows, columns, mirrored = _crop().geometry.view(image.height, image.width, seed)
+def cached_crops_on_disk(bench):
+    yield from _cached_crops(bench, "on disk, with 256 MiB of RAM", None, "256MiB")
+
+
+def first_epoch(bench):
+    def rate(cache):
+        with bench.node(ram_limit="5GiB") as node, _crops(node.dataset(IMAGES), cache=cache) as loader:
+            return len(bench.images) / seconds_of(lambda: drain(loader))
+
+    plain, cached = map(statistics.median, zip(*((rate(False), rate(True)) for _ in range(3)), strict=True))
+    yield Row(
+        "the first epoch with `cache=True`, cold",
+        "0.8x `cache=False`",
+        f"{cached / plain:.2f}x ({cached:,.0f} a second against {plain:,.0f})",
+        cached >= 0.8 * plain,
+    )
+
+
+class _PillowCentres(local.FileBytes):
+    def __getitem__(self, index):
+        return local.centre(self.paths[index])
+
+
+def _photographs(bench):
+    return sorted(data.large_jpegs(bench.directory / "large-jpegs").glob("*/*.jpg"))
+
+
+def large_photographs(bench):
+    paths = _photographs(bench)
+    bench.store.mount(_PHOTOGRAPHS, paths[0].parents[1])
+    with bench.node() as node, Loader(node.dataset(_PHOTOGRAPHS), 10, decode={"image": decoders.Image(224)}) as loader:
+        ours, *theirs = interleaved_rates([loader, *local.loaders(_PillowCentres(paths), 10, (2,))], len(paths), 3)
+    yield Row(
+        "centre crops of 2-megapixel photographs, warm",
+        "5x local",
+        f"{ours / max(theirs):.2f}x ({ours:,.0f} a second against {max(theirs):,.0f})",
+        ours >= 5 * max(theirs),
+    )
+
+
+def _by_pillow(decoder, image, seed):
+    rows, columns, mirrored = decoder.geometry.view(image.height, image.width, seed)
     image = image.crop((columns.start, rows.start, columns.start + columns.length, rows.start + rows.length))
-    planes = np.asarray(image.resize((224, 224), PIL.Image.Resampling.BILINEAR), np.int16).transpose(2, 0, 1)
+    image = image.resize((columns.resized, rows.resized), PIL.Image.Resampling.BILINEAR)
+    planes = np.asarray(image, np.int16).transpose(2, 0, 1)[:, rows.offset :, columns.offset :][:, :224, :224]
     return planes[..., ::-1] if mirrored else planes
-
-
-def _worst_error(data, paths, cache):
-    worst = 0.0
-    with Loader(data, len(paths), decode={"data": _crop(cache=cache)}) as loader:
-        for epoch in range(_EPOCHS):
-            (batch,) = loader
-            seeds = hash_of(0, 5, epoch, np.arange(len(paths))).tolist()
-            for crop, path, seed in zip(batch["data"].numpy(), paths, seeds, strict=True):
-                worst = max(worst, np.abs(crop - _by_pillow(path, seed)).mean())
-        return worst, loader.report().get("pixel_hit_rate")
 
 
 def agreement(bench):
     real = sorted([*_CORPUS.glob("exif/*.jpg"), *_CORPUS.glob("png/*.png")])
-    paths = real + bench.images[:: len(bench.images) // 100]
-    bench.copies("s3://bench/photographs/", paths, 1)
-    with bench.node() as node:
-        data = node.dataset("s3://bench/photographs/", format="files")
-        (plain, _), (cached, hits) = (_worst_error(data, paths, cache) for cache in (False, True))
+    paths, worst = real + bench.images[::60] + _photographs(bench)[::10], {False: 0.0, True: 0.0}
+    crops = [(decoders.Image(224, crop="random", flip=True), seed) for seed in range(10)]
+    crops += [(decoders.Image(224), 0), (decoders.Image(224, resize=256), 0)]
+    for number, file in enumerate(map(Path.read_bytes, paths)):
+        image = PIL.Image.open(io.BytesIO(file)).convert("RGB")
+        for decoder, seed in crops:
+            stored, seed = pixels.stored_as(file, decoder.form), 10 * number + seed
+            is_shrunk = pixels.shrink_of(file, stored, decoder.form, decoder.geometry, "bilinear") > 1
+            error = np.abs(decoder.decode(file, seed) - _by_pillow(decoder, image, seed)).mean()
+            worst[is_shrunk] = max(worst[is_shrunk], error)
     yield Row(
-        f"worst mean error against Pillow, in {_EPOCHS} crops each of {len(real)} real and {len(paths) - len(real)} "
+        f"worst mean error against Pillow, in {len(crops)} crops each of {len(real)} real and {len(paths) - len(real)} "
         "generated images",
-        "at most 1.5 of 255",
-        f"{plain:.2f} from files; {cached:.2f} from cached pixels",
-        max(plain, cached) <= 1.5 and hits == 1,
+        "of 255, 0.5 at full size and 1.5 with shrinking",
+        f"{worst[False]:.2f} at full size; {worst[True]:.2f} with shrinking",
+        worst[False] <= 0.5 and 0 < worst[True] <= 1.5,
     )
 
 
-CASES = (cached_crops, agreement)
+def cached_function(bench):
+    count, calls = 2000, []
+
+    def spectrogram(file):
+        calls.append(None)
+        end = time.thread_time() + 0.005
+        while time.thread_time() < end:
+            np.fft.rfft(np.frombuffer(file, np.uint8, 2**14))  # it releases the GIL, as real preprocessing does
+        return np.frombuffer(file, np.uint8, 80 * 200).reshape(80, 200).astype(np.float32)
+
+    def job(*_):
+        dataset, decode = node.dataset(IMAGES).select(range(count)), {"image": decoders.Cached(spectrogram, "mel")}
+        with Loader(dataset, 50, shuffle=True, decode=decode) as loader:
+            return [seconds_of(lambda: drain(loader)) for _ in range(3)], len(calls)
+
+    with bench.node() as node:
+        drain(Loader(node.dataset(IMAGES).select(range(count)), 50))
+        ((first, *later), first_calls), (others, other_calls) = (in_processes(job, 1)[0] for _ in range(2))
+    speedup = first / statistics.median(later + others)
+    yield Row(
+        "a 5 ms function under `Cached`, over 3 epochs of 2 jobs in turn",
+        "one call a sample; later epochs 10x faster",
+        f"{first_calls + other_calls:,} calls for {count:,} samples; {speedup:.1f}x",
+        first_calls + other_calls == count and speedup >= 10,
+    )
+
+
+CASES = (cached_crops, cached_crops_on_disk, first_epoch, large_photographs, agreement, cached_function)

@@ -104,7 +104,7 @@ def warm_crops(bench):
         baselines = local.loaders(local.PillowCrops(bench.images), 64, (2, 3))
         crop = decoders.Image(224, crop="random", flip=True)
         loader = Loader(node.dataset(IMAGES), 64, shuffle=True, decode={"image": crop})
-        yield _against_local("decoded 224 crops, warm", 1.3, loader, baselines, 3)
+        yield _against_local("decoded 224 crops, warm", 2.2, loader, baselines, 3)
 
 
 def _later_epochs(bench, url, **settings):

@@ -1,13 +1,14 @@
 """Built-in decoders, for `Loader(decode=...)` or to call on a file's bytes."""
 
 from tiercache._decoders.audio import Audio
+from tiercache._decoders.caching.cached import Cached
 from tiercache._decoders.example import Example
 from tiercache._decoders.images.image import Image
 from tiercache._decoders.padding import Pad
 from tiercache._decoders.plain import Json, Npy, Text
 from tiercache._decoders.tensors import Npz, Pt, Safetensors
 
-__all__ = ["Audio", "Example", "Image", "Json", "Npy", "Npz", "Pad", "Pt", "Safetensors", "Text"]
+__all__ = ["Audio", "Cached", "Example", "Image", "Json", "Npy", "Npz", "Pad", "Pt", "Safetensors", "Text"]
 
 # Pickles name these classes here, so that they outlive a move of the private modules.
 for _name in __all__:

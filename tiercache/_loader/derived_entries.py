@@ -4,7 +4,7 @@ The value is always in hand, and its hash names the entry, so this works alike f
 here, the value is left to be decoded as usual, which gives the same result or the same error.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,10 +12,13 @@ import numpy as np
 import xxhash
 
 from tiercache._base.ranges import Ints, ints
+from tiercache._base.units import MIB
 from tiercache._client.derived import LowPriorityEntries
 from tiercache._client.wanted import Table
 from tiercache._datasets.base import Dataset
 
+PUT_BYTES = 8 * MIB
+"""Entries are handed over once so much is held."""
 # Asking costs about a twentieth of what a hit saves.
 _WORTHWHILE_SHARE = 0.05
 _TRIAL_SAMPLES, _REST_SAMPLES = 256, 2048
@@ -23,11 +26,10 @@ _TRIAL_SAMPLES, _REST_SAMPLES = 256, 2048
 
 @dataclass(slots=True)
 class Derived:
-    """The results that were made, by position; how many came from the cache; and how many it had no room for."""
+    """The results that were made, by position, and how many of them came from the cache."""
 
     results: dict[int, Any] = field(default_factory=dict)
     hits: int = 0
-    refused: int = 0
 
 
 class Group(NamedTuple):
@@ -58,9 +60,13 @@ class LookupBackoff:
 
 
 class DerivedEntries:
-    """The entries of one recipe in one dataset. Safe across threads and forks."""
+    """The entries of one recipe in one dataset. Safe across threads and forks.
 
-    def __init__(self, source: Dataset, recipe: str) -> None:
+    `on_refusal` is called whenever the cache has no room for an entry.
+    """
+
+    def __init__(self, source: Dataset, recipe: str, on_refusal: Callable[[], None]) -> None:
+        self._on_refusal = on_refusal
         self._source, self._cache = source, source.cache.client.low_priority_cache(recipe)
         self._seed, self._backoff = xxhash.xxh3_64_intdigest(recipe.encode()), LookupBackoff()
 

@@ -11,15 +11,13 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from tiercache._base.ranges import Ints, ints
-from tiercache._base.units import MIB
 from tiercache._datasets.base import Dataset
 from tiercache._decoders.decoder import checked_bytes
 from tiercache._decoders.images import jpeg, pixels
 from tiercache._decoders.images.image import Image, Source
-from tiercache._loader.derived_entries import Derived, DerivedEntries, Group
-from tiercache.errors import SampleError
-
-_PUT_BYTES = 8 * MIB
+from tiercache._loader.derived_entries import PUT_BYTES, Derived, DerivedEntries, Group
+from tiercache._loader.result_cache import CachedResults
+from tiercache.errors import ConfigError, SampleError
 
 
 class _File(NamedTuple):
@@ -39,11 +37,32 @@ class Filled(NamedTuple):
     bad_images: int = 0
 
 
+class CachedBands:
+    """One decoder's pixels of more than 8 bits. No one reader knows all their headers, so they are kept as results."""
+
+    def __init__(self, source: Dataset, decoder: Image, on_refusal: Callable[[], None]) -> None:
+        def whole(value: Any) -> NDArray[Any]:
+            return pixels.whole(checked_bytes(value, "an image"), decoder.form)
+
+        self._decoder, self._wholes = decoder, CachedResults(source, pixels.recipe(decoder.form), whole, on_refusal)
+
+    def render(
+        self, indices: Ints, values: Sequence[Any], seeds: Sequence[int], outs: Sequence[NDArray[Any] | None]
+    ) -> Derived:
+        found = self._wholes.find(indices, values)
+        derived = Derived(hits=found.hits)
+        for at in sorted(found.results):
+            with contextlib.suppress(SampleError, ConfigError):
+                whole = found.results.pop(at)(values[at])
+                derived.results[at] = self._decoder.views_of(whole, seeds[at], outs[at])
+        return derived
+
+
 class CachedPixels(DerivedEntries):
     """One decoder's 8-bit pixels of one dataset's images."""
 
-    def __init__(self, source: Dataset, decoder: Image) -> None:
-        super().__init__(source, pixels.recipe(decoder.form))
+    def __init__(self, source: Dataset, decoder: Image, on_refusal: Callable[[], None] = lambda: None) -> None:
+        super().__init__(source, pixels.recipe(decoder.form), on_refusal)
         self._decoder, self._form = decoder, decoder.form
 
     def render(
@@ -108,7 +127,8 @@ class CachedPixels(DerivedEntries):
         found = self._cache.read(group.entries, firsts, ends - firsts, sum(len(file.data) for file in files), use)
         derived.results |= {positions[at]: made[at] for at in found.used.tolist()}
         derived.hits += len(found.used)
-        derived.refused += len(found.unwanted)
+        if len(found.unwanted):
+            self._on_refusal()
         for at, whole in self._made(group, files, found.wanted):
             (derived.results[positions[at]],) = decoder.render([Source(whole, 0, 0, cuts[at], outs[positions[at]])])
 
@@ -124,7 +144,7 @@ class CachedPixels(DerivedEntries):
                 continue
             yield at, whole
             held[at] = whole.reshape(-1).data
-            if sum(map(len, held.values())) >= _PUT_BYTES:
+            if sum(map(len, held.values())) >= PUT_BYTES:
                 self._cache.put(group.entries, held)
                 held = {}
         if held:

@@ -3,6 +3,8 @@
 Torchvision is used only where the user has imported it already.
 """
 
+import copy
+import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -10,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tiercache._base.sample_errors import RecipeError
+from tiercache._decoders.caching.cached import Cached
 from tiercache._decoders.example import Example
 from tiercache._decoders.images.image import Image, pil_image
 from tiercache._decoders.images.masks import mask_names
@@ -48,9 +51,15 @@ def _takes_the_sample(step: Any) -> bool:
     return not _is_from("torchvision.", step)
 
 
+def _unwrapped(decoder: Any) -> Any:
+    if isinstance(decoder, Pad | Cached):
+        return _unwrapped(decoder.decoder if isinstance(decoder, Pad) else decoder.fn)
+    return decoder
+
+
 def _image_places(decoders: Mapping[str, Callable[[Any], Any]]) -> dict[Place, bool]:
     """Return where `Image` puts its results, and whether each is a mask."""
-    inner = {name: decoder.decoder if isinstance(decoder, Pad) else decoder for name, decoder in decoders.items()}
+    inner = {name: _unwrapped(decoder) for name, decoder in decoders.items()}
     masks = mask_names({name: decoder for name, decoder in inner.items() if decoder})
     places: dict[Place, bool] = {(name,): name in masks for name in inner if isinstance(inner[name], Image)}
     for name, decoder in inner.items():
@@ -74,12 +83,39 @@ def vision_transform(transform: Any, decoders: Mapping[str, Callable[[Any], Any]
         return None
     places = _image_places(decoders)
     apply = _OnImages(transform, steps, places) if places else transform
+    if views := _views(decoders):
+        apply = functools.partial(_on_each_view, apply, views)
 
     def seeded(sample: Any, seed: int) -> Any:
         with seeded_torch(seed):
             return apply(sample)
 
     return seeded
+
+
+def _views(decoders: Mapping[str, Callable[[Any], Any]]) -> list[Place]:
+    """Return where `Image` puts several views."""
+    counts = {}
+    for place in _image_places(decoders):
+        decoder = _unwrapped(decoders[place[0]])
+        counts[place] = (_unwrapped(decoder.decoders[place[1]]) if place[1:] else decoder).views
+    if len(set(counts.values())) > 1:
+        raise ConfigError("a torchvision transform treats a sample's images alike, so give every Image the same views")
+    return [place for place, count in counts.items() if count > 1]
+
+
+def _on_each_view(apply: Callable[[Any], Any], places: list[Place], sample: dict[str, Any]) -> Any:
+    """Transform each view with choices of its own. Given all of them at once, torchvision would treat them alike."""
+    results = []
+    for views in zip(*(_holder(sample, place)[place[-1]] for place in places), strict=True):
+        one = {name: copy.copy(value) if isinstance(value, dict) else value for name, value in sample.items()}
+        for place, view in zip(places, views, strict=True):
+            _holder(one, place)[place[-1]] = view
+        results.append(apply(one))
+    for place in places:
+        values = [_holder(result, place)[place[-1]] for result in results]
+        _holder(sample, place)[place[-1]] = values if is_pil(values[0]) else sys.modules["torch"].stack(values)
+    return sample
 
 
 class _OnImages:

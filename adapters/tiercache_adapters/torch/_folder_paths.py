@@ -1,7 +1,6 @@
 """What a user's `loader`, `is_valid_file` and `find_classes` are given, where they expect a path on this machine."""
 
 import contextlib
-import io
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -15,9 +14,9 @@ from tiercache._base.ranges import Flags, Ints
 from tiercache._base.sample_errors import MisfitError
 from tiercache._base.urls import is_url, split_url, without_query
 from tiercache._client.finding import local_path
-from tiercache._decoders.images import depth
+from tiercache._decoders.images import depth, files
 from tiercache._decoders.images.failures import failure
-from tiercache.errors import SampleError
+from tiercache.errors import ConfigError, SampleError
 from tiercache_adapters.torch._folder_files import FolderFiles
 
 _NAME_BYTES = 255
@@ -78,9 +77,9 @@ def load_rgb(path: Any, content: bytes | None = None) -> Image.Image:
         with open(path, "rb") as file:
             content = file.read()
     try:
-        depth.check_planes(image := Image.open(io.BytesIO(content)))
+        depth.check_planes(image := files.opened(content))
         return depth.eight_bits(image).convert("RGB")
-    except MemoryError:
+    except (MemoryError, ConfigError):
         raise
     except Exception as error:  # each of Pillow's readers fails in its own way
         cause = error if isinstance(error, SampleError) else failure(content, error)

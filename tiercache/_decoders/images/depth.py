@@ -58,7 +58,7 @@ def eight_bits(image: PIL.Image.Image) -> PIL.Image.Image:
         values = values.view(np.int8) if image.mode == "L" else values
         raise MisfitError(
             f"the image holds {kind} from {values.min()} to {values.max()}, so the range from black to white is "
-            "unknown: pass dtype='float32' to keep its numbers"
+            "unknown: decoders.Image(dtype='float32') keeps its numbers"
         )
     scaled = np.rint(values * np.float32(255 / white)).clip(0, 255).astype(np.uint8)
     return PIL.Image.fromarray(255 - scaled if tags.get(PHOTOMETRIC_INTERPRETATION) == _WHITE_IS_ZERO else scaled)

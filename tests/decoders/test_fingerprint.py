@@ -1,0 +1,73 @@
+"""A function's fingerprint changes with whatever decides its results, and with nothing else."""
+
+import os
+import subprocess
+import sys
+import types
+
+import pytest
+
+from tiercache._decoders.caching.fingerprint import fingerprint
+
+MODEL = """
+class Base:
+    def helper(self, x): return x * {0}
+class Model(Base):
+    def __init__(self): self.steps = []; self.add({1}); self.calls = 0
+    def add(self, step): self.steps.append(step)
+    def __call__(self, x): self.calls += 1; return self.helper(x) + sum(self.steps)
+f = Model()
+"""
+CHANGING = [
+    "def f(x): return x + {}",
+    "def f(x, n={}): return x + n",
+    "def f(x, *, n={}): return x + n",
+    "N = {}\nf = lambda x: [x + N for _ in 'ab']",
+    "def g(x): return x + {}\ndef f(x): return g(x)",
+    "def make(n): return lambda x: x + n\nf = make({})",
+    "options = dict(sizes=[{}])\ndef f(x): return x + options['sizes'][0]",
+    "import functools, operator\nf = functools.partial(operator.add, {})",
+    "import functools\n@functools.cache\ndef g(x): return x + {}\ndef f(x): return g(x)",
+    "import numpy as np\nbank = np.zeros(5000); bank[2500] = {}\ndef f(x): return np.add(bank, x)",
+    "import numpy as np\nf = [None, np.sin, np.cos][{}]",
+    "import torch\nmean = torch.full((2,), {}, dtype=torch.bfloat16)\ndef f(x): return mean.add(x)",
+    "import torch\nnet = torch.nn.Linear(1, 1, False); net.weight.data.fill_({})\nf = lambda x: net(torch.ones(1))",
+    "import types\nhelpers = types.ModuleType('own'); helpers.N = {}\ndef f(x): return x + helpers.N",
+    "import argparse\nargs = argparse.Namespace(n={}, calls=0)\ndef f(x): args.calls += 1; return x + args.n",
+    "from tiercache.decoders import Image\nimage = Image({})\ndef f(x): return x or image(x)",
+    MODEL.format("{}", 1),
+    MODEL.format(1, "{}"),
+    MODEL.format(1, "{}") + "f = f.__call__",
+]
+COUNTING = """
+import itertools, threading
+calls, by_key, total, lock, ticks, model = [], {}, 0, threading.Lock(), itertools.count(), None
+def f(x):
+    global total, model
+    with lock:
+        calls.append(x); by_key[x] = by_key.get(x, 0) + 1; total += next(ticks) + 1
+    if model is None:
+        model = object()
+    return x in {"a", "b", "c", "d"}
+"""
+
+
+def made(source):
+    exec(source, vars(module := types.ModuleType("job")))
+    return module.f
+
+
+@pytest.mark.parametrize("source", CHANGING)
+def test_a_change_of_code_or_values_shows_and_calls_do_not(source):
+    first, other = made(source.format(1)), made(source.format(2))
+    before = fingerprint(first)
+    first(1)
+    assert before == fingerprint(first) == fingerprint(made("# moved down\n\n" + source.format(1)))
+    assert before != fingerprint(other)
+
+
+def test_state_that_the_function_keeps_and_the_hash_seed_do_not_count():
+    (function := made(COUNTING))(1)
+    code = f"{COUNTING}\nfrom {fingerprint.__module__} import fingerprint\nprint(fingerprint(f))"
+    printed = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONHASHSEED": "7"}, text=True)
+    assert printed.strip() == fingerprint(function)

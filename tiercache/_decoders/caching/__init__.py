@@ -1,0 +1,1 @@
+"""The `Cached` decoder: telling one function from another, and storing its results."""

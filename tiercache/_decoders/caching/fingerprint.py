@@ -1,0 +1,215 @@
+"""A hash of what decides a function's results: its code, and whatever that refers to. It is alike in every process.
+
+A pickle would name a function without its code, and cloudpickle's bytes vary with paths, line numbers and hash seeds.
+Here an installed package stands for all its code, by its version and the hashes of its files. What a function itself
+changes, such as a counter or a model that it loads on first use, is left out. A doubt errs towards a new hash.
+"""
+
+import contextlib
+import dis
+import functools
+import importlib.metadata
+import sys
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import xxhash
+
+_MUTATORS = frozenset(("add", "append", "appendleft", "extend", "insert", "put", "setdefault", "update"))
+_STORES = ("STORE_ATTR", "STORE_DEREF", "STORE_GLOBAL", "STORE_SUBSCR")
+_NAMING = ("LOAD_ATTR", "LOAD_DEREF", "LOAD_FAST", "LOAD_GLOBAL", "LOAD_METHOD", *_STORES[:3])
+_WRAPPERS = {classmethod: "__func__", staticmethod: "__func__", property: "fget", functools.cached_property: "func"}
+_CALLED = frozenset(("__call__", "decode", "forward"))
+
+
+def fingerprint(value: object) -> str:
+    walk = _Walk()
+    walk.add((sys.implementation.cache_tag, value))
+    return walk.digest.hexdigest()
+
+
+@functools.cache
+def _release(package: str) -> str | None:
+    """Return what tells an installed package's code from any other, or None for the user's own sources."""
+    module = sys.modules.get(package)
+    if package in sys.stdlib_module_names:
+        return package
+    if package == "__main__" or (package != "tiercache" and "-packages/" not in _place(module)):
+        return None
+    try:
+        found = [importlib.metadata.distribution(package)]
+    except importlib.metadata.PackageNotFoundError:
+        found = list(map(importlib.metadata.distribution, importlib.metadata.packages_distributions().get(package, [])))
+    lines = (line for each in found for line in (each.read_text("RECORD") or "").splitlines())
+    files = "".join(sorted(line for line in lines if line.startswith(package) and "sha256=" in line))
+    return f"{package} {getattr(module, '__version__', '')} {xxhash.xxh3_128_hexdigest(files.encode())}"
+
+
+def _place(module: ModuleType | None) -> str:
+    return str(getattr(module, "__file__", None) or list(getattr(module, "__path__", ())))
+
+
+def _release_of(module: object) -> str | None:
+    return _release(str(module).partition(".")[0])
+
+
+def _codes(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _codes(constant)
+
+
+def _names(function: FunctionType) -> set[str]:
+    return {name for code in _codes(function.__code__) for name in code.co_names}
+
+
+def _changed(function: FunctionType) -> set[tuple[str, ...]]:
+    """Return what a function changes, such as ("calls",) for `calls.append(1)` and ("self", "n") for `self.n += 1`."""
+    changed = set()
+    for code in _codes(function.__code__):
+        # The instructions of such an expression all start at its first name.
+        starts = defaultdict(list)
+        for step in dis.get_instructions(code):
+            if step.positions and step.positions.col_offset is not None:
+                starts[step.positions.lineno, step.positions.col_offset].append(step)
+        for steps in starts.values():
+            names = tuple(dict.fromkeys(step.argval for step in steps if step.opname.startswith(_NAMING)))
+            if any(step.opname in _STORES for step in steps):
+                changed.add(names)
+            elif names[1:] and names[-1] in _MUTATORS:
+                changed.add(names[:-1])
+    return changed
+
+
+def _is_state(value: object) -> bool:
+    """`np.add(x, y)` and `mean.add(x)` only look like changes."""
+    return not (isinstance(value, ModuleType) or hasattr(type(value), "shape"))
+
+
+def _members(kind: type) -> Iterator[tuple[str, Any]]:
+    """Yield the methods and constants of a class and its bases, but for installed ones."""
+    for base in kind.__mro__:
+        for name, member in vars(base).items() if _release_of(base.__module__) is None else ():
+            inner = getattr(member, _WRAPPERS[type(member)]) if type(member) in _WRAPPERS else member
+            if isinstance(inner, FunctionType) or not name.startswith(("__", "_abc_")):
+                yield name, inner
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.digest = xxhash.xxh3_128()
+        self._seen: dict[int, tuple[int, object]] = {}  # it keeps the objects alive, so that no id is used twice
+        self._names: set[str] = set()
+        """The globals and attributes that the user's functions have named so far."""
+        self._called = set(_CALLED)
+        """Those of them that a call may reach: a class's other methods, such as `__init__`, name its setters too."""
+        self._followed: set[tuple[int, str]] = set()
+
+    def _write(self, *parts: object) -> None:
+        self.digest.update(ascii(parts).encode())
+
+    def add(self, value: Any, without: Collection[str] = ()) -> None:
+        """Add a value, but for the attributes that are named."""
+        if value is None or type(value) in (bool, int, float, complex, str, bytes):
+            self._write(value)
+        elif type(value) in (tuple, list):
+            self._write(type(value).__name__, len(value))
+            for item in value if type(value) is tuple or self._is_new(value) else ():
+                self.add(item)
+        elif isinstance(value, set | frozenset):
+            self._write("set", sorted(map(fingerprint, value)))
+        elif isinstance(value, CodeType):
+            self.add((value.co_code, value.co_consts, value.co_names, value.co_varnames, value.co_exceptiontable))
+        elif isinstance(value, MethodType):
+            self._called.add(value.__name__)
+            self.add((value.__self__, value.__func__))
+        elif isinstance(value, ModuleType):
+            self._add_module(value)
+        elif self._is_new(value):
+            self._add_object(value, without)
+
+    def _is_new(self, value: object) -> bool:
+        if seen := self._seen.get(id(value)):
+            self._write("again", seen[0])
+        else:
+            self._seen[id(value)] = len(self._seen), value
+        return not seen
+
+    def _add_module(self, module: ModuleType) -> None:
+        self._write(release := _release_of(module.__name__))
+        # Of the user's own module, only what some function names counts.
+        for name in sorted(self._names & vars(module).keys()) if release is None else ():
+            if (mark := (id(module), name)) not in self._followed:
+                self._followed.add(mark)
+                self.add((name, vars(module)[name]))
+
+    def _add_object(self, value: Any, without: Collection[str]) -> None:
+        torch = sys.modules.get("torch")
+        if isinstance(value, FunctionType):
+            self._add_function(value)
+        elif isinstance(value, type):
+            release = _release_of(value.__module__)
+            self.add((release, release and value.__qualname__, *_members(value)))
+        elif type(value) is dict:
+            self.add(("dict", *value.items()))
+        elif type(value) is np.ndarray and not value.dtype.hasobject:
+            self._write(value.dtype, value.shape, xxhash.xxh3_128_hexdigest(value.tobytes()))
+        elif torch and isinstance(value, torch.Tensor):  # its pickle holds its address
+            dense = value.detach().to_dense().cpu()
+            dense = dense.dequantize() if dense.is_quantized else dense
+            self._write(value.dtype, value.shape)
+            self.add(dense.new_empty(dense.numel()).copy_(dense.reshape(-1)).view(torch.uint8).numpy())
+        else:
+            self._add_instance(value, without)
+
+    def _add_function(self, function: FunctionType) -> None:
+        code, release = function.__code__, _release_of(function.__globals__.get("__name__"))
+        used = {}
+        if release is None:
+            self._names |= (names := _names(function))
+            is_method = "." in function.__qualname__.rpartition("<locals>.")[2]
+            self._called |= names if not is_method or function.__name__ in self._called else set()
+            used = {name: function.__globals__[name] for name in sorted(names & function.__globals__.keys())}
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # the variable has no value yet
+                used[name] = cell.cell_contents
+        self.add((release, code, function.__defaults__, function.__kwdefaults__))
+        changed = _changed(function)
+        for name, value in used.items():
+            if (name,) not in changed or not _is_state(value):
+                self.add(value, {path[1] for path in changed if len(path) == 2 and path[0] == name})
+
+    def _add_instance(self, value: Any, without: Collection[str]) -> None:
+        """Add an object's class, and the state that its pickle would hold."""
+        without = {*without, *self._changed_attributes(type(value))}
+        self.add(type(value))
+        if isinstance(value, Iterator):  # such as a file or a counter
+            return
+        try:
+            parts = value.__reduce_ex__(4)
+        except Exception:  # such as a lock or a connection
+            parts = None, (), getattr(value, "__dict__", None)
+        if isinstance(parts, str):  # a function in C, or one that is wrapped
+            owner = getattr(value, "__module__", None)
+            self.add((parts, _release_of(owner), getattr(value, "__wrapped__", None)))
+            return
+        make, arguments, state, items, entries = (*parts, None, None, None)[:5]
+        if type(state) is dict:
+            state = tuple(item for item in state.items() if item[0] not in without or not _is_state(item[1]))
+        self.add((make, arguments, state, tuple(items or ()), tuple(entries or ())))
+
+    def _changed_attributes(self, kind: type) -> set[str]:
+        """Return the attributes that the methods change which a call may reach."""
+        left = [(name, member) for name, member in _members(kind) if isinstance(member, FunctionType)]
+        names, changed = set(self._called), set[str]()
+        while reached := [method for name, method in left if name in names]:
+            left = [(name, method) for name, method in left if name not in names]
+            for method in reached:
+                names |= _names(method)
+                own = method.__code__.co_varnames[:1]
+                changed |= {path[1] for path in _changed(method) if len(path) == 2 and path[:1] == own}
+        return changed
