@@ -10,6 +10,7 @@ import pytest
 
 import tiercache
 from tiercache import decoders
+from tiercache._datasets.concatenation import Concatenation
 
 
 def copies_of(value):
@@ -25,7 +26,8 @@ def test_datasets_and_caches(node, store, prefix, tmp_path):
     data = tiercache.dataset(prefix, "files", cache=cache, job="pickled")
     mixed = tiercache.mix([(data.select([4, 0, 1]), 2), (data.select(slice(None, None, -2)), 1)])
     mixed.select(range(5)).save(tmp_path / "mix.tiercache")
-    for each in (data, data.select([]), mixed, tiercache.dataset(tmp_path / "mix.tiercache", cache=cache)):
+    saved, joined = tiercache.dataset(tmp_path / "mix.tiercache", cache=cache), Concatenation([data, mixed], cache)
+    for each in (data, data.select([]), mixed, saved, joined, joined.select([7, 1])):
         for other in copies_of(each):
             assert (other.fingerprint, list(other)) == (each.fingerprint, list(each))
     for other in copies_of(cache):

@@ -1,7 +1,10 @@
-"""Checks of the cache directory, which both the daemon and its clients make."""
+"""What both the daemon and its clients do in local directories: checking the cache's, and writing a file whole."""
 
+import contextlib
 import errno
 import os
+import secrets
+from collections.abc import Iterable
 from pathlib import Path
 
 from tiercache._base import machine
@@ -34,3 +37,18 @@ def prepare_directory(directory: Path) -> None:
         # A full or failing disk is no mistake of the user's, and a job goes on without it.
         kind_of_error = DaemonError if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO) else ConfigError
         raise kind_of_error(f"cannot make {directory} ({error.strerror}): set TIERCACHE_DIR to another") from None
+
+
+def write_atomically(path: Path, parts: Iterable[bytes | memoryview]) -> None:
+    """Write a file and its folders, so that readers see the old file or the new one, whoever else writes it too."""
+    partial = path.parent / f".{secrets.token_hex(8)}.tiercache"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with open(partial, "xb") as file:
+            file.writelines(parts)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()

@@ -142,7 +142,7 @@ def _text(report: dict[str, Any], batch_size: int) -> str:
 
 
 def _usual_batch_size(found: Survey) -> int:
-    return 256 if found.objects.sizes.sum() < _SMALL_SAMPLE_BYTES * len(found.source) else 64
+    return 256 if found.objects.sizes.sum() < _SMALL_SAMPLE_BYTES * found.layout.samples else 64
 
 
 @click.command()

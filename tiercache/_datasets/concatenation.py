@@ -6,11 +6,11 @@ from functools import cached_property
 import numpy as np
 
 from tiercache._base.arrayfile import ArrayFile
-from tiercache._base.columns import Columns, scattered
+from tiercache._base.columns import Columns, as_objects, scattered
 from tiercache._base.ranges import Ints, ints, starts_of
 from tiercache._base.units import MIB
 from tiercache._client.cache import Cache
-from tiercache._datasets.base import Dataset, SampleSource, Selection
+from tiercache._datasets.base import UNPICKLERS, Dataset, SampleSource, Selection
 from tiercache._formats import manifest
 from tiercache._formats.located import Located, Read
 from tiercache._order.layout import Layout
@@ -40,7 +40,7 @@ class Concatenation(Dataset):
         self.fingerprint = manifest.digest("concatenation", [part.fingerprint for part in parts])
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Concatenation, (self._sources, self.cache, self._has_runs)
+        return Dataset.from_pickle, ("concatenation", self._sources, self.cache, self._has_runs)
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -83,10 +83,13 @@ class Concatenation(Dataset):
         return scattered(loaded, len(indices))
 
     def keys_at(self, indices: Ints) -> list[str]:
-        keys: list[tuple[Ints, Columns]] = [
-            (positions, {"": self._sources[number].keys_at(own)}) for number, positions, own in self._split(indices)
-        ]
-        return list(scattered(keys, len(indices)).get("", []))
+        keys = np.empty(len(indices), object)
+        for number, positions, own in self._split(indices):
+            keys[positions] = as_objects(self._sources[number].keys_at(own))
+        return list(keys)
 
     def to_file(self) -> ArrayFile:
         raise ConfigError("a ConcatDataset has no manifest: save each of its datasets")
+
+
+UNPICKLERS["concatenation"] = Concatenation

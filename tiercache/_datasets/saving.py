@@ -3,12 +3,12 @@
 import codecs
 import functools
 import os
-import secrets
 from collections.abc import Callable
 from pathlib import Path
 
 from tiercache._base import signatures
 from tiercache._base.arrayfile import MAGIC, ArrayContents, ArrayFile, written
+from tiercache._base.directories import write_atomically
 from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import Ranges
 from tiercache._base.units import KIB, MIB
@@ -44,18 +44,8 @@ def write_manifest(cache: Cache, file: ArrayFile, url: str) -> None:
         cache.client.put_metadata(f"saved {file.digest}", file)
         _note_seen(cache, url, file)
         return
-    path = Path(local_path(url) or url).expanduser()
-    partial = path.parent / f".{secrets.token_hex(8)}.tiercache"
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with open(partial, "wb") as target:
-                target.write(file.data)
-                target.flush()
-                os.fsync(target.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        write_atomically(Path(local_path(url) or url).expanduser(), [file.data])
     except OSError as error:
         raise ConfigError(f"cannot write the manifest {url}: {error.strerror}") from None
 

@@ -34,7 +34,7 @@ from tiercache.errors import AccessError, DatasetError, NotFoundError
 
 log = logging.getLogger("tiercache")
 
-_TURN_BYTES = 256 * MIB
+_TURN_BYTES, _TURN_READS = 256 * MIB, 1024
 
 
 def with_remedy(problem: str) -> str:
@@ -118,7 +118,8 @@ class Indexing:
 
     def read_in_turns(self, reads: Sequence[tuple[ObjectInfo, int, int]]) -> Iterator[bytes]:
         """Yield what an exact `read` would return, with only a bounded part of it in memory at a time."""
-        rest = Ranges.of(np.arange(len(reads)), np.zeros(len(reads)), [length for _, _, length in reads])
+        weights = [max(length, _TURN_BYTES // _TURN_READS) for _, _, length in reads]
+        rest = Ranges.of(np.arange(len(reads)), np.zeros(len(reads)), weights)
         while len(rest):
             now, rest = rest.split_at(_TURN_BYTES)
             yield from self.read([reads[row] for row in now.rows.tolist()], exact=True)

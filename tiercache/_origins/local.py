@@ -7,12 +7,13 @@ import functools
 import itertools
 import os
 import re
-import secrets
 import stat
 import time
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import TypeVar
 
+from tiercache._base.directories import write_atomically
 from tiercache._base.objects import CHANGE_TIME_MARK, ObjectInfo, without_change_time
 from tiercache._base.units import MIB
 from tiercache._cost.meter import Meter
@@ -91,18 +92,9 @@ def _read(path: str, info: ObjectInfo, offset: int, length: int) -> bytes:
 
 
 def _write(path: str, body: Body) -> None:
-    folder = os.path.dirname(path)
-    partial = os.path.join(folder, f".{secrets.token_hex(8)}.tiercache")
     try:
-        os.makedirs(folder, exist_ok=True)
-        with open(partial, "xb") as file:
-            file.writelines(pieces(body))
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
+        write_atomically(Path(path), pieces(body))
     except OSError as error:
-        with contextlib.suppress(OSError):
-            os.unlink(partial)
         raise StoreError(f"cannot write {path} ({error.strerror}): choose another place") from None
 
 

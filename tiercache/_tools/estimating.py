@@ -96,10 +96,9 @@ class JobModel:
 
     def __init__(self, survey: Survey, batch_size: int, epochs: int, nodes: int) -> None:
         self.survey, self.epochs, self.nodes = survey, epochs, nodes
-        layout = survey.source.layout(survey.source.prefers_whole_objects)
         last = Ranks.given(nodes - 1, nodes)  # which has a sample however few there are
-        self._order = Order(layout, batch_size, True, 0, False, last)
-        self.samples, self.size_bytes = layout.samples, layout.size_bytes
+        self._order = Order(survey.layout, batch_size, True, 0, False, last)
+        self.samples, self.size_bytes = survey.layout.samples, survey.layout.size_bytes
 
     @cached_property
     def _shares(self) -> tuple[np.ndarray, np.ndarray]:
@@ -135,7 +134,7 @@ class JobModel:
                 block, indices = block.part(len(chunk), len(block)), chunk.indices.reshape(-1)
                 ends = chunk.runs[:2].reshape(2, -1) if with_runs and chunk.runs is not None else None
                 if len(indices):
-                    yield len(indices), self.survey.source.locate(indices, ends)
+                    yield len(indices), self.survey.locate(indices, ends)
                 batches, walked, chunks = min(2 * batches, most), walked + len(indices), chunks + 1
             if len(block):
                 return
@@ -211,10 +210,10 @@ class JobModel:
 
         scan, left_by_scan = Traffic(0, 0), 0.0
         # A shard that is scanned as it is read, and stays until it is used up, is fetched once for both.
-        shares_fetch = survey.is_lazy and in_runs and (survey.source.prefers_whole_objects or self.nodes == 1)
+        shares_fetch = survey.is_lazy and in_runs and (survey.prefers_whole_objects or self.nodes == 1)
         if len(survey.scanned) and not shares_fetch:
             one = self._scan(size)
-            scans = float(lanes.sum()) if survey.source.prefers_whole_objects else self.nodes
+            scans = float(lanes.sum()) if survey.prefers_whole_objects else self.nodes
             scan, scanned_bytes = Traffic(one.gets * scans, one.bytes * scans), one.bytes * scans / self.nodes
             left_by_scan = self._kept_share(size, scanned_bytes, in_runs)
 

@@ -1,6 +1,7 @@
 """What an estimate needs to know of a dataset, learned without fetching it."""
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -13,7 +14,7 @@ from tiercache._client.cache import Cache
 from tiercache._client.finding import FoundObjects
 from tiercache._client.wanted import Wanted
 from tiercache._cost.usage import Usage
-from tiercache._datasets.base import Dataset, SampleSource
+from tiercache._datasets.base import Dataset
 from tiercache._datasets.opening import (
     OpenRequest,
     format_of,
@@ -26,6 +27,7 @@ from tiercache._datasets.opening import (
 from tiercache._datasets.stored import SMALL_DATASET_BYTES
 from tiercache._formats.base import Indexing, NotIndexedError
 from tiercache._formats.common.scanned import ShardedFormat
+from tiercache._formats.common.shard_counts import stated_counts
 from tiercache._formats.located import Located
 from tiercache._formats.reading import compression
 from tiercache._formats.reading.inflating import GUESSED_RATIO
@@ -38,12 +40,16 @@ _ASSUMED_SAMPLE_BYTES = 64 * KIB
 
 @dataclass
 class Survey:
-    """`opening` is the listings and headers that each node asks for. `scanned` are the shards that it must
-    index: all at once, or where `is_lazy`, each as it is first read. `inflation` is the decoded bytes that the
-    cache keeps for each stored byte.
+    """What an estimate goes by. `layout` and `locate` are as a loader would have them from the dataset.
+
+    `opening` is the listings and headers that each node asks for. `scanned` are the sizes of the shards that it must
+    index: all at once, or where `is_lazy`, each as it is first read. `inflation` is the decoded bytes that the cache
+    keeps for each stored byte.
     """
 
-    source: SampleSource
+    layout: Layout
+    locate: Callable[[Ints, Ints | None], list[Located]]
+    prefers_whole_objects: bool
     objects: ObjectTable
     opening: Usage
     scanned: Ints = field(default_factory=lambda: ints([]))
@@ -53,26 +59,19 @@ class Survey:
 
     def __post_init__(self) -> None:
         if self.inflation:
-            size_bytes = int(self.inflation * self.source.layout(False).size_bytes)
+            size_bytes = int(self.inflation * self.layout.size_bytes)
             self.notes.append(
                 f"Decoded, the data takes about {format_size(size_bytes)} more. A cache without room for that decodes "
                 "it again in each epoch. If the loader warns that it cannot hold the blocks, it may fetch much more."
             )
 
 
-class _EvenShards(SampleSource):
+class _EvenShards:
     """Shards that nobody has indexed, as if all samples of each were one size."""
 
-    def __init__(self, shards: ObjectTable, counts: Ints, is_lazy: bool, is_packed: bool, gap_bytes: int) -> None:
-        self._shards, self._counts, self._starts, self._gap_bytes = shards, counts, starts_of(counts), gap_bytes
-        self._is_packed, self._is_fetched_whole = is_packed, is_lazy or is_packed
-        self.prefers_whole_objects = is_lazy and int(shards.sizes.sum()) > SMALL_DATASET_BYTES
-
-    def __len__(self) -> int:
-        return int(self._starts[-1])
-
-    def layout(self, whole_objects: bool) -> Layout:
-        return Layout.of_objects(self._counts, self._shards.sizes, whole_objects or self._is_packed)
+    def __init__(self, shards: ObjectTable, counts: Ints, is_fetched_whole: bool, gap_bytes: int) -> None:
+        self._shards, self._counts, self._starts = shards, counts, starts_of(counts)
+        self._is_fetched_whole, self._gap_bytes = is_fetched_whole, gap_bytes
 
     def _spans(self, first: Ints, last: Ints) -> Ranges:
         rows = self._starts.searchsorted(first, "right") - 1
@@ -80,41 +79,20 @@ class _EvenShards(SampleSource):
         lengths = (last - first + 1) * stride - np.minimum(self._gap_bytes, stride // 2)
         return Ranges.of(rows, (first - self._starts[rows]) * stride, lengths)
 
-    def locate(self, indices: Ints, run_ends: Ints | None = None, exact: bool = False) -> list[Located]:
+    def locate(self, indices: Ints, run_ends: Ints | None) -> list[Located]:
         reads = self._spans(indices, indices)
         runs = None if run_ends is None else self._spans(*run_ends)
         if runs is not None and self._is_fetched_whole:
             runs = Ranges.of(runs.rows, np.zeros_like(runs.rows), self._shards.sizes[runs.rows])
         return [Located(Wanted([], reads), runs)]
 
-    def keys_at(self, indices: Ints) -> list[str]:
-        return list(map(str, indices.tolist()))
 
-
-class _SharedBlocks(SampleSource):
-    """A dataset in which the samples of a derived block share its bytes, since it is fetched once for them all."""
-
-    def __init__(self, data: SampleSource) -> None:
-        self._data, self.prefers_whole_objects = data, data.prefers_whole_objects
-        self._sample_bytes = data.layout(False).size_bytes / len(data)
-
-    def __len__(self) -> int:
-        return len(self._data)
-
-    def layout(self, whole_objects: bool) -> Layout:
-        return self._data.layout(whole_objects)
-
-    def locate(self, indices: Ints, run_ends: Ints | None = None, exact: bool = False) -> list[Located]:
-        return [self._shared(part) if part.blocks else part for part in self._data.locate(indices, run_ends, exact)]
-
-    def _shared(self, located: Located) -> Located:
-        reads = located.wanted.ranges
-        share = min(1.0, self._sample_bytes * len(np.unique(reads.tags)) / max(1, reads.total_bytes))
-        shares = replace(reads, lengths=ints(np.ceil(reads.lengths * share)))
-        return Located(Wanted(located.wanted.of, shares), located.runs)
-
-    def keys_at(self, indices: Ints) -> list[str]:
-        return self._data.keys_at(indices)
+def _shared(located: Located, sample_bytes: float) -> Located:
+    """Have the samples of a derived block share its bytes, since it is fetched once for them all."""
+    reads = located.wanted.ranges
+    share = min(1.0, sample_bytes * len(np.unique(reads.tags)) / max(1, reads.total_bytes))
+    shares = replace(reads, lengths=ints(np.ceil(reads.lengths * share)))
+    return Located(Wanted(located.wanted.of, shares), located.runs)
 
 
 def _judged(job: Indexing, shards: ObjectTable, method: Method, notes: list[str]) -> tuple[float, float]:
@@ -135,7 +113,7 @@ def _counts(shards: ObjectTable, sample_bytes: float) -> Ints:
 
 def _of_shards(job: Indexing, kind: type[ShardedFormat]) -> Survey:
     shards, notes = kind.objects_of(job.found), list[str]()
-    stated = kind.stated_counts(job, shards)
+    stated = stated_counts(job, shards)[0]
     opening, known = job.cache.client.usage(), np.array([count is not None for count in stated])
     if known.any():
         sample_bytes = shards.sizes[known].sum() / sum(filter(None, stated))
@@ -144,8 +122,10 @@ def _of_shards(job: Indexing, kind: type[ShardedFormat]) -> Survey:
         sample_bytes, inflation = _judged(job, shards, kind.method, notes)
     counts = ints([count or guess for count, guess in zip(stated, _counts(shards, sample_bytes), strict=True)])
     is_lazy = bool(known.any()) and not job.skips
-    source = _EvenShards(shards, counts, is_lazy, inflation > 0, 0 if inflation else kind.sample_gap_bytes)
-    return Survey(source, shards, opening, shards.sizes, is_lazy, notes, inflation)
+    is_packed, is_whole = inflation > 0, is_lazy and int(shards.sizes.sum()) > SMALL_DATASET_BYTES
+    even = _EvenShards(shards, counts, is_lazy or is_packed, 0 if is_packed else kind.sample_gap_bytes)
+    layout = Layout.of_objects(counts, shards.sizes, is_whole or is_packed)
+    return Survey(layout, even.locate, is_whole, shards, opening, shards.sizes, is_lazy, notes, inflation)
 
 
 def _of_uncounted(job: Indexing, objects: ObjectTable) -> Survey:
@@ -153,8 +133,9 @@ def _of_uncounted(job: Indexing, objects: ObjectTable) -> Survey:
         f"Only reading all of the data would count its samples, so each is taken to have "
         f"{format_size(_ASSUMED_SAMPLE_BYTES)}. A manifest from `tiercache index` makes them exact."
     )
-    source = _EvenShards(objects, _counts(objects, _ASSUMED_SAMPLE_BYTES), False, False, 0)
-    return Survey(source, objects, job.cache.client.usage(), objects.sizes, notes=[note])
+    counts = _counts(objects, _ASSUMED_SAMPLE_BYTES)
+    layout, even = Layout.of_objects(counts, objects.sizes, False), _EvenShards(objects, counts, False, 0)
+    return Survey(layout, even.locate, False, objects, job.client.usage(), objects.sizes, notes=[note])
 
 
 def survey(cache: Cache, request: OpenRequest) -> Survey:
@@ -177,4 +158,10 @@ def _of_dataset(cache: Cache, data: Dataset) -> Survey:
     stored_bytes = sum(part.layout(False).size_bytes for part in parts)
     inflation = sum(part.format.decoded_bytes() for part in parts) / max(1, stored_bytes)
     scanned = objects.sizes[: len(objects) * is_lazy]
-    return Survey(_SharedBlocks(data), objects, cache.client.usage(), scanned, is_lazy, [], inflation)
+    layout = data.layout(is_whole := data.prefers_whole_objects)
+
+    def located(indices: Ints, run_ends: Ints | None) -> list[Located]:
+        found = data.locate(indices, run_ends)
+        return [_shared(part, layout.size_bytes / len(data)) if part.blocks else part for part in found]
+
+    return Survey(layout, located, is_whole, objects, cache.client.usage(), scanned, is_lazy, [], inflation)

@@ -5,8 +5,7 @@ A small dataset's tables are in its manifest. A large one's are read as they are
 """
 
 from abc import abstractmethod
-from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -27,6 +26,7 @@ from tiercache._formats.chunks.items import ItemError, Items, Parser, Schema
 from tiercache._formats.chunks.listing import Listed
 from tiercache._formats.chunks.tables import ShardError, offsets_of, table_bytes
 from tiercache._formats.chunks.values import Decode
+from tiercache._formats.common.counted import RecentShards
 from tiercache._formats.common.tabular import checked_columns
 from tiercache._formats.located import Located, Read
 from tiercache._formats.manifest import Index, Manifest
@@ -78,10 +78,8 @@ class Chunked(Format):
         self._options = manifest.meta["options"]
         self._kinds = msgspec.json.decode(manifest.meta["kinds"], type=list[tuple[Schema, str]])
         self._items, self._plain_bytes = manifest.arrays["items"], manifest.arrays["plain_bytes"]
-        self._counts = np.diff(manifest.arrays["starts"])
         self._parsers: dict[Schema, Parser] = {}
-        self._recent: OrderedDict[int, _OffsetTable] = OrderedDict()
-        self._most = int(np.clip(_REMEMBERED_ITEMS // max(1, self._items.mean()), *_REMEMBERED_SHARDS))
+        self._recent = RecentShards[_OffsetTable](manifest, _REMEMBERED_ITEMS, _REMEMBERED_SHARDS)
         if any(packing for _, packing in self._kinds):
             blocks = whole_blocks(manifest.objects, np.arange(len(manifest.objects)), self._plain_bytes)
             derived = Derived(client, manifest.table, blocks, [self.name, _RECIPE_VERSION], self._payload)
@@ -169,18 +167,6 @@ class Chunked(Format):
         except ShardError as error:
             raise self._damaged(row, error) from error
 
-    def _tables(self, rows: Iterable[int], read: Read) -> dict[int, _OffsetTable]:
-        """It takes no lock, which a fork could leave held."""
-        found = {row: self._recent.pop(row, None) for row in rows}
-        tables = {row: table for row, table in found.items() if table is not None}
-        self._recent.update(tables)
-        if unknown := sorted(found.keys() - tables.keys()):
-            for row, table in self._read_tables(unknown, read):
-                self._recent[row] = tables[row] = table
-            while len(self._recent) > self._most:
-                self._recent.popitem(last=False)
-        return tables
-
     def _find(self, indices: Ints, read: Read) -> tuple[Ranges, dict[Parser, list[Ints]]]:
         """Samples' ranges in their plain shards, and the positions of those that each parser is for."""
         rows, numbers = self.manifest.place(indices)
@@ -192,7 +178,8 @@ class Chunked(Format):
             starts, ends = ints(offsets[indices + rows]), ints(offsets[indices + rows + 1])
         else:
             starts, ends, groups = np.empty_like(rows), np.empty_like(rows), dict(_groups(rows))
-            for row, (offsets, parser) in self._tables(groups, read).items():
+            tables = self._recent.indexes(ints(list(groups)), lambda unknown: self._read_tables(unknown, read))
+            for row, (offsets, parser) in tables.items():
                 within = numbers[groups[row]]
                 starts[groups[row]], ends[groups[row]] = offsets[within], offsets[within + 1]
                 parsers.setdefault(parser, []).append(groups[row])
@@ -200,35 +187,28 @@ class Chunked(Format):
             parsers.setdefault(self._parser(self._kinds[kind][0], int(rows[positions[0]])), []).append(positions)
         return Ranges.of(rows, starts, ends - starts), parsers
 
-    def _known(self, rows: Ints) -> Ints:
-        """The positions whose spans need no reading."""
-        return np.flatnonzero(np.isin(rows, list(self._recent))) if self._reads_tables else np.arange(len(rows))
-
     def spans(self, indices: Ints, exact: bool = True) -> Ranges:
         """Return the samples' ranges, which for a packed dataset lie in its unpacked shards."""
         if exact or not self._reads_tables:
             return self._find(indices, self._read_now)[0]
         rows, numbers = self.manifest.place(indices)
-        lengths = self._plain_bytes[rows] // self._counts[rows]
+        lengths = self._plain_bytes[rows] // self._recent.counts[rows]
         spans = Ranges.of(rows, numbers * lengths, lengths)
-        if len(known := self._known(rows)):
+        if len(known := np.flatnonzero(self._recent.knows(rows))):
             true = self._find(indices[known], self._read_now)[0]
             spans.offsets[known], spans.lengths[known] = true.offsets, true.lengths
         return spans
 
     def runs(self, first: Ints, last: Ints) -> Ranges:
-        rows = self.manifest.place(first)[0]
-        runs = self.manifest.whole(rows)
-        if not self._inflated and len(known := self._known(rows)):
-            true = super().runs(first[known], last[known])
-            runs.offsets[known], runs.lengths[known] = true.offsets, true.lengths
-        return runs
+        return self._recent.runs(first, last, super().runs) if self.is_lazy else super().runs(first, last)
 
     def locate(self, indices: Ints, run_ends: Ints | None, exact: bool) -> list[Located]:
-        return super().locate(indices, run_ends, exact and not self._inflated)  # a packed shard is fetched whole anyway
+        if self._inflated:  # a packed shard is fetched whole, wherever its samples lie
+            return super().locate(indices, None, exact=False)
+        return super().locate(indices, run_ends, exact)
 
     def stored_ranges(self) -> Ranges:
-        return self.manifest.whole(np.flatnonzero(self._counts))
+        return self.manifest.whole(np.flatnonzero(self._recent.counts))
 
     def load(self, indices: Ints, read: Read) -> Columns:
         spans, parsers = self._find(indices, read)

@@ -2,14 +2,14 @@
 
 import contextlib
 from collections import OrderedDict
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from tiercache._base.arrayfile import Arrays
 from tiercache._base.objects import ObjectInfo, ObjectTable
-from tiercache._base.ranges import Ints, Ranges, ints
+from tiercache._base.ranges import Flags, Ints, Ranges, ints
 from tiercache._base.strings import Strings
 from tiercache._base.urls import without_query
 from tiercache._client.client import Client
@@ -45,26 +45,36 @@ def check_inflation(manifest: Manifest, row: int, inflated_bytes: int, how: str 
 
 
 class RecentShards(Generic[T]):
-    """The indexes of the shards that were read lately. The node's metadata store has the others.
+    """The indexes of the shards that were read lately: of about so many `samples`, within bounds on the `shards`."""
 
-    `scanned` yields the row and the checked index of each shard that it is given.
-    """
-
-    def __init__(self, manifest: Manifest, scanned: Callable[[list[int]], Generator[tuple[int, T]]]) -> None:
-        assert manifest.starts is not None
-        self.counts, self._scanned = np.diff(manifest.starts), scanned
+    def __init__(
+        self, manifest: Manifest, samples: int = _REMEMBERED_SAMPLES, shards: tuple[int, int] = _REMEMBERED_SHARDS
+    ) -> None:
+        self._manifest, self.counts = manifest, np.diff(manifest.arrays["starts"])
         self._recent: OrderedDict[int, T] = OrderedDict()
-        self._most = int(np.clip(_REMEMBERED_SAMPLES // self.counts.mean(), *_REMEMBERED_SHARDS))
+        self._most = int(np.clip(samples // max(1, self.counts.mean()), *shards))
 
     def known(self, rows: Ints) -> dict[int, T]:
         """Return the indexes of those rows that need no reading."""
         found = {row: self._recent.get(row) for row in rows.tolist()}
         return {row: index for row, index in found.items() if index is not None}
 
-    def indexes(self, rows: Ints) -> dict[int, T]:
-        """Return the index of each row. It takes no lock, which a fork could leave held."""
+    def knows(self, rows: Ints) -> Flags:
+        return np.isin(rows, list(self.known(np.unique(rows))))
+
+    def runs(self, first: Ints, last: Ints, exact: Callable[[Ints, Ints], Ranges]) -> Ranges:
+        """Return the `exact` runs in known shards. In any other, a run is the whole shard, which must be read first."""
+        runs = self._manifest.whole(self._manifest.place(first)[0])
+        if (known := self.knows(runs.rows)).any():
+            true = exact(first[known], last[known])
+            runs.offsets[known], runs.lengths[known] = true.offsets, true.lengths
+        return runs
+
+    def indexes(self, rows: Ints, read: Callable[[list[int]], Iterable[tuple[int, T]]]) -> dict[int, T]:
+        """Return each row's index, from `read` if it is unknown. It takes no lock, which a fork could leave held."""
         shards = self.known(rows)
-        shards |= self._scanned(sorted(set(rows.tolist()) - shards.keys()))
+        if unknown := sorted(set(rows.tolist()) - shards.keys()):
+            shards |= read(unknown)
         for row, index in shards.items():
             self._recent.pop(row, None)
             self._recent[row] = index
@@ -80,8 +90,8 @@ class CountedFormat(ScannedFormat):
         super().__init__(manifest, client)
         self.is_lazy = "offsets" not in manifest.arrays
         self.loads_what_it_locates &= not self.is_lazy
-        self._scanning = Scanning(client, manifest.table, manifest.objects, self.method)
-        self._shards = RecentShards(manifest, self._scanned_now) if self.is_lazy else None
+        self._scanning = Scanning(client, manifest.table, self.method)
+        self._shards = RecentShards[Arrays](manifest) if self.is_lazy else None
 
     @classmethod
     def checked_options(cls, options: dict[str, Any]) -> dict[str, Any]:
@@ -92,10 +102,6 @@ class CountedFormat(ScannedFormat):
         if job.skips or job.thorough or "samples_per_shard" in job.options:
             return []
         return shard_counts.count_files(job, shards) if len(shards := cls.objects_of(job.found)) > 1 else []
-
-    @classmethod
-    def stated_counts(cls, job: Indexing, shards: ObjectTable) -> list[int | None]:
-        return shard_counts.stated_counts(job, shards)[0]
 
     @classmethod
     def index(cls, job: Indexing) -> Index:
@@ -157,19 +163,11 @@ class CountedFormat(ScannedFormat):
         spans = Ranges.of(rows, np.minimum(numbers * lengths, self.manifest.sizes[rows] - lengths), lengths)
         order = rows.argsort(kind="stable")
         distinct, firsts = np.unique(rows[order], return_index=True)
-        scans = self._shards.indexes(distinct) if exact else self._shards.known(distinct)
+        scans = self._shards.indexes(distinct, self._scanned_now) if exact else self._shards.known(distinct)
         for row, at in zip(distinct.tolist(), np.split(order, firsts[1:]), strict=False):
             if scan := scans.get(row):
                 spans.offsets[at], spans.lengths[at] = scan["offsets"][numbers[at]], scan["lengths"][numbers[at]]
         return spans
 
     def runs(self, first: Ints, last: Ints) -> Ranges:
-        """A run is its whole shard where that must be scanned first."""
-        if self._shards is None:
-            return super().runs(first, last)
-        rows = self.manifest.place(first)[0]
-        runs = Ranges.of(rows, np.zeros_like(rows), self.manifest.objects.sizes[rows])
-        known = np.isin(rows, list(self._shards.known(np.unique(rows))))
-        exact = super().runs(first[known], last[known])
-        runs.offsets[known], runs.lengths[known] = exact.offsets, exact.lengths
-        return runs
+        return self._shards.runs(first, last, super().runs) if self._shards else super().runs(first, last)

@@ -79,11 +79,6 @@ class ShardedFormat(Format):
         """Return the format's own arrays of several manifests as those of one."""
 
     @classmethod
-    def stated_counts(cls, job: Indexing, shards: ObjectTable) -> list[int | None]:
-        """Return each shard's count where something states it. Such shards are scanned as they are first read."""
-        return [None] * len(shards)
-
-    @classmethod
     def is_estimated_by_opening(cls, job: Indexing) -> bool:
         """Whether `estimate` should try to open the data, before it judges by the shards' counts or heads."""
         return True
@@ -111,7 +106,7 @@ class ScannedFormat(ShardedFormat):
         """The scans of these rows, less the objects that are damaged and skipped."""
         if not rows:
             return {}
-        scanning = Scanning(job.client, Table.of(objects), objects, method)
+        scanning = Scanning(job.client, Table.of(objects), method)
         if not job.may_scan and not all(map(scanning.has_scanned, rows)):
             raise job.not_indexed()
         scans: dict[int, Scan] = {}

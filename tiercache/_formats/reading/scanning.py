@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from tiercache._base import signatures
 from tiercache._base.arrayfile import ArrayFile, Arrays
-from tiercache._base.objects import ObjectTable
 from tiercache._base.progress import progress
 from tiercache._base.ranges import Ranges, ints
 from tiercache._base.rules import SCAN_AHEAD_BYTES
@@ -110,8 +109,8 @@ class _Pieces:
 class Scanning:
     """Scans objects, and saves each result in the metadata store at once, so that an interrupted scan resumes."""
 
-    def __init__(self, client: Client, table: Table, objects: ObjectTable, method: Method) -> None:
-        self._client, self._table, self._objects, self._method = client, table, objects, method
+    def __init__(self, client: Client, table: Table, method: Method) -> None:
+        self._client, self._table, self._objects, self._method = client, table, table.objects, method
         self._endpoints: str | None = None
 
     def _name(self, row: int) -> str:

@@ -6,7 +6,6 @@ A shard may be compressed whole.
 import contextlib
 import itertools
 from collections.abc import Generator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 
 from tiercache._base.arrayfile import Arrays
 from tiercache._base.columns import ABSENT, Columns
-from tiercache._base.objects import ObjectInfo, ObjectTable
+from tiercache._base.objects import ObjectInfo
 from tiercache._base.ranges import Ints, Ranges, expand, ints, starts_of
 from tiercache._client.client import Client
 from tiercache._client.sinks import Slices
@@ -126,10 +125,6 @@ class WebDatasetFormat(ShardedFormat):
         return ShardIndex.join(list(map(ShardIndex.load, parts))).store()
 
     @classmethod
-    def stated_counts(cls, job: Indexing, shards: ObjectTable) -> list[int | None]:
-        return shard_counts.stated_counts(job, shards)[0]
-
-    @classmethod
     def is_estimated_by_opening(cls, job: Indexing) -> bool:
         return any(info.url.endswith(".idx") for info in job.side_files)
 
@@ -154,7 +149,7 @@ class WebDatasetFormat(ShardedFormat):
         unknown = [
             row for row, count in enumerate(stated) if row not in listed and (not count or job.thorough or job.skips)
         ]
-        scanner = Scanner(job.client, Table.of(shards), shards)
+        scanner = Scanner(job.client, Table.of(shards))
         if not job.may_scan and not all(map(scanner.has_scanned, unknown)):
             raise job.not_indexed()
         indexes: dict[int, ShardIndex] = {}
@@ -217,7 +212,7 @@ class WebDatasetFormat(ShardedFormat):
             index, indices = index.gather(rows, numbers), np.arange(len(indices))
         counts = index.firsts[indices + 1] - index.firsts[indices]
         owners, place = expand(counts)
-        members, scattering = index.members[index.firsts[indices][owners] + place], index.scattering_at(indices)
+        members, scattering = index.members[index.firsts[indices][owners] + place], index.scattering[indices]
         starts_a_read = (place == 0) | (scattering[owners] != IN_ORDER)
         groups = np.flatnonzero(starts_a_read)
         starts = np.minimum.reduceat(members[:, 1], groups) - self._header_bytes
@@ -250,7 +245,7 @@ class WebDatasetFormat(ShardedFormat):
         if not (self.is_lazy or self.is_scattered):
             return super().runs(first, last)
         rows = self.manifest.place(first)[0]
-        runs = Ranges.of(rows, np.zeros_like(rows), self.manifest.objects.sizes[rows])
+        runs = self.manifest.whole(rows)
         if len(known := self._known(rows)):
             ends, places = np.unique(np.concatenate([first[known], last[known]]), return_inverse=True)
             found, (firsts, lasts) = self._members(ends), places.reshape(2, -1)
@@ -337,13 +332,9 @@ class WebDatasetFormat(ShardedFormat):
 
 class _LazyIndex(RecentShards[ShardIndex]):
     def __init__(self, manifest: Manifest, client: Client) -> None:
-        super().__init__(manifest, self._scanned_now)
-        self._manifest = manifest
-        self._scanner = Scanner(client, manifest.table, manifest.objects)
+        super().__init__(manifest)
+        self._scanner = Scanner(client, manifest.table)
         self._fields = _Fields(manifest.meta["options"])
-
-    def knows(self, rows: Ints) -> NDArray[np.bool_]:
-        return np.isin(rows, list(self.known(rows)))
 
     def _scanned_now(self, rows: list[int]) -> Generator[tuple[int, ShardIndex]]:
         with contextlib.closing(self._scanner.indexes(rows)) as scanned:
@@ -352,13 +343,12 @@ class _LazyIndex(RecentShards[ShardIndex]):
 
     def gather(self, rows: Ints, numbers: Ints) -> ShardIndex:
         """Return an index of just these samples."""
-        shards = self.indexes(rows)
+        shards = self.indexes(rows, self._scanned_now)
         places = zip(rows.tolist(), numbers.tolist(), strict=True)
         gathered = ShardIndex.of(shards[row].sample(number) for row, number in places)
-        kinds = {row: index.scattering[0] for row, index in shards.items() if index.scattering is not None}
-        if not kinds:
-            return gathered
-        return replace(gathered, scattering=np.array([kinds.get(row, IN_ORDER) for row in rows.tolist()], np.int8))
+        kinds = {row: index.scattering[0] for row, index in shards.items()}
+        gathered.scattering[:] = [kinds[row] for row in rows.tolist()]
+        return gathered
 
     def _checked(self, row: int, scanned: ShardIndex | str) -> ShardIndex:
         url, meta = self._manifest.objects.urls[row], self._manifest.meta

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Generator, Sequence
 
 from tiercache._base.arrayfile import Arrays
-from tiercache._base.objects import ObjectTable
 from tiercache._client.client import Client
 from tiercache._client.wanted import Table
 from tiercache._formats.reading.scanning import Method, ReadAt, Scanning, reader_of
@@ -53,8 +52,8 @@ class TarMethod(Method):
 class Scanner(Scanning):
     """Scans tar shards. `inflated` has the `Scan.inflated_bytes` of each row whose index it has given."""
 
-    def __init__(self, client: Client, table: Table, objects: ObjectTable) -> None:
-        super().__init__(client, table, objects, TarMethod())
+    def __init__(self, client: Client, table: Table) -> None:
+        super().__init__(client, table, TarMethod())
         self.inflated: dict[int, int] = {}
         self._paddings = padding.Paddings()
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -58,16 +58,14 @@ def grouped(members: Iterable[Member]) -> list[Sample]:
 
 @dataclass(frozen=True)
 class ShardIndex:
-    """Samples as arrays. `members` has a row for each: its field's number, its offset and its size.
-
-    `scattering` has an entry for each sample, or is None where all are `IN_ORDER`.
-    """
+    """Samples as arrays. `members` has a row for each: its field's number, its offset and its size."""
 
     keys: Strings
     firsts: Ints
     members: Ints
     fields: Strings
-    scattering: NDArray[np.int8] | None = None
+    scattering: NDArray[np.int8]
+    """An entry for each sample. It is stored only if some are not `IN_ORDER`."""
 
     @classmethod
     def of_shard(cls, members: Iterable[Member]) -> "ShardIndex":
@@ -75,9 +73,9 @@ class ShardIndex:
         index = cls.of(grouped(members))
         starts, ends = index.members[:, 1], index.members[:, 1] + index.members[:, 2]
         if any(isinstance(member, HardLink) for member in members):
-            return replace(index, scattering=np.full(len(index), LINKED, np.int8))
-        if (starts[1:] < ends[:-1]).any():
-            return replace(index, scattering=np.full(len(index), APART, np.int8))
+            index.scattering[:] = LINKED
+        elif (starts[1:] < ends[:-1]).any():
+            index.scattering[:] = APART
         return index
 
     @classmethod
@@ -88,7 +86,8 @@ class ShardIndex:
             keys.append(key)
             counts.append(len(fields))
             rows += [(numbers.setdefault(name, len(numbers)), *place) for name, place in fields.items()]
-        return cls(Strings.of(keys), starts_of(ints(counts)), ints(rows).reshape(-1, 3), Strings.of(numbers))
+        members, scattering = ints(rows).reshape(-1, 3), np.full(len(keys), IN_ORDER, np.int8)
+        return cls(Strings.of(keys), starts_of(ints(counts)), members, Strings.of(numbers), scattering)
 
     @classmethod
     def join(cls, parts: Sequence["ShardIndex"]) -> "ShardIndex":
@@ -97,15 +96,14 @@ class ShardIndex:
         firsts = starts_of(np.concatenate([np.diff(part.firsts) for part in parts]))
         members = np.concatenate([part.members for part in parts])
         members[:, 0] = np.concatenate([new[part.members[:, 0]] for new, part in zip(renumbered, parts, strict=True)])
-        scattering = None
-        if any(part.scattering is not None for part in parts):
-            scattering = np.concatenate([part.scattering_at(np.arange(len(part))) for part in parts])
+        scattering = np.concatenate([part.scattering for part in parts])
         return cls(Strings.join([part.keys for part in parts]), firsts, members, Strings.of(numbers), scattering)
 
     @classmethod
     def load(cls, arrays: Arrays) -> "ShardIndex":
         keys, fields = Strings.load(arrays, "keys"), Strings.load(arrays, "fields")
-        return cls(keys, arrays["firsts"], arrays["members"], fields, arrays.get("scattering"))
+        scattering = arrays.get("scattering", np.broadcast_to(np.int8(IN_ORDER), len(keys)))
+        return cls(keys, arrays["firsts"], arrays["members"], fields, scattering)
 
     def store(self) -> dict[str, NDArray[Any]]:
         return {
@@ -113,14 +111,11 @@ class ShardIndex:
             "firsts": self.firsts,
             "members": self.members,
             **self.fields.store("fields"),
-            **({} if self.scattering is None else {"scattering": self.scattering}),
+            **({"scattering": self.scattering} if (self.scattering != IN_ORDER).any() else {}),
         }
 
     def __len__(self) -> int:
         return len(self.keys)
-
-    def scattering_at(self, numbers: Ints) -> NDArray[np.int8]:
-        return np.full(len(numbers), IN_ORDER, np.int8) if self.scattering is None else self.scattering[numbers]
 
     def sample(self, number: int) -> Sample:
         rows = self.members[self.firsts[number] : self.firsts[number + 1]].tolist()
@@ -128,8 +123,8 @@ class ShardIndex:
 
     def part(self, first: int, end: int) -> "ShardIndex":
         firsts, keys = self.firsts[first : end + 1], self.keys.take(np.arange(first, end))
-        scattering = None if self.scattering is None else self.scattering[first:end]
-        return ShardIndex(keys, firsts - firsts[0], self.members[firsts[0] : firsts[-1]], self.fields, scattering)
+        members = self.members[firsts[0] : firsts[-1]]
+        return ShardIndex(keys, firsts - firsts[0], members, self.fields, self.scattering[first:end])
 
     def extensions(self) -> set[str]:
         """The extensions that this shard's samples have."""
@@ -159,5 +154,4 @@ class ShardIndex:
         members = self.members[picks[kept].reshape(-1)]
         members[:, 0] = np.tile(np.arange(len(wanted)), len(kept))
         firsts = np.arange(len(kept) + 1) * len(wanted)
-        scattering = None if self.scattering is None else self.scattering[kept]
-        return ShardIndex(self.keys.take(kept), firsts, members, Strings.of(wanted), scattering), problems
+        return ShardIndex(self.keys.take(kept), firsts, members, Strings.of(wanted), self.scattering[kept]), problems
