@@ -64,7 +64,7 @@ def _parsed(data: bytes) -> Any:
 
 
 def _value(feature: Any) -> Any:
-    """One value stands alone, and any other number of them is an array or a list."""
+    """Return a feature's value if it has exactly one, and otherwise an array or a list of them."""
     if feature.HasField("bytes_list"):
         values = list(feature.bytes_list.value)
         return values[0] if len(values) == 1 else values

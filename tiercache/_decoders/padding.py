@@ -21,7 +21,7 @@ Empty = Callable[[tuple[int, ...], np.dtype[Any]], tuple[Any, NDArray[Any]]]
 
 
 def _numbers(value: Any) -> NDArray[Any]:
-    """A missing value is an empty one, and a lone number is a list of one."""
+    """Return a value as an array of numbers. A missing value is empty, and a lone number has one element."""
     try:
         array = np.atleast_1d([] if value is None or value is ABSENT else value)
     except ValueError:

@@ -63,7 +63,7 @@ class _Method(Method):
         self.name = f"tfrecord 1 {'payloads' if checks_payloads else 'lengths'}"
 
     def is_packed(self, head: bytes) -> bool:
-        """Compressed files are often named like plain ones, and a length can look like any magic number."""
+        """Say whether a file is compressed. A sound header rules that out, since a length can look like any magic."""
         return _record_bytes(head) is None and (super().is_packed(head) or _is_zlib(head))
 
     def inflate(self, url: str, data: bytes) -> bytes:

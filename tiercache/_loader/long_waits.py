@@ -11,7 +11,7 @@ _STARTUP_SECONDS = 5.0
 
 
 class LongWaits:
-    """The consumer's thread uses it."""
+    """Reports a wait that is still going on, and remembers how much it has reported. Only the consumer calls it."""
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
@@ -32,7 +32,7 @@ class LongWaits:
             self._told[cause] += seconds if cause else 0.0
 
     def untold(self, seconds: float, waits: dict[str, float]) -> tuple[float, dict[str, float]]:
-        """The loader's account of the time since its last one, less what `tell` has told of it."""
+        """Return the seconds and the waits of the loader's latest report, less what `tell` has sent of them."""
         told, seconds = self._told, seconds - self._told_seconds
         self._told, self._told_seconds = defaultdict(float), 0.0
         rest = {cause: max(0.0, wait - told[cause]) for cause, wait in waits.items()}

@@ -32,7 +32,7 @@ def _leaves(value: Any) -> Iterator[Any]:
 
 
 def _passed_over(step: Any, values: list[Any]) -> str | None:
-    """Of plain tensors, v2 acts on the first alone, and on none beside an image that is marked as one."""
+    """Return an error message if a v2 transform misses a plain tensor. It acts on only the first of them."""
     tensor = sys.modules["torch"].Tensor
     name, plain = type(step).__name__, [value for value in values if type(value) is tensor]
     if not plain or any(is_pil(value) or type(value).__name__ in ("Image", "Video") for value in values):

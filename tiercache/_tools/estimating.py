@@ -141,7 +141,7 @@ class JobModel:
 
     @cached_property
     def _reads(self) -> Traffic:
-        """One epoch's reads."""
+        """The count and the bytes of one epoch's reads."""
         count = reads = size_bytes = 0
         for samples, parts in self._chunks(CHUNK_BYTES, with_runs=False):
             count += samples
@@ -168,14 +168,14 @@ class JobModel:
         return size_bytes / gets if gets else 1.0, ahead_bytes
 
     def _scan(self, size: CacheSize) -> Traffic:
-        """One node's, of every shard."""
+        """Return what one node fetches to scan every shard."""
         sizes = self.survey.scanned
         pieces = -(-sizes // MAX_GET_BYTES)
         gets = pieces * np.ceil(sizes / np.maximum(1, pieces) / size.get_bytes)
         return Traffic(float(gets.sum()), float(sizes.sum()))
 
     def uncached(self) -> Traffic:
-        """Each read sent straight to the store, which is the ledger's baseline too."""
+        """Return the traffic if each read went straight to the store, which is the ledger's baseline too."""
         return Traffic(self._reads.gets * self.epochs, self._reads.bytes * self.epochs)
 
     def _kept_share(self, size: CacheSize, stored_bytes: float, in_runs: bool) -> float:
@@ -193,7 +193,7 @@ class JobModel:
         return held_bytes < self._order.window_bytes * inflation and stored_bytes * inflation <= held_bytes + OWN_BYTES
 
     def cached(self, size: CacheSize) -> tuple[Traffic, Traffic]:
-        """What indexing the shards fetches, and then what the epochs do."""
+        """Return what indexing the shards fetches, and what the epochs then fetch."""
         order, survey = self._order, self.survey
         whole_share = 1.0  # a block is always fetched whole
         if not survey.inflation:

@@ -97,7 +97,7 @@ class IpcMessage:
 
     @property
     def rows(self) -> int:
-        """A batch's. Nothing else would notice a count or a length that hides rows, so both are checked."""
+        """The rows of a batch. Nothing else would notice a count or a length that hides rows, so both are checked."""
         rows, nodes = self._content.number(0, "q"), self._content.structs(1, "<qq")
         if rows < 0 or (nodes and nodes[0][0] != rows):
             raise ValueError(f"its columns do not have the {rows} rows that it states")

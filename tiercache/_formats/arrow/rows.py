@@ -24,7 +24,7 @@ pc = require("pyarrow.compute", "parquet")
 VERSION = 2
 _Bytes = NDArray[np.uint8]
 Stream = tuple[NDArray[Any], int | Ints]
-"""Some data, and how rows share its bytes: so many each, or from these starts."""
+"""Some data, and either the number of bytes that each row has of it, or where each row's bytes start."""
 
 # Nanoseconds reach only from 1677 to 2262. A timestamp that is farther away is kept in microseconds.
 _MOMENT = np.dtype([("is_far", "?"), ("count", "<i8")])

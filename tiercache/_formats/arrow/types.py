@@ -49,7 +49,7 @@ def has_union(kind: Any) -> bool:
 
 
 def container(kind: Any) -> str | None:
-    """Whether a stored type is a "map", a "list" or a "struct"."""
+    """Return "map", "list" or "struct" for a stored type of that kind, and None for any other."""
     if isinstance(kind, pa.MapType | pa.StructType):
         return "map" if isinstance(kind, pa.MapType) else "struct"
     return "list" if isinstance(kind, (*LISTS, pa.FixedSizeListType)) else None
@@ -122,7 +122,7 @@ def _common_value(kind: Any, other: Any) -> Any:
 
 def _common_decimal(kind: Any, other: Any) -> Any:
     def digits(each: Any) -> tuple[int, int]:
-        """Before the point, and after it."""
+        """Return how many digits a type has before the point, and after it."""
         if pa.types.is_decimal(each):
             return each.precision - each.scale, each.scale
         return len(str(1 << each.bit_width)), 0

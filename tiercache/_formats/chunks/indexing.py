@@ -68,7 +68,7 @@ def _unpackable(job: Indexing, shards: Sequence[Shard], described: Described, un
 
 
 def index_of(job: Indexing, shards: Sequence[Shard], described: Described, unpacked: Unpacked) -> Index:
-    """What is skipped must be known before samples can be numbered, so with `skips` every shard is looked into."""
+    """Return the shards' index. With `skips` each is checked now, since skipping one renumbers the later samples."""
     arrays: dict[str, NDArray[Any]] = {}
     seq_len = job.options.get("seq_len")
     if any(shard.packing for _, shard in shards):

@@ -104,5 +104,5 @@ _DECODERS: dict[str, Decode] = {
 
 
 def decoder(encoding: str) -> Decode | None:
-    """What follows a colon is an array's type, or a file's extension."""
+    """Return an encoding's decoder, if it is known. What follows a colon is an array's type or a file's extension."""
     return _DECODERS.get(encoding) or _DECODERS.get(encoding.partition(":")[0])

@@ -77,7 +77,7 @@ class _MdsIndex(msgspec.Struct):
 
 
 def _arrays(dtype: str = "", shape: str = "") -> Arrays:
-    """What the encoding leaves open comes first in each value: a byte for the type, and one for the shape's form."""
+    """Return the decoder of an `ndarray` encoding. A type or shape that it leaves open comes first in each value."""
     if shape:
         return Arrays.of(dtype, tuple(map(int, shape.split(","))))
 
@@ -96,7 +96,7 @@ def _shown(schema: Schema) -> str:
 
 
 def _inflated_by_library(data: bytes, codec: str, plain_bytes: int) -> bytes:
-    """The room that it is given limits what a shard can inflate to."""
+    """Inflate Brotli or Snappy data into a buffer of `plain_bytes`, so that it cannot grow beyond that."""
     cramjam: Any = require("cramjam", "mds")
     plain = bytearray(plain_bytes)
     inflate = cramjam.brotli.decompress_into if codec == "brotli" else cramjam.snappy.decompress_raw_into

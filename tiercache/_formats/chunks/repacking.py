@@ -23,7 +23,7 @@ _FRAME = struct.Struct("<IIQII")
 
 
 def plain(data: bytes, has_item_frames: bool) -> bytes:
-    """A dataset's chunks may be of several kinds, so each is told by its own bytes."""
+    """Return a chunk as a plain shard. A dataset may have several kinds of chunk, so its own bytes tell its kind."""
     if data.startswith(_FRAMED_MAGIC):
         return _from_frames(data)
     if data.endswith(ARROW_MAGIC) and len(data) >= _ARROW_TRAILER.size:

@@ -105,7 +105,7 @@ class _Nodes:
 
 
 def entries(files: int, info: ObjectInfo) -> Walk[LmdbEntries]:
-    """The main database as it was last committed, in key order. So many `files` are being read at once."""
+    """Find the main database's last committed entries, in key order. `files` is how many are being read at once."""
     meta = _meta((yield [(0, _META_BYTES)])[0], 0)
     other = _meta((yield [(meta.page_bytes, _META_BYTES)])[0], meta.page_bytes)
     meta = max(meta, other, key=lambda meta: meta.transaction)

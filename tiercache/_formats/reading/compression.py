@@ -63,7 +63,7 @@ def by_magic(head: bytes) -> str | None:
 
 
 def if_cut_in_magic(url: str, data: bytes) -> str | None:
-    """The codec that the name says, if the data is only the start of its magic, or nothing."""
+    """Return the codec that the URL's extension names, if the data is cut short within that codec's magic."""
     codec = by_extension(url)
     return codec if codec and len(data) < _MAGIC_BYTES and _STARTS[codec].startswith(data[:3]) else None
 
@@ -77,7 +77,7 @@ def without_extension(name: str) -> str:
 
 
 def _library(codec: str) -> tuple[Callable[[], Any], type[Exception]]:
-    """What makes a decompressor for one stream, and the error that it raises."""
+    """Return a function that makes a decompressor for one stream, and the error that the decompressor raises."""
     match codec:
         case "gzip" | "zlib":
             return lambda: zlib.decompressobj(zlib.MAX_WBITS + (16 if codec == "gzip" else 0)), zlib.error

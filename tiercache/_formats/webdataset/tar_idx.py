@@ -59,7 +59,7 @@ def files(job: Indexing, shards: ObjectTable) -> list[ObjectInfo]:
 
 
 def _parsed(raw: bytes) -> list[tar.Member] | int:
-    """The members, or of v1.1 the count of samples, which is 0 where it cannot be trusted."""
+    """Return the members of a v1.2 file, or a v1.1 file's count of samples, which is 0 if it cannot be trusted."""
     first, *lines = [line.strip() for line in raw.splitlines() if line.strip()] or [b""]
     if not (header := _FIRST_LINE.fullmatch(first)):
         raise _WrongError("it does not start like a v1.1 or v1.2 file of wds2idx")
@@ -94,7 +94,7 @@ def _gaps(members: list[tar.Member], shard_bytes: int) -> list[_Gap] | None:
 
 
 def _check(gap: _Gap, data: bytes, shard_bytes: int) -> None:
-    """The first file after the gap's start must be the member. Files that belong to no sample may come between."""
+    """Raise unless the gap's member is the first file after its start, apart from files that belong to no sample."""
 
     def read(offset: int, length: int) -> bytes:
         if offset >= gap.end:

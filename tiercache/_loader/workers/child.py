@@ -73,7 +73,7 @@ def _leave_signals_to_parent() -> None:
 
 
 def _use_one_thread() -> None:
-    """The workers fill the cores between them, and thread pools do not survive a fork."""
+    """Turn off libraries' thread pools, which do not survive a fork. The workers fill the cores between them."""
     os.environ.update(dict.fromkeys(_THREAD_VARIABLES, "1"))
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)

@@ -1,4 +1,4 @@
-"""Forking beside other threads' imports.
+"""Forking safely while other threads may be importing modules.
 
 A child gets a module that was being imported half made, and under a lock that no thread is left to release.
 Loaders import their codecs on first use, so two that start together would meet this.

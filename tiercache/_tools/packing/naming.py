@@ -32,7 +32,7 @@ def _split(key: str) -> tuple[str, str]:
 
 
 def _joined(stem: str, extension: str, stems: set[str]) -> tuple[str, str]:
-    """Beside a.jpg, the file a.seg.png is that sample's `seg.png`."""
+    """Return a file's key and extension. Beside a.jpg, the file a.seg.png is that sample's `seg.png`."""
     best = stem, extension
     while "." in stem:
         stem, _, qualifier = stem.rpartition(".")
