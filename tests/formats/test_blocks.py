@@ -12,10 +12,10 @@ from tests.samples import payload
 from tiercache._base.ranges import ints
 from tiercache._formats import registry
 from tiercache._formats.base import Format
+from tiercache._formats.blocks import Blocks, DerivedBlock
 from tiercache._formats.common.blocked import BlockRecords
 from tiercache._formats.manifest import Index
 from tiercache._formats.reading import compression
-from tiercache._formats.reading.blocks import Blocks, DerivedBlock
 from tiercache._order.layout import Layout
 from tiercache_adapters.numpy import Loader
 

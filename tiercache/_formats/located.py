@@ -8,7 +8,7 @@ import numpy as np
 from tiercache._base.ranges import Ints, Ranges
 from tiercache._client.sinks import Sink
 from tiercache._client.wanted import Table, Wanted
-from tiercache._formats.reading.blocks import Blocks
+from tiercache._formats.blocks import Blocks
 
 Read = Callable[[Wanted, Sink], object]
 

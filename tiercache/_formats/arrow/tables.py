@@ -20,12 +20,12 @@ from tiercache._formats.arrow.schema import CONFLICT_REMEDY, CommonSchema, Field
 from tiercache._formats.arrow.sizes import MAX_BLOCK_BYTES, check_block_size, decoded_bytes
 from tiercache._formats.arrow.types import pa, signature
 from tiercache._formats.base import Format
+from tiercache._formats.blocks import Blocks, DerivedBlock
 from tiercache._formats.common import tabular
 from tiercache._formats.common.blocked import BlockRecords
 from tiercache._formats.common.tabular import DamageError, Span, UnsupportedError
 from tiercache._formats.located import Located, Read
 from tiercache._formats.manifest import Index, Manifest
-from tiercache._formats.reading.blocks import Blocks, DerivedBlock
 from tiercache._order.layout import Layout
 from tiercache.errors import DatasetError, TiercacheError
 

@@ -138,6 +138,10 @@ class CountedFormat(ScannedFormat):
         """Return what this process keeps of the scan of a shard that is being read."""
         return {name: scan[name] for name in ("offsets", "lengths")}
 
+    def _scans(self, rows: Ints) -> dict[int, Arrays]:
+        assert self._shards is not None
+        return self._shards.indexes(rows, self._scanned_now)
+
     def _scanned_now(self, rows: list[int]) -> Generator[tuple[int, Arrays]]:
         with contextlib.closing(self._scanning.results(rows)) as results:
             for row, result in results:
@@ -163,7 +167,7 @@ class CountedFormat(ScannedFormat):
         spans = Ranges.of(rows, np.minimum(numbers * lengths, self.manifest.sizes[rows] - lengths), lengths)
         order = rows.argsort(kind="stable")
         distinct, firsts = np.unique(rows[order], return_index=True)
-        scans = self._shards.indexes(distinct, self._scanned_now) if exact else self._shards.known(distinct)
+        scans = self._scans(distinct) if exact else self._shards.known(distinct)
         for row, at in zip(distinct.tolist(), np.split(order, firsts[1:]), strict=False):
             if scan := scans.get(row):
                 spans.offsets[at], spans.lengths[at] = scan["offsets"][numbers[at]], scan["lengths"][numbers[at]]

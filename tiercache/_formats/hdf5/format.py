@@ -22,6 +22,7 @@ from tiercache._client.sinks import Flat
 from tiercache._client.wanted import Wanted
 from tiercache._formats import registry
 from tiercache._formats.base import Format, Indexing, fetched
+from tiercache._formats.blocks import Blocks, DerivedBlock
 from tiercache._formats.common import tabular
 from tiercache._formats.common.blocked import BlockRecords
 from tiercache._formats.common.tabular import DamageError, OtherFormatError, Span
@@ -29,7 +30,6 @@ from tiercache._formats.hdf5 import datasets
 from tiercache._formats.hdf5.datasets import Column, Hdf5Reader, Kind
 from tiercache._formats.located import Located, Read
 from tiercache._formats.manifest import Index, Manifest
-from tiercache._formats.reading.blocks import Blocks, DerivedBlock
 from tiercache._order.layout import Layout
 from tiercache.errors import DatasetError
 

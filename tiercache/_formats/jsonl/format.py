@@ -241,7 +241,7 @@ class JsonLines(CountedFormat):
         if self._types is None:
             is_counted = json_types.ARRAY_NAME in arrays
             self._types = self._types_of(ValueCounts.load(arrays) if is_counted else self._sampled_counts(read))
-        scans = self._shards.indexes(np.unique(self.manifest.place(indices)[0])).values() if self._shards else ()
+        scans = self._scans(np.unique(self.manifest.place(indices)[0])).values() if self._shards else ()
         others = [scan for scan in scans if json_types.ARRAY_NAME in scan]
         types = self._types_of(ValueCounts.load(arrays, *others)) if others else self._types
         return types.columns(list(map(parsed_object, self.records(indices, read))))

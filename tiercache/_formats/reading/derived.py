@@ -25,9 +25,9 @@ from tiercache._client.client import Client
 from tiercache._client.sinks import Sink, Slices
 from tiercache._client.wanted import Table, Wanted
 from tiercache._cost.usage import Counting
+from tiercache._formats.blocks import Blocks
 from tiercache._formats.located import BlockReads, Located, Read
 from tiercache._formats.manifest import digest
-from tiercache._formats.reading.blocks import Blocks
 from tiercache._formats.reading.compression import CompressionError
 from tiercache._order.hashing import hash_of
 from tiercache.errors import DatasetError

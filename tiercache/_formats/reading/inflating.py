@@ -14,10 +14,10 @@ from tiercache._client.client import Client
 from tiercache._client.sinks import Sink, Slices
 from tiercache._client.stream import Expected
 from tiercache._client.wanted import Table, Wanted
+from tiercache._formats.blocks import Blocks
 from tiercache._formats.located import Located, Read
 from tiercache._formats.manifest import Manifest
 from tiercache._formats.reading import compression
-from tiercache._formats.reading.blocks import Blocks
 from tiercache._formats.reading.derived import Derived, Made, placed, pour
 from tiercache.errors import DatasetError
 
