@@ -133,6 +133,8 @@ def names_in(texts: tuple[str, ...]) -> list[str] | None:
 
 def _value(option: registry.Option, given: Any) -> object:
     """Return what a flag was given as its option's value, or None if it was left out."""
+    if option.kind is object:
+        return int(given) if given and re.fullmatch("-?[0-9]+", given) else given
     if option.kind is dict:
         return _pairs(option, given)
     if option.kind is list:

@@ -140,7 +140,11 @@ def keys_of(found: FoundObjects, objects: ObjectTable) -> Iterator[str]:
 
 def by_options(options: dict[str, Any]) -> str | None:
     """Return the format that alone takes one of these options."""
-    takers = (registry.taking(option) for name, option in registry.OPTIONS.items() if name in options)
+    takers = (
+        [option.implies] if option.implies else registry.taking(option)
+        for name, option in registry.OPTIONS.items()
+        if name in options
+    )
     return next((names[0] for names in takers if len(names) == 1), None)
 
 

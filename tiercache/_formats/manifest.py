@@ -16,13 +16,14 @@ import xxhash
 from numpy.typing import NDArray
 
 from tiercache._base import signatures
-from tiercache._base.arrayfile import ArrayFile, Arrays, sealed_memfd
+from tiercache._base.arrayfile import LARGE_BYTES, ArrayFile, Arrays, decode, sealed_memfd
 from tiercache._base.objects import ObjectTable
 from tiercache._base.ranges import Ints, Ranges, starts_of
 from tiercache._client.wanted import Table
 from tiercache.errors import DatasetError
 
 VERSION = 1
+_INNER = "inside another"
 
 
 def digest(*parts: object) -> str:
@@ -42,7 +43,16 @@ def check_version(file: ArrayFile, name: str) -> None:
         raise DatasetError(
             f"the manifest {name} has version {file.meta.get('version')}, not {VERSION}: upgrade tiercache"
         )
-    if file.meta.get("kind") not in ("objects", "attached", "table", "selection", "mix"):
+    if file.meta.get("kind") not in (
+        "objects",
+        "attached",
+        "table",
+        "selection",
+        "mix",
+        "counted",
+        "held",
+        "sequences",
+    ):
         raise DatasetError(f"the manifest {name} is of an unknown kind, {file.meta.get('kind')!r}: upgrade tiercache")
 
 
@@ -54,10 +64,18 @@ def composite(
     return ArrayFile.build({**(meta or {}), "version": VERSION, "kind": kind, "parts": len(parts)}, {**arrays, **inner})
 
 
+class _Inner(ArrayFile):
+    """A large manifest inside another, which is read in place, so that no process needs memory for a copy."""
+
+    def __init__(self, data: memoryview) -> None:
+        self.data = data
+        self.digest, self.meta, self.arrays = decode(data, _INNER, verify=False)
+
+
 def parts_of(file: ArrayFile) -> list[ArrayFile]:
     """The manifests inside a `composite`."""
     inner = (file.arrays[f"part{number}"].data for number in range(file.meta["parts"]))
-    return [ArrayFile(sealed_memfd([data]), "inside another") for data in inner]
+    return [_Inner(data) if len(data) > LARGE_BYTES else ArrayFile(sealed_memfd([data]), _INNER) for data in inner]
 
 
 @dataclass
@@ -100,7 +118,7 @@ class Manifest:
         self.starts: Ints | None = file.arrays.get("starts")
         self.samples = len(objects) if self.starts is None else int(self.starts[-1])
         self.root: str = file.meta["root"]
-        self.table = Table.of(objects, file)
+        self.table = Table.of(objects, None if isinstance(file, _Inner) else file)
         inflated = file.arrays.get("inflated")
         self.sizes: Ints = objects.sizes if inflated is None else np.where(inflated < 0, objects.sizes, inflated)
         """What a format's offsets count in: for a compressed object, its inflated size."""

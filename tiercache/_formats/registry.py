@@ -30,7 +30,8 @@ class Option(NamedTuple):
 
     name: str
     kind: type
-    """What the flag takes: `int`, `str`, `bool`, a `list` of names, or a `dict` of name=value pairs."""
+    """What the flag takes: `int`, `str`, `bool`, a `list` of names, a `dict` of name=value pairs, or `object` for
+    a number or text."""
     help: str
     example: str = ""
     is_required: bool = False
@@ -38,6 +39,8 @@ class Option(NamedTuple):
     """Whether a manifest that was made with another value is refused."""
     joins_urls: bool = False
     """Whether it tells `warm` that several URLs are one dataset."""
+    implies: str | None = None
+    """The format that it implies, although several take it."""
 
 
 class Entry(NamedTuple):
@@ -74,6 +77,7 @@ CLASSES = Option("classes", list, "class folders by label", "cat,dog")
 _COLUMNS = Option("columns", list, "only these", "text,label", joins_urls=True)
 _ALLOW_PICKLE = Option("allow_pickle", bool, "accept pickled fields, which can run any code", decides_samples=False)
 _SAMPLES_PER_SHARD = Option("samples_per_shard", int, "the count in every shard but the last", decides_samples=False)
+_DTYPE = Option("dtype", str, "their NumPy type", "uint16", implies="tokens")
 _SEQ_LEN = Option("seq_len", int, "values in a sample", is_required=True, joins_urls=True)
 
 FORMATS = {
@@ -95,13 +99,15 @@ FORMATS = {
         "tokens.format:Tokens",
         "bin|npy",
         options=(
-            Option("dtype", str, "their NumPy type", "uint16"),
+            _DTYPE,
             _SEQ_LEN,
             Option("stride", int, "values from one sample to the next"),
             Option("header_bytes", int, "bytes to pass over in each raw file"),
+            Option("eos", object, "the token that ends each document"),
         ),
         chooses_by_name=False,
     ),
+    "documents": Entry("tokens.documents:TokenDocuments", options=(_DTYPE,), chooses_by_name=False, joins_urls=True),
     "tfrecord": Entry(
         "tfrecord:TFRecord",
         rf"(?:tfr|tfrec|(?:tf)?records?)(?:-\d+-of-\d+)?(?:{_COMPRESSED}|\.zlib)?",

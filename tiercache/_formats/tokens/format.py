@@ -22,12 +22,12 @@ from tiercache._formats.base import Format, Indexing, fetched
 from tiercache._formats.located import Read
 from tiercache._formats.manifest import Index, Manifest
 from tiercache._formats.tokens import token_indexes
+from tiercache._formats.tokens.fields import MOST_SEQ_LEN, TOKEN_BYTES, checked_eos, window_fields
 from tiercache._formats.tokens.token_files import token_files
 from tiercache._formats.tokens.token_headers import TokenStream, UnreadableError, stream_of
 from tiercache._formats.tokens.token_indexes import Described
 from tiercache.errors import ConfigError, DatasetError
 
-_MOST_SEQ_LEN = 1 << 28
 _NPY_HEAD_BYTES = 16 * KIB
 _MOST_UNSAMPLED_FILES = 1024
 _PROBED_FILES = 64
@@ -164,17 +164,27 @@ class Tokens(Format):
         self._seq_len: int = manifest.meta["options"]["seq_len"]
         self._stride: int = manifest.meta["options"]["stride"]
         self._is_unchecked = np.ones(len(manifest.objects), bool) if "probed" in manifest.meta else None
+        self._eos: int | None = manifest.meta["options"].get("eos")
+        if self._eos is not None:
+            if self._dtype.kind == "f" or self._eos > np.iinfo(self._dtype).max:
+                raise ConfigError(
+                    f"eos cannot be {self._eos}: the tokens of {manifest.table.dataset} are {self._dtype}"
+                )
+            self.loads_what_it_locates, self.loaded_bytes = False, self._seq_len * TOKEN_BYTES
+            self.tokens_per_sample = self._seq_len
 
     @classmethod
     def checked_options(cls, options: dict[str, Any]) -> dict[str, Any]:
         if "seq_len" not in options:
             raise ConfigError("the tokens format needs seq_len, the number of tokens in a sample")
-        seq_len = whole_number(options["seq_len"], "seq_len", 1, _MOST_SEQ_LEN)
+        seq_len = whole_number(options["seq_len"], "seq_len", 1, MOST_SEQ_LEN)
         checked: dict[str, Any] = {
             "seq_len": seq_len,
             "stride": whole_number(options.get("stride", seq_len), "stride", 1),
             "header_bytes": whole_number(options.get("header_bytes", 0), "header_bytes", 0),
         }
+        if "eos" in options:
+            checked["eos"] = checked_eos(options["eos"])
         if "dtype" in options:
             try:
                 dtype = np.dtype(options["dtype"])
@@ -188,6 +198,20 @@ class Tokens(Format):
     @classmethod
     def objects_of(cls, found: FoundObjects) -> ObjectTable:
         return token_files(found, reads_text=True)
+
+    @classmethod
+    def narrowed(cls, saved: Manifest, job: Indexing) -> Index | None:
+        """A manifest serves any `eos`, which changes a sample's fields but not its tokens."""
+        options, offsets = saved.meta["options"], saved.arrays["offsets"]
+        if job.options.get("eos") == options.get("eos"):
+            return None
+        meta: dict[str, Any] = {name: saved.meta[name] for name in ("dtype", "probed") if name in saved.meta}
+        if job.options.get("dtype", meta["dtype"]) != meta["dtype"] or job.options["seq_len"] != options["seq_len"]:
+            return None
+        assert saved.starts is not None
+        job.options = options | {"eos": job.options["eos"]}
+        identity = [meta["dtype"], options["seq_len"], options["stride"], offsets.tolist()]
+        return Index(saved.objects, np.diff(saved.starts), {"offsets": offsets}, meta, identity)
 
     @classmethod
     def side_files(cls, job: Indexing) -> list[ObjectInfo]:
@@ -235,6 +259,8 @@ class Tokens(Format):
         if self._is_unchecked is not None and len(rows := spans.rows[self._is_unchecked[spans.rows]]):
             self._check_starts(np.unique(rows))
             self._is_unchecked[rows] = False
+        if self._eos is not None:
+            return window_fields(tokens, self._eos)
         return {"tokens": tokens.astype(self._dtype.newbyteorder("="), copy=False)}
 
     def _check_starts(self, rows: Ints) -> None:

@@ -12,7 +12,7 @@ from tiercache._base.units import KIB
 from tiercache._formats.base import Indexing
 
 _MEGATRON_MAGIC = b"MMIDIDX\0\0"
-_MEGATRON_HEADER = struct.Struct("<9sQBQQ")
+MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 _MEGATRON_TYPES = dict(enumerate(("u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2"), start=1))
 # The tokenizer's name and the bytes of a token, which early releases left out, and then the count of tokens.
 _DATATROVE_METADATA = re.compile(rb"[^\n]*?(?:\|([24]))?[ \t\r]*(?:\n(?:(\d{1,18})[ \t\r]*(?:\n|\Z))?|\Z)")
@@ -49,11 +49,11 @@ def side_files(job: Indexing, urls: Sequence[str]) -> list[ObjectInfo]:
 def _megatron(job: Indexing, pairs: list[tuple[ObjectInfo, ObjectInfo]]) -> dict[str, Described | None]:
     heads = job.read([(idx, 0, _HEAD_BYTES) for _, idx in pairs], exact=True)
     described: dict[str, Described | None] = {}
-    filled, reads, size = [], [], _MEGATRON_HEADER.size
+    filled, reads, size = [], [], MEGATRON_HEADER.size
     for (info, idx), head in zip(pairs, heads, strict=True):
         if not head.startswith(_MEGATRON_MAGIC):
             continue
-        _, _, code, count, _ = _MEGATRON_HEADER.unpack_from(head.ljust(size, b"\0"))
+        _, _, code, count, _ = MEGATRON_HEADER.unpack_from(head.ljust(size, b"\0"))
         if code not in _MEGATRON_TYPES or size + 12 * count > idx.size:
             described[info.url] = None
             continue
