@@ -40,9 +40,9 @@ $(VENV)-vision/.installed: pyproject.toml $(C_SOURCES)
 # The lowest version that pyproject.toml allows of each requirement, but for the frameworks.
 test-lowest:
 	$(PYTHON) -m venv $(VENV)-lowest
-	$(VENV)-lowest/bin/pip install -q -c constraints.txt uv torch trustme pytest-xdist $(TEST_TOOLS)
+	$(VENV)-lowest/bin/pip install -q -c constraints.txt uv torch trustme azure-storage-blob pytest-xdist $(TEST_TOOLS)
 	$(VENV)-lowest/bin/uv pip install -q --python $(VENV)-lowest --upgrade --resolution lowest-direct -e '.[$(LOWEST_EXTRAS)]'
-	$(VENV)-lowest/bin/pytest -q -n $(TEST_PROCESSES) $(LOWEST_TESTS) -k 'not moto and not emulator'
+	$(VENV)-lowest/bin/pytest -q -n $(TEST_PROCESSES) $(LOWEST_TESTS)
 
 # conda-forge's builds of Python: two common versions, and the newest. It needs micromamba.
 test-pythons:

@@ -163,6 +163,7 @@ def test_a_damaged_file_is_named_or_skipped(store, prefix, damage):
     assert (len(data), len(data.skipped), data[10]) == (20, 1, {"id": 20})
 
 
+@pytest.mark.skipif(int(pa.__version__.split(".")[0]) < 19, reason="the footer has no level histograms to contradict")
 def test_a_footer_that_would_abort_pyarrow_raises(store, prefix):
     file, optional, required = (
         parquet_of(pa.table({"l": [[1, None]]})),

@@ -78,10 +78,8 @@ def _s3_place(port, key, secret):
 
 @contextlib.contextmanager
 def moto(folder):
-    from moto.server import ThreadedMotoServer
-
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    server = ThreadedMotoServer("127.0.0.1", own_port(), verbose=False)
+    server = pytest.importorskip("moto.server").ThreadedMotoServer("127.0.0.1", own_port(), verbose=False)
     server.start()
     try:
         yield _s3_place(server.get_host_and_port()[1], "testing", "testing")
@@ -122,8 +120,8 @@ def azurite(folder):
 @contextlib.contextmanager
 def gcs_emulator(folder):
     import requests
-    from gcp_storage_emulator.server import create_server
 
+    create_server = pytest.importorskip("gcp_storage_emulator.server").create_server
     port = own_port()
     endpoint = f"http://127.0.0.1:{port}"
 

@@ -4,7 +4,7 @@ import calendar
 import time
 import uuid
 
-import boto3
+import botocore.session
 import pytest
 from botocore.auth import S3ExpressAuth, S3SigV4Auth
 from botocore.awsrequest import AWSRequest
@@ -27,7 +27,7 @@ def operations(store):
 
 
 def test_botocore_reads_the_test_stores_directory_buckets(store, bucket):
-    client = boto3.session.Session().client("s3")
+    client = botocore.session.Session().create_client("s3")
     assert client.get_object(Bucket=bucket.removeprefix("s3://"), Key="a")["Body"].read() == b"data"
     assert operations(store) == [("session", 200), ("get", 200)]
 
@@ -82,6 +82,10 @@ def test_a_refusal_to_make_a_session_names_the_permission(store, direct, bucket)
         direct.stat(f"{bucket}/a")
 
 
+@pytest.mark.skipif(
+    "s3_disable_express_session_auth" not in botocore.session.Session.SESSION_VARIABLES,
+    reason="this botocore has no such setting",
+)
 def test_sessions_can_be_turned_off_as_in_botocore(store, direct, bucket, monkeypatch):
     monkeypatch.setenv("AWS_S3_DISABLE_EXPRESS_SESSION_AUTH", "true")
     assert direct.read(f"{bucket}/a") == b"data"
