@@ -13,6 +13,7 @@ from tiercache._client.cache import Cache, connect
 from tiercache._datasets.base import Dataset
 from tiercache._datasets.mixing import mix
 from tiercache._datasets.opening import dataset
+from tiercache._datasets.sequences import sequences
 from tiercache.errors import (
     AccessError,
     ConfigError,
@@ -46,6 +47,7 @@ __all__ = [
     "connect",
     "dataset",
     "mix",
+    "sequences",
 ]
 
 # Pickles name these classes here, so that they outlive a move of the private modules.

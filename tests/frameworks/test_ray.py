@@ -13,6 +13,8 @@ from benchmarks.node import Node
 from benchmarks.ray_cluster import ray_cluster
 from tests.frameworks.examples import run_example
 from tests.samples import payload, put_files, put_shards, tar_of
+from tests.sequences.helpers import EOS, documents, ended, joined, put_text, word_tokenizer
+from tests.sequences.helpers import rows_of as packed_rows
 
 pytestmark = pytest.mark.timeout(600)  # the first test waits for the cluster
 
@@ -160,3 +162,21 @@ def test_tasks_for_a_node_that_is_not_there_run_elsewhere(store, cluster, prefix
     put_files(store, prefix, 60)
     share = replace(_cluster.deal(prefix, {})[0], node_id=ray.NodeID.from_random().hex())
     assert [row["__index__"] for row in rows_of(_reading._read_share(share))] == share.parts[:, 0].tolist()
+
+
+def test_one_call_divides_the_counting_pass_among_the_nodes(store, cluster, prefix):
+    from tiercache_adapters.ray import sequences
+
+    put_text(store, prefix, docs := documents(400), files=4)
+    data, before = tiercache.dataset(prefix), fetched_bytes(cluster)
+    arguments = {"tokenizer": word_tokenizer(), "eos": EOS, "field": lambda row: "w9 " + row["text"]}
+    rows = sequences(data, 32, **arguments)
+    shares = fetched_bytes(cluster) - before
+    assert shares.min() > 0.3 * shares.sum()
+    assert packed_rows(rows) == joined(ended([9, *doc] for doc in docs), 32)
+    with pytest.raises(tiercache.DatasetError, match="ZeroDivisionError"):
+        sequences(data, 32, field=lambda row: [1 // (399 - row["number"])])
+    rows = sequences(data, 32, tokenizer=word_tokenizer(), eos=EOS)
+    assert [row["input_ids"].tolist() for row in rows_of(cluster.read(rows))] == [
+        ids for ids, *_ in joined(ended(docs), 32)
+    ]

@@ -20,6 +20,8 @@ from tiercache._datasets.attached import Attached
 from tiercache._datasets.base import Dataset
 from tiercache._datasets.opening import OpenRequest, format_of, has_files, indexing_job, locate, open_dataset
 from tiercache._datasets.stored import Stored
+from tiercache._datasets.text.counted import Counted
+from tiercache._datasets.text.packed import Sequences
 from tiercache._decoders.images.image import Image
 from tiercache._formats import detection, registry
 from tiercache._formats.base import NotIndexedError
@@ -80,6 +82,8 @@ def _all_of(cache: Cache, request: OpenRequest, missing: list[StoreError], opene
 
 def _samples(data: Dataset, opened: list[Dataset]) -> Work:
     opened.append(data)
+    while isinstance(data, Sequences | Counted):  # which read all of their documents
+        data = data.base
     if isinstance(data, Stored):
         reads_base = isinstance(data, Attached) and data.reads_base
         return warming.all_samples(data) + (_samples(data.parts()[0], []) if reads_base else [])

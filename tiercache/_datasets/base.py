@@ -81,9 +81,15 @@ class SampleSource(ABC):
     """Whether it copies many samples in one call, without the GIL."""
     whole_field: str | None = None
     """The field whose value is a sample's one range as it is, where the others need no reading."""
+    tokens_per_sample: float | None = None
+    """The mean of the tokens in a sample that are not padding, where samples are rows of tokens."""
 
     @abstractmethod
     def __len__(self) -> int: ...
+
+    def loaded_bytes(self) -> int:
+        """Return the size of a loaded sample where that is far more than what is read for it, and otherwise 0."""
+        return 0
 
     @abstractmethod
     def layout(self, whole_objects: bool) -> Layout: ...
@@ -192,6 +198,19 @@ class Dataset(SampleSource):
         """The datasets that it is made of."""
         return []
 
+    def loaded_bytes(self) -> int:
+        return max((part.loaded_bytes() for part in self.parts()), default=0)
+
+    def decoded_sizes(self) -> dict["Dataset", int]:
+        """Return about how much derived data the samples are read from, for each of `stored_parts` that has any."""
+        return {stored: size for part in self.parts() for stored, size in part.decoded_sizes().items()}
+
+    def walk(self) -> Iterator["Dataset"]:
+        """Yield it, and the datasets that it is made of, at any depth."""
+        yield self
+        for part in self.parts():
+            yield from part.walk()
+
     def stored_parts(self) -> Iterator["Dataset"]:
         """The opened datasets that its samples come from, through any selections and mixes."""
         if not self.parts():
@@ -262,7 +281,7 @@ class Selection(Dataset):
         self.base, self.indices = base, indices
         self.cache, self.prefers_whole_objects = base.cache, base.prefers_whole_objects
         self.loads_what_it_locates, self.gathers = base.loads_what_it_locates, base.gathers
-        self.whole_field = base.whole_field
+        self.whole_field, self.tokens_per_sample = base.whole_field, base.tokens_per_sample
         self.fingerprint = manifest.digest("selection", base.fingerprint, indices)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -24,12 +24,17 @@ from tiercache._datasets.base import UNPICKLERS, Dataset, Selection
 from tiercache._datasets.in_memory import InMemory, is_table
 from tiercache._datasets.mixing import Mix
 from tiercache._datasets.stored import Reopener, Stored
+from tiercache._datasets.text.counted import Counted
+from tiercache._datasets.text.encoder import Encoder
+from tiercache._datasets.text.held import Held
+from tiercache._datasets.text.packed import Sequences
 from tiercache._formats import detection, folder_metadata, manifest, registry
 from tiercache._formats.base import Format, Indexing, warn_left_out
 from tiercache._formats.common import tabular
 from tiercache._formats.files import ImageFolderFormat
 from tiercache._formats.manifest import Index
 from tiercache._formats.templates import Template, checked_templates
+from tiercache._formats.tokens import documents
 from tiercache.errors import ConfigError, DatasetError, NotFoundError, ObjectChangedError, StoreError
 
 log = logging.getLogger("tiercache")
@@ -49,6 +54,8 @@ class OpenRequest:
     may_scan: bool = True
     split: str | None = None
     files: dict[str, str] = field(default_factory=dict)
+    encoding: dict[str, Any] = field(default_factory=dict)
+    """The `tokenizer` and the `field` for a manifest of counted documents."""
     table: InMemory | None = None
     """A table in memory, in the place of URLs."""
 
@@ -73,13 +80,22 @@ class OpenRequest:
                 "or a table that has the Arrow stream interface"
             )
         options = {name: value for name, value in options.items() if value is not None}
+        encoding: dict[str, Any] = {name: options.pop(name) for name in ("tokenizer", "field") if name in options}
         split, files = options.pop("split", None), checked_templates(options.pop("files", {}))
         if split is not None and not (isinstance(split, str) and split):
             raise ConfigError(f'split cannot be {split!r}: pass one name, such as "train", or "all"')
         if format != "auto":
             registry.named(format)
         names = tuple(as_url(os.fsdecode(item)) for item in urls)
-        return cls(names, format, one_of(on_error, "on_error", ("raise", "skip")), options, split=split, files=files)
+        return cls(
+            names,
+            format,
+            one_of(on_error, "on_error", ("raise", "skip")),
+            options,
+            encoding=encoding,
+            split=split,
+            files=files,
+        )
 
     @property
     def names_no_format(self) -> bool:
@@ -119,7 +135,8 @@ def dataset(
         split: The split to open where the data has several, such as "train"; or "all".
         job: The job that is charged for opening it, and by default for its loaders. None is its first loader's job.
         cache: The `Cache` to read through, for other settings than the environment's.
-        options: The format's own options, such as `fields`, `columns`, `classes` or `seq_len`.
+        options: The format's own options, such as `fields`, `columns`, `classes` or `seq_len`. A manifest of
+            sequences takes the `tokenizer` and the `field` that made it.
     """
     cache, options = for_dataset(cache or Cache({}), job_name(job)), options | {"split": split, "files": files}
     if is_table(url):
@@ -164,6 +181,10 @@ def open_dataset(cache: Cache, request: OpenRequest, found: FoundObjects | Array
             found = found or locate(cache, request)
             data = _described(cache, request, found) or _open(cache, request, found)
             data = _with_files(data, request, request.files, found)
+    if request.encoding and not any(isinstance(part, Counted | Held | Sequences) for part in data.walk()):
+        raise ConfigError(
+            f"{request.urls[0]} has no counted tokens: pass {min(request.encoding)} to tiercache.sequences"
+        )
     if skipped := data.skipped:
         log.warning("tiercache: left %d parts out (see .skipped), first: %s", len(skipped), skipped[0])
     return data
@@ -244,6 +265,13 @@ def _open(cache: Cache, request: OpenRequest, found: FoundObjects | ArrayFile) -
 
 def _narrowed(cache: Cache, file: ArrayFile, request: OpenRequest) -> ArrayFile:
     """Return a saved manifest as the request's format and options have it, or raise if it cannot serve them."""
+    if file.meta["kind"] == "sequences":
+        for name in request.options.keys() & {"seq_len", "eos"}:
+            if request.options[name] != file.meta[name]:
+                raise ConfigError(
+                    f"the manifest {request.urls[0]} has {name}={file.meta[name]}: for another, open it as it is, "
+                    "and pass it to tiercache.sequences"
+                )
     if file.meta["kind"] != "objects":
         return file
     kind, options = registry.named(file.meta["format"]), file.meta["options"]
@@ -283,8 +311,10 @@ def format_of(cache: Cache, request: OpenRequest, found: FoundObjects) -> type[F
     """The format to read the objects in. Whatever reads them as one dataset asks here, so merged splits are refused."""
     if not request.split:
         splits.refuse_merging(found, request.likely_format, request.classes)
-    is_named = request.format != "auto"
-    kind = registry.named(request.format if is_named else detection.detect(cache, found, request.options))
+    name = request.format
+    if name in ("auto", "tokens") and request.options.keys() <= {"dtype"} and documents.are_indexed(cache, found):
+        name = "documents"
+    kind = registry.named(detection.detect(cache, found, request.options) if name == "auto" else name)
     registry.checked_options(kind, request.options)
     return kind
 
@@ -331,12 +361,18 @@ def _indexed(cache: Cache, request: OpenRequest, found: FoundObjects) -> tuple[s
     return name, cache.client.get_or_make_metadata(name, build)
 
 
-def _from_file(cache: Cache, file: ArrayFile, reopener: Reopener) -> Dataset:
+def _from_file(cache: Cache, file: ArrayFile, reopener: Reopener, given: Encoder | None) -> Dataset:
     if file.meta["kind"] == "objects":
         return Stored(cache, file, reopener)
     if file.meta["kind"] == "table":
         return InMemory(cache, file)
-    parts = [_from_file(cache, part, reopener) for part in manifest.parts_of(file)]
+    if file.meta["kind"] == "held":
+        return Held(cache, file).with_encoder(given)
+    parts = [_from_file(cache, part, reopener, given) for part in manifest.parts_of(file)]
+    if file.meta["kind"] == "counted":
+        return Counted(parts[0], file, None, reopener).with_encoder(given)
+    if file.meta["kind"] == "sequences":
+        return Sequences(parts[0], file.meta["seq_len"], file.meta["eos"], file.meta["whole"], file, reopener)
     if file.meta["kind"] == "attached":
         return Attached(cache, file, reopener, parts[0])
     if file.meta["kind"] == "selection":
@@ -366,7 +402,9 @@ def _reopener(cache: Cache, name: str, request: OpenRequest) -> Reopener:
 
 def dataset_of(cache: Cache, file: ArrayFile, name: str, request: OpenRequest) -> Dataset:
     """Return a manifest's dataset. Its pickle looks for `name` in the node's metadata, and else repeats `request`."""
-    return _from_file(cache, file, _reopener(cache, name, request))
+    asked = request.encoding
+    given = Encoder.of(asked.get("tokenizer"), asked.get("field"), cache) if asked else None
+    return _from_file(cache, file, _reopener(cache, name, replace(request, encoding={})), given)
 
 
 def _reopen(cache: Cache, asked: dict[str, Any], name: str, reopened: dict[str, Dataset], fingerprint: str) -> Dataset:
@@ -388,7 +426,7 @@ def _reopen(cache: Cache, asked: dict[str, Any], name: str, reopened: dict[str, 
 
     wholes = candidates()
     while fingerprint not in reopened and (whole := next(wholes, None)) is not None:
-        reopened |= {part.fingerprint: part for part in reversed(list(stored_parts(whole)))}
+        reopened |= {part.fingerprint: part for part in reversed(list(whole.walk()))}
     if fingerprint in reopened:
         return reopened[fingerprint]
     raise DatasetError(

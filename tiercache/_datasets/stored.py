@@ -33,7 +33,7 @@ class Stored(Dataset):
         self.format = registry.named(file.meta["format"])(manifest, cache.client)
         self.fingerprint = file.meta["fingerprint"]
         self.loads_what_it_locates, self.gathers = self.format.loads_what_it_locates, self.format.gathers
-        self.whole_field = self.format.whole_field
+        self.whole_field, self.tokens_per_sample = self.format.whole_field, self.format.tokens_per_sample
         self._narrowed: dict[str, Format | None] = {}
         # A shard that is fetched whole, for its scan or its scattered samples, should be used up while it is here.
         fetches_whole = self.format.is_lazy or self.format.is_scattered
@@ -57,6 +57,12 @@ class Stored(Dataset):
     @property
     def skipped(self) -> list[str]:
         return list(self.manifest.meta["skipped"])
+
+    def loaded_bytes(self) -> int:
+        return self.format.loaded_bytes
+
+    def decoded_sizes(self) -> dict[Dataset, int]:
+        return super().decoded_sizes() | ({self: size} if (size := self.format.decoded_bytes()) else {})
 
     def layout(self, whole_objects: bool) -> Layout:
         return self.format.layout(whole_objects)

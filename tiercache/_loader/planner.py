@@ -55,6 +55,7 @@ class Planner:
         self._chunks: deque[Chunk] = deque()
         self._ahead_bytes = self._ahead_samples = self._sample_bytes = 0
         self._batches = 0
+        self._loadable_samples = _RESIDENT_CHUNK_BYTES // max(1, source.loaded_bytes())
 
     @property
     def lookahead_bytes(self) -> int:
@@ -102,7 +103,7 @@ class Planner:
         most_bytes, samples = min(CHUNK_BYTES, self.lookahead_bytes // 2) or _RESIDENT_CHUNK_BYTES, CHUNK_SAMPLES
         if is_lookup:
             most_bytes, samples = _LOOKUP_BYTES, _LOOKUP_SAMPLES
-        samples = min(samples, most_bytes // max(1, self._sample_bytes))
+        samples = min(samples, most_bytes // max(1, self._sample_bytes), self._loadable_samples)
         return max(1, min(2 * self._batches, samples // max(1, width)))
 
     def _announce(self, block: Block, step: int) -> int:

@@ -112,8 +112,8 @@ def check_room(source: SampleSource, order: Order) -> None:
     data = source.inner if isinstance(source, UserDataset) else source
     if order in _checked or not isinstance(data, Dataset) or order.layout.is_singles or not order.steps:
         return
-    parts = [part for part in dict.fromkeys(stored_parts(data)) if part.format.decoded_bytes()]
-    all_decoded_bytes = sum(part.format.decoded_bytes() for part in parts)
+    sizes = data.decoded_sizes()
+    parts, all_decoded_bytes = [part for part in stored_parts(data) if part in sizes], sum(sizes.values())
     if all_decoded_bytes > derived.OWN_BYTES and (limits := data.cache.client.limits()):
         ram_bytes, disk_bytes = limits
         held_bytes = HELD_SHARE * (ram_bytes + _SEGMENT_SHARE * disk_bytes)

@@ -30,8 +30,8 @@ def index_part(cache: Cache, request: OpenRequest, found: FoundObjects, number: 
     return index.to_file(kind.name, job.options, found.root)
 
 
-def merged(named: Sequence[tuple[str, ArrayFile]]) -> ArrayFile:
-    """The manifest that one machine would have made."""
+def in_order(named: Sequence[tuple[str, ArrayFile]]) -> list[ArrayFile]:
+    """Return the parts by number, or raise unless they are all the parts of one manifest."""
     for name, file in named:
         manifest.check_version(file, name)
         if "part" not in file.meta:
@@ -42,7 +42,13 @@ def merged(named: Sequence[tuple[str, ArrayFile]]) -> ArrayFile:
     meta = named[0][1].meta
     if missing := [str(number) for number in range(meta["part"][1]) if number not in by_number]:
         raise DatasetError(f"of the {meta['part'][1]} parts, {', '.join(missing)} are missing: name them all")
-    parts = [by_number[number] for number in sorted(by_number)]
+    return [by_number[number] for number in sorted(by_number)]
+
+
+def merged(named: Sequence[tuple[str, ArrayFile]]) -> ArrayFile:
+    """The manifest that one machine would have made."""
+    parts = in_order(named)
+    meta = parts[0].meta
     kind = registry.named(meta["format"])
     assert issubclass(kind, ShardedFormat)
     inflated = [part.arrays.get("inflated", np.full_like(part.arrays["sizes"], -1)) for part in parts]

@@ -10,7 +10,6 @@ from tiercache._base.urls import without_query
 from tiercache._client.wanted import Table
 from tiercache._client.warming import MESSAGE_BYTES, Work
 from tiercache._datasets.base import Dataset
-from tiercache._datasets.opening import stored_parts
 from tiercache._datasets.stored import Stored
 from tiercache._formats.reading import compression
 from tiercache._formats.reading.inflating import GUESSED_RATIO
@@ -117,9 +116,10 @@ def derived_share(work: Work, opened: Sequence[Dataset]) -> float:
     The datasets that were opened know that. For other objects it is guessed from their names, with no request.
     """
     known = {
-        part.manifest.table: part.format.decoded_bytes() / max(1, part.layout(False).size_bytes)
+        part.manifest.table: size_bytes / max(1, part.layout(False).size_bytes)
         for data in opened
-        for part in stored_parts(data)
+        for part, size_bytes in data.decoded_sizes().items()
+        if isinstance(part, Stored)
     }
     shares = {table: known.get(table) or _guessed_share(table.objects) for table in dict(work)}
     derived_bytes = sum(shares[table] * ranges.total_bytes for table, ranges in work)

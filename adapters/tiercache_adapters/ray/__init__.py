@@ -7,7 +7,8 @@ from tiercache._base.extras import require
 if not TYPE_CHECKING:
     require("ray.data", "ray")
 
+from tiercache_adapters.ray._counting import sequences
 from tiercache_adapters.ray._reading import read
 from tiercache_adapters.ray._warming import warm
 
-__all__ = ["read", "warm"]
+__all__ = ["read", "sequences", "warm"]

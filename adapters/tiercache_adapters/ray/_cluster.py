@@ -39,6 +39,11 @@ class Parcel:
         settings = client.settings.model_dump(include=_JOB_SETTINGS & client.settings.model_fields_set)
         return cls(ray.put(bytes(file.data)), file.digest, tuple((settings | {"job": jobs.claim(data, None)}).items()))
 
+    @property
+    def dataset(self) -> Dataset:
+        """The whole dataset, read through this node's daemon."""
+        return _opened(self)[0]
+
     def open(self, parts: Ints) -> tuple[Dataset, Ints]:
         """The samples of these parts, read through this node's daemon, and their indices in the whole."""
         data, layout = _opened(self)
@@ -67,7 +72,7 @@ class Share:
     sample_bytes: float
 
 
-def _nodes() -> dict[str, dict[str, Any]]:
+def live_nodes() -> dict[str, dict[str, Any]]:
     """The nodes that can run tasks, by names that outlast a restart of Ray, as their caches do."""
     nodes, counts = {}, Counter[str]()
     for node in sorted(ray.nodes(), key=lambda node: node["NodeID"]):
@@ -88,7 +93,7 @@ def deal(data: object, options: dict[str, Any]) -> list[Share]:
         raise ConfigError(f"{', '.join(options)} cannot apply to a dataset that is open: pass it to tiercache.dataset")
     if not ray.is_initialized():
         ray.init()
-    nodes, layout, parcel = _nodes(), _layout(data), Parcel.of(data)
+    nodes, layout, parcel = live_nodes(), _layout(data), Parcel.of(data)
     sample_bytes = layout.size_bytes / max(1, layout.samples)
     return [
         Share(node["NodeID"], name, int(node["Resources"]["CPU"]), parcel, parts, sample_bytes)

@@ -1,0 +1,1 @@
+"""Documents as tokens, packed into rows for a language model."""

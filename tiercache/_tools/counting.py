@@ -1,0 +1,70 @@
+"""Counting tokens on several machines: each counts a part of the documents, and the parts are merged."""
+
+from collections.abc import Sequence
+
+from tiercache._base.arrayfile import ArrayFile
+from tiercache._client.cache import Cache
+from tiercache._client.finding import FoundObjects
+from tiercache._datasets.base import Dataset
+from tiercache._datasets.opening import OpenRequest, dataset_of, format_of, locate, open_dataset
+from tiercache._datasets.stored import Stored
+from tiercache._datasets.text import counting
+from tiercache._datasets.text.blocks import TokenBlocks
+from tiercache._datasets.text.counted import Counted, described
+from tiercache._datasets.text.encoder import Encoder
+from tiercache._formats import manifest
+from tiercache._formats.common.scanned import ShardedFormat
+from tiercache._order.layout import Layout
+from tiercache._tools import indexing
+from tiercache.errors import ConfigError, DatasetError
+
+
+def _opened(cache: Cache, file: ArrayFile) -> Dataset:
+    name = f"saved {file.digest}"
+    return dataset_of(cache, file, name, OpenRequest((name,), "auto", "raise", {}))
+
+
+def count_part(
+    cache: Cache, request: OpenRequest, encoder: Encoder, packing: dict[str, object], number: int, count: int
+) -> ArrayFile:
+    """Count one of `count` parts. `packing` has the arguments of `sequences` that the merged manifest is to have."""
+    found = locate(cache, request)
+    kind = format_of(cache, request, found) if isinstance(found, FoundObjects) else None
+    if (
+        isinstance(found, FoundObjects)
+        and kind
+        and issubclass(kind, ShardedFormat)
+        and len(kind.objects_of(found)) >= count
+    ):
+        base = indexing.index_part(cache, request, found, number, count)  # so that no machine scans all shards
+        data, whole = _opened(cache, base), base.meta["part"][2]
+    else:
+        data = open_dataset(cache, request, found)
+        base, whole = data.to_file(), data.fingerprint
+    if (
+        not isinstance(data, Stored)
+        or data.format.name in ("tokens", "documents")
+        or data.layout(False).index_at is not Layout.index_at
+    ):
+        raise ConfigError(f"{data!r} cannot be counted in parts: leave --part out")
+    blocks = TokenBlocks(data)
+    chosen = range(len(blocks)) if "part" in base.meta else counting.shares(blocks, count)[number]
+    encoder = encoder.settled(*blocks.first_rows(min(chosen.start, len(blocks) - 1)), blocks.name)
+    settings, arrays = encoder.store()
+    tokens = encoder.tokenizer and encoder.tokenizer.facts.digest, encoder.field, encoder.is_text, encoder.has_labels
+    meta = {"encoder": settings, "packing": packing, "part": [number, count, manifest.digest(whole, tokens, packing)]}
+    return manifest.composite("counted", [base], {**counting.count(blocks, encoder, chosen), **arrays}, meta)
+
+
+def merged(cache: Cache, named: Sequence[tuple[str, ArrayFile]]) -> tuple[Counted, dict[str, object]]:
+    """Return the documents as one machine would have counted them, and the `packing` that the parts were given."""
+    parts = indexing.in_order(named)
+    bases = [(f"the part {number}", manifest.parts_of(part)[0]) for number, part in enumerate(parts)]
+    data = _opened(cache, indexing.merged(bases) if "part" in bases[0][1].meta else bases[0][1])
+    blocks, encoder = TokenBlocks(data), Encoder.load(parts[0].meta["encoder"], parts[0].arrays)
+    meta, arrays = described(blocks, encoder, counting.joined(part.arrays for part in parts))
+    if len(arrays["checksums"]) != len(blocks):
+        raise DatasetError(
+            f"{named[0][0]} and the other parts come from another version of tiercache: count them again"
+        )
+    return Counted(data, ArrayFile.build(meta, arrays), None, None), parts[0].meta["packing"]
