@@ -10,7 +10,7 @@ DEFAULT_GROUPS = (
     *("ordering", "money", "resilience", "frozen", "formats", "tables", "cliffs"),
 )
 # The first two are long, and the third needs `PEERS_PYTHON`. The others need the environment of `make test-frameworks`.
-OTHER_GROUPS = ("soak", "endurance", "peers", "adapters", "integrations")
+OTHER_GROUPS = ("soak", "endurance", "peers", "adapters", "integrations", "sequences")
 
 
 def _groups(names):
