@@ -1,6 +1,6 @@
 """How one CSV file is written: its delimiter, its quotes, and which line is its header. No I/O.
 
-`csv.Sniffer` is misled by titles and by decimal commas, and does not say where the header is. So each delimiter is
+`csv.Sniffer` gives up on a file that has a title, and does not say where the header is. So each delimiter is
 tried on the first rows, and the later half of those, which is surely data, shows what a header has to look like.
 """
 

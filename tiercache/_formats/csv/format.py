@@ -25,6 +25,11 @@ from tiercache._formats.manifest import Index, Manifest
 from tiercache.errors import ConfigError, DatasetError
 
 _FILES = "descriptions"
+_PROBLEMS = {
+    values.UNSURE: "has numbers like 1,234 or 1.234, which may have three decimals or count thousands: pass their "
+    'decimal mark as decimal="," or decimal="."',
+    values.STYLED: "has numbers in a style for display, such as (0.5), 0.5- or full-width digits: save them plainly",
+}
 
 
 class _Column(NamedTuple):
@@ -52,7 +57,8 @@ def _columns(files: list[dict[str, Any]], options: dict[str, Any]) -> dict[str, 
     columns = {}
     for name in files[0]["kinds"] if files else ():
         kinds = {kind for file in files for kind in file["kinds"][name]}
-        type = values.TEXT if name in options.get("text_columns", ()) else values.type_of(kinds, marks)
+        is_text = name in options.get("text_columns", ())
+        type = values.TEXT if is_text else values.type_of(kinds, marks, "decimal" in options)
         columns[name] = _Column(type, not kinds.isdisjoint(("gap", "empty")))
     return columns
 
@@ -134,20 +140,18 @@ class Csv(ScannedFormat):
         if columns := _columns(files, options):
             named = [*options.get("columns", []), *options.get("text_columns", [])]
             tabular.check_known(named, columns, job.found.description)
-        if unsure := [
-            name for name in options.get("columns", columns) if columns and columns[name].type == values.UNSURE
-        ]:
-            raise ConfigError(
-                f"cannot tell whether the numbers of {unsure[0]!r} in {job.found.description}, such as 1,234 or 1.234, "
-                'have three decimals or count thousands: pass decimal="," or decimal=".", or list it in text_columns'
-            )
+        for name in options.get("columns", columns) if columns else ():
+            if problem := _PROBLEMS.get(columns[name].type):
+                raise ConfigError(
+                    f"the column {name!r} of {job.found.description} {problem}, or list it in text_columns=[...]"
+                )
         return index
 
     def column_types(self) -> dict[str, str]:
         return {name: column.type for name, column in self._columns.items()}
 
     def as_written(self, name: str, indices: Ints, read: Read) -> list[str] | None:
-        is_respelt = self.column_types().get(name) in (values.FLOATS, values.BOOLEANS)
+        is_respelt = self.column_types().get(name) in (*values.FLOATS.values(), values.BOOLEANS)
         return self._cells([name], indices, read)[name] if is_respelt else None
 
     def _cells(self, names: Sequence[str], indices: Ints, read: Read) -> dict[str, list[str]]:
@@ -156,9 +160,9 @@ class Csv(ScannedFormat):
         texts = [row.decode(encoding).removeprefix(MARK).replace("\r\n", "\n") for row in self.records(indices, read)]
         shapes = self._shape_of_file[self.manifest.place(indices)[0]]
         cells: dict[str, list[str]] = {name: [] for name in names}
-        for shape, group in itertools.groupby(zip(shapes.tolist(), texts, strict=True), lambda pair: pair[0]):
-            dialect, own_names = self._shapes[shape]
-            rows = list(dialect.reader(text for _, text in group))
+        for first, end in itertools.pairwise([*np.flatnonzero(np.diff(shapes, prepend=-1)), len(texts)]):
+            dialect, own_names = self._shapes[shapes[first]]
+            rows = list(map(tuple, dialect.reader(texts[first:end])))  # which the garbage collector soon ignores
             columns = dict(zip(own_names, itertools.zip_longest(*rows, fillvalue=""), strict=False))
             for name in names:
                 cells[name] += columns.get(name) or [""] * len(rows)

@@ -63,11 +63,18 @@ class _Lines:
             return line.decode(self._encoding, "replace")
 
 
+def _is_total(row: list[str]) -> bool:
+    """Say whether a file's last row is the sum that a spreadsheet puts under a table."""
+    first, *others = filter(None, map(str.strip, row))
+    is_named = first.removesuffix(":") in ("Total", "Totals", "TOTAL", "Grand Total", "Grand total")
+    return is_named and bool(others) and values.TEXT not in map(values.kind_of, others)
+
+
 class _Scan:
     """One pass over one file."""
 
     def __init__(self, read: ReadAt, size: int, options: Mapping[str, Any]) -> None:
-        self._encoding = options.get("encoding", "utf-8")
+        self._size, self._encoding = size, options.get("encoding", "utf-8")
         self._lines = _Lines(read, size, self._encoding)
         lines = itertools.chain.from_iterable(self._lines.blocks())
         head = list(itertools.islice(lines, _HEAD_LINES + options.get("header_line", 0)))
@@ -119,6 +126,10 @@ class _Scan:
             is_sound[:] = list(map(self._is_sample, rows, bounds[:-1].tolist(), bounds[1:].tolist()))
             rows = list(itertools.compress(rows, is_sound))
         starts = ints(self._lines.starts[bounds[0] : bounds[-1] + 1])[bounds - bounds[0]]
+        is_last = not failure and (len(ends) <= count or starts[-1] == self._size)
+        if is_last and rows and _is_total(rows[-1]):
+            is_sound[last := np.flatnonzero(is_sound)[-1]] = False
+            self._flaw(int(bounds[last]), f"is a row of totals, and no sample: {rows.pop()[:8]}")
         self._locations.offsets.extend(starts[:-1][is_sound].tolist())
         self._locations.lengths.extend(np.diff(starts)[is_sound].tolist())
         for kinds, cells in zip(self._kinds, itertools.zip_longest(*rows, fillvalue=""), strict=False):
