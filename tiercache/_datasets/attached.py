@@ -84,6 +84,9 @@ class Attached(Stored):
             return replace(self.base.layout(whole_objects), size_bytes=size_bytes)
         return Layout.of_singles(len(self), size_bytes)
 
+    def shards(self) -> None:
+        """Samples follow the rows, and not the files, so a state cannot be carried over to more of them."""
+
     def _files(self, fields: list[str], indices: Ints) -> Wanted:
         rows = np.concatenate([self.file_rows[field][indices] for field in fields])
         return Wanted(self.manifest.table, Ranges.of(rows, np.zeros_like(rows), self.manifest.objects.sizes[rows]))

@@ -175,6 +175,8 @@ class Attaching:
             text += ", or may not be read"
         elif url and (near := resolver.nearest(url)):
             text += f". The nearest name is {near}"
+        if self.key_field:
+            text += ". Pass a format to open the data without joining the metadata file to its files"
         if len(missing) == len(self.base):
             return MissingFileError(f"{text}. No row has all of its files: check the template {template.text!r}")
         others = f". In all, {len(missing):,} of {len(self.base):,} rows lack a file" * (len(missing) > 1)

@@ -34,6 +34,7 @@ from tiercache._formats.reading.inflating import GUESSED_RATIO
 from tiercache._formats.reading.scanning import Method
 from tiercache._order.layout import Layout
 from tiercache._tools.shard_sampling import sampled
+from tiercache.errors import DatasetError
 
 _ASSUMED_SAMPLE_BYTES = 64 * KIB
 
@@ -152,16 +153,19 @@ def survey(cache: Cache, request: OpenRequest) -> Survey:
 
 
 def _of_dataset(cache: Cache, data: Dataset) -> Survey:
-    parts = list(stored_parts(data))
+    if not (parts := list(stored_parts(data))):
+        raise DatasetError("this manifest holds all of its rows, so a job makes no request to estimate")
     objects = ObjectTable.join([part.manifest.objects for part in parts])
     is_lazy = any(part.format.is_lazy for part in parts)
     stored_bytes = sum(part.layout(False).size_bytes for part in parts)
     inflation = sum(part.format.decoded_bytes() for part in parts) / max(1, stored_bytes)
     scanned = objects.sizes[: len(objects) * is_lazy]
     layout = data.layout(is_whole := data.prefers_whole_objects)
+    in_blocks = [part for part in parts if part.format.decoded_bytes()] or parts
+    sample_bytes = sum(part.layout(False).size_bytes for part in in_blocks) / sum(map(len, in_blocks))
 
     def located(indices: Ints, run_ends: Ints | None) -> list[Located]:
         found = data.locate(indices, run_ends)
-        return [_shared(part, layout.size_bytes / len(data)) if part.blocks else part for part in found]
+        return [_shared(part, sample_bytes) if part.blocks else part for part in found]
 
     return Survey(layout, located, is_whole, objects, cache.client.usage(), scanned, is_lazy, [], inflation)
