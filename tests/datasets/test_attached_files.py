@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+import random
 
 import numpy as np
 import pyarrow as pa
@@ -191,6 +192,11 @@ def test_manifests_mixes_and_pickles(labelled, store, tmp_path, make_node):
 def test_a_state_fits_only_the_same_files(labelled, store):
     with Loader(tiercache.dataset(labelled + "train.csv", files=IMAGE), 2) as loader:
         state = loader.state_dict()
+    put(store, labelled, {"more.csv": csv([{"id": "unused", "label": 0}, *ROWS])})
+    more = tiercache.dataset(labelled + "more.csv", files=IMAGE)  # whose files include all the earlier ones
+    with Loader(more, 2) as loader, pytest.raises(tiercache.StateError):
+        loader.load_state_dict(state)
+    assert more.shards() is None
     store.put(labelled + "images/3.jpg", b"new")
     with Loader(tiercache.dataset(labelled + "train.csv", files=IMAGE), 2) as loader:
         with pytest.raises(tiercache.StateError):
@@ -211,6 +217,16 @@ def test_the_commands_take_files(labelled, store, cli, tmp_path):
     assert cli("evict", manifest).code == 0
     assert json.loads(cli("warm", manifest, "--check", "--json").out)["cached_bytes"] == 0
     assert "image=images" in cli("warm", dataset[0], "--files", "images/{id}.jpg").err
+
+
+def test_an_estimate_counts_a_table_of_large_rows_beside_its_files(node, store, prefix, cli, tmp_path):
+    rows = [{"id": number, "blob": random.randbytes(1000)} for number in range(60)]
+    put(store, prefix, {"t.parquet": parquet(rows)} | {f"images/{number}.jpg": bytes(9000) for number in range(60)})
+    tiercache.dataset(prefix + "t.parquet", files=IMAGE).save(tmp_path / "a.tiercache")
+    report = json.loads(cli("estimate", tmp_path / "a.tiercache", "--epochs", 1, "--json").out)
+    assert report["requests"] == pytest.approx(61, abs=2)
+    tiercache.dataset(pa.Table.from_pylist(rows)).save(tmp_path / "b.tiercache")
+    assert "makes no request" in cli("estimate", tmp_path / "b.tiercache").err
 
 
 @pytest.mark.parametrize("ending", ["csv", "jsonl", "parquet"])
