@@ -157,3 +157,15 @@ def test_a_function_may_give_torchvision_a_marked_mask_and_a_label(data):
 def test_a_transform_with_no_decoded_image_is_refused(data):
     with pytest.raises(SampleError, match=r"does nothing to the bytes of a file.*decoders\.Image"):
         list(Loader(data, 4, transform=v2.RandomHorizontalFlip()))
+
+
+def test_each_view_gets_choices_of_its_own_and_its_mask_follows(data):
+    decode = {"jpg": Image(views=8), "png": Image(views=8, mode="P")}
+    batch = batch_of(data, v2.RandomHorizontalFlip(), decode)
+    flips = [
+        [not torch.equal(view, image) for view in views] for views, image in zip(batch["jpg"], IMAGES, strict=True)
+    ]
+    assert sum(len(set(sample)) == 2 for sample in flips) >= 3
+    assert (batch["png"][:, :, 0, 0, 0] != 0).tolist() == flips
+    with pytest.raises(ConfigError, match="same views"):
+        batch_of(data, v2.RandomHorizontalFlip(), decode | {"png": Image(mode="P")})

@@ -12,12 +12,15 @@ import tiercache
 from tests.decoders.test_depth import as_tiff
 from tests.decoders.test_image_decoder import photo, saved
 from tests.decoders.test_image_options import BANDS, turned
+from tests.frameworks.examples import run_example
 from tests.loader.pixels.helpers import CROP, epoch, hit_rate
 from tests.loader.pixels.test_results import files_of
+from tests.samples import tar_of
 from tiercache._decoders.caching.encoding import encoded, value_of
 from tiercache._decoders.example import _message_class
 from tiercache.decoders import Audio, Cached, Example, Image, Pad
 from tiercache.errors import ConfigError, SampleError
+from tiercache_adapters.torch import Loader
 
 VALUES = [bytes(range(number + 1)) for number in range(20)]
 
@@ -147,3 +150,18 @@ def test_warmed_pixels_of_a_large_photograph_serve_any_crop(store, prefix, node,
     data = files_of(store, prefix, [saved(photo(901, 1203, 3))])
     assert cli("warm", prefix, "--format", "files", "--pixels", "data").code == 0
     assert [hit_rate(data, 0, "data", size=size) for size in (96, 224, 600)] == [1, 1, 1]
+
+
+def test_the_documented_examples(store, prefix, node):
+    soundfile.write(clip := io.BytesIO(), np.zeros(2000), 16000, format="FLAC")
+    store.put(prefix + "speech/0.tar", tar_of([("0.flac", clip.getvalue())]))
+    store.put(prefix + "photos/cat/0.jpg", turned(photo(40, 56), 6))
+    store.put(prefix + "sentinel/0.tif", as_tiff(BANDS, planarconfig="contig"))
+
+    def shape(heading, name):
+        names = {"tiercache": tiercache, "decoders": tiercache.decoders, "Loader": Loader}
+        return run_example("decoders.md", heading, {"s3://bucket/": prefix}, **names)[name].shape
+
+    assert shape("Cached", "features") == (1, 11, 201)
+    assert shape("Several views", "second") == (1, 3, 224, 224)
+    assert shape("More than 8 bits", "reflectance") == (1, 13, 64, 64)
