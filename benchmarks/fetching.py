@@ -87,11 +87,11 @@ def _with_and_without_workers(bench, scheme):
         alone, helped = _in_turns(bench, url, [{"fetch_processes": 0}, {"fetch_processes": 2}], 3)
         yield Row(
             f"the event loop's CPU, cold {name} over {scheme}: no fetch workers, and two",
-            "less with workers",
+            "at most 60 µs with workers" if url == IMAGES else "less with workers",
             f"{alone.loop_seconds / count:.0f} and {helped.loop_seconds / count:.0f} {unit} "
             f"(all processes: {alone.total_seconds / count:.0f} and {helped.total_seconds / count:.0f}); "
             f"{helped.worker_bytes / 1e6:.0f} MB a worker",
-            helped.loop_seconds < alone.loop_seconds,
+            helped.loop_seconds < (60 * count if url == IMAGES else alone.loop_seconds),
         )
 
 

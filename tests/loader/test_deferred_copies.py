@@ -8,6 +8,7 @@ import pytest
 
 from tests.helpers import arenas, until
 from tests.samples import payload
+from tiercache import _native
 from tiercache._base.units import MIB
 from tiercache._client.stream import Stream
 from tiercache._cost.usage import Counting
@@ -196,3 +197,12 @@ def test_whole_windows_come_aligned_so_that_frameworks_need_not_copy_them(node, 
     for batch in Loader(data, 32, shuffle=True):
         assert batch["tokens"].ctypes.data % 64 == 0
         assert np.array_equal(batch["tokens"], windows.reshape(-1, 1024)[batch["__index__"]])
+
+
+@only_files
+@pytest.mark.skipif(not _native.compiled, reason="only the C module copies without the GIL")
+def test_a_rank_with_many_cores_copies_on_more_threads(warm, monkeypatch, cli):
+    monkeypatch.setattr("tiercache._loader.read_ahead.core_share", lambda: 6)
+    warm.loader.close()
+    until(lambda: warm.epoch() and "tiercache-decode" in dict(warm.framework.made))
+    assert warm.epoch(after_first=lambda: cli("evict", "--all"))["hit_rate"] < 1

@@ -129,3 +129,7 @@ def check_everything():
 def test_c_and_python_agree_and_leave_no_file_open():
     assert segments._HASH_ADDRESS
     assert check_everything() <= 0
+
+
+def test_the_loops_are_clean_under_the_sanitizers(sanitized):
+    assert sanitized(check_everything) == "0"

@@ -121,5 +121,6 @@ class Hierarchy:
             holes = found.holes
         if not len(holes) or source.is_derived:
             return True
-        gets = self.missing(source, widen(holes)).cut(self.flights.max_bytes)
+        wanted = widen(holes)
+        gets = (wanted if wanted.equals(holes) else self.missing(source, wanted)).cut(self.flights.max_bytes)
         return self.flights.from_store(source, gets, reason) == len(gets)

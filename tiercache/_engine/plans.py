@@ -317,7 +317,8 @@ class Plan:
         # Whole runs come from disk too where they will stay, or where their samples are too small to read singly.
         stays = self._working_bytes <= tiers.capacity_for(tiers.ram.pool, source.tenant)
         if run_tier is tiers.ram.pool and (stays or not tiers.disk or reads.lengths.mean() < SMALL_READ_BYTES):
-            holes = source.find(run_tier, runs[holes.tags].coalesced()).holes
+            whole = runs[holes.tags].coalesced()
+            holes = whole if whole.equals(holes) else source.find(run_tier, whole).holes  # a loose file is its own run
             return tiers.load(source, holes, reason, lambda missing: missing.coalesced())
         # Otherwise each read is staged from disk when its turn comes.
         wanted = runs[source.find(tiers.pools[-1], holes).holes.tags]

@@ -17,7 +17,6 @@ from tiercache import errors
 from tiercache._base.mapping import address_of
 from tiercache._base.units import GIB, KIB, MIB
 from tiercache._fetch.channel import (
-    AnyRangeCheck,
     Cancel,
     Fetched,
     Get,
@@ -31,6 +30,7 @@ from tiercache._fetch.fork_server import ForkServer
 from tiercache._fetch.worker import Inheritance, work
 from tiercache._origins.base import NoAnswerError, NoConnectionError, TransientError
 from tiercache._origins.connection import Exchange
+from tiercache._origins.registry import RANGE_CHECKS
 from tiercache._origins.transport import Route
 
 _MAX_JOBS = 8192
@@ -162,7 +162,7 @@ class FetchWorkers:
         So does a `ConfigError` from the result: the CA bundle has gone since the daemon loaded it.
         """
         process, wanted = self._least_busy(), exchange.accept
-        if process is None or not isinstance(wanted, AnyRangeCheck):
+        if process is None or not isinstance(wanted, RANGE_CHECKS):
             return None
         number, job = self._numbers[-1], _Job(loop=self._loop)
         self._sent[number], job.exchange = False, exchange

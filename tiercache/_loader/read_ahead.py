@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from tiercache import _native
 from tiercache._base import allocator
 from tiercache._base.units import MIB
 from tiercache._client import stages
@@ -30,8 +31,9 @@ _LARGE_CHUNK_BYTES = 32 * MIB
 _HEAD_START_SECONDS = 0.02
 # Asking for cached pixels costs about as much as rendering two images, however many are asked for.
 _CACHED_TASK_ROWS = 32
-# A consumer that spends less on a batch copies its own, unless the GIL lets two threads copy at once.
+# A consumer that spends less on a batch copies too.
 _QUICK_SECONDS = 0.002
+_MOST_COPIERS = 8
 _CLOSE_SECONDS = 5.0
 _SETTLE_SECONDS = 1.0
 _RECHECK_SECONDS = 1.0
@@ -64,6 +66,8 @@ class ReadAhead:
         """Whether the samples are read by the user's dataset, so that the stream only announces them."""
         self._changed = threading.Condition()  # re-entrant: the collector may call `close` at any point
         self._pid, self._cores = os.getpid(), core_share()
+        self._copiers = min(self._cores, _MOST_COPIERS) if _native.compiled else 1 + pipeline.source.gathers
+        """How many threads copy for a quick consumer, with itself. Without the C module, only NumPy frees the GIL."""
         self._deliveries: deque[Delivery] = deque()
         self._uncopied: deque[DeferredCopy] = deque()
         self._moved: deque[DeferredCopy] = deque()
@@ -200,7 +204,7 @@ class ReadAhead:
 
     @property
     def _is_copy_due(self) -> bool:
-        is_left = self._is_consumer_quick and not self._pipeline.source.gathers
+        is_left = self._is_consumer_quick and self._copiers == 1
         return bool(self._moved) or (not is_left and self._is_near)
 
     @property
@@ -210,7 +214,8 @@ class ReadAhead:
             return False
         deferred = self._uncopied[0]
         ready = 2 if deferred.size_bytes > _LARGE_CHUNK_BYTES else _READY_BATCHES
-        return deferred.place < self.place + max(ready, 2 * len(deferred.deliveries))
+        copies = max(2, self._copiers if self._is_consumer_quick and deferred.size_bytes <= _LARGE_CHUNK_BYTES else 0)
+        return deferred.place < self.place + max(ready, copies * len(deferred.deliveries))
 
     def _is_behind(self) -> bool:
         with self._changed:
@@ -220,10 +225,17 @@ class ReadAhead:
         with self._changed:
             if not self._is_copy_due:
                 return
+            is_shared = self._is_consumer_quick and self._copiers > 2 and not self._moved
             deferred = (self._moved or self._uncopied).popleft()
+        if is_shared:
+            self.workers.submit(functools.partial(self._copy, deferred, self._moved.append))
+        else:
+            self._copy(deferred, lambda moved: moved.read_again(self._reader))
+
+    def _copy(self, deferred: DeferredCopy, if_moved: Callable[[DeferredCopy], None]) -> None:
         try:
             if not deferred.copy():
-                deferred.read_again(self._reader)
+                if_moved(deferred)
         except BaseException as error:
             deferred.fail(error)
         self._wake()

@@ -168,11 +168,11 @@ class ExtentMap:
         if self._quiet_lookups > _QUIET_LOOKUPS and len(self._small.keys):
             self.compact()
         keys, ends = make_keys(digests, ranges.offsets), ranges.ends
-        levels = [level for level in (self._large, self._small) if len(level.keys)]
-        if not levels or not len(ranges):
-            return Found(ranges[:0], np.empty(0, EXTENT), ends[:0], ranges)
+        levels = [level for level in (self._large, self._small) if len(level.keys) and len(ranges)]
         matches = [self._overlaps(level, keys, digests, ranges.offsets, ends) for level in levels]
-        parents, extents, starts = matches[0] if len(levels) == 1 else map(_joined, zip(*matches, strict=True))
+        if not (matches := [match for match in matches if len(match[0])]):
+            return Found(ranges[:0], np.empty(0, EXTENT), ends[:0], ranges)
+        parents, extents, starts = matches[0] if len(matches) == 1 else map(_joined, zip(*matches, strict=True))
         offsets = np.maximum(starts, ranges.offsets[parents])
         lengths = np.minimum(starts + extents["length"], ends[parents]) - offsets
         pieces = Ranges(ranges.rows[parents], offsets, lengths, ranges.tags[parents])
@@ -193,7 +193,9 @@ class ExtentMap:
         if not len(unfinished):
             return parents, extents, starts
         last = level.after(make_keys(digests[unfinished], ends[unfinished] - 1))
-        which, place = expand(last - first[unfinished])
+        if not (counts := last - first[unfinished]).any():  # as where each object is one extent, or absent
+            return parents[hit], extents.compress(hit), starts[hit]
+        which, place = expand(counts)
         later = first[unfinished][which] + place
         more = level.extents.take(later)
         alive = self._alive(more)
