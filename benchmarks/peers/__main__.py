@@ -50,6 +50,7 @@ def _parser():
     add("--data", type=Path, default=".benchmark-data", help="where data and best worker counts are kept (8 GB)")
     add("--results", type=Path, help="the JSON file (default: peers/results.json in the data directory)")
     add("--chart", type=Path, help="the SVG file (default: beside the results)")
+    add("--page", type=Path, help="a Markdown file whose tables are replaced by the new ones, such as docs/peers.md")
     add("--fastest", action="store_true", help="only tiercache, local files, and the peer that was fastest last time")
     add("--peers", type=_modules, help=f"only tiercache and these, with commas: {', '.join(_PEERS)}")
     add(
@@ -136,6 +137,8 @@ def main():
         drawing = arguments.chart or path.with_suffix(".svg")
         drawing.write_text(chart.svg(results))
         print(report.text(results))
+        if arguments.page:
+            arguments.page.write_text(report.into_page(arguments.page.read_text(), results))
         print(f"The results are in {path}, and the chart in {drawing}.", file=sys.stderr)
     sys.exit(f"These failed: {', '.join(failed)}" if failed else 0)
 

@@ -123,3 +123,9 @@ def text(results):
         lines += ["", "| the machine's limits | a second |", "|---|--:|"]
         lines += (f"| {name} | {figure:,.0f} |" for name, figure in results["limits"].items())
     return "\n".join(lines)
+
+
+def into_page(page, results):
+    """The page, with each table replaced by the new one that has the same heading."""
+    tables = {table.partition("\n")[0]: table for table in text(results).split("\n\n")}
+    return "\n\n".join(tables.get(part.partition("\n")[0], part) for part in page.strip().split("\n\n")) + "\n"

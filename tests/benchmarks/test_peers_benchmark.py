@@ -68,3 +68,9 @@ def test_every_work_has_a_target_and_the_chart_has_every_bar():
     assert all(list(report.rows({name: work})) for name, work in works.items())
     drawing = ElementTree.fromstring(chart.svg({"works": {"crops": works["crops"]}, "machine": {"cores": 2}}))
     assert len(drawing.findall("{*}rect")) == len(works["crops"])
+
+
+def test_a_page_gets_the_new_tables_and_keeps_its_words():
+    old, new = ({"works": {"cold_tokens": {OURS: result(s), CONNECTOR: result(8)}}, "limits": {}} for s in (4, 2))
+    page = "# Title\n\n{}\n\n| another |\n|---|\n"
+    assert report.into_page(page.format(report.text(old)), new) == page.format(report.text(new))
