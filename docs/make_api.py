@@ -26,6 +26,7 @@ _MEMBERS = {
     "tiercache.ObjectInfo": ("key",),
     "tiercache_adapters.dali.Loader": ("external_source", "state_dict"),
     "tiercache_adapters.grain.Loader": ("to_dataset",),
+    "tiercache_adapters.huggingface.Trainer": ("train",),
     "tiercache_adapters.numpy.Loader": _LOADER_MEMBERS,
     "tiercache_adapters.tensorflow.Loader": ("to_dataset", "state_dict"),
     "tiercache_adapters.torch.DatasetFolder": ("find_classes", "make_dataset"),

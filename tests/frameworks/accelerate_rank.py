@@ -141,11 +141,6 @@ def trainer_with(name):
         def get_train_dataloader(self):
             return Loader(self.train_dataset, self.args.train_batch_size, shuffle=True, collate=collate)
 
-        def get_resumed_dataloader(self, loader, batches):
-            loader.set_epoch(int(self.state.epoch))
-            loader.skip(batches)
-            return loader
-
     return WithLoader if name == "Loader" else WithSampler
 
 

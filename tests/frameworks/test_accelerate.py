@@ -1,17 +1,13 @@
 """Accelerate and the Hugging Face `Trainer` get every sample once, on two real gloo ranks."""
 
-import json
-import os
-import subprocess
-import sys
-
 import numpy as np
 import pytest
-from accelerate.data_loader import prepare_data_loader, skip_first_batches
+from accelerate.data_loader import prepare_data_loader
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 import tiercache
 from tests.frameworks import accelerate_rank
+from tests.frameworks.gloo import results_of_ranks
 from tests.loader.helpers import eventually, fetched
 from tests.samples import put_files
 from tiercache_adapters.torch import Loader, PrefetchSampler, Sampler
@@ -23,21 +19,7 @@ ALL = list(range(64))
 def ranks(_node, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     np.arange(256, dtype=np.int32).tofile(folder / "tokens.bin")
-    shared = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}
-    shared |= {"HF_HUB_OFFLINE": "1", "HF_HOME": str(folder / "hub"), **_node.environment()}
-    processes = [
-        subprocess.Popen(
-            [sys.executable, accelerate_rank.__file__, folder / "tokens.bin", folder, rank],
-            env=os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank},
-        )
-        for rank in "01"
-    ]
-    try:
-        assert [process.wait(170) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
-    return [json.loads((folder / f"{rank}.json").read_text()) for rank in "01"]
+    return results_of_ranks(accelerate_rank, _node, folder, folder / "tokens.bin")
 
 
 @pytest.mark.parametrize("configuration", accelerate_rank.CONFIGURATIONS)
@@ -111,11 +93,6 @@ def test_a_rank_prefetches_its_own_share(node, store, prefix, kind, split_batche
     assert sorted(fetched(store, prefix)) == sorted(prefix + key for key in keys)
 
 
-def test_skipping_a_loaders_batches_names_the_line(windows):
-    with pytest.raises(tiercache.ConfigError, match=r"loader\.skip\(batches\)"):
-        skip_first_batches(Loader(windows, 4), 2)
-
-
 def test_a_loader_given_as_the_dataset_names_the_line(windows):
-    with pytest.raises(tiercache.ConfigError, match="def get_train_dataloader"):
+    with pytest.raises(tiercache.ConfigError, match=r"huggingface\.Trainer"):
         next(iter(prepare_data_loader(DataLoader(Loader(windows, 4)), num_processes=2, process_index=0)))

@@ -6,17 +6,13 @@ from typing import Any, Literal, NoReturn
 import torch
 
 import tiercache
-from tiercache._loader.loader import BaseLoader
 from tiercache._loader.user_dataset import unwrapped
 from tiercache.errors import ConfigError
+from tiercache_adapters.torch._accelerate import Accelerated
 from tiercache_adapters.torch._augment import Augment
 from tiercache_adapters.torch._ranks import Distributed
 from tiercache_adapters.torch._sharding import sharding_of_caller
 from tiercache_adapters.torch._tensors import tensors_for
-
-
-class NotADataLoaderError(ConfigError, AttributeError):
-    """A `Loader` lacks this part of a `DataLoader`. It is an AttributeError too, so that `hasattr` works."""
 
 
 class _LoaderSampler:
@@ -38,13 +34,13 @@ class _LoaderSampler:
         self._loader.settled_schedule().set_pass(epoch)
 
 
-class Loader(Distributed, BaseLoader):
+class Loader(Distributed, Accelerated):
     """Iterates over batches of tensors, which it prefetches and decodes in the background.
 
     It takes the arguments of `tiercache_adapters.numpy.Loader`, and `data` may be a `Subset` or `ConcatDataset`.
 
     Args:
-        device: Where the tensors are delivered. By default they stay on the CPU.
+        device: Where the tensors are delivered. By default they stay on the CPU, unless Accelerate prepares it.
         augment: Maps a field to an `Augment`, which runs on that device.
     """
 
@@ -90,7 +86,7 @@ class Loader(Distributed, BaseLoader):
                 "iterate the Loader itself and not a dataset around it, "
                 f"or write Loader(data, {self.batch_size}, rank=0, world_size=1)"
             )
-        return super().__iter__()
+        return self._watched(super().__iter__()) if self._peers else super().__iter__()
 
     def _stop_reading(self) -> None:
         self.close()
@@ -109,19 +105,9 @@ class Loader(Distributed, BaseLoader):
         """An object with `set_epoch` and this rank's length in samples, which trainers and DDP scripts use."""
         return _LoaderSampler(self)
 
-    @property
-    def batch_sampler(self) -> NoReturn:
-        """Raise with advice. Accelerate asks for this to divide a `DataLoader` among ranks, or to skip batches."""
-        raise NotADataLoaderError(
-            "a Loader has no batch_sampler, since it divides the samples among ranks by itself: iterate it as it is. "
-            "In place of skip_first_batches, write loader.set_epoch(epoch); loader.skip(batches). In a Trainer, write "
-            "def get_resumed_dataloader(self, loader, batches): "
-            "loader.set_epoch(int(self.state.epoch)); loader.skip(batches); return loader"
-        )
-
     def __getitems__(self, indices: object) -> NoReturn:
         """A `DataLoader` calls it on what it takes for a dataset, as with `Trainer(train_dataset=loader)`."""
         raise ConfigError(
             "a Loader is no dataset, and makes batches by itself: iterate it in place of the DataLoader. "
-            "In a Trainer, write def get_train_dataloader(self): return loader"
+            "For transformers, use tiercache_adapters.huggingface.Trainer"
         )

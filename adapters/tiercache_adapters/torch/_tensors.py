@@ -41,9 +41,13 @@ def _mapped(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
 class Tensors(Framework):
     """Tensors in ordinary memory, moved to `device` if one is given."""
 
-    def __init__(self, device: Device | None, augmenter: Augmenter | None) -> None:
-        self._device, self._augmenter = device, augmenter
+    def __init__(self, device: Device | None, augmenter: Augmenter | None, stays_on_cpu: bool = False) -> None:
+        self._device, self._augmenter, self.stays_on_cpu = device, augmenter, stays_on_cpu
         self.computes_in_delivery = augmenter is not None
+
+    def with_default_device(self, device: torch.device) -> "Tensors":
+        """Return tensors that are delivered to `device`, unless these were given a device of their own."""
+        return self if self._device or self.stays_on_cpu or device.type == "cpu" else _on(device, self._augmenter)
 
     def with_screens(self, decode: Any) -> Any:
         """`decode`, and for each augmented field that it leaves as it is, a decoder that finds bad files."""
@@ -112,8 +116,12 @@ class StreamedTensors(Tensors):
 
 def tensors_for(device: torch.device | str | int | None, augment: Mapping[Any, Any] | None = None) -> Tensors:
     """Call it in the thread that makes the loader: a bare "cuda" means that thread's current device."""
-    augmenter = None if augment is None or augment == {} else Augmenter(augment)
+    return _on(device, None if augment is None or augment == {} else Augmenter(augment))
+
+
+def _on(device: torch.device | str | int | None, augmenter: Augmenter | None) -> Tensors:
     chosen = None if device is None else device_for(device)
     if isinstance(chosen, Accelerator):
         return StreamedTensors(chosen, augmenter)
-    return Tensors(None if chosen is None or chosen.device.type == "cpu" else chosen, augmenter)
+    is_cpu = chosen is not None and chosen.device.type == "cpu"
+    return Tensors(None if is_cpu else chosen, augmenter, stays_on_cpu=is_cpu)
