@@ -15,6 +15,7 @@ from tests.datasets.helpers import everything, gets, put, put_named
 from tests.helpers import warnings_in
 from tests.samples import tar_of
 from tiercache import ConfigError, DatasetError
+from tiercache._datasets import attaching
 from tiercache_adapters.numpy import Loader
 
 IDS = ["007", "10", "3", "10", "é b"]
@@ -164,6 +165,15 @@ def test_a_few_rows_of_a_huge_folder_do_not_list_it(node, store, prefix):
     assert (len(data), data[1]["x"]) == (42, bytes(range(100)))
     assert store.totals()["head"] == 3
     assert store.totals()["list"] < 8
+
+
+def test_a_long_tables_folder_is_listed_once_while_it_is_read(labelled, store, monkeypatch):
+    monkeypatch.setattr(attaching, "_MANY_ROWS", 1)
+    put(store, labelled, {"whole.csv": csv([{"url": f"{labelled}images/3.jpg"}])})
+    assert everything(tiercache.dataset(labelled + "train.csv", files=IMAGE)) == SAMPLES
+    assert store.totals()["list"] == 2  # the table, and its files
+    for template in ("{url}", "s3://{url:.0}" + labelled.removeprefix("s3://") + "images/3.jpg"):
+        assert tiercache.dataset(labelled + "whole.csv", files={"x": template})[0]["x"] == b"images/3.jpg"
 
 
 def test_a_store_that_cannot_be_listed(node, unlisted):

@@ -4,7 +4,10 @@ Versions come from listings. A page of a thousand keys costs as much as a dozen 
 has far more objects than are wanted. Its folders are then tried one by one, and what is left costs a HEAD each.
 """
 
+import contextlib
+import contextvars
 import itertools
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
@@ -15,7 +18,7 @@ from tiercache._base.ranges import Ints
 from tiercache._base.strings import Strings
 from tiercache._base.urls import is_web, shared_start, split_url
 from tiercache._client.client import Client
-from tiercache.errors import AccessError, NotFoundError
+from tiercache.errors import AccessError, NotFoundError, TiercacheError
 
 _PAGE_OBJECTS = 1000
 # How many objects may be listed for each that is wanted. On a filesystem, each costs as much as a HEAD.
@@ -60,6 +63,28 @@ class Resolver:
         """What the store has said. Each is sorted, and may have other objects than the wanted ones."""
         return [table for table in (*self._listed.values(), *self._stated) if len(table)]
 
+    def start_listing(self, folder: str, count: int) -> Callable[[dict[str, int]], dict[str, int]]:
+        """List a folder in the background, while the caller works out about `count` URLs that probably fill it.
+
+        Return a function that waits for that, and turns their `prefixes_of` into those to `look_for`.
+        """
+
+        def work() -> None:
+            with contextlib.suppress(TiercacheError):  # `look_for` meets it again, if it matters
+                if listing := self._client.listing_below(folder, 2 * count):
+                    self._at_hand[folder] = listing
+
+        def finish(prefixes: dict[str, int]) -> dict[str, int]:
+            thread.join()
+            is_enough = folder in self._at_hand and all(prefix.startswith(folder) for prefix in prefixes)
+            return {folder: count} if is_enough else prefixes
+
+        if is_web(folder) or self.has_listed(folder):
+            return dict
+        thread = threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True)
+        thread.start()
+        return finish
+
     def look_for(self, urls: Strings, prefixes: Mapping[str, int]) -> None:
         """Ask the store about these URLs, whose `prefixes_of` are given."""
         if unlisted := {split_url(prefix)[0] for prefix, count in prefixes.items() if not self._list(prefix, count)}:
@@ -69,7 +94,9 @@ class Resolver:
 
     def _list(self, prefix: str, count: int) -> bool:
         """Say whether a listing has every object under the prefix."""
-        if not is_web(prefix) and not prefix.startswith(tuple(self._at_hand)):
+        if is_web(prefix):
+            return False
+        if not self.has_listed(prefix):
             per_wanted = _LISTED_PER_WANTED_FILE if prefix.startswith("file://") else _LISTED_PER_WANTED
             try:
                 listing = self._client.listing_below(prefix, max(_PAGE_OBJECTS, per_wanted * count))
@@ -80,10 +107,9 @@ class Resolver:
             if listing is None:
                 return False
             self._at_hand[prefix] = listing
-        covering = next((listed for listed in self._at_hand if prefix.startswith(listed)), None)
-        if covering is not None:
-            self._listed[covering] = self._at_hand[covering]
-        return covering is not None
+        covering = next(listed for listed in self._at_hand if prefix.startswith(listed))
+        self._listed[covering] = self._at_hand[covering]
+        return True
 
     def _list_folders(self, urls: list[str], tried: Iterable[str]) -> list[str]:
         """List the folders just inside the prefixes that were tried, where that is worth it. Return the other URLs."""
@@ -94,7 +120,7 @@ class Resolver:
         singles = folders.pop("", [])
         for members in folders.values():
             prefix = shared_start(min(members), max(members))
-            if len(members) < _FEWEST_TO_LIST_AGAIN or is_web(prefix):
+            if len(members) < _FEWEST_TO_LIST_AGAIN:
                 singles += members
             elif not self._list(prefix, len(members)):
                 singles += self._list_folders(members, [prefix])

@@ -84,6 +84,9 @@ class Attached(Stored):
             return replace(self.base.layout(whole_objects), size_bytes=size_bytes)
         return Layout.of_singles(len(self), size_bytes)
 
+    def loaded_bytes(self) -> int:
+        return self.base.loaded_bytes()
+
     def shards(self) -> None:
         """Samples follow the rows, and not the files, so a state cannot be carried over to more of them."""
 

@@ -18,7 +18,7 @@ from tiercache._base.objects import ObjectTable
 from tiercache._base.ranges import Ints
 from tiercache._base.strings import Strings
 from tiercache._base.units import GIB
-from tiercache._base.urls import as_url, folder_of, without_query
+from tiercache._base.urls import as_url, folder_of, split_url, without_query
 from tiercache._client.resolving import Resolver, only_used, prefixes_of
 from tiercache._datasets import fields
 from tiercache._datasets.base import Dataset, Selection
@@ -32,6 +32,8 @@ from tiercache.errors import ConfigError, DatasetError, NotFoundError
 
 # A table's values go into the manifest up to these sizes.
 _ROW_BYTES, _TABLE_BYTES = 512, GIB
+# From here on, making the URLs takes long enough to list their folder meanwhile.
+_MANY_ROWS = 50_000
 _PARTITION_FOLDERS = re.compile(r"(?<=/)(?:[^/=]+=[^/]*/)+$")
 
 
@@ -72,16 +74,16 @@ class Attaching:
             for folder in set(folders):
                 template.check_store(folder)
         texts = [(template.field, template.text) for template in self.templates]
-        name, named = self.base.kept(["urls", texts, folders], self._named)
-        urls = [Strings.load(named.arrays, f"wanted{number}") for number in range(len(texts))]
         resolver = Resolver(client, self.listings)
+        name, named = self.base.kept(["urls", texts, folders], lambda: self._named(resolver))
+        urls = [Strings.load(named.arrays, f"wanted{number}") for number in range(len(texts))]
         for some, prefixes in zip(urls, named.meta["prefixes"], strict=True):
             resolver.look_for(some, prefixes)
         seen = [part for table in resolver.tables for part in (client.endpoints(table), table.digests)]
         recipe = manifest.digest("files", name, self.skips, self.key_field, *seen)
         return self.base.kept(recipe, lambda: self._resolved(named, urls, resolver))
 
-    def _named(self) -> ArrayFile:
+    def _named(self, resolver: Resolver) -> ArrayFile:
         """Return a file of the samples' URLs, and of their own values where the manifest should hold those."""
         base, (folders, folder_at) = self.base, _folders(self.base)
         row_bytes = min(_ROW_BYTES, _TABLE_BYTES / len(base))
@@ -89,7 +91,7 @@ class Attaching:
         is_small = is_table and base.layout(False).size_bytes <= row_bytes * len(base)
         writer = ColumnWriter(row_bytes) if is_small else None
         urls: list[list[Strings]] = [[] for _ in self.templates]
-        known = base.field_names()
+        known, listings = base.field_names(), dict[int, Callable[[dict[str, int]], dict[str, int]]]()
         for indices, read in fields.blocks(base):
             rows = Columns()
             if writer:
@@ -99,7 +101,7 @@ class Attaching:
                     writer = None
             values = self._values(indices, read, rows, known)
             own_folders = [folders[number] for number in folder_at(indices).tolist()]
-            for template, blocks in zip(self.templates, urls, strict=True):
+            for number, (template, blocks) in enumerate(zip(self.templates, urls, strict=True)):
                 try:
                     blocks.append(Strings.of(template.urls(values, own_folders)))
                 except BadValueError as error:
@@ -107,10 +109,14 @@ class Attaching:
                         f"cannot be used for {_sample(base, indices[error.position])}: {error}. Correct that column, "
                         "or open the table in memory and make the paths there"
                     ) from None
+                if not indices[0] and len(base) >= _MANY_ROWS and len(set(folders)) == 1:
+                    folder = template.folder_from(folders[0])
+                    if blocks[0][0].startswith(folder) and split_url(folder)[0] == split_url(blocks[0][0])[0]:
+                        listings[number] = resolver.start_listing(folder, len(base))
         arrays, prefixes = writer.store() if writer else {}, []
         for number in range(len(urls)):
             arrays |= (joined := Strings.join(urls.pop(0))).store(f"wanted{number}")
-            prefixes.append(prefixes_of(joined))
+            prefixes.append(listings.get(number, dict)(prefixes_of(joined)))
         return ArrayFile.build({"prefixes": prefixes}, arrays)
 
     def _values(self, indices: Ints, read: Read, rows: Columns, known: list[str]) -> dict[str, list[Any]]:

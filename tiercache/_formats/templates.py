@@ -14,7 +14,7 @@ from typing import Any
 from tiercache._base import signatures
 from tiercache._base.columns import ABSENT
 from tiercache._base.stores import FSSPEC, store_of
-from tiercache._base.urls import is_url, split_url
+from tiercache._base.urls import folder_of, is_url, split_url
 from tiercache.errors import ConfigError
 
 STEM = "stem"
@@ -91,6 +91,11 @@ class Template:
             raise self.refusal(
                 f"leaves the store of {folder} for the local disk: write a path below that folder, or a URL of a store"
             )
+
+    def folder_from(self, folder: str) -> str:
+        """Return the folder that the template starts in, for a table in this one. Values may lead elsewhere."""
+        start = folder_of(self._parts[0][0])
+        return self._url(folder, start) if start else folder
 
     def urls(self, values: Mapping[str, Sequence[Any]], folders: Sequence[str]) -> list[str]:
         """Return each row's URL, or "" where one of its values is empty. Paths are relative to the row's folder."""

@@ -42,7 +42,7 @@ def count_part(
         data = open_dataset(cache, request, found)
         base, whole = data.to_file(), data.fingerprint
     if (
-        not isinstance(data, Stored)
+        type(data) is not Stored  # or it has files attached
         or data.format.name in ("tokens", "documents")
         or data.layout(False).index_at is not Layout.index_at
     ):

@@ -88,7 +88,7 @@ def live_nodes() -> dict[str, dict[str, Any]]:
 def deal(data: object, options: dict[str, Any]) -> list[Share]:
     """The share of each node that has one."""
     if not isinstance(data, Dataset):
-        data = tiercache.dataset(data, **options)  # type: ignore[arg-type]
+        data = tiercache.dataset(data, **options)
     elif options:
         raise ConfigError(f"{', '.join(options)} cannot apply to a dataset that is open: pass it to tiercache.dataset")
     if not ray.is_initialized():
