@@ -17,7 +17,6 @@ from tiercache._decoders.images import pixels
 from tiercache_adapters.torch import Loader
 
 _CORPUS = Path(__file__).parents[2] / "shared" / "corpus"
-_PHOTOGRAPHS = "s3://bench/large-jpegs/"
 
 
 def _crops(dataset, **options):
@@ -83,17 +82,27 @@ def _photographs(bench):
     return sorted(data.large_jpegs(bench.directory / "large-jpegs").glob("*/*.jpg"))
 
 
+def _entropy_seconds(path):
+    """At an eighth of its size, decoding is little more than reading the Huffman codes, which no crop can skip."""
+    image = PIL.Image.open(io.BytesIO(path.read_bytes()))
+    image.draft(None, (1, 1))
+    return seconds_of(image.load)
+
+
 def large_photographs(bench):
-    paths = _photographs(bench)
-    bench.store.mount(_PHOTOGRAPHS, paths[0].parents[1])
-    with bench.node() as node, Loader(node.dataset(_PHOTOGRAPHS), 10, decode={"image": decoders.Image(224)}) as loader:
-        ours, *theirs = interleaved_rates([loader, *local.loaders(_PillowCentres(paths), 10, (2,))], len(paths), 3)
-    yield Row(
-        "centre crops of 2-megapixel photographs, warm",
-        "5x local",
-        f"{ours / max(theirs):.2f}x ({ours:,.0f} a second against {max(theirs):,.0f})",
-        ours >= 5 * max(theirs),
-    )
+    for kind, paths in (("generated", _photographs(bench)[:200]), ("real", sorted(_CORPUS.glob("exif/*.jpg")) * 100)):
+        if not paths:
+            continue
+        size_bytes, decode = bench.copies(f"s3://bench/{kind}/", paths, 1), {"data": decoders.Image(224)}
+        with bench.node() as node, Loader(node.dataset(f"s3://bench/{kind}/", "files"), 10, decode=decode) as loader:
+            ours, theirs = interleaved_rates([loader, *local.loaders(_PillowCentres(paths), 10, (2,))], len(paths), 3)
+        most = os.cpu_count() / statistics.mean(map(_entropy_seconds, paths[:40]))
+        yield Row(
+            f"centre crops of {kind} 2-megapixel photographs of {size_bytes / len(paths) / 1000:.0f} KB, warm",
+            "5x local",
+            f"{ours / theirs:.2f}x ({ours:,.0f} a second against {theirs:,.0f}); Huffman codes alone allow {most:,.0f}",
+            ours >= 5 * theirs,
+        )
 
 
 def _by_pillow(decoder, image, seed):

@@ -23,7 +23,7 @@ _PROGRESSIVE, _START_OF_SCAN, _QUANTISATION = 0xC2, 0xDA, 0xDB
 _SEGMENT = struct.Struct(">BBH")
 _FRAME = struct.Struct(">BHHB")
 _LARGE_PIXELS = 1_000_000
-_MOST_BITS_A_PIXEL, _MOST_ERROR = 4.5, 1.4
+_MOST_BITS_A_PIXEL, _MOST_ERROR = 4.5, 1.45
 # The sum of the standard's table for brightness, which is quality 50.
 _USUAL_STEPS = 3688
 
