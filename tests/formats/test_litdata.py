@@ -84,6 +84,8 @@ def test_token_chunks_give_documents_or_windows():
     first, second = np.concatenate(documents[:3]), np.concatenate(documents[3:])
     windows = [{"tokens": each} for each in (first[:5], first[5:10], second[:5], second[5:10])]
     assert_same(everything(tiercache.dataset(FIXTURES / "litdata-tokens", "litdata", seq_len=5)), windows)
+    row = tiercache.dataset(FIXTURES / "litdata-tokens", seq_len=5, eos=int(first[2]))[0]
+    assert (row["input_ids"].tolist(), row["position_ids"].tolist()) == (first[:5].tolist(), [0, 1, 2, 0, 1])
     with pytest.raises(DatasetError, match="no chunk with 99 tokens"):
         tiercache.dataset(FIXTURES / "litdata-tokens", "litdata", seq_len=99)
     with pytest.raises(ConfigError, match="leave seq_len out"):

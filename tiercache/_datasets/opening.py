@@ -265,11 +265,11 @@ def _open(cache: Cache, request: OpenRequest, found: FoundObjects | ArrayFile) -
 
 def _narrowed(cache: Cache, file: ArrayFile, request: OpenRequest) -> ArrayFile:
     """Return a saved manifest as the request's format and options have it, or raise if it cannot serve them."""
-    if file.meta["kind"] == "sequences":
+    if file.meta["kind"] in ("counted", "held", "sequences"):
         for name in request.options.keys() & {"seq_len", "eos"}:
-            if request.options[name] != file.meta[name]:
+            if request.options[name] != file.meta.get(name):
                 raise ConfigError(
-                    f"the manifest {request.urls[0]} has {name}={file.meta[name]}: for another, open it as it is, "
+                    f"the manifest {request.urls[0]} has {name}={file.meta.get(name)}: for another, open it as it is, "
                     "and pass it to tiercache.sequences"
                 )
     if file.meta["kind"] != "objects":

@@ -78,6 +78,7 @@ _COLUMNS = Option("columns", list, "only these", "text,label", joins_urls=True)
 _ALLOW_PICKLE = Option("allow_pickle", bool, "accept pickled fields, which can run any code", decides_samples=False)
 _SAMPLES_PER_SHARD = Option("samples_per_shard", int, "the count in every shard but the last", decides_samples=False)
 _DTYPE = Option("dtype", str, "their NumPy type", "uint16", implies="tokens")
+_EOS = Option("eos", object, "the token that ends each document")
 _SEQ_LEN = Option("seq_len", int, "values in a sample", is_required=True, joins_urls=True)
 
 FORMATS = {
@@ -103,7 +104,7 @@ FORMATS = {
             _SEQ_LEN,
             Option("stride", int, "values from one sample to the next"),
             Option("header_bytes", int, "bytes to pass over in each raw file"),
-            Option("eos", object, "the token that ends each document"),
+            _EOS,
         ),
         chooses_by_name=False,
     ),
@@ -172,7 +173,10 @@ FORMATS = {
         "chunks.mds:Mds", r"mds(?:\.\w+)?", options=(_COLUMNS, _ALLOW_PICKLE), extra="mds", chooses_by_name=False
     ),
     "litdata": Entry(
-        "chunks.litdata:LitData", options=(_COLUMNS, _ALLOW_PICKLE, _SEQ_LEN), extra="litdata", chooses_by_name=False
+        "chunks.litdata:LitData",
+        options=(_COLUMNS, _ALLOW_PICKLE, _SEQ_LEN, _EOS),
+        extra="litdata",
+        chooses_by_name=False,
     ),
     "hdf5": Entry("hdf5.format:Hdf5", "h5|hdf5|hdf", magic=rb"\x89HDF\r\n\x1a\n", options=(_COLUMNS,), extra="hdf5"),
     "zip": Entry("zip:Zip", "zip", magic=rb"PK\x03\x04[\x0a-\x3f][\0\x03]..[\0\x08\x0c\x0e]\0"),

@@ -99,6 +99,9 @@ class Counted(Dataset, Documents):
     def load(self, indices: Ints, read: Read) -> Columns:
         return self.base.load(indices, read)
 
+    def load_field(self, name: str, indices: Ints, read: Read) -> Columns:
+        return self.base.load_field(name, indices, read)
+
     def keys_at(self, indices: Ints) -> list[str]:
         return self.base.keys_at(indices)
 

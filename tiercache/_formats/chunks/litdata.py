@@ -7,9 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from tiercache._base.arguments import whole_number
+from tiercache._base.columns import Columns
 from tiercache._base.objects import ObjectInfo
+from tiercache._base.ranges import Ints
+from tiercache._client.client import Client
 from tiercache._formats.base import Indexing
 from tiercache._formats.chunks import leaves, repacking
 from tiercache._formats.chunks.format import Chunked
@@ -17,7 +21,10 @@ from tiercache._formats.chunks.items import Field, Nest, Schema
 from tiercache._formats.chunks.listing import Listed
 from tiercache._formats.chunks.tables import MAX_SHARD_BYTES, ShardError, Size, table_bytes
 from tiercache._formats.chunks.values import Arrays
+from tiercache._formats.located import Read
+from tiercache._formats.manifest import Manifest
 from tiercache._formats.reading import compression
+from tiercache._formats.tokens.fields import TOKEN_BYTES, checked_eos, window_fields
 from tiercache.errors import ConfigError, DatasetError
 
 _JSON_LIKE = {"str", "bytes", "int", "float", "bool", "json", "pickle"}
@@ -100,9 +107,25 @@ class LitData(Chunked):
     name = "litdata"
     decoder = staticmethod(leaves.decoder)
 
+    def __init__(self, manifest: Manifest, client: Client) -> None:
+        super().__init__(manifest, client)
+        if "eos" in self._options:
+            self.tokens_per_sample = seq_len = self._options["seq_len"]
+            self.loaded_bytes = seq_len * TOKEN_BYTES
+
+    def load(self, indices: Ints, read: Read) -> Columns:
+        columns = super().load(indices, read)
+        return (
+            window_fields(np.array([*columns["tokens"]]), self._options["eos"]) if "eos" in self._options else columns
+        )
+
     @classmethod
     def checked_options(cls, options: dict[str, Any]) -> dict[str, Any]:
         window = {"seq_len": whole_number(options["seq_len"], "seq_len", 1)} if "seq_len" in options else {}
+        if "eos" in options:
+            if not window:
+                raise ConfigError("eos is for windows of tokens: pass seq_len too, or pass eos to tiercache.sequences")
+            window["eos"] = checked_eos(options["eos"])
         return super().checked_options(options) | window
 
     @staticmethod
