@@ -39,7 +39,8 @@ def test_datasets_and_caches(node, store, prefix, tmp_path):
 @pytest.mark.parametrize(
     "decoder",
     [
-        *(getattr(decoders, name)() for name in decoders.__all__),
+        *(getattr(decoders, name)() for name in decoders.__all__ if name != "Cached"),
+        decoders.Cached(decoders.Json(), "labels"),
         decoders.Pad(decoders.Audio(16000, mono=True), length=8),
         decoders.Example({"image": decoders.Image(4), "mask": decoders.Image(4, mode="P")}),
     ],

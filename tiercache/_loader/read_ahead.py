@@ -29,8 +29,8 @@ from tiercache.errors import TiercacheError
 _READY_BATCHES = 3
 _LARGE_CHUNK_BYTES = 32 * MIB
 _HEAD_START_SECONDS = 0.02
-# Asking for cached pixels costs about as much as rendering two images, however many are asked for.
-_CACHED_TASK_ROWS = 32
+# Asking for cached pixels costs about as much as rendering six images, however many are asked for.
+_CACHED_TASK_ROWS = 64
 # A consumer that spends less on a batch copies too.
 _QUICK_SECONDS = 0.002
 _MOST_COPIERS = 8
@@ -283,7 +283,7 @@ class ReadAhead:
         self._add(delivery)
         rows = self.workers.task_rows(batch.size)
         if self._pipeline.cached and not self._processes:
-            rows = max(rows, min(_CACHED_TASK_ROWS, batch.size // self._cores))
+            rows = max(rows, min(_CACHED_TASK_ROWS, 2 * batch.size // self._cores))  # two batches fill the cores
         firsts = range(0, batch.size, rows)
         finished = itertools.count(1)
 
