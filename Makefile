@@ -6,19 +6,24 @@ BIN := $(VENV)/bin
 TEST_PROCESSES ?= $(shell cores=$$(nproc); echo $$((cores < 8 ? cores + 1 : 8)))
 # An install compiles these.
 C_SOURCES := hatch_build.py $(wildcard tiercache/_native/*.[ch])
+MAIN_TESTS := --ignore tests/frameworks --ignore tests/vision --ignore tests/native
 TEST_TOOLS := psutil pytest pytest-timeout
 LOWEST_EXTRAS := audio,azure,delta,fsspec,gcs,hdf5,litdata,mds,parquet,safetensors,tfrecord,tiff,webdataset
 LOWEST_TESTS := tests/end_to_end/test_main_job.py tests/end_to_end/released tests/formats tests/decoders tests/origins \
 	tests/base/test_settings.py tests/cost/test_reports.py tests/dashboard/test_metrics.py tests/adapters/test_fsspec.py
 
-.PHONY: demo test test-native test-frameworks test-lowest test-pythons test-gpu lint docs benchmark benchmark-peers clean
+.PHONY: demo test test-slow test-native test-frameworks test-lowest test-pythons test-gpu lint docs benchmark benchmark-peers clean
 
 demo: $(VENV)/.torch
 	$(BIN)/tiercache demo
 
 test: $(VENV)/.dev
 	$(BIN)/python -m compileall -q tiercache adapters benchmarks
-	$(BIN)/pytest -q -n $(TEST_PROCESSES) --ignore tests/frameworks --ignore tests/vision --ignore tests/native
+	$(BIN)/pytest -q -n $(TEST_PROCESSES) $(MAIN_TESTS) -m 'not slow'
+
+# The tests of the main suite that take seconds each, mostly because they start many processes.
+test-slow: $(VENV)/.dev
+	$(BIN)/pytest -q -n $(TEST_PROCESSES) $(MAIN_TESTS) -m slow
 
 # These compile the C module several times: with the sanitizers, and as users install it.
 test-native: $(VENV)/.dev
