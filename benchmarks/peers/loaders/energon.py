@@ -23,13 +23,17 @@ def prepare(directory, shards):
 
 
 def _remote(job):
-    """With the local cache that its guide to remote datasets recommends."""
+    """With the local cache that its guide to remote datasets recommends.
+
+    By default each of its small reads would be a call of the client, with a HEAD to check the version.
+    """
     bucket, _, prefix = job.url.removeprefix("s3://").partition("/")
     provider = {"type": "s3", "options": {"base_path": bucket, "endpoint_url": os.environ["AWS_ENDPOINT_URL"]}}
     profile = {"storage_provider": provider, "caching_enabled": True}
-    config = {"profiles": {"store": profile}, "cache": {"size": "100G", "location": str(job.cache / "msc")}}
+    cache = {"size": "100G", "location": str(job.cache / "msc"), "check_source_version": False}
+    config = {"profiles": {"store": profile}, "cache": cache}
     (path := job.cache / "msc.json").write_text(json.dumps(config))
-    os.environ["MSC_CONFIG"] = str(path)
+    os.environ.update(MSC_CONFIG=str(path), MSC_REMOTE_READ_BUFFER_SIZE=str(4 << 20))
     return f"msc://store/{prefix}"
 
 
