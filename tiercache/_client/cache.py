@@ -32,7 +32,8 @@ class Cache:
         """What the rest of tiercache reads through. Like `overrides`, it is not part of the public API."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        overrides, connector = self.overrides, self.client.connector
+        overrides = {name: value for name, value in self.overrides.items() if name != "peer_secret"}
+        connector = self.client.connector
         for name in overrides.keys() & {"dir", "socket"}:  # the other process may have another working directory
             overrides = overrides | {name: overrides[name] and getattr(connector.settings, name)}
         is_of_dataset = connector.opening or connector.job != connector.default_job
