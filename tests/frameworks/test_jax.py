@@ -76,6 +76,11 @@ def test_a_sharding_splits_rows_and_pads_the_last_batch(windows, rows):
     assert [index for b in batches for index in b["__index__"][np.asarray(b["__valid__"])]] == list(range(50))
 
 
+def test_a_sharding_pads_a_buckets_last_batch_only_to_a_size_that_is_in_use(windows, rows):
+    batches = list(Loader(windows, {0: 4, 1: 16}, buckets=np.arange(50) % 2, device=rows))
+    assert sorted(len(batch["tokens"]) for batch in batches) == [4] * 7 + [16] * 2
+
+
 def test_tuples_keep_their_flags_and_lists_are_padded_too(images, rows):
     *_, last = Loader(images, 8, device=rows, transform=lambda sample: (sample["__key__"], sample["label"]))
     keys, labels = last

@@ -108,6 +108,13 @@ def test_epochs_differ_and_ranks_are_the_neutral_loaders(make, windows):
     assert first + second == expected(windows, 4, 2, **options)
 
 
+def test_weights_and_buckets_give_the_neutral_loaders_batches(make, windows):
+    options = {"weights": 1 + np.arange(50) % 3, "buckets": np.arange(50) % 2}
+    one = make(windows, {0: 4, 1: 8}, **options)
+    one.batch_size = 8
+    assert list(one.one_pass()) == expected(windows, {0: 4, 1: 8}, 1, **options)
+
+
 @pytest.mark.parametrize("steps", [None, 9], ids=["epochs", "steps"])
 def test_a_run_that_is_resumed_again_and_again_is_unbroken(make, windows, steps):
     """An epoch has 5 batches. It stops within one, at its end, within the next, and at the end of the steps."""

@@ -83,9 +83,8 @@ class Copier:
             self._sink.take(joined, positions, starts_of(lengths)[:-1], lengths)
 
 
-def _merged(table: Ints, more: Ints) -> Ints:
-    """Join two tables whose columns are pieces, and sort them by the positions in their first row."""
-    table = np.hstack([table, more])
+def _sorted(table: Ints) -> Ints:
+    """Sort a table whose columns are pieces by the positions in its first row."""
     ordered: Ints = table.take(table[0].argsort(kind="stable"), axis=1)
     return ordered
 
@@ -98,16 +97,38 @@ class SavedLocations:
 
     def __init__(self, ranges: Ranges) -> None:
         self._ranges, self._starts = ranges, starts_of(ranges.lengths)
+        self._parts: list[SavedLocations] = []
+        """The reads that it was joined from, which keep their directory open."""
 
     def start(self, lengths: Ints) -> None:
         self._arena: weakref.ref[Arena] | None = None
         self._in_ram, self._on_disk = np.empty((4, 0), np.int64), np.empty((1 + segments.TABLE_ROWS, 0), np.int64)
         self._directory_fd = -1
 
+    @classmethod
+    def interleaved(cls, parts: list["SavedLocations"], width: int) -> "SavedLocations":
+        """Join reads whose ranges all have `width` bytes, and are tagged with their numbers in the whole."""
+
+        def joined(tables: list[Ints]) -> Ints:
+            table = np.hstack(tables)
+            firsts = starts_of(ints([len(part._ranges) for part in parts]))[:-1]
+            rows = table[0] // width
+            table[0] += (tags[rows + firsts.repeat([one.shape[1] for one in tables])] - rows) * width
+            return _sorted(table)
+
+        tags = np.concatenate([part._ranges.tags for part in parts])
+        whole = cls(Ranges.of(0 * tags, 0 * tags, np.full_like(tags, width)))
+        whole._in_ram, whole._on_disk = joined([p._in_ram for p in parts]), joined([p._on_disk for p in parts])
+        whole._parts, whole._directory_fd = parts, max(part._directory_fd for part in parts)
+        # Addresses in the arenas of two daemons cannot be told apart, so neither is used.
+        arenas = [part._arena for part in parts if part._arena]
+        whole._arena = arenas[0] if arenas and all(arena() is arenas[0]() for arena in arenas) else None
+        return whole
+
     def take(self, arena: mmap.mmap | bytes, positions: Ints, addresses: Ints, lengths: Ints) -> None:
         assert isinstance(arena, Arena)
         pieces = np.stack([positions, addresses, lengths, arena.generations_at(addresses)])
-        self._arena, self._in_ram = weakref.ref(arena), _merged(self._in_ram, pieces)
+        self._arena, self._in_ram = weakref.ref(arena), _sorted(np.hstack([self._in_ram, pieces]))
 
     def save_on_disk(self, locations: OnDisk) -> bool:
         """Save locations on disk, or return False where this process has no descriptor left for their directory."""
@@ -117,7 +138,7 @@ class SavedLocations:
             except OSError:
                 return False
             weakref.finalize(self, os.close, self._directory_fd).atexit = False
-        self._on_disk = _merged(self._on_disk, np.vstack([locations.positions, locations.table]))
+        self._on_disk = _sorted(np.hstack([self._on_disk, np.vstack([locations.positions, locations.table])]))
         return True
 
     @property

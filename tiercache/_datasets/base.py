@@ -83,6 +83,8 @@ class SampleSource(ABC):
     """The field whose value is a sample's one range as it is, where the others need no reading."""
     tokens_per_sample: float | None = None
     """The mean of the tokens in a sample that are not padding, where samples are rows of tokens."""
+    array_field: tuple[str, np.dtype[Any]] | None = None
+    """The name and type of a sample's only field, apart from `labels`, where that is its one range as an array."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -157,6 +159,14 @@ class Dataset(SampleSource):
         """Load as little as gives this field. The result lacks it if all of these samples do."""
         return self.load(indices, read if self.whole_field in (None, name) else _read_nothing)
 
+    def labels(self, indices: Ints) -> Columns:
+        """Return the `__source__` of these samples, if a mix names it."""
+        return {}
+
+    def source_names(self) -> list[str]:
+        """Return the names in all the mixes that it is made of, which its fingerprint leaves out."""
+        return [name for part in self.parts() for name in part.source_names()]
+
     def field_names(self) -> list[str]:
         """Return the fields of the first sample."""
         return list(self.load(ints([0]), _read_nothing if self.whole_field else self.read_now))
@@ -167,7 +177,7 @@ class Dataset(SampleSource):
 
     def kept(self, recipe: object, make: Callable[[], ArrayFile]) -> tuple[str, ArrayFile]:
         """Return a file that one process of the node makes from these samples, and its name in the metadata store."""
-        states = [part.source_state() for part in self.stored_parts()]
+        states = [part.source_state() for part in self.stored_parts()] + [*self.source_names()]
         name = f"computed {__version__} {manifest.digest(self.fingerprint, states, recipe)}"
         return name, make() if None in states else self.cache.client.get_or_make_metadata(name, make)
 
@@ -282,6 +292,7 @@ class Selection(Dataset):
         self.cache, self.prefers_whole_objects = base.cache, base.prefers_whole_objects
         self.loads_what_it_locates, self.gathers = base.loads_what_it_locates, base.gathers
         self.whole_field, self.tokens_per_sample = base.whole_field, base.tokens_per_sample
+        self.array_field = base.array_field
         self.fingerprint = manifest.digest("selection", base.fingerprint, indices)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -323,6 +334,9 @@ class Selection(Dataset):
 
     def load_field(self, name: str, indices: Ints, read: Read) -> Columns:
         return self.base.load_field(name, self.indices[indices], read)
+
+    def labels(self, indices: Ints) -> Columns:
+        return self.base.labels(self.indices[indices])
 
     def keys_at(self, indices: Ints) -> list[str]:
         return self.base.keys_at(self.indices[indices])

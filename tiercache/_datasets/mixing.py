@@ -5,6 +5,7 @@ parts are interleaved evenly, by arithmetic alone, so a mix holds nothing for ea
 its samples. A shuffle chooses among those numbers in its own way: see `_order/mixed.py`.
 """
 
+import itertools
 import math
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -60,7 +61,8 @@ class Mix(Dataset):
         self.cache = parts[0].cache
         self.prefers_whole_objects = any(part.prefers_whole_objects for part in parts)
         self.fingerprint = manifest.digest("mix", [part.fingerprint for part in parts], self._draws)
-        if all(tokens := [getattr(part, "tokens_per_sample", 0) for part in parts]):
+        self.array_field = parts[0].array_field if len({part.array_field for part in parts}) == 1 else None
+        if all(tokens := [part.tokens_per_sample or 0 for part in parts]):
             self.tokens_per_sample = float(np.average(tokens, weights=draws))
 
     @classmethod
@@ -110,14 +112,22 @@ class Mix(Dataset):
         return places + turns % copies * size if (copies := self._draws[number] // size) > 1 else places
 
     def _split(self, indices: Ints) -> Iterator[tuple[int, Ints, Ints]]:
-        """Each part that has any of these samples, with their positions here and their draws from it."""
+        """Yield each part that has any of these samples, with their positions here and their draws from it."""
         positions, left = np.arange(len(indices)), len(self)
         for number, draws in enumerate(self._draws):
             before = scaled(indices, draws, left)
-            ours = scaled(indices + 1, draws, left) > before
-            if ours.any():
-                yield number, positions[ours], before[ours]
-            positions, indices, left = positions[~ours], (indices - before)[~ours], left - draws
+            ours = indices * draws - before * left >= left - draws  # the products may wrap, but not their difference
+            if len(chosen := np.flatnonzero(ours)):
+                yield number, positions[chosen], before[chosen]
+            positions, indices, left = positions[others := ~ours], (indices - before)[others], left - draws
+
+    def _split_places(self, places: Ints) -> Iterator[tuple[int, Ints, Ints]]:
+        """Yield what `_split` does, from the samples' places, which takes less arithmetic."""
+        owners = (self._starts.searchsorted(places, "right") - 1).astype(np.min_scalar_type(len(self._draws)))
+        order, edges = owners.argsort(kind="stable"), starts_of(np.bincount(owners)).tolist()
+        for number, (first, end) in enumerate(itertools.pairwise(edges)):
+            if first < end:
+                yield number, order[first:end], places[order[first:end]] - self._starts[number]
 
     @cached_property
     def _part_layouts(self) -> list[Layout]:
@@ -147,16 +157,20 @@ class Mix(Dataset):
         return replace(Layout.join(layouts), index_at=self.index_at, place_of=self._place_of)
 
     def index_at(self, places: Ints) -> Ints:
-        """Return the index of each place, which is the inverse of `_split`. It is fastest for places sorted by part."""
-        owners = self._starts.searchsorted(places, "right") - 1
-        order = owners.astype(np.min_scalar_type(len(self._draws))).argsort(kind="stable")
-        values, edges = (places - self._starts[owners])[order], owners[order].searchsorted(np.arange(len(self._starts)))
-        end = len(values)
-        for number in reversed(range(int(owners.max(initial=0)) + 1)):
-            first, later, left = edges[number], edges[number + 1], len(self) - int(self._starts[number])
-            if later < end:
-                values[later:] = scaled(values[later:], left, left - self._draws[number])
-            values[first:later] = scaled(values[first:later] + 1, left, self._draws[number], -1)
+        """Return the index of each place, which is the inverse of `_split`."""
+        parts = {number: (positions, draws) for number, positions, draws in self._split_places(places)}
+        values, order, later = np.empty_like(places), np.empty_like(places), len(places)
+        for number in reversed(range(max(parts, default=-1) + 1)):
+            left, share = len(self) - int(self._starts[number]), self._draws[number]
+            if left * left < 1 << 63 and later < len(values):  # in place, it takes a third of the time
+                values[later:] *= left
+                values[later:] //= left - share
+            elif later < len(values):
+                values[later:] = scaled(values[later:], left, left - share)
+            if number in parts:
+                own = slice(later - len(parts[number][0]), later)
+                order[own], values[own] = parts[number][0], scaled(parts[number][1] + 1, left, share, -1)
+                later = own.start
         indices = np.empty_like(values)
         indices[order] = values
         return indices
@@ -169,8 +183,16 @@ class Mix(Dataset):
 
     def locate(self, indices: Ints, run_ends: Ints | None = None, exact: bool = False) -> list[Located]:
         end_places = None if run_ends is None else self._place_of(run_ends.reshape(-1)).reshape(2, -1)
+        return self._located(self._split(indices), end_places, exact)
+
+    def look_up(self, indices: Ints, places: Ints | None) -> tuple[list[Located], Columns]:
+        """Return where exactly samples are stored, and their `labels`. Knowing their `places` saves time."""
+        parts = list(self._split(indices) if places is None else self._split_places(places))
+        return self._located(parts, None, True), self._labels(parts, len(indices))
+
+    def _located(self, parts: Iterable[tuple[int, Ints, Ints]], end_places: Ints | None, exact: bool) -> list[Located]:
         found = []
-        for number, positions, draws in self._split(indices):
+        for number, positions, draws in parts:
             ends = None
             if end_places is not None:
                 ends = self._drawn(number, end_places[:, positions].reshape(-1) - self._starts[number]).reshape(2, -1)
@@ -180,28 +202,37 @@ class Mix(Dataset):
         return found
 
     def load(self, indices: Ints, read: Read) -> Columns:
-        return self._gathered(indices, lambda part, own: part.load(own, read))
+        parts = list(self._split(indices))
+        columns = self._gathered(parts, len(indices), lambda part, own: part.load(own, read))
+        return columns | self._labels(parts, len(indices)) if self._names else columns
 
     def load_field(self, name: str, indices: Ints, read: Read) -> Columns:
-        is_ours = name == "__source__" and bool(self._names)
-        return self._gathered(indices, lambda part, own: {} if is_ours else part.load_field(name, own, read))
-
-    def _gathered(self, indices: Ints, load: Callable[[Dataset, Ints], Columns]) -> Columns:
-        parts, owners = [], np.empty_like(indices)
-        for number, positions, draws in self._split(indices):
-            parts.append((positions, load(self._datasets[number], self._drawn(number, draws))))
-            owners[positions] = number
-        return scattered(parts, len(indices)) | self._labels(owners)
-
-    def _labels(self, owners: Ints) -> Columns:
-        return {"__source__": as_objects(self._names)[owners].tolist()} if self._names else {}
+        if name == "__source__":
+            return self.labels(indices)
+        return self._gathered(self._split(indices), len(indices), lambda part, own: part.load_field(name, own, read))
 
     def keys_at(self, indices: Ints) -> list[str]:
-        parts: list[tuple[Ints, Columns]] = [
-            (positions, {"": self._datasets[number].keys_at(self._drawn(number, draws))})
-            for number, positions, draws in self._split(indices)
-        ]
-        return list(scattered(parts, len(indices)).get("", []))
+        keys = self._gathered(self._split(indices), len(indices), lambda part, own: {"": part.keys_at(own)})
+        return list(keys.get("", []))
+
+    def labels(self, indices: Ints) -> Columns:
+        return self._labels(self._split(indices), len(indices))
+
+    def source_names(self) -> list[str]:
+        return self._names + super().source_names()
+
+    def _gathered(
+        self, parts: Iterable[tuple[int, Ints, Ints]], count: int, load: Callable[[Dataset, Ints], Columns]
+    ) -> Columns:
+        return scattered([(at, load(self._datasets[n], self._drawn(n, draws))) for n, at, draws in parts], count)
+
+    def _labels(self, parts: Iterable[tuple[int, Ints, Ints]], count: int) -> Columns:
+        if not self._names:
+            return self._gathered(parts, count, lambda part, own: part.labels(own)) if self.source_names() else {}
+        owners = np.empty(count, np.int64)
+        for number, positions, _ in parts:
+            owners[positions] = number
+        return {"__source__": as_objects(self._names)[owners].tolist()}
 
     def to_file(self) -> ArrayFile:
         arrays = {"draws": ints(self._draws)} | (Strings.of(self._names).store("names") if self._names else {})
@@ -278,7 +309,7 @@ def mix(parts: Iterable[tuple[Dataset, float]] | Mapping[str, tuple[Dataset, flo
         raise ConfigError("mix needs at least one dataset with a positive weight")
     names, datasets, weights = (list(column) for column in zip(*weighted, strict=True))
     _check_classes(datasets)
-    if all(tokens := [getattr(data, "tokens_per_sample", 0) for data in datasets]):
+    if all(tokens := [data.tokens_per_sample or 0 for data in datasets]):
         weights = [weight / Fraction(count) for weight, count in zip(weights, tokens, strict=True)]
     scale = max(len(data) / weight for data, weight in zip(datasets, weights, strict=True))
     draws = [round(scale * weight) for weight in weights]

@@ -34,6 +34,7 @@ class Stored(Dataset):
         self.fingerprint = file.meta["fingerprint"]
         self.loads_what_it_locates, self.gathers = self.format.loads_what_it_locates, self.format.gathers
         self.whole_field, self.tokens_per_sample = self.format.whole_field, self.format.tokens_per_sample
+        self.array_field = self.format.array_field
         self._narrowed: dict[str, Format | None] = {}
         # A shard that is fetched whole, for its scan or its scattered samples, should be used up while it is here.
         fetches_whole = self.format.is_lazy or self.format.is_scattered

@@ -163,6 +163,8 @@ class Format(ABC):
     loaded_bytes = 0
     """The size of a loaded sample, where that is far more than what is read for it."""
     tokens_per_sample: float | None = None
+    array_field: tuple[str, np.dtype[Any]] | None = None
+    """The name and type of a sample's only field, where that is its span as an array."""
     whole_field: ClassVar[str | None] = None
     """The field whose value is a sample's span as it is, where `load` makes the others without reading."""
 

@@ -38,7 +38,7 @@ class DeferredCopy:
 
     @property
     def size_bytes(self) -> int:
-        return self.lookup.size_bytes * self.block.indices.size // len(self.lookup.wanted.ranges)
+        return self.lookup.size_bytes * self.block.indices.size // self.lookup.samples
 
     def copy(self) -> bool:
         """Make the batches, or return False if their bytes have been evicted meanwhile."""

@@ -5,10 +5,11 @@ from dataclasses import replace
 from tiercache._base.columns import Columns
 from tiercache._base.ranges import Ints
 from tiercache._client.locations import SavedLocations
-from tiercache._client.sinks import Sink, Slices
+from tiercache._client.sinks import Flat, Sink, Slices
 from tiercache._client.wanted import Wanted
 from tiercache._cost.usage import Counting
 from tiercache._datasets.base import Dataset
+from tiercache._datasets.mixing import Mix
 from tiercache._formats.located import Read
 
 
@@ -19,17 +20,20 @@ class _MovedError(Exception):
 class Lookup:
     """Some samples of a dataset that `loads_what_it_locates`, and where their bytes lie.
 
-    Have the daemon read `wanted` into `locations`, and then call `load` on any thread.
+    Call `find`, or have the daemon read `wanted` into `locations`, and then call `load` on any thread.
     """
 
     def __init__(self, data: Dataset, indices: Ints) -> None:
         (located,) = data.locate(indices)
         self.data, self._indices = data, indices
         self.wanted, self.locations = located.wanted, SavedLocations(located.wanted.ranges)
-        self.size_bytes = self.wanted.ranges.total_bytes
+        self.size_bytes, self.samples = self.wanted.ranges.total_bytes, len(indices)
         self._others: Columns = {}
         if data.whole_field:  # the other fields need no bytes, so they are made once
             self._others = data.load(indices, lambda wanted, sink: sink.start(wanted.ranges.lengths))
+
+    def find(self, read: Read) -> None:
+        read(self.wanted, self.locations)
 
     def load(self, first: int, count: int) -> Columns | None:
         """Copy `count` samples from number `first`, or return None if they have been evicted meanwhile."""
@@ -53,3 +57,26 @@ class Lookup:
         """Read the same samples from the daemon. They were counted when they were looked up."""
         indices = self._indices[first : first + count]
         return self.data.load(indices, lambda wanted, sink: read(replace(wanted, counting=Counting.REPEATED), sink))
+
+
+class MixedLookup(Lookup):
+    """The same for a mix whose sources share an `array_field`. It has a read for each, and copies from all at once."""
+
+    def __init__(self, data: Mix, indices: Ints, places: Ints | None) -> None:
+        assert data.array_field
+        self.data, self._indices, (self._field, self._dtype) = data, indices, data.array_field
+        self.size_bytes, self.samples = self._dtype.itemsize * len(indices), len(indices)
+        self._located, self._others = data.look_up(indices, places)
+
+    def find(self, read: Read) -> None:
+        parts = []
+        for located in self._located:
+            parts.append(SavedLocations(located.wanted.ranges))
+            read(located.wanted, parts[-1])
+        self.locations = SavedLocations.interleaved(parts, self._dtype.itemsize)
+
+    def load(self, first: int, count: int) -> Columns | None:
+        if not self.locations.copy(first, first + count, values := Flat()):
+            return None
+        others = {name: column[first : first + count] for name, column in self._others.items()}
+        return {self._field: values.result().view(self._dtype.base).reshape(count, *self._dtype.shape), **others}

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from tiercache._base.memory import check_memory
 from tiercache._base.sample_errors import MisfitError, UserCodeError
 from tiercache._datasets.base import Dataset
+from tiercache._datasets.mixing import Mix
 from tiercache._decoders import rates
 from tiercache._decoders.decoder import Decoder, decoded
 from tiercache._decoders.images.masks import MaskCheck
@@ -68,7 +69,8 @@ class Pipeline:
         self.changes_samples = self.transform is not None or bool(self.decode) or isinstance(self.source, UserDataset)
         self.by_sample = self.transform is not None or self.collate is not None or isinstance(self.source, UserDataset)
         self.has_work = self.changes_samples or self.by_sample
-        self.only_copies = not self.has_work and self.source.loads_what_it_locates
+        is_mix_of_arrays = isinstance(self.source, Mix) and self.source.array_field is not None
+        self.only_copies = not self.has_work and (self.source.loads_what_it_locates or is_mix_of_arrays)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Pipeline, tuple(getattr(self, field.name) for field in fields(self))

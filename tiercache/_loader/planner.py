@@ -9,6 +9,7 @@ import numpy as np
 from tiercache._base.units import MIB
 from tiercache._client.stream import Expected, Stream
 from tiercache._datasets.base import SampleSource
+from tiercache._datasets.mixing import Mix
 from tiercache._loader.user_dataset import GUESSED_READ_BYTES
 from tiercache._order.order import Block
 
@@ -17,6 +18,7 @@ CHUNK_BYTES = 16 * MIB
 _RESIDENT_CHUNK_BYTES = 32 * MIB  # more would outgrow the freed memory that the allocator keeps
 CHUNK_SAMPLES = 4096
 _LOOKUP_BYTES, _LOOKUP_SAMPLES = 256 * MIB, 16384
+_MOST_LOOKUP_SCALE = 8
 _MAX_AHEAD_SAMPLES = 1 << 17
 _MAX_AHEAD_CHUNKS = 1024
 NEVER_STEP = 1 << 40
@@ -55,6 +57,8 @@ class Planner:
         self._chunks: deque[Chunk] = deque()
         self._ahead_bytes = self._ahead_samples = self._sample_bytes = 0
         self._batches = 0
+        # A lookup has a message for each source of a mix.
+        self._lookup_scale = min(_MOST_LOOKUP_SCALE, len(source.parts())) if isinstance(source, Mix) else 1
         self._loadable_samples = _RESIDENT_CHUNK_BYTES // max(1, source.loaded_bytes())
 
     @property
@@ -102,7 +106,7 @@ class Planner:
         """The first batch comes alone, and so soonest. Later ones share a message, which costs as much as a batch."""
         most_bytes, samples = min(CHUNK_BYTES, self.lookahead_bytes // 2) or _RESIDENT_CHUNK_BYTES, CHUNK_SAMPLES
         if is_lookup:
-            most_bytes, samples = _LOOKUP_BYTES, _LOOKUP_SAMPLES
+            most_bytes, samples = _LOOKUP_BYTES * self._lookup_scale, _LOOKUP_SAMPLES * self._lookup_scale
         samples = min(samples, most_bytes // max(1, self._sample_bytes), self._loadable_samples)
         return max(1, min(2 * self._batches, samples // max(1, width)))
 

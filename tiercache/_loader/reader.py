@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from tiercache._base.columns import Columns
 from tiercache._client.stream import Stream
 from tiercache._datasets.base import Dataset, SampleSource
+from tiercache._datasets.mixing import Mix
 from tiercache._formats.located import Read
-from tiercache._loader.lookups import Lookup
+from tiercache._loader.lookups import Lookup, MixedLookup
 from tiercache._loader.planner import Chunk
 
 
@@ -47,8 +48,10 @@ class ChunkReader:
         """Find where a chunk's samples lie, for copies that are deferred."""
         assert isinstance(self._source, Dataset)
         assert self._stream is not None
-        lookup = Lookup(self._source, chunk.block.indices.reshape(-1))
-        loaded = self.timed(lambda read: read(lookup.wanted, lookup.locations), chunk.block.epoch, chunk.step)
+        source, indices, places = self._source, chunk.block.indices.reshape(-1), chunk.block.places
+        places = None if places is None else places.reshape(-1)
+        lookup = MixedLookup(source, indices, places) if isinstance(source, Mix) else Lookup(source, indices)
+        loaded = self.timed(lookup.find, chunk.block.epoch, chunk.step)
         self._stream.passed(chunk.block.epoch, chunk.step)
         return lookup, loaded
 

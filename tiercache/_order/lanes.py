@@ -91,8 +91,11 @@ class Cursor:
             self._seek(positions)
             self.take(positions - self._made)
 
-    def take(self, counts: Ints) -> Ints:
-        """Return the next `counts` samples of each lane, one lane after another."""
+    def take(self, counts: Ints, spare: int = 0) -> Ints:
+        """Return the next `counts` samples of each lane, one lane after another.
+
+        A lane that runs out shuffles `spare` more, since that costs little more than a few do.
+        """
         source = self._source
         if source.layout.is_singles:
             which, offset = expand(counts)
@@ -103,7 +106,7 @@ class Cursor:
         mean_samples = source.window_runs * source.layout.samples // source.layout.runs
         while (lacking := counts - ints([ready.shape[1] for ready in self._ready])).max() > 0:
             numbers = np.flatnonzero(lacking > 0)
-            windows = lacking[numbers] // mean_samples + 1
+            windows = (lacking[numbers] + spare) // mean_samples + 1
             affordable = max(1, int((windows * mean_samples).cumsum().searchsorted(_PASS_SAMPLES)))
             self._make(numbers[:affordable], windows[:affordable])
         taken = [ready[:, :count] for ready, count in zip(self._ready, counts.tolist(), strict=True)]

@@ -6,7 +6,6 @@ divided among the nodes, so each node reads nearly the same lanes in every step.
 """
 
 import bisect
-import itertools
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple, Protocol
@@ -15,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tiercache._base.ranges import Flags, Ints, expand, ints, scaled, starts_of
+from tiercache._order.hashing import sort_within
 from tiercache._order.order import Block, Order, padded
 from tiercache._order.passes import Passes, Walk
 
@@ -28,6 +28,17 @@ def draws_before(draws: Sequence[int], slots: Ints) -> Ints:
         counts[number] = scaled(slots, share, left)
         slots, left = slots - counts[number], left - share
     return counts
+
+
+def _interleaved(counts: Ints, width: int) -> Ints:
+    """Return the rows of batches, given each source's `counts` in each. The draws are numbered source by source.
+
+    The sources take turns within a batch, and each keeps the order of its draws.
+    """
+    rows, (cell, rank) = counts.shape[1], expand(counts.reshape(-1))
+    spread = ((2 * rank + 1) * width / (2 * counts.reshape(-1))[cell]).astype(np.int64)
+    keys = np.tile(np.arange(rows) * width, len(counts))[cell] + spread
+    return sort_within(np.zeros_like(keys), keys.view(np.uint64), (rows * width).bit_length()).reshape(rows, width)
 
 
 def last_position_with(draws: Sequence[int], needed: Sequence[int]) -> int:
@@ -122,44 +133,36 @@ class MixedOrder(Order):
 
     def _block_at(self, walks: list[Walk], epoch: int, step: int, edges: Ints, whole_node: bool) -> Block:
         """Return the batches whose slots lie between these edges."""
-        marks, rows, width = self.draws_at(edges), len(edges) - 1, int(edges[1] - edges[0])
-        counts = np.diff(marks)
-        totals = counts.sum(axis=1)
-        table = np.concatenate([walk.take(n) for walk, n in zip(walks, totals.tolist(), strict=True) if n], axis=1)
-        source, offset = expand(totals)
-        streams = self._streams[0][source] + table[4]
-        cell, rank = expand(counts.reshape(-1))
-        # The sources take turns within a batch, and each keeps the order of its draws.
-        spread = ((2 * rank + 1) * width // (2 * counts.reshape(-1)[cell])).astype(np.min_scalar_type(width))
-        picks = (cell % rows).astype(np.min_scalar_type(rows)).argsort(kind="stable").reshape(rows, width)
-        picks = np.take_along_axis(picks, spread[picks].argsort(axis=1, kind="stable"), axis=1)
+        counts, width = np.diff(self.draws_at(edges)), int(edges[1] - edges[0])
+        totals = counts.sum(axis=1).tolist()
+        table = np.concatenate([self._take(n, walks[n], count, step) for n, count in enumerate(totals) if count], 1)
+        picks = _interleaved(counts, width)
         by_lane = self.shuffle is True and self.ranks.world_size > 1
-        mine = self.ranks.share(picks, self._streams[1][streams[picks]] if by_lane else None, whole_node)
-        chosen = mine.reshape(-1) if mine.size or whole_node else picks[0, :1]
-        is_chosen = np.zeros(len(source), bool)
-        is_chosen[chosen] = True
-        kept = np.flatnonzero(is_chosen)
-        source, table, draws = source[kept], table.take(kept, axis=1), marks[source[kept], 0] + offset[kept]
-        turns = draws // ints([one.size for one in self.sources])[source]
-        if self.has_runs and self.shuffle is True:  # a stray from another node's lane is fetched alone
-            table[1:3] = np.where(self._streams[2][streams[kept]], table[1:3], table[0])
-        table[3] = step + (table[3] - marks[source, 0]) * self.steps_a_draw[source] + 1
-        table[4] = turns
-        self._translate(table[: 3 if self.has_runs else 1], source, turns)
-        table = table.take(is_chosen.cumsum()[chosen] - 1, axis=1).reshape(5, rows, -1)
-        valid = np.full(table[0].shape, mine.size > 0)
-        block = Block(epoch, step, table[0], valid, table[1:4] if self.has_runs else None, table[4])
+        mine = self.ranks.share(picks, table[5, picks].astype(self._streams[1].dtype) if by_lane else None, whole_node)
+        table = table[:5].take(mine if mine.size or whole_node else picks[:, :1], axis=1)
+        places = table[0].copy()
+        ends = table[: 3 if self.has_runs else 1]
+        ends[:] = self.indexer.index_at(ends.reshape(-1)).reshape(ends.shape)
+        valid, runs = np.full(places.shape, mine.size > 0), table[1:4] if self.has_runs else None
+        block = Block(epoch, step, table[0], valid, runs, table[4], places)
         return block if whole_node else padded(block, -(-width // self.ranks.world_size))
+
+    def _take(self, source: int, walk: Walk, count: int, step: int) -> Ints:
+        """Return a source's next draws, from `step` on, as six rows.
+
+        Those are the mix's places of each sample and of its run's ends, the step that ends the run, the pass, and where
+        its lane comes among those of all sources.
+        """
+        first_draw, (starts, ranks, is_ours) = walk.draw, self._streams
+        drawn, table = walk.take(count), np.empty((6, count), np.int64)
+        lanes = starts[source] + drawn[4]
+        table[3] = step + 1 + (drawn[3] - first_draw) * self.steps_a_draw[source]
+        table[4], table[5] = np.arange(first_draw, first_draw + count) // self.sources[source].size, ranks[lanes]
+        if self.shuffle is True and not is_ours.all():  # a stray from another node's lane is fetched alone
+            drawn[1:3] = np.where(is_ours[lanes], drawn[1:3], drawn[0])
+        table[:3] = self.indexer.place_in(source, drawn[:3].reshape(-1), np.tile(table[4], 3)).reshape(3, -1)
+        return table
 
     @cached_property
     def steps_a_draw(self) -> NDArray[np.float64]:
         return self.layout.samples / self.global_batch / ints(self.draws)
-
-    def _translate(self, table: Ints, source: Ints, turns: Ints) -> None:
-        """Turn rows of the sources' own indices, which are sorted by source, into the mix's."""
-        edges = source.searchsorted(np.arange(len(self.sources) + 1)).tolist()
-        for number, (first, end) in enumerate(itertools.pairwise(edges)):
-            if first < end:
-                own, copies = table[:, first:end].reshape(-1), np.tile(turns[first:end], len(table))
-                table[:, first:end] = self.indexer.place_in(number, own, copies).reshape(len(table), -1)
-        table[:] = self.indexer.index_at(table.T.reshape(-1)).reshape(-1, len(table)).T

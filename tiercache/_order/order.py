@@ -38,6 +38,8 @@ class Block:
     valid: Flags
     runs: Ints | None
     repeats: Ints | None = None
+    places: Ints | None = None
+    """The samples' places in a mix's layout, which take long to work out from their indices."""
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -47,8 +49,8 @@ class Block:
 
     def at(self, rows: slice, columns: slice | Ints, step: int) -> "Block":
         runs = None if self.runs is None else self.runs[:, rows, columns]
-        repeats = None if self.repeats is None else self.repeats[rows, columns]
-        return Block(self.epoch, step, self.indices[rows, columns], self.valid[rows, columns], runs, repeats)
+        extras = (None if table is None else table[rows, columns] for table in (self.repeats, self.places))
+        return Block(self.epoch, step, self.indices[rows, columns], self.valid[rows, columns], runs, *extras)
 
 
 def padded(block: Block, size: int) -> Block:

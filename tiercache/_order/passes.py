@@ -17,6 +17,7 @@ from tiercache._order.legs import MAX_SOURCE_LANES, Arranged, Leg, Shuffle, pool
 
 _LEAST_LANE_SAMPLES = 16
 _FEW_SAMPLES = 1024
+_SPARE_TAKES, _MOST_SPARE_SAMPLES = 16, 1 << 14
 
 
 def first_leg(layout: Layout, number: int, whole_objects: bool, draws: int, all_draws: int, sources: int) -> Leg:
@@ -126,6 +127,7 @@ class Walk:
         self._cursor = cursor if position + count < pool.samples else None
         depths, visits = np.divmod(position + np.arange(count), leg.lanes)
         chosen = passes.leg.lane_turns()[visits]
-        table = cursor.take(after - before).take((starts_of(after - before)[:-1] - before)[chosen] + depths, axis=1)
+        table = cursor.take(after - before, min(_MOST_SPARE_SAMPLES, _SPARE_TAKES * count) // leg.lanes)
+        table = table.take((starts_of(after - before)[:-1] - before)[chosen] + depths, axis=1)
         indices = pool.index_at(table[:3].reshape(-1) if passes.has_runs else np.tile(table[0], 3)).reshape(3, -1)
         return np.vstack([indices, self.draw - position + table[3] * leg.lanes + visits, chosen])

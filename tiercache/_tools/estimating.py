@@ -34,6 +34,8 @@ from tiercache._engine.lookahead import Lookahead
 from tiercache._formats.located import Located
 from tiercache._formats.reading.derived import OWN_BYTES
 from tiercache._loader.planner import CHUNK_BYTES, CHUNK_SAMPLES
+from tiercache._loader.schedule import Schedule
+from tiercache._order.mixed import MixedOrder
 from tiercache._order.order import Order
 from tiercache._order.ranks import Ranks
 from tiercache._tiers.disk import margin_bytes
@@ -98,7 +100,21 @@ class JobModel:
         self.survey, self.epochs, self.nodes = survey, epochs, nodes
         last = Ranks.given(nodes - 1, nodes)  # which has a sample however few there are
         self._order = Order(survey.layout, batch_size, True, 0, False, last)
-        self.samples, self.size_bytes = survey.layout.samples, survey.layout.size_bytes
+        self.samples, self._epoch_bytes = survey.layout.samples, survey.layout.size_bytes
+        self._sources = np.array([[self._epoch_bytes], [1.0]])
+        """The bytes of each source, and an epoch's passes over it."""
+        if survey.mix:
+            self._order = order = Schedule(survey.mix, last, batch_size, True, 0, False).order
+            assert isinstance(order, MixedOrder)
+            sources = zip(order.sources, order.draws, strict=True)
+            self._sources = np.array([(one.layout.size_bytes, draws / one.size) for one, draws in sources]).T
+        self.size_bytes = int(self._sources[0].sum())
+
+    def _refetched_share(self, kept: float) -> float:
+        """Return the share of the data that an epoch fetches again for a mix's repeats. Small sources stay first."""
+        sizes, passes = self._sources[:, self._sources[0].argsort()]
+        levels = (kept * sizes.sum() - (sizes.cumsum() - sizes)) / np.arange(len(sizes), 0, -1)
+        return float(np.maximum(0, sizes - levels.max()) @ (passes - 1) / max(1, sizes.sum()))
 
     @cached_property
     def _shares(self) -> tuple[np.ndarray, np.ndarray]:
@@ -126,7 +142,7 @@ class JobModel:
     def _chunks(self, chunk_bytes: int, with_runs: bool) -> Iterator[tuple[int, list[Located]]]:
         """The start of a node's first epoch, in the messages that its loader sends: their samples, and where."""
         order, batches, walked, chunks = self._order, 1, 0, 0
-        batch_bytes = max(1, self.size_bytes * order.batch_size // self.samples)
+        batch_bytes = max(1, self._epoch_bytes * order.batch_size // self.samples)
         most = max(1, min(chunk_bytes // batch_bytes, CHUNK_SAMPLES // order.batch_size))
         for block in order.blocks(0, whole_node=True):
             while len(block) and walked < _WALKED_SAMPLES and chunks < _WALKED_CHUNKS:
@@ -148,7 +164,7 @@ class JobModel:
             reads += sum(len(part.wanted.ranges.nonempty()) for part in parts)
             size_bytes += sum(part.wanted.ranges.total_bytes for part in parts)
         if self._order.layout.is_singles and count < self.samples:  # files vary too much to go by some of them
-            size_bytes = self.size_bytes * count // self.samples
+            size_bytes = self._epoch_bytes * count // self.samples
         return Traffic(reads * self.samples / count, size_bytes * self.samples / count)
 
     def _walk(self, size: CacheSize, in_runs: bool) -> tuple[float, int]:
@@ -184,7 +200,7 @@ class JobModel:
         if inflation:
             kept_bytes = size.kept_beside_blocks(stored_bytes, min(stored_bytes, window_bytes) * inflation)
         else:
-            kept_bytes = size.kept_bytes(stored_bytes, window_bytes * in_runs, self.size_bytes / self.samples)
+            kept_bytes = size.kept_bytes(stored_bytes, window_bytes * in_runs, self._epoch_bytes / self.samples)
         return kept_bytes / max(1, stored_bytes)
 
     def _stays_decoded(self, size: CacheSize, stored_bytes: float) -> bool:
@@ -203,7 +219,7 @@ class JobModel:
         lanes, taken = self._shares
         if in_runs:  # whoever wants a sample of a run fetches all of it
             taken = np.ones_like(taken)
-        all_bytes = self.size_bytes if in_runs else self._reads.bytes
+        all_bytes = self.size_bytes if in_runs else self._reads.bytes * self.size_bytes / max(1, self._epoch_bytes)
         reach_bytes = min(all_bytes, self.size_bytes) * lanes.sum() / self.nodes
         epoch_bytes = all_bytes * float((lanes * taken).sum())
         kept = 1.0 if self._stays_decoded(size, reach_bytes) else self._kept_share(size, reach_bytes, in_runs)
@@ -224,6 +240,7 @@ class JobModel:
                 fetched_bytes += epoch_bytes * (1 - kept) * (self.epochs - epoch)
                 break
             fetched_bytes, never_read = fetched_bytes + missed_bytes, never_read * (1 - taken)
+        fetched_bytes += epoch_bytes * self._refetched_share(kept) * self.epochs
         get_bytes, ahead_bytes = self._walk(size, in_runs)
         fetched_bytes += ahead_bytes * self.nodes * (1 - kept)
         gets = fetched_bytes / get_bytes

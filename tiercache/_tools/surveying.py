@@ -15,6 +15,7 @@ from tiercache._client.finding import FoundObjects
 from tiercache._client.wanted import Wanted
 from tiercache._cost.usage import Usage
 from tiercache._datasets.base import Dataset
+from tiercache._datasets.mixing import Mix
 from tiercache._datasets.opening import (
     OpenRequest,
     format_of,
@@ -57,6 +58,7 @@ class Survey:
     is_lazy: bool = False
     notes: list[str] = field(default_factory=list)
     inflation: float = 0.0
+    mix: Mix | None = None
 
     def __post_init__(self) -> None:
         if self.inflation:
@@ -158,7 +160,7 @@ def _of_dataset(cache: Cache, data: Dataset) -> Survey:
     objects = ObjectTable.join([part.manifest.objects for part in parts])
     is_lazy = any(part.format.is_lazy for part in parts)
     stored_bytes = sum(part.layout(False).size_bytes for part in parts)
-    inflation = sum(part.format.decoded_bytes() for part in parts) / max(1, stored_bytes)
+    inflation = sum(data.decoded_sizes().values()) / max(1, stored_bytes)
     scanned = objects.sizes[: len(objects) * is_lazy]
     layout = data.layout(is_whole := data.prefers_whole_objects)
     in_blocks = [part for part in parts if part.format.decoded_bytes()] or parts
@@ -168,4 +170,5 @@ def _of_dataset(cache: Cache, data: Dataset) -> Survey:
         found = data.locate(indices, run_ends)
         return [_shared(part, sample_bytes) if part.blocks else part for part in found]
 
-    return Survey(layout, located, is_whole, objects, cache.client.usage(), scanned, is_lazy, [], inflation)
+    mix = data if isinstance(data, Mix) else None
+    return Survey(layout, located, is_whole, objects, cache.client.usage(), scanned, is_lazy, [], inflation, mix)

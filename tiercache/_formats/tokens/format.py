@@ -11,7 +11,7 @@ from tiercache._base.arguments import whole_number
 from tiercache._base.columns import Columns
 from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import Ints, Ranges, ints
-from tiercache._base.units import KIB
+from tiercache._base.units import GIB, KIB
 from tiercache._base.urls import without_query
 from tiercache._client.client import Client
 from tiercache._client.finding import FoundObjects
@@ -19,7 +19,7 @@ from tiercache._client.sinks import Flat
 from tiercache._client.wanted import Wanted
 from tiercache._formats import magics
 from tiercache._formats.base import Format, Indexing, fetched
-from tiercache._formats.located import Read
+from tiercache._formats.located import Located, Read
 from tiercache._formats.manifest import Index, Manifest
 from tiercache._formats.tokens import token_indexes
 from tiercache._formats.tokens.fields import MOST_SEQ_LEN, TOKEN_BYTES, checked_eos, window_fields
@@ -172,6 +172,8 @@ class Tokens(Format):
                 )
             self.loads_what_it_locates, self.loaded_bytes = False, self._seq_len * TOKEN_BYTES
             self.tokens_per_sample = self._seq_len
+        elif self._dtype.isnative and self._seq_len * self._dtype.itemsize < GIB:
+            self.array_field = "tokens", np.dtype((self._dtype, (self._seq_len,)))
 
     @classmethod
     def checked_options(cls, options: dict[str, Any]) -> dict[str, Any]:
@@ -252,19 +254,25 @@ class Tokens(Format):
         offsets = self.manifest.arrays["offsets"][rows] + numbers * (self._stride * self._dtype.itemsize)
         return Ranges.of(rows, offsets, np.full(len(rows), self._seq_len * self._dtype.itemsize))
 
+    def locate(self, indices: Ints, run_ends: Ints | None, exact: bool) -> list[Located]:
+        found = super().locate(indices, run_ends, exact)
+        if exact:
+            self._check_starts(found[0].wanted.ranges.rows)
+        return found
+
     def load(self, indices: Ints, read: Read) -> Columns:
         sink, spans = Flat(), self.spans(indices)
         read(Wanted(self.manifest.table, spans), sink)
         tokens = sink.result().view(self._dtype).reshape(len(indices), self._seq_len)
-        if self._is_unchecked is not None and len(rows := spans.rows[self._is_unchecked[spans.rows]]):
-            self._check_starts(np.unique(rows))
-            self._is_unchecked[rows] = False
+        self._check_starts(spans.rows)
         if self._eos is not None:
             return window_fields(tokens, self._eos)
         return {"tokens": tokens.astype(self._dtype.newbyteorder("="), copy=False)}
 
     def _check_starts(self, rows: Ints) -> None:
         """Most files were taken to be bare without a look, so each is looked into before any of it is served."""
+        if self._is_unchecked is None or not len(rows := np.unique(rows[self._is_unchecked[rows]])):
+            return
         starts = Ranges.of(rows, np.zeros_like(rows), np.minimum(self.manifest.objects.sizes[rows], magics.HEAD_BYTES))
         heads = fetched(self._client, self.manifest.table, starts)
         for info, head in zip(map(self.manifest.objects.__getitem__, rows.tolist()), heads, strict=True):
@@ -273,6 +281,7 @@ class Tokens(Format):
                     f"{info.url} does not start with bare tokens, as the files beside it do: open the manifest "
                     "that `tiercache index` makes, which reads the start of every file"
                 )
+        self._is_unchecked[rows] = False
 
     def keys(self, indices: Ints) -> list[str]:
         rows, numbers = self.manifest.place(indices)

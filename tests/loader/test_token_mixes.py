@@ -1,0 +1,102 @@
+"""Mixes of token files: deferred copies from all sources at once, open tables, `warm` and `estimate`."""
+
+import itertools
+import json
+
+import numpy as np
+import pytest
+
+import tiercache
+from benchmarks.accounting import estimate_against_run
+from tests.helpers import gets, until
+from tests.samples import payload
+from tiercache._base.units import MIB
+from tiercache._client.channel import Channel
+from tiercache._loader.lookups import MixedLookup
+from tiercache._protocol import messages
+from tiercache_adapters.numpy import Loader
+
+TOKENS = {"format": "tokens", "dtype": "uint16", "seq_len": 16385}
+
+
+def opened(node, store, prefix, sizes, weights):
+    """Return a mix of one file for each size, and the files' windows by name."""
+    files = {f"s{number}": payload(number, size) for number, size in enumerate(sizes)}
+    store.put_many({f"{prefix}{name}/a.bin": raw for name, raw in files.items()})
+    parts = {name: (node.dataset(f"{prefix}{name}/", **TOKENS), w) for name, w in zip(files, weights, strict=True)}
+    return tiercache.mix(parts), {name: np.frombuffer(raw, np.uint16) for name, raw in files.items()}
+
+
+def test_a_cached_mix_is_copied_late_and_survives_eviction(make_node, store, prefix, cli, monkeypatch):
+    node = make_node(ram_limit="64MiB", disk_limit="0")
+    data, tokens = opened(node, store, prefix, [12 * MIB, 6 * MIB, 2 * MIB], [3, 2, 1])
+    copies, load = [], MixedLookup.load
+    monkeypatch.setattr(MixedLookup, "load", lambda *arguments: copies.append(1) or load(*arguments))
+    monkeypatch.setattr("tiercache._loader.deferred_copies._COPY_BYTES", MIB)
+
+    def check(batches):
+        for batch in batches:
+            starts = [int(key.rpartition(":")[2]) for key in data.keys_at(batch["__index__"])]
+            windows = [tokens[name][at : at + 16385] for name, at in zip(batch["__source__"], starts, strict=True)]
+            np.testing.assert_array_equal(batch["tokens"], windows, strict=True)
+
+    with Loader(data, 16, shuffle=True) as loader:
+        until(lambda: list(loader) and copies)
+        list(loader)
+        batches = iter(loader)
+        check(itertools.islice(batches, 20))
+        assert cli("evict", "--all").code == 0
+        check(batches)
+
+
+def test_sources_on_disk_and_in_ram_are_copied_together(make_node, store, prefix):
+    data, _ = opened(make_node(ram_limit="8MiB"), store, prefix, [10 * MIB, 4 * MIB], [5, 2])
+    list(Loader(data, 16, shuffle=True))
+    indices = np.random.default_rng(0).permutation(len(data))[:100]
+    lookup = MixedLookup(data, indices, None)
+    until(lambda: lookup.find(data.read_now) or (lookup.locations.is_partly_on_disk and lookup.load(30, 60)))
+    copied, expected = lookup.load(30, 60), data.load(indices[30:90], data.read_now)
+    assert copied["__source__"] == expected["__source__"]
+    np.testing.assert_array_equal(copied["tokens"], expected["tokens"], strict=True)
+
+
+def test_each_of_many_sources_is_opened_once(node, store, prefix, monkeypatch):
+    data, _ = opened(node, store, prefix, [40_000] * 20, [1] * 20)
+    opens, call = [], Channel.call
+
+    def watched(channel, request, *arguments):
+        opens.extend([request] * isinstance(request, messages.Open))
+        return call(channel, request, *arguments)
+
+    monkeypatch.setattr(Channel, "call", watched)
+    assert len(list(Loader(data, 20, shuffle=True, steps=4))) == 4
+    assert len(opens) == 20
+
+
+def test_warm_fetches_what_a_node_reads_after_a_change(node, store, prefix, cli, tmp_path):
+    data, _ = opened(node, store, prefix, [12 * MIB, 4 * MIB], [1, 1])
+    data.save(tmp_path / "mix")
+    first, loader = Loader(data.sources["s0"], 8, shuffle=True), Loader(data, 4, shuffle=True, rank=1, world_size=2)
+    first.skip(5)
+    loader.load_state_dict(first.state_dict(), strict=False)
+    (tmp_path / "state").write_text(json.dumps(state := loader.state_dict()))
+    flags = ("--state", tmp_path / "state", "--world-size", 2, "--ranks", 1, "--steps", 10)
+    assert cli("warm", tmp_path / "mix", *flags).code == 0
+    store.clear_log()
+    with Loader(data, 4, shuffle=True, steps=15, rank=1, world_size=2) as loader:
+        loader.load_state_dict(state)
+        assert (len(list(loader)), gets(store)) == (10, [])
+
+
+def test_the_estimate_counts_a_repeated_source_once(make_node, store, prefix, tmp_path):
+    opened(make_node(), store, prefix, [12 * MIB, 2 * MIB], [1, 1])[0].save(tmp_path / "mix")
+    found = estimate_against_run(store, make_node(ram_limit="64MiB"), tmp_path / "mix", 8)
+    assert found["bytes_ratio"] == pytest.approx(1, abs=0.05)
+
+
+def test_windows_with_their_fields_weigh_by_tokens(node, store, prefix):
+    store.put(f"{prefix}a.bin", bytes(4800))
+    short, long = (tiercache.dataset(prefix, dtype="uint16", seq_len=length, eos=0) for length in (8, 24))
+    names = tiercache.mix({"short": (short, 1), "long": (long, 1)}).column("__source__").tolist()
+    assert (names.count("short"), names.count("long")) == (300, 100)
+    assert set(tiercache.mix({"a": (short, 1), "b": (long, 1)}).column("__source__")) == {"a", "b"}
