@@ -71,6 +71,9 @@ def parse_state(state: object) -> State:
         if state.get(name, newest) not in range(1, newest + 1):
             raise StateError(f"the loader state has {name} {state[name]!r}, and {newest} is known: upgrade tiercache")
     try:
-        return msgspec.convert(dict(state), State)
+        parsed = msgspec.convert(dict(state), State)
     except msgspec.ValidationError as error:
         raise damaged(error) from None
+    if parsed.order_version > 1 and not (parsed.legs or parsed.is_mixed):
+        raise damaged("it has order_version 2, but no sources or legs; if a newer release saved it, upgrade tiercache")
+    return parsed
