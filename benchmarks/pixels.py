@@ -17,11 +17,12 @@ from tiercache._decoders.images import pixels
 from tiercache_adapters.torch import Loader
 
 _CORPUS = Path(__file__).parents[2] / "shared" / "corpus"
+_COUNT = 1920
 
 
-def _crops(dataset, **options):
+def _crops(node, count, **options):
     crop = decoders.Image(224, crop="random", flip=True, **options)
-    return Loader(dataset, 64, shuffle=True, decode={"image": crop})
+    return Loader(node.dataset(IMAGES).select(range(count)), 64, shuffle=True, decode={"image": crop})
 
 
 def _on_one_thread(loader):
@@ -30,18 +31,15 @@ def _on_one_thread(loader):
 
 
 def _cached_crops(bench, where, target, ram_limit):
+    count = len(bench.images)
+    (baseline,) = local.loaders(local.PillowCrops(bench.images[:_COUNT]), 64, (2,))  # all would take it a minute
     with (
         bench.node(ram_limit=ram_limit) as node,
-        _crops(node.dataset(IMAGES), cache=True) as loader,
-        _crops(node.dataset(IMAGES), cache=True) as narrow,
+        _crops(node, count, cache=True) as loader,
+        _crops(node, count, cache=True) as narrow,
     ):
-        loaders = [
-            loader,
-            Epochs(lambda: _on_one_thread(narrow)),
-            *local.loaders(local.PillowCrops(bench.images), 64, (3,)),
-        ]
-        ours, single, theirs = interleaved_rates(loaders, len(bench.images), 3)
-        hits = loader.report()["pixel_hit_rate"]
+        ours, single, theirs = interleaved_rates([loader, Epochs(lambda: _on_one_thread(narrow)), baseline], count, 3)
+        hits, theirs = loader.report()["pixel_hit_rate"], theirs * _COUNT / count
     yield Row(
         f"decoded 224 crops, with the pixels cached {where}",
         f"{target}x local; two threads make 1.8x one" if target else "",
@@ -61,12 +59,12 @@ def cached_crops_on_disk(bench):
 
 def first_epoch(bench):
     def rate(cache):
-        with bench.node(ram_limit="5GiB") as node, _crops(node.dataset(IMAGES), cache=cache) as loader:
-            return len(bench.images) / seconds_of(lambda: drain(loader))
+        with bench.node(ram_limit="5GiB") as node, _crops(node, _COUNT, cache=cache) as loader:
+            return _COUNT / seconds_of(lambda: drain(loader))
 
     plain, cached = map(statistics.median, zip(*((rate(False), rate(True)) for _ in range(3)), strict=True))
     yield Row(
-        "the first epoch with `cache=True`, cold",
+        f"the first epoch of {_COUNT:,} images with `cache=True`, cold",
         "0.8x `cache=False`",
         f"{cached / plain:.2f}x ({cached:,.0f} a second against {plain:,.0f})",
         cached >= 0.8 * plain,
