@@ -1,5 +1,6 @@
 """Clients are told apart without pids, and one that is frozen holds nobody up."""
 
+import socket
 import subprocess
 import threading
 
@@ -7,8 +8,9 @@ import pytest
 
 from benchmarks.frozen import UNSHARE, compressed_shard, opening, serving
 from tests.formats.shards import Inflations
-from tests.helpers import stopped, warnings_in
+from tests.helpers import stopped, until, warnings_in
 from tiercache._daemon import claims
+from tiercache._protocol import framing, messages
 
 
 def test_a_frozen_client_in_another_pid_namespace_loses_its_claim_and_still_finishes(make_node, store, prefix):
@@ -30,6 +32,20 @@ def test_a_slow_client_keeps_its_claim(node, store, prefix, monkeypatch, tmp_pat
         assert node.dataset(url).keys == ["0", "1", "2"]
         assert job.wait() == 0
     assert inflations.take() == 0
+
+
+def test_a_client_that_leaves_with_a_reply_unread_and_a_request_unserved_is_forgotten(make_node):
+    node = make_node()
+    with node.connect(), socket.socket(socket.AF_UNIX) as leaver:
+        before = node.status()
+        leaver.connect(before["socket"])
+        leaver.sendall(hello := framing.frame(messages.Hello(messages.VERSION), False))
+        assert leaver.recv(1)
+        assert node.status()["clients"] == before["clients"] + 1
+        with stopped(before["pid"]):
+            leaver.sendall(hello[:2])
+            leaver.close()
+        until(lambda: node.status()["clients"] == before["clients"])
 
 
 def test_a_client_that_asks_for_other_limits_is_told(node, caplog):

@@ -71,14 +71,16 @@ class Link:
         self._on_close()
 
     def _read(self) -> None:
+        """Read until nothing is left: once a client has gone with a reply unread, uvloop calls this only once more."""
         try:
-            data, fds = sockets.receive(self._socket, self._buffer)
-            self._fds += map(Descriptor, fds)
-            self._inbox += self._frames.feed(data)
-            if not data or len(self._fds) > _MAX_WAITING_FDS:
-                self.close()
+            while not self.closed and len(self._inbox) <= _MAX_WAITING_MESSAGES:
+                data, fds = sockets.receive(self._socket, self._buffer)
+                self._fds += map(Descriptor, fds)
+                self._inbox += self._frames.feed(data)
+                if not data or len(self._fds) > _MAX_WAITING_FDS:
+                    self.close()
         except BlockingIOError:
-            return
+            pass
         except messages.ProtocolError as error:
             self.send(replies.failure(error))
             self.close()
