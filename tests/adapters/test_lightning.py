@@ -40,6 +40,7 @@ def stream(data, count):
     return [batch["__key__"] for batch in Loader(data, 16, shuffle=True, steps=count)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [None, 6])
 @pytest.mark.parametrize("every_n_train_steps", [None, 2], ids=["at epochs", "at steps"])
 def test_a_resumed_fit_sees_the_rest(shards, tmp_path, steps, every_n_train_steps):

@@ -124,6 +124,7 @@ def test_sampler_refuses_a_place_that_it_cannot_have(shards):
         PrefetchSampler(shards, [1]).load_state_dict(sampler.state_dict())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "workers"), [("fork", 2), ("spawn", 1)])
 def test_persistent_workers_read_each_object_once(files, store, prefix, method, workers):
     options = {"num_workers": workers, "persistent_workers": True, "multiprocessing_context": method}

@@ -64,6 +64,7 @@ def test_resampling(keys, pattern):
     assert set(drawn) <= set(keys)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "workers"), [("fork", 2), ("spawn", 1)])
 def test_workers(store, keys, pattern, method, workers):
     data = WebDataset(pattern, shardshuffle=10)

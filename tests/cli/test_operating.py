@@ -134,6 +134,7 @@ def test_help_has_whole_summaries_and_short_groups_of_explained_flags(cli):
         assert max(len(re.findall(r"^  -", part, re.MULTILINE)) for part in text.split("\n\n")) <= 16, name
 
 
+@pytest.mark.slow
 def test_completion_works_in_bash_as_the_manual_says():
     (line,) = re.findall(r"`(eval [^`]*bash_source[^`]*)`", (ROOT / "docs/commands.md").read_text())
     script = f"""{line}

@@ -57,6 +57,7 @@ def loader(request, cached):
         yield loader
 
 
+@pytest.mark.slow
 def test_the_daemon_reads_none_of_them_and_ram_keeps_its_share(cached, loader):
     daemon, descriptors = psutil.Process(cached.node.status()["pid"]), psutil.Process().num_fds()
     before = daemon.io_counters().read_chars
@@ -94,6 +95,7 @@ def spoil(node, damage):
                 os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, at)[0] ^ 1]), at)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cached", "loader", "damage"),
     [
@@ -113,6 +115,7 @@ def test_damage_in_the_middle_of_an_epoch_costs_only_requests(cached, loader, da
     assert cached.node.stats()["corrupt_reads"] > 0 or damage == "deleted"  # which the daemon may notice first
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("cached", "loader"), [("files", LOOKED_UP), ("webdataset", READ_AT_ONCE)], indirect=True)
 def test_a_client_that_cannot_open_the_files_is_served_through_ram(cached, loader, monkeypatch):
     refused = []

@@ -71,6 +71,7 @@ def test_a_loader_raises_the_named_error(store, prefix, node, monkeypatch):
     assert billed(store) <= 50.5 * GET_USD
 
 
+@pytest.mark.slow
 def test_processes_without_a_daemon_share_one_cap(store, prefix, tmp_path):
     put_files(store, prefix, 400)
     program = """

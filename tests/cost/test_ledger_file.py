@@ -134,6 +134,7 @@ def test_old_days_become_months(tmp_path):
     assert total(file.entries()) == before
 
 
+@pytest.mark.slow
 def test_endless_names_stay_bounded_with_the_same_totals(tmp_path):
     file = LedgerFile(tmp_path)
     file.add({ACCOUNT: Usage(get=1, cost_usd=5.0)})

@@ -13,6 +13,7 @@ from tiercache._daemon import claims
 from tiercache._protocol import framing, messages
 
 
+@pytest.mark.slow
 def test_a_frozen_client_in_another_pid_namespace_loses_its_claim_and_still_finishes(make_node, store, prefix):
     if subprocess.run([*UNSHARE, "true"], capture_output=True, check=False).returncode:
         pytest.skip("this user cannot make pid namespaces")
@@ -24,6 +25,7 @@ def test_a_frozen_client_in_another_pid_namespace_loses_its_claim_and_still_fini
         assert job.communicate("\n")[0] == "3\n"
 
 
+@pytest.mark.slow
 def test_a_slow_client_keeps_its_claim(node, store, prefix, monkeypatch, tmp_path):
     store.put(url := prefix + "0.tar.gz", compressed_shard(3))
     inflations = Inflations(monkeypatch, tmp_path / "inflations")

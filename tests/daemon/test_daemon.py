@@ -41,6 +41,7 @@ def test_a_daemon_leaves_when_idle(make_node):
     assert "serving at" in (node.dir / "daemon.log").read_text()
 
 
+@pytest.mark.slow
 def test_serve_status_and_sigterm(make_node, store, prefix):
     node, files = make_node(autostart=False), put_files(store, prefix, 5)
     command = [sys.executable, "-m", "tiercache", "serve"]
@@ -189,6 +190,7 @@ for url, _, _ in reads[:300]:
 """
 
 
+@pytest.mark.slow
 def test_256_descriptors_and_a_200_character_path(make_node, store, prefix, tmp_path):
     node = make_node(dir=tmp_path / ("d" * 100) / ("é" * 100))
     put_files(store, prefix, 1000, 100)

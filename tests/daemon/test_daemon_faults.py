@@ -31,6 +31,7 @@ def is_on_daemon(cache):
     return cache.client.connect()
 
 
+@pytest.mark.slow
 def test_a_daemon_killed_or_hung_mid_epoch_changes_no_sample(make_node, store, prefix, caplog, monkeypatch):
     node, files = make_node(ram_limit="4MiB"), put_files(store, prefix, 160, 100 * KIB)
     others, cache = arenas(), node.connect()
@@ -59,6 +60,7 @@ def test_a_daemon_killed_or_hung_mid_epoch_changes_no_sample(make_node, store, p
     until(lambda: is_on_daemon(cache))
 
 
+@pytest.mark.slow
 def test_without_autostart_a_job_reads_by_itself_and_returns(make_node, store, prefix, caplog):
     node, files = make_node(ram_limit="4MiB"), put_files(store, prefix, 160, 100 * KIB)
     others = arenas()

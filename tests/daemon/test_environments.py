@@ -41,6 +41,7 @@ def zipped(tmp_path, monkeypatch):
     return "zip://top/a"
 
 
+@pytest.mark.slow
 def test_a_daemon_whose_environment_was_deleted_is_replaced_and_keeps_its_limits_and_data(
     make_node, store, prefix, tmp_path, monkeypatch
 ):

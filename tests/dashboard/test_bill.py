@@ -31,6 +31,7 @@ def dollars(page, table):  # noqa: F811
     return sum(float(text.strip("$").replace(",", "")) for text in cells)
 
 
+@pytest.mark.slow
 def test_the_past_outlives_the_daemon_at_the_same_address(page, make_node, store, prefix, cli):  # noqa: F811
     node, files = make_node(network="internet"), put_files(store, prefix, 4, 1024)
     for key in [*files, *files]:
@@ -76,6 +77,7 @@ def test_reads_whose_hour_is_unknown_are_not_passed_over_in_silence(make_node, t
     assert (by_day["note"], sum(by_day["rates"]["requests"]) * 86400) == (None, pytest.approx(8))
 
 
+@pytest.mark.slow
 def test_after_a_sweep_the_tables_sort_fold_and_add_up(page, make_node, tmp_path, cli):  # noqa: F811
     file = LedgerFile(tmp_path)
     file.add({Account("pretrain", "s3://b/" + "corpus/" * 12, "warm"): Usage(get=1, cost_usd=900.0)}, days_ago(9))
@@ -108,6 +110,7 @@ def test_after_a_sweep_the_tables_sort_fold_and_add_up(page, make_node, tmp_path
     assert json.loads(get(url_of(node), "/state.json?jobs=x.up.%C2%B2&datasets=..&window=-1").text)["other_jobs"]
 
 
+@pytest.mark.slow
 def test_the_empty_pages_snippet_runs_and_the_page_keeps_the_daemon(page, make_node, store):  # noqa: F811
     put_files(store, "s3://bucket/prefix/", 3)
     node = make_node(idle_seconds=0.5)

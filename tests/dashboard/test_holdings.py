@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 
+import pytest
 from playwright.sync_api import expect
 
 import tiercache
@@ -32,6 +33,7 @@ def assert_agrees(cli, address, url):
     return cached_bytes
 
 
+@pytest.mark.slow
 def test_a_warm_shows_while_it_lists_and_runs_and_once_it_is_killed(page, make_node, store, prefix, cli):
     node = make_node(metadata_ttl=600)
     put_files(store, prefix, 30, 10 * KIB)

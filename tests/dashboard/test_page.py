@@ -59,6 +59,7 @@ def row(page, name):
     return page.get_by_role("row").filter(has=page.get_by_text(name))
 
 
+@pytest.mark.slow
 def test_from_empty_through_a_job_to_a_daemon_that_has_gone(page, make_node, store, prefix):
     node = make_node(gpu_price=3.6, ram_limit="64MiB", disk_limit="0")
     node.connect().client.connect()
@@ -92,6 +93,7 @@ def test_from_empty_through_a_job_to_a_daemon_that_has_gone(page, make_node, sto
     expect(row(page, "resnet")).to_be_visible()
 
 
+@pytest.mark.slow
 def test_names_stay_text_and_every_look_is_readable(page, node, store, prefix, cli):
     folder = f"{prefix}{MARKUP}{'long' * 40}/"
     put_files(store, folder, 3)

@@ -53,6 +53,7 @@ def prometheus(folder, target):
             server.kill()
 
 
+@pytest.mark.slow
 def test_every_kind_of_stall_shows_while_it_lasts_and_counts_once(page, make_node, store, prefix, tmp_path):  # noqa: F811
     import torch
 

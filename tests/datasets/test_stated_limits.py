@@ -54,6 +54,7 @@ def test_huge_patterns_are_refused_before_any_request(node, store, prefix, unlis
     assert store.log() == []
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("real_launcher")
 def test_a_mix_works_with_fewer_descriptors_than_datasets(make_node, store, prefix, tmp_path):
     put(store, prefix, {f"{number}/a.dat": b"%d" % number for number in range(120)})

@@ -141,6 +141,7 @@ def test_a_signed_http_url_is_no_pattern_and_keeps_its_extension(unlisted):
     assert everything(tiercache.dataset(unlisted.endpoint + "/a.tar?signature=1")) == [{"__key__": "a", "txt": b"A"}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["s3", "http"])
 def test_names_and_braces_need_no_listing(scheme, node, unlisted):
     shards = {f"/open/s-{number:02d}.tar": tar_of([(f"{number}.txt", b"x")]) for number in range(40)}

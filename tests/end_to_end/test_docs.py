@@ -28,6 +28,7 @@ def api():
     return script
 
 
+@pytest.mark.slow
 def test_the_api_reference_is_current(api):
     assert api.PAGE.read_text() == api.page(api.modules), "a public docstring or signature changed: run `make docs`"
 

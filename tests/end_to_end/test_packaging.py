@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tiercache._base.settings import Settings, variable
 
 ROOT = Path(__file__).parents[2]
@@ -17,6 +19,7 @@ def python(*arguments, **options):
     return result.stdout
 
 
+@pytest.mark.slow
 def test_a_built_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT)
     python("-m", "pip", "install", "--no-deps", "--no-index", "--target", tmp_path / "site", *tmp_path.glob("*.whl"))

@@ -41,6 +41,7 @@ def test_eight_clients_each_with_a_batch_larger_than_ram(small, store, prefix):
     assert in_processes(tiercache.Cache.read_many, batches) == [list(some.values()) for some in files]
 
 
+@pytest.mark.slow
 def test_128_clients_finish_while_others_hold_all_of_the_ram(small, store, prefix):
     files, cache = put_files(store, prefix, 128, 64 * KIB), small.connect()
     urls = [prefix + key for key in files]
@@ -109,6 +110,7 @@ def test_a_limit_lowered_across_a_restart_leaves_unrelated_files(make_node, stor
     assert all(path.exists() for path in user_dataset)
 
 
+@pytest.mark.slow
 def test_half_a_cache_keeps_its_share_and_gives_way_to_a_new_dataset(make_node, store, prefix):
     torch_adapter = pytest.importorskip("tiercache_adapters.torch")
     node = make_node(ram_limit="2MiB", disk_limit="8MiB")
@@ -138,6 +140,7 @@ def test_chaos_payloads_show_every_kind_of_wrong_byte():
         assert not chaos.is_right(number, 13, 100, wrong)
 
 
+@pytest.mark.slow
 def test_a_short_chaos_run():
     seen = chaos.run(reads=3000, seed=1, readers=2, kills=2)
     assert seen["passed"], seen

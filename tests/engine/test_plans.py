@@ -1,6 +1,7 @@
 """What plans fetch, from the store's log."""
 
 import numpy as np
+import pytest
 
 import tiercache
 from tests.helpers import warnings_in
@@ -40,6 +41,7 @@ def test_announcing_stops_while_all_is_in_ram_and_starts_again_when_it_is_not(ma
         assert store.totals()["bytes"] == 400 * 100_000
 
 
+@pytest.mark.slow
 def test_more_small_objects_than_may_be_in_flight_are_each_fetched_once(node, store, prefix):
     files = put_files(store, prefix, 9000, 10)
     with Loader(node.dataset(prefix, "files"), 4500, shuffle=True) as loader:

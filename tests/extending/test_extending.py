@@ -82,6 +82,7 @@ def used(tmp_path_factory):
     return json.loads(result.stdout)
 
 
+@pytest.mark.slow
 def test_a_new_format_is_detected_loaded_saved_warmed_estimated_and_indexed(used):
     for way in ("loaded", "saved", "indexed", "merged"):
         assert used[way] == SAMPLES, way

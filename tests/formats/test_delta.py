@@ -55,6 +55,7 @@ def test_a_table_in_a_store_gives_its_live_rows(store, prefix, tmp_path):
     assert everything(tiercache.dataset(tmp_path / "manifest")) == everything(data)
 
 
+@pytest.mark.slow
 def test_the_next_open_sees_a_commit_also_after_a_fork(tmp_path):
     write_deltalake(tmp_path, pa.table({"id": [1, 2]}))
     files = DeltaTable(tmp_path).file_uris()

@@ -75,6 +75,7 @@ def test_the_ledger_counts_a_miss_and_then_a_hit(make_node, store, prefix, infla
     assert node.stats()["served_bytes"] == {"origin": 121_000, "ram": 121_000, "disk": 0}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "limits",
     [{"ram_limit": "4MiB", "disk_limit": 0}, {"ram_limit": "1MiB", "disk_limit": "5MiB"}],

@@ -55,6 +55,7 @@ def _every_kind(rows):
     }
 
 
+@pytest.mark.slow
 def test_every_kind_of_dataset_equals_h5py_in_every_layout(store, prefix):
     files = [
         _file(_every_kind(7)),
@@ -130,6 +131,7 @@ def test_no_other_file_is_read(store, prefix, tmp_path):
     assert tiercache.dataset(prefix, columns=["id"])[3] == {"id": 3}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"chunks": True, "compression": "gzip", "compression_opts": 1}])
 def test_only_the_chosen_columns_are_fetched_and_once(store, prefix, options):
     pixels = np.random.default_rng(0).integers(0, 256, (600, 64, 64), np.uint8)

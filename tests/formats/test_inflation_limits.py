@@ -43,6 +43,7 @@ def zstd_of_zeros(size, is_declared):
     return header + block * (size >> 17) + b"\1\0\0"
 
 
+@pytest.mark.slow
 def test_10_gib_are_refused_within_3_gb(store, prefix):
     hidden, declared = zstd_of_zeros(10 << 30, False), zstd_of_zeros(10 << 30, True)
     chunks = files_of("litdata-chunk") | {"chunk-0-0.zstd.bin": hidden}

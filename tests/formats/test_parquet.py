@@ -97,6 +97,7 @@ def _chosen_bytes(file, name):
     return sum(group.column(column).total_compressed_size for group in groups) + metadata.serialized_size + 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("group_rows", [1000, 100])
 def test_one_column_of_twenty_fetches_only_itself_and_the_footers(store, prefix, group_rows):
     files = {f"{n}.parquet": parquet_of(tables.wide(3000, 3000 * n), row_group_size=group_rows) for n in range(2)}

@@ -90,6 +90,7 @@ def test_it_saves_pickles_selects_mixes_and_resumes(store, prefix, tmp_path, kin
         assert sorted(start + values_of(resumed)) == sorted(values)
 
 
+@pytest.mark.slow
 @each_kind
 def test_warming_checks_without_a_scan_and_leaves_no_get(store, prefix, cli, kind):
     format, values, size_bytes = put_kind(store, prefix, kind, 100, 10_000)

@@ -62,6 +62,7 @@ def test_the_room_that_a_refusal_names_is_enough(make_node, store, prefix):
     assert fetched_bytes(store) <= 1.5 * stored_bytes
 
 
+@pytest.mark.slow
 def test_an_order_that_needs_few_blocks_at_once_runs_in_the_same_cache(make_node, store, prefix):
     make_node(**SMALL)
     data, stored_bytes = opened(store, prefix)
@@ -71,6 +72,7 @@ def test_an_order_that_needs_few_blocks_at_once_runs_in_the_same_cache(make_node
         assert fetched_bytes(store) <= 1.5 * stored_bytes
 
 
+@pytest.mark.slow
 def test_blocks_that_fit_only_as_they_are_stored_are_not_fetched_again(make_node, store, prefix):
     make_node(**SMALL)
     data, stored_bytes = opened(store, prefix, repeats=8)

@@ -41,6 +41,7 @@ def arrow_of(column, **options):
     return file.getvalue()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(int(pa.__version__.split(".")[0]) < 19, reason="pyarrow cannot make views from buffers")
 def test_ten_gibibytes_are_refused_under_a_cap_of_three_gigabytes(tmp_path):
     huge, options = repeated(MIB, 10 * KIB), {"store_schema": False, "dictionary_pagesize_limit": GIB}

@@ -104,6 +104,7 @@ def test_a_key_that_comes_back_joins_its_latest_sample_unless_that_has_the_field
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("content", [b"x" * 700, bytes(700)], ids=["any members", "members of zeros"])
 def test_every_blocking_factor_reads(content):
     raw = b"".join(entry(f"{number}.bin", content) for number in range(30)) + END
@@ -172,6 +173,7 @@ def test_zeroed_blocks_never_lose_members():
                 our_files(raw[:first] + bytes(end - first) + raw[end:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", ["tar", "webdataset"])
 def test_other_projects_archives(folder):
     paths = [path for path in corpus(folder).iterdir() if path.suffix in (".tar", ".tgz")]

@@ -123,6 +123,7 @@ for options in {"decode": {"x": tiercache.decoders.Pad(length=10**8)}}, {"transf
     assert "batch_size=8: this process may use 3.0 GiB" in transformed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ending", "code"), [("break", 0), ("sys.exit(3)", 3), ("raise KeyError", 1)])
 def test_exiting_with_live_iterators_prints_no_traceback_of_ours(ending, code):
     """Python clears the globals of modules that are still held, latest first, and only then closes these iterators."""

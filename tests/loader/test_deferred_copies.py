@@ -114,6 +114,7 @@ def test_every_byte_is_right_and_counted_once_whoever_copies_it(warm, repeats, c
     assert report["ram_hit_rate"] == 1
 
 
+@pytest.mark.slow
 def test_bytes_that_are_overwritten_after_their_lookup_are_read_again_as_misses(warm, repeats, store, prefix, cli):
     def overwrite():
         assert cli("evict", "--all").code == 0
@@ -164,6 +165,7 @@ def test_a_consumer_that_waits_for_one_batch_copies_few_others(warm):
     assert meanwhile[0] < 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("thread", "error"), [("MainThread", KeyboardInterrupt), ("tiercache-read-ahead", SystemExit)])
 @only_files
 def test_an_interrupted_copy_loses_no_batch(warm, thread, error):

@@ -85,6 +85,7 @@ def test_an_error_reaches_the_consumer_and_ends_the_threads(error, seen):
         list(loader)
 
 
+@pytest.mark.slow
 def test_the_interpreter_exits_cleanly_with_loaders_under_way(files, prefix):
     program = f"""
 import os, time, tiercache

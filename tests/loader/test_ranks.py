@@ -13,6 +13,7 @@ from tests.samples import put_files
 from tiercache_adapters.torch import Loader
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("world_size", "batch_size"), [(2, 4), (7, 3), (60, 1)])
 def test_ranks_are_even_and_padding_is_a_flagged_real_sample(shards, world_size, batch_size):
     ranks = []
@@ -54,6 +55,7 @@ def _gloo_rank(rank, data, folder):
     (folder / f"{rank}.json").write_text(json.dumps(result))
 
 
+@pytest.mark.slow
 def test_gloo_ranks_share_an_epoch_and_all_fail_when_they_disagree(shards, tmp_path):
     context = multiprocessing.get_context("spawn")
     processes = [context.Process(target=_gloo_rank, args=(rank, shards, tmp_path), daemon=True) for rank in (0, 1)]

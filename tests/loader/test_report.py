@@ -137,6 +137,7 @@ def test_the_daemon_is_told_each_second_and_at_the_end(files, monkeypatch):
     eventually(lambda: not told[-1][0]._waited)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_mlflow_takes_the_report(files, tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")

@@ -51,6 +51,7 @@ def flat(order, epoch=0):
     return [index for batch, _ in batches(order, epoch) for index in batch]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shuffle", SHUFFLES)
 def test_any_job_gets_each_sample_once_on_even_ranks_in_the_batches_of_one_rank(shuffle):
     for seed in range(60):
@@ -86,6 +87,7 @@ def test_a_long_epoch_is_a_permutation_across_blocks_and_windows():
     assert batches(order, 0, 777) == walked[777:]
 
 
+@pytest.mark.slow
 def test_a_billion_samples_resume_late_without_a_permutation_in_memory():
     (order,) = job(Layout.of_objects(ints([10**6] * 1000), ints([4 << 30] * 1000), False), 256, 1, 1, True)
     late = next(order.blocks(3, order.steps - 10)).indices

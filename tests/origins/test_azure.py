@@ -65,6 +65,7 @@ def test_bad_settings_are_named_but_not_quoted(root, text, words):
     assert "hush" not in str(caught.value)
 
 
+@pytest.mark.slow
 def test_a_sas_token_allows_what_it_says(place, direct, folder, monkeypatch):
     from azure.storage.blob import generate_container_sas
 

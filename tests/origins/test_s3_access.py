@@ -85,6 +85,7 @@ def test_each_client_gets_its_profile(files, node, store, url):
         node.connect(profile="typo").read(url)
 
 
+@pytest.mark.slow
 def test_processes_share_one_refresh_for_each_expiry(files, node, store, url):
     (files / "helper").write_text(HELPER)
     (files / "config").write_text(f"[default]\ncredential_process = sh {files}/helper\n")
@@ -139,6 +140,7 @@ def test_a_bucket_in_another_region_costs_one_redirect(node, store):
     assert sum(request.status >= 300 for request in store.log()) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", ["list", "get", "put"])
 def test_any_first_request_finds_the_region(store, direct, prefix, first):
     store.put(url := f"s3://{prefix.split('/')[3]}/a", b"data")
@@ -152,6 +154,7 @@ def test_any_first_request_finds_the_region(store, direct, prefix, first):
     assert [(request.operation, request.status // 100) for request in store.log()] == [(first, 4), (first, 2)]
 
 
+@pytest.mark.slow
 def test_a_get_finds_the_region_where_no_head_tells_it(store, serve, direct, monkeypatch):
     def answer(request):
         if "/eu-west-1/" in request.headers.get("Authorization", ""):
@@ -162,6 +165,7 @@ def test_a_get_finds_the_region_where_no_head_tells_it(store, serve, direct, mon
     assert direct.stat("s3://data/a") == ObjectInfo("s3://data/a", 4, "v")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("default", "used"), [("us-east-1", "eu-west-1"), ("auto", "auto")])
 def test_aws_region_is_honoured(store, direct, url, monkeypatch, default, used):
     monkeypatch.setenv("AWS_DEFAULT_REGION", default)
@@ -200,6 +204,7 @@ def test_further_buckets_need_no_helper(store, direct, url, monkeypatch):
     assert direct.read("s3://second-bucket/a") == b"two"
 
 
+@pytest.mark.slow
 def test_only_s3_itself_shares_cache_keys_and_prices(store, direct, monkeypatch):
     """Opening an origin sends nothing."""
     monkeypatch.delenv("AWS_ENDPOINT_URL")

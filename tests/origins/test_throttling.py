@@ -49,6 +49,7 @@ def error(code):
     return f"<Error><Code>{code}</Code></Error>".encode()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("status", "code", "kind"),
     [
@@ -128,6 +129,7 @@ def test_retry_after_is_cut_to_the_retry_time(node, store, prefix):
     assert node.connect().read(f"{bucket}/a") == b"data"
 
 
+@pytest.mark.slow
 def test_requests_that_queue_behind_refused_ones_give_up_too(store, direct, stat):
     store.put("s3://busy/a", b"a")
     store.configure(error_share=1)

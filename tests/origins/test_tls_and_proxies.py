@@ -44,6 +44,7 @@ def test_certificates_are_verified_against_the_bundle(serve, site, authority, di
     assert misnamed.log == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_profile", [False, True])
 def test_the_aws_bundle_is_for_s3_alone(serve, site, authority, direct, tmp_path, monkeypatch, in_profile):
     (tmp_path / "config").write_text(f"[default]\nca_bundle = {authority.bundle}\n")

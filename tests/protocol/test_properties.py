@@ -66,6 +66,7 @@ def test_subtracting(rng):
         assert sorted(bytes_of(ranges.without(pieces.tags, pieces)) + bytes_of(pieces)) == sorted(bytes_of(ranges))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("many", [1, 1000])
 def test_the_extent_map_agrees_with_a_dict(rng, monkeypatch, many):
     monkeypatch.setattr("tiercache._tiers.extents._MANY_EXTENTS", many)

@@ -53,6 +53,7 @@ def test_images_that_share_a_stem_stay_apart():
 PARTS = st.sampled_from(["a", "A", "1", ".", "/", "__", "%", "%2E", "%-2", ".bin", ".jpg", "\n", " ", "é", "x" * 48])
 
 
+@pytest.mark.slow
 @settings(max_examples=60, deadline=None, database=None)
 @given(st.sets(st.lists(PARTS, min_size=1, max_size=5).map("".join), min_size=1, max_size=12), st.booleans())
 def test_no_file_is_lost_or_misnamed(keys, joins):

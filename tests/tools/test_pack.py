@@ -112,6 +112,7 @@ def test_its_manifest_serves_any_choice_of_fields(node, store, prefix, tmp_path)
     assert data.fingerprint == tiercache.dataset(tmp_path, fields=fields, on_error="skip").fingerprint
 
 
+@pytest.mark.slow
 def test_after_kill_9_only_the_rest_is_done(make_node, store, prefix):
     node, out = make_node(disk_limit="0"), f"{prefix}out/"
     files = put_files(store, f"{prefix}in/", 24)

@@ -138,6 +138,7 @@ def test_a_forecast_for_a_job_scans_no_shard(store, prefix, cli):
     assert cli("warm", prefix, *shape).code == cli("warm", prefix, *shape, "--check").code == 0
 
 
+@pytest.mark.slow
 def test_failures_are_named_and_the_rest_is_warmed(store, prefix, cli):
     keys = list(put_files(store, prefix, 20))
     store.configure(denied=[prefix + keys[3]])
@@ -199,6 +200,7 @@ def test_bad_input_gets_a_remedy_and_an_exit_code(store, prefix, cli, arguments,
     assert (result.code, message in result.err, result.out) == (code, True, ""), result.err
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_goes_on_where_it_stopped(store, prefix, cli):
     put_files(store, prefix, 300, 100)
     tiercache.connect().list(prefix)
@@ -232,6 +234,7 @@ def test_what_does_not_fit_is_refused_unless_best_effort(store, prefix, cli, mak
     assert 16 * MIB <= json.loads(result.out)["cached_bytes"] <= fetched_bytes(store) <= 48 * MIB
 
 
+@pytest.mark.slow
 def test_a_pin_outlasts_pressure_and_a_restart_until_it_is_evicted(store, prefix, cli, make_node):
     node = make_node(ram_limit="4MiB", disk_limit="12MiB")
     pinned, other = prefix + "pinned/", prefix + "other/"

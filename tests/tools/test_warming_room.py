@@ -29,6 +29,7 @@ def said(cli, *arguments):
     return json.loads(cli(*arguments, "--json").out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ram_limit", "disk_limit"), [("2MiB", "10MiB"), ("10MiB", "0")])
 def test_warmed_data_outlasts_other_passes_until_its_job_has_read_it(
     make_node, store, prefix, cli, ram_limit, disk_limit
@@ -61,6 +62,7 @@ def test_an_abandoned_warm_gives_way_in_the_end(monkeypatch):
         assert bool(pool.append(new, 100, Precedence.RECYCLE)) == is_taken
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job_files", [60, 200], ids=["a job that fits", "a job larger than the cache"])
 def test_a_warm_beside_a_job_fits_or_fetches_nothing(make_node, store, prefix, cli, job_files):
     node = make_node(ram_limit="2MiB", disk_limit="12MiB")
@@ -104,6 +106,7 @@ KINDS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "tier"), [*((kind, "disk") for kind in KINDS), ("derived blocks", "ram")])
 def test_the_advised_size_is_enough(make_node, store, prefix, cli, kind, tier):
     KINDS[kind](store, prefix)

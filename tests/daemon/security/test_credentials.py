@@ -11,6 +11,7 @@ import trustme
 from tests.origins.fakes import Gcs, Site
 
 
+@pytest.mark.slow
 def test_a_member_without_a_store_reads_the_daemons_and_writes_nothing(machine, store, prefix):
     store.put(prefix + "a", b"data")
     assert machine.alice.read(prefix + "a") == "data"
@@ -38,6 +39,7 @@ def test_the_daemons_keys_go_to_no_endpoint_or_account_that_a_member_chose(machi
     assert {request.headers["Authorization"] for request in server.log} == {None}
 
 
+@pytest.mark.slow
 def test_a_members_own_helper_renews_its_keys_on_an_open_connection(machine, store, prefix):
     store.put_many({f"{prefix}{number}": b"data" for number in range(1200)})
     helper = """#!/bin/sh

@@ -76,6 +76,7 @@ result = [int(file.arrays["a"][-1]), "/shelf/" in os.readlink(path), os.access(p
     assert machine.alice.do(code) == [(1 << 20) - 1, True, False]
 
 
+@pytest.mark.slow
 def test_a_member_reads_on_without_the_daemon_and_starts_none_in_its_place(machine, store, prefix):
     store.put_many({prefix + "a": b"first", prefix + "b": b"second"})
     variables = machine.keys("bobs") | {"TIERCACHE_DIR": str(machine.dir)}

@@ -7,12 +7,15 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.dashboard.web import eventually, get
 from tests.end_to_end.deploy.programs import DEPLOY, SEARCH_PATH, program
 from tests.helpers import gets
 from tests.samples import put_files
 
 
+@pytest.mark.slow
 def test_sigterm_flushes_and_logs_the_totals(make_node, store, prefix):
     node, files = make_node(autostart=False), put_files(store, prefix, 20)
     command = [sys.executable, "-m", "tiercache", "serve", "--log-format", "json"]
@@ -51,6 +54,7 @@ def test_a_read_in_flight_outlives_sigterm(make_node, store, prefix):
         assert reading.result() == b"data"
 
 
+@pytest.mark.slow
 def test_the_slurm_wrapper_serves_its_command_and_exits_as_it_does(make_node, store, prefix):
     program("tiercache")
     node = make_node()

@@ -19,6 +19,7 @@ MIB = 1 << 20
 LARGE = (320, 240)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ram_mib", "disk_mib"), [(4, 8), (10, 0)])
 def test_they_never_cost_a_request(store, prefix, make_node, caplog, ram_mib, disk_mib):
     """The files and the other dataset fit together. The pixels alone are more than the cache."""
