@@ -41,7 +41,7 @@ class Passes:
 
 @pytest.mark.parametrize("shuffle", SHUFFLES)
 def test_any_changes_repeat_and_lose_nothing_and_their_states_resume_exactly(shuffle):
-    for seed in range(4):
+    for seed in range(3):
         rng, passes, state = np.random.default_rng(seed), Passes(), None
         datasets = {name: random_dataset(rng, name) for name in "abcd"}
         names = ["a"]

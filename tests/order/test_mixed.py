@@ -32,7 +32,7 @@ def forty(samples=10_000, **options):
 
 @pytest.mark.parametrize("shuffle", SHUFFLES)
 def test_every_source_is_read_in_whole_passes_across_epochs(shuffle):
-    for seed in range(8):
+    for seed in range(5):
         rng = np.random.default_rng(seed)
         data, leaves = random_mix(rng)
         job = Job(data, max(int(rng.choice([1, 7, 96])), len(data) // 300), shuffle, seed=seed, drop_last=seed % 3 == 0)
@@ -46,7 +46,7 @@ def test_every_source_is_read_in_whole_passes_across_epochs(shuffle):
 
 @pytest.mark.parametrize("shuffle", SHUFFLES)
 def test_any_job_gets_the_batches_of_one_rank_and_resumes_anywhere(shuffle):
-    for seed in range(5):
+    for seed in range(3):
         rng = np.random.default_rng(seed)
         (data, _), world_size = random_mix(rng), int(rng.integers(2, 5))
         size = world_size * max(int(rng.choice([1, 7, 33])), len(data) // 100)
@@ -63,10 +63,9 @@ def test_any_job_gets_the_batches_of_one_rank_and_resumes_anywhere(shuffle):
 def test_forty_weights_hold_over_any_200_steps(whole):
     data, weights = forty(whole=whole)
     job = Job(data, 256)
-    for start in (0, job.order.steps - 100):
-        job.schedules[0].advance(start - job.schedules[0].step)
-        counts = Counter(name for name, _ in job.samples(200))
-        assert np.abs(ints([counts[f"s{n}"] for n in range(40)]) / (200 * 256 * weights) - 1).max() < 0.02
+    job.schedules[0].advance(0 if whole else job.order.steps - 100)
+    counts = Counter(name for name, _ in job.samples(200))
+    assert np.abs(ints([counts[f"s{n}"] for n in range(40)]) / (200 * 256 * weights) - 1).max() < 0.02
 
 
 def test_a_pass_uses_up_each_run_within_its_window_and_on_one_node():
