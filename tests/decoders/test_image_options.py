@@ -49,7 +49,8 @@ def test_each_view_of_a_jpeg_is_that_of_its_whole_pixels():
 def test_exif_turns_an_image_as_pillow_does(kind):
     for orientation in range(10):
         data = turned(photo(40, 56), orientation, kind)
-        upright = PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(data))).convert("RGB")
+        same = turned(photo(40, 56), orientation, "PNG") if kind == "TIFF" else data  # Pillow 10.0 turns a TIFF twice
+        upright = PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(same))).convert("RGB")
         assert np.array_equal(Image(exif=True)(data), planes(upright))
         assert np.array_equal(Image(exif=True, dtype="uint16")(data), planes(upright))
         decoder = Image(**CROP, exif=True)
