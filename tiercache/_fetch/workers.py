@@ -12,6 +12,7 @@ import os
 import signal
 import socket
 from collections.abc import Callable
+from typing import cast
 
 from tiercache import errors
 from tiercache._base.mapping import address_of
@@ -31,8 +32,10 @@ from tiercache._fetch.worker import Inheritance, work
 from tiercache._origins.base import NoAnswerError, NoConnectionError, TransientError
 from tiercache._origins.connection import Exchange
 from tiercache._origins.registry import RANGE_CHECKS
+from tiercache._origins.replies import RangeCheck
 from tiercache._origins.transport import Route
 
+_SENDABLE_CHECKS = cast(tuple[type[RangeCheck], ...], RANGE_CHECKS)
 _MAX_JOBS = 8192
 _MAX_ROUTES = 256
 _TICK_SECONDS = 0.5
@@ -162,7 +165,7 @@ class FetchWorkers:
         So does a `ConfigError` from the result: the CA bundle has gone since the daemon loaded it.
         """
         process, wanted = self._least_busy(), exchange.accept
-        if process is None or not isinstance(wanted, RANGE_CHECKS):
+        if process is None or not isinstance(wanted, _SENDABLE_CHECKS):
             return None
         number, job = self._numbers[-1], _Job(loop=self._loop)
         self._sent[number], job.exchange = False, exchange
