@@ -43,7 +43,7 @@ def test_spooled_pages_join_into_the_sorted_table(monkeypatch, count, is_ordered
     async def run():
         pages = spool.Spool(ScratchSpace(None).create)
         for first in reversed(range(0, len(listed), 5)):
-            await pages.add(ObjectTable.of(sorted(listed[first : first + 5])))
+            await pages.add(sorted(listed[first : first + 5]))
         return ArrayFile(await pages.finish(dict), "listing")
 
     assert_holds(ObjectTable.load(asyncio.run(run()).arrays), wanted)

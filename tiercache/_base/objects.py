@@ -42,6 +42,35 @@ class ObjectInfo(NamedTuple):
         return split_url(self.url)[1]
 
 
+class _DatedInfo(ObjectInfo):
+    modified_at = 0.0
+
+
+def dated(url: str, size: int, version: str, storage_class: str, modified_at: float | None) -> ObjectInfo:
+    """Return an `ObjectInfo` that also knows when it was written. The time is no field, since it names no version."""
+    info = _DatedInfo(url, size, version, storage_class)
+    info.modified_at = modified_at or 0.0
+    return info
+
+
+def modified_at(info: ObjectInfo) -> float:
+    """Return the Unix time that `dated` was given, or 0 where it is not known."""
+    return info.modified_at if isinstance(info, _DatedInfo) else 0.0
+
+
+class PageQuery(NamedTuple):
+    """Asks for at most `limit` entries under a URL prefix: those past the URL `after`, or those that `token` leads to.
+
+    Keys that have the `delimiter` after the prefix are rolled up into folders.
+    """
+
+    prefix: str
+    delimiter: str = ""
+    after: str = ""
+    token: str = ""
+    limit: int = 1000
+
+
 def digests_of(names: Sequence[str]) -> NDArray[np.uint64]:
     """Return a 128-bit digest for each name, as two columns."""
     raw = b"".join([xxhash.xxh3_128_digest(name.encode("utf-8", "surrogateescape")) for name in names])

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from tiercache._base.arrayfile import LARGE_BYTES, StreamedArray, encode, written
 from tiercache._base.descriptors import Descriptor, write_at
-from tiercache._base.objects import ObjectInfo, ObjectTable
+from tiercache._base.objects import ObjectInfo, ObjectTable, dated, modified_at
 from tiercache._base.units import MIB
 
 CreateFile = Callable[[int, Callable[[int], None]], Awaitable[Descriptor]]
@@ -33,7 +33,12 @@ _DECODED_ROWS = 64
 _PAGE_ROWS = 1000
 _EMPTY_FOLDERS = 100_000
 
-_EMPTY = ObjectTable.of([]).store()
+
+def _arrays(objects: Sequence[ObjectInfo]) -> dict[str, NDArray[Any]]:
+    return ObjectTable.of(objects).store() | {"modified": np.fromiter(map(modified_at, objects), np.float64)}
+
+
+_EMPTY = _arrays([])
 _URL = operator.itemgetter(0)
 
 
@@ -59,16 +64,17 @@ class _Page:
 
 def _objects(run: Sequence[_Page]) -> Iterator[ObjectInfo]:
     for page in run:
-        table = ObjectTable.load({name: page.read(name) for name in _EMPTY})
+        table = ObjectTable.load(arrays := {name: page.read(name) for name in _EMPTY})
         for first in range(0, len(table), _DECODED_ROWS):
-            yield from table.take(range(first, min(first + _DECODED_ROWS, len(table)))).rows()
+            infos = table.take(range(first, min(first + _DECODED_ROWS, len(table)))).rows()
+            yield from (dated(*info, float(arrays["modified"][row])) for row, info in enumerate(infos, first))
 
 
-def _merged(runs: Sequence[Sequence[_Page]]) -> Iterator[ObjectTable]:
+def _merged(runs: Sequence[Sequence[_Page]]) -> Iterator[list[ObjectInfo]]:
     """Give the objects of sorted runs in order, and each URL once."""
     objects = (next(same) for _, same in itertools.groupby(heapq.merge(*map(_objects, runs)), _URL))
     while page := list(itertools.islice(objects, _PAGE_ROWS)):
-        yield ObjectTable.of(page)
+        yield page
 
 
 def _runs(pages: Sequence[_Page]) -> list[list[_Page]]:
@@ -116,14 +122,14 @@ class Spool:
         if len(self._empty_folders) < _EMPTY_FOLDERS:
             self._empty_folders.add(url)
 
-    async def add(self, table: ObjectTable) -> None:
-        """Take a sorted table that is not empty. Tables may overlap, and repeat each other's objects."""
-        arrays = table.store().values()
+    async def add(self, objects: Sequence[ObjectInfo]) -> None:
+        """Take a sorted page that is not empty. Pages may overlap, and repeat each other's objects."""
+        arrays = _arrays(objects).values()
         raw, ends = (
             b"".join(array.tobytes() for array in arrays),
             itertools.accumulate(array.nbytes for array in arrays),
         )
-        self._pages.append(page := _Page(table.urls[0], table.urls[len(table) - 1], tuple(ends), raw))
+        self._pages.append(page := _Page(objects[0].url, objects[-1].url, tuple(ends), raw))
         self._buffered.append((page, raw))
         self._buffered_bytes += len(raw)
         if self._buffered_bytes >= _BUFFER_BYTES:
@@ -149,9 +155,9 @@ class Spool:
         return pages
 
     async def _merge(self, runs: Sequence[Sequence[_Page]]) -> list[_Page]:
-        tables = _merged(runs)
-        while (table := await asyncio.to_thread(next, tables, None)) is not None:
-            await self.add(table)
+        pages = _merged(runs)
+        while (objects := await asyncio.to_thread(next, pages, None)) is not None:
+            await self.add(objects)
         return self._take_pages()
 
     async def _flush(self) -> None:

@@ -31,7 +31,7 @@ SILENCE_SECONDS = 10.0
 # A connection keeps this many tables open, and more while they are in use, since a mix reads all of its parts at once.
 _OPEN_TABLES, _MOST_TABLES = 16, 1024
 _IDLE_TABLE_SECONDS = 60.0
-_BILLED = (messages.Stat, messages.List, messages.Write, messages.Warm)
+_BILLED = (messages.Stat, messages.List, messages.Browse, messages.Write, messages.Warm)
 
 _numbers = itertools.count(1)
 _channels: "weakref.WeakValueDictionary[int, Channel]" = weakref.WeakValueDictionary()

@@ -7,7 +7,7 @@ from typing import Any
 
 from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.findings import Held
-from tiercache._base.objects import ObjectInfo, ObjectTable
+from tiercache._base.objects import ObjectInfo, ObjectTable, PageQuery
 from tiercache._base.progress import progress
 from tiercache._base.ranges import Ints
 from tiercache._base.urls import shared_start
@@ -102,6 +102,21 @@ class Client:
         )
         freshness.note_used(prefix, reply.asked_at)
         return reply.objects
+
+    def stat_with_times(self, urls: list[str], asked_after: float | None = None) -> list[tuple[ObjectInfo, float]]:
+        """Return each object with the Unix time at which it was written, or failing that at which it was last seen.
+
+        With `asked_after`, the store must have been asked since then, unless the user has set a TTL.
+        """
+        reply = self.connector.call(messages.Stat(urls, asked_after), replies.Objects)
+        return list(zip(reply.objects, reply.modified, strict=True))
+
+    def browse(
+        self, query: PageQuery, asked_after: float | None = None
+    ) -> tuple[list[tuple[ObjectInfo, float]], list[str], str | None]:
+        """Return one page of a listing: objects as `stat_with_times` gives them, folders, and the next page's token."""
+        reply = self.connector.call(messages.Browse(query, asked_after), replies.Objects)
+        return list(zip(reply.objects, reply.modified, strict=True)), reply.folders, reply.token
 
     def listing(self, prefix: str) -> ObjectTable:
         """Return the objects whose URLs start with `prefix`, sorted."""

@@ -17,7 +17,7 @@ from tiercache._protocol import messages
 _SAMPLE_SECONDS = 0.1
 _PAUSE_SECONDS = 30.0
 """A job that has not read for so long is no longer timed."""
-_ASKS_THE_STORE = frozenset((messages.List, messages.Stat, messages.Open, messages.GetEndpoints))
+_ASKS_THE_STORE = frozenset((messages.List, messages.Browse, messages.Stat, messages.Open, messages.GetEndpoints))
 _WAITS_FOR_OTHERS = frozenset((messages.GetFile, messages.ClaimDerived))
 _READS = _ASKS_THE_STORE | _WAITS_FOR_OTHERS | {messages.Read}
 

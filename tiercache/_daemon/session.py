@@ -16,6 +16,7 @@ from typing import Any
 from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.extras import MissingExtraError
 from tiercache._base.identity import Identity
+from tiercache._base.objects import modified_at
 from tiercache._base.units import format_size
 from tiercache._daemon import derived, guests, spilling
 from tiercache._daemon.link import Link
@@ -234,7 +235,13 @@ class Session(ServedConnection):
                 found = await engine.catalog.describe(
                     request.urls, self._caller, request.asked_after, request.skips_absent
                 )
-                return replies.Objects([seen.info for seen in found], max((s.asked_at for s in found), default=0.0))
+                asked_at = max((seen.asked_at for seen in found), default=0.0)
+                modified = [modified_at(seen.info) or seen.answered_at for seen in found]
+                return replies.Objects([seen.info for seen in found], asked_at, modified)
+            case messages.Browse():
+                page, asked_at, ended_at = await engine.catalog.page(request.query, self._caller, request.asked_after)
+                modified = [modified_at(info) or ended_at for info in page.objects]
+                return replies.Objects(page.objects, asked_at, modified, list(page.folders), page.token)
             case messages.CreateFile():
                 await spilling.receive_file(
                     engine.metadata_store.scratch, self._link, request.size_bytes, self._is_guest

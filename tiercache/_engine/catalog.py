@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from tiercache._base.arrayfile import decode
 from tiercache._base.descriptors import Descriptor
-from tiercache._base.objects import ObjectInfo, ObjectTable
+from tiercache._base.objects import ObjectInfo, ObjectTable, PageQuery
 from tiercache._base.ranges import Flags
 from tiercache._base.recent import put_last
 from tiercache._base.settings import DEFAULT_METADATA_TTL
@@ -25,7 +25,7 @@ from tiercache._engine.fetchers import Fetchers
 from tiercache._engine.listings import PAGE_OBJECTS, Listing, Section, Seen
 from tiercache._fetch.fetcher import FIRST_CONTACT_SECONDS
 from tiercache._fetch.listing import list_prefix
-from tiercache._origins.base import Origin, TransientError
+from tiercache._origins.base import Origin, Page, TransientError
 from tiercache._origins.local import LocalOrigin
 from tiercache._tiers.metadata_store import MetadataStore
 from tiercache.errors import AccessError, DatasetError, NotFoundError, SpendingCapError, StoreError, TiercacheError
@@ -34,6 +34,8 @@ T = TypeVar("T")
 
 _OPEN_LISTINGS = 16
 _HEADS = 50_000
+_PAGED_ENTRIES = 50_000
+_PAGES = 1024
 _PARALLEL_HEADS = 256
 _LOCAL_BATCH = 64
 _PARALLEL_CHECKS = 16
@@ -41,6 +43,14 @@ _PAGES_A_CHECK = 8
 _CHECK_AHEAD_SECONDS = 10.0
 _REST_SECONDS = 2.0
 _RECHECK_SECONDS = 0.5
+
+
+class SeenPage(NamedTuple):
+    """A page as the store gave it, with the times at which that request began and ended."""
+
+    page: Page
+    asked_at: float
+    answered_at: float
 
 
 class _Freshness(NamedTuple):
@@ -58,7 +68,7 @@ class _Freshness(NamedTuple):
             asked_after = now if origin.endpoint == "file://" else -math.inf
         return cls(DEFAULT_METADATA_TTL, asked_after)
 
-    def accepts(self, answer: Seen | Listing) -> bool:
+    def accepts(self, answer: Seen | SeenPage | Listing) -> bool:
         return answer.asked_at > self.asked_after and 0 <= time.time() - answer.answered_at < self.ttl_seconds
 
     @property
@@ -89,6 +99,7 @@ class Catalog:
         self._fetchers, self._metadata_store, self._warn = fetchers, metadata_store, warn
         self._listings: OrderedDict[tuple[str, str], Listing] = OrderedDict()
         self._heads: OrderedDict[tuple[str, str], Seen] = OrderedDict()
+        self._pages: OrderedDict[tuple[str, PageQuery], SeenPage] = OrderedDict()
         self._running: dict[tuple[str, str, object], _Shared] = {}
         self._loading: dict[tuple[str, str], asyncio.Task[None]] = {}
         self._down_until: dict[str, float] = {}
@@ -104,6 +115,21 @@ class Catalog:
             return known
         work = functools.partial(self._list, origin, prefix, caller)
         return await self._refresh(("list", origin.endpoint, prefix), caller, freshness, work, known)
+
+    async def page(self, query: PageQuery, caller: Caller, asked_after: float | None = None) -> SeenPage:
+        """Return one page of a listing. Where the store can give just that page, nothing more is listed."""
+        origin = await caller.stores.origin(split_url(query.prefix)[0])
+        if not origin.can_browse:
+            if asked_after is None and (query.token or query.after):  # or a local folder is walked for each page
+                asked_after = 0.0
+            listing = await self.listing(query.prefix, caller, asked_after)
+            return SeenPage(listing.page(query), listing.asked_at, listing.answered_at)
+        freshness = _Freshness.of(origin, caller, asked_after, time.time())
+        known = self._pages.get((origin.endpoint, query))
+        if known and freshness.accepts(known):
+            return known
+        work = functools.partial(self._browse, origin, query, caller)
+        return await self._refresh(("page", origin.endpoint, query), caller, freshness, work, known)
 
     async def describe(
         self, urls: Sequence[str], caller: Caller, asked_after: float | None = None, skips_absent: bool = False
@@ -148,12 +174,15 @@ class Catalog:
     def forget(self, origin: Origin, url: str) -> None:
         """Forget the HEAD and the listings that describe an object, because it has changed or gone."""
         self._heads.pop((origin.endpoint, url), None)
+        for key in [key for key in self._pages if url.startswith(key[1].prefix)]:
+            del self._pages[key]
         for listing in self._covering(origin, url):
             del self._listings[origin.endpoint, listing.prefix]
             self._metadata_store.discard(_metadata_name(origin.endpoint, listing.prefix))
 
     def erase(self, touches: Callable[[ObjectTable], bool], matches: Callable[[list[str]], Flags]) -> None:
-        """Forget the open listings whose tables are touched, and the HEADs whose URLs match."""
+        """Forget the open listings whose tables are touched, the HEADs whose URLs match, and all pages."""
+        self._pages.clear()
         for key in [key for key, listing in self._listings.items() if touches(listing.table)]:
             del self._listings[key]
         if heads := list(self._heads):
@@ -163,6 +192,7 @@ class Catalog:
     def clear(self) -> None:
         self._listings.clear()
         self._heads.clear()
+        self._pages.clear()
         for task in self._checks_ahead.values():
             task.cancel()
 
@@ -364,6 +394,19 @@ class Catalog:
             listing = Listing(prefix, scratch.mapped(stored.fd, prefix))
         self._keep(origin.endpoint, listing)
         return listing
+
+    async def _browse(self, origin: Origin, query: PageQuery, caller: Caller, timeout_seconds: float) -> SeenPage:
+        meter, asked_at = _listing_meter(caller, query.prefix), time.time()
+        call = functools.partial(origin.browse, query)
+        page = await self._fetchers[origin].ask(origin, "list", query.prefix, call, meter, timeout_seconds)
+        for info in page.objects:  # reading them then takes no HEAD
+            self._remember(origin, info.url, info, asked_at)
+        seen = put_last(self._pages, (origin.endpoint, query), SeenPage(page, asked_at, time.time()), _PAGES)
+        entries = sum(len(kept.objects) + len(kept.folders) for kept, *_ in self._pages.values())
+        while entries > _PAGED_ENTRIES:
+            oldest = self._pages.popitem(last=False)[1].page
+            entries -= len(oldest.objects) + len(oldest.folders)
+        return seen
 
     async def _head(self, origin: Origin, url: str, caller: Caller, timeout_seconds: float) -> Seen:
         meter, asked_at = caller.meter.about("listing", origin.root + "/"), time.time()

@@ -6,12 +6,15 @@ that is growing old is checked in sections of about one page, as readers come to
 
 import bisect
 import functools
+import heapq
+import itertools
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from tiercache._base.arrayfile import ArrayFile
-from tiercache._base.objects import ObjectInfo, ObjectTable
+from tiercache._base.arrayfile import ArrayFile, Arrays
+from tiercache._base.objects import ObjectInfo, ObjectTable, PageQuery, dated
+from tiercache._origins.base import Page
 
 PAGE_OBJECTS = 1000
 
@@ -42,9 +45,13 @@ class _Check(NamedTuple):
     """A flag for each row, or nothing where all of them were."""
 
 
-def _locate(table: ObjectTable, url: str) -> tuple[int, ObjectInfo] | None:
+def _dated(table: ObjectTable, arrays: Arrays, row: int) -> ObjectInfo:
+    return dated(*table[row], float(arrays["modified"][row]) if "modified" in arrays else None)
+
+
+def _locate(table: ObjectTable, arrays: Arrays, url: str) -> tuple[int, ObjectInfo] | None:
     row = table.urls.search(url)
-    return (row, table[row]) if row < len(table) and table.urls[row] == url else None
+    return (row, _dated(table, arrays, row)) if row < len(table) and table.urls[row] == url else None
 
 
 class Listing:
@@ -53,7 +60,7 @@ class Listing:
         self.answered_at: float = file.meta["listed_at"]
         self.asked_at: float = file.meta.get("asked_at", 0.0)
         # A search costs more than a cache hit does.
-        self._locate = functools.lru_cache(_REMEMBERED_LOOKUPS)(functools.partial(_locate, self.table))
+        self._locate = functools.lru_cache(_REMEMBERED_LOOKUPS)(functools.partial(_locate, self.table, file.arrays))
         self.can_be_checked = True
         """False once the store has shown that it cannot list one section in a few pages, as S3 Express cannot."""
         self._checks: list[_Check] = []
@@ -71,6 +78,29 @@ class Listing:
             if row in rows and (not is_confirmed or is_confirmed[row - rows.start]):
                 return Seen(info, asked_at, asked_at)
         return Seen(info, self.asked_at, self.answered_at)
+
+    def page(self, query: PageQuery) -> Page:
+        """Answer a query about this listing's prefix as S3 would. A token is the last entry of the page before."""
+        after = self.prefix + query.token if query.token else query.after
+        empty = [self._folder_of(url, query.delimiter) for url in self.file.meta.get("empty_folders", ())]
+        merged = heapq.merge(self._entries(after, query.delimiter), [(url, -1) for url in empty if url])
+        later = (entry for entry, _ in itertools.groupby(merged) if entry[0] > after)
+        entries = list(itertools.islice(later, query.limit + 1))
+        token = entries[-2][0][len(self.prefix) :] or "\0" if len(entries) > query.limit else None
+        objects = [_dated(self.table, self.file.arrays, row) for _, row in entries[: query.limit] if row >= 0]
+        return Page(objects, token, [url for url, row in entries[: query.limit] if row < 0])
+
+    def _folder_of(self, url: str, delimiter: str) -> str | None:
+        at = url.find(delimiter, len(self.prefix)) if delimiter else -1
+        return url[: at + len(delimiter)] if at >= 0 else None
+
+    def _entries(self, first_url: str, delimiter: str) -> Iterator[tuple[str, int]]:
+        """Yield each object's URL with its row, or else its folder's with -1, and then skip the rest of that folder."""
+        row = self.table.urls.search(first_url)
+        while row < len(self.table):
+            folder = self._folder_of(url := self.table.urls[row], delimiter)
+            yield (folder, -1) if folder else (url, row)
+            row = max(row + 1, self.table.under(folder).stop) if folder else row + 1
 
     def count_read(self) -> None:
         """Add one to a count of reads that drains within a minute or two."""

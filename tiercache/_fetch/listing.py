@@ -14,7 +14,7 @@ import functools
 import string
 from collections.abc import Callable, Coroutine, Sequence
 
-from tiercache._base.objects import ObjectInfo, ObjectTable
+from tiercache._base.objects import ObjectInfo
 from tiercache._base.spool import CreateFile, Spool
 from tiercache._cost.meter import Meter
 from tiercache._fetch.fetcher import Fetcher
@@ -161,4 +161,4 @@ class _Listing:
         if objects:
             self.count += len(objects)
             self._found(len(objects))
-            await self._spool.add(ObjectTable.of(objects))
+            await self._spool.add(objects)

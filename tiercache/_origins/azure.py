@@ -6,13 +6,13 @@ from urllib.parse import unquote
 from xml.etree import ElementTree
 
 from tiercache._base.identity import Identity
-from tiercache._base.objects import ObjectInfo
+from tiercache._base.objects import ObjectInfo, dated
 from tiercache._cost.meter import Meter
 from tiercache._origins.azure_account import find_account
 from tiercache._origins.base import Access, Page, TransientError, changed
 from tiercache._origins.body import Body
 from tiercache._origins.connection import Exchange
-from tiercache._origins.replies import RangeCheck, bare_etag, failure, header_version
+from tiercache._origins.replies import RangeCheck, bare_etag, failure, header_version, http_time, last_modified
 from tiercache._origins.rest import RestRequest, SigningRestOrigin, escape
 from tiercache._origins.tokens import AzureSession, Token
 from tiercache.errors import ConfigError, NotFoundError, StoreError
@@ -70,7 +70,7 @@ class AzureOrigin(SigningRestOrigin):
         if not (size := reply.header(b"content-length")).isdecimal():
             raise StoreError(f"{self._transport.host} gave no size for {url}: check that it is a Blob endpoint")
         version = bare_etag(reply.header(b"etag"))
-        return ObjectInfo(url, int(size), version, _storage_class(reply.header(b"x-ms-access-tier")))
+        return dated(url, int(size), version, _storage_class(reply.header(b"x-ms-access-tier")), last_modified(reply))
 
     async def list_page(self, prefix: str, after: str | None, token: str | None, meter: Meter) -> Page:
         fields = {"restype": "container", "comp": "list", "include": "metadata", "prefix": prefix, "marker": token}
@@ -94,11 +94,12 @@ class AzureOrigin(SigningRestOrigin):
         key = unquote(name.text or "") if name.get("Encoded") == "true" else name.text
         if properties.findtext("ResourceType") == "directory" or blob.findtext("Metadata/hdi_isfolder") == "true":
             return f"{self.root}/{key}/"
-        return ObjectInfo(
+        return dated(
             f"{self.root}/{key}",
             int(properties.findtext("Content-Length", "")),
             bare_etag(properties.findtext("Etag", "")),
             _storage_class(properties.findtext("AccessTier")),
+            http_time(properties.findtext("Last-Modified", "")),
         )
 
     def _range_request(self, info: ObjectInfo, offset: int, length: int) -> tuple[RestRequest, RangeCheck]:

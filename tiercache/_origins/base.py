@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
 from tiercache._base.identity import Identity
-from tiercache._base.objects import ObjectInfo
+from tiercache._base.objects import ObjectInfo, PageQuery
 from tiercache._cost.meter import Meter
 from tiercache._origins.body import Body
 from tiercache.errors import ObjectChangedError, StoreError
@@ -123,6 +123,8 @@ class Origin(ABC):
     An origin may learn this from the first page.
     """
 
+    can_browse: ClassVar[bool] = False
+    """Whether it has `browse`. Otherwise a `PageQuery` is answered from a listing of the whole prefix."""
     serves_guests: ClassVar[bool] = False
     """Whether a daemon may open it for another user. It must then read no local file and run no program."""
 
@@ -148,6 +150,10 @@ class Origin(ABC):
     @abstractmethod
     async def list_page(self, prefix: str, after: str | None, token: str | None, meter: Meter) -> Page:
         """Return one page of the keys under `prefix`: those above `after`, or those that `token` continues with."""
+
+    async def browse(self, query: PageQuery, meter: Meter) -> Page:
+        """Return the store's own answer to a query, with its folder markers. Only for an origin that `can_browse`."""
+        raise NotImplementedError
 
     @abstractmethod
     async def read(self, info: ObjectInfo, offset: int, into: Sequence[memoryview], meter: Meter) -> None:

@@ -7,7 +7,7 @@ from typing import TypeVar
 import msgspec
 
 from tiercache._base.identity import Identity
-from tiercache._base.objects import ObjectInfo
+from tiercache._base.objects import ObjectInfo, dated
 from tiercache._cost.meter import Meter
 from tiercache._cost.prices import MULTI_REGIONAL
 from tiercache._origins.base import (
@@ -22,7 +22,7 @@ from tiercache._origins.base import (
 )
 from tiercache._origins.body import Body
 from tiercache._origins.connection import Exchange
-from tiercache._origins.replies import RangeCheck, failure, refuse_transcoded
+from tiercache._origins.replies import RangeCheck, failure, iso_time, refuse_transcoded
 from tiercache._origins.rest import RestRequest, SigningRestOrigin, escape
 from tiercache._origins.single_flight import SingleFlight
 from tiercache._origins.tokens import GoogleSession, Token
@@ -30,7 +30,7 @@ from tiercache.errors import AccessError, ConfigError, NotFoundError, StoreError
 
 T = TypeVar("T")
 
-_FIELDS = "name,size,generation,storageClass"
+_FIELDS = "name,size,generation,storageClass,timeCreated"
 _STANDARD = {"STANDARD", "REGIONAL", "MULTI_REGIONAL", "DURABLE_REDUCED_AVAILABILITY"}
 _PROJECTS = ("GOOGLE_CLOUD_QUOTA_PROJECT", "GOOGLE_CLOUD_PROJECT")
 
@@ -40,6 +40,8 @@ class _Object(msgspec.Struct, rename="camel"):
     size: int
     generation: int
     storage_class: str = "STANDARD"
+    time_created: str = ""
+    """When this generation was written."""
 
 
 class _GcsListing(msgspec.Struct, rename="camel"):
@@ -119,7 +121,7 @@ class GcsOrigin(SigningRestOrigin):
         if not key:
             raise NotFoundError(f"{url} is a bucket, not an object: add a key")
         request = RestRequest("head", url, "GET", f"{self._objects}/{escape(key, safe='')}", {"fields": _FIELDS})
-        return self._info(self._parse(await self._call(request, meter), _Object))._replace(url=url)
+        return self._info(self._parse(await self._call(request, meter), _Object), key)
 
     async def list_page(self, prefix: str, after: str | None, token: str | None, meter: Meter) -> Page:
         fields = {"prefix": prefix, "startOffset": after, "pageToken": token, "prettyPrint": "false"}
@@ -127,7 +129,8 @@ class GcsOrigin(SigningRestOrigin):
         query["fields"] = f"nextPageToken,items({_FIELDS})"
         reply = await self._call(RestRequest("list", f"{self.root}/{prefix}", "GET", self._objects, query), meter)
         page = self._parse(reply, _GcsListing)
-        objects = [self._info(item) for item in page.items if item.name > (after or "")]  # startOffset is inclusive
+        # startOffset is inclusive.
+        objects = [self._info(item, item.name) for item in page.items if item.name > (after or "")]
         return Page(sorted(objects), page.next_page_token or None)
 
     def _range_request(self, info: ObjectInfo, offset: int, length: int) -> tuple[RestRequest, RangeCheck]:
@@ -143,11 +146,11 @@ class GcsOrigin(SigningRestOrigin):
         path = f"/upload{self._objects}"
         await self._call(RestRequest("put", f"{self.root}/{key}", "POST", path, query, headers, body), meter)
 
-    def _info(self, item: _Object) -> ObjectInfo:
+    def _info(self, item: _Object, key: str) -> ObjectInfo:
         storage_class = "STANDARD" if item.storage_class in _STANDARD else item.storage_class
         if self._location_type == "multi-region" or (not self._location_type and item.storage_class == MULTI_REGIONAL):
             storage_class = f"{MULTI_REGIONAL}_{storage_class}".removesuffix("_STANDARD")
-        return ObjectInfo(f"{self.root}/{item.name}", item.size, str(item.generation), storage_class)
+        return dated(f"{self.root}/{key}", item.size, str(item.generation), storage_class, iso_time(item.time_created))
 
     def _parse(self, reply: Exchange, kind: type[T]) -> T:
         try:

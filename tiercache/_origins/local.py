@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from tiercache._base.directories import write_atomically
-from tiercache._base.objects import CHANGE_TIME_MARK, ObjectInfo, without_change_time
+from tiercache._base.objects import CHANGE_TIME_MARK, ObjectInfo, dated, without_change_time
 from tiercache._base.units import MIB
 from tiercache._cost.meter import Meter
 from tiercache._origins.base import Access, Origin, Page, TransientError, changed, scatter
@@ -41,6 +41,10 @@ def _version(found: os.stat_result) -> str:
     """
     version = f"{found.st_size:x}-{found.st_mtime_ns:x}"
     return version if found.st_ctime_ns == found.st_mtime_ns else f"{version}{CHANGE_TIME_MARK}{found.st_ctime_ns:x}"
+
+
+def _info(url: str, found: os.stat_result) -> ObjectInfo:
+    return dated(url, found.st_size, _version(found), "STANDARD", found.st_mtime)
 
 
 def _check_version(fd: int, info: ObjectInfo) -> None:
@@ -108,8 +112,8 @@ def _unless_absent() -> Iterator[None]:
             raise
 
 
-def _walk(folder: str, start: str, after: str, parents: frozenset[tuple[int, int]]) -> Iterator[tuple[str, int, str]]:
-    """Yield the path, size and version of each file past `after`, in order, under the names that begin with `start`.
+def _walk(root: str, folder: str, start: str, after: str, parents: frozenset[tuple[int, int]]) -> Iterator[ObjectInfo]:
+    """Yield each file past the path `after`, in order, under the names that begin with `start`.
 
     An empty folder is given as an object store's folder marker would be.
     """
@@ -125,17 +129,17 @@ def _walk(folder: str, start: str, after: str, parents: frozenset[tuple[int, int
                     with _unless_absent():
                         paths.append(f"{entry.path}/" if entry.is_dir() else entry.path)
         if not paths and not start and folder > after:
-            yield folder, 0, ""
+            yield ObjectInfo(root + folder, 0, "")
     for path in sorted(paths):
         if path.endswith("/"):
             if path > after or after.startswith(path):
-                yield from _walk(path, "", after, parents)
+                yield from _walk(root, path, "", after, parents)
         elif path > after:
             with _unless_absent():
                 found = _stat(path)
                 if not path.isascii() and re.search(r"[\ud800-\udfff]", path):
                     raise StoreError(f"the name of {os.fsencode(path)!r} is not UTF-8, as keys must be: rename it")
-                yield path, found.st_size, _version(found)
+                yield _info(root + path, found)
 
 
 class LocalOrigin(Origin):
@@ -153,13 +157,13 @@ class LocalOrigin(Origin):
         self._threads = Threads(_THREADS, _TIMEOUT_SECONDS)
         self._chunks = asyncio.Semaphore(_THREADS)  # bounds the memory outside the arena
         # Starting again from a page's token would read a large folder once for each page.
-        self._paused: dict[tuple[str, str], Iterator[tuple[str, int, str]]] = {}
+        self._paused: dict[tuple[str, str], Iterator[ObjectInfo]] = {}
 
     async def stat(self, key: str, meter: Meter) -> ObjectInfo:
         url = f"{self.root}/{key}"
         with self._counted("head", meter):
             found = await self._run(functools.partial(_stat, f"/{key}"), url)
-        return ObjectInfo(url, found.st_size, _version(found))
+        return _info(url, found)
 
     async def stat_many(self, urls: Sequence[str], meter: Meter) -> list[ObjectInfo]:
         """Describe files in one call on a thread, which costs far more than a `stat`. Any that fail are left out."""
@@ -169,7 +173,7 @@ class LocalOrigin(Origin):
             for url in urls:
                 with contextlib.suppress(OSError, ValueError):
                     found = _stat(url[len(self.root) :])
-                    infos.append(ObjectInfo(url, found.st_size, _version(found)))
+                    infos.append(_info(url, found))
             return infos
 
         with self._counted("head", meter):
@@ -177,15 +181,16 @@ class LocalOrigin(Origin):
 
     async def list_page(self, prefix: str, after: str | None, token: str | None, meter: Meter) -> Page:
         folder, _, start = f"/{prefix}".rpartition("/")
-        walk = self._paused.pop((prefix, token or ""), None) or _walk(f"{folder}/", start, token or "", frozenset())
+        walk = self._paused.pop((prefix, token or ""), None)
+        walk = walk or _walk(self.root, f"{folder}/", start, token or "", frozenset())
         with self._counted("list", meter):
             files = await self._run(lambda: list(itertools.islice(walk, _PAGE_OBJECTS)), f"{self.root}/{prefix}")
-        token = files[-1][0] if len(files) == _PAGE_OBJECTS else None
+        token = files[-1].url[len(self.root) :] if len(files) == _PAGE_OBJECTS else None
         if token:
             self._paused[prefix, token] = walk
             if len(self._paused) > _PAUSED_WALKS:
                 del self._paused[next(iter(self._paused))]
-        return Page([ObjectInfo(self.root + path, size, version) for path, size, version in files], token)
+        return Page(files, token)
 
     async def read(self, info: ObjectInfo, offset: int, into: Sequence[memoryview], meter: Meter) -> None:
         path, length, done, status = info.url[len(self.root) :], sum(map(len, into)), 0, 500

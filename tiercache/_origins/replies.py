@@ -4,6 +4,7 @@ import contextlib
 import re
 import time
 from collections.abc import Sequence
+from datetime import datetime
 from email.utils import mktime_tz, parsedate_tz
 
 import msgspec
@@ -101,6 +102,17 @@ def http_time(text: str) -> float | None:
         if fields := parsedate_tz(text):
             return mktime_tz(fields)
     return None
+
+
+def iso_time(text: str) -> float | None:
+    try:
+        return datetime.fromisoformat(text).timestamp()
+    except (ValueError, OverflowError):
+        return None
+
+
+def last_modified(reply: Exchange) -> float | None:
+    return http_time(reply.header(b"last-modified"))
 
 
 def retry_after_seconds(reply: Exchange) -> float:

@@ -10,13 +10,13 @@ from urllib.parse import quote, urlsplit
 from xml.etree import ElementTree
 
 from tiercache._base.identity import CA_TEXT, Identity
-from tiercache._base.objects import ObjectInfo
+from tiercache._base.objects import ObjectInfo, PageQuery, dated
 from tiercache._cost.meter import Meter
 from tiercache._origins.aws_session import AwsKeys, AwsSession, BucketLocation
 from tiercache._origins.base import Access, Page, TransientError, is_plain_bucket
 from tiercache._origins.body import Body, sha256_of
 from tiercache._origins.connection import Exchange
-from tiercache._origins.replies import bare_etag, first_byte, header_version, object_size
+from tiercache._origins.replies import bare_etag, first_byte, header_version, last_modified, object_size
 from tiercache._origins.s3_express import ExpressSession
 from tiercache._origins.s3_replies import STALE_KEYS, S3RangeCheck, error_field, parse_page, region_of, s3_failure
 from tiercache._origins.signed_reads import SignedReads, SigningOrigin
@@ -63,7 +63,7 @@ class _S3Request:
 
 
 class S3Origin(SigningOrigin):
-    serves_guests = True
+    can_browse = serves_guests = True
 
     @classmethod
     def may_share(cls, root: str, identity: Identity) -> bool:
@@ -120,25 +120,34 @@ class S3Origin(SigningOrigin):
         if (size := object_size(reply)) is None:
             raise StoreError(f"{self._transport.host} gave no size for {url}: check that it is an S3 endpoint")
         storage_class = reply.header(b"x-amz-storage-class") or self.storage_class
-        return ObjectInfo(url, size, bare_etag(reply.header(b"etag")), storage_class)
+        return dated(url, size, bare_etag(reply.header(b"etag")), storage_class, last_modified(reply))
 
     async def list_page(self, prefix: str, after: str | None, token: str | None, meter: Meter) -> Page:
         # A directory bucket lists only whole folders, in no order.
         asked = prefix[: prefix.rfind("/") + 1] if self._is_directory else prefix
-        fields = {"encoding-type": "url", "list-type": "2", "prefix": asked}
+        url = f"{self.root}/{prefix}"
+        page = await self._list(url, {"prefix": asked}, after, token, meter)
+        if asked == prefix:
+            return page
+        return Page([info for info in page.objects if info.url.startswith(url)], page.token)
+
+    async def browse(self, query: PageQuery, meter: Meter) -> Page:
+        skip = len(self.root) + 1
+        fields = {"prefix": query.prefix[skip:], "max-keys": str(query.limit)}
+        fields |= {"delimiter": query.delimiter} if query.delimiter else {}
+        return await self._list(query.prefix, fields, query.after[skip:], query.token, meter)
+
+    async def _list(self, url: str, fields: dict[str, str], after: str | None, token: str | None, meter: Meter) -> Page:
+        fields = fields | {"encoding-type": "url", "list-type": "2"}
         fields |= {"continuation-token": token} if token else {"start-after": after} if after else {}
         query = "&".join(f"{name}={quote(value, safe='')}" for name, value in sorted(fields.items()))
-        url = f"{self.root}/{prefix}"
         reply = await self._call(_S3Request("list", "GET", url, query=query), meter)
         is_sorting = self.price_profile in ("s3", "gcs") or reply.header(b"server") in _SORTING_SERVERS
         self.lists_from_key = is_sorting and not self._is_directory
         try:
-            page = parse_page(bytes(reply.body), self.root, self.storage_class)
+            return parse_page(bytes(reply.body), self.root, self.storage_class)
         except (ElementTree.ParseError, ValueError) as error:
             raise TransientError(f"{self._transport.host} did not answer with an S3 listing ({error})") from None
-        if asked == prefix:
-            return page
-        return Page([info for info in page.objects if info.url.startswith(url)], page.token)
 
     async def read(self, info: ObjectInfo, offset: int, into: Sequence[memoryview], meter: Meter) -> None:
         length = sum(map(len, into))

@@ -4,10 +4,10 @@ import re
 from urllib.parse import unquote_plus
 from xml.etree import ElementTree
 
-from tiercache._base.objects import ObjectInfo
+from tiercache._base.objects import dated
 from tiercache._origins.base import Page, changed
 from tiercache._origins.connection import Exchange
-from tiercache._origins.replies import RangeCheck, bare_etag, failure, transcoded
+from tiercache._origins.replies import RangeCheck, bare_etag, failure, iso_time, transcoded
 from tiercache.errors import AccessError, StoreError
 
 STALE_KEYS = {"ExpiredToken", "InvalidToken", "InvalidAccessKeyId", "SignatureDoesNotMatch", "TokenRefreshRequired"}
@@ -57,13 +57,14 @@ def parse_page(body: bytes, root: str, default_class: str) -> Page:
     if name != "ListBucketResult":
         raise ValueError(f"its root is <{name}>")
     decode = unquote_plus if page.findtext(f"{space}EncodingType") == "url" else str
-    key, size, etag, kind = (space + name for name in ("Key", "Size", "ETag", "StorageClass"))
+    key, size, etag, kind, time = (space + name for name in ("Key", "Size", "ETag", "StorageClass", "LastModified"))
     objects = [
-        ObjectInfo(
+        dated(
             f"{root}/{decode(entry.findtext(key, ''))}",
             int(entry.findtext(size, "")),
             bare_etag(entry.findtext(etag, "")),
             entry.findtext(kind) or default_class,
+            iso_time(entry.findtext(time, "")),
         )
         for entry in page.iterfind(f"{space}Contents")
     ]
@@ -71,4 +72,5 @@ def parse_page(body: bytes, root: str, default_class: str) -> Page:
     truncated = page.findtext(f"{space}IsTruncated", "").lower() == "true"
     if truncated and not token:
         raise ValueError("it is cut short and has no continuation token")
-    return Page(objects, token if truncated else None)
+    folders = [f"{root}/{decode(name.text or '')}" for name in page.iterfind(f"{space}CommonPrefixes/{space}Prefix")]
+    return Page(objects, token if truncated else None, folders)

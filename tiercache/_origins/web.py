@@ -12,7 +12,7 @@ from urllib.parse import quote, urljoin, urlsplit
 import webencodings
 
 from tiercache._base.identity import Identity
-from tiercache._base.objects import ObjectInfo
+from tiercache._base.objects import ObjectInfo, dated
 from tiercache._base.urls import without_query
 from tiercache._cost.meter import Meter
 from tiercache._origins.base import Access, Origin, Page, TransientError, changed
@@ -24,6 +24,7 @@ from tiercache._origins.replies import (
     failure,
     first_byte,
     header_version,
+    last_modified,
     object_size,
     refuse_transcoded,
     retry_after_seconds,
@@ -133,7 +134,7 @@ class WebOrigin(Origin):
                 raise self._failure(reply, url)
             self._answers_head = False
         # With nothing to tell versions apart, what was cached before this look cannot be trusted.
-        return ObjectInfo(url, size, _version(reply) or _UNKNOWN + secrets.token_hex(8))
+        return dated(url, size, _version(reply) or _UNKNOWN + secrets.token_hex(8), "STANDARD", last_modified(reply))
 
     async def list_page(self, prefix: str, after: str | None, token: str | None, meter: Meter) -> Page:
         raise AccessError(

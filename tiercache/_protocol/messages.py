@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from tiercache import errors
 from tiercache._base.findings import WarmingOutcome
 from tiercache._base.identity import Guest, Identity
-from tiercache._base.objects import ObjectInfo
+from tiercache._base.objects import ObjectInfo, PageQuery
 from tiercache._base.ranges import Ints, Ranges
 from tiercache._cost.usage import Counting
 
@@ -175,6 +175,13 @@ class List(Message):
     """Once the store has listed so many objects, the listing is given up, and the answer has no table."""
 
 
+class Browse(Message):
+    """Asks for one page of a listing. `Objects` answers."""
+
+    query: PageQuery
+    asked_after: float | None = None
+
+
 class Stat(Message):
     urls: list[str]
     asked_after: float | None = None
@@ -334,7 +341,8 @@ class Stop(Message):
 
 
 Request = (
-    Hello | Open | Close | Read | Release | Begin | Expect | Advance | Waited | List | Stat | GetFile | Put | Warm
+    Hello | Open | Close | Read | Release | Begin | Expect | Advance | Waited | List | Stat
+    | Browse | GetFile | Put | Warm
     | Evict | Verify | Reserve | GetProgress | GetLedger | GetStatus | GetEndpoints | Write | ProvideCredentials
     | Stop | ClaimDerived | PutDerived | ReadDerived
     | Alive | Waiting | SetStage | BeginWarming | FitWarming | EndWarming | GetContents

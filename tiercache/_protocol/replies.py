@@ -88,6 +88,11 @@ class Objects(Message):
 
     objects: list[ObjectInfo]
     asked_at: float = 0.0
+    modified: list[float] = msgspec.field(default_factory=list)
+    """When each was written. Where the store does not say, it is when the store was asked, which cannot be earlier."""
+    folders: list[str] = msgspec.field(default_factory=list)
+    token: str | None = None
+    """With `folders`, the rest of the page that `Browse` asked for."""
 
 
 class Warmed(Message):

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
 from typing import Any, NoReturn
 
 from fsspec.implementations.chained import ChainedFileSystem
@@ -110,6 +111,10 @@ class TiercacheFileSystem(ChainedFileSystem):  # type: ignore[misc]
                 if len(self._listing(f"{url}/")):
                     return _folder(self._name(path))
             raise
+
+    def modified(self, path: Any) -> datetime:
+        """Return when an object was written. Where its store does not say, this is when that was last asked."""
+        return datetime.fromtimestamp(self._cache.client.stat_with_times([self._url(path)])[0][1], UTC)
 
     def exists(self, path: Any, **_: Any) -> bool:
         """Say whether a path exists. Unlike fsspec's own method, this raises when the store fails."""
