@@ -29,7 +29,7 @@ class Place:
     client: object = None
 
 
-def _program(variable, name):
+def program(variable, name):
     if found := os.environ.get(variable) or shutil.which(name):
         return found
     give_up = pytest.fail if os.environ.get("REQUIRE_SERVERS") == "1" else pytest.skip
@@ -90,7 +90,7 @@ def moto(folder):
 @contextlib.contextmanager
 def minio(folder):
     port = own_port()
-    command = [_program("MINIO_BINARY", "minio"), "server", "--quiet", "--address", f"127.0.0.1:{port}"]
+    command = [program("MINIO_BINARY", "minio"), "server", "--quiet", "--address", f"127.0.0.1:{port}"]
     variables = dict.fromkeys(("MINIO_UPDATE", "MINIO_CALLHOME_ENABLE", "MINIO_BROWSER"), "off")
     variables |= {"MINIO_ROOT_USER": "tester", "MINIO_ROOT_PASSWORD": "a secret/for+tests"}
     command += ["--certs-dir", folder / "certs", folder / "data"]
@@ -101,7 +101,7 @@ def minio(folder):
 @contextlib.contextmanager
 def azurite(folder):
     port = own_port()
-    command = [_program("AZURITE_BINARY", "azurite-blob"), "--blobHost", "127.0.0.1", "--blobPort", str(port)]
+    command = [program("AZURITE_BINARY", "azurite-blob"), "--blobHost", "127.0.0.1", "--blobPort", str(port)]
     command += ["--disableTelemetry", "--inMemoryPersistence", "--skipApiVersionCheck", "--silent"]
     from azure.storage.blob import BlobServiceClient
 

@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from tiercache._base.outer_environment import outer_environment
 from tiercache._base.settings import Settings
 from tiercache._base.stores import STORES
 from tiercache.errors import ConfigError
@@ -49,7 +50,7 @@ class Identity(msgspec.Struct, frozen=True):
     def of_this_process(cls, settings: Settings) -> "Identity":
         environment = {
             name: os.path.abspath(os.path.expanduser(value)) if value and name.endswith(_FILES) else value
-            for name, value in sorted(os.environ.items())
+            for name, value in sorted(outer_environment().items())
             if is_store_variable(name)
         }
         if settings.endpoint_url:

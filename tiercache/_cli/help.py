@@ -38,7 +38,7 @@ class SectionedCommand(click.Command):
 
     @classmethod
     def of(cls, command: click.Command) -> "SectionedCommand":
-        return cls(command.name, callback=command.callback, params=command.params, help=command.help)
+        return cls(command.name, command.context_settings, command.callback, command.params, command.help)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         flags = (one for one in self.get_params(ctx) if isinstance(one, click.Option))

@@ -15,6 +15,7 @@ _MODULES = {
     **dict.fromkeys(("serve", "status", "stop", "verify"), "daemon"),
     **dict.fromkeys(("ls", "evict"), "contents"),
     **{name: name for name in ("warm", "pack", "stats", "cost", "estimate")},
+    **dict.fromkeys(("run", "gateway"), "gateway"),
     "index": "indexing",
     "doctor": "doctor.command",
 }
