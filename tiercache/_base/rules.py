@@ -3,6 +3,8 @@
 from tiercache._base.units import GIB, KIB, MIB
 
 MAX_GET_BYTES = 8 * MIB
+# Among peers, each block of this size has one owner. All nodes must agree on it.
+PEER_BLOCK_BYTES = 4 * MIB
 # Wide enough for the tar headers between two samples, and too narrow for a sample that is not wanted.
 TIGHT_GAP_BYTES = 3 * KIB
 # Smaller samples cost too much to read from disk singly.

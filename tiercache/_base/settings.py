@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import webencodings
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, ValidationError
 
 from tiercache._base import machine
 from tiercache._base.units import KIB, parse_size
@@ -22,6 +22,10 @@ def _ram_size(size_bytes: int) -> int:
     if size_bytes < MINIMUM_RAM_BYTES:
         raise ConfigError("every read passes through RAM, so it needs at least 64KiB")
     return size_bytes
+
+
+def _joined(value: object) -> object:
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
 
 
 _Size = Annotated[int, BeforeValidator(lambda value: parse_size(str(value)))]
@@ -51,6 +55,12 @@ class Settings(BaseModel):
     group: Annotated[str, BeforeValidator(str)] | None = None
     job: str | None = None
     listen: str | None = None
+    peers: Annotated[str, BeforeValidator(_joined)] | None = None
+    peer_listen: str | None = None
+    peer_secret: Annotated[SecretStr, BeforeValidator(str)] | None = None
+    peer_tls_cert: _Path | None = None
+    peer_tls_key: _Path | None = None
+    peer_tls_ca: _Path | None = None
     log_format: Literal["text", "json"] = "text"
     gpu_price: _Dollars | None = None
     job_cap: _Dollars | None = None
@@ -65,13 +75,17 @@ class Settings(BaseModel):
         return self.socket or self.dir / "daemon.sock"
 
     @property
+    def has_peers(self) -> bool:
+        return bool(self.peers or self.peer_listen)
+
+    @property
     def explicit_metadata_ttl(self) -> float | None:
         """The TTL if the user has set one. Without one, opens and local files follow stricter rules."""
         return self.metadata_ttl if "metadata_ttl" in self.model_fields_set else None
 
     def to_environment(self) -> dict[str, str]:
-        """Return the variables that give another process the settings that were chosen here."""
-        chosen = self.model_dump(include=self.model_fields_set | {"dir"}, exclude_none=True)
+        """Return the variables that give another process the settings that were chosen here, but no secret."""
+        chosen = self.model_dump(include=self.model_fields_set | {"dir"}, exclude={"peer_secret"}, exclude_none=True)
         return {
             variable(name): f"{value}B" if name.endswith("_limit") else str(value) for name, value in chosen.items()
         }

@@ -13,7 +13,7 @@ from tabulate import tabulate
 
 from tiercache._base.units import format_size, format_usd
 from tiercache._cli.options import json_option, print_json, with_place
-from tiercache._cli.stats import hit_rate, ledger_notes, nothing_read
+from tiercache._cli.stats import chosen_ledger, fleet_notes, hit_rate, ledger_notes, nothing_read, peers_option
 from tiercache._client.cache import Cache
 from tiercache._cost.ledger import today, total
 from tiercache._cost.notes import dates_of
@@ -80,8 +80,8 @@ def _rows(entries: list[Entry], keys: Sequence[str]) -> list[_Row]:
     )
 
 
-def _facts(usage: Usage) -> dict[str, Any]:
-    summary = usage.summary()
+def _facts(usage: Usage, with_peers: bool) -> dict[str, Any]:
+    summary = usage.summary(with_peers)
     return {
         "requests": usage.requests,
         **{name: getattr(usage, name) for name in ("get", "head", "list", "put", "bytes", "unread_bytes")},
@@ -90,12 +90,14 @@ def _facts(usage: Usage) -> dict[str, Any]:
     }
 
 
-def _csv(rows: list[_Row], keys: Sequence[str]) -> str:
+def _csv(rows: list[_Row], keys: Sequence[str], with_peers: bool) -> str:
     file = io.StringIO()
     writer = csv.writer(file, lineterminator="\n")
-    writer.writerow([*keys, *_facts(Usage())])
+    writer.writerow([*keys, *_facts(Usage(), with_peers)])
     for names, usage in rows:
-        numbers = (f"{value:.12f}" if isinstance(value, float) else value for value in _facts(usage).values())
+        numbers = (
+            f"{value:.12f}" if isinstance(value, float) else value for value in _facts(usage, with_peers).values()
+        )
         writer.writerow([*map(_csv_text, names), *numbers])
     return file.getvalue()
 
@@ -144,6 +146,7 @@ def _keys(texts: Sequence[str]) -> list[str]:
 @click.option("--since", metavar="DAY", help="From this UTC day: 2026-12-25, 2026-12, today or 7d.")
 @click.option("--until", metavar="DAY", help="Up to and including this day.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
+@peers_option
 @json_option
 @with_place
 def cost(
@@ -154,25 +157,36 @@ def cost(
     since: str | None,
     until: str | None,
     as_csv: bool,
+    of_peers: bool,
     as_json: bool,
 ) -> None:
     """Explain the bill: the ledger by job, dataset, day and purpose."""
     if as_csv and as_json:
         raise click.UsageError("pass --csv or --json, not both")
     keys, days = _keys(by) or _KEYS, (_day(since, "--since"), _day(until, "--until"))
-    everything, timeline = cache.client.ledger_and_timeline()
+    everything, timeline, fleet = chosen_ledger(cache, of_peers)
+    with_peers = of_peers or total(everything).has_peers
     entries = _chosen(everything, only_job, dataset, *days)
     used, last_uses = total(entries), timeline.last_uses(entries, _names(keys))
     dates = {day for day, _, _ in entries}
     if as_csv:
-        click.echo(_csv(_rows(entries, keys), keys), nl=False)
+        click.echo(_csv(_rows(entries, keys), keys, with_peers), nl=False)
     elif as_json:
         rows = [
-            dict(zip(keys, names, strict=True)) | _facts(usage) | {"last_seen": last_uses[names]}
+            dict(zip(keys, names, strict=True)) | _facts(usage, with_peers) | {"last_seen": last_uses[names]}
             for names, usage in _rows(entries, keys)
         ]
         span = {"first_day": min(dates, default=None), "last_day": max(dates, default=None)}
-        print_json({"by": keys, "rows": rows, **_facts(used), **span, "prices_guessed": used.guessed_requests > 0})
+        print_json(
+            {
+                "by": keys,
+                "rows": rows,
+                **_facts(used, with_peers),
+                **span,
+                **fleet,
+                "prices_guessed": used.guessed_requests > 0,
+            }
+        )
     elif not entries:
         click.echo("nothing in the ledger matches" if everything else nothing_read(cache))
     else:
@@ -181,4 +195,6 @@ def cost(
             f"In all: {used.requests:,} requests, {format_size(used.bytes)} fetched, {format_usd(used.cost_usd)} "
             f"spent, {format_usd(used.baseline_usd - used.cost_usd)} saved. That covers {dates_of(dates)}."
         )
-        click.echo("\n\n".join([*tables, "\n".join([summed, *ledger_notes(used, everything, timeline)])]))
+        click.echo(
+            "\n\n".join([*tables, "\n".join([summed, *fleet_notes(fleet), *ledger_notes(used, everything, timeline)])])
+        )

@@ -33,6 +33,11 @@ def status(cache: Cache, as_json: bool) -> None:
         return
     for tier in ("ram", "disk"):
         facts[tier] = f"{format_size(facts[tier]['used_bytes'])} of {format_size(facts[tier]['limit_bytes'])}"
+    if peers := facts.get("peers"):
+        lines = [
+            f"{peers['members'] - len(peers['left_out'])} of {peers['members']} in use; this is {peers['address']}"
+        ]
+        facts["peers"] = "\n".join(lines + [f"{name} is left out: {why}" for name, why in peers["left_out"].items()])
     rows = [(name.replace("_", " "), value) for name, value in facts.items() if value is not None]
     click.echo(tabulate(rows, tablefmt="plain", disable_numparse=True))
 

@@ -21,6 +21,7 @@ from tiercache._client.cache import Cache
 from tiercache._cost.prices import Prices
 from tiercache._datasets.opening import OpenRequest
 from tiercache._tools.estimating import CacheSize, JobModel, Traffic
+from tiercache._tools.fleet_estimating import FleetModel
 from tiercache._tools.surveying import Survey, survey
 
 # Of what one node reads. The advised size follows them.
@@ -68,6 +69,21 @@ def _node_settings(cache: Cache) -> dict[str, Any]:
     return running | {name: value for name, value in cache.overrides.items() if value is not None}
 
 
+def _peer_count(cache: Cache) -> int | None:
+    """Return how many nodes this one shares its cache with, itself included, or None where peers are off."""
+    if peers := (cache.client.status() or {}).get("peers"):
+        return max(1, int(peers["members"]))
+    settings = cache.client.settings
+    return max(1, len((settings.peers or "").replace(",", " ").split())) if settings.has_peers else None
+
+
+def _peers_serve(settings: Settings, objects: ObjectTable) -> bool:
+    from tiercache._origins.registry import Stores
+
+    stores = Stores(Identity.of_this_process(settings))
+    return all(stores.may_share(root) for root, _ in objects.roots())
+
+
 def _cache_size(settings: Settings) -> CacheSize:
     from tiercache._engine.engine import default_disk_bytes
 
@@ -110,6 +126,7 @@ def _report(job: JobModel, size: CacheSize, tariff: _Tariff, prices: Prices) -> 
         "size_bytes": job.size_bytes,
         "epochs": job.epochs,
         "nodes": job.nodes,
+        "peers": isinstance(job, FleetModel),
         "network": prices.network,
         "prices_date": prices.date,
         "prices_guessed": tariff.is_guess,
@@ -132,9 +149,9 @@ def _text(report: dict[str, Any], batch_size: int) -> str:
         *(row(limits(other), other) for other in report["other_sizes"]),
     ]
     heading = (
-        "{samples:,} samples in {size}, shuffled, from cold. Epochs: {epochs:,}; nodes: {nodes:,}; "
+        "{samples:,} samples in {size}, shuffled, from cold. Epochs: {epochs:,}; nodes: {nodes:,}{shared}; "
         "batch on each: {batch:,}; network: {network}"
-    ).format(size=format_size(report["size_bytes"]), batch=batch_size, **report)
+    ).format(size=format_size(report["size_bytes"]), batch=batch_size, shared=", as peers" * report["peers"], **report)
     headers = ["each node's cache", "requests in all", "fetched", "cost", "saved"]
     table = tabulate(rows, headers, colalign=("left", *["right"] * 4), disable_numparse=True)
     advice = f"With {report['advice']} a node holds all that it reads: `warm` fits, and later epochs make no GET."
@@ -147,7 +164,8 @@ def _usual_batch_size(found: Survey) -> int:
 
 @click.command()
 @click.option("--epochs", type=click.IntRange(1, 10**9), default=1, show_default=True, help="The run's epochs.")
-@click.option("--nodes", type=click.IntRange(1, 10**5), default=1, show_default=True, help="Each has its own cache.")
+@click.option("--nodes", type=click.IntRange(1, 10**5), help="Each has its own cache.  [default: 1, or the peers]")
+@click.option("--peers/--no-peers", default=None, help="Whether the nodes read from each other.  [default: as set]")
 @click.option(
     "--batch-size",
     type=click.IntRange(1, 1 << 20),
@@ -157,7 +175,13 @@ def _usual_batch_size(found: Survey) -> int:
 @with_dataset
 @with_settings
 def estimate(
-    cache: Cache, request: OpenRequest | None, epochs: int, nodes: int, batch_size: int | None, as_json: bool
+    cache: Cache,
+    request: OpenRequest | None,
+    epochs: int,
+    nodes: int | None,
+    peers: bool | None,
+    batch_size: int | None,
+    as_json: bool,
 ) -> None:
     """Forecast a shuffled run from cold: with this cache, with none, and with other sizes.
 
@@ -168,7 +192,10 @@ def estimate(
     prices = Prices(settings.prices, settings.network)
     found = survey(alone, request)
     batch_size = batch_size or _usual_batch_size(found)
-    job = JobModel(found, batch_size, epochs, nodes)
+    members = _peer_count(cache)
+    nodes, peers = nodes or members or 1, members is not None if peers is None else peers
+    model = FleetModel if peers and nodes > 1 and _peers_serve(settings, found.objects) else JobModel
+    job = model(found, batch_size, epochs, nodes)
     report = _report(job, _cache_size(settings), _tariff(settings, prices, found.objects), prices)
     if as_json:
         print_json(report)

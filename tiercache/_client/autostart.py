@@ -72,8 +72,11 @@ def start_daemon(settings: Settings, inherited: dict[str, str] | None = None) ->
     environment = {
         name: value
         for name, value in environment.items()
-        if not (is_store_variable(name) or name in private or _SECRET_NAME.search(name))
+        if name.startswith(variable("peer_"))
+        or not (is_store_variable(name) or name in private or _SECRET_NAME.search(name))
     }
+    if settings.peer_secret:
+        environment[variable("peer_secret")] = settings.peer_secret.get_secret_value()
     python, *paths = installation()
     try:
         result = subprocess.run(

@@ -23,7 +23,7 @@ from tiercache._cost.ledger import LedgerFile
 from tiercache._cost.timeline import Timeline
 from tiercache._cost.usage import Entry, Usage
 from tiercache._protocol import messages, replies
-from tiercache.errors import ConfigError, DatasetError
+from tiercache.errors import ConfigError, DaemonError, DatasetError
 
 
 def job_name(value: object) -> str | None:
@@ -263,6 +263,18 @@ class Client:
             return reply.entries, reply.timeline or Timeline()
         file = LedgerFile(self.own_directory)
         return file.entries(), file.timeline()
+
+    def fleet_ledger(self) -> tuple[list[Entry], int, dict[str, str]]:
+        """Return the sum of all peers' ledgers, how many nodes that covers, and why each of the others is missing."""
+        if (reply := control.ask(self.connector, messages.GetFleetLedger(), replies.Entries)) is None:
+            raise DaemonError(
+                "peers are asked through this node's daemon, and none runs: start it with `tiercache serve`"
+            )
+        return reply.entries, reply.nodes, reply.unreachable
+
+    def suggest_peers(self, addresses: list[str]) -> None:
+        """Tell a running daemon who its peers are, unless its settings name them."""
+        control.ask(self.connector, messages.SuggestPeers(addresses), replies.Done)
 
     def stop_daemon(self) -> bool:
         """End the daemon, and wait until it has flushed and gone. Returns False if there was none."""

@@ -20,7 +20,7 @@ from pathlib import Path
 import msgspec
 
 from tiercache._cost import rollup
-from tiercache._cost.timeline import Timeline, add_statement, forget_merged_accounts
+from tiercache._cost.timeline import Timeline, add_missing_counts, add_statement, counts_in, forget_merged_accounts
 from tiercache._cost.usage import Account, Entry, Usage
 from tiercache.errors import DaemonError
 
@@ -98,7 +98,7 @@ def _insert(database: sqlite3.Connection, entries: Iterable[Entry]) -> None:
 
 
 def _select(database: sqlite3.Connection) -> list[Entry]:
-    rows = database.execute(f"SELECT {', '.join(_KEYS + _COUNTS)} FROM usage")
+    rows = database.execute(f"SELECT {', '.join(_KEYS)}, {counts_in(database, 'usage')} FROM usage")
     return [(row[0], Account(*row[1:4]), Usage(*row[4:])) for row in rows]
 
 
@@ -218,6 +218,7 @@ class LedgerFile:
         if self._unsaved:
             revision = secrets.token_hex(8)
             database.execute("UPDATE revision SET token = ?", (revision,))
+            add_missing_counts(database, "usage")
             _insert(database, self._unsaved.values())
             self._unsaved_timeline.write(database)
             if self._is_overgrown(database):

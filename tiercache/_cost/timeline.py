@@ -53,6 +53,7 @@ class Timeline(msgspec.Struct):
         now = time.time()
         for statement in _CREATE:
             database.execute(statement)
+        add_missing_counts(database, "periods")
         periods = (key + msgspec.structs.astuple(used) for key, used in self.periods.items())
         database.executemany(add_statement("periods", ("seconds", "start")), periods)
         for seconds, kept_seconds in _KEPT_SECONDS.items():
@@ -72,7 +73,7 @@ class Timeline(msgspec.Struct):
     def read(cls, database: sqlite3.Connection) -> "Timeline":
         if not database.execute("SELECT 1 FROM sqlite_master WHERE name = 'periods'").fetchone():
             return cls()
-        periods = database.execute(f"SELECT seconds, start, {', '.join(_COUNTS)} FROM periods")
+        periods = database.execute(f"SELECT seconds, start, {counts_in(database, 'periods')} FROM periods")
         seen = database.execute("SELECT job, dataset, purpose, at FROM last_seen")
         pricings = database.execute("SELECT pricing, requests, cost_usd FROM pricings ORDER BY last_at")
         return cls(
@@ -89,6 +90,23 @@ class Timeline(msgspec.Struct):
             name, text = key(day, account), exact.get(account, "")
             found[name] = max(found.get(name, ""), text if text.startswith(day) else day)
         return found
+
+
+def _missing_counts(database: sqlite3.Connection, table: str) -> list[str]:
+    """Return the fields of `Usage` that are newer than the file."""
+    present = {row[1] for row in database.execute(f"PRAGMA table_info({table})")}
+    return [name for name in _COUNTS if name not in present]
+
+
+def add_missing_counts(database: sqlite3.Connection, table: str) -> None:
+    for name in _missing_counts(database, table):
+        database.execute(f"ALTER TABLE {table} ADD COLUMN {name} INTEGER NOT NULL DEFAULT 0")
+
+
+def counts_in(database: sqlite3.Connection, table: str) -> str:
+    """Return the SQL that selects the fields of a `Usage`, with zero for those that the file lacks."""
+    missing = _missing_counts(database, table)
+    return ", ".join("0" if name in missing else name for name in _COUNTS)
 
 
 def add_statement(table: str, keys: tuple[str, ...]) -> str:

@@ -48,6 +48,10 @@ class Usage(msgspec.Struct):
     corrupt_reads: int = 0
     unread_bytes: int = 0
     put: int = 0
+    peer_bytes: int = 0
+    peer_reads: int = 0
+    peer_received_bytes: int = 0
+    peer_sent_bytes: int = 0
 
     @classmethod
     def sum(cls, parts: Iterable["Usage"]) -> "Usage":
@@ -57,6 +61,14 @@ class Usage(msgspec.Struct):
     def requests(self) -> int:
         return self.get + self.head + self.list + self.put
 
+    @property
+    def served_bytes(self) -> int:
+        return self.ram_bytes + self.disk_bytes + self.peer_bytes + self.origin_bytes
+
+    @property
+    def has_peers(self) -> bool:
+        return bool(self.peer_bytes or self.peer_received_bytes or self.peer_sent_bytes)
+
     def add(self, other: "Usage") -> None:
         for name, more in zip(self.__struct_fields__, msgspec.structs.astuple(other), strict=True):
             if more:
@@ -65,21 +77,24 @@ class Usage(msgspec.Struct):
     def since(self, earlier: "Usage") -> "Usage":
         return Usage(*map(operator.sub, msgspec.structs.astuple(self), msgspec.structs.astuple(earlier)))
 
-    def summary(self) -> dict[str, Any]:
-        """Return the counts as `tiercache stats --json` prints them."""
-        served = {"ram": self.ram_bytes, "disk": self.disk_bytes, "origin": self.origin_bytes}
+    def summary(self, with_peers: bool = False) -> dict[str, Any]:
+        """Return the counts as `tiercache stats --json` prints them. The peers' are left out while there are none."""
+        with_peers |= self.has_peers
+        tiers = ("ram", "disk", *["peer"] * with_peers, "origin")
+        traffic = {"received_bytes": self.peer_received_bytes, "sent_bytes": self.peer_sent_bytes}
         return {
             "origin": {"get": self.get, "head": self.head, "list": self.list, "bytes": self.bytes},
             "requests": self.requests,
             "unread_bytes": self.unread_bytes,
-            "served_bytes": served,
-            "served_reads": {"ram": self.ram_reads, "disk": self.disk_reads, "origin": self.origin_reads},
-            "hit_rate": (self.ram_bytes + self.disk_bytes) / max(1, sum(served.values())),
+            "served_bytes": {tier: getattr(self, f"{tier}_bytes") for tier in tiers},
+            "served_reads": {tier: getattr(self, f"{tier}_reads") for tier in tiers},
+            "hit_rate": (self.ram_bytes + self.disk_bytes) / max(1, self.served_bytes),
             "cost_usd": self.cost_usd,
             "baseline_usd": self.baseline_usd,
             "saved_usd": self.baseline_usd - self.cost_usd,
             "prices_guessed": self.guessed_requests > 0,
             "corrupt_reads": self.corrupt_reads,
+            **({"peer": traffic} if with_peers else {}),
         }
 
 

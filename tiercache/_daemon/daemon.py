@@ -62,6 +62,8 @@ class _Daemon:
             server.is_replaceable = self._idle_limit < float("inf")
             for number in (signal.SIGTERM, signal.SIGINT):
                 asyncio.get_running_loop().add_signal_handler(number, server.stopping.set)
+            if server.peering:
+                await server.peering.start()
             site = Site(server.engine, server.status, server.gid)
             server.dashboard_url = await site.start()
             self._start_accepting()

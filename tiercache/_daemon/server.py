@@ -6,23 +6,28 @@ import os
 import secrets
 import time
 import weakref
+from collections import OrderedDict
 from typing import Any
 
 from tiercache._base.identity import Guest, Identity
+from tiercache._base.recent import put_last
 from tiercache._base.settings import Settings
 from tiercache._base.version import __version__
 from tiercache._daemon.claims import Claims
 from tiercache._daemon.guests import CredentialProviders
+from tiercache._daemon.peering import PeerServer
 from tiercache._daemon.sampling import ServedConnection, WaitSampler
 from tiercache._engine.context import ClientProcess
 from tiercache._engine.engine import Engine
 from tiercache._origins.registry import BorrowedStores, Stores
 from tiercache._protocol import messages, sockets
+from tiercache.errors import ConfigError
 
 log = logging.getLogger("tiercache")
 
 _BEAT_SECONDS = 0.5
 _HOUSEKEEPING_SECONDS = 1.0
+_IDENTITIES_FOR_PEERS = 4
 
 
 class Server:
@@ -38,6 +43,9 @@ class Server:
         self.clients = weakref.WeakValueDictionary[tuple[int, str], ClientProcess]()
         self.instance = secrets.token_hex(8)
         self.claims = Claims()
+        fleet = self.engine.fleet
+        self.peering = PeerServer(self.engine, fleet, self._stores_for_peers) if fleet else None
+        self._own_identities = OrderedDict[bytes, Identity]()
         self.stopping = asyncio.Event()
         self.dashboard_url: str | None = None
         self.sessions: set[ServedConnection] = set()
@@ -53,12 +61,29 @@ class Server:
 
     @property
     def idle_seconds(self) -> float:
-        return 0.0 if self._readers else time.monotonic() - self.client_left_at
+        used_at = max(self.client_left_at, self.peering.asked_at if self.peering else 0.0)
+        return 0.0 if self._readers else time.monotonic() - used_at
 
     def stores(self, identity: Identity) -> Stores:
         """Return the stores for a client of the daemon's own user, which may read with the daemon's identity."""
         chosen = self.identity if identity.yields_to(self.identity) else identity
-        return self.engine.stores(chosen.key, lambda: Stores(chosen))
+        if self.peering:
+            put_last(self._own_identities, chosen.key, chosen, _IDENTITIES_FOR_PEERS)
+        return self._stores_of(chosen)
+
+    def _stores_of(self, identity: Identity) -> Stores:
+        return self.engine.stores(identity.key, lambda: Stores(identity))
+
+    def _stores_for_peers(self, is_for_guest: bool) -> list[Stores]:
+        """Return what a peer may be served with: the latest identities of this user's jobs, and then the daemon's.
+
+        A guest's identity is never used. A peer's guest gets only the daemon's, as a guest here would. A daemon that
+        a client started has no identity of its own.
+        """
+        identities = {} if is_for_guest else dict(reversed(self._own_identities.items()))
+        if not self.is_replaceable:
+            identities[self.identity.key] = self.identity
+        return list(map(self._stores_of, identities.values()))
 
     def guest_stores(self, uid: int, guest: Guest, identity: Identity) -> tuple[Stores, CredentialProviders]:
         """Return a guest's stores and providers. Each user has their own, so none gets the keys that another lent."""
@@ -70,6 +95,11 @@ class Server:
             return Stores(identity, providers.ask)
 
         return self.engine.stores((uid, guest, identity.key), make), providers
+
+    def peer_server(self) -> PeerServer:
+        if self.peering is None:
+            raise ConfigError("this node's daemon has no peers: set TIERCACHE_PEERS, and run `tiercache stop`")
+        return self.peering
 
     def forget(self, session: ServedConnection) -> None:
         self.sessions.discard(session)
@@ -95,9 +125,12 @@ class Server:
                 "used_bytes": tiers.disk.pool.filled_bytes if tiers.disk else 0,
                 "limit_bytes": tiers.disk.limit_bytes if tiers.disk else 0,
             },
+            **({"peers": self.engine.fleet.status()} if self.engine.fleet else {}),
         }
 
     async def close(self) -> None:
+        if self.peering:
+            await self.peering.close()
         tasks = [*self._chores, *(session.task for session in self.sessions)]
         for task in tasks:
             task.cancel()

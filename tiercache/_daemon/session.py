@@ -305,6 +305,11 @@ class Session(ServedConnection):
             case messages.GetLedger():
                 entries = await engine.books.entries()
                 return replies.Entries(entries, await engine.books.timeline() if request.with_timeline else None)
+            case messages.GetFleetLedger():
+                return await self._server.peer_server().ledger()
+            case messages.SuggestPeers() if not self._is_guest:
+                self._server.peer_server().fleet.suggest_members(" ".join(request.addresses))
+                return replies.Done()
             case messages.GetStatus():
                 return replies.Status(self._server.status())
             case messages.Stop():

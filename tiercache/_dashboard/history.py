@@ -12,7 +12,7 @@ from tiercache._cost.usage import Usage
 
 SERIES = (
     *("ram_bytes", "disk_bytes", "origin_bytes", "ram_reads", "disk_reads", "origin_reads"),
-    *("bytes", "requests", "cost_usd"),
+    *("peer_bytes", "peer_reads", "bytes", "requests", "cost_usd"),
 )
 LIVE_SECONDS = 300
 LEDGER_STEPS = {HOUR: MINUTE, DAY: HOUR, 7 * DAY: HOUR, 60 * DAY: DAY}
@@ -55,7 +55,7 @@ def _day(seconds: float) -> str:
 
 
 def _events(usage: Usage) -> int:
-    return usage.requests + usage.ram_reads + usage.disk_reads + usage.origin_reads
+    return usage.requests + usage.ram_reads + usage.disk_reads + usage.peer_reads + usage.origin_reads
 
 
 def _gap_note(days: set[str], step_seconds: int, by_day: Mapping[str, Usage], timeline: Timeline) -> str | None:

@@ -39,6 +39,7 @@ class _Collector(Collector):
         yield from self._ledger()
         yield from self._jobs()
         yield from self._stores()
+        yield from self._peers()
         for name, text in (("used_bytes", "Bytes that each tier holds."), ("limit_bytes", "Each tier's limit.")):
             yield _family(f"tier_{name}", text, {tier: self.status[tier][name] for tier in ("ram", "disk")}, "tier")
         yield _family("uptime_seconds", "How long the daemon has run.", self.status["uptime_seconds"])
@@ -46,7 +47,7 @@ class _Collector(Collector):
 
     def _ledger(self) -> Iterator[Metric]:
         used = self.observer.totals.all
-        summary = used.summary()
+        summary = used.summary(with_peers="peers" in self.status)
         requests = {"get": used.get, "head": used.head, "list": used.list, "put": used.put}
         yield _family("served_bytes_total", "Bytes read by clients, by their source.", summary["served_bytes"], "tier")
         yield _family("served_reads_total", "Reads by clients, by their source.", summary["served_reads"], "tier")
@@ -57,6 +58,17 @@ class _Collector(Collector):
         yield _family("cost_usd_total", "Dollars spent at the stores, from list prices.", used.cost_usd)
         yield _family("baseline_usd_total", "Dollars if each read went straight to the store.", used.baseline_usd)
         yield _family("guessed_requests_total", "Requests whose price is a guess.", used.guessed_requests)
+
+    def _peers(self) -> Iterator[Metric]:
+        if not (peers := self.status.get("peers")):
+            return
+        used, left_out = self.observer.totals.all, len(peers["left_out"])
+        traffic = {"received": used.peer_received_bytes, "sent": used.peer_sent_bytes}
+        members = {"in_use": peers["members"] - left_out, "left_out": left_out}
+        yield _family("peer_bytes_total", "Bytes that passed between this node and its peers.", traffic, "direction")
+        yield _family("peer_failures_total", "Times that a peer did not serve this node.", peers["failures"], "kind")
+        yield _family("peer_refused_total", "Connections that did not prove the secret.", peers["refused"])
+        yield _family("peer_members", "The nodes that this one knows of, itself included.", members, "state")
 
     def _jobs(self) -> Iterator[Metric]:
         """Yield the recent jobs' metrics. Their label is `job_name`, since Prometheus gives every target a `job`."""

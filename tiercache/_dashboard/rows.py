@@ -11,13 +11,9 @@ MAX_ROWS = 50
 _LATEST_SHARE = 5
 
 
-def _served_bytes(usage: Usage) -> int:
-    return usage.ram_bytes + usage.disk_bytes + usage.origin_bytes
-
-
 _USAGE_KEYS: dict[str, Callable[[Usage], float]] = {
-    "hit_rate": lambda usage: 1 - usage.origin_bytes / served if (served := _served_bytes(usage)) else -1,
-    "served": _served_bytes,
+    "hit_rate": lambda usage: (usage.ram_bytes + usage.disk_bytes) / usage.served_bytes if usage.served_bytes else -1,
+    "served": lambda usage: usage.served_bytes,
     "fetched": lambda usage: usage.bytes,
     "cost": lambda usage: usage.cost_usd,
     "saved": lambda usage: usage.baseline_usd - usage.cost_usd,

@@ -30,7 +30,7 @@ def page_state(engine: Engine, observer: Observer, status: Json, query: Mapping[
             "guess_note": guess_note(totals.all),
             "gpu_usd_an_hour": engine.settings.gpu_price,
         },
-        "totals": totals.all.summary(),
+        "totals": totals.all.summary(with_peers="peers" in status),
         "dates": dates_of(totals.by_day),
         "history": _history(observer, query.get("window", ""), status["uptime_seconds"], now),
         **_jobs(engine, observer, TableView.parse(query.get("jobs", "")), now),

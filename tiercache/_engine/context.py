@@ -58,9 +58,15 @@ class Caller:
     waits: Waits = field(default_factory=Waits)
     reads_disk_from: float = math.inf
     """From when, on the monotonic clock, it may read the disk tier's files itself."""
+    is_peer: bool = False
 
     def shares(self, error: BaseException, other: "Caller") -> bool:
-        """Say whether another's failure would be this caller's too. One identity's 403 or one job's cap is not."""
+        """Say whether another's failure would be this caller's too. One identity's 403 or one job's cap is not.
+
+        Nor is a peer's, whose requests give up early.
+        """
+        if other.is_peer:
+            return self is other
         return self.meter is other.meter if isinstance(error, SpendingCapError) else self.stores is other.stores
 
 

@@ -31,6 +31,7 @@ from tiercache._engine.reads import Reads
 from tiercache._engine.warming import Warmings
 from tiercache._origins.body import Body
 from tiercache._origins.registry import Stores
+from tiercache._peers.fleet import Fleet
 from tiercache._tiers import pins
 from tiercache._tiers.disk import DiskTier
 from tiercache._tiers.local_files import LocalFiles
@@ -63,6 +64,7 @@ class Engine:
         self.books, self.activity = Books(settings), Activity()
         self.prices = self.books.prices
         self._warned: dict[str, float] = {}
+        self.fleet = Fleet(settings, self.warn) if settings.has_peers and not is_embedded else None
         tenants = Tenants()
         ram = RamTier(tenants, settings.ram_limit or machine.memory_bytes() // 4)
         self.fetchers = fetchers = Fetchers(self.warn, ram, 0 if is_embedded else settings.fetch_processes)
@@ -85,7 +87,7 @@ class Engine:
             disk, self.metadata_store, self.local_files = None, MetadataStore(None), None
             self.unusable_disk = folder if os.path.isdir(folder := settings.dir / _DISK_FOLDER) else None
         self.catalog = Catalog(fetchers, self.metadata_store, self.warn)
-        self.tiers = Hierarchy(tenants, ram, disk, Flights(ram, disk, tenants, fetchers, self.catalog))
+        self.tiers = Hierarchy(tenants, ram, disk, Flights(ram, disk, tenants, fetchers, self.catalog, self.fleet))
         self.reads = Reads(self.tiers, self.prices)
         self.datasets, self._datasets_saved = Datasets(self.tiers), (time.monotonic(), 0.0)
         self.warmings = Warmings(self.tiers, self.datasets, self.reads, self.advise)
@@ -178,6 +180,8 @@ class Engine:
         self.catalog.clear()
         self.datasets.close()
         self._save_datasets()
+        if self.fleet:
+            self.fleet.close()
         self.tiers.flights.cancel()
         await self.tiers.flights.wait(self.tiers.flights.active.values())
         await self._save_books()

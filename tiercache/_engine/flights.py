@@ -1,4 +1,4 @@
-"""Loads into RAM, from disk, from the store, or from a client that has derived the bytes.
+"""Loads into RAM, from disk, from a peer, from the store, or from a client that has derived the bytes.
 
 Room is taken, and its extents enter the RAM index, before a load starts. Whoever looks for those
 bytes meanwhile finds the flight and waits for it, so each range is loaded once however many ask.
@@ -9,22 +9,27 @@ import asyncio
 import functools
 import itertools
 import logging
+from collections import defaultdict
 from collections.abc import Coroutine, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import Flags, Ints, Ranges, ints, starts_of
 from tiercache._base.rules import MAX_GET_BYTES
 from tiercache._base.units import MIB
 from tiercache._cost.usage import Usage
+from tiercache._engine import routing
 from tiercache._engine.catalog import Catalog
 from tiercache._engine.context import ObjectSource
 from tiercache._engine.fetchers import Fetchers
 from tiercache._fetch.downloads import Batch, Download
 from tiercache._fetch.fetcher import Fetcher
 from tiercache._fetch.limiter import Priority
+from tiercache._peers.fleet import Fleet
+from tiercache._peers.peer import Peer, PeerDownload
 from tiercache._protocol.segments import PAGE_BYTES
 from tiercache._tiers import names
 from tiercache._tiers.disk import DiskTier, DiskWrite
@@ -43,7 +48,15 @@ _DISK_BACKLOG = 16
 # Each takes a few KB of the interpreter's allowance, however small its range is.
 _MAX_FLIGHTS = 4096
 _ADMITTED_AT_ONCE = 512
-FROM_DISK = 1
+_ROUTED_AT_ONCE = 1024
+# An extent's mark has a token between these two bits.
+FROM_DISK, FROM_PEER = 1, 1 << 31
+MAX_TOKEN = (1 << 30) - 1
+
+
+def tokens_in(marks: NDArray[np.uint32]) -> NDArray[np.uint32]:
+    tokens: NDArray[np.uint32] = marks >> np.uint32(1) & np.uint32(MAX_TOKEN)
+    return tokens
 
 
 @dataclass(slots=True)
@@ -63,6 +76,7 @@ class Reason:
     disk_holds: Holds | None = None
     is_planned: bool = False
     is_exact: bool = False
+    asks_peers: bool = True
     fetched_bytes: int = 0
 
 
@@ -87,7 +101,7 @@ class Flight:
     disk_spaces: Sequence[Space] = ()
     name: bytes = b""
     download: Download | None = None
-    fetcher: Fetcher | None = None
+    fetcher: Fetcher | Peer | None = None
     task: "asyncio.Task[None] | None" = None
     waiters: tuple[_Waiter, ...] = ()
     landed: bool = False
@@ -132,6 +146,8 @@ def _infos(table: ObjectTable, rows: Ints) -> Iterator[ObjectInfo]:
 
 def _disk_writes(flight: Flight, download: Download) -> list[DiskWrite]:
     views, spaces, tenant, mark = download.views(), flight.disk_spaces, flight.source.tenant, flight.reason.token << 1
+    if isinstance(download, PeerDownload):
+        mark |= FROM_PEER
     if len(spaces) == 1:  # nearly always
         return [DiskWrite(flight.keys[:24], spaces[0], views, tenant, mark, flight.name)]
     lengths = [space.length for space in spaces]
@@ -143,13 +159,22 @@ def _disk_writes(flight: Flight, download: Download) -> list[DiskWrite]:
 
 
 class Flights:
-    def __init__(self, ram: RamTier, disk: DiskTier | None, tenants: Tenants, fetchers: Fetchers, catalog: Catalog):
+    def __init__(
+        self,
+        ram: RamTier,
+        disk: DiskTier | None,
+        tenants: Tenants,
+        fetchers: Fetchers,
+        catalog: Catalog,
+        fleet: Fleet | None = None,
+    ) -> None:
+        self.fleet = fleet
         self._ram, self._disk, self._tenants = ram, disk, tenants
         self._fetchers, self._catalog = fetchers, catalog
         self.active: dict[int, Flight] = {}
         self.max_bytes = min(MAX_GET_BYTES, ram.size_bytes // 8)
         self._ids = itertools.count()
-        self._store_bytes = self._disk_flights = 0
+        self._store_bytes = self._peer_bytes = self._disk_flights = 0
         self._new_keys, self._new_extents = bytearray(), bytearray()
 
     def pending(self, extents: Extents) -> Flags | None:
@@ -193,17 +218,47 @@ class Flights:
             if flight.fetcher and download and ours and (reasons is None or not (flight.awaited or download.admitted)):
                 flight.fetcher.cancel(download)
 
+    def awaits_peer(self, source: ObjectSource, ranges: Ranges) -> bool:
+        """Say whether some of these ranges are on their way from a peer."""
+        flights = map(self.active.get, set(source.find(self._ram.pool, ranges).extents["flight"].tolist()))
+        return any(flight and isinstance(flight.fetcher, Peer) for flight in flights)
+
+    def as_gets(self, source: ObjectSource, ranges: Ranges, reason: Reason) -> Ranges:
+        """Cut nonempty ranges into those that one request may ask for."""
+        if self.fleet and reason.asks_peers:
+            ranges = routing.by_owner(self.fleet, source, ranges)
+        return ranges.cut(self.max_bytes)
+
     def from_store(self, source: ObjectSource, gets: Ranges, reason: Reason) -> int:
-        """Start a GET for each range, which no tier may hold. Returns how many found room."""
+        """Start a GET for each range, which no tier may hold, or ask its owner. Returns how many found room."""
+        if not (self.fleet and reason.asks_peers):
+            return self._start_gets(source, gets, reason, [])
+        started = 0
+        while started < len(gets):
+            owners = routing.owners(self.fleet, source, gets[started : started + _ROUTED_AT_ONCE])
+            for _, some in itertools.groupby(owners, bool):
+                count = len(group := list(some))
+                end, peers = started + count, [peer for peer in group if peer]
+                if (started := started + self._start_gets(source, gets[started:end], reason, peers)) < end:
+                    return started
+        return started
+
+    def _start_gets(self, source: ObjectSource, gets: Ranges, reason: Reason, peers: list[Peer]) -> int:
+        """Ask the store for all of these ranges, or else for each the peer beside it."""
         # Leave room for disk reads while a store hangs, and for demand while prefetch queues.
         is_demand = reason.priority is Priority.DEMAND
-        limit_bytes = self._ram.pool.capacity_bytes * (3 if is_demand else 2) // 4 - self._store_bytes
-        lengths = gets.lengths[: max(0, _MAX_FLIGHTS * (2 if is_demand else 1) - len(self.active))]
-        count = max(int(lengths.cumsum().searchsorted(limit_bytes, "right")), not self._store_bytes)
-        if not (rooms := self._take_room(source.tenant, lengths[:count], gets.tags, reason)):
+        # Reads from peers take half as much, and are counted apart: they must leave room to fetch what peers wait for.
+        busy_bytes, parts = (self._peer_bytes, 8) if peers else (self._store_bytes, 4)
+        limit_bytes = self._ram.pool.capacity_bytes * (3 if is_demand else 2) // parts - busy_bytes
+        lengths = gets.lengths[: max(0, _MAX_FLIGHTS * (2 if is_demand and not peers else 1) - len(self.active))]
+        count = max(int(lengths.cumsum().searchsorted(limit_bytes, "right")), not busy_bytes)
+        is_copy = bool(peers) and reason.priority is not Priority.WARM  # a warm is asked to put the bytes here
+        if not (rooms := self._take_room(source.tenant, lengths[:count], gets.tags, reason, is_copy)):
             return 0
         gets, flights = gets[: len(rooms)], []
         rows, digests, mark = gets.rows.tolist(), source.digests(gets.rows).tobytes(), reason.token << 1
+        if peers:
+            mark |= FROM_PEER
         columns = zip(
             itertools.count(0, 16),
             _infos(source.table, gets.rows),
@@ -234,24 +289,72 @@ class Flights:
                 self.active[number] = Flight(number, source, reason, spaces, keys, disk_spaces, name, download, fetcher)
                 downloads.append(download)
             flights.append((fetcher, downloads))
-        self._store_bytes += gets.total_bytes
         self._publish()
-        for fetcher, downloads in flights:
-            fetcher.start(downloads)
+        if peers:
+            self._peer_bytes += gets.total_bytes
+            self._ask_peers(source, [downloads for _, downloads in flights], peers, reason)
+        else:
+            self._store_bytes += gets.total_bytes
+            for fetcher, downloads in flights:
+                fetcher.start(downloads)
         return len(rooms)
 
+    def _ask_peers(
+        self, source: ObjectSource, batches: list[list[Download]], peers: list[Peer], reason: Reason
+    ) -> None:
+        """Ask peers for what these downloads would get from the store. They are kept, for what no peer serves."""
+        assert self.fleet is not None
+        owners, asks = iter(peers), defaultdict[Peer, list[PeerDownload]](list)
+        for downloads in batches:
+            batch = replace(downloads[0].batch, on_end=self._peers_answered)
+            request = routing.request(self.fleet, source, batch.origin, reason.purpose)
+            for download, peer in zip(downloads, owners, strict=False):
+                flight = self.active[download.number]
+                flight.download = ask = PeerDownload.instead_of(download, batch, flight.keys[:16], request)
+                flight.fetcher = peer
+                asks[peer].append(ask)
+        for peer, some in asks.items():
+            peer.limiter.queue(some)
+
+    def _peers_answered(self, downloads: list[Download]) -> None:
+        """End the flights that a peer has served, and start a GET for each of the others."""
+        ended, gets = list[Download](), list[Download]()
+        fetcher = self._fetchers[downloads[0].batch.origin]
+        for download in downloads:
+            assert isinstance(download, PeerDownload)
+            self._peer_bytes -= download.size_bytes
+            self._store_bytes += download.size_bytes
+            if download.succeeded or download.is_cancelled:
+                ended.append(download)
+                continue
+            flight = self.active[download.number]
+            flight.download, flight.fetcher = download.from_store, fetcher
+            download.from_store.priority = download.priority
+            self._ram.pool.extents.set_field(np.frombuffer(flight.keys, KEY), "mark", flight.reason.token << 1)
+            gets.append(download.from_store)
+        if size_bytes := sum(download.size_bytes for download in ended if download.succeeded):
+            downloads[0].batch.meter.add(Usage(peer_received_bytes=size_bytes))
+        self._fetched(ended)
+        if gets:
+            fetcher.start(gets)
+
     def _take_room(
-        self, tenant: Tenant, lengths: Ints, until: Ints, reason: Reason
+        self, tenant: Tenant, lengths: Ints, until: Ints, reason: Reason, is_copy: bool
     ) -> list[tuple[list[Space], Sequence[Space]]]:
-        """Return the spaces in RAM and on disk for as many of `lengths` as find room in RAM."""
+        """Return the spaces in RAM and on disk for as many of `lengths` as find room in RAM.
+
+        A copy of what a peer owns takes only spare room on disk, unless a plan needs it to wait there.
+        """
+        is_spare = is_copy and reason.disk_precedence is Precedence.KEEP
+        disk_precedence = Precedence.SPARE if is_spare else reason.disk_precedence
         disk, ram, rooms = self._disk, self._ram, list[tuple[list[Space], Sequence[Space]]]()
         while (at := len(rooms)) < len(lengths):
             length = int(lengths[at])
-            on_disk = disk.append(tenant, length, reason.disk_precedence) if disk else None
+            on_disk = disk.append(tenant, length, disk_precedence, copy=is_copy) if disk else None
             if on_disk is None:
                 disk = None  # asking again would cost another search for victims
             precedence = reason.ram_precedence if on_disk is None else max(reason.ram_precedence, Precedence.STAGE)
-            if (in_ram := ram.append(tenant, length, precedence, bool(on_disk), False)) is None:
+            if (in_ram := ram.append(tenant, length, precedence, is_copy or bool(on_disk), False)) is None:
                 if disk and on_disk:
                     disk.pool.give_back(on_disk)
                 break
@@ -305,7 +408,7 @@ class Flights:
         extents["generation"] = self._ram.pool.segments.generations[addresses // stride]
         # Bytes fetched for this same reader are still a miss after a detour over the disk.
         marks = on_disk["mark"]
-        extents["mark"] = np.where(marks >> 1 == reason.token, marks, reason.token << 1 | FROM_DISK)
+        extents["mark"] = np.where(tokens_in(marks) == reason.token, marks, reason.token << 1 | FROM_DISK)
         if reason.ram_holds is not None:
             np.maximum.at(reason.ram_holds.until, addresses // stride, pieces.tags[which])
         self._new_keys += flight.keys

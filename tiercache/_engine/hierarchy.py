@@ -9,7 +9,7 @@ import numpy as np
 from tiercache._base import rules
 from tiercache._base.ranges import Ints, Ranges
 from tiercache._engine.context import ObjectSource
-from tiercache._engine.flights import Flights, Reason
+from tiercache._engine.flights import MAX_TOKEN, Flights, Reason
 from tiercache._tiers import pins
 from tiercache._tiers.disk import DiskTier
 from tiercache._tiers.disk_reads import STRIDE
@@ -24,11 +24,13 @@ class Hierarchy:
     def __init__(self, tenants: Tenants, ram: RamTier, disk: DiskTier | None, flights: Flights) -> None:
         self.tenants, self.ram, self.disk, self.flights = tenants, ram, disk, flights
         self.pools: list[Pool] = [ram.pool, disk.pool] if disk else [ram.pool]
+        for pool in self.pools:
+            pool.copies_yield = flights.fleet is not None
         self._tokens = itertools.count()
         self._kept_bytes: dict[tuple[Pool, Tenant], int] = {}
 
     def new_token(self) -> int:
-        return next(self._tokens) % 0x7FFFFFFF + 1
+        return next(self._tokens) % MAX_TOKEN + 1
 
     @property
     def disk_bytes(self) -> int:
@@ -71,7 +73,11 @@ class Hierarchy:
         return {self.tenants.all[number] for number in set(itertools.chain(*owners))}
 
     def fits(self, tenant: Tenant) -> bool:
-        return tenant.working_bytes <= max(self.capacity_for(pool, tenant) for pool in self.pools)
+        """Say whether a tier holds what this node reads of a dataset, and what it keeps of the rest for its peers."""
+        needed_bytes, fleet = tenant.working_bytes, self.flights.fleet
+        if fleet and fleet.peers:
+            needed_bytes += max(0, tenant.size_bytes - needed_bytes) // len(fleet.peers)
+        return needed_bytes <= max(self.capacity_for(pool, tenant) for pool in self.pools)
 
     def transit_bytes(self, tenant: Tenant) -> int:
         roomy = self.fits(tenant) and tenant.name != UNPLANNED
@@ -122,5 +128,5 @@ class Hierarchy:
         if not len(holes) or source.is_derived:
             return True
         wanted = widen(holes)
-        gets = (wanted if wanted.equals(holes) else self.missing(source, wanted)).cut(self.flights.max_bytes)
+        gets = self.flights.as_gets(source, wanted if wanted.equals(holes) else self.missing(source, wanted), reason)
         return self.flights.from_store(source, gets, reason) == len(gets)

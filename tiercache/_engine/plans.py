@@ -21,7 +21,7 @@ from tiercache._cost.usage import Usage
 from tiercache._engine.admission import RunAdmission
 from tiercache._engine.blocks import Needs, lengths_of
 from tiercache._engine.context import BlockSource, Caller, ObjectSource, Waits
-from tiercache._engine.flights import Reason
+from tiercache._engine.flights import Reason, tokens_in
 from tiercache._engine.hierarchy import Hierarchy
 from tiercache._engine.lookahead import Lookahead
 from tiercache._fetch.limiter import Priority
@@ -171,9 +171,9 @@ class Plan:
 
     def note_read(self, source: ObjectSource, size_bytes: int, served: Usage, waits: Waits) -> None:
         # A scan's reads are not counted as served, and it reads all that it fetches.
-        is_scan = not (served.ram_bytes or served.disk_bytes or served.origin_bytes)
+        is_scan = not served.served_bytes
         if not source.is_derived:
-            self._missed_bytes += size_bytes if is_scan else served.origin_bytes
+            self._missed_bytes += size_bytes if is_scan else served.peer_bytes + served.origin_bytes
         waited_seconds = waits.store + waits.disk
         self._hit_bytes = 0 if waited_seconds else self._hit_bytes
         self._lookahead.note_read(size_bytes, waited_seconds, self._was_backlogged, time.monotonic())
@@ -332,7 +332,7 @@ class Plan:
         absent = tiers.missing(source, holes)
         is_admitted = self._admission.admits(source.tenant, runs[absent.tags], self._room_for_runs(source.tenant))
         reason.disk_precedence = Precedence.RECYCLE
-        gets = tiers.missing(source, runs[absent.tags[is_admitted]].coalesced()).cut(tiers.flights.max_bytes)
+        gets = tiers.flights.as_gets(source, tiers.missing(source, runs[absent.tags[is_admitted]].coalesced()), reason)
         if tiers.flights.from_store(source, gets, reason) < len(gets):
             return False
         holes = source.find(tiers.ram.pool, holes).holes.tagged(steps.step)
@@ -354,6 +354,6 @@ class Plan:
         """Hold the RAM hits that are passing through. Holding settled ones too would hold everything."""
         pool = self._tiers.ram.pool
         slots = found.extents["address"] // pool.stride
-        staged = (found.extents["mark"] >> 1 == reason.token) | pool.held()[slots]
+        staged = (tokens_in(found.extents["mark"]) == reason.token) | pool.held()[slots]
         if staged.any():
             np.maximum.at(self._holds[0].until, slots[staged], until if isinstance(until, int) else until[staged])

@@ -206,8 +206,10 @@ class Warming:
                 self._holds[pool] = holds = Holds(len(generations))
                 holds.until[self._own(pool)] = 0
                 pool.holds.add(holds)
-            is_taken = (generations == segments.generations) & (generations > 0) & (segments.tenants != finders)
-            is_taken &= ~np.isin(segments.tenants, pinned)
+            is_taken = (segments.tenants != finders) & ~np.isin(segments.tenants, pinned)
+            if pool is not tiers.ram.pool:  # copies of what peers own are now to stay
+                is_taken |= segments.copies & (segments.tenants == finders)
+            is_taken &= (generations == segments.generations) & (generations > 0)
             for number in set(finders[is_taken].tolist()):
                 owner = tiers.disk if tiers.disk and pool is tiers.disk.pool else pool
                 owner.hand_over(np.flatnonzero(is_taken & (finders == number)), tiers.tenants.all[number])
@@ -261,7 +263,7 @@ class Warming:
         tiers.tenants.note_use(source.tenant, ranges.total_bytes, time.time())
         for pool in tiers.pools:
             pool.touch(source.find(pool, ranges).extents["address"] // pool.stride, source.tenant)
-        todo = tiers.missing(source, ranges).coalesced(TIGHT_GAP_BYTES).cut(tiers.flights.max_bytes)
+        todo = tiers.flights.as_gets(source, tiers.missing(source, ranges).coalesced(TIGHT_GAP_BYTES), reason)
         try:
             started = await self._start_fetches(source, todo[todo.lengths.cumsum() <= self._budget_bytes], reason)
             on_the_way = set(source.find(tiers.ram.pool, ranges).extents["flight"].tolist())

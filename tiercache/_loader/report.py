@@ -160,10 +160,11 @@ class Report(dict[str, float]):
             waits += f"; {format_usd(self['wait_usd'])} of GPU time"
         skipped = f", {self['skipped']:,} skipped" if self["skipped"] else ""
         pixels = f"; decoded pixels {self['pixel_hit_rate']:.0%}" if "pixel_hit_rate" in self else ""
+        peers = f"; from peers {self['peer_share']:.0%}" if "peer_share" in self else ""
         return (
             f"epoch {self['epoch']}: {self['samples']:,} samples in {self['seconds']:.2f} s{skipped}\n"
             f"  hit rate    {self['hit_rate']:.0%} (RAM {self['ram_hit_rate']:.0%}, disk {self['disk_hit_rate']:.0%})"
-            f"{pixels}\n"
+            f"{peers}{pixels}\n"
             f"  waiting     {self['wait_seconds']:.2f} s, {self['wait_share']:.0%} of the time ({waits})\n"
             f"  requests    {self['requests']:,}, for {format_size(self['fetched_bytes'])}\n"
             f"  cost        {format_usd(self['cost_usd'])}, saved {format_usd(self['saved_usd'])}\n"
@@ -196,7 +197,7 @@ def report_of(
     tally: Tally, totals: Totals, lookahead_bytes: int, threads: int, processes: int, gpu_price: float | None
 ) -> Report:
     usage, waits = totals.usage.since(tally.at_start.usage), tally.waits(totals)
-    served_bytes = usage.ram_bytes + usage.disk_bytes + usage.origin_bytes
+    served_bytes = usage.served_bytes
     wait_seconds, startup_seconds = sum(waits.values()), tally.startup_seconds(totals)
     report = Report(
         epoch=tally.epoch,
@@ -207,6 +208,7 @@ def report_of(
         hit_rate=(usage.ram_bytes + usage.disk_bytes) / max(1, served_bytes),
         ram_hit_rate=usage.ram_bytes / max(1, served_bytes),
         disk_hit_rate=usage.disk_bytes / max(1, served_bytes),
+        **({"peer_share": usage.peer_bytes / max(1, served_bytes)} if totals.usage.has_peers else {}),
         **({"pixel_hit_rate": tally.pixel_hits / tally.pixel_reads} if tally.pixel_reads else {}),
         served_bytes=served_bytes,
         wait_seconds=wait_seconds,

@@ -36,6 +36,13 @@ class Stores:
     async def origin_to_write(self, root: str) -> Origin:
         return await self.origin(root)
 
+    @property
+    def is_guests(self) -> bool:
+        return self._access.provider is not None
+
+    def has_opened(self, root: str) -> bool:
+        return root in self._origins
+
     def may_share(self, root: str) -> bool:
         return _CLASSES[store_of(root).origin].may_share(root, self._access.identity)
 

@@ -326,6 +326,16 @@ class GetLedger(Message):
     with_timeline: bool = False
 
 
+class GetFleetLedger(Message):
+    """Asks for the ledgers of this node and its peers, added up."""
+
+
+class SuggestPeers(Message):
+    """Names the nodes that a scheduler knows of, for a daemon whose settings name none."""
+
+    addresses: list[str]
+
+
 class GetStatus(Message):
     pass
 
@@ -347,6 +357,7 @@ Request = (
     | Stop | ClaimDerived | PutDerived | ReadDerived
     | Alive | Waiting | SetStage | BeginWarming | FitWarming | EndWarming | GetContents
     | AssignOpening | CreateFile | WriteFile | FinishFile
+    | GetFleetLedger | SuggestPeers
 )  # fmt: skip
 UNANSWERED = (SetStage, Close, Release, Begin, Expect, Advance, Waited, Alive)
 

@@ -118,6 +118,9 @@ class Contents(Message):
 class Entries(Message):
     entries: list[Entry]
     timeline: Timeline | None = None
+    nodes: int = 1
+    unreachable: dict[str, str] = msgspec.field(default_factory=dict)
+    """The peers whose ledgers are left out, and why."""
 
 
 class Question(Message):

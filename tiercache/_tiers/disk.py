@@ -46,6 +46,8 @@ _INCIDENT_SECONDS = 300.0
 _CORES_A_READER, _MOST_READERS = 4, 4
 # In the index, this follows the tenant's name for a segment of derived data.
 _DERIVED = "\0derived"
+# And this for one of bytes that a peer owns.
+_COPY = "\0copy"
 
 
 @dataclass(slots=True)
@@ -121,9 +123,9 @@ class DiskTier:
                 continue
             if generation not in slots:
                 orphans.discard(generation)
-                is_derived = owners[generation].endswith(_DERIVED)
-                tenant = tenants.named(owners[generation].removesuffix(_DERIVED))
-                slots[generation] = self.pool.occupy(tenant, generation, sizes[generation], derived=is_derived)
+                is_copy, is_derived = (owners[generation].endswith(suffix) for suffix in (_COPY, _DERIVED))
+                tenant = tenants.named(owners[generation].removesuffix(_DERIVED).removesuffix(_COPY))
+                slots[generation] = self.pool.occupy(tenant, generation, sizes[generation], is_copy, is_derived)
             parts.append(records.view(np.uint8))
             generations.append((generation, slots[generation], len(records)))
         for generation in orphans:
@@ -187,9 +189,9 @@ class DiskTier:
         return now >= self._paused_until and now - (self._writing_since or now) < _STUCK_SECONDS
 
     def append(
-        self, tenant: Tenant, size_bytes: int, precedence: Precedence, derived: bool = False
+        self, tenant: Tenant, size_bytes: int, precedence: Precedence, derived: bool = False, copy: bool = False
     ) -> list[Space] | None:
-        return self.pool.append(tenant, size_bytes, precedence, derived=derived) if self.is_writable else None
+        return self.pool.append(tenant, size_bytes, precedence, copy, derived) if self.is_writable else None
 
     def release(self, spaces: Sequence[Space]) -> None:
         for space in spaces:
@@ -255,7 +257,8 @@ class DiskTier:
             extents = [(where, w.views) for where, w in zip(stored, writes, strict=True)]
             self._files.write(generation, extents, may_wait=time.monotonic() - due < _LAG_SECONDS)
             rows = np.array([(where.key, where.position, where.length) for where in stored], RECORD)
-            suffix = _DERIVED if self.pool.segments.derived[writes[0].space.slot] else ""
+            segments, slot = self.pool.segments, writes[0].space.slot
+            suffix = _DERIVED if segments.derived[slot] else _COPY if segments.copies[slot] else ""
             records.append((generation, writes[0].tenant.name + suffix, rows))
             named.append((generation, b"".join(dict.fromkeys(write.name for write in writes))))
         self._index.add(records, named)
@@ -276,6 +279,7 @@ class DiskTier:
     def hand_over(self, slots: Ints, tenant: Tenant) -> None:
         """Make segments of stored bytes another dataset's, also after a restart."""
         self.pool.hand_over(slots, tenant)
+        self.pool.segments.copies[slots] = False
         records = [
             (generation, tenant.name, np.empty(0, RECORD))
             for generation in self.pool.segments.generations[slots].tolist()

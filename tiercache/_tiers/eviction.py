@@ -30,6 +30,7 @@ class _Rank(enum.IntEnum):
 class Precedence(enum.IntEnum):
     """How much a newcomer may displace: the highest rank that it can evict."""
 
+    SPARE = _Rank.IDLE
     KEEP = _Rank.OWN_DERIVED
     RECYCLE = _Rank.OWN
     WARM = _Rank.OTHER
@@ -50,7 +51,7 @@ class Segments:
     touched: Ints
     """The tenant's clock when it was last read."""
     copies: Flags
-    """Whether a slower tier holds the same bytes."""
+    """Whether a slower tier, or a peer, holds the same bytes."""
     derived: Flags
     """Whether clients made its bytes from others."""
 
@@ -68,8 +69,12 @@ def victims(
     copy: bool,
     precedence: Precedence,
     now: float,
+    copies_yield: bool = False,
 ) -> Ints:
-    """Return the slots that a newcomer may take, best first. `held` marks those that a plan still needs."""
+    """Return the slots that a newcomer may take, best first. `held` marks those that a plan still needs.
+
+    With `copies_yield`, other datasets' copies give way to bytes that are no copy, as the newcomer's own do.
+    """
     used = segments.generations > 0
     slots = np.flatnonzero(used & (segments.pins == 0))
     owners, held, copies = segments.tenants[slots], held[slots], segments.copies[slots]
@@ -106,7 +111,7 @@ def victims(
         rank[own], group[own] = _Rank.OWN, 2 * ~copies[own] + derived[own]
         rank[own & derived & ~copies] = _Rank.OWN_DERIVED
         if not copy:
-            rank[own & copies] = _Rank.OWN_COPY
+            rank[(own | (copies_yield & ~pinned[owners])) & copies] = _Rank.OWN_COPY
         if newcomer.name == UNPLANNED:
             recent = np.flatnonzero(own)
             recent = recent[age[recent].argsort()[: len(recent) // 10 + 1]]

@@ -153,10 +153,13 @@ class ExtentMap:
 
     def discard(self, keys: Keys) -> None:
         """Forget the extents that start exactly at `keys`."""
+        self.set_field(keys, "generation", _DEAD)
+
+    def set_field(self, keys: Keys, name: str, value: int) -> None:
         for level in (self._large, self._small):
             if len(level.keys):
                 at = np.minimum(level.keys.searchsorted(keys), len(level.keys) - 1)
-                level.extents["generation"][at[level.keys[at] == keys]] = _DEAD
+                level.extents[name][at[level.keys[at] == keys]] = value
 
     def everything(self) -> tuple[Keys, Extents]:
         self.compact()

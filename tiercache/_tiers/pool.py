@@ -65,6 +65,7 @@ class Pool:
         self._free = list(range(slots))
         self._open: dict[tuple[int, bool, bool], tuple[int, int, int]] = {}
         self.last_generation = 0
+        self.copies_yield = False
 
     @property
     def filled_bytes(self) -> int:
@@ -238,7 +239,7 @@ class Pool:
 
     def _victims(self, tenant: Tenant | None, copy: bool, precedence: Precedence) -> list[int]:
         slots: list[int] = victims(
-            self.segments, self.held(), self._tenants, tenant, copy, precedence, time.time()
+            self.segments, self.held(), self._tenants, tenant, copy, precedence, time.time(), self.copies_yield
         ).tolist()
         return slots
 

@@ -14,7 +14,7 @@ from tiercache._base.ranges import Ints, expand
 from tiercache._datasets.opening import OpenRequest, dataset_of, stored_parts
 from tiercache._loader import jobs
 from tiercache._order.layout import Layout
-from tiercache_adapters.ray import _placing
+from tiercache_adapters.ray import _peers, _placing
 
 # The driver decides these. The directory, the limits and the credentials are each node's own.
 _JOB_SETTINGS = {"endpoint_url", "profile", "no_sign_request", "requester_pays", "retry_seconds", "job_cap", "day_cap"}
@@ -94,6 +94,8 @@ def deal(data: object, options: dict[str, Any]) -> list[Share]:
     if not ray.is_initialized():
         ray.init()
     nodes, layout, parcel = live_nodes(), _layout(data), Parcel.of(data)
+    if data.cache.client.settings.has_peers:
+        _peers.introduce(nodes.values())
     sample_bytes = layout.size_bytes / max(1, layout.samples)
     return [
         Share(node["NodeID"], name, int(node["Resources"]["CPU"]), parcel, parts, sample_bytes)

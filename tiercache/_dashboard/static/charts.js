@@ -3,7 +3,7 @@
 import { html, show, svg } from "./dom.js";
 import { duration, moment, percent, plural, size, speed, sum, usd } from "./format.js";
 
-export const TIERS = [["ram", "RAM"], ["disk", "Disk"], ["origin", "Store (miss)"]];
+export const TIERS = [["ram", "RAM"], ["disk", "Disk"], ["peer", "Peers"], ["origin", "Store (miss)"]];
 const [HEIGHT, TOP, BOTTOM, RIGHT] = [176, 8, 22, 4];
 
 /** Axes, and the functions that place shares of them on the screen. */
@@ -61,18 +61,19 @@ const columns = (plot, values, top) =>
 const legend = (items) => html("ul", { class: "legend" }, items.map(([kind, text]) => html("li", { class: kind }, text)));
 
 export function showHits(parent, history, measure) {
-  const series = TIERS.map(([tier]) => history.rates[`${tier}_${measure}`]);
-  const words = (values) => TIERS.map(([, name], tier) => `${name} ${percent(values[tier] / (sum(values) || 1))}`);
+  const tiers = TIERS.filter(([tier]) => tier !== "peer" || sum(history.rates.peer_bytes));
+  const series = tiers.map(([tier]) => history.rates[`${tier}_${measure}`]);
+  const words = (values) => tiers.map(([, name], tier) => `${name} ${percent(values[tier] / (sum(values) || 1))}`);
   const at = (step) => series.map((rates) => rates[step]);
   const plot = timeFrame(parent, history, percent, (step) => (sum(at(step)) ? words(at(step)).join(", ") : "no reads"));
-  const areas = TIERS.map(([kind], tier) => {
+  const areas = tiers.map(([kind], tier) => {
     const shares = (step) => [tier, tier + 1].map((end) => sum(at(step).slice(0, end)) / sum(at(step)));
     const parts = series[tier].map((rate, step) => (rate ? plot.column(step, ...shares(step)) : ""));
     return svg("path", { class: `area ${kind}`, d: parts.join("") });
   });
   const totals = series.map(sum);
   const label = `Share of ${measure} by tier: ${words(totals).join(", ")}`;
-  const key = legend(words(totals).map((text, tier) => [TIERS[tier][0], text]));
+  const key = legend(words(totals).map((text, tier) => [tiers[tier][0], text]));
   show(parent, plot.draw(label, areas, !sum(totals) && plot.idle, plot.hovers), key);
 }
 

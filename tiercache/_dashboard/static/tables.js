@@ -20,14 +20,15 @@ const hitRate = (usage) => (served(usage) ? percent(usage.hit_rate) : UNKNOWN);
 
 export function showTotals(parent, usage) {
   const reads = sum(Object.values(usage.served_reads));
-  const ofReads = reads ? `of bytes; ${percent(1 - usage.served_reads.origin / reads)} of reads` : "no reads yet";
-  const tiers = bar(...TIERS.map(([tier]) => [tier, usage.served_bytes[tier] / (served(usage) || 1)]));
+  const ofReads = reads ? `of bytes; ${percent((usage.served_reads.ram + usage.served_reads.disk) / reads)} of reads` : "no reads yet";
+  const fromPeers = usage.peer ? `, ${size(usage.peer.received_bytes)} from peers` : "";
+  const tiers = bar(...TIERS.filter(([tier]) => tier in usage.served_bytes).map(([tier]) => [tier, usage.served_bytes[tier] / (served(usage) || 1)]));
   const card = (term, figure, ...rest) =>
     html("div", { class: "card" }, html("dt", {}, term), html("dd", {}, html("strong", {}, figure), ...rest));
   show(
     parent,
     card("Hit rate", hitRate(usage), small(ofReads), tiers),
-    card("Served to jobs", size(served(usage)), small(`${size(usage.origin.bytes)} fetched from the store`)),
+    card("Served to jobs", size(served(usage)), small(`${size(usage.origin.bytes)} fetched from the store${fromPeers}`)),
     card("Spent", usd(usage.cost_usd), small(`on ${plural(usage.requests, "request")} to the store`)),
     card("Saved", usd(usage.saved_usd), small(`against ${usd(usage.saved_usd + usage.cost_usd)} without the cache`)),
   );

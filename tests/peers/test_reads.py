@@ -1,0 +1,142 @@
+"""Real daemons that read from each other."""
+
+import json
+import os
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.helpers import MIB, gets, stopped, until
+from tests.peers.conftest import read_all
+from tests.ports import own_port
+from tiercache_adapters.numpy import Loader
+
+pytestmark = pytest.mark.slow
+
+
+def test_nodes_that_read_or_warm_one_object_together_cost_one_copy(make_fleet, store, prefix):
+    store.put_many({prefix + "read": (data := os.urandom(21 * MIB)), prefix + "warmed": data})
+    nodes = make_fleet(3)
+    with ThreadPoolExecutor(3) as pool:
+        assert all(pool.map(lambda node: node.connect().read(prefix + "read") == data, nodes))
+        assert store.totals()["bytes"] == len(data)
+        assert not any(
+            pool.map(lambda node: node.run("warm", prefix + "warmed", "--format", "files").returncode, nodes)
+        )
+    assert store.totals()["bytes"] == 2 * len(data)
+    for node in nodes[1:]:
+        node.stop()
+    assert nodes[0].connect().read(prefix + "warmed") == data
+    assert store.totals()["bytes"] == 2 * len(data)
+
+
+def test_caches_add_up_under_any_order(make_fleet, store, prefix):
+    store.put_many({f"{prefix}{number:03d}.bin": os.urandom(50_000) for number in range(600)})
+    nodes = make_fleet(3, ram_limit="4MiB", disk_limit="14MiB")
+    for order, seed in ((nodes, 0), (nodes, 1), (nodes[::-1], 1)):
+        for rank, node in enumerate(order):
+            with Loader(
+                node.dataset(prefix, "files"), 20, shuffle="full", seed=seed, rank=rank, world_size=3
+            ) as loader:
+                assert sum(1 for _ in loader) == 10
+                assert loader.report()["peer_share"] > 0.2
+    assert store.totals()["bytes"] <= 1.1 * 600 * 50_000
+
+
+def test_the_ledgers_metrics_and_commands_show_peers(make_pair, files, store, cli, prefix):
+    asker, owner, _ = make_pair()
+    assert read_all(asker, files) == files
+    size = sum(map(len, files.values()))
+    own = json.loads(cli("stats", "--json").out)
+    assert (own["served_bytes"], own["origin"]["get"]) == ({"ram": 0, "disk": 0, "peer": size, "origin": 0}, 0)
+    assert owner.stats()["peer"] == {"received_bytes": 0, "sent_bytes": size}
+    with urllib.request.urlopen(asker.status()["dashboard_url"] + "/metrics") as reply:
+        assert f'tiercache_served_bytes_total{{tier="peer"}} {size}.0' in reply.read().decode()
+    both = json.loads(cli("stats", "--peers", "--json").out)
+    assert (both["origin"], both["nodes"]) == (store.totals(), 2)
+    (row,) = json.loads(cli("cost", "--peers", "--by", "job", "--json").out)["rows"]
+    assert (row["bytes"], row["served_peer_bytes"]) == (size, size)
+    assert "served from peers" in cli("stats").out
+    assert "1 of 1 in use" in cli("status").out
+
+    forecasts = [
+        json.loads(cli("estimate", prefix, "--format=files", "--nodes=4", "--json", flag).out)
+        for flag in ("--peers", "--no-peers")
+    ]
+    assert [forecast["peers"] for forecast in forecasts] == [True, False]
+    assert forecasts[0]["parts"]["epochs"]["bytes"] == size
+
+    owner.stop()
+    result = cli("stats", "--peers")
+    assert "leave out the peer 127.0.0.1" in result.err
+    assert "1 of 2 nodes" in result.out
+
+
+def test_a_daemon_without_peers_says_so(node, cli):
+    assert "has no peers" in cli("stats", "--peers").err
+    assert "peer" not in cli("stats", "--json").out
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind"), [("killed", "connection"), ("cut", "timeout"), ("slow", "timeout"), ("damaging", "damaged")]
+)
+def test_a_failing_peer_is_waited_for_once_and_the_store_serves(make_pair, files, fault, kind):
+    asker, owner, wire = make_pair()
+    first, *rest = files
+    assert asker.connect().read(first) == files[first]
+    wire.mode = fault
+    if fault == "killed":
+        owner.kill()
+    for some in (rest[:30], rest[30:]):
+        assert read_all(asker, some) == {url: files[url] for url in some}
+    assert {name: count for name, count in asker.status()["peers"]["failures"].items() if count} == {kind: 1}
+    assert asker.stats()["served_reads"] == {"ram": 0, "disk": 0, "peer": 1, "origin": 39}
+
+
+def test_a_frozen_peer_is_left_out(make_pair, files):
+    asker, owner, _ = make_pair()
+    with stopped(owner.status()["pid"]):
+        assert read_all(asker, files) == files
+        assert asker.status()["peers"]["left_out"]
+
+
+def test_a_slow_store_is_not_taken_for_a_frozen_peer(make_pair, files, store):
+    asker, _, _ = make_pair()
+    first, second = list(files)[:2]
+    asker.connect().read(first)
+    store.configure(latency_seconds=1.7)
+    assert asker.connect().read(second) == files[second]
+    assert asker.stats()["served_reads"]["peer"] == 2
+
+
+def test_a_node_that_starts_late_is_taken_in(make_peer, files):
+    asker, urls = make_peer(own_port(), [port := own_port()]), list(files)
+    read_all(asker, urls[:10])
+    make_peer(port, [port])
+    until(lambda: not asker.status()["peers"]["left_out"])
+    assert read_all(asker, files) == files
+    assert asker.stats()["served_reads"]["peer"] == 30
+
+
+def test_an_owner_asks_no_third_node(make_peer, files, store):
+    ports = own_port(), own_port()
+    first, second = make_peer(ports[0], ports[1:]), make_peer(ports[1], ports[:1])
+    assert read_all(first, files) == files
+    assert (first.stats()["origin"]["get"], second.stats()["origin"]["get"], len(gets(store))) == (0, 40, 40)
+
+
+def test_a_changed_object_is_never_served_in_its_old_version(make_pair, store, prefix):
+    asker, owner, _ = make_pair({"metadata_ttl": 0})
+    store.put(prefix + "a", b"old" * 100)
+    owner.connect().read(prefix + "a")
+    store.put(prefix + "a", b"new" * 100)
+    assert asker.connect().read(prefix + "a") == b"new" * 100
+    assert asker.stats()["served_bytes"]["peer"] == 300
+
+
+def test_a_scheduler_can_name_the_members(make_peer, files):
+    asker, _ = make_peer(own_port(), [], peers=None), make_peer(port := own_port(), [], peers=None)
+    asker.client().suggest_peers([f"127.0.0.1:{port}"])
+    assert read_all(asker, files) == files
+    assert asker.stats()["served_reads"]["peer"] == 40
