@@ -1,10 +1,24 @@
 # One cache for each node, which its jobs share and which outlives them. daemonset-job.yaml uses it.
 # Each node needs the directory first, on a local disk, from its image or bootstrap script:
 #   install -d -o 10001 -g 10001 -m 0700 /var/cache/tiercache
+# The nodes read from each other, under a secret that must exist first:
+#   kubectl create secret generic tiercache-peers --from-literal=secret="$(openssl rand -hex 32)"
 apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: tiercache # give this account read access to the buckets
+---
+# It is headless, so its name has the address of every daemon that is ready.
+apiVersion: v1
+kind: Service
+metadata:
+  name: tiercache-peers
+spec:
+  clusterIP: None
+  selector:
+    app.kubernetes.io/name: tiercache
+  ports:
+    - {name: tiercache-peer, port: 9478}
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -45,6 +59,11 @@ spec:
             - {name: TIERCACHE_LOG_FORMAT, value: json}
             - {name: TIERCACHE_RAM_LIMIT, value: 32GiB}
             - {name: TIERCACHE_DISK_LIMIT, value: 1TiB}
+            - {name: TIERCACHE_PEERS, value: "tiercache-peers:9478"}
+            - {name: TIERCACHE_PEER_LISTEN, value: ":9478"} # "[::]:9478" in an IPv6 cluster
+            - name: TIERCACHE_PEER_SECRET
+              valueFrom:
+                secretKeyRef: {name: tiercache-peers, key: secret}
           ports:
             - {name: tiercache-http, containerPort: 9477}
           startupProbe:

@@ -16,6 +16,11 @@ export TIERCACHE_JOB="$SLURM_JOB_NAME-$SLURM_JOB_ID"
 HEAD_NODE=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 export HEAD_NODE
 
+# The job's nodes read from each other before the store, under a secret that lasts as long as the job.
+TIERCACHE_PEERS=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed 's/$/:9478/' | paste -sd,)
+TIERCACHE_PEER_SECRET=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
+export TIERCACHE_PEERS TIERCACHE_PEER_SECRET TIERCACHE_PEER_LISTEN=:9478
+
 # Each node warms what its own eight ranks read in their first 500 steps. Give it the loader's batch size and seed.
 srun ./with-tiercache.sh bash -c '
     first=$((SLURM_NODEID * 8))

@@ -19,7 +19,7 @@ PODS = {
     path.stem: document["spec"]["template"]["spec"]
     for path in MANIFESTS
     for document in yaml.safe_load_all(path.read_text())
-    if "spec" in document
+    if "template" in document.get("spec", {})
 }
 
 
@@ -34,7 +34,7 @@ def settings_of(container):
 
 def test_kubernetes_schemas():
     output = passes("kubernetes-validate", "--strict", *MANIFESTS)
-    assert output.count("passed") == 4, output
+    assert output.count("passed") == 5, output
 
 
 @pytest.mark.parametrize("name", PODS)
@@ -65,6 +65,17 @@ def test_probes_and_clients_reach_a_daemon_that_fits_its_limit(serving, reading)
         assert client is daemon or not settings_of(client).autostart
         assert client["volumeMounts"][0] == daemon["volumeMounts"][0]
         assert settings.dir.is_relative_to(client["volumeMounts"][0]["mountPath"])
+
+
+def test_the_daemonsets_peers_are_its_headless_service():
+    _, service, daemonset = yaml.safe_load_all((DEPLOY / "kubernetes/daemonset.yaml").read_text())
+    settings, (port,) = settings_of(containers(PODS["daemonset"])[0]), service["spec"]["ports"]
+    assert service["spec"]["clusterIP"] == "None"
+    assert service["spec"]["selector"] == daemonset["spec"]["template"]["metadata"]["labels"]
+    assert (settings.peers, settings.peer_listen) == (
+        f"{service['metadata']['name']}:{port['port']}",
+        f":{port['port']}",
+    )
 
 
 def test_the_sidecar_is_up_before_warming_starts():
