@@ -7,8 +7,9 @@ from tiercache._decoders.images.image import Image
 from tiercache._decoders.padding import Pad
 from tiercache._decoders.plain import Json, Npy, Text
 from tiercache._decoders.tensors import Npz, Pt, Safetensors
+from tiercache._decoders.video import Video
 
-__all__ = ["Audio", "Cached", "Example", "Image", "Json", "Npy", "Npz", "Pad", "Pt", "Safetensors", "Text"]
+__all__ = ["Audio", "Cached", "Example", "Image", "Json", "Npy", "Npz", "Pad", "Pt", "Safetensors", "Text", "Video"]
 
 # Pickles name these classes here, so that they outlive a move of the private modules.
 for _name in __all__:

@@ -54,7 +54,7 @@ def _flag(option: registry.Option) -> Callable[[Command], Command]:
     example = f", such as {option.example!r}" if option.example else ""
     return click.option(
         f"--{option.name.replace('_', '-')}",
-        type=int if option.kind is int else None,
+        type=option.kind if option.kind in (int, float) else None,
         is_flag=option.kind is bool,
         multiple=option.kind in (list, dict),
         help=f"{', '.join(registry.taking(option))}: {option.help}{example}.",

@@ -13,7 +13,7 @@ import numpy as np
 from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.column_arrays import StoredColumns
 from tiercache._base.columns import Columns
-from tiercache._base.ranges import Ints, Ranges
+from tiercache._base.ranges import Ints, Ranges, ints
 from tiercache._base.strings import Strings
 from tiercache._base.units import MIB
 from tiercache._client.cache import Cache
@@ -90,8 +90,16 @@ class Attached(Stored):
     def shards(self) -> None:  # type: ignore[override]
         """Samples follow the rows, and not the files, so a state cannot be carried over to more of them."""
 
+    def without(self, field: str) -> "Attached":
+        """Return a view that neither locates nor loads this field's files."""
+        view = object.__new__(Attached)
+        vars(view).update(vars(self))
+        view.file_rows = {name: rows for name, rows in self.file_rows.items() if name != field}
+        view._key_field = None
+        return view
+
     def _files(self, fields: list[str], indices: Ints) -> Wanted:
-        rows = np.concatenate([self.file_rows[field][indices] for field in fields])
+        rows = np.concatenate([ints([]), *(self.file_rows[field][indices] for field in fields)])
         return Wanted(self.manifest.table, Ranges.of(rows, np.zeros_like(rows), self.manifest.objects.sizes[rows]))
 
     def locate(self, indices: Ints, run_ends: Ints | None = None, exact: bool = False) -> list[Located]:
@@ -109,6 +117,8 @@ class Attached(Stored):
         return self._values.take(indices if self._kept is None else self._kept[indices])
 
     def _load_files(self, fields: list[str], indices: Ints, read: Read) -> Columns:
+        if not fields:
+            return {}
         read(self._files(fields, indices), sink := Slices())
         contents, count = sink.result(), len(indices)
         return {field: contents[number * count : (number + 1) * count] for number, field in enumerate(fields)}

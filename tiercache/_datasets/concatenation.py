@@ -13,6 +13,7 @@ from tiercache._client.cache import Cache
 from tiercache._datasets.base import UNPICKLERS, Dataset, SampleSource, Selection
 from tiercache._formats import manifest
 from tiercache._formats.located import Located, Read
+from tiercache._order import seeding
 from tiercache._order.layout import Layout
 from tiercache.errors import ConfigError
 
@@ -71,15 +72,19 @@ class Concatenation(Dataset):
         for number, positions, own in self._split(indices):
             layout = self._part_layouts[number]
             ends = np.stack(layout.run_ends(own)) if self._has_runs and layout.dense and not layout.is_singles else None
-            for located in self._sources[number].locate(own, ends, exact) if self._is_located[number] else []:
+            with seeding.narrowed(positions):
+                theirs = self._sources[number].locate(own, ends, exact) if self._is_located[number] else []
+            for located in theirs:
                 located.wanted.ranges.tags = positions[located.wanted.ranges.tags]
                 found.append(located)
         return found
 
     def load(self, indices: Ints, read: Read) -> Columns:
         assert self.can_load
-        parts = self.parts()
-        loaded = [(positions, parts[number].load(own, read)) for number, positions, own in self._split(indices)]
+        parts, loaded = self.parts(), []
+        for number, positions, own in self._split(indices):
+            with seeding.narrowed(positions):
+                loaded.append((positions, parts[number].load(own, read)))
         return scattered(loaded, len(indices))
 
     def keys_at(self, indices: Ints) -> list[str]:

@@ -21,6 +21,7 @@ from tiercache._datasets import saving, splits
 from tiercache._datasets.attached import Attached
 from tiercache._datasets.attaching import Attaching
 from tiercache._datasets.base import UNPICKLERS, Dataset, Selection
+from tiercache._datasets.clips import TableClips, clips_manifest
 from tiercache._datasets.in_memory import InMemory, is_table
 from tiercache._datasets.mixing import Mix
 from tiercache._datasets.stored import Reopener, Stored
@@ -40,6 +41,11 @@ from tiercache.errors import ConfigError, DatasetError, NotFoundError, ObjectCha
 log = logging.getLogger("tiercache")
 
 _Url = str | os.PathLike[str]
+_CLIP_OPTIONS = ("frames", "step", "fps", "stride")
+
+
+def _asks_for_clips(options: dict[str, Any]) -> bool:
+    return bool(options.keys() & {"frames", "step", "fps"}) or str(options.get("stride")) == "random"
 
 
 @dataclass(frozen=True)
@@ -64,11 +70,12 @@ class OpenRequest:
         cls, cache: Cache, table: object, format: str, on_error: str, options: dict[str, Any]
     ) -> "OpenRequest":
         request = cls.of("table", format, on_error, options)
-        if others := [*request.options.keys() - {"columns"}, *["split"] * bool(request.split)]:
+        rows = request.for_rows() or request
+        if others := [*rows.options.keys() - {"columns"}, *["split"] * bool(request.split)]:
             raise ConfigError(f"a table in memory has no option {others[0]!r}: its options are columns and files")
-        if format not in ("auto", "arrow"):
+        if rows.format not in ("auto", "arrow"):
             raise ConfigError(f"a table in memory cannot have format={format!r}: leave format out")
-        columns = tabular.checked_columns(request.options).get("columns")
+        columns = tabular.checked_columns(rows.options).get("columns")
         return replace(request, urls=("the table in memory",), table=InMemory.of(cache, table, columns))
 
     @classmethod
@@ -86,6 +93,8 @@ class OpenRequest:
             raise ConfigError(f'split cannot be {split!r}: pass one name, such as "train", or "all"')
         if format != "auto":
             registry.named(format)
+        elif _asks_for_clips(options):
+            format = "video"
         names = tuple(as_url(os.fsdecode(item)) for item in urls)
         return cls(
             names,
@@ -96,6 +105,13 @@ class OpenRequest:
             split=split,
             files=files,
         )
+
+    def for_rows(self) -> "OpenRequest | None":
+        """Return the request without what makes clips, or None if it asks for none."""
+        if self.format != "video" and not _asks_for_clips(self.options):
+            return None
+        options = {name: value for name, value in self.options.items() if name not in _CLIP_OPTIONS}
+        return replace(self, format="auto" if self.format == "video" else self.format, options=options)
 
     @property
     def names_no_format(self) -> bool:
@@ -175,12 +191,7 @@ def _locate_all(cache: Cache, request: OpenRequest, missing: list[StoreError] | 
 @signatures.hiding()
 def open_dataset(cache: Cache, request: OpenRequest, found: FoundObjects | ArrayFile | None = None) -> Dataset:
     with cache.client.opening():
-        if request.table is not None:
-            data = _with_files(request.table, request, request.files)
-        else:
-            found = found or locate(cache, request)
-            data = _described(cache, request, found) or _open(cache, request, found)
-            data = _with_files(data, request, request.files, found)
+        data = _opened(cache, request, request.table if request.table is not None else found or locate(cache, request))
     if request.encoding and not any(isinstance(part, Counted | Held | Sequences) for part in data.walk()):
         raise ConfigError(
             f"{request.urls[0]} has no counted tokens: pass {min(request.encoding)} to tiercache.sequences"
@@ -190,16 +201,40 @@ def open_dataset(cache: Cache, request: OpenRequest, found: FoundObjects | Array
     return data
 
 
+def _opened(cache: Cache, request: OpenRequest, found: FoundObjects | ArrayFile | InMemory) -> Dataset:
+    if (for_rows := request.for_rows()) and _names_videos(cache, for_rows, found):
+        rows = _opened(cache, for_rows, found)
+        options = {name: value for name, value in request.options.items() if name in _CLIP_OPTIONS}
+        name, file = clips_manifest(rows, options, request.on_error == "skip")
+        return TableClips(cache, file, _reopener(cache, name, request), rows)
+    if isinstance(found, InMemory):
+        return _with_files(found, request, request.files)
+    data = _described(cache, request, found) or _open(cache, request, found)
+    return _with_files(data, request, request.files, found)
+
+
+def _names_videos(cache: Cache, request: OpenRequest, found: FoundObjects | ArrayFile | InMemory) -> bool:
+    """Say whether what was found is a table of videos, and not the videos themselves or a manifest of clips."""
+    if isinstance(found, InMemory):
+        return True
+    if isinstance(found, ArrayFile):
+        is_video = found.meta.get("format") == "video"
+        return not is_video and "video" in (*request.files, *found.meta.get("fields", ()))
+    if not request.files:
+        return _metadata_tables(cache, request, found) is not None
+    return "video" in request.files or not len(found.where(lambda key: registry.is_named_like("video", key)))
+
+
 def has_files(cache: Cache, request: OpenRequest, found: FoundObjects) -> bool:
     """Say whether the samples have files attached, which only opening the dataset tells."""
-    return bool(request.files) or _metadata_tables(cache, request, found) is not None
+    return bool(request.files) or _metadata_tables(cache, request.for_rows() or request, found) is not None
 
 
 def _with_files(
     data: Dataset, request: OpenRequest, files: dict[str, str], found: object = None, key_field: str | None = None
 ) -> Dataset:
     """Attach the files that the data does not have yet, as a manifest may."""
-    attached = [part.manifest.meta["templates"].items() for part in stored_parts(data) if isinstance(part, Attached)]
+    attached = [part.manifest.meta["templates"].items() for part in data.walk() if isinstance(part, Attached)]
     templates = [Template(*pair) for pair in files.items() if not any(pair in pairs for pairs in attached)]
     if not templates:
         return data
@@ -272,7 +307,7 @@ def _narrowed(cache: Cache, file: ArrayFile, request: OpenRequest) -> ArrayFile:
                     f"the manifest {request.urls[0]} has {name}={file.meta.get(name)}: for another, open it as it is, "
                     "and pass it to tiercache.sequences"
                 )
-    if file.meta["kind"] != "objects":
+    if file.meta["kind"] not in ("objects", "clips"):
         return file
     kind, options = registry.named(file.meta["format"]), file.meta["options"]
     if request.format not in ("auto", kind.name):
@@ -375,6 +410,8 @@ def _from_file(cache: Cache, file: ArrayFile, reopener: Reopener, given: Encoder
         return Sequences(parts[0], file.meta["seq_len"], file.meta["eos"], file.meta["whole"], file, reopener)
     if file.meta["kind"] == "attached":
         return Attached(cache, file, reopener, parts[0])
+    if file.meta["kind"] == "clips":
+        return TableClips(cache, file, reopener, parts[0])
     if file.meta["kind"] == "selection":
         return Selection(parts[0], file.arrays["indices"])
     return Mix.from_file(file, parts)

@@ -91,7 +91,7 @@ class _Search:
             if named or not registry.is_companion(key):
                 return _DATA
             return _MAYBE_DATA if ending in _FORMAT_OF_TEXT else _NOT_DATA
-        if self._format in ("csv", "json"):
+        if self._format in ("csv", "json", "video"):
             return _DATA if registry.is_named_like(self._format, key) else _NOT_DATA
         if ending == "json" and not named and self._format == "jsonl":  # notes too, where `.jsonl` files lie beside it
             return _MAYBE_DATA
@@ -254,7 +254,7 @@ def _matching(splits: _Splits, asked: str) -> list[_Part]:
 def _with_trees(found: FoundObjects, format: str, classes: Sequence[str]) -> FoundObjects:
     """Where the splits are folders side by side, the classes are inside them."""
     search = _Search(format, is_exact=False)
-    if format not in ("auto", "imagefolder"):
+    if format not in ("auto", "imagefolder", "video"):
         return found
     splits = search.splits(found.objects, found.root)
     parents = {part.parent if part.folder else None for part in splits.named}

@@ -2,7 +2,7 @@
 
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from tiercache._base.sample_errors import MisfitError
 from tiercache.errors import SampleError
+
+Layout = tuple[tuple[int, ...], np.dtype[Any]]
 
 
 class Features(dict[str, Any]):
@@ -21,6 +23,8 @@ class Decoder(ABC):
 
     ragged_axis = 0
     """The axis of a result that `Pad` pads, unless it is told another."""
+    added_fields: tuple[str, ...] = ()
+    """Fields that it adds to a sample. If there are any, it returns a dict of those, after its own field's value."""
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
@@ -29,9 +33,13 @@ class Decoder(ABC):
         """Decode outside the loader. Random choices come from `random`, which DataLoader workers seed."""
         return self.decode(data, random.getrandbits(64))
 
-    def layout(self) -> tuple[tuple[int, ...], np.dtype[Any]] | None:
+    def layout(self) -> Layout | None:
         """The shape and dtype of every result, or None where they vary."""
         return None
+
+    def layout_for(self, values: Sequence[Any] | NDArray[Any]) -> Layout | None:
+        """Return the shape and dtype of the results for these values, if they are known and all alike."""
+        return self.layout()
 
     def least_bytes(self) -> int:
         """How large every result is known to be."""

@@ -17,6 +17,7 @@ _READS = {
     "Pt": "a .pt file",
     "Safetensors": "a safetensors file",
     "Text": "text",
+    "Video": "a video",
 }
 
 
@@ -50,9 +51,11 @@ _KINDS = (
     Kind("a FLAC file", "Audio", rb"fLaC"),
     Kind("an Ogg file", "Audio", rb"OggS"),
     Kind("an MP3 file", "Audio", rb"ID3[\x02-\x04]"),
-    Kind("an AAC file", None, rb"\xff[\xf1\xf9]"),
-    Kind("an MP4 or M4A file", None, rb"....ftyp"),
-    Kind("a WebM or Matroska file", None, rb"\x1a\x45\xdf\xa3"),
+    Kind("an AAC file", "Audio", rb"\xff[\xf0\xf1\xf8\xf9]"),
+    Kind("an M4A file", "Audio", rb"....ftypM4[AB] "),
+    Kind("a video clip", "Video", rb"\x89tiercache clip\n"),
+    Kind("an MP4 file", "Video", rb"....ftyp"),
+    Kind("a WebM or Matroska file", "Video", rb"\x1a\x45\xdf\xa3"),
     Kind("a .npy file", "Npy", rb"\x93NUMPY"),
     Kind("a .npz file", "Npz", rb"PK\x03\x04.{26}[^\0]{1,200}?\.npy"),
     Kind("a .pt file", "Pt", rb"PK\x03\x04.{26}[^\0]{1,200}?/data\.pkl|\x80\x02\x8a\x0al\xfc\x9cF"),

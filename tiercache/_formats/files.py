@@ -80,6 +80,47 @@ def _checked_classes(classes: Any) -> list[str]:
     return list(map(str, classes))
 
 
+def _classed(job: Indexing, objects: ObjectTable) -> Index:
+    """Return the index of those objects that are in class folders, with their labels."""
+    found = job.found
+    numbers: dict[str, int] = {}
+    labels, trees = np.full(len(objects), -1, np.int32), trees_of(found, objects)
+    trees = [root for root in trees if objects.under(root)]
+    for root in trees:
+        if found.trees and not any(folders_in(objects, root)):
+            raise DatasetError(f"{root} {_NO_CLASSES}")
+        for name, rows in folders_in(objects, root):
+            part = labels[rows.start : rows.stop]
+            if (part < 0).any():
+                part[part < 0] = numbers.setdefault(name, len(numbers))
+    objects, labels = objects.take(labels >= 0), labels[labels >= 0]
+    classes = job.options.get("classes")
+    classes = classes or sorted(
+        {*numbers, *(name for root in trees for name in empty_classes(found, root, numbers))}
+    )
+    places = {name: label for label, name in enumerate(classes)}
+    if unknown := sorted(numbers.keys() - places.keys()):
+        raise ConfigError(
+            f"{found.description} has class folders that are not in classes, {reprlib.repr(unknown)}: "
+            "add them to classes, or name only the folders that you want"
+        )
+    renumbered = np.array([places[name] for name in numbers], np.int32)
+    in_use = classes[: renumbered.max(initial=-1) + 1]  # later classes change no label, so a loader's state fits
+    return Index(objects, arrays={"labels": renumbered[labels]}, meta={"classes": classes}, identity=in_use)
+
+
+def classed_if_all_are(job: Indexing, objects: ObjectTable) -> Index | None:
+    """Return the objects' labels if all are in class folders. One folder alone is no class, unless it is listed."""
+    trees = trees_of(job.found, objects)
+    count = sum(len(rows) for tree in trees for _, rows in folders_in(objects, tree))
+    if count and count >= len(objects):
+        index = _classed(job, objects)
+        return index if "classes" in job.options or len(index.meta["classes"]) > 1 else None
+    if "classes" in job.options:
+        raise ConfigError(f"{job.found.description} has files in no class folder: move them, or leave classes out")
+    return None
+
+
 class ImageFolderFormat(Files):
     """The first folder under the prefix is the class. Labels follow sorted order, or that of `classes`."""
 
@@ -99,30 +140,7 @@ class ImageFolderFormat(Files):
         if len(objects) < len(found.objects):
             others = found.where(lambda key: "/" in key and key.lower().endswith(OTHER_IMAGE_EXTENSIONS))
             warn_left_out(others, "are images that torchvision's ImageFolder does not take", 'format="files" has them')
-        numbers: dict[str, int] = {}
-        labels, trees = np.full(len(objects), -1, np.int32), trees_of(found, objects)
-        trees = [root for root in trees if objects.under(root)]
-        for root in trees:
-            if found.trees and not any(folders_in(objects, root)):
-                raise DatasetError(f"{root} {_NO_CLASSES}")
-            for name, rows in folders_in(objects, root):
-                part = labels[rows.start : rows.stop]
-                if (part < 0).any():
-                    part[part < 0] = numbers.setdefault(name, len(numbers))
-        objects, labels = objects.take(labels >= 0), labels[labels >= 0]
-        classes = job.options.get("classes")
-        classes = classes or sorted(
-            {*numbers, *(name for root in trees for name in empty_classes(found, root, numbers))}
-        )
-        places = {name: label for label, name in enumerate(classes)}
-        if unknown := sorted(numbers.keys() - places.keys()):
-            raise ConfigError(
-                f"{found.description} has class folders that are not in classes, {reprlib.repr(unknown)}: "
-                "add them to classes, or name only the folders that you want"
-            )
-        renumbered = np.array([places[name] for name in numbers], np.int32)
-        in_use = classes[: renumbered.max(initial=-1) + 1]  # later classes change no label, so a loader's state fits
-        return Index(objects, arrays={"labels": renumbered[labels]}, meta={"classes": classes}, identity=in_use)
+        return _classed(job, objects)
 
     def load(self, indices: Ints, read: Read) -> Columns:
         return super().load(indices, read) | {"label": self.manifest.arrays["labels"][indices].astype(np.int64)}

@@ -46,6 +46,7 @@ def check_version(file: ArrayFile, name: str) -> None:
     if file.meta.get("kind") not in (
         "objects",
         "attached",
+        "clips",
         "table",
         "selection",
         "mix",

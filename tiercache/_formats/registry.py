@@ -30,8 +30,8 @@ class Option(NamedTuple):
 
     name: str
     kind: type
-    """What the flag takes: `int`, `str`, `bool`, a `list` of names, a `dict` of name=value pairs, or `object` for
-    a number or text."""
+    """What the flag takes: `int`, `float`, `str`, `bool`, a `list` of names, a `dict` of name=value pairs, or
+    `object` for a number or text."""
     help: str
     example: str = ""
     is_required: bool = False
@@ -73,12 +73,13 @@ class Entry(NamedTuple):
     """Whether `warm` fetches its side files even where no format was named."""
 
 
-CLASSES = Option("classes", list, "class folders by label", "cat,dog")
+CLASSES = Option("classes", list, "class folders by label", "cat,dog", implies="imagefolder")
 _COLUMNS = Option("columns", list, "only these", "text,label", joins_urls=True)
 _ALLOW_PICKLE = Option("allow_pickle", bool, "accept pickled fields, which can run any code", decides_samples=False)
 _SAMPLES_PER_SHARD = Option("samples_per_shard", int, "the count in every shard but the last", decides_samples=False)
 _DTYPE = Option("dtype", str, "their NumPy type", "uint16", implies="tokens")
 _EOS = Option("eos", object, "the token that ends each document")
+_STRIDE = Option("stride", object, "values or frames from one sample to the next, or random", implies="tokens")
 _SEQ_LEN = Option("seq_len", int, "values in a sample", is_required=True, joins_urls=True)
 
 FORMATS = {
@@ -102,7 +103,7 @@ FORMATS = {
         options=(
             _DTYPE,
             _SEQ_LEN,
-            Option("stride", int, "values from one sample to the next"),
+            _STRIDE,
             Option("header_bytes", int, "bytes to pass over in each raw file"),
             _EOS,
         ),
@@ -181,6 +182,21 @@ FORMATS = {
     "hdf5": Entry("hdf5.format:Hdf5", "h5|hdf5|hdf", magic=rb"\x89HDF\r\n\x1a\n", options=(_COLUMNS,), extra="hdf5"),
     "zip": Entry("zip:Zip", "zip", magic=rb"PK\x03\x04[\x0a-\x3f][\0\x03]..[\0\x08\x0c\x0e]\0"),
     "lmdb": Entry("lmdb.format:Lmdb", "l?mdb", never=r"(?:^|/)lock\.mdb$", magic=rb"\0{10}\x08\0.{4}\xde\xc0\xef\xbe"),
+    # Only its name or its options choose it, since `files` gives a folder's videos whole.
+    "video": Entry(
+        "video.format:VideoFormat",
+        also=r"\.(?:mp4|m4v|mov|qt|3gp|mkv|webm|avi|mpe?g|m?ts|m2ts|flv|ogv|wmv|ivf)$",
+        options=(
+            Option("frames", int, "frames in a clip"),
+            Option("step", int, "frames from one of a clip's frames to the next"),
+            Option("fps", float, "a clip's frames a second, in place of step"),
+            _STRIDE,
+            CLASSES,
+        ),
+        extra="video",
+        is_sharded=False,
+        joins_urls=True,
+    ),
 }
 NAMES = tuple(FORMATS)
 OPTIONS = {option.name: option for entry in FORMATS.values() for option in entry.options}

@@ -19,12 +19,12 @@ from tiercache._loader.pipeline import Pipeline
 from tiercache._loader.user_dataset import UserDataset
 from tiercache._loader.workers.pipe import Failure, WorkerTask
 from tiercache._loader.workers.processes import Processes
+from tiercache._order import seeding
 from tiercache._order.hashing import hash_of
 from tiercache._order.order import Block
 from tiercache.errors import DaemonError, DatasetError, SampleError, SpendingCapError, StoreError
 
 _SUBSTITUTES = 32
-_INDEX_BITS = 48
 _WRONG_DECODER = ". No other sample that was tried loads either, so check that this is the right decoder for the field"
 
 
@@ -48,7 +48,7 @@ class Batch:
     ) -> None:
         self._pipeline, self._epoch, self._columns, self._processes = pipeline, epoch, columns, processes
         self._indices, self.valid = indices.copy(), valid.copy()
-        self._salts = 0 if repeats is None else repeats << _INDEX_BITS
+        self._repeats = repeats
         self.size, self.samples = len(indices), int(valid.sum())
         self.failures: dict[int, BaseException] = {}
         self.skipped: list[Exception] = []
@@ -57,16 +57,16 @@ class Batch:
         self._buffers: dict[str, tuple[Any, NDArray[Any]]] = {}
         if not pipeline.has_work:
             return
-        self._seeds: list[int] = hash_of(pipeline.seed, 5, epoch, indices + self._salts).tolist()
+        self._seeds: list[int] = seeding.sample_seeds(pipeline.seed, epoch, indices, repeats).tolist()
         self._samples = samples_of(columns, self.size)
         self._rates: list[Rates] = [{}] * self.size
         for name, decoder in () if pipeline.by_sample or processes else pipeline.decode.items():
-            if isinstance(decoder, Decoder) and (layout := decoder.layout()):
+            if isinstance(decoder, Decoder) and (layout := decoder.layout_for(columns.get(name, []))):
                 self._buffers[name] = pipeline.framework.empty((self.size, *layout[0]), layout[1])
 
     def device_seeds(self) -> NDArray[np.uint64]:
         """For choices made on the device, apart from those of decoders and transforms."""
-        return hash_of(self._pipeline.seed, 11, self._epoch, self._indices + self._salts)
+        return hash_of(self._pipeline.seed, 11, self._epoch, seeding.salted(self._indices, self._repeats))
 
     @property
     def sources(self) -> list[str]:

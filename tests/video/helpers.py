@@ -1,0 +1,34 @@
+import functools
+import io
+
+import av
+import numpy as np
+
+from benchmarks.video_files import LAYOUTS, encoded, full_decode
+
+
+@functools.cache
+def video(name="h264.mp4", **changes):
+    """A tiny file's bytes, which are made once for all tests."""
+    return encoded(**LAYOUTS[name] | changes)
+
+
+@functools.cache
+def frames(name="h264.mp4", **changes):
+    return full_decode(video(name, **changes))[0]
+
+
+def packets(data):
+    """The position and size of each packet of video, and whether it is a keyframe."""
+    with av.open(io.BytesIO(data)) as file:
+        return [(entry.pos, entry.size, entry.is_keyframe) for entry in file.streams.video[0].index_entries]
+
+
+def full_sound(data):
+    """All of a file's sound, its rate, and the seconds from its start to the first picture."""
+    with av.open(io.BytesIO(data)) as file:
+        heard, floats = list(file.decode(audio=0)), av.AudioResampler("fltp")
+        sound = np.concatenate([part.to_ndarray() for frame in heard for part in floats.resample(frame)], axis=1)
+    with av.open(io.BytesIO(data)) as file:
+        shown = next(file.decode(video=0)).time if file.streams.video else 0
+    return sound, heard[0].sample_rate, shown - heard[0].time

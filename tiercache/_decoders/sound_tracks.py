@@ -1,0 +1,91 @@
+"""Sound that PyAV decodes: M4A and AAC files, and the sound of a clip."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tiercache._base.extras import require
+from tiercache._base.sample_errors import MisfitError
+from tiercache._base.units import GIB
+from tiercache._decoders import rates
+from tiercache._formats.video.clips import Clip
+from tiercache._formats.video.containers import opened
+from tiercache.errors import SampleError
+
+MAX_DECODED_BYTES = 4 * GIB
+TOO_LONG = "the sound file states no length, or one over 4 GiB decoded: encode it again, in parts"
+
+Sound = tuple[NDArray[np.float32], int]
+"""`[frames, channels]`, and the frames a second."""
+
+
+def planar(frames: NDArray[np.float32], rate: int) -> tuple[NDArray[np.float32], int]:
+    """Return finished sound as `[channels, frames]`, and have the loader compare its rate with its batch's."""
+    rates.note(rate)
+    return np.ascontiguousarray(frames.T), rate
+
+
+def as_packet(data: Any, number: int) -> Any:
+    """Return a packet whose frame will have `number` as its `pts`. A copy has the padding that decoders read into."""
+    if isinstance(data, bytes | memoryview):
+        packet = require("av", "video").Packet(len(data))
+        packet.update(data)
+        data = packet
+    data.pts = number
+    return data
+
+
+def _joined(frames: Iterable[Any]) -> Sound | None:
+    as_floats, parts, size_bytes, rate = require("av", "video").AudioResampler("flt"), [], 0, 0
+    for frame in frames:
+        frame.pts, rate = None, frame.sample_rate
+        try:
+            parts += [part.to_ndarray().reshape(part.samples, -1) for part in as_floats.resample(frame)]
+        except ValueError:
+            raise MisfitError("its sound changes its rate or its channels midway: encode it again") from None
+        if (size_bytes := size_bytes + 4 * frame.samples * frame.layout.nb_channels) > MAX_DECODED_BYTES:
+            raise MisfitError(TOO_LONG)
+    return (np.concatenate(parts), rate) if parts else None
+
+
+def sound_of_file(data: bytes) -> Sound:
+    def frames(container: Any) -> Iterator[Any]:
+        stream = container.streams.audio[0]
+        if any(entry.pos + entry.size > len(data) for entry in stream.index_entries):
+            raise SampleError(f"the sound file is cut short, after {len(data)} bytes")
+        yield from container.decode(stream)
+
+    try:
+        with opened(data) as container:
+            if not container.streams.audio:
+                raise MisfitError("it has no sound track: for its pictures, use decoders.Video()")
+            sound = _joined(frames(container))
+    except require("av", "video").FFmpegError as error:
+        raise SampleError(f"the M4A or AAC file of {len(data)} bytes is cut short or damaged: {error.strerror}") from None
+    if sound is None:
+        raise SampleError(f"the M4A or AAC file of {len(data)} bytes has no sound, so it may be cut short")
+    return sound
+
+
+def sound_of_clip(container: Any, clip: Clip) -> Sound | None:
+    """Return exactly the clip's period, with silence where the track has not begun or has ended."""
+    if not clip.sound:
+        return None
+    if (context := container.streams.audio[0].codec_context) is None:
+        raise MisfitError("its sound is in a codec that PyAV does not decode: leave audio=True out")
+    context.options = {"flags2": "+skip_manual"}  # or a codec's delay would be cut from wherever decoding starts
+    packets = [as_packet(data, number) for number, data in enumerate(clip.sound) if len(memoryview(data))]
+    frames = [frame for packet in (*packets, None) for frame in context.decode(packet)]
+    first_seconds = clip.sound_seconds[frames[0].pts or 0] if frames else 0.0
+    if (sound := _joined(frames)) is None:
+        return None
+    (values, rate), (start, end) = sound, clip.period
+    skipped, count = round((start - first_seconds) * rate), round((end - start) * rate)
+    if 4 * count * values.shape[1] > MAX_DECODED_BYTES:
+        raise MisfitError(TOO_LONG)
+    result = np.zeros((count, values.shape[1]), np.float32)
+    heard = values[max(skipped, 0) : max(skipped + count, 0)]
+    result[max(-skipped, 0) :][: len(heard)] = heard
+    return result, rate
