@@ -31,4 +31,5 @@ def full_sound(data):
         sound = np.concatenate([part.to_ndarray() for frame in heard for part in floats.resample(frame)], axis=1)
     with av.open(io.BytesIO(data)) as file:
         shown = next(file.decode(video=0)).time if file.streams.video else 0
-    return sound, heard[0].sample_rate, shown - heard[0].time
+    rate = heard[0].sample_rate
+    return sound, rate, shown - heard[2].time + (heard[0].samples + heard[1].samples) / rate

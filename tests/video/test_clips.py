@@ -142,7 +142,10 @@ def test_a_damaged_clip_is_named_with_its_time_or_skipped(store, prefix, name):
     at, size, _ = [packet for packet in packets(video(name)) if packet[2]][2]
     store.put(prefix + name, video(name)[:at] + bytes(size) + video(name)[at + size :])
     data, decode = tiercache.dataset(prefix, frames=8), {"video": decoders.Video(16)}
-    with pytest.raises(SampleError, match=rf"{name}:2 .* damaged at 1\.\d0 s.*skip"), Loader(data, 5, decode=decode) as bad:
+    with (
+        pytest.raises(SampleError, match=rf"{name}:2 .* damaged at 1\.\d0 s.*skip"),
+        Loader(data, 5, decode=decode) as bad,
+    ):
         list(bad)
     with Loader(data, 5, shuffle=False, decode=decode, on_error="skip") as loader:
         assert next(iter(loader))["__valid__"].tolist() == [True, True, False, True, True]

@@ -55,6 +55,7 @@ def test_the_wrong_bytes_and_the_wrong_options_are_named(store, prefix, tmp_path
 def test_a_clip_has_the_sound_of_its_period(store, prefix, name):
     store.put(prefix + name, video(name))
     sound, rate, lead_seconds = full_sound(video(name))
+    sound = np.pad(sound, [(0, 0), (0, rate)])
     for sample in tiercache.dataset(prefix, frames=3, step=2, stride=7):
         clip = decoders.Video(8, audio=True)(sample["video"])
         assert (clip["audio"].shape, clip["sample_rate"]) == ((2, round(0.6 * rate)), rate)

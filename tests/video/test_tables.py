@@ -34,7 +34,11 @@ def test_clips_lie_between_their_rows_times(table, format, tmp_path):
     assert len(set(batch["__key__"])) == 4
     assert [problem[:5] for problem in data.skipped] == ["row 2"]
     data.save(path := tmp_path / "clips.tiercache")
-    for again in (tiercache.dataset(path), tiercache.dataset(path, files=FILES, frames=4), pickle.loads(pickle.dumps(data))):
+    for again in (
+        tiercache.dataset(path),
+        tiercache.dataset(path, files=FILES, frames=4),
+        pickle.loads(pickle.dumps(data)),
+    ):
         assert (again.fingerprint, again[2]["video"]) == (data.fingerprint, data[2]["video"])
 
 

@@ -18,6 +18,7 @@ from tiercache._client.finding import FoundObjects
 from tiercache._client.warming import Outcome, Work
 from tiercache._datasets.attached import Attached
 from tiercache._datasets.base import Dataset
+from tiercache._datasets.clips import TableClips
 from tiercache._datasets.opening import OpenRequest, format_of, has_files, indexing_job, locate, open_dataset
 from tiercache._datasets.stored import Stored
 from tiercache._datasets.text.counted import Counted
@@ -84,10 +85,10 @@ def _samples(data: Dataset, opened: list[Dataset]) -> Work:
     opened.append(data)
     while isinstance(data, Sequences | Counted):  # which read all of their documents
         data = data.base
-    if isinstance(data, Stored):
+    if isinstance(data, Stored) and not (isinstance(data, TableClips) and data.reads_rows):
         reads_base = isinstance(data, Attached) and data.reads_base
         return warming.all_samples(data) + (_samples(data.parts()[0], []) if reads_base else [])
-    return warming.scheduled(data, _IN_FILE_ORDER.schedule(data), None)
+    return warming.scheduled(data, _IN_FILE_ORDER.schedule(data), None, any_seed=True)
 
 
 def _work(

@@ -6,6 +6,7 @@ import io
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
+from tiercache._base.arguments import one_of
 from tiercache._base.objects import ObjectInfo
 from tiercache._base.settings import load_settings
 from tiercache._client.client import Client
@@ -82,13 +83,18 @@ class Cache:
             values += sink.result()
         return values
 
-    def open(self, url: Location, mode: str = "rb") -> io.BufferedReader:
-        """Open the present version of `url` as a seekable binary file that reads ahead. `mode` must be "rb"."""
+    def open(self, url: Location, mode: str = "rb", *, readahead: bool = True) -> io.BufferedReader:
+        """Open the present version of `url` as a seekable binary file. `mode` must be "rb".
+
+        It fetches ahead of sequential reads. `readahead=False` suits a reader that seeks, and wants only a part.
+        """
         if mode != "rb":
             raise ConfigError(
                 f'cannot open {url} with mode {mode!r}: only "rb" works; for text, wrap it in io.TextIOWrapper'
             )
-        return io.BufferedReader(self.client.open_file(self.client.stat([url])[0]), BUFFER_BYTES)
+        file = self.client.open_file(self.client.stat([url])[0])
+        file.reads_ahead = one_of(readahead, "readahead", (False, True))
+        return io.BufferedReader(file, BUFFER_BYTES if readahead else io.DEFAULT_BUFFER_SIZE)
 
     def list(self, prefix: Location) -> builtins.list[ObjectInfo]:
         """Return the objects whose URLs start with `prefix`, sorted by URL."""

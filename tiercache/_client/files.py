@@ -31,6 +31,7 @@ class ObjectFile(io.RawIOBase):
     """
 
     mode = "rb"
+    reads_ahead = True
 
     def __init__(self, connector: Connector, info: ObjectInfo) -> None:
         self.name, self._connector, self._info = info.url, connector, info
@@ -106,7 +107,7 @@ class ObjectFile(io.RawIOBase):
             stream.read(wanted, sink, step=start)
             stream.passed(0, end - 1)
         self._position = self._last_end = end
-        self._streak_bytes += length
+        self._streak_bytes += length if self.reads_ahead else 0
         return length
 
     def _plan_ahead(self, stream: Stream, start: int, end: int) -> None:

@@ -20,6 +20,7 @@ from tiercache._datasets import fields
 from tiercache._datasets.saving import write_manifest
 from tiercache._formats import manifest
 from tiercache._formats.located import Located, Read
+from tiercache._order import seeding
 from tiercache._order.layout import Layout
 from tiercache._order.shards import Shards
 from tiercache.errors import ConfigError
@@ -92,6 +93,10 @@ class SampleSource(ABC):
     def loaded_bytes(self) -> int:
         """Return the size of a loaded sample where that is far more than what is read for it, and otherwise 0."""
         return 0
+
+    def is_seeded(self) -> bool:
+        """Say whether some samples' ranges depend on their seeds. See `seeding`."""
+        return False
 
     @abstractmethod
     def layout(self, whole_objects: bool) -> Layout: ...
@@ -194,12 +199,13 @@ class Dataset(SampleSource):
             number = operator.index(index)
         except TypeError:
             raise NotAnIndexError(f"{index!r} is not a whole number: for several samples, use select()") from None
-        return self.__getitems__([number])[0]
+        return self.__getitems__([index if isinstance(index, seeding.SeededIndex) else number])[0]
 
     def __getitems__(self, indices: Iterable[int]) -> list[dict[str, Any]]:
         """Several samples, in one round trip."""
         chosen = checked_indices(indices, len(self))
-        return samples_of(self.load(chosen, self.read_now), len(chosen)) if len(chosen) else []
+        with seeding.of_indices(indices if isinstance(indices, list) else ()):
+            return samples_of(self.load(chosen, self.read_now), len(chosen)) if len(chosen) else []
 
     def read_now(self, wanted: Wanted, sink: Sink) -> None:
         self.cache.client.read(wanted, sink)
@@ -210,6 +216,9 @@ class Dataset(SampleSource):
 
     def loaded_bytes(self) -> int:
         return max((part.loaded_bytes() for part in self.parts()), default=0)
+
+    def is_seeded(self) -> bool:
+        return any(part.is_seeded() for part in self.parts())
 
     def decoded_sizes(self) -> dict["Dataset", int]:
         """Return about how much derived data the samples are read from, for each of `stored_parts` that has any."""
@@ -235,7 +244,7 @@ class Dataset(SampleSource):
 
     @property
     def classes(self) -> list[str]:
-        """The class names of an `imagefolder` dataset, by label."""
+        """The class names of images or videos in class folders, by label."""
         lists = [part.classes for part in self.parts()]
         longest = max(lists, key=len)
         if any(classes != longest[: len(classes)] for classes in lists):

@@ -70,7 +70,9 @@ def clips_manifest(rows: Dataset, options: dict[str, Any], skips: bool) -> tuple
         objects, root = attached.manifest.objects.take(used), attached.manifest.root
         job = Indexing(rows.cache, FoundObjects(repr(rows), objects, root, [], set(), {}), options, skips)
         segments, numbers = [], []
-        for number, (row, *cells) in enumerate(zip(file_rows, _column(rows, "start"), _column(rows, "end"), strict=True)):
+        for number, (row, *cells) in enumerate(
+            zip(file_rows, _column(rows, "start"), _column(rows, "end"), strict=True)
+        ):
             start, end = _seconds(cells[0], 0.0), _seconds(cells[1], math.inf)
             if 0 <= start < end:
                 segments.append(Segment(int(row), start, end, f"row {number}, counting from 0,"))

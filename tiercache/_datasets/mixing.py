@@ -24,6 +24,7 @@ from tiercache._base.strings import Strings
 from tiercache._datasets.base import UNPICKLERS, Dataset, SampleSource
 from tiercache._formats import manifest
 from tiercache._formats.located import Located, Read
+from tiercache._order import seeding
 from tiercache._order.layout import Layout
 from tiercache.errors import ConfigError
 
@@ -196,7 +197,9 @@ class Mix(Dataset):
             ends = None
             if end_places is not None:
                 ends = self._drawn(number, end_places[:, positions].reshape(-1) - self._starts[number]).reshape(2, -1)
-            for located in self._datasets[number].locate(self._drawn(number, draws), ends, exact):
+            with seeding.narrowed(positions):
+                theirs = self._datasets[number].locate(self._drawn(number, draws), ends, exact)
+            for located in theirs:
                 located.wanted.ranges.tags = positions[located.wanted.ranges.tags]
                 found.append(located)
         return found
@@ -224,7 +227,11 @@ class Mix(Dataset):
     def _gathered(
         self, parts: Iterable[tuple[int, Ints, Ints]], count: int, load: Callable[[Dataset, Ints], Columns]
     ) -> Columns:
-        return scattered([(at, load(self._datasets[n], self._drawn(n, draws))) for n, at, draws in parts], count)
+        loaded = []
+        for number, positions, draws in parts:
+            with seeding.narrowed(positions):
+                loaded.append((positions, load(self._datasets[number], self._drawn(number, draws))))
+        return scattered(loaded, count)
 
     def _labels(self, parts: Iterable[tuple[int, Ints, Ints]], count: int) -> Columns:
         if not self._names:

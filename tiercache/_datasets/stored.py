@@ -62,6 +62,9 @@ class Stored(Dataset):
     def loaded_bytes(self) -> int:
         return self.format.loaded_bytes
 
+    def is_seeded(self) -> bool:
+        return self.format.is_seeded or super().is_seeded()
+
     def decoded_sizes(self) -> dict[Dataset, int]:
         return super().decoded_sizes() | ({self: size} if (size := self.format.decoded_bytes()) else {})
 

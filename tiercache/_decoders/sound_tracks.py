@@ -16,6 +16,8 @@ from tiercache.errors import SampleError
 
 MAX_DECODED_BYTES = 4 * GIB
 TOO_LONG = "the sound file states no length, or one over 4 GiB decoded: encode it again, in parts"
+# Packets follow on from each other, unless their times say that there is a longer gap than this.
+_DRIFT_SECONDS = 0.01
 
 Sound = tuple[NDArray[np.float32], int]
 """`[frames, channels]`, and the frames a second."""
@@ -63,29 +65,31 @@ def sound_of_file(data: bytes) -> Sound:
                 raise MisfitError("it has no sound track: for its pictures, use decoders.Video()")
             sound = _joined(frames(container))
     except require("av", "video").FFmpegError as error:
-        raise SampleError(f"the M4A or AAC file of {len(data)} bytes is cut short or damaged: {error.strerror}") from None
+        raise SampleError(f"the M4A or AAC file is cut short or damaged: {error.strerror}") from None
     if sound is None:
         raise SampleError(f"the M4A or AAC file of {len(data)} bytes has no sound, so it may be cut short")
     return sound
 
 
 def sound_of_clip(container: Any, clip: Clip) -> Sound | None:
-    """Return exactly the clip's period, with silence where the track has not begun or has ended."""
+    """Return exactly the clip's period, with silence wherever the track has nothing."""
     if not clip.sound:
         return None
-    if (context := container.streams.audio[0].codec_context) is None:
+    if not container.streams.audio or (context := container.streams.audio[0].codec_context) is None:
         raise MisfitError("its sound is in a codec that PyAV does not decode: leave audio=True out")
     context.options = {"flags2": "+skip_manual"}  # or a codec's delay would be cut from wherever decoding starts
     packets = [as_packet(data, number) for number, data in enumerate(clip.sound) if len(memoryview(data))]
     frames = [frame for packet in (*packets, None) for frame in context.decode(packet)]
-    first_seconds = clip.sound_seconds[frames[0].pts or 0] if frames else 0.0
-    if (sound := _joined(frames)) is None:
+    if not frames:
         return None
-    (values, rate), (start, end) = sound, clip.period
-    skipped, count = round((start - first_seconds) * rate), round((end - start) * rate)
-    if 4 * count * values.shape[1] > MAX_DECODED_BYTES:
+    (start, end), rate, channels = clip.period, frames[0].sample_rate, frames[0].layout.nb_channels
+    if 4 * (count := round((end - start) * rate)) * channels > MAX_DECODED_BYTES:
         raise MisfitError(TOO_LONG)
-    result = np.zeros((count, values.shape[1]), np.float32)
-    heard = values[max(skipped, 0) : max(skipped + count, 0)]
-    result[max(-skipped, 0) :][: len(heard)] = heard
+    places = [(round((clip.sound_seconds[frame.pts or 0] - start) * rate), frame.samples) for frame in frames]
+    values, result, at = (_joined(frames) or (np.zeros(0), 0))[0], np.zeros((count, channels), np.float32), places[0][0]
+    for stated, length in places:
+        at = stated if abs(stated - at) > _DRIFT_SECONDS * rate else at
+        heard = values[max(-at, 0) : max(min(length, count - at), 0)]
+        result[max(at, 0) :][: len(heard)] = heard
+        values, at = values[length:], at + length
     return result, rate

@@ -156,6 +156,10 @@ class Format(ABC):
     """Whether some offsets are only learned by reading."""
     is_scattered = False
     """Whether some samples lie in pieces all over their object, which is then best fetched whole."""
+    is_seeded = False
+    """Whether a sample's ranges depend on its seed."""
+    overlaps: ClassVar[bool] = False
+    """Whether neighbouring samples share bytes, and each is worked out by itself, as clips are."""
     loads_what_it_locates = False
     """Whether `load` is one read, of the very ranges that `locate` gives."""
     gathers = False

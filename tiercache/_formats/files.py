@@ -95,9 +95,7 @@ def _classed(job: Indexing, objects: ObjectTable) -> Index:
                 part[part < 0] = numbers.setdefault(name, len(numbers))
     objects, labels = objects.take(labels >= 0), labels[labels >= 0]
     classes = job.options.get("classes")
-    classes = classes or sorted(
-        {*numbers, *(name for root in trees for name in empty_classes(found, root, numbers))}
-    )
+    classes = classes or sorted({*numbers, *(name for root in trees for name in empty_classes(found, root, numbers))})
     places = {name: label for label, name in enumerate(classes)}
     if unknown := sorted(numbers.keys() - places.keys()):
         raise ConfigError(

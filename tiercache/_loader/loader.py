@@ -21,6 +21,7 @@ from tiercache._loader.report import Report, Tally, Totals, report_of
 from tiercache._loader.room import check_room
 from tiercache._loader.scheduled import Scheduled
 from tiercache._loader.workers.processes import Processes
+from tiercache._order import seeding
 from tiercache.errors import ConfigError, SampleError
 
 log = logging.getLogger("tiercache")
@@ -155,7 +156,8 @@ class BaseLoader(Scheduled):
             if stream:
                 stream.begin(schedule.order.window_bytes)
             blocks, steps = schedule.blocks(), schedule.order.steps
-            planner = Planner(self._source, stream, blocks, steps, schedule.epoch_bytes, self._pipeline.only_copies)
+            looks_up, seed = self._pipeline.only_copies, self._pipeline.seed
+            planner = Planner(self._source, stream, blocks, steps, schedule.epoch_bytes, looks_up, seed)
             read_ahead = ReadAhead(self._pipeline, planner, stream, schedule.place, processes)
             self._stop_read_ahead, self._read_ahead, self._read_ahead_key = (
                 weakref.finalize(self, read_ahead.close),
@@ -215,7 +217,8 @@ class BaseLoader(Scheduled):
         indices = block.indices[0]
         samples = zip(indices.tolist(), self._source.keys_at(indices), block.valid[0].tolist(), strict=True)
         facts = [{"index": index, "key": key, "valid": valid} for index, key, valid in samples]
-        reads = [read for located in self._source.locate(indices, exact=True) for read in located.reads()]
+        with seeding.of_block(self._pipeline.seed, block.part(0, 1)):
+            reads = [read for located in self._source.locate(indices, exact=True) for read in located.reads()]
         reads.sort(key=lambda read: read[0])
         return [
             facts[at] | {"url": url, "offset": offset, "length": length} for at, url, offset, length in reads

@@ -1,6 +1,5 @@
 """What the user wants done to samples, and doing it to one of them."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tiercache._base.memory import check_memory
-from tiercache._base.sample_errors import MisfitError, UserCodeError
+from tiercache._base.sample_errors import MisfitError, RecipeError, UserCodeError
 from tiercache._datasets.base import Dataset
 from tiercache._datasets.mixing import Mix
 from tiercache._decoders import rates
@@ -18,25 +17,14 @@ from tiercache._decoders.images.masks import MaskCheck
 from tiercache._decoders.padding import paddings
 from tiercache._loader.cached_fields import CachedFields, Prepared
 from tiercache._loader.collation import Collator, Framework
-from tiercache._loader.user_dataset import UserDataset
+from tiercache._loader.user_dataset import UserDataset, with_rng
 from tiercache._loader.vision import vision_transform
 from tiercache._loader.vision_watch import VisionWatch
+from tiercache._order import seeding
 from tiercache.errors import ConfigError
 
 _WATCHED_SAMPLES = 16
 _KEPT_FIELDS = ("__key__", "__source__")
-
-
-def _with_rng(transform: Callable[..., Any]) -> Callable[[Any, np.random.Generator], Any] | None:
-    """The transform as a function of a sample and a generator, or None if it takes no generator."""
-    try:
-        parameters = inspect.signature(getattr(transform, "forward", transform)).parameters.values()
-    except (TypeError, ValueError):
-        return None
-    if any(p.name == "rng" and p.kind != p.POSITIONAL_ONLY for p in list(parameters)[1:]):
-        return lambda sample, rng: transform(sample, rng=rng)
-    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    return transform if len(positional) > 1 and positional[1].default is positional[1].empty else None
 
 
 @dataclass
@@ -62,12 +50,14 @@ class Pipeline:
         self.cached = CachedFields(
             self.source.equal if isinstance(self.source, UserDataset) else self.source, self.decode
         )
-        self._with_rng = None if self.transform is None else _with_rng(self.transform)
+        self._with_rng = None if self.transform is None else with_rng(self.transform)
         self._with_seed = vision_transform(self.transform, self.decode)
         self._masks, self.rate_check = MaskCheck(self.decode), rates.RateCheck()
         self._watch, self._collate_watch = VisionWatch(_WATCHED_SAMPLES), VisionWatch(1)
         self.changes_samples = self.transform is not None or bool(self.decode) or isinstance(self.source, UserDataset)
         self.by_sample = self.transform is not None or self.collate is not None or isinstance(self.source, UserDataset)
+        self._added = {name: one.added_fields for name, one in self.decode.items() if isinstance(one, Decoder)}
+        self.by_sample |= any(self._added.values())
         self.has_work = self.changes_samples or self.by_sample
         is_mix_of_arrays = isinstance(self.source, Mix) and self.source.array_field is not None
         self.only_copies = not self.has_work and (self.source.loads_what_it_locates or is_mix_of_arrays)
@@ -107,7 +97,8 @@ class Pipeline:
     def _made(self, sample: Any, index: int, seed: int, outs: Mapping[str, NDArray[Any]]) -> Any:
         rates.current.field = None
         if isinstance(self.source, UserDataset) and not sample:
-            sample = self.source.data[index]
+            with seeding.given(lambda: np.array([seed], np.uint64)):
+                sample = self.source.data[index]
             sample = dict(sample) if isinstance(sample, Mapping) else sample  # the user's own stays as it is
         if isinstance(sample, dict) and (misfit := self._masks.misfit(sample)):
             raise misfit
@@ -120,6 +111,10 @@ class Pipeline:
                 sample[name] = value.finished(decoder, seed)
             else:
                 sample[name] = decoded(decoder, value, seed, outs.get(name))
+            if added := self._added.get(name):
+                if taken := sample.keys() & {*added}:
+                    raise RecipeError(f"it has a field {min(taken)!r} already, which {decoder!r} would replace")
+                sample |= zip((name, *added), sample[name].values(), strict=True)
         if self.transform is None:
             return sample
         kept = {name: sample[name] for name in _KEPT_FIELDS if name in sample} if isinstance(sample, dict) else {}

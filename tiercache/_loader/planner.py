@@ -11,6 +11,7 @@ from tiercache._client.stream import Expected, Stream
 from tiercache._datasets.base import SampleSource
 from tiercache._datasets.mixing import Mix
 from tiercache._loader.user_dataset import GUESSED_READ_BYTES
+from tiercache._order import seeding
 from tiercache._order.order import Block
 
 _FIRST_AHEAD_BYTES = 4 * MIB  # whatever else is fetched at first delays the first batch
@@ -33,12 +34,14 @@ class Chunk:
     size_bytes: int
     is_lookup: bool = False
     """Whether it is cached, and too large to copy at once."""
+    seed: int | None = None
 
 
 class Planner:
     """Cuts `blocks` into chunks, and announces each to `stream` well before handing it out.
 
     With `looks_up`, its reader copies data that is all cached only later, and so takes larger chunks of that.
+    `seed` is the loader's, for samples whose ranges depend on it.
     """
 
     def __init__(
@@ -49,8 +52,9 @@ class Planner:
         steps: int,
         epoch_bytes: int,
         looks_up: bool = False,
+        seed: int | None = None,
     ) -> None:
-        self._looks_up = looks_up
+        self._looks_up, self._seed = looks_up, seed
         self._source, self._stream, self._blocks = source, stream, blocks
         self._steps, self._epoch_bytes = steps, epoch_bytes
         self._block: Block | None = None
@@ -95,7 +99,8 @@ class Planner:
         block = self._block.part(0, self._batches)
         self._block = self._block.part(len(block), len(self._block))
         step = block.epoch * self._steps + block.step + len(block) - 1
-        chunk = Chunk(block, step, self._announce(block, step), is_lookup)
+        with seeding.of_block(self._seed, block):
+            chunk = Chunk(block, step, self._announce(block, step), is_lookup, self._seed)
         self._chunks.append(chunk)
         self._ahead_bytes += chunk.size_bytes
         self._ahead_samples += block.indices.size

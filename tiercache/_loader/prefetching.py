@@ -21,11 +21,12 @@ class Prefetcher:
         window_bytes: int,
         epoch_bytes: int,
         job: str | None,
+        seed: int | None = None,
     ) -> None:
         self._stream = source.cache.client.stream(job) if source.cache else None
         if self._stream:
             self._stream.begin(window_bytes)
-        self._planner = Planner(source, self._stream, blocks, steps, epoch_bytes, looks_up=True)
+        self._planner = Planner(source, self._stream, blocks, steps, epoch_bytes, looks_up=True, seed=seed)
         self._handed: deque[Chunk] = deque()
         self._handed_bytes = 0
 

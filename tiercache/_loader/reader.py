@@ -13,6 +13,7 @@ from tiercache._datasets.mixing import Mix
 from tiercache._formats.located import Read
 from tiercache._loader.lookups import Lookup, MixedLookup
 from tiercache._loader.planner import Chunk
+from tiercache._order import seeding
 
 
 class Loaded(NamedTuple):
@@ -40,7 +41,8 @@ class ChunkReader:
             return self.timed(lambda _: self._follow(chunk, stream, place), epoch, chunk.step)
         if not source.loads_what_it_locates:
             stream.flush()  # a shard that must be scanned first is then already on its way
-        loaded = self.timed(functools.partial(source.load, chunk.block.indices.reshape(-1)), epoch, chunk.step)
+        with seeding.of_block(chunk.seed, chunk.block):
+            loaded = self.timed(functools.partial(source.load, chunk.block.indices.reshape(-1)), epoch, chunk.step)
         stream.passed(epoch, chunk.step)
         return loaded
 

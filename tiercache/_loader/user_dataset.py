@@ -1,5 +1,6 @@
 """A user's own map-style dataset, as the loader sees it."""
 
+import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -14,6 +15,7 @@ from tiercache._datasets.base import Dataset, SampleSource
 from tiercache._datasets.concatenation import Concatenation
 from tiercache._formats import manifest
 from tiercache._formats.located import Located
+from tiercache._order import seeding
 from tiercache._order.layout import Layout
 from tiercache._order.shards import Shards
 from tiercache.errors import ConfigError
@@ -102,11 +104,25 @@ def fingerprint_in_first_release(source: SampleSource) -> str:
     return source.fingerprint
 
 
-def _stated_reads(data: Any) -> tuple[Callable[[int], Iterable[Read]], Cache] | None:
+def with_rng(transform: Callable[..., Any]) -> Callable[[Any, np.random.Generator], Any] | None:
+    """Return a transform, or a `reads`, as a function of a value and a generator, or None if it takes none."""
+    try:
+        parameters = inspect.signature(getattr(transform, "forward", transform)).parameters.values()
+    except (TypeError, ValueError):
+        return None
+    if any(p.name == "rng" and p.kind != p.POSITIONAL_ONLY for p in list(parameters)[1:]):
+        return lambda sample, rng: transform(sample, rng=rng)
+    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return transform if len(positional) > 1 and positional[1].default is positional[1].empty else None
+
+
+def _stated_reads(data: Any) -> tuple[Callable[..., Iterable[Read]], Cache] | None:
     """What each sample reads, and the cache that it reads through."""
     if subset := _subset_of(data):
         indices = subset[1]
         if "reads" not in dir(data) and (stated := _stated_reads(subset[0])):
+            if seeded := with_rng(stated[0]):
+                return lambda index, rng: seeded(int(indices[index]), rng), stated[1]
             return lambda index: stated[0](int(indices[index])), stated[1]
     if not callable(getattr(data, "reads", None)):
         is_folder = hasattr(type(data), "_tiercache_reads") and len(data) == len(data.samples)
@@ -149,8 +165,9 @@ class UserDataset(SampleSource):
         self.cache, self._probes = None, []
         if stated := _stated_reads(data):
             self._reads, self.cache = stated
+            self._seeded_reads = with_rng(self._reads)
             spread = np.linspace(0, self._length - 1, min(_PROBES, self._length)).astype(int).tolist()
-            self._probes = [wanted_of(self._reads(index)) for index in spread]
+            self._probes = [wanted_of(self._reads_under(index, index)) for index in spread]
         known = [part for wanted in self._probes for part in (wanted.of, wanted.ranges.offsets, wanted.ranges.lengths)]
         reordered = ["reordered"] * has_reordered_folder(data)  # so that a state of the earlier order is refused
         self.fingerprint = manifest.digest("foreign", self._length, *known, *reordered)
@@ -167,22 +184,31 @@ class UserDataset(SampleSource):
         lengths = [np.where(w.ranges.lengths < 0, GUESSED_READ_BYTES, w.ranges.lengths).sum() for w in self._probes]
         return Layout.of_singles(self._length, self._length * int(np.mean(lengths or [0])))
 
+    def is_seeded(self) -> bool:
+        return self.inner is not None and self.inner.is_seeded()
+
     def shards(self) -> Shards | None:
         return None if self.inner is None else self.inner.shards()
 
     def locate(self, indices: Ints, run_ends: Ints | None = None, exact: bool = False) -> list[Located]:
         if self.inner is not None:
             return self.inner.locate(indices, run_ends, exact)
-        if self.cache is None:
+        if self.cache is None or (self._seeded_reads and not seeding.are_given()):
             return []
-        reads = [self._reads_of(index, exact) for index in indices.tolist()]
+        seeds = seeding.seeds_of(indices) if self._seeded_reads else indices
+        reads = [self._reads_of(*sample, exact) for sample in zip(indices.tolist(), seeds.tolist(), strict=True)]
         wanted = wanted_of(read for sample in reads for read in sample)
         wanted.ranges.tags = np.arange(len(reads)).repeat(ints([len(sample) for sample in reads]))
         return [Located(wanted)]
 
-    def _reads_of(self, index: int, exact: bool) -> list[Read]:
+    def _reads_under(self, index: int, seed: int) -> list[Read]:
+        if self._seeded_reads:
+            return list(self._seeded_reads(index, np.random.Generator(np.random.PCG64(seed))))
+        return list(self._reads(index))
+
+    def _reads_of(self, index: int, seed: int, exact: bool) -> list[Read]:
         try:
-            return list(self._reads(index))
+            return self._reads_under(index, seed)
         except Exception:
             if exact:
                 raise

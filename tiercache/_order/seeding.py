@@ -5,11 +5,15 @@ part narrows them. They are worked out only if somebody asks.
 """
 
 import contextlib
+import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
 
 from tiercache._base.ranges import Ints
 from tiercache._order.hashing import Words, hash_of
+from tiercache._order.order import Block
 
 _INDEX_BITS = 48
 
@@ -22,6 +26,19 @@ class _Current(threading.local):
 
 
 _current = _Current()
+
+
+class SeededIndex(int):
+    """An index that a sampler yields, which carries its sample's seed to the process that reads the sample."""
+
+    seed: int
+
+
+def seeded(indices: list[int], seeds: list[int]) -> list[int]:
+    result = list(map(SeededIndex, indices))
+    for index, seed in zip(result, seeds, strict=True):
+        index.seed = seed
+    return list(result)
 
 
 def salted(indices: Ints, repeats: Ints | None) -> Ints:
@@ -45,6 +62,19 @@ def given(seeds: Seeds | None, is_any: bool = False) -> Iterator[None]:
         _current.seeds, _current.is_any = before
 
 
+def of_block(seed: int | None, block: Block) -> contextlib.AbstractContextManager[None]:
+    """Set the seeds of a block's samples, for a loader with this seed."""
+    seeds = None if seed is None else functools.partial(sample_seeds, seed, block.epoch, block.indices, block.repeats)
+    return given(seeds)
+
+
+def of_indices(indices: Sequence[object]) -> contextlib.AbstractContextManager[None]:
+    """Set the seeds that these indices carry, if they do."""
+    if not (indices and all(isinstance(index, SeededIndex) for index in indices)):
+        return contextlib.nullcontext()
+    return given(lambda: np.array([vars(index)["seed"] for index in indices], np.uint64))
+
+
 def narrowed(positions: Ints) -> contextlib.AbstractContextManager[None]:
     """Keep the seeds of the samples at these positions."""
     seeds = _current.seeds
@@ -53,6 +83,10 @@ def narrowed(positions: Ints) -> contextlib.AbstractContextManager[None]:
 
 def is_any() -> bool:
     return _current.is_any
+
+
+def are_given() -> bool:
+    return _current.seeds is not None
 
 
 def seeds_of(indices: Ints) -> Words:

@@ -41,7 +41,7 @@ from tiercache._order.ranks import Ranks
 from tiercache._tiers.disk import margin_bytes
 from tiercache._tools.surveying import Survey
 
-_WALKED_SAMPLES, _WALKED_CHUNKS = 1 << 18, 2048
+_WALKED_SAMPLES, _WALKED_CLIPS, _WALKED_CHUNKS = 1 << 18, 2048, 2048
 # What a sample takes in a manifest and in its shard's index, at most.
 _SAMPLE_INDEX_BYTES = 64
 
@@ -144,8 +144,9 @@ class JobModel:
         order, batches, walked, chunks = self._order, 1, 0, 0
         batch_bytes = max(1, self._epoch_bytes * order.batch_size // self.samples)
         most = max(1, min(chunk_bytes // batch_bytes, CHUNK_SAMPLES // order.batch_size))
+        most_walked = _WALKED_CLIPS if self.survey.overlaps else _WALKED_SAMPLES
         for block in order.blocks(0, whole_node=True):
-            while len(block) and walked < _WALKED_SAMPLES and chunks < _WALKED_CHUNKS:
+            while len(block) and walked < most_walked and chunks < _WALKED_CHUNKS:
                 chunk = block.part(0, batches)
                 block, indices = block.part(len(chunk), len(block)), chunk.indices.reshape(-1)
                 ends = chunk.runs[:2].reshape(2, -1) if with_runs and chunk.runs is not None else None
@@ -163,7 +164,8 @@ class JobModel:
             count += samples
             reads += sum(len(part.wanted.ranges.nonempty()) for part in parts)
             size_bytes += sum(part.wanted.ranges.total_bytes for part in parts)
-        if self._order.layout.is_singles and count < self.samples:  # files vary too much to go by some of them
+        is_of_files = self._order.layout.is_singles and not self.survey.overlaps
+        if is_of_files and count < self.samples:  # files vary too much to go by some of them
             size_bytes = self._epoch_bytes * count // self.samples
         return Traffic(reads * self.samples / count, size_bytes * self.samples / count)
 
@@ -220,6 +222,7 @@ class JobModel:
         if in_runs:  # whoever wants a sample of a run fetches all of it
             taken = np.ones_like(taken)
         all_bytes = self.size_bytes if in_runs else self._reads.bytes * self.size_bytes / max(1, self._epoch_bytes)
+        all_bytes = min(all_bytes, self.size_bytes) if survey.overlaps else all_bytes
         reach_bytes = min(all_bytes, self.size_bytes) * lanes.sum() / self.nodes
         epoch_bytes = all_bytes * float((lanes * taken).sum())
         kept = 1.0 if self._stays_decoded(size, reach_bytes) else self._kept_share(size, reach_bytes, in_runs)

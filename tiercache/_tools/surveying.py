@@ -38,6 +38,10 @@ from tiercache._tools.shard_sampling import sampled
 from tiercache.errors import DatasetError
 
 _ASSUMED_SAMPLE_BYTES = 64 * KIB
+_SEEDED_NOTE = (
+    'This counts the clips of one epoch. With stride="random" each later epoch fetches up to as much again, '
+    "until the cache has the whole files."
+)
 
 
 @dataclass
@@ -59,6 +63,8 @@ class Survey:
     notes: list[str] = field(default_factory=list)
     inflation: float = 0.0
     mix: Mix | None = None
+    overlaps: bool = False
+    """As `Format.overlaps`."""
 
     def __post_init__(self) -> None:
         if self.inflation:
@@ -171,4 +177,6 @@ def _of_dataset(cache: Cache, data: Dataset) -> Survey:
         return [_shared(part, sample_bytes) if part.blocks else part for part in found]
 
     mix = data if isinstance(data, Mix) else None
-    return Survey(layout, located, is_whole, objects, cache.client.usage(), scanned, is_lazy, [], inflation, mix)
+    notes = [_SEEDED_NOTE] * data.is_seeded()
+    usage, overlaps = cache.client.usage(), any(part.format.overlaps for part in parts)
+    return Survey(layout, located, is_whole, objects, usage, scanned, is_lazy, notes, inflation, mix, overlaps)

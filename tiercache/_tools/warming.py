@@ -14,6 +14,7 @@ from tiercache._datasets.stored import Stored
 from tiercache._formats.reading import compression
 from tiercache._formats.reading.inflating import GUESSED_RATIO
 from tiercache._loader.schedule import Schedule
+from tiercache._order import seeding
 from tiercache._order.order import Block
 
 _JUDGED_OBJECTS = 256
@@ -49,14 +50,16 @@ def upcoming(schedule: Schedule) -> Iterator[Block]:
         yield block
 
 
-def scheduled(data: Dataset, schedule: Schedule, limit_bytes: int | None) -> Work:
-    """What the node's ranks will fetch for the `upcoming` samples."""
+def scheduled(data: Dataset, schedule: Schedule, limit_bytes: int | None, any_seed: bool = False) -> Work:
+    """What the node's ranks will fetch for the `upcoming` samples, or with `any_seed`, whatever they might."""
     parts: dict[Table, list[Ranges]] = {}
     passed = total_bytes = 0
     for block in upcoming(schedule):
         indices = block.indices.reshape(-1)
         ends = np.stack([indices, indices]) if block.runs is None else block.runs[:2].reshape(2, -1)
-        for located in data.locate(indices, ends) if len(indices) else []:
+        with seeding.given(None, is_any=True) if any_seed else seeding.of_block(schedule.order.seed, block):
+            found = data.locate(indices, ends) if len(indices) else []
+        for located in found:
             table, reads = located.wanted.of, located.wanted.ranges
             assert isinstance(table, Table)
             ranges = _distinct((reads if located.runs is None else located.runs).tagged(reads.tags + passed))

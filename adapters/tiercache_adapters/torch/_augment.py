@@ -23,7 +23,8 @@ class Augment:
 
     The steps are crop and resize, flip, colour jitter, rotation, noise and normalisation, in that order. A sample's
     choices depend only on the loader's seed, the epoch and its index. A field that is left as files' bytes is
-    decoded on the device, through torchvision.
+    decoded on the device, through torchvision. Clips, `[B, T, C, H, W]`, keep their frames, which share all choices
+    but the noise.
 
     Args:
         size, crop, resize, scale, flip: As for `decoders.Image`.

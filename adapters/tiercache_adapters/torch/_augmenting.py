@@ -23,7 +23,7 @@ _DRAWS = {"brightness": 0, "contrast": 1, "saturation": 2, "hue": 3, "rotation":
 _JITTERS = (_colours.brightness, _colours.contrast, _colours.saturation, _colours.hue)
 # A batch is done in parts of so many values. That bounds a GPU's scratch memory, and keeps a CPU in its cache.
 _CPU_PART_VALUES, _GPU_PART_VALUES = 1 << 20, 1 << 26
-_MOST_TRAILING_CHANNELS = 4
+_MOST_TRAILING_CHANNELS, _CLIP_AXES = 4, 5
 _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -54,12 +54,28 @@ class Augmenter:
                 f"augment names the field {missing[0]!r}, but the batch has {', '.join(map(repr, has)) or 'no fields'}"
             )
         for field, steps in self._augments.items():
+            if getattr(batch[field], "ndim", 0) == _CLIP_AXES:
+                self._apply_to_clips(batch, field, seeds, device)
+                continue
             images = _images(batch, field, False, len(seeds), device)
             masks = {mask: _images(batch, mask, True, len(seeds), device) for mask in steps._masks}
             flat = [mask for mask in masks if getattr(batch[mask][0], "ndim", 3) == 2]
             for name, result in _augmented(steps, field, images, masks, seeds, device).items():
                 batch[name] = result.squeeze(1) if name in flat else result
         return batch
+
+    def _apply_to_clips(self, batch: Any, field: Field, seeds: Words, device: Device) -> None:
+        """Treat each frame as an image that has its clip's seed."""
+        steps, (count, length) = self._augments[field], batch[field].shape[:2]
+        frames = {}
+        for name in (field, *steps._masks):
+            if tuple(getattr(batch[name], "shape", ())[:2]) != (len(seeds), length) or batch[name].ndim < 4:
+                raise ConfigError(f"the field {name!r} must have {length} frames for each of {len(seeds)} clips")
+            frames[name] = batch[name].reshape(count * length, *batch[name].shape[2:])
+        masks = {mask: _images(frames, mask, True, count * length, device) for mask in steps._masks}
+        images, numbers = _images(frames, field, False, count * length, device), np.tile(np.arange(length), count)
+        for name, result in _augmented(steps, field, images, masks, seeds.repeat(length), device, numbers).items():
+            batch[name] = (result.squeeze(1) if frames[name].ndim == 3 else result).unflatten(0, (count, length))
 
 
 def _images(batch: Any, field: Field, is_mask: bool, count: int, device: Device) -> Images:
@@ -149,7 +165,13 @@ def _drawn(steps: Augment, seeds: Words) -> dict[str, Any]:
 
 
 def _augmented(
-    steps: Augment, field: Field, images: Images, masks: Mapping[Field, Images], seeds: Words, device: Device
+    steps: Augment,
+    field: Field,
+    images: Images,
+    masks: Mapping[Field, Images],
+    seeds: Words,
+    device: Device,
+    frame_numbers: Any = 0,
 ) -> dict[Field, torch.Tensor]:
     _check(steps, field, images, masks)
     sizes, channels, geometry = _sizes(images), len(images[0]), steps._geometry
@@ -182,7 +204,7 @@ def _augmented(
         if turns:
             pixels = turns.of_images(pixels)
         if noise:
-            pixels = noise.add(pixels, hash_of(seeds[part], _DRAWS["noise"]))
+            pixels = noise.add(pixels, hash_of(seeds, _DRAWS["noise"] + frame_numbers * len(_DRAWS))[part])
         result[part] = pixels.round_() if steps._dtype == torch.uint8 else pixels.mul_(gain).sub_(shift)
         for name, mask in masks.items():
             signed = _SIGNED[mask[0].dtype.itemsize]

@@ -13,6 +13,7 @@ from tiercache._loader.prefetching import Prefetcher
 from tiercache._loader.room import check_room
 from tiercache._loader.schedule import Schedule
 from tiercache._loader.state import parse_state
+from tiercache._order import seeding
 from tiercache._order.order import Block
 from tiercache.errors import ConfigError, StateError
 from tiercache_adapters.torch._ranks import Distributed, group
@@ -21,11 +22,15 @@ from tiercache_adapters.torch._sharding import Sharding, sharding_of_caller
 
 def _batches(source: SampleSource, schedule: Schedule, sharding: Sharding, job: str | None) -> Iterator[list[int]]:
     """Yield every batch from the schedule's place on, and prefetch the part of each that this rank will read."""
-    order, rows = schedule.order, deque[list[int]]()
+    order, rows, is_seeded = schedule.order, deque[list[int]](), source.is_seeded()
     is_regular = sharding.cycle > 1 and order.batch_size % sharding.cycle == 0
 
     def own_part(block: Block) -> Block:
-        rows.extend(block.indices.tolist())
+        if is_seeded:
+            seeds = seeding.sample_seeds(order.seed, block.epoch, block.indices, block.repeats)
+            rows.extend(map(seeding.seeded, block.indices.tolist(), seeds.reshape(block.indices.shape).tolist()))
+        else:
+            rows.extend(block.indices.tolist())
         own = np.flatnonzero(sharding.reads_indices(np.arange(block.indices.shape[1])))
         if not (is_regular and len(own)):
             return block
@@ -34,7 +39,9 @@ def _batches(source: SampleSource, schedule: Schedule, sharding: Sharding, job: 
     check_room(source, order)
     epoch_bytes = schedule.epoch_bytes // (sharding.shard.num_processes if is_regular else 1)
     blocks = map(own_part, schedule.blocks())
-    for block in Prefetcher(source, blocks, order.steps, order.window_bytes, epoch_bytes, job):
+    for block in Prefetcher(
+        source, blocks, order.steps, order.window_bytes, epoch_bytes, job, order.seed if is_seeded else None
+    ):
         for _ in range(len(block)):
             yield rows.popleft()
 

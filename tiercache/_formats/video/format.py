@@ -46,6 +46,7 @@ class VideoFormat(Format):
     """Clips are numbered through segments, which are whole files, or the stretches that a table's rows name."""
 
     name = "video"
+    overlaps = True
 
     def __init__(self, manifest: Manifest, client: Client) -> None:
         super().__init__(manifest, client)
@@ -146,7 +147,9 @@ class VideoFormat(Format):
         contents, clips = iter(sink.result()), []
         for _, movie, frames, extents in chosen:
             parts = [(first, next(contents)) for first, _ in extents]
-            clip = Clip.of(movie, frames, step, slicer(parts)) if movie.head else Clip(frames.tolist(), step, parts[0][1])
+            clip = (
+                Clip.of(movie, frames, step, slicer(parts)) if movie.head else Clip(frames.tolist(), step, parts[0][1])
+            )
             clips.append(clip.to_bytes())
         keys: Columns = {} if self.manifest.starts is None else {"__key__": self.keys(indices)}
         return keys | {"video": clips} | self._facts(indices, chosen)

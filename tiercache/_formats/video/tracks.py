@@ -12,8 +12,8 @@ from tiercache._base.ranges import Flags, Ints
 
 MAX_PACKETS = 1 << 24
 MAX_PIXELS = 8192 * 8192
-# A sound codec's packet depends on the ones before it. Opus needs the most, 80 ms.
-_PRE_ROLL_SECONDS = 0.1
+# A sound codec's packet depends on the ones before it. Opus takes the longest to settle.
+_PRE_ROLL_SECONDS = 0.15
 
 Seconds = NDArray[np.float64]
 
