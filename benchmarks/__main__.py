@@ -7,7 +7,7 @@ from benchmarks.harness import Bench
 
 DEFAULT_GROUPS = (
     *("throughput", "pixels", "transforms", "fetching", "accelerators", "gpu"),
-    *("ordering", "mixing", "money", "resilience", "frozen", "formats", "tables", "labels", "cliffs"),
+    *("ordering", "mixing", "money", "resilience", "frozen", "formats", "tables", "labels", "video", "cliffs"),
 )
 # The first two are long, and the third needs `PEERS_PYTHON`. The others need the environment of `make test-frameworks`.
 OTHER_GROUPS = ("soak", "endurance", "peers", "adapters", "integrations", "sequences")

@@ -1,5 +1,6 @@
 """Clips of videos: their frames, their bytes and requests, and their rate against PyAV in a stock DataLoader."""
 
+import gc
 import io
 import json
 import os
@@ -30,6 +31,7 @@ def _videos(bench):
             file = encoded(options=options, count=60 * RATE, sides=(480, 854), rate=RATE, group=RATE, seed=number)
             (partial := path.with_suffix(".partial")).write_bytes(file)
             partial.rename(path)
+    gc.collect()  # a forked worker that collected the encoders' threads would hang
     return paths
 
 

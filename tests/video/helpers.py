@@ -1,4 +1,5 @@
 import functools
+import gc
 import io
 
 import av
@@ -10,7 +11,9 @@ from benchmarks.video_files import LAYOUTS, encoded, full_decode
 @functools.cache
 def video(name="h264.mp4", **changes):
     """A tiny file's bytes, which are made once for all tests."""
-    return encoded(**LAYOUTS[name] | changes)
+    data = encoded(**LAYOUTS[name] | changes)
+    gc.collect()  # the encoder's threads, before anything forks
+    return data
 
 
 @functools.cache

@@ -36,7 +36,8 @@ def starts(batches):
 
 def test_random_starts_follow_the_seed_the_epoch_and_the_index(folder):
     data = tiercache.dataset(folder, frames=4, stride="random")
-    with Loader(data, 2, seed=3, decode=DECODE) as loader, Loader(data, 2, seed=3, decode=DECODE) as resumed:
+    options = {"shuffle": True, "seed": 3, "decode": DECODE}
+    with Loader(data, 2, **options) as loader, Loader(data, 2, **options) as resumed:
         first, head = starts(loader), starts(itertools.islice(rest := iter(loader), 1))
         resumed.load_state_dict(loader.state_dict())
         assert starts(resumed) == (tail := starts(rest))
@@ -60,7 +61,10 @@ def test_only_the_described_ranges_of_random_clips_are_fetched(store, folder):
 def test_each_repeat_in_a_mix_has_its_own_start(folder):
     one, many = tiercache.dataset(folder + "0.mp4", frames=4, stride="random"), tiercache.dataset(folder, frames=4)
     data = tiercache.mix({"one": (one, 1), "many": (many.select(range(8)), 1)})
-    with Loader(data, 16, decode=DECODE) as whole, Loader(data, 16, shuffle=False, decode=DECODE) as again:
+    with (
+        Loader(data, 16, shuffle=True, decode=DECODE) as whole,
+        Loader(data, 16, shuffle=False, decode=DECODE) as again,
+    ):
         (batch,) = whole
         assert len(starts([batch])) == len(starts(again)) == 16
     assert len(set(batch["start_seconds"][np.array(batch["__source__"]) == "one"])) > 3
@@ -71,7 +75,7 @@ def test_each_repeat_in_a_mix_has_its_own_start(folder):
 def test_a_stock_dataloader_gets_the_loaders_random_clips(folder, workers):
     data = tiercache.dataset(folder, frames=4, stride="random")
     stock = torch.utils.data.DataLoader(data, 3, sampler=adapter.Sampler(data, 3, seed=2), num_workers=workers)
-    with adapter.Loader(data, 3, seed=2, decode=DECODE, processes=workers) as loader:
+    with adapter.Loader(data, 3, shuffle=True, seed=2, decode=DECODE, processes=workers) as loader:
         for _ in range(2):
             assert [b["start_seconds"].tolist() for b in stock] == [b["start_seconds"].tolist() for b in loader]
 
@@ -105,7 +109,8 @@ def test_after_index_and_warm_no_epoch_makes_a_request(store, folder, cli, tmp_p
     store.put(folder + "rows.csv", b"id,start\n0,1\n1,2.5\n")
     what = [folder + "rows.csv", "--files", "video={id}.mp4"] if is_table else [folder]
     what += ["--format", "video", "--frames", "4", "--stride", stride]
-    assert cli("index", *what, "-o", path := tmp_path / "clips.tiercache").code == 0
+    path = tmp_path / "clips.tiercache"
+    assert cli("index", *what, "-o", path).code == 0
     assert cli("warm", *what).code == 0
     store.clear_log()
     with Loader(tiercache.dataset(path), 8, decode=DECODE) as loader:
@@ -116,9 +121,9 @@ def test_after_index_and_warm_no_epoch_makes_a_request(store, folder, cli, tmp_p
 @pytest.mark.slow
 def test_an_estimate_counts_shared_groups_once(folder, cli):
     result = cli("estimate", folder, "--frames", "4", "--stride", "1", "--fps", "10", "--json")
-    print(result.out, result.err, 6 * len(video()))
-    assert json.loads(result.out)["samples"] == 6 * 37
-    assert 0
+    estimate = json.loads(result.out)
+    assert estimate["samples"] == 6 * 37
+    assert estimate["bytes"] == pytest.approx(6 * len(video()), rel=0.1)
 
 
 class Windows:

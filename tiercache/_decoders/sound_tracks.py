@@ -39,17 +39,27 @@ def as_packet(data: Any, number: int) -> Any:
     return data
 
 
+def _floats(frame: Any) -> NDArray[np.float32]:
+    """PyAV's resampler would leave threads to the collector, and a forked child that collects them waits for ever."""
+    stored = frame.to_ndarray()
+    values: NDArray[np.float32] = (stored.T if frame.format.is_planar else stored.reshape(frame.samples, -1)).astype(
+        "f4"
+    )
+    if stored.dtype.kind == "f":
+        return values
+    return values / np.float32(1 << 8 * stored.itemsize - 1) - np.float32(stored.dtype.kind == "u")
+
+
 def _joined(frames: Iterable[Any]) -> Sound | None:
-    as_floats, parts, size_bytes, rate = require("av", "video").AudioResampler("flt"), [], 0, 0
+    parts, size_bytes, kinds = [], 0, set()
     for frame in frames:
-        frame.pts, rate = None, frame.sample_rate
-        try:
-            parts += [part.to_ndarray().reshape(part.samples, -1) for part in as_floats.resample(frame)]
-        except ValueError:
-            raise MisfitError("its sound changes its rate or its channels midway: encode it again") from None
-        if (size_bytes := size_bytes + 4 * frame.samples * frame.layout.nb_channels) > MAX_DECODED_BYTES:
+        parts.append(_floats(frame))
+        kinds.add((frame.sample_rate, parts[-1].shape[1]))
+        if len(kinds) > 1:
+            raise MisfitError("its sound changes its rate or its channels midway: encode it again")
+        if (size_bytes := size_bytes + parts[-1].nbytes) > MAX_DECODED_BYTES:
             raise MisfitError(TOO_LONG)
-    return (np.concatenate(parts), rate) if parts else None
+    return (np.concatenate(parts), kinds.pop()[0]) if parts else None
 
 
 def sound_of_file(data: bytes) -> Sound:

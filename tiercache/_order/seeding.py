@@ -34,9 +34,9 @@ class SeededIndex(int):
     seed: int
 
 
-def seeded(indices: list[int], seeds: list[int]) -> list[int]:
+def seeded(indices: list[int], seeds: Words) -> list[int]:
     result = list(map(SeededIndex, indices))
-    for index, seed in zip(result, seeds, strict=True):
+    for index, seed in zip(result, seeds.tolist(), strict=True):
         index.seed = seed
     return list(result)
 

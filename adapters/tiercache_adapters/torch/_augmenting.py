@@ -75,7 +75,7 @@ class Augmenter:
         masks = {mask: _images(frames, mask, True, count * length, device) for mask in steps._masks}
         images, numbers = _images(frames, field, False, count * length, device), np.tile(np.arange(length), count)
         for name, result in _augmented(steps, field, images, masks, seeds.repeat(length), device, numbers).items():
-            batch[name] = (result.squeeze(1) if frames[name].ndim == 3 else result).unflatten(0, (count, length))
+            batch[name] = result.reshape(count, length, *result.shape[2 if frames[name].ndim == 3 else 1 :])
 
 
 def _images(batch: Any, field: Field, is_mask: bool, count: int, device: Device) -> Images:

@@ -28,7 +28,7 @@ def _batches(source: SampleSource, schedule: Schedule, sharding: Sharding, job: 
     def own_part(block: Block) -> Block:
         if is_seeded:
             seeds = seeding.sample_seeds(order.seed, block.epoch, block.indices, block.repeats)
-            rows.extend(map(seeding.seeded, block.indices.tolist(), seeds.reshape(block.indices.shape).tolist()))
+            rows.extend(map(seeding.seeded, block.indices.tolist(), seeds.reshape(block.indices.shape)))
         else:
             rows.extend(block.indices.tolist())
         own = np.flatnonzero(sharding.reads_indices(np.arange(block.indices.shape[1])))

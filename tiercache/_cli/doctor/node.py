@@ -38,6 +38,7 @@ EXTRAS = {
     "mds": ("cramjam", "zstandard"),
     "litdata": ("pyarrow", "zstandard"),
     "audio": ("soundfile", "soxr"),
+    "video": ("av",),
     "safetensors": ("safetensors",),
     "tiff": ("tifffile", "imagecodecs"),
     "heif": ("pillow_heif",),

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Generator, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tiercache._base import signatures
 from tiercache._base.objects import ObjectInfo, ObjectTable
@@ -110,7 +111,7 @@ def indexed(job: Indexing, objects: ObjectTable, segments: Sequence[Segment]) ->
             packed.append(movie.packed())
             epoch_bytes += min(read_bytes, info.size)
     kept = np.flatnonzero(counts)
-    arrays = {
+    arrays: dict[str, NDArray[Any]] = {
         "movies": np.frombuffer(b"".join(packed), np.uint8),
         "movie_starts": starts_of(ints(list(map(len, packed)))),
         "segment_rows": rows[kept],

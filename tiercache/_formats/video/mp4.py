@@ -9,7 +9,7 @@ from collections.abc import Generator, Iterator
 
 import numpy as np
 
-from tiercache._base.ranges import Ints, expand, starts_of
+from tiercache._base.ranges import Ints, expand, ints, starts_of
 from tiercache._base.units import KIB, MIB
 from tiercache._formats.video.tracks import MAX_PACKETS, Movie, Track, VideoError, check_sides
 
@@ -67,7 +67,7 @@ def _described(data: memoryview, nests: tuple[bytes, ...] = _NESTS) -> bytes:
 
 def _table(box: memoryview, columns: int, dtype: str = ">u4", at: int = 4) -> Ints:
     (count,) = struct.unpack_from(">I", box, at)
-    return np.frombuffer(box, dtype, count * columns, at + 4).astype(np.int64).reshape(count, columns).T
+    return ints(np.frombuffer(box, dtype, count * columns, at + 4).reshape(count, columns).T)
 
 
 def _rate(header: memoryview) -> int:
