@@ -14,7 +14,7 @@ SOUND_RATE = 16000
 def pictures(count, height, width, seed):
     """A smooth texture that drifts, under a square that moves the other way. No two frames are alike."""
     coarse = np.random.default_rng(seed).integers(0, 256, (height // 4, width // 4, 3), np.uint8)
-    texture = av.VideoFrame.from_ndarray(coarse).reformat(2 * width, 2 * height).to_ndarray()
+    texture = av.VideoFrame.from_ndarray(coarse).reformat(2 * width, 2 * height, threads=1).to_ndarray()
     for number in range(count):
         top, left, side = number % height, 2 * number % width, height // 4
         picture = texture[top : top + height, left : left + width].copy()

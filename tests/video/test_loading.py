@@ -3,6 +3,7 @@
 import itertools
 import json
 
+import av
 import numpy as np
 import pytest
 import torch
@@ -78,6 +79,13 @@ def test_a_stock_dataloader_gets_the_loaders_random_clips(folder, workers):
     with adapter.Loader(data, 3, shuffle=True, seed=2, decode=DECODE, processes=workers) as loader:
         for _ in range(2):
             assert [b["start_seconds"].tolist() for b in stock] == [b["start_seconds"].tolist() for b in loader]
+
+
+@pytest.mark.slow
+def test_processes_start_after_pyav_has_converted_a_frame_in_threads(folder):
+    av.VideoFrame(64, 64).to_ndarray(format="rgb24", threads=2)
+    with Loader(tiercache.dataset(folder + "0.mp4", frames=4), 5, decode=DECODE, processes=1) as loader:
+        assert len(starts(loader)) == 10
 
 
 def test_sound_is_a_padded_field_of_the_batch(store, prefix):

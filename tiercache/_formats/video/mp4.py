@@ -67,7 +67,8 @@ def _described(data: memoryview, nests: tuple[bytes, ...] = _NESTS) -> bytes:
 
 def _table(box: memoryview, columns: int, dtype: str = ">u4", at: int = 4) -> Ints:
     (count,) = struct.unpack_from(">I", box, at)
-    return ints(np.frombuffer(box, dtype, count * columns, at + 4).reshape(count, columns).T)
+    table: Ints = ints(np.frombuffer(box, dtype, count * columns, at + 4)).reshape(count, columns).T
+    return table
 
 
 def _rate(header: memoryview) -> int:
