@@ -6,6 +6,7 @@ import sys
 import types
 
 import pytest
+import torch
 
 from tiercache._decoders.caching.fingerprint import fingerprint
 
@@ -35,6 +36,16 @@ CHANGING = [
     "import types\nhelpers = types.ModuleType('own'); helpers.N = {}\ndef f(x): return x + helpers.N",
     "import argparse\nargs = argparse.Namespace(n={}, calls=0)\ndef f(x): args.calls += 1; return x + args.n",
     "from tiercache.decoders import Image\nimage = Image({})\ndef f(x): return x or image(x)",
+    "import re\npattern = re.compile('a{}')\ndef f(x): return pattern.sub('', str(x))",
+    "import struct\nlayout = struct.Struct('{}i')\ndef f(x): return layout.size",
+    "import types\nids = types.MappingProxyType(dict(a={}))\ndef f(x): return ids['a']",
+    "known = dict.fromkeys([{}]).keys()\ndef f(x): return x in known",
+    "import numpy.fft, numpy.linalg\ndef f(x, module=[None, numpy.fft, numpy.linalg][{}]): return x",
+    "job = dict(calls=0, n={})\ndef f(x): job['calls'] += 1; return x + job['n']",
+    "def f(x): f.calls += 1; f.seen.append(x); return x + f.n\nf.calls, f.seen, f.n = 0, [], {}",
+    "import torch\nnet = torch.nn.PReLU(init={})\ndef f(x):\n global net\n net = net.to('cpu')",
+    "class F:\n def __call__(self, x): self.n = int(self.n); self.c = self.c + 1\nf = F(); f.n, f.c = {}, 0",
+    "class A:\n def add(s, x): s.seen.append(x); return x + s.n\na = A(); a.seen, a.n = [], {}\ndef f(x): a.add(x)",
     MODEL.format("{}", 1),
     MODEL.format(1, "{}"),
     MODEL.format(1, "{}") + "f = f.__call__",
@@ -42,8 +53,11 @@ CHANGING = [
 COUNTING = """
 import itertools, threading
 calls, by_key, total, lock, ticks, model = [], {}, 0, threading.Lock(), itertools.count(), None
+import collections
+tally, box, last = collections.Counter(), [0], {}
 def f(x):
     global total, model
+    tally["calls"] += 1; box[0] += 1; last["x"] = str(x)
     with lock:
         calls.append(x); by_key[x] = by_key.get(x, 0) + 1; total += next(ticks) + 1
     if model is None:
@@ -64,6 +78,14 @@ def test_a_change_of_code_or_values_shows_and_calls_do_not(source):
     first(1)
     assert before == fingerprint(first) == fingerprint(made("# moved down\n\n" + source.format(1)))
     assert before != fingerprint(other)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_weights_of_a_torchscript_model_count(tmp_path):
+    for slope in (1, 2):
+        torch.jit.trace(torch.nn.PReLU(init=slope), torch.ones(1)).save(tmp_path / f"{slope}.pt")
+    first, again, other = (fingerprint(torch.jit.load(tmp_path / f"{slope}.pt")) for slope in (1, 1, 2))
+    assert first == again != other
 
 
 def test_state_that_the_function_keeps_and_the_hash_seed_do_not_count():

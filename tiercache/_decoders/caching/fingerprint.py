@@ -6,13 +6,15 @@ changes, such as a counter or a model that it loads on first use, is left out. A
 """
 
 import contextlib
+import copyreg
 import dis
 import functools
 import importlib.metadata
+import struct
 import sys
 from collections import defaultdict
-from collections.abc import Collection, Iterator
-from types import CodeType, FunctionType, MethodType, ModuleType
+from collections.abc import Collection, Iterator, MappingView
+from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -68,26 +70,55 @@ def _names(function: FunctionType) -> set[str]:
 
 
 def _changed(function: FunctionType) -> set[tuple[str, ...]]:
-    """Return what a function changes, such as ("calls",) for `calls.append(1)` and ("self", "n") for `self.n += 1`."""
+    """Return what a function changes, as paths. A path that ends in "()" is changed only if that method changes it.
+
+    `self.n += 1` gives ("self", "n"), `stats["n"] += 1` ("stats", "[n]"), and `calls.add(1)` ("calls", "add()").
+    """
     changed = set()
     for code in _codes(function.__code__):
         # The instructions of such an expression all start at its first name.
-        starts = defaultdict(list)
-        for step in dis.get_instructions(code):
+        starts, steps = defaultdict(list), list(dis.get_instructions(code))
+        for at, step in enumerate(steps):
             if step.positions and step.positions.col_offset is not None:
-                starts[step.positions.lineno, step.positions.col_offset].append(step)
-        for steps in starts.values():
-            names = tuple(dict.fromkeys(step.argval for step in steps if step.opname.startswith(_NAMING)))
-            if any(step.opname in _STORES for step in steps):
-                changed.add(names)
+                starts[step.positions.lineno, step.positions.col_offset].append(at)
+        paths = {
+            start: tuple(dict.fromkeys(steps[at].argval for at in places if steps[at].opname.startswith(_NAMING)))
+            for start, places in starts.items()
+        }
+        for start, places in starts.items():
+            names, stores = paths[start], {steps[at].opname for at in places} & {*_STORES}
+            first = next((at for at in places if steps[at].opname.startswith(_NAMING)), 0)
+            if "STORE_SUBSCR" in stores:
+                key, then = steps[first + 1 : first + 3]
+                is_fixed = key.opname == "LOAD_CONST" and then.opname in ("COPY", "STORE_SUBSCR") and len(names) == 1
+                changed.add((*names, f"[{key.argval}]") if is_fixed else names)
+            elif stores:  # `net = net.to(device)` keeps what it had
+                reads = (path for other, path in paths.items() if other[0] == start[0] and other > start)
+                if not (steps[first - 1].opname.startswith("CALL") and any(names == r[: len(names)] for r in reads)):
+                    changed.add(names)
             elif names[1:] and names[-1] in _MUTATORS:
-                changed.add(names[:-1])
+                changed.add((*names[:-1], names[-1] + "()"))
     return changed
 
 
-def _is_state(value: object) -> bool:
-    """`np.add(x, y)` and `mean.add(x)` only look like changes."""
-    return not (isinstance(value, ModuleType) or hasattr(type(value), "shape"))
+def _is_state(value: object, name: str, changed: Collection[tuple[str, ...]]) -> bool:
+    """Say whether all of the value that has this name is something that a function changes.
+
+    `np.add(x, y)` and `mean.add(x)` only look like changes, and a method of the user's shows itself what it changes.
+    """
+    if isinstance(value, ModuleType) or hasattr(type(value), "shape"):
+        return False
+    ways = {path[1] for path in changed if len(path) == 2 and path[0] == name}
+    methods = {way[:-2] for way in ways if way.endswith("()")}
+    return (
+        (name,) in changed
+        or bool(methods and methods - dict(_members(type(value))).keys())
+        or (type(value) is not dict and any(way.startswith("[") for way in ways))
+    )
+
+
+def _within(name: str, changed: Collection[tuple[str, ...]]) -> set[tuple[str, ...]]:
+    return {path[1:] for path in changed if path[:1] == (name,)}
 
 
 def _members(kind: type) -> Iterator[tuple[str, Any]]:
@@ -112,8 +143,8 @@ class _Walk:
     def _write(self, *parts: object) -> None:
         self.digest.update(ascii(parts).encode())
 
-    def add(self, value: Any, without: Collection[str] = ()) -> None:
-        """Add a value, but for the attributes that are named."""
+    def add(self, value: Any, without: Collection[tuple[str, ...]] = ()) -> None:
+        """Add a value, but for what these paths from it lead to."""
         if value is None or type(value) in (bool, int, float, complex, str, bytes):
             self._write(value)
         elif type(value) in (tuple, list):
@@ -140,22 +171,26 @@ class _Walk:
         return not seen
 
     def _add_module(self, module: ModuleType) -> None:
-        self._write(release := _release_of(module.__name__))
+        self._write(release := _release_of(module.__name__), release and module.__name__)
         # Of the user's own module, only what some function names counts.
         for name in sorted(self._names & vars(module).keys()) if release is None else ():
             if (mark := (id(module), name)) not in self._followed:
                 self._followed.add(mark)
                 self.add((name, vars(module)[name]))
 
-    def _add_object(self, value: Any, without: Collection[str]) -> None:
+    def _add_object(self, value: Any, without: Collection[tuple[str, ...]]) -> None:
         torch = sys.modules.get("torch")
         if isinstance(value, FunctionType):
-            self._add_function(value)
+            self._add_function(value, without)
         elif isinstance(value, type):
             release = _release_of(value.__module__)
             self.add((release, release and value.__qualname__, *_members(value)))
-        elif type(value) is dict:
-            self.add(("dict", *value.items()))
+        elif type(value) in (dict, MappingProxyType):
+            self.add(("dict", *(item for item in value.items() if not without or (f"[{item[0]}]",) not in without)))
+        elif isinstance(value, MappingView | memoryview | struct.Struct):  # these have no pickle
+            self.add(value.format if isinstance(value, struct.Struct) else tuple(value))  # type: ignore[arg-type]
+        elif torch and isinstance(value, torch.ScriptModule | torch.ScriptFunction):
+            self._write(xxhash.xxh3_128_hexdigest(value.save_to_buffer()))
         elif type(value) is np.ndarray and not value.dtype.hasobject:
             self._write(value.dtype, value.shape, xxhash.xxh3_128_hexdigest(value.tobytes()))
         elif torch and isinstance(value, torch.Tensor):  # its pickle holds its address
@@ -166,7 +201,7 @@ class _Walk:
         else:
             self._add_instance(value, without)
 
-    def _add_function(self, function: FunctionType) -> None:
+    def _add_function(self, function: FunctionType, without: Collection[tuple[str, ...]]) -> None:
         code, release = function.__code__, _release_of(function.__globals__.get("__name__"))
         used = {}
         if release is None:
@@ -180,17 +215,22 @@ class _Walk:
         self.add((release, code, function.__defaults__, function.__kwdefaults__))
         changed = _changed(function)
         for name, value in used.items():
-            if (name,) not in changed or not _is_state(value):
-                self.add(value, {path[1] for path in changed if len(path) == 2 and path[0] == name})
+            if not _is_state(value, name, changed):
+                self.add(value, _within(name, changed))
+        own = {*without, *(path[1:] for path in changed)}
+        for name in sorted(self._names & vars(function).keys()) if release is None else ():
+            if not _is_state(value := vars(function)[name], name, own):
+                self.add((name, value))
 
-    def _add_instance(self, value: Any, without: Collection[str]) -> None:
+    def _add_instance(self, value: Any, without: Collection[tuple[str, ...]]) -> None:
         """Add an object's class, and the state that its pickle would hold."""
         without = {*without, *self._changed_attributes(type(value))}
         self.add(type(value))
         if isinstance(value, Iterator):  # such as a file or a counter
             return
         try:
-            parts = value.__reduce_ex__(4)
+            reduce = copyreg.dispatch_table.get(type(value))  # as for a regular expression
+            parts = reduce(value) if reduce else value.__reduce_ex__(4)
         except Exception:  # such as a lock or a connection
             parts = None, (), getattr(value, "__dict__", None)
         if isinstance(parts, str):  # a function in C, or one that is wrapped
@@ -199,17 +239,20 @@ class _Walk:
             return
         make, arguments, state, items, entries = (*parts, None, None, None)[:5]
         if type(state) is dict:
-            state = tuple(item for item in state.items() if item[0] not in without or not _is_state(item[1]))
+            for name, attribute in state.items():
+                if not _is_state(attribute, name, without):
+                    self.add(name)
+                    self.add(attribute, _within(name, without))
+            state = None
         self.add((make, arguments, state, tuple(items or ()), tuple(entries or ())))
 
-    def _changed_attributes(self, kind: type) -> set[str]:
-        """Return the attributes that the methods change which a call may reach."""
+    def _changed_attributes(self, kind: type) -> set[tuple[str, ...]]:
+        """Return the paths from an instance that the methods change which a call may reach."""
         left = [(name, member) for name, member in _members(kind) if isinstance(member, FunctionType)]
-        names, changed = set(self._called), set[str]()
+        names, changed = set(self._called), set[tuple[str, ...]]()
         while reached := [method for name, method in left if name in names]:
             left = [(name, method) for name, method in left if name not in names]
             for method in reached:
                 names |= _names(method)
-                own = method.__code__.co_varnames[:1]
-                changed |= {path[1] for path in _changed(method) if len(path) == 2 and path[:1] == own}
+                changed |= _within("".join(method.__code__.co_varnames[:1]), _changed(method))
         return changed
