@@ -41,6 +41,7 @@ CHANGING = [
     "import types\nids = types.MappingProxyType(dict(a={}))\ndef f(x): return ids['a']",
     "known = dict.fromkeys([{}]).keys()\ndef f(x): return x in known",
     "import numpy.fft, numpy.linalg\ndef f(x, module=[None, numpy.fft, numpy.linalg][{}]): return x",
+    "options = dict(n={})\ndef f(x): return x + options.setdefault('n', 0)",
     "job = dict(calls=0, n={})\ndef f(x): job['calls'] += 1; return x + job['n']",
     "def f(x): f.calls += 1; f.seen.append(x); return x + f.n\nf.calls, f.seen, f.n = 0, [], {}",
     "import torch\nnet = torch.nn.PReLU(init={})\ndef f(x):\n global net\n net = net.to('cpu')",

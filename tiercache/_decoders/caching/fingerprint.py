@@ -70,7 +70,7 @@ def _names(function: FunctionType) -> set[str]:
 
 
 def _changed(function: FunctionType) -> set[tuple[str, ...]]:
-    """Return what a function changes, as paths. A path that ends in "()" is changed only if that method changes it.
+    """Return what a function changes, as paths of names, fixed keys, and methods that usually change their object.
 
     `self.n += 1` gives ("self", "n"), `stats["n"] += 1` ("stats", "[n]"), and `calls.add(1)` ("calls", "add()").
     """
@@ -96,6 +96,8 @@ def _changed(function: FunctionType) -> set[tuple[str, ...]]:
                 reads = (path for other, path in paths.items() if other[0] == start[0] and other > start)
                 if not (steps[first - 1].opname.startswith("CALL") and any(names == r[: len(names)] for r in reads)):
                     changed.add(names)
+            elif names[1:] == ("setdefault",) and steps[first + 2].opname == "LOAD_CONST":
+                continue  # it keeps a setting that was given
             elif names[1:] and names[-1] in _MUTATORS:
                 changed.add((*names[:-1], names[-1] + "()"))
     return changed
