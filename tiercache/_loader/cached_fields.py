@@ -83,8 +83,9 @@ class CachedFields:
         for place, decoder in _caching(decode):
             is_image = isinstance(decoder, Image)
             warn = functools.cache(functools.partial(_warn_of_room, place[1] or place[0], is_image))
-            if source is None:
-                (say_uncached if is_image else say_unkept)("for a dataset of your own")
+            if source is None or all(part.is_in_memory for part in source.stored_parts()):
+                where = "for a dataset of your own" if source is None else "for a table in memory without files"
+                (say_uncached if is_image else say_unkept)(where)
             elif isinstance(decoder, Cached):
                 self._results[place] = CachedResults(source, decoder.recipe(), decoder.fn, warn)
             else:

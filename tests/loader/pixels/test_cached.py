@@ -4,6 +4,7 @@ import io
 import pickle
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import soundfile
 import torch
@@ -16,6 +17,7 @@ from tests.frameworks.examples import run_example
 from tests.loader.pixels.helpers import CROP, epoch, hit_rate
 from tests.loader.pixels.test_results import files_of
 from tests.samples import tar_of
+from tiercache._decoders.caching.cached import say_unkept
 from tiercache._decoders.caching.encoding import encoded, value_of
 from tiercache._decoders.example import _message_class
 from tiercache.decoders import Audio, Cached, Example, Image, Pad
@@ -165,3 +167,10 @@ def test_the_documented_examples(store, prefix, node):
     assert shape("Cached", "features") == (1, 11, 201)
     assert shape("Several views", "second") == (1, 3, 224, 224)
     assert shape("More than 8 bits", "reflectance") == (1, 13, 64, 64)
+
+
+def test_a_table_in_memory_without_files_says_that_nothing_is_kept(node, logged, caplog):
+    say_unkept.cache_clear()
+    data = tiercache.dataset(pa.table({"data": [b"\3"]}))
+    assert epoch(data, {"data": Cached(logged[0](2), "a")})[0][0]["data"].tolist() == [[6]]
+    assert "keeps no results for a table in memory without files" in caplog.text
