@@ -69,6 +69,18 @@ def test_templates_take_formats_left_out_columns_and_other_folders(labelled, sto
     assert data[0] == {"x": "y", "image": b"images/3.jpg", "mask": b"masks/0002.png", "notes": b"v/1.10.txt"}
 
 
+def test_a_format_for_integers_takes_digits_and_whole_floats(labelled):
+    for ids in (["07", None], [7.0, None]):
+        for template in ("images/{id:03}.jpg", "images/{id:03d}.jpg"):
+            data = tiercache.dataset(pa.table({"id": ids}), files={"image": labelled + template}, on_error="skip")
+            assert data.column("image").tolist() == [b"images/007.jpg"]
+    with pytest.raises(DatasetError, match=r"10\.0\.jpg is missing, and whole numbers that became floats.*\{id:d\}"):
+        tiercache.dataset(pa.table({"id": [10.0, None]}), files={"image": labelled + "images/{id}.jpg"})
+    for id in (3.5, 2.0**53, "x"):
+        with pytest.raises(ConfigError, match="its id is"):
+            tiercache.dataset(pa.table({"id": [id]}), files={"image": labelled + "images/{id:d}.jpg"})
+
+
 def test_each_table_has_its_own_folder(node, store, prefix):
     put(store, prefix, {f"{site}/t.csv": b"id\n1\n" for site in "ab"})
     put_named(store, prefix, ["a/images/1.jpg", "b/images/1.jpg"])
@@ -269,6 +281,11 @@ def test_one_metadata_file_above_the_splits_and_files_beside_it(node, store, pre
 def test_other_metadata_files_change_nothing(node, store, prefix):
     put(store, prefix, {"cat/1.jpg": b"1", "dog/2.jpg": b"2", "metadata.csv": b"name,age\n1.jpg,3\n"})
     assert tiercache.dataset(prefix).classes == ["cat", "dog"]
+
+
+def test_a_dict_of_columns_is_not_taken_for_paths(node):
+    with pytest.raises(ConfigError, match=r"cannot open a dict.*pyarrow\.table"):
+        tiercache.dataset({"id": ["007"]}, files=IMAGE)
 
 
 def test_a_table_in_memory(labelled, tmp_path, monkeypatch):

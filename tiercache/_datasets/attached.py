@@ -87,7 +87,7 @@ class Attached(Stored):
     def loaded_bytes(self) -> int:
         return self.base.loaded_bytes()
 
-    def shards(self) -> None:  # type: ignore[override]
+    def shards(self) -> None:
         """Samples follow the rows, and not the files, so a state cannot be carried over to more of them."""
 
     def without(self, field: str) -> "Attached":

@@ -34,6 +34,7 @@ from tiercache.errors import ConfigError, DatasetError, NotFoundError
 _ROW_BYTES, _TABLE_BYTES = 512, GIB
 # From here on, making the URLs takes long enough to list their folder meanwhile.
 _MANY_ROWS = 50_000
+_WHOLE_FLOAT = re.compile(r"[0-9]\.0(?![0-9])")
 _PARTITION_FOLDERS = re.compile(r"(?<=/)(?:[^/=]+=[^/]*/)+$")
 
 
@@ -177,6 +178,8 @@ class Attaching:
             text += ", and it has a backslash where a store needs /"
         elif url != url.strip() or "/ " in url or " ." in url:
             text += ", and a value in it may have a space at one end"
+        elif len(_WHOLE_FLOAT.findall(url.rpartition("/")[2])) > len(_WHOLE_FLOAT.findall(template.text)):
+            text += f", and whole numbers that became floats, as beside gaps in pandas, need {{{template.names[-1]}:d}}"
         if url and not resolver.has_listed(url):
             text += ", or may not be read"
         elif url and (near := resolver.nearest(url)):

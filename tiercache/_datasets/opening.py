@@ -80,6 +80,8 @@ class OpenRequest:
 
     @classmethod
     def of(cls, url: object, format: str, on_error: str, options: dict[str, Any]) -> "OpenRequest":
+        if isinstance(url, Mapping):
+            raise ConfigError("cannot open a dict: pass URLs, or make a table of its columns with pyarrow.table(...)")
         urls: list[Any] = list(url) if isinstance(url, Iterable) and not isinstance(url, str | bytes) else [url]
         if not urls or not all(isinstance(item, str | os.PathLike) and item != "" for item in urls):
             raise ConfigError(

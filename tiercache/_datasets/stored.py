@@ -71,7 +71,7 @@ class Stored(Dataset):
     def layout(self, whole_objects: bool) -> Layout:
         return self.format.layout(whole_objects)
 
-    def shards(self) -> Shards:
+    def shards(self) -> Shards | None:
         return self._shards
 
     @cached_property

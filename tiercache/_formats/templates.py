@@ -22,6 +22,8 @@ KEY = "__key__"
 
 _LOCAL_SCHEMES = ("file", "local")
 _DOT_SEGMENT = re.compile(r"/\.\.?(?:/|$)")
+_FOR_INTEGERS = re.compile(r"0[0-9]+|.*d")
+_EXACT_IN_FLOAT = 1 << 53
 _EXAMPLE = '{"image": "images/{id}.jpg"}'
 
 
@@ -62,6 +64,9 @@ def _text(value: Any, spec: str) -> str | None:
         raise ValueError(f"a {type(value).__name__} cannot be part of a file's name")
     if value is None or value is ABSENT or value == "" or value != value:
         return None
+    if _FOR_INTEGERS.fullmatch(spec):  # Python would pad "012" on its right, and refuse 12.0
+        is_whole = isinstance(value, float) and value.is_integer() and abs(value) < _EXACT_IN_FLOAT
+        value = int(value) if is_whole or isinstance(value, str) else value
     return format(value, spec)
 
 
