@@ -1,6 +1,7 @@
 """`tiercache run` and `tiercache gateway`: the cache as an S3 endpoint, for programs that know nothing of it."""
 
 import contextlib
+import gc
 import logging
 import os
 import shlex
@@ -8,7 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import click
 
@@ -17,6 +18,10 @@ from tiercache._cli.options import json_option, print_json, with_settings
 from tiercache._client.cache import Cache
 from tiercache._gateway.buckets import Buckets
 
+if TYPE_CHECKING:
+    from tiercache._gateway.server import Variables
+
+_OBJECTS_A_COLLECTION = 20_000  # more than the requests in progress hold, which would else be scanned again and again
 _FROM_TERMINAL = (signal.SIGINT, signal.SIGQUIT)
 _FORWARDED = (*_FROM_TERMINAL, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _CANNOT_RUN, _NOT_FOUND, _SIGNALLED = 126, 127, 128
@@ -28,6 +33,14 @@ _bucket_option = click.option(
     multiple=True,
     help="Show a prefix of any store as a bucket, such as photos=gs://bucket/photos/.",
 )
+
+
+def _serving(cache: Cache, named: tuple[str, ...], port: int = 0) -> contextlib.AbstractContextManager["Variables"]:
+    from tiercache._gateway.server import serving  # aiohttp would slow down `tiercache --help`
+
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_A_COLLECTION)
+    return serving(cache.client, Buckets(named), port)
 
 
 def _is_in_foreground() -> bool:
@@ -83,15 +96,13 @@ def run(cache: Cache, command: tuple[str, ...], named: tuple[str, ...]) -> None:
     \b
       tiercache run -- aws s3 cp s3://bucket/model.bin .
     """
-    from tiercache._gateway.server import serving  # aiohttp would slow down `tiercache --help`
-
     client, given = cache.client, {variable(name) for name, value in cache.overrides.items() if value}
     if not (client.settings.job or os.environ.get("SLURM_JOB_NAME")):
         client.charge(os.path.basename(command[0]).encode(errors="replace").decode())
     # tiercache's own clients in the command get the settings that the flags gave.
     flags = {name: value for name, value in client.settings.to_environment().items() if name in given}
     flags |= {variable("config"): os.path.abspath(str(path))} if (path := cache.overrides["config"]) else {}
-    with serving(client, Buckets(named)) as variables:
+    with _serving(cache, named) as variables:
         merged = {**os.environ, **flags, **variables}
         code = _run_to_end(command, {name: value for name, value in merged.items() if value is not None})
     _leave(code)
@@ -107,11 +118,9 @@ def gateway(cache: Cache, port: int, named: tuple[str, ...], as_json: bool) -> N
 
     It prints the variables that point a client at it, as lines for a shell.
     """
-    from tiercache._gateway.server import serving
-
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     try:
-        with serving(cache.client, Buckets(named), port) as variables:
+        with _serving(cache, named, port) as variables:
             if as_json:
                 print_json(variables)
             else:

@@ -1,5 +1,6 @@
 """The status, the headers and the range with which S3 answers GetObject and HeadObject. No I/O."""
 
+import functools
 import re
 from collections.abc import Mapping
 from email.utils import formatdate
@@ -28,6 +29,11 @@ class Answer(NamedTuple):
     headers: dict[str, str]
     start: int
     end: int
+
+
+@functools.lru_cache(4096)
+def _http_date(second: int) -> str:
+    return formatdate(second, usegmt=True)
 
 
 def _matches(tags: str, etag: str) -> bool:
@@ -63,7 +69,7 @@ def _range(text: str, size: int) -> tuple[int, int] | None:
 
 
 def answer(request: web.BaseRequest, query: Mapping[str, str], info: ObjectInfo, modified_at: float) -> Answer:
-    etag, date = etag_of(info), formatdate(int(modified_at), usegmt=True)
+    etag, date = etag_of(info), _http_date(int(modified_at))
     headers = {"ETag": etag, "Last-Modified": date}
     if not _is_wanted(request, etag, int(modified_at)):
         return Answer(304, headers, 0, 0)

@@ -57,11 +57,16 @@ def _claim(query: Pairs, headers: Headers) -> _Claim:
     raise S3Error(403, "AccessDenied", f"The tiercache gateway serves no unsigned request: {_REMEDY}.")
 
 
-def _check_time(claim: _Claim, now: float) -> None:
+@functools.lru_cache(16)
+def _time_of(stamp: str) -> float:
     try:
-        age_seconds = now - datetime.fromisoformat(claim.stamp if _STAMP.fullmatch(claim.stamp) else "").timestamp()
+        return datetime.fromisoformat(stamp if _STAMP.fullmatch(stamp) else "").timestamp()
     except ValueError:
         raise S3Error(403, "AccessDenied", "AWS authentication requires a valid x-amz-date header.") from None
+
+
+def _check_time(claim: _Claim, now: float) -> None:
+    age_seconds = now - _time_of(claim.stamp)
     if age_seconds < -_SKEW_SECONDS or (claim.expires_seconds is None and age_seconds > _SKEW_SECONDS):
         raise S3Error(403, "RequestTimeTooSkewed", "The request's time is over 15 minutes from the current time.")
     if claim.expires_seconds is not None and age_seconds > claim.expires_seconds:
@@ -73,13 +78,13 @@ class Verifier:
 
     def __init__(self, access_key: str, secret_key: str) -> None:
         self._access_key, self._secret_key = access_key, secret_key
-        self._signing_key = functools.lru_cache(16)(self._derive)
+        self._mac_of = functools.lru_cache(16)(self._derive)
 
-    def _derive(self, scope: str) -> bytes:
+    def _derive(self, scope: str) -> hmac.HMAC:
         key = f"AWS4{self._secret_key}".encode()
         for part in scope.split("/"):
             key = hmac.digest(key, _bytes(part), "sha256")
-        return key
+        return hmac.new(key, digestmod="sha256")
 
     def check(self, method: str, raw_path: str, query: Pairs, headers: Headers, now: float) -> None:
         """Raise `S3Error` unless the request is signed with the key pair. `query` is decoded."""
@@ -94,7 +99,7 @@ class Verifier:
         rest = "\n".join(
             [
                 "&".join(f"{name}={value}" for name, value in fields),
-                *(f"{name}:{' '.join(','.join(headers(name)).split())}" for name in names),
+                *[f"{name}:{' '.join(','.join(headers(name)).split())}" for name in names],
                 f"\n{claim.names}\n{claim.payload}",
             ]
         )
@@ -103,8 +108,8 @@ class Verifier:
         def signs(path: str) -> bool:
             digest = hashlib.sha256(_bytes(f"{method}\n{path}\n{rest}")).hexdigest()
             text = _bytes(f"{_ALGORITHM}\n{claim.stamp}\n{scope}\n{digest}")
-            signature = hmac.digest(self._signing_key(scope), text, "sha256").hex()
-            return hmac.compare_digest(signature.encode(), _bytes(claim.signature))
+            (mac := self._mac_of(scope).copy()).update(text)
+            return hmac.compare_digest(mac.hexdigest().encode(), _bytes(claim.signature))
 
         # Some clients send a character such as `=` as it is, and sign its escape.
         if credential[3] != claim.stamp[:8] or not (
