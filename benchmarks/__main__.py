@@ -9,8 +9,9 @@ DEFAULT_GROUPS = (
     *("throughput", "pixels", "transforms", "fetching", "accelerators", "gpu"),
     *("ordering", "mixing", "money", "resilience", "frozen", "formats", "tables", "labels", "video", "cliffs"),
 )
-# The first two are long, and the third needs `PEERS_PYTHON`. The others need the environment of `make test-frameworks`.
-OTHER_GROUPS = ("soak", "endurance", "peers", "adapters", "integrations", "sequences")
+# The first two are long, the third needs `PEERS_PYTHON`, and the fourth `.ci/tools.sh`.
+# From the fourth on, they need the environment of `make test-frameworks`.
+OTHER_GROUPS = ("soak", "endurance", "peers", "gateway", "adapters", "integrations", "sequences")
 
 
 def _groups(names):
