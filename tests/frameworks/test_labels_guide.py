@@ -53,6 +53,12 @@ def test_tables_of_libraries(node, make):
     assert data.fingerprint == tiercache.dataset(make()).fingerprint
 
 
+@pytest.mark.parametrize("index", [pandas.RangeIndex(7, 9, name="id"), pandas.Index([7, 8], name="id")])
+def test_a_named_index_of_pandas_is_a_column(node, index):
+    data = tiercache.dataset(pandas.DataFrame({"label": ["a", "b"]}, index))
+    assert everything(data) == [{"id": 7, "label": "a"}, {"id": 8, "label": "b"}]
+
+
 @pytest.mark.parametrize("series", [pandas.Series, polars.Series])
 def test_a_column_is_urls_or_keys_and_no_table(node, store, prefix, series):
     put(store, prefix, {"a": b"1", "b": b"2"})

@@ -39,6 +39,8 @@ class InMemory(Dataset):
 
         if not hasattr(table, "__arrow_c_stream__"):
             table = next(getattr(table, name) for name in _READERS if hasattr(table, name))()
+        elif type(getattr(table, "index", None)).__name__ == "RangeIndex" and table.index.name not in (None, *table):
+            table = table.reset_index()  # pandas leaves an index of evenly spaced numbers out of its stream
         return cls(cache, manifest_of(table, columns))
 
     def __reduce__(self) -> tuple[Any, ...]:
