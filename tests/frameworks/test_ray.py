@@ -180,3 +180,14 @@ def test_one_call_divides_the_counting_pass_among_the_nodes(store, cluster, pref
     assert [row["input_ids"].tolist() for row in rows_of(cluster.read(rows))] == [
         ids for ids, *_ in joined(ended(docs), 32)
     ]
+
+
+def test_a_table_with_files_is_warmed_and_read(store, cluster, prefix):
+    store.put_many({f"{prefix}files/{number:03d}.bin": b"%d" % number for number in range(20)})
+    store.put(f"{prefix}train.csv", b"id,label\n" + b"".join(b"%03d,%d\n" % (n, n) for n in reversed(range(20))))
+    data = tiercache.dataset(f"{prefix}train.csv", files={"file": "files/{id}.bin"})
+    cluster.warm(data)
+    store.clear_log()
+    rows = [(row["id"], row["label"], row["file"]) for row in rows_of(cluster.read(data))]
+    assert rows == [(f"{number:03d}", number, b"%d" % number) for number in reversed(range(20))]
+    assert not store.totals()["get"]
