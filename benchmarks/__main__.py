@@ -7,7 +7,7 @@ from benchmarks.harness import Bench
 
 DEFAULT_GROUPS = (
     *("throughput", "pixels", "transforms", "fetching", "accelerators", "gpu"),
-    *("ordering", "mixing", "money", "resilience", "frozen", "formats", "tables", "labels", "video", "cliffs"),
+    *("ordering", "mixing", "money", "resilience", "frozen", "formats", "tables", "labels", "video", "cliffs", "fleet"),
 )
 # The first two are long, the third needs `PEERS_PYTHON`, and the fourth `.ci/tools.sh`.
 # From the fourth on, they need the environment of `make test-frameworks`.
