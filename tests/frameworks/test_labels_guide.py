@@ -2,6 +2,7 @@
 
 import pickle
 
+import adbc_driver_sqlite.dbapi
 import datasets
 import duckdb
 import pandas
@@ -51,6 +52,12 @@ def test_tables_of_libraries(node, make):
     assert everything(data) == everything(pickle.loads(pickle.dumps(data))) == ROWS
     assert data.select(data.column("n") == 1).keys == ["0"]
     assert data.fingerprint == tiercache.dataset(make()).fingerprint
+
+
+def test_an_adbc_cursor(node):
+    with adbc_driver_sqlite.dbapi.connect() as connection, connection.cursor() as cursor:
+        cursor.execute("SELECT '007' AS id, 1 AS n UNION ALL SELECT 'é', NULL ORDER BY id")
+        assert everything(tiercache.dataset(cursor)) == [{"id": "007", "n": 1}, {"id": "é", "n": None}]
 
 
 @pytest.mark.parametrize("index", [pandas.RangeIndex(7, 9, name="id"), pandas.Index([7, 8], name="id")])
