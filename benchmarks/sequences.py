@@ -129,11 +129,13 @@ def _datasets_batches(paths):
     from torch.utils.data import DataLoader
 
     def pack(rows):
-        ids = [token for one in _tokenizer()(rows["text"])["input_ids"] for token in (*one, _EOS)]
-        return {"input_ids": [ids[at : at + _SEQ_LEN] for at in range(0, len(ids) - _SEQ_LEN + 1, _SEQ_LEN)]}
+        """It returns arrays, since `with_format` would convert lists a token at a time, and triple the work."""
+        documents = _tokenizer()(rows["text"], return_attention_mask=False)["input_ids"]
+        ids = np.concatenate([[*one, _EOS] for one in documents])
+        return {"input_ids": list(ids[: len(ids) - len(ids) % _SEQ_LEN].reshape(-1, _SEQ_LEN))}
 
     stream = datasets.IterableDataset.from_parquet(list(map(str, paths)), columns=["text"])
-    return DataLoader(stream.map(pack, batched=True, remove_columns=["text"]).with_format("numpy"), _BATCH)
+    return DataLoader(stream.map(pack, batched=True, remove_columns=["text"]), _BATCH)
 
 
 def _grain_batches(paths):
@@ -217,29 +219,35 @@ def counting_pass(bench):
     )
 
 
-def many_documents(bench, count=100_000_000, files=50):
-    with bench.scratch() as folder:
-        (folder / "corpus").mkdir()
-        _megatron(folder / "one", _web_lengths(count // files, 0))
-        for number, suffix in itertools.product(range(files), (".bin", ".idx")):
-            os.link(folder / f"one{suffix}", folder / f"corpus/{number}{suffix}")
-        bench.store.mount("s3://bench/corpus/", folder / "corpus")
+def _large_manifest(bench, count, files, whole):
+    """The corpus and its manifests are kept, since packing it best-fit takes minutes."""
+    (folder := bench.directory / f"documents-{count}-{files}").mkdir(exist_ok=True)
+    if not (folder / "one.idx").exists():
+        _megatron(folder / "partial", _web_lengths(count // files, 0))
+        for suffix in (".bin", ".idx"):
+            (folder / f"partial{suffix}").rename(folder / f"one{suffix}")
+    names = itertools.product(range(files), (".bin", ".idx"))
+    bench.store.mount_files({f"s3://bench/corpus/{number}{end}": folder / f"one{end}" for number, end in names})
+    if not (path := folder / f"{whole}.tiercache").exists():
         with bench.node() as node:
-            documents = node.dataset("s3://bench/corpus/")
-            for whole in (False, True):
-                tiercache.sequences(documents, _SEQ_LEN, eos=1, whole=whole).save(folder / f"{whole}.tiercache")
-        for whole in (False, True):
-            with bench.node() as node:
-                command = [sys.executable, "-c", _FIRST_BATCH, str(path := folder / f"{whole}.tiercache")]
-                output = subprocess.check_output(command, env=os.environ | node.environment())
-            seconds, private_bytes = json.loads(output)
-            yield Row(
-                f"{count:,} documents from a manifest, cold{', with `whole=True`' * whole}",
-                "first batch within 10 s; under 300 MB of private memory",
-                f"{seconds:.1f} s; {private_bytes / 1e6:.0f} MB over 20 batches of 256; "
-                f"a manifest of {path.stat().st_size / 1e6:.0f} MB",
-                seconds < 10 and private_bytes < 300e6,
-            )
+            tiercache.sequences(node.dataset("s3://bench/corpus/"), _SEQ_LEN, eos=1, whole=whole).save(path)
+    return path
+
+
+def many_documents(bench, count=100_000_000, files=50):
+    for whole in (False, True):
+        path = _large_manifest(bench, count, files, whole)
+        with bench.node() as node:
+            command = [sys.executable, "-c", _FIRST_BATCH, str(path)]
+            output = subprocess.check_output(command, env=os.environ | node.environment())
+        seconds, private_bytes = json.loads(output)
+        yield Row(
+            f"{count:,} documents from a manifest, cold{', with `whole=True`' * whole}",
+            "first batch within 10 s; under 300 MB of private memory",
+            f"{seconds:.1f} s; {private_bytes / 1e6:.0f} MB over 20 batches of 256; "
+            f"a manifest of {path.stat().st_size / 1e6:.0f} MB",
+            seconds < 10 and private_bytes < 300e6,
+        )
 
 
 CASES = (fullness, packed_loss, packed_text, counting_pass, many_documents)
