@@ -40,7 +40,13 @@ def test_named_sources_are_in_batches_reports_reprs_pickles_and_manifests(shards
 
 @pytest.mark.parametrize(
     ("pair", "message"),
-    [(-1, "negative"), (float("nan"), "not a number"), ("0.3", "not a number"), (("s3://b/", 1), "pairs")],
+    [
+        (-1, "negative"),
+        (float("nan"), "not a number"),
+        ("0.3", "not a number"),
+        (True, "not a number"),
+        (("s3://b/", 1), "pairs"),
+    ],
 )
 def test_a_bad_source_is_named(files, pair, message):
     with pytest.raises(ConfigError, match=message) as caught:

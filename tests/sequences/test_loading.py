@@ -8,7 +8,8 @@ import pytest
 
 import tiercache
 from tests.datasets.helpers import fetched_bytes, gets, put
-from tests.sequences.helpers import EOS, FIELDS, documents, megatron_of, put_text, rows_of, word_tokenizer
+from tests.sequences.helpers import EOS, FIELDS, documents, megatron_of, parquet_of, put_text, rows_of, word_tokenizer
+from tiercache.errors import ConfigError, DatasetError, StateError
 from tiercache_adapters.numpy import Loader
 
 DOCS = documents(400)
@@ -84,3 +85,34 @@ def test_added_shards_join_a_pass(store, prefix, kind, whole):
         after.load_state_dict(before.state_dict(), strict=False)
         indices += [batch["__index__"] for batch in after]
     assert sorted(np.concatenate(indices)) == [*range(len(data))]
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_added_shards_that_move_rows_are_refused_by_name(store, prefix, whole):
+    def forms():
+        data = packed(prefix + "web/", whole=whole)
+        return data, tiercache.mix([(other, 1), (data, 1)]), tiercache.mix({"other": (other, 1), "web": (data, 1)})
+
+    put_text(store, prefix + "other/", DOCS[:20], 1)
+    put_text(store, prefix + "web/", DOCS[20:60], 2, first=5)
+    other = packed(prefix + "other/")
+    loaders = [Loader(data, 4, shuffle=True) for data in forms()]
+    assert all(read(loader, steps=2) for loader in loaders)
+    put_text(store, prefix + "web/", [[3] * 40], 1)
+    for before, data, name in zip(loaders, forms(), ("dataset", "number 2", "'web'"), strict=True):
+        with Loader(data, 4, shuffle=True) as after, pytest.raises(StateError, match=f"{name} is packed .* sort after"):
+            after.load_state_dict(json.loads(json.dumps(before.state_dict())), strict=False)
+
+
+def test_a_mix_refuses_different_tokenizers(store, prefix, tmp_path):
+    put_text(store, prefix, DOCS[:20], 1)
+    tiercache.sequences(tiercache.dataset(prefix), 32, tokenizer=word_tokenizer(1)).save(tmp_path / "rows.tiercache")
+    inner = tiercache.mix([(tiercache.dataset(tmp_path / "rows.tiercache").select([0, 1]), 1)])
+    with pytest.raises(ConfigError, match=r"different tokenizers made: the source 'web' has .* the source 'code' has"):
+        tiercache.mix({"web": (packed(prefix), 1), "code": (inner, 1)})
+
+
+def test_an_error_names_the_document_of_a_single_file(store, prefix):
+    store.put(url := prefix + "ids.parquet", parquet_of(input_ids=[[3], [-1]]))
+    with pytest.raises(DatasetError, match=f"document of {url}:1: "):
+        tiercache.sequences(tiercache.dataset(url), 8)

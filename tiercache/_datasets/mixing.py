@@ -278,6 +278,27 @@ def _check_classes(parts: Iterable[Dataset]) -> None:
                 )
 
 
+def _tokenizers(data: Dataset) -> Iterator[Any]:
+    """Yield the tokenizers that counted its documents, through any selections and mixes."""
+    if tokenizer := getattr(getattr(data, "encoder", None), "tokenizer", None):
+        yield tokenizer
+    for part in data.parts():
+        yield from _tokenizers(part)
+
+
+def _check_tokenizers(names: Sequence[str], parts: Sequence[Dataset]) -> None:
+    """Raise unless an id means one token in all packed parts. Files of ids do not say what made them."""
+    users: dict[str, str] = {}
+    for name, part in zip(names, parts, strict=True):
+        for tokenizer in _tokenizers(part) if part.tokens_per_sample else ():
+            users.setdefault(tokenizer.facts.digest, f"the source {name or part!r} has {tokenizer}")
+    if len(users) > 1:
+        raise ConfigError(
+            f"cannot mix sequences that different tokenizers made: {', and '.join(users.values())}. "
+            "Pack all sources with the model's tokenizer"
+        )
+
+
 def _weighted(parts: Any) -> Iterator[tuple[str, Dataset, Fraction]]:
     """Check what `mix` was given, and yield the name, dataset and weight of each source that it has a weight for."""
     is_named = isinstance(parts, Mapping)
@@ -293,7 +314,9 @@ def _weighted(parts: Any) -> Iterator[tuple[str, Dataset, Fraction]]:
             )
         data, weight = pair
         called = f"the source {name!r}" if is_named else repr(data)
-        is_number = isinstance(weight, numbers.Real | Decimal) and not math.isnan(weight)
+        is_number = (
+            isinstance(weight, numbers.Real | Decimal) and not isinstance(weight, bool) and not math.isnan(weight)
+        )
         if not is_number or not 0 <= weight < math.inf:
             fault = "not a number" if not is_number else "negative" if weight < 0 else "infinite"
             raise ConfigError(
@@ -316,6 +339,7 @@ def mix(parts: Iterable[tuple[Dataset, float]] | Mapping[str, tuple[Dataset, flo
         raise ConfigError("mix needs at least one dataset with a positive weight")
     names, datasets, weights = (list(column) for column in zip(*weighted, strict=True))
     _check_classes(datasets)
+    _check_tokenizers(names, datasets)
     if all(tokens := [data.tokens_per_sample or 0 for data in datasets]):
         weights = [weight / Fraction(count) for weight, count in zip(weights, tokens, strict=True)]
     scale = max(len(data) / weight for data, weight in zip(datasets, weights, strict=True))

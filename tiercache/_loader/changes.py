@@ -152,6 +152,15 @@ class Change:
         elif not (added or gone or grown):
             yield "the order of the sources changed, or their weights did slightly"
 
+    def _repacked(self) -> str | None:
+        """Name a source whose documents were being read in other rows. One with a new name starts afresh."""
+        for number, new in enumerate(self._news):
+            if number not in self._pairs and (shards := new.data.shards()):
+                olds = (old for old in self._gone.values() if old.name == new.name or not (old.name and new.name))
+                if any(shards.repacks(old.shards) for old in olds):
+                    return f"the source {_called(new.name, number)}" if self._is_mix else "the dataset"
+        return None
+
     def _obstacle(self) -> str | None:
         """Return why the state cannot be carried over, if it cannot."""
         state, is_between = self._state, _has_ended(self._state) or not self._state.position
@@ -166,6 +175,13 @@ class Change:
         if not (state.window_runs or state.sources):
             return other + (
                 "It is from tiercache 0.1.0, so for strict=False first load it with that dataset, and save it again"
+            )
+        if repacked := self._repacked():
+            return (
+                f"{repacked} is packed from shards that the state knows, but into other rows, so even strict=False "
+                "cannot tell what was read. Added shards must sort after the others, or with whole=True lie beside "
+                "shards of 200 rows or more, and seq_len, eos and whole must stay the same. "
+                "Open its saved manifest, and mix any new shards in as a source of their own"
             )
         if not (self._pairs or (self._is_mix and self._was_mix)):
             return other + "With strict=False a dataset may gain shards, but not lose or change any"

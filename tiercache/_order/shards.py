@@ -16,6 +16,7 @@ from tiercache._order.hashing import GOLDEN_GAMMA, Words
 
 _MOST_GROUPS = 4096
 _MOST_GROUPS_OF_FILES = 64
+_MARKS = 4
 _SUM = np.dtype("<u4")
 
 
@@ -25,6 +26,8 @@ class Shards:
 
     digests: Words
     starts: Ints | None
+    packed_from: Words | None = None
+    """For packed rows, a digest of each shard's documents. It stays the same when other shards move its rows."""
 
     def samples_before(self, rows: Ints) -> Ints:
         return rows if self.starts is None else self.starts[rows]
@@ -38,14 +41,20 @@ class Shards:
         size = -(-count // (_MOST_GROUPS_OF_FILES if self.starts is None else _MOST_GROUPS))
         edges = np.append(np.arange(0, count, size), count)
         sums = np.add.reduceat(self.digests, edges[:-1]) + np.diff(self._samples_sum(edges))
-        return f"{count} {size} {base64.b85encode(sums.astype(_SUM).tobytes()).decode()}"
+        marks = [] if self.packed_from is None else np.sort(self.packed_from)[:_MARKS].tolist()
+        return " ".join(map(str, [count, size, base64.b85encode(sums.astype(_SUM).tobytes()).decode(), *marks]))
+
+    def repacks(self, summary: str) -> bool:
+        """Say whether these rows and those of an earlier `summary` were packed from some of the same shards."""
+        marks = summary.split(" ")[3:]
+        return self.packed_from is not None and not {*marks}.isdisjoint(map(str, self.packed_from.tolist()))
 
     def find(self, summary: str, among: Flags | None = None) -> tuple[Flags, bool]:
         """Flag the shards of an earlier `summary`, and say whether that is all of them.
 
         It raises `ValueError` for a damaged summary.
         """
-        count_text, size_text, text = summary.split(" ")
+        count_text, size_text, text = summary.split(" ")[:3]
         count, size, sums = int(count_text), int(size_text), np.frombuffer(base64.b85decode(text), _SUM)
         if not 0 < size <= count or len(sums) != -(-count // size):
             raise ValueError("the summary of the shards is cut short")

@@ -130,7 +130,8 @@ class TokenBlocks:
             if self.is_part(block)
             else self.stored.format.load_once(indices, parts, read)
         )
-        return samples_of(columns, len(indices)), lambda at: self.name + self.stored.keys_at(indices[at : at + 1])[0]
+        root = self.stored.manifest.root
+        return samples_of(columns, len(indices)), lambda at: root + self.stored.keys_at(indices[at : at + 1])[0]
 
     def first_rows(self, block: int = 0) -> tuple[list[Row], Describe]:
         return self.rows(block, [], True, _FIRST_ROWS)

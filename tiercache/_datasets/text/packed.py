@@ -131,9 +131,8 @@ class Sequences(Dataset):
             return None
         stretches = self._packing.stretches(self._division.shards)
         recipe = int(manifest.digest(_VERSION, self.seq_len, self.eos, self.whole)[:15], 16)
-        return Shards(
-            np.add.reduceat(digests, stretches.shards[:-1]) ^ hash_of(recipe, stretches.phases), stretches.rows
-        )
+        sums = np.add.reduceat(digests, stretches.shards[:-1])
+        return Shards(sums ^ hash_of(recipe, stretches.phases), stretches.rows, digests)
 
     def _stored(self, pieces: Pieces) -> tuple[Ints, Ranges]:
         """Return the tokens of each piece apart from an added `eos`, and their ranges, joined where a row's touch."""
