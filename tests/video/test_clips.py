@@ -13,6 +13,8 @@ from tiercache import decoders
 from tiercache.errors import ConfigError, DatasetError, SampleError
 from tiercache_adapters.numpy import Loader
 
+QUICK = ("h264.mp4", "h264-open.mp4", "h264-trimmed.mp4", "hevc.mov", "vp9.mp4", "av1.mp4", "h264.mkv")
+
 
 def decoded(data):
     return [decoders.Video()(sample["video"]) for sample in data.__getitems__(range(len(data)))]
@@ -27,7 +29,9 @@ def check_every_clip(store, url, file, step):
     return data, seconds
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in LAYOUTS]
+)
 def test_every_clip_has_the_frames_of_a_full_decode(store, prefix, name):
     data, seconds = check_every_clip(store, prefix + name, video(name), 2)
     if name != "h264.avi":  # whose frames have no times of their own
@@ -157,6 +161,7 @@ def test_a_frame_that_the_codec_would_mend_is_damage():
         decoders.Video()(video()[: at + size // 2] + bytes(size - size // 2) + video()[at + size :])
 
 
+@pytest.mark.slow
 def test_a_damaged_index_never_gives_another_kind_of_error():
     file, rng, refused = video("h264-index-first.mp4", count=8), np.random.default_rng(0), 0
     for at in rng.integers(0, file.index(b"mdat"), 150):

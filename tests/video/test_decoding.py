@@ -67,6 +67,7 @@ def test_a_clip_has_the_sound_of_its_period(store, prefix, name):
         assert min(errors) < 0.01, sample["__key__"]
 
 
+@pytest.mark.slow
 def test_sound_that_lies_apart_is_a_second_range(store, prefix, monkeypatch):
     monkeypatch.setattr("tiercache._formats.video.format._SOUND_GAP_BYTES", 1000)
     store.put(prefix + "a.mp4", file := video(count=200, sound="aac", is_sound_last=True))

@@ -111,6 +111,7 @@ def test_augment_treats_a_clips_frames_alike(folder):
     assert not torch.equal(noisy[:, 0], noisy[:, 1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stride", ["6", "random"])
 @pytest.mark.parametrize("is_table", [False, True])
 def test_after_index_and_warm_no_epoch_makes_a_request(store, folder, cli, tmp_path, stride, is_table):
