@@ -126,7 +126,7 @@ class TableClips(Stored):
     def layout(self, whole_objects: bool) -> Layout:
         return Layout.of_singles(len(self), self.format.layout(False).size_bytes)
 
-    def shards(self) -> None:  # type: ignore[override]
+    def shards(self) -> None:
         """Clips follow the rows, and not the files, so a state cannot be carried over to more of them."""
 
     def _rows_of(self, indices: Ints) -> Ints:
