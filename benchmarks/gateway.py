@@ -53,7 +53,7 @@ class _Getter(asyncio.BufferedProtocol):
                 self._done.set_exception(RuntimeError(self._head.decode(errors="replace")))
             self._left, count = self._size_bytes, len(body)
         self._left -= count
-        if not self._left:
+        if self._left <= 0:  # rclone has been seen to send 512 bytes more than it declared
             self._ask()
 
     def connection_lost(self, error):

@@ -72,11 +72,11 @@ def test_versions_are_never_mixed(node, store, prefix):
         assert gateway.ask(target).body == b"later"
         store.put(url, bytes(8 * MIB))
     with gateway_of(node) as gateway:
-        gateway.ask(target, headers={"Range": f"bytes=0-{2 * MIB - 1}"})
+        gateway.ask(target, headers={"Range": f"bytes=0-{4 * MIB - 1}"})
         store.put(url, b"\1" * 8 * MIB)
         with pytest.raises(http.client.IncompleteRead) as cut:
             gateway.ask(target)
-        assert cut.value.partial == bytes(2 * MIB)
+        assert cut.value.partial == bytes(4 * MIB)
 
 
 def test_writes_and_other_operations_say_why(gateway, store, prefix):

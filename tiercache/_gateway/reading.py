@@ -11,13 +11,14 @@ from tiercache._base.ranges import Ranges
 from tiercache._base.recent import put_last
 from tiercache._base.units import KIB, MIB
 from tiercache._client.client import Client
-from tiercache._client.sinks import Slices
+from tiercache._client.sinks import Flat, Slices
 from tiercache._client.stream import Expected, Stream
 from tiercache._client.wanted import Wanted
 from tiercache._gateway.batching import Batcher
 
-CHUNK_BYTES = 2 * MIB
+CHUNK_BYTES = 4 * MIB
 
+_STEP_BYTES = 8 * MIB
 _PROOF_BYTES = 256 * KIB
 _PROOF_REQUESTS = 2
 _MAX_AHEAD_BYTES = 256 * MIB
@@ -41,15 +42,15 @@ class _Reader:
     def __init__(self, stream: Stream, info: ObjectInfo) -> None:
         self.stream, self._info, self._planned_end = stream, info, 0
 
-    def read(self, start: int, end: int, horizon: int) -> bytes:
+    def read(self, start: int, end: int, horizon: int) -> memoryview:
         """Return a range, and have the daemon fetch what follows it, up to `horizon`."""
         self._planned_end = max(self._planned_end, start)
         while (first := self._planned_end) < min(horizon, end + _MAX_AHEAD_BYTES):
-            self._planned_end = min(first + CHUNK_BYTES, horizon)
+            self._planned_end = min(first + _STEP_BYTES, horizon)
             self.stream.expect(Expected(_wanted([(self._info, first, self._planned_end)]), 0, self._planned_end - 1))
-        self.stream.read(_wanted([(self._info, start, end)]), sink := Slices(), step=start)
+        self.stream.read(_wanted([(self._info, start, end)]), sink := Flat(), step=start)
         self.stream.passed(0, end - 1)
-        return sink.result()[0]
+        return sink.result().data
 
 
 class Reads:
@@ -80,7 +81,7 @@ class Reads:
         self._client.read(_wanted(spans), sink := Slices())
         return sink.result()
 
-    async def chunks(self, info: ObjectInfo, start: int, end: int) -> AsyncGenerator[bytes, None]:
+    async def chunks(self, info: ObjectInfo, start: int, end: int) -> AsyncGenerator[bytes | memoryview, None]:
         """Yield a range in pieces of `CHUNK_BYTES`. Each is read while the one before is being sent."""
         horizon = self._horizon(info, start, end)
         reader = self._take_idle((info, start))
@@ -89,7 +90,7 @@ class Reads:
             return
         reader, loop = reader or _Reader(self._client.stream(), info), asyncio.get_running_loop()
 
-        def read_from(at: int) -> "asyncio.Future[bytes]":
+        def read_from(at: int) -> "asyncio.Future[memoryview]":
             return loop.run_in_executor(None, reader.read, at, min(at + CHUNK_BYTES, end), horizon)
 
         reading, is_kept = read_from(start), False
