@@ -13,10 +13,11 @@ from tiercache.errors import ConfigError
 
 _STORE_PREFIXES = tuple(prefix for store in STORES for prefix in store.prefixes)
 _CHOOSING = re.compile("|".join(store.choosing for store in STORES if store.choosing))
+_APART = tuple(prefix for store in STORES if store.stands_apart for prefix in store.prefixes)
 _NETWORK = {"HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "NETRC"}
 _FILES = (
     *("_FILE", "_CA_BUNDLE", "_APPLICATION_CREDENTIALS", "_CERTIFICATE_PATH"),
-    *("_CONFIG_DIR", "SDK_CONFIG", "BOTO_CONFIG", "NETRC"),
+    *("_CONFIG_DIR", "SDK_CONFIG", "BOTO_CONFIG", "NETRC", "HF_HOME", "HF_TOKEN_PATH"),
 )
 _OF_GUESTS = {"HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", *(name for store in STORES for name in store.of_guests)}
 
@@ -71,7 +72,8 @@ class Identity(msgspec.Struct, frozen=True):
     @property
     def is_blank(self) -> bool:
         """Whether it chooses neither credentials nor an endpoint. A region, for one, chooses neither."""
-        return not (self.choices or self.profile or self.anonymous or self.requester_pays)
+        choices = [name for name in self.choices if not name.startswith(_APART)]
+        return not (choices or self.profile or self.anonymous or self.requester_pays)
 
     def yields_to(self, daemons: "Identity") -> bool:
         """Say whether a client with this identity reads with its daemon's.
@@ -82,7 +84,23 @@ class Identity(msgspec.Struct, frozen=True):
 
     @property
     def _has_settings(self) -> bool:
-        return any(name.startswith(_STORE_PREFIXES) for name in self.environment)
+        return any(name.startswith(_STORE_PREFIXES) and not name.startswith(_APART) for name in self.environment)
+
+    def beside(self, daemons: "Identity") -> "Identity":
+        """Return what a client with this identity reads with, through its own user's daemon.
+
+        For stores that stand apart it keeps its own variables, and adds the daemon's only if those choose nothing.
+        """
+        chosen = daemons if self.yields_to(daemons) else self
+        owners = [self] if any(name.startswith(_APART) for name in self.choices) else [daemons, self]
+        apart = {
+            name: value
+            for one in owners
+            for name, value in one.environment.items()
+            if value and name.startswith(_APART)
+        }
+        others = {name: value for name, value in chosen.environment.items() if not name.startswith(_APART)}
+        return msgspec.structs.replace(chosen, environment=others | apart)
 
     @property
     def key(self) -> bytes:

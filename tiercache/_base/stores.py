@@ -20,6 +20,8 @@ class StoreKind(NamedTuple):
     """Those that a daemon may take from another user: addresses and ready keys, but never a file or a program."""
     logins: tuple[str, ...] = ()
     """The files in the home directory that show that a user has logged in."""
+    stands_apart: bool = False
+    """Whether its variables have no bearing on a client's use of the daemon's credentials for other stores."""
 
 
 FSSPEC = StoreKind((), "filesystems:FsspecOrigin", ("FSSPEC_",), r"FSSPEC_\w+")
@@ -56,6 +58,14 @@ STORES = (
             for name in ("CONNECTION_STRING", "ANON", "ACCOUNT_NAME", "ACCOUNT", "ACCOUNT_KEY", "KEY", "SAS_TOKEN")
         ),
         logins=(".azure",),
+    ),
+    StoreKind(
+        ("hf",),
+        "huggingface:HubOrigin",
+        prefixes=("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_ENDPOINT", "HF_HOME"),
+        choosing=r"HF_TOKEN|HUGGING_FACE_HUB_TOKEN|HF_ENDPOINT",
+        of_guests=("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_ENDPOINT"),
+        stands_apart=True,
     ),
     StoreKind(("http", "https"), "web:WebOrigin"),
     StoreKind(("file",), "local:LocalOrigin"),

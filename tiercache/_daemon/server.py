@@ -66,7 +66,7 @@ class Server:
 
     def stores(self, identity: Identity) -> Stores:
         """Return the stores for a client of the daemon's own user, which may read with the daemon's identity."""
-        chosen = self.identity if identity.yields_to(self.identity) else identity
+        chosen = identity.beside(self.identity)
         if self.peering:
             put_last(self._own_identities, chosen.key, chosen, _IDENTITIES_FOR_PEERS)
         return self._stores_of(chosen)

@@ -52,7 +52,7 @@ def _connect(root: str, environment: Mapping[str, str]) -> tuple[Any, str]:
     except Exception as error:
         text = (
             f"fsspec cannot open {root} ({error}): check the scheme (tiercache itself reads s3, gs, az, abfs, "
-            "http and file), and that its package is installed"
+            "hf, http and file), and that its package is installed"
         )
         raise (ConfigError(text) if is_installed(f"{scheme}://") else MissingExtraError(text, f"{scheme}://")) from None
     return filesystem, xxhash.xxh3_64_hexdigest(repr(sorted(options.items())).encode())
