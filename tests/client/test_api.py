@@ -156,12 +156,11 @@ def test_a_listing_has_keys_and_sizes(cache, store, prefix):
 
 
 @pytest.mark.parametrize("in_process", [False, True])
-def test_a_local_copy_lasts_for_its_block(node, url, in_process):
+def test_a_local_copy_has_its_objects_name_and_only_a_shared_one_stays(node, url, in_process):
     with node.connect(in_process=in_process).local(url) as path:
         assert path.endswith("/data.bin")
         assert Path(path).read_bytes() == DATA
-    assert not os.path.lexists(path)
-    until(lambda: not Path(path).parent.exists())
+    assert os.path.lexists(path) == Path(path).parent.exists() == (not in_process)
 
 
 ODD_KEYS = [

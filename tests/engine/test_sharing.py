@@ -37,6 +37,7 @@ def test_a_local_copy_that_is_still_being_written_keeps_its_room_across_a_restar
     node, files = make_node(ram_limit="4MiB", disk_limit="12MiB"), put_files(store, prefix, 12, 2 * MIB)
     cache = node.connect()
     with cache.local(prefix + "00000.dat") as path:
+        os.chmod(path, 0o600)
         os.truncate(path, 0)
         node.kill()
         assert [cache.read(prefix + key) for key in files] == list(files.values())

@@ -63,7 +63,8 @@ def test_a_datasets_reads_agree_with_the_store(node, store, prefix, way, process
         assert (cold["fetched_bytes"], cold["served_bytes"], cold["hit_rate"]) == (1200, 1200, 0)
         assert cold["cost_usd"] == pytest.approx(cold["requests"] * 0.0004 / 1000)
         list(loader)
-        assert [loader.report()[name] for name in ("requests", "served_bytes", "hit_rate")] == [0, 1200, 1]
+        warm = [0, 0, 0] if way == "local" else [0, 1200, 1]  # a copy that has stayed needs no read
+        assert [loader.report()[name] for name in ("requests", "served_bytes", "hit_rate")] == warm
 
 
 @pytest.mark.parametrize("processes", [0, 1])

@@ -12,6 +12,7 @@ from tiercache._base.settings import load_settings
 from tiercache._client.client import Client
 from tiercache._client.connector import Connector
 from tiercache._client.files import BUFFER_BYTES
+from tiercache._client.local import local_copy
 from tiercache._client.sinks import Slices
 from tiercache._client.wanted import Location, Read, Wanted, checked_url, wanted_of
 from tiercache.errors import ConfigError, ObjectChangedError
@@ -101,8 +102,11 @@ class Cache:
         return self.client.listing(checked_url(prefix)).rows()
 
     def local(self, url: Location) -> contextlib.AbstractContextManager[str]:
-        """Return a context manager that gives the path of a copy of `url`, and deletes that copy at its end."""
-        return self.client.local_copy(self.client.stat([url])[0])
+        """Return a context manager that gives the path of a read-only copy of an object, or of a whole folder.
+
+        The node's callers share that copy. It is sure to exist only within the block, and stays while there is room.
+        """
+        return local_copy(self.client, checked_url(url))
 
 
 def for_dataset(cache: Cache, job: str | None) -> Cache:

@@ -15,7 +15,6 @@ from tiercache._client import control, derived, freshness, warming
 from tiercache._client.channel import Channel, DisconnectedError
 from tiercache._client.connector import Connector
 from tiercache._client.files import ObjectFile
-from tiercache._client.local import local_copy
 from tiercache._client.sinks import Sink
 from tiercache._client.stream import Stream
 from tiercache._client.wanted import Table, Wanted, checked_url
@@ -80,10 +79,6 @@ class Client:
     def open_file(self, info: ObjectInfo) -> ObjectFile:
         """Return this version of an object as an unbuffered, seekable file."""
         return ObjectFile(self.connector, info)
-
-    def local_copy(self, info: ObjectInfo) -> contextlib.AbstractContextManager[str]:
-        """Give the path of a copy of the object, which is deleted at the end of the `with` block."""
-        return local_copy(self.connector, info)
 
     def write(self, url: str, fd: int) -> None:
         """Upload a sealed file to the store as this object."""

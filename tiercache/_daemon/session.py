@@ -96,9 +96,9 @@ class Session(ServedConnection):
             self._reading, self._caller.on_listed = None, lambda count: None
         if self._providers:
             self._providers.forget(self)
-        for lock in self._copies:
+        for folder in self._copies:
             assert self._engine.local_files is not None
-            self._engine.local_files.take_back(lock)
+            self._engine.local_files.take_back(folder)
         self._server.forget(self)
 
     async def _run(self) -> None:
@@ -296,9 +296,9 @@ class Session(ServedConnection):
                 return replies.Counts(list(await engine.tiers.disk.verify()) if engine.tiers.disk else [0, 0])
             case messages.Reserve():
                 files = None if self._is_guest else engine.local_files  # a guest cannot enter the directory
-                lock = await files.lend(request.size_bytes, request.url) if files else None
-                self._copies += [lock] if lock else []
-                return replies.Done(str(lock or ""))
+                folder = await files.lend(request.name, request.room_bytes, request.url) if files else None
+                self._copies += [folder] if folder else []
+                return replies.Done(str(folder or ""))
             case messages.AssignOpening():
                 await engine.books.assign(request.opening, self._caller.meter)
                 return replies.Done()

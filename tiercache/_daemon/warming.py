@@ -1,5 +1,7 @@
 """A connection's requests about warming: `engine.warming` has the meaning."""
 
+import contextlib
+
 from tiercache._base.ranges import Ranges
 from tiercache._engine.context import ObjectSource
 from tiercache._engine.engine import Engine
@@ -54,9 +56,15 @@ class WarmRequests:
 
     def fit(self, request: messages.FitWarming) -> replies.Fitted:
         warming = self._in_state("listing")
-        fit = warming.fit(request.derived_share)
+        copies = self._engine.local_files
+        with copies.as_if_deleted() if copies else contextlib.nullcontext():
+            fit = warming.fit(request.derived_share)
         if not self._only_check and (fit.fits or request.best_effort):
             warming.start(request.pin_seconds)
+            running = [one for one in self._engine.warmings.all if one.state == "running"]
+            if copies and warming.goal_bytes > warming.cached_bytes:
+                absent_bytes = sum(max(0, one.goal_bytes - one.cached_bytes) for one in running)
+                copies.give_way(int(absent_bytes * (1 + request.derived_share)))
         elif not self._only_check:
             warming.note_refused()
         return replies.Fitted(fit)

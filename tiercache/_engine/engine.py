@@ -77,7 +77,7 @@ class Engine:
             self.metadata_store = MetadataStore(disk)
             pins.load(tenants, settings.dir / _DISK_FOLDER)
             if disk:
-                self.local_files = LocalFiles(disk)
+                self.local_files = LocalFiles(disk, tenants)
                 disk.set_overhead("state", _state_bytes(settings.dir))
                 disk.wait_for_deletions()
             elif not is_embedded:
@@ -199,7 +199,7 @@ def _delete_disk_tier(directory: Path) -> None:
     if directory.is_dir():
         disk = DiskTier(Tenants(), directory, 0, log.warning)
         MetadataStore(disk)
-        LocalFiles(disk)
+        LocalFiles(disk, Tenants())
         disk.shut_down()
 
 

@@ -25,11 +25,16 @@ async def evict(engine: Engine, selection: UrlSelection | None, caller: Caller) 
     tiers = engine.tiers
     if engine.unusable_disk:
         raise DaemonError(f"cannot erase from {engine.unusable_disk}, where the disk tier did not start: delete it")
-    filled_before = tiers.cached_tenants()
+    filled_before, left = tiers.cached_tenants(), list[str]()
     try:
         ids = await _ids(engine, selection, caller) if selection else None
         await _erase_metadata(engine, selection)
         freed_bytes = await _erase_extents(engine, ids)
+        if engine.local_files:
+            copied_bytes, left = await engine.local_files.erase(
+                lambda urls: selection is None or bool(selection.matches(urls).any())
+            )
+            freed_bytes += copied_bytes
         engine.metadata_store.scratch.sweep()
         if tiers.disk:
             await tiers.disk.shrink_index()
@@ -42,11 +47,10 @@ async def evict(engine: Engine, selection: UrlSelection | None, caller: Caller) 
         if selection is None or tenant in emptied or selection.matches([tenant.name])[0]:
             tenant.pinned_until = tenant.waits_until = 0.0
     tiers.save_datasets()
-    copies = engine.local_files.in_use() if engine.local_files else []
-    if left := [url for url in copies if selection is None or not url or selection.matches([url])[0]]:
+    if left:
         raise DaemonError(
             f"freed {format_size(freed_bytes)}, but a process still uses a local copy of {left[0] or 'some object'}: "
-            "it goes at the end of that process's `with cache.local(...)` block"
+            "evict again after the end of that process's `with cache.local(...)` block"
         )
     return freed_bytes
 

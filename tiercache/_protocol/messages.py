@@ -316,9 +316,10 @@ class Verify(Message):
 
 
 class Reserve(Message):
-    """Asks for room for a local copy, until the connection closes. `Done` names the file to lock."""
+    """Asks for a local copy's folder, which `Done` names. Until the connection closes, it may be left half written."""
 
-    size_bytes: _Count
+    name: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
+    room_bytes: _Count
     url: str = ""
 
 
