@@ -83,7 +83,8 @@ def _spread(box: memoryview, count: int) -> Ints:
     lengths, values = _table(box, 2, ">i4")
     if lengths.sum() < count:
         raise ValueError(f"it has times for {lengths.sum()} of {count} packets")
-    return values.repeat(np.diff(np.minimum(starts_of(lengths), count)))
+    spread: Ints = values.repeat(np.diff(np.minimum(starts_of(lengths), count)))
+    return spread
 
 
 def _edit(boxes: Boxes, movie_rate: int, rate: int) -> tuple[int, int, float]:
