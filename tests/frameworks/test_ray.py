@@ -26,6 +26,7 @@ def _cluster(_store, tmp_path_factory):
         for name, value in _store.environment().items():
             patch.setenv(name, value)
         limits = {"ram_limit": "64MiB", "disk_limit": "128MiB", "idle_seconds": 900}
+        limits |= {"peer_listen": "127.0.0.1:0", "peer_secret": "shared"}  # with no members until a test names them
         nodes = [stack.enter_context(Node(tmp_path_factory.mktemp("ray"), **limits)) for _ in range(2)]
         ids = stack.enter_context(ray_cluster(nodes))
         from tiercache_adapters.ray import read, warm
@@ -191,3 +192,16 @@ def test_a_table_with_files_is_warmed_and_read(store, cluster, prefix):
     rows = [(row["id"], row["label"], row["file"]) for row in rows_of(cluster.read(data))]
     assert rows == [(f"{number:03d}", number, b"%d" % number) for number in reversed(range(20))]
     assert not store.totals()["get"]
+
+
+def test_nodes_that_listen_for_peers_are_told_of_each_other(store, cluster, prefix, monkeypatch):
+    files = put_files(store, prefix, 100)
+    monkeypatch.setenv("TIERCACHE_PEER_LISTEN", "127.0.0.1:0")
+    try:
+        assert {row["__key__"]: row["data"] for row in rows_of(cluster.read(prefix))} == files
+        assert [node.status()["peers"]["members"] for node in cluster.nodes] == [2, 2]
+        assert all(node.stats()["served_bytes"]["peer"] for node in cluster.nodes)
+        assert store.totals()["get"] == 100
+    finally:
+        for node in cluster.nodes:
+            node.client().suggest_peers([])
