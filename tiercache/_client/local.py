@@ -215,6 +215,10 @@ def _shared(client: Client, contents: _Contents, stack: contextlib.ExitStack) ->
     return None
 
 
+def _for_writing(path: Path) -> BinaryIO:
+    return open(path, "wb")
+
+
 def _private(client: Client, contents: _Contents, stack: contextlib.ExitStack) -> str:
     """Copy to the temporary directory. The largest files have no name there, so a killed process leaves little."""
     size = format_size(sum(info.size for info in contents.files.values()))
@@ -225,14 +229,15 @@ def _private(client: Client, contents: _Contents, stack: contextlib.ExitStack) -
             *(contents.url, size, tempfile.gettempdir()),
         )
     try:
-        top, wanted = Path(stack.enter_context(tempfile.TemporaryDirectory())), []
-        for rank, (path, info) in enumerate(sorted(contents.files.items(), key=lambda pair: -pair[1].size)):
+        top = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        for rank, path in enumerate(sorted(contents.files, key=lambda path: -contents.files[path].size)):
             (top / path).parent.mkdir(parents=True, exist_ok=True)
             if rank < _NAMELESS_FILES:
                 file = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
                 (top / path).symlink_to(f"/proc/{os.getpid()}/fd/{file.fileno()}")
-            wanted.append((info, functools.partial((top / path).open, "wb")))
-        _download(client, wanted)
+        _download(
+            client, [(info, functools.partial(_for_writing, top / path)) for path, info in contents.files.items()]
+        )
         for path in contents.files:
             (top / path).chmod(0o400)
     except TiercacheError:
