@@ -1,6 +1,7 @@
 """One client's conversation with the engine."""
 
 import asyncio
+import contextlib
 import contextvars
 import itertools
 import logging
@@ -86,7 +87,9 @@ class Session(ServedConnection):
         while self._notices:
             self._link.send(replies.Notice(self._notices.popleft()))
 
-    def _clean_up(self, _: object) -> None:
+    def _clean_up(self, task: "asyncio.Task[None]") -> None:
+        with contextlib.suppress(asyncio.CancelledError):
+            task.exception()  # until then, the task keeps the frames of an unfinished read, with its table
         self._link.close()
         self._engine.listeners.discard(self._notices.append)
         self._warm.close()
