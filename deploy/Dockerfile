@@ -7,7 +7,7 @@ COPY tiercache tiercache
 COPY adapters adapters
 # The extras log in to Google Cloud and Azure, and let `tiercache warm` open every format.
 RUN python -m venv /opt/tiercache \
-    && /opt/tiercache/bin/pip install --no-cache-dir '.[gcs,azure,fsspec,parquet,delta,hdf5,tfrecord,zstd,mds,litdata]'
+    && /opt/tiercache/bin/pip install --no-cache-dir '.[gcs,azure,fsspec,parquet,delta,hdf5,tfrecord,zstd,mds,litdata,text,video]'
 
 FROM python:3.12-slim
 RUN groupadd --gid 10001 tiercache \

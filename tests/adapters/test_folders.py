@@ -254,7 +254,8 @@ def test_a_manifest_or_a_pattern_keeps_its_samples(url, tmp_path):
 def test_a_folder_has_the_state_and_the_order_of_the_imagefolder_format(node, store, prefix):
     store.put_many({f"{prefix}{name}/{number}.png": FILES["top.png"] for name in "ab" for number in range(6)})
     ours, plain = (Sampler(data, 4) for data in (ImageFolder(prefix), tiercache.dataset(prefix, "imagefolder")))
-    assert ours.state_dict() == plain.state_dict()
+    assert ours.state_dict().items() <= plain.state_dict().items()  # which also sums up its files
+    ours.load_state_dict(plain.state_dict())
     assert list(ours) == list(plain)
 
 

@@ -10,6 +10,7 @@ import click
 
 from tiercache._cli.job_shape import job_options
 from tiercache._cli.options import Command, with_dataset, with_place, with_settings
+from tiercache._formats import registry
 
 _STORE = {"endpoint_url", "profile", "no_sign_request", "requester_pays", "metadata_ttl"}
 _COST = {"job", "job_cap", "day_cap", "network", "prices"}
@@ -21,10 +22,20 @@ def _added_by(decorator: Callable[[Command], Command]) -> set[str]:
     return {str(one.name) for one in command.params if isinstance(one, click.Option)}
 
 
+def _only_of(format: str) -> set[str]:
+    """Return the names of the options that no other format has."""
+    others = {option.name for name, entry in registry.FORMATS.items() if name != format for option in entry.options}
+    return {option.name for option in registry.FORMATS[format].options} - others
+
+
 def _sections() -> dict[str, set[str]]:
     place = _added_by(with_place)
+    csv, video = _only_of("csv"), _only_of("video")
     return {
-        "The data": _added_by(with_dataset),
+        "The data": _added_by(with_dataset) - registry.OPTIONS.keys(),
+        "Its format": registry.OPTIONS.keys() - csv - video,
+        "CSV files": csv,
+        "Video": video,
         "The job that will read it": _added_by(job_options),
         "The store": _STORE,
         "Cost": _COST,
