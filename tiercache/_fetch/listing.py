@@ -103,6 +103,8 @@ class _Listing:
         self._origin, self._ask, self._found, self._may_split = origin, ask, found, may_split
         self._spool, self._group = spool, asyncio.TaskGroup()
         self._walks, self._pages, self._is_split = 1, 0, False
+        self._first_keys: dict[str, str] = {}
+        """The key that follows each split, as the first of the two walks around it to get there saw it."""
         self.count = 0
 
     async def run(self) -> Spool:
@@ -120,6 +122,7 @@ class _Listing:
             keys, following = [info.url[skip:] for info in page.objects], None
             if self._may_split and keys:
                 self._check_order(last_key, keys)
+                self._check_seams([upper, after] if last_key == after else [upper], keys)
                 last_key = keys[-1]
             if page.token is not None and (upper is None or last_key < upper):
                 if page.token in tokens:
@@ -149,6 +152,13 @@ class _Listing:
             if self._is_split:
                 raise _DisorderError
             self._may_split = False
+
+    def _check_seams(self, splits: list[str | None], keys: list[str]) -> None:
+        """Raise unless the walks on both sides of a split agree on the key that follows it."""
+        for split in filter(None, splits):
+            following = keys[bisect.bisect_right(keys, split) :]
+            if following and self._first_keys.setdefault(split, following[0]) != following[0]:
+                raise _DisorderError
 
     async def _file(self, listed: list[ObjectInfo]) -> None:
         self._pages += 1
