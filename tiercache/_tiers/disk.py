@@ -70,8 +70,8 @@ def disk_segment_bytes(limit_bytes: int) -> int:
 
 
 def margin_bytes(limit_bytes: int) -> int:
-    """Room for what grows between two measurements: the index, the ledger and the log."""
-    return 64 * KIB + min(limit_bytes // 32, 4 * MIB)
+    """Room for what grows between two measurements: the index, the ledger with its journal, and the log."""
+    return 80 * KIB + min(limit_bytes // 32, 4 * MIB)
 
 
 class DiskTier:
