@@ -27,6 +27,7 @@ def say(store, tmp_path):
     return invoke
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "limits"), [("files", HALF), ("tar", HALF), ("tokens", ALL), ("tokens", HALF)], ids=str
 )
@@ -80,6 +81,7 @@ def test_counts_and_manifests_need_no_sampling(store, prefix, say, node, tmp_pat
     assert counted["notes"] == saved["notes"] == []
 
 
+@pytest.mark.slow
 def test_a_storage_class_and_a_running_daemons_settings_count(store, prefix, make_node):
     store.put(prefix + "a.dat", bytes(MIB), "GLACIER_IR")
     node = make_node(ram_limit="32MiB", network="internet")

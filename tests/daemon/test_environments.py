@@ -87,6 +87,7 @@ def test_a_served_daemon_that_lacks_an_extra_is_done_without(make_node, zipped, 
         assert node.status()["pid"] == daemon.pid
 
 
+@pytest.mark.slow
 def test_a_daemon_that_cannot_log_in_does_not_tell_a_client_to_install_what_it_has(make_node, tmp_path, monkeypatch):
     node = make_node()
     monkeypatch.setenv("CLOUDSDK_API_ENDPOINT_OVERRIDES_STORAGE", f"{os.environ['AWS_ENDPOINT_URL']}/storage/v1/")

@@ -160,6 +160,7 @@ def test_a_pickle_is_small_and_reopens_on_another_node_or_raises(store, prefix, 
         pickle.loads(pickles[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("start", "workers"), [("fork", 2), ("spawn", 1)])
 def test_a_stock_dataloader_reads_it(store, prefix, start, workers):
     keys = put_shards(store, prefix, [7, 7, 3])

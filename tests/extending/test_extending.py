@@ -93,6 +93,7 @@ def test_a_new_format_is_detected_loaded_saved_warmed_estimated_and_indexed(used
     assert 'pass format="fasta"' in used["wrong_format"]
 
 
+@pytest.mark.slow
 def test_a_new_store_is_listed_and_read_through_a_fetch_worker_with_the_clients_variables(used):
     assert used["keys"] == ["0.hex", "1.hex"]
     assert used["large"] == FILES["large/0"].hex()

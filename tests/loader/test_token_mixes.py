@@ -88,6 +88,7 @@ def test_warm_fetches_what_a_node_reads_after_a_change(node, store, prefix, cli,
         assert (len(list(loader)), gets(store)) == (10, [])
 
 
+@pytest.mark.slow
 def test_the_estimate_counts_a_repeated_source_once(make_node, store, prefix, tmp_path):
     opened(make_node(), store, prefix, [12 * MIB, 2 * MIB], [1, 1])[0].save(tmp_path / "mix")
     found = estimate_against_run(store, make_node(ram_limit="64MiB"), tmp_path / "mix", 8)

@@ -32,6 +32,7 @@ def test_amazon_is_listed_in_parallel(node, store, prefix):
     assert 100 < store.totals()["list"] <= 200  # a walk's last page overlaps the next walk's first
 
 
+@pytest.mark.slow
 def test_minio_is_recognised_and_keeps_byte_order(use, direct, folder):
     place, keys = use("minio"), [f"{folder}{key}" for key in ("a-b", "a.b/c", "a/b", "a/b-c/d", "a0", "é")]
     for key in keys:

@@ -48,6 +48,7 @@ def test_a_shuffled_epoch_resumes_on_other_ranks(store, prefix, kind, whole):
     assert sorted(rows) == sorted(rows_of(data))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["text", "megatron"])
 def test_estimate_and_warm_cover_what_an_epoch_fetches(store, prefix, cli, tmp_path, kind):
     put_corpus(store, prefix, kind)
