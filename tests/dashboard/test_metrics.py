@@ -72,12 +72,12 @@ def test_a_loaders_waits_reach_the_metrics(node, store, prefix):
     eventually(has_waited)
 
 
-def test_a_datasets_cached_share_follows_warming_and_eviction(node, store, prefix, cli):
+def test_a_datasets_cached_share_follows_warming_and_eviction(make_node, store, prefix, cli):
     def row():
         return next(dataset for dataset in state(url)["datasets"] if dataset["name"].startswith(prefix))
 
     put_files(store, prefix, 20, 10_000)
-    url = url_of(node)
+    url = url_of(make_node())
     assert cli("warm", prefix, "--bytes", "50000B").code == 0
     assert (row()["cached_bytes"], row()["size_bytes"]) == (50_000, 200_000)
     warming = state(url)["warmings"][-1]

@@ -65,7 +65,8 @@ def test_twelve_bits_have_their_own_range():
     assert Image(mode="L")(tiff_of(b"\xff\xf0", 1, 12)).item() == 255
 
 
-def test_cached_pixels_and_image_folders_are_scaled_too(node, store, prefix):
+def test_cached_pixels_and_image_folders_are_scaled_too(make_node, store, prefix):
+    node = make_node()
     store.put_many({f"{prefix}a/{number}.png": data for number, data in enumerate(RAMPS.values())})
     with Loader(node.dataset(prefix, "files"), len(RAMPS), decode={"data": Image(16, cache=True)}) as loader:
         for _ in range(2):
