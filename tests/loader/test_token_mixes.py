@@ -52,10 +52,13 @@ def test_a_cached_mix_is_copied_late_and_survives_eviction(make_node, store, pre
 def test_sources_on_disk_and_in_ram_are_copied_together(make_node, store, prefix):
     data, _ = opened(make_node(ram_limit="8MiB"), store, prefix, [10 * MIB, 4 * MIB], [5, 2])
     list(Loader(data, 16, shuffle=True))
-    indices = np.random.default_rng(0).permutation(len(data))[:100]
-    lookup = MixedLookup(data, indices, None)
-    until(lambda: lookup.find(data.read_now) or (lookup.locations.is_partly_on_disk and lookup.load(30, 60)))
-    copied, expected = lookup.load(30, 60), data.load(indices[30:90], data.read_now)
+    for seed in range(200):  # new samples each time, since those that came through RAM stay there
+        indices = np.random.default_rng(seed).permutation(len(data))[:100]
+        (lookup := MixedLookup(data, indices, None)).find(data.read_now)
+        if (copied := lookup.load(30, 60)) and lookup.locations.is_partly_on_disk:
+            break
+    assert lookup.locations.is_partly_on_disk
+    expected = data.load(indices[30:90], data.read_now)
     assert copied["__source__"] == expected["__source__"]
     np.testing.assert_array_equal(copied["tokens"], expected["tokens"], strict=True)
 
