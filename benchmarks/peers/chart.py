@@ -35,7 +35,7 @@ def svg(results):
             parts += _panel(8 + column * _PANEL_WIDTH, top, WORKS[name].title, works[name])
         top += _HEADING + _LINE * max(len(works[name]) for name in pair) + _GAP
     note = (
-        f"Samples a second: medians on {results['machine']['cores']} cores, each peer at its best worker count. "
+        f"Samples a second: medians on {results['machine']['cores']} cores. "
         "The store answers in 30 ms, at 90 MB/s a connection."
     )
     width, height = 2 * _PANEL_WIDTH, top + 16
