@@ -1,5 +1,6 @@
 """A function's fingerprint changes with whatever decides its results, and with nothing else."""
 
+import importlib
 import os
 import subprocess
 import sys
@@ -94,3 +95,20 @@ def test_state_that_the_function_keeps_and_the_hash_seed_do_not_count():
     code = f"{COUNTING}\nfrom {fingerprint.__module__} import fingerprint\nprint(fingerprint(f))"
     printed = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONHASHSEED": "7"}, text=True)
     assert printed.strip() == fingerprint(function)
+
+
+@pytest.mark.parametrize(
+    "body", ["from own_steps import scale; return scale(x)", "import own_steps as s; return s.scale(x)"]
+)
+def test_a_users_module_counts_when_it_is_imported_in_the_body(body, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    exec(f"def decode(x):\n    import json; {body}\n    import absent_package", names := {"__name__": "__main__"})
+    found = []
+    for factor in (2, 30, 2):
+        (tmp_path / "own_steps.py").write_text(f"def scale(x):\n    return x * {factor}\n")
+        importlib.invalidate_caches()
+        found.append(fingerprint(names["decode"]))
+        assert names["decode"](1) == factor
+        del sys.modules["own_steps"]
+    assert found[0] == found[2] != found[1]

@@ -10,6 +10,7 @@ import copyreg
 import dis
 import functools
 import importlib.metadata
+import importlib.util
 import struct
 import sys
 from collections import defaultdict
@@ -67,6 +68,23 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
 
 def _names(function: FunctionType) -> set[str]:
     return {name for code in _codes(function.__code__) for name in code.co_names}
+
+
+def _imported(function: FunctionType) -> Iterator[ModuleType]:
+    """Import and yield the user's own modules that a function imports in its body, but no installed ones."""
+    for code in _codes(function.__code__):
+        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
+            if step.opname == "IMPORT_NAME" and (level.argval or _is_own(step.argval.partition(".")[0])):
+                with contextlib.suppress(ImportError):  # the function may have another way
+                    yield __import__(step.argval, function.__globals__, {}, members.argval, level.argval)
+
+
+def _is_own(package: str) -> bool:
+    if package in sys.modules or package in sys.stdlib_module_names:
+        return _release(package) is None
+    spec = importlib.util.find_spec(package)
+    return spec is not None and "-packages/" not in str(spec.origin or spec.submodule_search_locations)
 
 
 def _changed(function: FunctionType) -> set[tuple[str, ...]]:
@@ -211,6 +229,7 @@ class _Walk:
             is_method = "." in function.__qualname__.rpartition("<locals>.")[2]
             self._called |= names if not is_method or function.__name__ in self._called else set()
             used = {name: function.__globals__[name] for name in sorted(names & function.__globals__.keys())}
+            used |= {f"import {module.__name__}": module for module in _imported(function)}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # the variable has no value yet
                 used[name] = cell.cell_contents
