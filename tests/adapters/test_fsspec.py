@@ -193,6 +193,7 @@ def test_options_reach_the_store(store, node, root, monkeypatch):
     monkeypatch.delenv("AWS_ENDPOINT_URL")
     options = {"anon": True, "client_kwargs": {"endpoint_url": store.endpoint}}
     fs, path = fsspec.url_to_fs(f"tiercache::s3://{root}/a.txt", s3=options)
+    assert fs._cache.client.settings.endpoint_url == store.endpoint
     assert fs.cat(path) == payload("a.txt", 100)
     assert {request.access_key for request in store.log()} == {""}
 
