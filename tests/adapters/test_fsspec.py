@@ -1,8 +1,13 @@
+import _thread
 import gzip
 import io
 import multiprocessing
+import operator
 import pickle
+import queue
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import fsspec
 import pytest
@@ -238,3 +243,41 @@ def test_pickles_and_forks(fs, root):
     assert [results.get(timeout=60), results.get(timeout=60), fs.cat(path)] == [data] * 3
     for child in children:
         child.join()
+
+
+class NativeThread:
+    """Makes calls with no Python frame above them, as a thread of a C++ library does."""
+
+    def __init__(self):
+        self.calls, self.results = queue.SimpleQueue(), queue.SimpleQueue()
+        results = map(operator.call, iter(self.calls.get, None))
+        _thread.start_new_thread(list, (map(self.results.put, results),))
+
+    def __call__(self, function, *arguments):
+        self.calls.put(partial(function, *arguments))
+        return self.results.get()
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (1, 0, 2)])
+def test_interleaved_seeks_and_reads_of_duckdbs_threads_get_their_own_bytes(fs, root, order):
+    threads, data = [operator.call, NativeThread(), NativeThread()], payload("a.txt", 100)
+    with fs.open(f"{root}/a.txt") as file:
+        for number, thread in enumerate(threads):
+            thread(file.seek, 30 * number)
+        read = {number: threads[number](file.read, 10) for number in order}
+    assert read == {0: data[:10], 1: data[30:40], 2: data[60:70]}
+    for thread in threads[1:]:
+        thread.calls.put(None)
+
+
+def test_threads_can_take_turns_with_a_file(fs, root):
+    native, data = NativeThread(), payload("a.txt", 100)
+    with fs.open(f"{root}/a.txt") as file, ThreadPoolExecutor(1) as pool:
+        file.seek(0, io.SEEK_END)
+        pool.submit(file.seek, 10).result()
+        assert file.read(10) == data[10:20]
+        file.seek(50)
+        assert native(file.read, 10) + file.read(10) == data[50:70]
+        native(file.seek, 0)
+        assert file.read(10) + native(file.read, 10) + file.read(10) == data[:30]
+    native.calls.put(None)
