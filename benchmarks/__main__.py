@@ -1,7 +1,8 @@
 """Run the benchmarks, and print each target beside what was measured. Nothing else should be running."""
 
 import argparse
-import importlib
+import importlib.util
+from pathlib import Path
 
 from benchmarks.harness import Bench
 
@@ -15,10 +16,13 @@ OTHER_GROUPS = ("soak", "endurance", "peers", "gateway", "adapters", "integratio
 
 
 def _groups(names):
-    """Each group's cases. Only those that are named are imported, since some need packages that others do not."""
-    is_grouped = set(names) <= {*DEFAULT_GROUPS, *OTHER_GROUPS}
-    wanted = names if is_grouped else DEFAULT_GROUPS + OTHER_GROUPS
-    return {name: importlib.import_module(f"benchmarks.{name}").CASES for name in wanted}
+    """The cases of the groups that hold `names`. No other is imported, since some need packages that others do not."""
+    groups, missing = {}, set(names) - {*DEFAULT_GROUPS, *OTHER_GROUPS}
+    for group in DEFAULT_GROUPS + OTHER_GROUPS:
+        module = importlib.util.find_spec(f"benchmarks.{group}")
+        if group in names or any(f"def {name}(" in Path(module.origin).read_text() for name in missing):
+            groups[group] = importlib.import_module(module.name).CASES
+    return groups
 
 
 def main():
@@ -30,7 +34,7 @@ def main():
     groups = _groups(names)
     cases = {case.__name__: case for group in groups.values() for case in group}
     if unknown := set(names) - groups.keys() - cases.keys():
-        parser.error(f"there is no {', '.join(unknown)}: the cases are {', '.join(cases)}")
+        parser.error(f"there is no {', '.join(unknown)}: each group's module lists its `CASES`")
     print("| work | target | measured | met |\n|---|---|---|---|")
     with Bench.running(arguments.data) as bench:
         for case in (case for name in names for case in groups.get(name) or [cases[name]]):
