@@ -16,7 +16,7 @@ from tiercache._base.urls import is_url
 from tiercache._cli.cost import printable
 from tiercache._cli.options import json_option, print_json, with_dataset, with_settings
 from tiercache._client.cache import Cache
-from tiercache._datasets.opening import OpenRequest
+from tiercache._datasets.request import OpenRequest
 from tiercache._tools.selecting import selected, selected_split
 from tiercache.errors import ConfigError
 

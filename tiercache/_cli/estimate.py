@@ -19,7 +19,7 @@ from tiercache._cli.options import json_option, print_json, required, with_datas
 from tiercache._cli.stats import price_notes
 from tiercache._client.cache import Cache
 from tiercache._cost.prices import Prices
-from tiercache._datasets.opening import OpenRequest
+from tiercache._datasets.request import OpenRequest
 from tiercache._tools.estimating import CacheSize, JobModel, Traffic
 from tiercache._tools.fleet_estimating import FleetModel
 from tiercache._tools.surveying import Survey, survey

@@ -12,7 +12,9 @@ from tiercache._cli.options import required, with_dataset, with_settings
 from tiercache._client.cache import Cache
 from tiercache._client.finding import FoundObjects
 from tiercache._datasets.base import Dataset
-from tiercache._datasets.opening import OpenRequest, locate, open_dataset
+from tiercache._datasets.locating import locate
+from tiercache._datasets.opening import open_dataset
+from tiercache._datasets.request import OpenRequest
 from tiercache._datasets.saving import read_stored_manifest, write_manifest
 from tiercache._datasets.sequences import documents_of, eos_of, sequences
 from tiercache._datasets.text.encoder import Encoder

@@ -16,7 +16,7 @@ import webencodings
 from tiercache._base.urls import is_url
 from tiercache._cli.directories import check_directory
 from tiercache._client.cache import Cache
-from tiercache._datasets.opening import OpenRequest
+from tiercache._datasets.request import OpenRequest
 from tiercache._formats import registry
 from tiercache.errors import ConfigError
 

@@ -19,7 +19,10 @@ from tiercache._client.warming import Outcome, Work
 from tiercache._datasets.attached import Attached
 from tiercache._datasets.base import Dataset
 from tiercache._datasets.clips import TableClips
-from tiercache._datasets.opening import OpenRequest, format_of, has_files, indexing_job, locate, open_dataset
+from tiercache._datasets.indexing import format_of, indexing_job
+from tiercache._datasets.locating import locate
+from tiercache._datasets.opening import has_files, open_dataset
+from tiercache._datasets.request import OpenRequest
 from tiercache._datasets.stored import Stored
 from tiercache._datasets.text.counted import Counted
 from tiercache._datasets.text.packed import Sequences

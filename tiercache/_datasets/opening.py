@@ -1,133 +1,42 @@
-"""Opening a dataset: find its objects, and index them once for the node."""
+"""Opening a dataset, with any files that its rows name, and opening it again from a pickle."""
 
 import contextlib
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
 
 from tiercache._base import signatures
-from tiercache._base.arguments import one_of
 from tiercache._base.arrayfile import ArrayFile
-from tiercache._base.urls import as_url
-from tiercache._base.version import __version__
 from tiercache._client.cache import Cache, for_dataset
 from tiercache._client.client import job_name
-from tiercache._client.finding import FoundObjects, find, is_named_like_a_manifest, local_path
-from tiercache._datasets import saving, splits
+from tiercache._client.finding import FoundObjects
+from tiercache._datasets import splits
 from tiercache._datasets.attached import Attached
 from tiercache._datasets.attaching import Attaching
-from tiercache._datasets.base import UNPICKLERS, Dataset, Selection
+from tiercache._datasets.base import UNPICKLERS, Dataset
 from tiercache._datasets.clips import TableClips, clips_manifest
 from tiercache._datasets.in_memory import InMemory, is_table
-from tiercache._datasets.mixing import Mix
-from tiercache._datasets.stored import Reopener, Stored
+from tiercache._datasets.indexing import indexed
+from tiercache._datasets.locating import locate
+from tiercache._datasets.request import CLIP_OPTIONS, OpenRequest
+from tiercache._datasets.restoring import dataset_of, reopener_of
+from tiercache._datasets.saved_options import check_split, narrowed
+from tiercache._datasets.stored import stored_parts
 from tiercache._datasets.text.counted import Counted
-from tiercache._datasets.text.encoder import Encoder
 from tiercache._datasets.text.held import Held
 from tiercache._datasets.text.packed import Sequences
 from tiercache._formats import detection, folder_metadata, manifest, registry
-from tiercache._formats.base import Format, Indexing, warn_left_out
-from tiercache._formats.common import tabular
-from tiercache._formats.files import ImageFolderFormat
-from tiercache._formats.manifest import Index
-from tiercache._formats.templates import Template, checked_templates
-from tiercache._formats.tokens import documents
-from tiercache.errors import ConfigError, DatasetError, NotFoundError, ObjectChangedError, StoreError
+from tiercache._formats.base import warn_left_out
+from tiercache._formats.templates import Template
+from tiercache.errors import ConfigError, DatasetError, NotFoundError, ObjectChangedError
 
 log = logging.getLogger("tiercache")
 
 _Url = str | os.PathLike[str]
-_CLIP_OPTIONS = ("frames", "step", "fps", "stride")
-
-
-def _asks_for_clips(options: dict[str, Any]) -> bool:
-    return bool(options.keys() & {"frames", "step", "fps"}) or str(options.get("stride")) == "random"
-
-
-@dataclass(frozen=True)
-class OpenRequest:
-    """What the user asked for. With a cache's overrides and a digest, it is all that a pickle holds."""
-
-    urls: tuple[str, ...]
-    format: str
-    on_error: str
-    options: dict[str, Any]
-    thorough: bool = False
-    may_scan: bool = True
-    split: str | None = None
-    files: dict[str, str] = field(default_factory=dict)
-    encoding: dict[str, Any] = field(default_factory=dict)
-    """The `tokenizer` and the `field` for a manifest of counted documents."""
-    table: InMemory | None = None
-    """A table in memory, in the place of URLs."""
-
-    @classmethod
-    def of_table(
-        cls, cache: Cache, table: object, format: str, on_error: str, options: dict[str, Any]
-    ) -> "OpenRequest":
-        request = cls.of("table", format, on_error, options)
-        rows = request.for_rows() or request
-        if others := [*rows.options.keys() - {"columns"}, *["split"] * bool(request.split)]:
-            raise ConfigError(f"a table in memory has no option {others[0]!r}: its options are columns and files")
-        if rows.format not in ("auto", "arrow"):
-            raise ConfigError(f"a table in memory cannot have format={format!r}: leave format out")
-        columns = tabular.checked_columns(rows.options).get("columns")
-        return replace(request, urls=("the table in memory",), table=InMemory.of(cache, table, columns))
-
-    @classmethod
-    def of(cls, url: object, format: str, on_error: str, options: dict[str, Any]) -> "OpenRequest":
-        if isinstance(url, Mapping):
-            raise ConfigError("cannot open a dict: pass URLs, or make a table of its columns with pyarrow.table(...)")
-        urls: list[Any] = list(url) if isinstance(url, Iterable) and not isinstance(url, str | bytes) else [url]
-        if not urls or not all(isinstance(item, str | os.PathLike) and item != "" for item in urls):
-            raise ConfigError(
-                f"cannot open {url!r}: pass a URL like s3://bucket/prefix/, a path, a list of them, a manifest, "
-                "or a table that has the Arrow stream interface"
-            )
-        options = {name: value for name, value in options.items() if value is not None}
-        encoding: dict[str, Any] = {name: options.pop(name) for name in ("tokenizer", "field") if name in options}
-        split, files = options.pop("split", None), checked_templates(options.pop("files", {}))
-        if split is not None and not (isinstance(split, str) and split):
-            raise ConfigError(f'split cannot be {split!r}: pass one name, such as "train", or "all"')
-        if format != "auto":
-            registry.named(format)
-        elif _asks_for_clips(options):
-            format = "video"
-        names = tuple(as_url(os.fsdecode(item)) for item in urls)
-        return cls(
-            names,
-            format,
-            one_of(on_error, "on_error", ("raise", "skip")),
-            options,
-            encoding=encoding,
-            split=split,
-            files=files,
-        )
-
-    def for_rows(self) -> "OpenRequest | None":
-        """Return the request without what makes clips, or None if it asks for none."""
-        if self.format != "video" and not _asks_for_clips(self.options):
-            return None
-        options = {name: value for name, value in self.options.items() if name not in _CLIP_OPTIONS}
-        return replace(self, format="auto" if self.format == "video" else self.format, options=options)
-
-    @property
-    def names_no_format(self) -> bool:
-        return self.format == "auto" and not self.options
-
-    @property
-    def classes(self) -> list[str]:
-        given = {name: value for name, value in self.options.items() if name == "classes"}
-        return list(ImageFolderFormat.checked_options(given).get("classes", []))
-
-    @property
-    def likely_format(self) -> str:
-        """The format, as far as it is known before the objects are."""
-        return detection.by_options(self.options) or "auto" if self.format == "auto" else self.format
 
 
 def dataset(
@@ -163,34 +72,6 @@ def dataset(
 
 
 @signatures.hiding()
-def locate(cache: Cache, request: OpenRequest, missing: list[StoreError] | None = None) -> FoundObjects | ArrayFile:
-    """The objects that the URLs mean, or the manifest that they name. `missing` is as `find` has it."""
-    with cache.client.opening():
-        found = _locate_all(cache, request, missing)
-        if request.split and isinstance(found, FoundObjects):
-            return splits.chosen(found, request.likely_format, request.split, request.classes)
-        return found
-
-
-def _locate_all(cache: Cache, request: OpenRequest, missing: list[StoreError] | None) -> FoundObjects | ArrayFile:
-    url = request.urls[0]
-    if len(request.urls) > 1:
-        if manifests := [url for url in request.urls if url.endswith(".tiercache")]:
-            raise ConfigError(f"{manifests[0]} is a manifest: open each by itself, and join them with tiercache.mix")
-        return find(cache, request.urls, missing)
-    path, is_data = local_path(url), detection.is_named_like_data(url)
-    is_expected = request.names_no_format and is_named_like_a_manifest(url)
-    if path and os.path.isfile(path):
-        return saving.read_local_manifest(path, is_expected, request.names_no_format) or find(cache, [url])
-    if path and not (os.path.exists(path) or os.path.exists(path + ".idx")) and not {*"*?[{"} & {*path}:
-        raise NotFoundError(f"there is no data or manifest at {path}: check the path, or write a URL like s3://bucket/")
-    found = find(cache, [url], missing, lists_first=bool(request.files) and is_data)
-    if found.named != {url} or is_data:
-        return found
-    return saving.read_stored_manifest(cache, found.objects[0], is_expected) or found
-
-
-@signatures.hiding()
 def open_dataset(cache: Cache, request: OpenRequest, found: FoundObjects | ArrayFile | None = None) -> Dataset:
     with cache.client.opening():
         data = _opened(cache, request, request.table if request.table is not None else found or locate(cache, request))
@@ -206,9 +87,9 @@ def open_dataset(cache: Cache, request: OpenRequest, found: FoundObjects | Array
 def _opened(cache: Cache, request: OpenRequest, found: FoundObjects | ArrayFile | InMemory) -> Dataset:
     if (for_rows := request.for_rows()) and _names_videos(cache, for_rows, found):
         rows = _opened(cache, for_rows, found)
-        options = {name: value for name, value in request.options.items() if name in _CLIP_OPTIONS}
+        options = {name: value for name, value in request.options.items() if name in CLIP_OPTIONS}
         name, file = clips_manifest(rows, options, request.on_error == "skip")
-        return TableClips(cache, file, _reopener(cache, name, request), rows)
+        return TableClips(cache, file, reopener_of(cache, name, request), rows)
     if isinstance(found, InMemory):
         return _with_files(found, request, request.files)
     data = _described(cache, request, found) or _open(cache, request, found)
@@ -242,7 +123,7 @@ def _with_files(
         return data
     listings = found.listings if isinstance(found, FoundObjects) else {}
     name, file = Attaching(data, templates, request.on_error == "skip", listings, key_field).manifest()
-    return Attached(data.cache, file, _reopener(data.cache, name, request), data)
+    return Attached(data.cache, file, reopener_of(data.cache, name, request), data)
 
 
 def _metadata_tables(cache: Cache, request: OpenRequest, found: FoundObjects) -> tuple[FoundObjects, str] | None:
@@ -283,14 +164,14 @@ def _open(cache: Cache, request: OpenRequest, found: FoundObjects | ArrayFile) -
             raise DatasetError(
                 f"{request.urls[0]} is one of {found.meta['part'][1]} parts: join them with `tiercache index --merge`"
             )
-        found = _narrowed(cache, found, request)
+        found = narrowed(cache, found, request)
         name, saved = f"saved {found.digest}", found
         file = cache.client.get_or_make_metadata(name, lambda: saved)
     else:
-        name, file = _indexed(cache, request, found)
+        name, file = indexed(cache, request, found)
     data = dataset_of(cache, file, name, request)
     if isinstance(found, ArrayFile):
-        _check_split(data, request)
+        check_split(data, request)
     unpickles = any(part.manifest.meta["options"].get("allow_pickle") for part in stored_parts(data))
     if unpickles and request.options.get("allow_pickle") is not True:  # a file must not consent for its reader
         raise ConfigError(
@@ -298,152 +179,6 @@ def _open(cache: Cache, request: OpenRequest, found: FoundObjects | ArrayFile) -
             "pass allow_pickle=True if you trust the data"
         )
     return data
-
-
-def _narrowed(cache: Cache, file: ArrayFile, request: OpenRequest) -> ArrayFile:
-    """Return a saved manifest as the request's format and options have it, or raise if it cannot serve them."""
-    if file.meta["kind"] in ("counted", "held", "sequences"):
-        for name in request.options.keys() & {"seq_len", "eos"}:
-            if request.options[name] != file.meta.get(name):
-                raise ConfigError(
-                    f"the manifest {request.urls[0]} has {name}={file.meta.get(name)}: for another, open it as it is, "
-                    "and pass it to tiercache.sequences"
-                )
-    if file.meta["kind"] not in ("objects", "clips"):
-        return file
-    kind, options = registry.named(file.meta["format"]), file.meta["options"]
-    if request.format not in ("auto", kind.name):
-        raise ConfigError(f"the manifest {request.urls[0]} is of {kind.name}, not {request.format}: leave format out")
-    if not request.options:
-        return file
-    required = {
-        name: options[name] for name, option in registry.OPTIONS.items() if option.is_required and name in options
-    }
-    asked, saved = registry.checked_options(kind, required | request.options), manifest.Manifest(file)
-    found = FoundObjects(request.urls[0], saved.objects, saved.root, [], set(), {})
-    job = Indexing(cache, found, options | asked, request.on_error == "skip", skipped=list(saved.meta["skipped"]))
-    if index := kind.narrowed(saved, job):
-        index = with_samples(replace(index, skipped=job.skipped), found.description, kind.name)
-        return index.to_file(kind.name, job.options, saved.root)
-    for name in request.options:
-        if registry.OPTIONS[name].decides_samples and asked.get(name) != options.get(name, file.meta.get(name)):
-            raise ConfigError(f"the manifest {request.urls[0]} was made with another {name}: index the data again")
-    return file
-
-
-def _check_split(data: Dataset, request: OpenRequest) -> None:
-    """A manifest has exactly the samples that were saved, so `split` can only confirm what they are."""
-    if not request.split:
-        return
-    for saved in (part.manifest for part in stored_parts(data) if not isinstance(part, Attached)):
-        found = FoundObjects(f"the manifest {request.urls[0]}", saved.objects, saved.root, [], set(), {})
-        if len(splits.chosen(found, saved.meta["format"], request.split).objects) < len(saved.objects):
-            raise ConfigError(
-                f"the manifest {request.urls[0]} has more than the split {request.split}: "
-                f"index the data again with --split {request.split}"
-            )
-
-
-def format_of(cache: Cache, request: OpenRequest, found: FoundObjects) -> type[Format]:
-    """The format to read the objects in. Whatever reads them as one dataset asks here, so merged splits are refused."""
-    if not request.split:
-        splits.refuse_merging(found, request.likely_format, request.classes)
-    name = request.format
-    if name in ("auto", "tokens") and request.options.keys() <= {"dtype"} and documents.are_indexed(cache, found):
-        name = "documents"
-    kind = registry.named(detection.detect(cache, found, request.options) if name == "auto" else name)
-    registry.checked_options(kind, request.options)
-    return kind
-
-
-def indexing_job(cache: Cache, request: OpenRequest, found: FoundObjects, kind: type[Format]) -> Indexing:
-    options = registry.checked_options(kind, request.options)
-    may_scan = request.may_scan or (bool(request.files) and registry.is_table(kind.name))  # or no file is known
-    job = Indexing(cache, found, options, request.on_error == "skip", request.thorough, may_scan)
-    with cache.client.opening():
-        job.side_files = kind.side_files(job)
-    return job
-
-
-def with_samples(index: Index, description: str, format: str) -> Index:
-    if not len(index.objects) or (index.counts is not None and not index.counts.any()):
-        reason = f"all were left out, first: {index.skipped[0]}" if index.skipped else "check the prefix and the format"
-        raise DatasetError(f"{description} has no {format} samples: {reason}")
-    return index
-
-
-def _indexed(cache: Cache, request: OpenRequest, found: FoundObjects) -> tuple[str, ArrayFile]:
-    kind = format_of(cache, request, found)
-    job = indexing_job(cache, request, found, kind)
-
-    def build() -> ArrayFile:
-        registry.warn_of_strays(found, kind.name)
-        index = with_samples(replace(kind.index(job), skipped=job.skipped), found.description, kind.name)
-        return index.to_file(kind.name, job.options, found.root)
-
-    where = cache.client.endpoints(found.objects), found.objects.digests, job.side_files
-    how: tuple[object, ...] = (
-        kind.name,
-        job.options,
-        job.skips,
-        job.thorough,
-        found.root,
-        found.folders,
-        sorted(found.named),
-    )
-    how += found.trees, found.empty_folders
-    name = f"manifest {__version__} {manifest.digest(*where, *how)}"
-    if signatures.first_signed(found.objects):  # the metadata store is on the disk
-        return name, build()
-    return name, cache.client.get_or_make_metadata(name, build)
-
-
-def _from_file(cache: Cache, file: ArrayFile, reopener: Reopener, given: Encoder | None) -> Dataset:
-    if file.meta["kind"] == "objects":
-        return Stored(cache, file, reopener)
-    if file.meta["kind"] == "table":
-        return InMemory(cache, file)
-    if file.meta["kind"] == "held":
-        return Held(cache, file).with_encoder(given)
-    parts = [_from_file(cache, part, reopener, given) for part in manifest.parts_of(file)]
-    if file.meta["kind"] == "counted":
-        return Counted(parts[0], file, None, reopener).with_encoder(given)
-    if file.meta["kind"] == "sequences":
-        return Sequences(parts[0], file.meta["seq_len"], file.meta["eos"], file.meta["whole"], file, reopener)
-    if file.meta["kind"] == "attached":
-        return Attached(cache, file, reopener, parts[0])
-    if file.meta["kind"] == "clips":
-        return TableClips(cache, file, reopener, parts[0])
-    if file.meta["kind"] == "selection":
-        return Selection(parts[0], file.arrays["indices"])
-    return Mix.from_file(file, parts)
-
-
-def stored_parts(data: Dataset) -> Iterator[Stored]:
-    return (part for part in data.stored_parts() if isinstance(part, Stored))
-
-
-class _Reopened(dict[str, Dataset]):
-    """The parts of one manifest by fingerprint. A pickle has it once and empty, so the manifest is opened only once."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, ()
-
-
-def _reopener(cache: Cache, name: str, request: OpenRequest) -> Reopener:
-    reopened = _Reopened()
-
-    def reopener() -> tuple[Any, ...]:
-        return cache, vars(request) | {"urls": tuple(map(signatures.for_pickle, request.urls))}, name, reopened
-
-    return reopener
-
-
-def dataset_of(cache: Cache, file: ArrayFile, name: str, request: OpenRequest) -> Dataset:
-    """Return a manifest's dataset. Its pickle looks for `name` in the node's metadata, and else repeats `request`."""
-    asked = request.encoding
-    given = Encoder.of(asked.get("tokenizer"), asked.get("field"), cache) if asked else None
-    return _from_file(cache, file, _reopener(cache, name, replace(request, encoding={})), given)
 
 
 def _reopen(cache: Cache, asked: dict[str, Any], name: str, reopened: dict[str, Dataset], fingerprint: str) -> Dataset:

@@ -11,7 +11,8 @@ from tiercache._client.finding import FoundObjects
 from tiercache._datasets.attached import Attached
 from tiercache._datasets.base import Dataset, Selection
 from tiercache._datasets.in_memory import InMemory
-from tiercache._datasets.opening import OpenRequest, open_dataset
+from tiercache._datasets.opening import open_dataset
+from tiercache._datasets.request import OpenRequest
 from tiercache._datasets.stored import Stored
 from tiercache._datasets.text.counted import Count, Counted
 from tiercache._datasets.text.encoder import Encoder

@@ -1,6 +1,6 @@
 """A dataset of objects in a store: a manifest, read by its format."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -103,3 +103,7 @@ class Stored(Dataset):
 
     def to_file(self) -> ArrayFile:
         return self.manifest.file
+
+
+def stored_parts(data: Dataset) -> Iterator[Stored]:
+    return (part for part in data.stored_parts() if isinstance(part, Stored))

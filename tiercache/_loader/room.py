@@ -18,7 +18,7 @@ from tiercache._base.ranges import Ints, ints
 from tiercache._base.rules import HELD_SHARE, MIN_WINDOWS, WINDOW_SHARE, whole_run_share
 from tiercache._base.units import GIB, MIB, format_size
 from tiercache._datasets.base import Dataset, SampleSource
-from tiercache._datasets.opening import stored_parts
+from tiercache._datasets.stored import stored_parts
 from tiercache._formats.reading import derived
 from tiercache._loader.planner import CHUNK_BYTES, CHUNK_SAMPLES
 from tiercache._loader.user_dataset import UserDataset

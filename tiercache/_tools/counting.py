@@ -5,8 +5,11 @@ from collections.abc import Sequence
 from tiercache._base.arrayfile import ArrayFile
 from tiercache._client.cache import Cache
 from tiercache._client.finding import FoundObjects
-from tiercache._datasets.base import Dataset
-from tiercache._datasets.opening import OpenRequest, dataset_of, format_of, locate, open_dataset
+from tiercache._datasets.indexing import format_of
+from tiercache._datasets.locating import locate
+from tiercache._datasets.opening import open_dataset
+from tiercache._datasets.request import OpenRequest
+from tiercache._datasets.restoring import saved_dataset
 from tiercache._datasets.stored import Stored
 from tiercache._datasets.text import counting
 from tiercache._datasets.text.blocks import TokenBlocks
@@ -17,11 +20,6 @@ from tiercache._formats.common.scanned import ShardedFormat
 from tiercache._order.layout import Layout
 from tiercache._tools import indexing
 from tiercache.errors import ConfigError, DatasetError
-
-
-def _opened(cache: Cache, file: ArrayFile) -> Dataset:
-    name = f"saved {file.digest}"
-    return dataset_of(cache, file, name, OpenRequest((name,), "auto", "raise", {}))
 
 
 def count_part(
@@ -37,7 +35,7 @@ def count_part(
         and len(kind.objects_of(found)) >= count
     ):
         base = indexing.index_part(cache, request, found, number, count)  # so that no machine scans all shards
-        data, whole = _opened(cache, base), base.meta["part"][2]
+        data, whole = saved_dataset(cache, base), base.meta["part"][2]
     else:
         data = open_dataset(cache, request, found)
         base, whole = data.to_file(), data.fingerprint
@@ -60,7 +58,7 @@ def merged(cache: Cache, named: Sequence[tuple[str, ArrayFile]]) -> tuple[Counte
     """Return the documents as one machine would have counted them, and the `packing` that the parts were given."""
     parts = indexing.in_order(named)
     bases = [(f"the part {number}", manifest.parts_of(part)[0]) for number, part in enumerate(parts)]
-    data = _opened(cache, indexing.merged(bases) if "part" in bases[0][1].meta else bases[0][1])
+    data = saved_dataset(cache, indexing.merged(bases) if "part" in bases[0][1].meta else bases[0][1])
     blocks, encoder = TokenBlocks(data), Encoder.load(parts[0].meta["encoder"], parts[0].arrays)
     meta, arrays = described(blocks, encoder, counting.joined(part.arrays for part in parts))
     if len(arrays["checksums"]) != len(blocks):

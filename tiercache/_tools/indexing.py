@@ -9,7 +9,8 @@ from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.objects import ObjectTable
 from tiercache._client.cache import Cache
 from tiercache._client.finding import FoundObjects
-from tiercache._datasets.opening import OpenRequest, format_of, indexing_job, with_samples
+from tiercache._datasets.indexing import format_of, indexing_job, with_samples
+from tiercache._datasets.request import OpenRequest
 from tiercache._formats import manifest, registry
 from tiercache._formats.common.scanned import ShardedFormat
 from tiercache._formats.manifest import Index

@@ -12,7 +12,9 @@ from tiercache._base.urls import without_query
 from tiercache._client import braces, finding
 from tiercache._client.cache import Cache
 from tiercache._datasets import saving, splits
-from tiercache._datasets.opening import OpenRequest, locate, open_dataset
+from tiercache._datasets.locating import locate
+from tiercache._datasets.opening import open_dataset
+from tiercache._datasets.request import OpenRequest
 from tiercache._formats import manifest
 from tiercache.errors import ConfigError
 

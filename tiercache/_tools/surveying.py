@@ -15,17 +15,12 @@ from tiercache._client.finding import FoundObjects
 from tiercache._client.wanted import Wanted
 from tiercache._cost.usage import Usage
 from tiercache._datasets.base import Dataset
+from tiercache._datasets.indexing import format_of, indexing_job
+from tiercache._datasets.locating import locate
 from tiercache._datasets.mixing import Mix
-from tiercache._datasets.opening import (
-    OpenRequest,
-    format_of,
-    has_files,
-    indexing_job,
-    locate,
-    open_dataset,
-    stored_parts,
-)
-from tiercache._datasets.stored import SMALL_DATASET_BYTES
+from tiercache._datasets.opening import has_files, open_dataset
+from tiercache._datasets.request import OpenRequest
+from tiercache._datasets.stored import SMALL_DATASET_BYTES, stored_parts
 from tiercache._formats.base import Indexing, NotIndexedError
 from tiercache._formats.common.scanned import ShardedFormat
 from tiercache._formats.common.shard_counts import stated_counts

@@ -11,7 +11,8 @@ import tiercache
 from tiercache import Cache, ConfigError, Dataset
 from tiercache._base.arrayfile import ArrayFile, sealed_memfd
 from tiercache._base.ranges import Ints, expand
-from tiercache._datasets.opening import OpenRequest, dataset_of, stored_parts
+from tiercache._datasets.restoring import saved_dataset
+from tiercache._datasets.stored import stored_parts
 from tiercache._loader import jobs
 from tiercache._order.layout import Layout
 from tiercache_adapters.ray import _peers, _placing
@@ -56,7 +57,7 @@ class Parcel:
 def _opened(parcel: Parcel) -> tuple[Dataset, Layout]:
     cache, name = Cache(dict(parcel.settings)), f"saved {parcel.digest}"
     file = cache.client.get_or_make_metadata(name, lambda: ArrayFile(sealed_memfd([ray.get(parcel.manifest)]), name))
-    data = dataset_of(cache, file, name, OpenRequest((name,), "auto", "raise", {}))
+    data = saved_dataset(cache, file)
     return data, _layout(data)
 
 

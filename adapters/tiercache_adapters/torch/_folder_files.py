@@ -17,7 +17,9 @@ from tiercache._base.urls import as_url, is_url
 from tiercache._client.cache import Cache
 from tiercache._client.finding import folders_in, is_clutter, local_path
 from tiercache._datasets.base import Dataset, Selection
-from tiercache._datasets.opening import OpenRequest, locate, open_dataset
+from tiercache._datasets.locating import locate
+from tiercache._datasets.opening import open_dataset
+from tiercache._datasets.request import OpenRequest
 from tiercache._datasets.stored import Stored
 from tiercache._formats import manifest
 from tiercache._formats.files import is_classed_image

@@ -12,7 +12,8 @@ from tiercache._base.units import GIB, MIB, format_size
 from tiercache._client.cache import Cache
 from tiercache._client.finding import FoundObjects, find, folders_in
 from tiercache._datasets import splits
-from tiercache._datasets.opening import OpenRequest, open_dataset
+from tiercache._datasets.opening import open_dataset
+from tiercache._datasets.request import OpenRequest
 from tiercache._datasets.stored import Stored
 from tiercache._formats import detection
 from tiercache._formats.files import IMAGE_EXTENSIONS, is_classed_image
