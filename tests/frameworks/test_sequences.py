@@ -25,6 +25,7 @@ from tests.sequences.helpers import (
     text_of,
     word_tokenizer,
 )
+from tiercache._base.fingerprint import fingerprint
 from tiercache_adapters.torch import Loader
 
 pytestmark = pytest.mark.usefixtures("node")
@@ -87,6 +88,21 @@ def test_a_chat_template_is_tokenized_once_and_anew_when_it_changes(store, prefi
         assert rows_of(data) == joined(ended([BOS, 3, word, *doc] for doc in DOCS), 32)
         recipes.append(data.documents.encoder.recipe)
     assert recipes[0] == recipes[1] != recipes[2]
+
+
+def test_a_function_may_call_a_tokenizer_with_several_settings(store, prefix):
+    put_text(store, prefix, docs := documents(600))
+    tokenizer = wrapped(word_tokenizer())
+
+    def title_and_body(row):
+        return tokenizer.encode(row["text"]) + tokenizer.encode(row["text"], truncation=True, max_length=2)
+
+    before = fingerprint(title_and_body)
+    data = tiercache.sequences(tiercache.dataset(prefix), 64, field=title_and_body, eos=EOS)
+    assert rows_of(data) == joined(ended(doc + doc[:2] for doc in docs), 64)
+    assert fingerprint(title_and_body) == before
+    tokenizer.truncation_side = "left"
+    assert fingerprint(title_and_body) != before
 
 
 def test_a_tokenizer_is_the_same_in_either_library(store, prefix, cli, tmp_path):

@@ -1,8 +1,6 @@
 """Tokens are made once, manifests keep the counts, and nothing serves the tokens of another tokenizer or function."""
 
-import functools
 import pickle
-import threading
 
 import pytest
 from tokenizers import normalizers
@@ -11,7 +9,6 @@ import tiercache
 from tests.datasets.helpers import gets, put
 from tests.sequences.helpers import EOS, documents, ended, joined, put_text, rows_of, text_of, word_tokenizer
 from tiercache import ConfigError, DatasetError
-from tiercache._datasets.text.functions import recipe_of
 from tiercache._datasets.text.tokenizer import Tokenizer
 
 DOCS = documents(96)
@@ -109,24 +106,6 @@ def test_a_function_that_changes_only_late_rows_gets_new_tokens(store, prefix):
         assert rows_of(data) == joined(ended(DOCS[:90] + [[word]] * 6), 16)
 
 
-def test_a_functions_recipe_follows_all_that_it_uses():
-    def recipe(template="a", body="+", method="x", argument=1):
-        scope = {"__name__": "script", "functools": functools, "lock": threading.Lock()}
-        source = (
-            f"TEMPLATE = {{'user': {template!r}, 'roles': {{'user', 'system'}}}}\n"
-            f"class Chat:\n    def render(self, row): return row[{method!r}]\n"
-            f"@functools.cache\ndef helper(n): return helper(n {body} 1) and TEMPLATE\n"
-            "def text(row, extra):\n    with lock: return [helper(one) for one in Chat().render(row)]\n"
-        )
-        exec(source, scope)
-        return recipe_of(functools.partial(scope["text"], extra=argument))
-
-    assert recipe() == recipe()
-    assert len({recipe(), recipe(template="b"), recipe(body="-"), recipe(method="y"), recipe(argument=2)}) == 5
-    unknown = (number for number in range(3))
-    assert recipe_of(function := lambda row: unknown) != recipe_of(function)
-
-
 @pytest.mark.parametrize("format", ["parquet", "jsonl"])
 def test_parts_merge_into_what_one_machine_makes(store, prefix, cli, tmp_path, tokenized, format):
     if format == "parquet":
@@ -151,3 +130,28 @@ def test_parts_merge_into_what_one_machine_makes(store, prefix, cli, tmp_path, t
     chosen = tiercache.dataset(tmp_path / "all").select(slice(50, None))
     assert rows_of(tiercache.sequences(chosen, 16, eos=EOS)) == joined(ended(DOCS[50:]), 16)
     assert gets(store)
+
+
+def test_a_part_may_have_only_empty_shards(store, prefix, cli, tmp_path):
+    put(store, prefix, {"0.jsonl": b"", "1.jsonl": b'{"input_ids": [3, 4]}'})
+    for number in range(2):
+        flags = "--field", "input_ids", "--seq-len", 4, "--eos", EOS, "--part", f"{number}/2"
+        assert cli("index", prefix, *flags, "-o", tmp_path / f"{number}.tiercache").code == 0
+    assert cli("index", "--merge", tmp_path / "*.tiercache", "-o", tmp_path / "rows").code == 0
+    assert rows_of(tiercache.dataset(tmp_path / "rows")) == joined([[3, 4, EOS]], 4)
+
+
+def test_merging_heeds_its_flags_and_those_of_the_parts(store, prefix, cli, tmp_path):
+    put_text(store, prefix + "text/", DOCS, files=1)
+    put(store, prefix, {"lines/a.jsonl": b'{"text": "w3"}'})
+    for shift in range(2):
+        word_tokenizer(shift).save(str(tmp_path / f"{shift}.json"))
+    flags = "--tokenizer", tmp_path / "0.json", "--seq-len", 64, "--eos", "<eos>"
+    part = tmp_path / "part"
+    assert cli("index", prefix + "text/", *flags, "--part", "0/1", "-o", part).code == 0
+    merge = "index", "--merge", part, "-o", tmp_path / "rows"
+    assert cli(*merge, "--seq-len", 16).code == 0
+    assert rows_of(tiercache.dataset(tmp_path / "rows")) == ROWS
+    assert "wrong tokenizer" in cli(*merge, "--tokenizer", tmp_path / "1.json").err
+    assert cli("index", prefix + "lines/", "--part", "0/1", "-o", part).code == 0
+    assert "no counts of tokens" in cli(*merge, *flags).err

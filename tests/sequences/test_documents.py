@@ -123,6 +123,33 @@ def test_a_function_makes_text_ids_or_labels(store, prefix):
     assert rows_of(data) == joined([[5, 6, 7, EOS]] * 90, 16, labels=[[-100, -100, 7, EOS]] * 90)
 
 
+@pytest.mark.parametrize("mask", ["assistant_masks", "completion_mask"])
+def test_a_mask_of_the_answers_makes_labels_also_after_rows_that_are_left_out(store, prefix, mask):
+    store.put(prefix + "a.parquet", parquet_of(100, n=range(30)))
+    document = {"input_ids": np.array([[5, 6, 7, 8]]), mask: [False, False, True, True]}
+    data = packed(prefix, field=lambda row: document if row["n"] >= 20 else None)
+    assert rows_of(data) == joined([[5, 6, 7, 8, EOS]] * 10, 16, labels=[[-100, -100, 7, 8, EOS]] * 10)
+
+
+@pytest.mark.parametrize(
+    ("files", "ends"),
+    [
+        ({"tokenizer_config.json": {"eos_token": "<eos>"}, "config.json": {"eos_token_id": 7}}, [EOS]),
+        ({"tokenizer_config.json": {"eos_token": {"content": "<bos>"}}}, [BOS]),
+        ({"tokenizer_config.json": {}, "config.json": {"eos_token_id": 7}}, [7]),
+        ({}, []),
+    ],
+)
+def test_a_models_folder_names_its_eos(store, prefix, tmp_path, files, ends):
+    store.put(url := prefix + "a.parquet", parquet_of(text=["w3 w4", "w5"]))
+    texts = {name: json.dumps(value) for name, value in files.items()} | {"tokenizer.json": word_tokenizer().to_str()}
+    for name, text in texts.items():
+        (tmp_path / name).write_text(text)
+        store.put(f"{prefix}model/{name}", text.encode())
+    for folder in (tmp_path, prefix + "model"):
+        assert rows_of(packed(url, tokenizer=folder, eos=None)) == joined([[3, 4, *ends], [5, *ends]], 16, sum(ends))
+
+
 def test_a_tokenizer_adds_its_first_token_once_and_never_cuts_or_pads(store, prefix):
     store.put(prefix + "a.parquet", parquet_of(text=["w3 w4 w5", "<bos> w6"]))
     tokenizer = word_tokenizer()

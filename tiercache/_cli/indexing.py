@@ -38,6 +38,12 @@ def _indexed(cache: Cache, request: OpenRequest, part: str | None) -> ArrayFile:
     return indexing.index_part(cache, request, found, number, count)
 
 
+def _checked(packing: dict[str, Any]) -> dict[str, Any]:
+    if packing and "seq_len" not in packing:
+        raise click.UsageError("--eos and --whole are for packing rows: pass --seq-len too, or leave them out")
+    return packing
+
+
 def _packed(documents: Dataset, packing: dict[str, Any]) -> ArrayFile:
     return (sequences(documents, **packing) if packing else documents).to_file()
 
@@ -45,7 +51,7 @@ def _packed(documents: Dataset, packing: dict[str, Any]) -> ArrayFile:
 def _counted(
     cache: Cache, request: OpenRequest, encoder: Encoder, packing: dict[str, Any], part: str | None
 ) -> ArrayFile:
-    if packing:  # so that a mistake shows before the counting pass
+    if _checked(packing):  # so that a mistake shows before the counting pass
         whole_number(packing["seq_len"], "--seq-len", 1)
         eos_of(packing.get("eos"), encoder.tokenizer)
     if part:
@@ -64,7 +70,7 @@ def _contents(file: ArrayFile) -> str:
     return f": {samples:,} samples in {objects:,} objects" if objects else ""
 
 
-def _merged(cache: Cache, request: OpenRequest, packing: dict[str, Any]) -> ArrayFile:
+def _merged(cache: Cache, request: OpenRequest, encoder: Encoder, packing: dict[str, Any]) -> ArrayFile:
     parts = []
     for url in request.urls:
         found = locate(cache, replace(request, urls=(url,)))
@@ -77,13 +83,15 @@ def _merged(cache: Cache, request: OpenRequest, packing: dict[str, Any]) -> Arra
             parts.append((info.url, file))
     if parts and parts[0][1].meta.get("kind") == "counted":
         documents, saved = counting.merged(cache, parts)
-        return _packed(documents, packing or saved)
+        return _packed(documents.with_encoder(encoder), _checked(saved | packing))
+    if packing or encoder.tokenizer or encoder.field:
+        raise ConfigError("these parts have no counts of tokens: pass --tokenizer or --field with each --part")
     return indexing.merged(parts)
 
 
 @click.command()
 @click.option("-o", "--output", required=True, metavar="FILE", help="A local path, or a URL in the store.")
-@click.option("--part", metavar="I/N", help="Index only the I-th of N parts of the shards, counting from 0.")
+@click.option("--part", metavar="I/N", help="Scan or count only the I-th of N parts, counting from 0.")
 @click.option("--merge", is_flag=True, help="Join the manifests that --part wrote.")
 @click.option("--tokenizer", help="Count each document's tokens: a tokenizer.json, its folder, or a name on the Hub.")
 @click.option("--field", help="The column of text or ids to count.  [default: text]")
@@ -118,10 +126,8 @@ def index(
         request = replace(
             request, options={name: value for name, value in request.options.items() if name not in packing}
         )
-    if packing and "seq_len" not in packing:
-        raise click.UsageError("--eos and --whole are for packing rows: pass --seq-len too, or leave them out")
     if merge:
-        file = _merged(cache, request, packing)
+        file = _merged(cache, request, Encoder.of(tokenizer, field, cache), packing)
     elif counts:
         file = _counted(cache, request, Encoder.of(tokenizer, field, cache), packing, part)
     else:

@@ -129,8 +129,8 @@ def sequences(
         tokenizer: For text: a tokenizer of `tokenizers` or transformers, or the path or Hub name of one.
         field: The column of text or of ids, by default `text` or `input_ids`. Or a function from a sample to its text,
             its ids, or a dict with `input_ids` and `labels`.
-        eos: The token, or its id, that ends each document and pads. None is a transformers tokenizer's own, and False
-            adds none. A document that ends in it already gets no second one.
+        eos: The token, or its id, that ends each document and pads. None is the tokenizer's own, if it names one,
+            and False adds none. A document that ends in it already gets no second one.
         whole: Keep documents whole, and pack them best-fit. By default they are joined and cut.
     """
     return packed(data, seq_len, tokenizer, field, eos, whole, None)

@@ -45,13 +45,30 @@ def count_part(
         or data.layout(False).index_at is not Layout.index_at
     ):
         raise ConfigError(f"{data!r} cannot be counted in parts: leave --part out")
-    blocks = TokenBlocks(data)
-    chosen = range(len(blocks)) if "part" in base.meta else counting.shares(blocks, count)[number]
-    encoder = encoder.settled(*blocks.first_rows(min(chosen.start, len(blocks) - 1)), blocks.name)
+    job = manifest.digest(whole, encoder.tokenizer and encoder.tokenizer.facts.digest, encoder.field, packing)
+    counts = counting.joined([])
+    if len(data):  # a part may have only empty shards
+        blocks = TokenBlocks(data)
+        if chosen := range(len(blocks)) if "part" in base.meta else counting.shares(blocks, count)[number]:
+            encoder = encoder.settled(*blocks.first_rows(chosen.start), blocks.name)
+            counts = counting.count(blocks, encoder, chosen)
     settings, arrays = encoder.store()
-    tokens = encoder.tokenizer and encoder.tokenizer.facts.digest, encoder.field, encoder.is_text, encoder.has_labels
-    meta = {"encoder": settings, "packing": packing, "part": [number, count, manifest.digest(whole, tokens, packing)]}
-    return manifest.composite("counted", [base], {**counting.count(blocks, encoder, chosen), **arrays}, meta)
+    meta = {"encoder": settings, "packing": packing, "part": [number, count, job]}
+    return manifest.composite("counted", [base], {**counts, **arrays}, meta)
+
+
+def _encoder(parts: Sequence[ArrayFile]) -> Encoder:
+    """Return the encoder that each part with any documents settled on."""
+    first, *others = (
+        Encoder.load(part.meta["encoder"], part.arrays) for part in parts if len(part.arrays["checksums"])
+    )
+    for other in others:
+        if (other.field, other.is_text, other.has_labels) != (first.field, first.is_text, first.has_labels):
+            raise DatasetError(
+                f"the parts have different kinds of documents, in the columns {first.field!r} and {other.field!r}: "
+                "pass --field, or index each kind by itself"
+            )
+    return first
 
 
 def merged(cache: Cache, named: Sequence[tuple[str, ArrayFile]]) -> tuple[Counted, dict[str, object]]:
@@ -59,7 +76,7 @@ def merged(cache: Cache, named: Sequence[tuple[str, ArrayFile]]) -> tuple[Counte
     parts = indexing.in_order(named)
     bases = [(f"the part {number}", manifest.parts_of(part)[0]) for number, part in enumerate(parts)]
     data = saved_dataset(cache, indexing.merged(bases) if "part" in bases[0][1].meta else bases[0][1])
-    blocks, encoder = TokenBlocks(data), Encoder.load(parts[0].meta["encoder"], parts[0].arrays)
+    blocks, encoder = TokenBlocks(data), _encoder(parts)
     meta, arrays = described(blocks, encoder, counting.joined(part.arrays for part in parts))
     if len(arrays["checksums"]) != len(blocks):
         raise DatasetError(

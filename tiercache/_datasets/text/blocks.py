@@ -19,7 +19,7 @@ from tiercache._client.wanted import Wanted
 from tiercache._cost.usage import Counting
 from tiercache._datasets.base import Dataset, Selection
 from tiercache._datasets.stored import Stored
-from tiercache._datasets.text.encoder import Describe, Encoded, Encoder, Row
+from tiercache._datasets.text.encoder import FIRST_ROWS, Describe, Encoded, Encoder, Row
 from tiercache._formats.blocks import Blocks
 from tiercache._formats.located import Read
 from tiercache._formats.manifest import digest
@@ -28,7 +28,6 @@ from tiercache._order.layout import Layout
 
 _VERSION = 1
 _BLOCK_BYTES, _BLOCK_DOCUMENTS = 8 * MIB, 1 << 16
-_FIRST_ROWS = 8
 
 
 def _stored_runs(stored: Stored, layout: Layout, runs: Ints) -> Ranges:
@@ -134,7 +133,7 @@ class TokenBlocks:
         return samples_of(columns, len(indices)), lambda at: root + self.stored.keys_at(indices[at : at + 1])[0]
 
     def first_rows(self, block: int = 0) -> tuple[list[Row], Describe]:
-        return self.rows(block, [], True, _FIRST_ROWS)
+        return self.rows(block, [], True, FIRST_ROWS)
 
     def encoded(self, encoder: Encoder, block: int, parts: list[bytes], is_counting: bool) -> Encoded:
         return encoder.encode(*self.rows(block, parts, is_counting))

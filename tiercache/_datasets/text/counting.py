@@ -116,7 +116,8 @@ def count(blocks: TokenBlocks, encoder: Encoder, chosen: range, shows_progress: 
 
     def name(task: range) -> str:
         part = slice(task.start, task.stop)
-        return f"token counts {digest(*whose, objects.digests[index.rows[part]], index.numbers[part])}"
+        where = objects.digests[index.rows[part]], index.numbers[part], index.samples[part]
+        return f"token counts {digest(*whose, *where)}"
 
     def hand_over(tokens: dict[int, bytes]) -> None:
         if tokens:

@@ -1,6 +1,9 @@
 """From a dataset's rows to the tokens of their documents. No I/O."""
 
 import itertools
+import os
+import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,13 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tiercache._base.arrayfile import Arrays
+from tiercache._base.fingerprint import fingerprint
 from tiercache._base.ranges import Ints, ints, starts_of
 from tiercache._client.cache import Cache
-from tiercache._datasets.text.functions import recipe_of
+from tiercache._datasets.text.ids import ID_DTYPE, MisfitError, is_labelled, tokens_of
 from tiercache._datasets.text.tokenizer import Facts, Tokenizer
 from tiercache._formats.common import tabular
 from tiercache._formats.manifest import digest
-from tiercache._formats.tokens.fields import IGNORED, MOST_ID
 from tiercache.errors import ConfigError, DatasetError
 
 Row = dict[str, Any]
@@ -25,12 +28,15 @@ Field = str | Callable[[Row], Any]
 Describe = Callable[[int], str]
 """Gives the key of the row at a position, for an error."""
 
+FIRST_ROWS = 1024
+"""How many rows `Encoder.settled` wants, since a function may leave most out."""
+
+_PROBED_DOCUMENTS = 8
 _TEXT_FIELDS, _ID_FIELDS = ("text", "txt"), ("input_ids", "tokens")
 _BATCH_CHARACTERS = 1 << 20  # a tokenizer holds about 100 bytes for each token of a batch
 
 
-class _MisfitError(Exception):
-    """A row is no document. The message calls the row "it"."""
+_locks: dict[int, threading.RLock] = {}  # by process, since a fork could leave one held
 
 
 class Encoded(NamedTuple):
@@ -42,16 +48,23 @@ class Encoded(NamedTuple):
     """Each document's last token where that could be an `eos`, and otherwise -1."""
 
 
-def _numbers(value: Any, name: str, least: int) -> NDArray[Any]:
-    try:
-        array = np.asarray(value)
-    except ValueError:
-        array = np.asarray(None)
-    if array.ndim != 1 or (len(array) and array.dtype.kind not in "iu"):
-        raise _MisfitError(f"its {name} must be a list of whole numbers, and not {str(value)[:60]}")
-    if len(array) and not least <= array.min() <= array.max() <= MOST_ID:
-        raise _MisfitError(f"its {name} go from {array.min()} to {array.max()}, which are not all tokens")
-    return array
+def _called(function: Callable[[Row], Any], row: Row) -> Any:
+    """Call a user's function. Threads take turns where it could use a tokenizer of transformers.
+
+    Such a tokenizer keeps each call's truncation and padding as its settings, so another thread's call would get them.
+    """
+    if "transformers" not in sys.modules:
+        return function(dict(row))
+    with _locks.setdefault(os.getpid(), threading.RLock()):
+        return function(dict(row))
+
+
+def _usual_field(columns: list[str], has_tokenizer: bool, name: str) -> str:
+    usual = (*_TEXT_FIELDS, *_ID_FIELDS) if has_tokenizer else (*_ID_FIELDS, *_TEXT_FIELDS)
+    own = [column for column in columns if not column.startswith("__")]
+    if field := next((column for column in usual if column in own), own[0] if len(own) == 1 else None):
+        return field
+    raise ConfigError(f"pass field=, the column of {name} that holds the documents: it has {tabular.listed(own)}")
 
 
 def _batches(texts: list[str]) -> Iterator[list[str]]:
@@ -64,7 +77,7 @@ def _batches(texts: list[str]) -> Iterator[list[str]]:
 class Encoder:
     """Makes documents of rows. `field` is a column or a function, and None for a function that a manifest lacks.
 
-    The fields after `function_recipe` are set by `settled`, which looks at some rows.
+    The fields from `probe` on are set by `settled`, which looks at some rows.
     """
 
     tokenizer: Tokenizer | None
@@ -72,7 +85,7 @@ class Encoder:
     function_recipe: str = ""
     function_name: str = ""
     probe: str = ""
-    """A digest of what the function makes of the dataset's first rows."""
+    """A digest of the first documents that the function makes."""
     is_text: bool = False
     has_labels: bool = False
 
@@ -82,7 +95,7 @@ class Encoder:
             raise ConfigError(f"field cannot be {field!r}: pass a column's name, or a function that takes a row")
         ours = None if tokenizer is None else Tokenizer.of(tokenizer, cache)
         if callable(field):
-            return cls(ours, field, recipe_of(field), getattr(field, "__qualname__", type(field).__name__))
+            return cls(ours, field, fingerprint(field), getattr(field, "__qualname__", type(field).__name__))
         return cls(ours, field)
 
     @property
@@ -94,31 +107,26 @@ class Encoder:
     @cached_property
     def dtype(self) -> np.dtype[Any]:
         is_small = self.is_text and self.tokenizer and self.tokenizer.facts.vocabulary <= 1 << 16
-        return np.dtype("<u2" if is_small else "<i4")
+        return np.dtype("<u2") if is_small else ID_DTYPE
 
     def settled(self, rows: list[Row], describe: Describe, name: str) -> "Encoder":
         """Return the encoder for a dataset that starts with these rows, or raise if they make no documents."""
         field, columns = self.field, list(dict.fromkeys(itertools.chain(*rows)))
         if field is None:
-            usual = (*_TEXT_FIELDS, *_ID_FIELDS) if self.tokenizer else (*_ID_FIELDS, *_TEXT_FIELDS)
-            own = [column for column in columns if not column.startswith("__")]
-            field = next((column for column in usual if column in own), own[0] if len(own) == 1 else None)
-            if field is None:
-                raise ConfigError(
-                    f"pass field=, the column of {name} that holds the documents: it has {tabular.listed(own)}"
-                )
+            field = _usual_field(columns, self.tokenizer is not None, name)
         if isinstance(field, str):
             tabular.check_known([field], columns, name)
         found = replace(self, field=field)
-        values = [value for value in found._values(rows, describe) if value is not None]
-        is_text = isinstance(values[0], str) if values else self.tokenizer is not None
+        documents = ((at, value) for at, value in enumerate(found._values(rows, describe)) if value is not None)
+        firsts = dict(itertools.islice(documents, _PROBED_DOCUMENTS))
+        is_text = isinstance(firsts[min(firsts)], str) if firsts else self.tokenizer is not None
         if is_text and not self.tokenizer:
             raise ConfigError(f"the documents of {name} are text: pass tokenizer=")
-        has_labels = not is_text and any(isinstance(value, Mapping) and "labels" in value for value in values)
+        has_labels = not is_text and (not firsts or any(map(is_labelled, firsts.values())))
         found = replace(found, is_text=is_text, has_labels=has_labels)
         if isinstance(field, str):
             return found
-        once, again = (digest(*found.encode(rows, describe)) for _ in range(2))
+        once, again = (digest(*found.encode(rows[: max(firsts, default=0) + 1], describe)) for _ in range(2))
         if once != again:
             raise ConfigError(
                 f"field={self.function_name} gives another result each time, but a row must always give the same "
@@ -132,7 +140,7 @@ class Encoder:
         assert field is not None
         for at, row in enumerate(rows):
             try:
-                value = row.get(field) if isinstance(field, str) else field(dict(row))
+                value = row.get(field) if isinstance(field, str) else _called(field, row)
                 value = value.decode("utf-8-sig") if isinstance(value, bytes) else value
             except Exception as error:
                 cause = (
@@ -143,22 +151,6 @@ class Encoder:
                 yield value
             else:
                 yield (row if isinstance(field, str) else {}) | {"input_ids": value}
-
-    def _ids(self, value: Any) -> NDArray[Any]:
-        """Return a document's ids, as a column or with its labels as a second, less what an attention mask hides."""
-        if value is None:
-            return np.empty((0, 1 + self.has_labels), self.dtype)
-        if not (isinstance(value, Mapping) and "input_ids" in value):
-            raise _MisfitError(f"it is {str(value)[:60]}, which is neither ids nor a dict with input_ids")
-        ids, labels, mask = _numbers(value["input_ids"], "ids", 0), value.get("labels"), value.get("attention_mask")
-        if labels is not None and not self.has_labels:
-            raise _MisfitError("it has labels, and the first rows have none")
-        columns = [ids, ids if labels is None else _numbers(labels, "labels", IGNORED)][: 1 + self.has_labels]
-        for name, other in (("labels", columns[-1]), ("attention_mask", mask)):
-            if other is not None and len(other) != len(ids):
-                raise _MisfitError(f"it has {len(ids)} ids, and its {name} has {len(other)}")
-        tokens = np.stack(columns, axis=1, dtype=self.dtype, casting="unsafe")
-        return tokens if mask is None else tokens[np.asarray(mask, bool)]
 
     def _texts(self, texts: list[str]) -> tuple[list[NDArray[Any]], list[int]]:
         assert self.tokenizer is not None
@@ -181,12 +173,12 @@ class Encoder:
         for at, value in enumerate(self._values(rows, describe)):
             try:
                 if self.is_text and not isinstance(value, str | None):
-                    raise _MisfitError("it is not text, as the first rows are")
-                values.append((value or "") if self.is_text else self._ids(value))
-            except _MisfitError as error:
+                    raise MisfitError("it is not text, as the first rows are")
+                values.append((value or "") if self.is_text else tokens_of(value, self.has_labels))
+            except MisfitError as error:
                 raise DatasetError(f"cannot make a document of {describe(at)}: {error}") from None
         parts, counts = self._texts(values) if self.is_text else (values, list(map(len, values)))
-        tokens, lengths = np.concatenate([self._ids(None), *parts]), ints(counts)
+        tokens, lengths = np.concatenate([np.empty((0, 1 + self.has_labels), self.dtype), *parts]), ints(counts)
         lasts = np.full_like(lengths, -1)
         lasts[lengths > 0] = tokens[lengths.cumsum()[lengths > 0] - 1, 0]
         if self.is_text and self.tokenizer:

@@ -14,14 +14,14 @@ from tiercache._client.sinks import Sink
 from tiercache._datasets.base import UNPICKLERS, Dataset
 from tiercache._datasets.text import counting
 from tiercache._datasets.text.documents import Documents
-from tiercache._datasets.text.encoder import Describe, Encoder, Row
+from tiercache._datasets.text.encoder import FIRST_ROWS, Describe, Encoder, Row
 from tiercache._formats import manifest
 from tiercache._formats.located import Located, Read
 from tiercache._order.layout import Layout
 from tiercache._order.lengths import Lengths
 from tiercache._order.packing import Division
 
-_FIRST_ROWS, _READ_ROWS = 8, 4096
+_READ_ROWS = 4096
 
 
 class Held(Dataset, Documents):
@@ -41,7 +41,7 @@ class Held(Dataset, Documents):
         def rows(first: int, count: int) -> tuple[list[Row], Describe]:
             return data.__getitems__(range(len(data))[first : first + count]), lambda at: data.keys[first + at]
 
-        encoder = given.settled(*rows(0, _FIRST_ROWS), repr(data))
+        encoder = given.settled(*rows(0, FIRST_ROWS), repr(data))
 
         def make() -> ArrayFile:
             parts = []

@@ -7,15 +7,14 @@ import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from tiercache._base.extras import require
-from tiercache._base.urls import is_url
 from tiercache._client.cache import Cache
+from tiercache._datasets.text import tokenizer_files
 from tiercache._formats.manifest import digest
 from tiercache.errors import ConfigError
 
@@ -85,22 +84,6 @@ def _from_json(text: str, splits_specials: bool) -> "Tokenizer":
     return Tokenizer("", facts, recipe, None, splits_specials, packed)
 
 
-def _named(cache: Cache, name: str) -> Any:
-    """Load a tokenizer from a `tokenizer.json` or its folder, here or in a store, or from the Hugging Face Hub."""
-    kind, path = require("tokenizers", "text").Tokenizer, Path(name).expanduser()
-    raw = None
-    if is_url(name):
-        raw = cache.read(name if name.endswith(".json") else name.removesuffix("/") + "/tokenizer.json")
-    try:
-        if raw is None and (path.exists() or name.endswith(".json") or name.startswith(("/", ".", "~"))):
-            raw = (path / "tokenizer.json" if path.is_dir() else path).read_bytes()
-        return kind.from_pretrained(name) if raw is None else kind.from_str(raw.decode("utf-8-sig"))
-    except Exception as error:  # the library raises no narrower kind
-        raise ConfigError(
-            f"cannot load the tokenizer {name} ({error}): name a tokenizer.json, its folder, or a model on the Hub"
-        ) from None
-
-
 @dataclass(frozen=True)
 class Tokenizer:
     """It is either `packed`, which is a compressed `tokenizer.json`, or a transformers tokenizer that is `in_python`.
@@ -118,10 +101,10 @@ class Tokenizer:
 
     @classmethod
     def of(cls, given: Any, cache: Cache) -> "Tokenizer":
-        name = getattr(given, "name_or_path", "")
+        name, eos = getattr(given, "name_or_path", ""), getattr(given, "eos_token_id", None)
         if isinstance(given, str | os.PathLike):
-            given, name = _named(cache, os.fspath(given)), os.fspath(given)
-        name, eos = str(name).partition("?")[0], getattr(given, "eos_token_id", None)
+            given, eos = tokenizer_files.load(cache, name := os.fspath(given))
+        name = str(name).partition("?")[0]
         backend = getattr(given, "backend_tokenizer", given)
         if hasattr(backend, "to_str") and hasattr(backend, "encode_batch"):
             splits = getattr(given, "split_special_tokens", getattr(backend, "encode_special_tokens", False))
@@ -140,7 +123,7 @@ class Tokenizer:
         return cls(name, facts, recipe, eos, in_python=pickle.loads(pickle.dumps(given)))
 
     def __str__(self) -> str:
-        name = f"{self.name} " if self.name else "one "
+        name = f"{self.name} " if self.name else "a tokenizer "
         return f"{name}with {self.facts.vocabulary:,} tokens and the digest {self.facts.digest[:12]}"
 
     @property

@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from tiercache._decoders.caching.fingerprint import fingerprint
+from tiercache._base.fingerprint import fingerprint
 from tiercache._decoders.decoder import Decoder, decoded
 from tiercache._decoders.example import Example
 from tiercache._decoders.images.image import Image

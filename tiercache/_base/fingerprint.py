@@ -11,6 +11,7 @@ import dis
 import functools
 import importlib.metadata
 import importlib.util
+import json
 import struct
 import sys
 from collections import defaultdict
@@ -218,8 +219,16 @@ class _Walk:
             dense = dense.dequantize() if dense.is_quantized else dense
             self._write(value.dtype, value.shape)
             self.add(dense.new_empty(dense.numel()).copy_(dense.reshape(-1)).view(torch.uint8).numpy())
+        elif hasattr(type(value), "apply_chat_template") and hasattr(type(value), "get_vocab"):
+            self._add_tokenizer(value, without)
         else:
             self._add_instance(value, without)
+
+    def _add_tokenizer(self, tokenizer: Any, without: Collection[tuple[str, ...]]) -> None:
+        """Add a tokenizer of transformers, but for what it remembers of its calls."""
+        if backend := getattr(tokenizer, "backend_tokenizer", None):
+            self._write(json.dumps(json.loads(backend.to_str()) | {"truncation": None, "padding": None}))
+        self._add_instance(tokenizer, {*without, ("_tokenizer",), ("cache",), ("deprecation_warnings",)})
 
     def _add_function(self, function: FunctionType, without: Collection[tuple[str, ...]]) -> None:
         code, release = function.__code__, _release_of(function.__globals__.get("__name__"))

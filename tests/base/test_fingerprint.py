@@ -9,7 +9,7 @@ import types
 import pytest
 import torch
 
-from tiercache._decoders.caching.fingerprint import fingerprint
+from tiercache._base.fingerprint import fingerprint
 
 MODEL = """
 class Base:
