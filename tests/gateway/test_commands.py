@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 
+import botocore.session
 import pytest
 
 import tiercache
@@ -32,6 +33,27 @@ def test_own_clients_get_the_identity_from_before(node, monkeypatch):
             enter(inner)
             assert inner.keys[0] != outer.keys[0]
             assert inner.keys[1] != outer.keys[1]
+
+
+def test_no_config_file_leads_a_client_past_the_gateway(gateway, tmp_path, monkeypatch):
+    options = ("ignore_configured_endpoint_urls", "use_fips_endpoint", "use_dualstack_endpoint")
+    (tmp_path / "config").write_text("[default]\n" + "".join(f"{name} = true\n" for name in options))
+    for name, value in (gateway.variables | {"AWS_CONFIG_FILE": str(tmp_path / "config")}).items():
+        monkeypatch.delenv(name) if value is None else monkeypatch.setenv(name, value)
+    url = botocore.session.Session().create_client("s3").generate_presigned_url("list_buckets")
+    assert url.startswith(gateway.url)
+
+
+@pytest.mark.slow
+def test_run_serves_more_connections_than_its_command_may_open(node):
+    program = """
+import http.client, os, resource
+soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+connections = [http.client.HTTPConnection(os.environ["AWS_ENDPOINT_URL"][7:], timeout=60) for _ in range(200)]
+print(soft, {one.request("GET", "/") or one.getresponse().status for one in connections})"""
+    command = ["sh", "-c", 'ulimit -Sn 128; exec "$@"', "sh", *TIERCACHE, "run", sys.executable, "-c", program]
+    assert subprocess.check_output(command, text=True) == "128 {403}\n"
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """What the gateway asks of the store, what it refuses, and other stores as buckets."""
 
+import contextlib
 import http.client
 import os
 import random
@@ -14,10 +15,12 @@ from botocore.exceptions import ClientError
 import tiercache
 from tests.gateway.helpers import gateway_of, listed
 from tests.helpers import until
-from tests.origins import fakes
+from tests.origins import fakes, servers
+from tiercache._client.arena import Arena
 from tiercache._gateway import batching
 from tiercache._gateway.buckets import Buckets
 from tiercache._gateway.documents import S3Error
+from tiercache._gateway.read_ahead import ForwardReader
 from tiercache._gateway.signatures import Verifier
 
 MIB = 1 << 20
@@ -58,6 +61,28 @@ def test_only_sequential_readers_get_read_ahead(gateway, store, prefix):
     assert store.totals()["bytes"] == 24 * MIB
 
 
+@pytest.mark.slow
+def test_bytes_that_were_looked_up_and_then_evicted_are_read_again(make_node, store, prefix, monkeypatch):
+    data = random.randbytes(30 * MIB + 5)
+    store.put(f"{prefix}big", data)
+    node = make_node(ram_limit="256MiB", disk_limit="2GiB")
+    node.connect().read(f"{prefix}big")
+    client = node.connect().client
+    (info,) = client.stat([f"{prefix}big"])
+    with contextlib.closing(ForwardReader(client.stream(), info)) as reader:
+        got = bytearray(data[:3])
+        for _ in range(2):
+            got += reader.read(len(got), len(data), len(data))
+        assert (counted := node.stats()["served_bytes"]) == {"ram": len(data) - 3, "disk": 0, "origin": len(data)}
+        assert len(got) < len(data)
+        monkeypatch.setattr(Arena, "generations_at", lambda arena, addresses: addresses * 0)  # as after an eviction
+        store.clear_log()
+        while len(got) < len(data):
+            got += reader.read(len(got), len(data), len(data))
+    assert got == data
+    assert (node.stats()["served_bytes"], store.log()) == (counted, [])
+
+
 def test_versions_are_never_mixed(node, store, prefix):
     target, url = f"/{prefix[5:]}one", f"{prefix}one"
     store.put(url, b"old")
@@ -70,13 +95,13 @@ def test_versions_are_never_mixed(node, store, prefix):
     store.put(url, b"later")
     with gateway_of(node) as gateway:
         assert gateway.ask(target).body == b"later"
-        store.put(url, bytes(8 * MIB))
+        store.put(url, bytes(9 * MIB))
     with gateway_of(node) as gateway:
-        gateway.ask(target, headers={"Range": f"bytes=0-{4 * MIB - 1}"})
-        store.put(url, b"\1" * 8 * MIB)
+        gateway.ask(target, headers={"Range": f"bytes=0-{8 * MIB - 1}"})
+        store.put(url, b"\1" * 9 * MIB)
         with pytest.raises(http.client.IncompleteRead) as cut:
             gateway.ask(target)
-        assert cut.value.partial == bytes(4 * MIB)
+        assert cut.value.partial == bytes(8 * MIB)
 
 
 def test_writes_and_other_operations_say_why(gateway, store, prefix):
@@ -151,10 +176,35 @@ def test_a_prefix_of_gcs_as_a_bucket(node, monkeypatch):
             assert gateway.ask("/train/a", headers={"Range": "bytes=-4"}).body == b"side"
 
 
-@pytest.mark.parametrize("named", [["gs://b"], ["a/b=gs://b"], ["a=typo"], ["a=gs://b", "a=gs://c"], ["a=http://h/?s"]])
+@pytest.mark.slow
+def test_a_prefix_of_azure_as_a_bucket(node, tmp_path, monkeypatch):
+    with servers.azurite(tmp_path) as place:
+        monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", place.environment["AZURE_STORAGE_CONNECTION_STRING"])
+        for key in ("v2/a b+c", "v2/d/1", "v2/d/2", "v2_old/a"):
+            place.put(key, key.encode())
+        place.put("v2/d", b"", metadata={"hdi_isfolder": "true"})
+        with gateway_of(node, "text=az://data/v2", "none=az://absent/") as gateway:
+            sdk = gateway.sdk()
+            ((rows, folders),) = listed(sdk, "list_objects_v2", Bucket="text", Delimiter="/")
+            reply = sdk.get_object(Bucket="text", Key="a b+c", Range="bytes=3-", IfMatch=rows[0][2])
+            written_at = place.client.get_blob_client("data", "v2/a b+c").get_blob_properties().last_modified
+            assert (rows, folders) == ([("a b+c", 8, reply["ETag"], written_at)], ["d/"])
+            assert (reply["Body"].read(), reply["LastModified"]) == (b"a b+c", written_at)
+            assert (gateway.ask("/text/d").code, gateway.ask("/none").code) == ("NoSuchKey", "NoSuchBucket")
+
+
+@pytest.mark.parametrize("operation", ["list_objects", "list_objects_v2"])
+def test_the_folder_marker_of_a_named_prefix_is_no_key(node, store, prefix, operation):
+    store.put_many({prefix: b"", f"{prefix}a": b"1"})
+    with gateway_of(node, f"part={prefix}") as gateway:
+        page = getattr(gateway.sdk(), operation)(Bucket="part", MaxKeys=1)
+    assert ([row["Key"] for row in page["Contents"]], page["IsTruncated"]) == (["a"], False)
+
+
+@pytest.mark.parametrize("named", ["gs://b", "a/b=gs://b", "a=typo", "a=./typo", "a=gs://b a=gs://c", "a=http://h/?s"])
 def test_bad_bucket_flags_are_refused(named):
     with pytest.raises(tiercache.ConfigError):
-        Buckets(named)
+        Buckets(named.split())
 
 
 def test_no_item_of_a_batch_fails_or_stalls_another(monkeypatch):

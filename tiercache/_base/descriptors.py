@@ -1,8 +1,19 @@
 """Descriptors of files that several processes map, with locks that show when the last process has closed them."""
 
+import contextlib
 import fcntl
 import os
+import resource
 import weakref
+
+_MAX_DESCRIPTORS = 65536
+
+
+def raise_limit() -> None:
+    """Let this process open as many files as it may. The usual limit of 1,024 is too low for a server."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MAX_DESCRIPTORS)), hard))
 
 
 class Descriptor:

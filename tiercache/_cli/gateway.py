@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 import click
 
+from tiercache._base import descriptors
 from tiercache._base.settings import variable
 from tiercache._cli.options import json_option, print_json, with_settings
 from tiercache._client.cache import Cache
@@ -67,6 +68,7 @@ def _run_to_end(command: tuple[str, ...], environment: dict[str, str]) -> int:
     except OSError as error:
         click.echo(f"tiercache: cannot run {command[0]}: {error.strerror}", err=True)
         return _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_RUN
+    descriptors.raise_limit()  # only now, so that the command keeps the limit that it was given
     for missed in early:
         child.send_signal(missed)
     code = child.wait()
@@ -119,6 +121,7 @@ def gateway(cache: Cache, port: int, named: tuple[str, ...], as_json: bool) -> N
     It prints the variables that point a client at it, as lines for a shell.
     """
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    descriptors.raise_limit()
     try:
         with _serving(cache, named, port) as variables:
             if as_json:

@@ -158,7 +158,20 @@ class SavedLocations:
         if start == stop:
             copier.flush()
             return True
-        if self._arena is None or (arena := self._arena()) is None:
-            return False
         positions, addresses, lengths, generations = self._in_ram[:, start:stop]
-        return copier.copy(InRam(arena, positions - bounds[0], addresses, lengths, generations))
+        return self._copy_from_ram(copier, positions - bounds[0], addresses, lengths, generations)
+
+    def copy_bytes(self, start: int, end: int, sink: Sink) -> bool:
+        """Like `copy`, for the bytes between two positions, as one range. Nothing may lie on disk."""
+        assert not self.is_partly_on_disk
+        first, after = self._in_ram[0].searchsorted((start + 1, end)).tolist()
+        positions, addresses, lengths, generations = self._in_ram[:, first - 1 : after]
+        starts, ends = np.maximum(positions, start), np.minimum(positions + lengths, end)
+        sink.start(ints([end - start]))
+        return self._copy_from_ram(
+            Copier(sink), starts - start, addresses + starts - positions, ends - starts, generations
+        )
+
+    def _copy_from_ram(self, copier: Copier, *columns: Ints) -> bool:
+        arena = self._arena() if self._arena else None
+        return arena is not None and copier.copy(InRam(arena, *columns))

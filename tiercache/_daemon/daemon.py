@@ -5,14 +5,13 @@ import contextlib
 import gc
 import logging
 import os
-import resource
 import signal
 import time
 from collections.abc import Callable
 
 import uvloop
 
-from tiercache._base import allocator
+from tiercache._base import allocator, descriptors
 from tiercache._base.identity import Identity
 from tiercache._base.settings import Settings
 from tiercache._base.units import format_size, format_usd
@@ -28,16 +27,13 @@ log = logging.getLogger("tiercache")
 
 _WATCH_SECONDS = 0.5
 _COLLECTING_SHARE = 0.01
-_MAX_DESCRIPTORS = 65536
 
 
 def serve(settings: Settings, *, leaves_when_idle: bool, on_ready: Callable[[], None] = lambda: None) -> None:
     """Run until stopped. It must be called in the main thread."""
     os.umask(0o077)  # the directory may be one that others can enter
     allocator.return_large_arrays()
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MAX_DESCRIPTORS)), hard))
+    descriptors.raise_limit()
     uvloop.run(_Daemon(settings, leaves_when_idle).run(on_ready))
 
 

@@ -1,5 +1,6 @@
 """Which URL a bucket's key stands for, and how its objects are described. No I/O."""
 
+import os
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -48,6 +49,8 @@ class Buckets:
                 raise ConfigError(f"--bucket names {name} twice: give each URL a name of its own")
             if (url := checked_url(place)) != without_query(url):
                 raise ConfigError(f"the URL of --bucket {name} has a query, which no key can follow: remove it")
+            if url.startswith("file://") and not os.path.isdir(url.removeprefix("file://")):
+                raise ConfigError(f"--bucket {name} names {place}, which is not a folder: check the path")
             self.named[name] = Bucket(name, url if url.endswith("/") else f"{url}/")
 
     def find(self, name: str) -> Bucket:

@@ -8,7 +8,7 @@ from urllib.parse import quote_plus
 from tiercache._base.objects import PageQuery
 from tiercache._gateway.buckets import Bucket, etag_of, storage_class_of
 from tiercache._gateway.documents import S3Error, document, elements, groups, timestamp
-from tiercache._gateway.reading import Reads
+from tiercache._gateway.reading import Entries, Reads
 
 _PAGE_KEYS = 1000
 
@@ -24,6 +24,17 @@ def _token_in(text: str) -> str:
         raise _invalid("continuation-token", text) from None
 
 
+async def _page(reads: Reads, bucket: Bucket, asked: PageQuery) -> Entries:
+    """Return the first page that has an entry, since clients go on from a page's last entry or stop at an empty one."""
+    while True:
+        objects, folders, token = await reads.browse(asked)
+        objects = [entry for entry in objects if entry[0].url != bucket.prefix]  # its folder marker would have no key
+        folders = [url for url in folders if url > asked.after]
+        if objects or folders or token is None or token == asked.token:
+            return objects, folders, token
+        asked = asked._replace(token=token)
+
+
 async def list_objects(reads: Reads, bucket: Bucket, query: Mapping[str, str]) -> bytes:
     """Return the document with one page of a listing."""
     for name, pattern in (("max-keys", "[0-9]{1,10}"), ("encoding-type", "url"), ("list-type", "[12]")):
@@ -35,12 +46,7 @@ async def list_objects(reads: Reads, bucket: Bucket, query: Mapping[str, str]) -
     given = query.get("continuation-token") if is_second else None
     limit = max(1, min(max_keys, _PAGE_KEYS))
     asked = PageQuery(bucket.url_of(prefix), delimiter, after and bucket.prefix + after, _token_in(given or ""), limit)
-    while True:  # the first version goes on from a page's last entry, so no page of it may be empty
-        objects, folders, token = await reads.browse(asked)
-        folders = [url for url in folders if url > asked.after]
-        if objects or folders or token in (None, asked.token) or is_second:
-            break
-        asked = asked._replace(token=token or "")
+    objects, folders, token = await _page(reads, bucket, asked)
     if not max_keys:
         objects, folders, token = [], [], None
 

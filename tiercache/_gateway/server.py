@@ -16,7 +16,8 @@ from tiercache._base import allocator
 from tiercache._base.outer_environment import Replacement
 from tiercache._client.client import Client
 from tiercache._gateway.buckets import Buckets
-from tiercache._gateway.reading import CHUNK_BYTES, Reads
+from tiercache._gateway.read_ahead import CHUNK_BYTES
+from tiercache._gateway.reading import Reads
 from tiercache._gateway.service import HOST_NAME, Service
 from tiercache._gateway.signatures import Verifier
 from tiercache.errors import ConfigError
@@ -27,10 +28,11 @@ _BACKLOG = 1024
 _LAST_REPLIES_SECONDS = 0.1
 # Each of these would send a client past the gateway, or have it sign with other keys.
 _OVERRULING = (
-    *("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT", "AWS_IGNORE_CONFIGURED_ENDPOINT_URLS", "AWS_USE_FIPS_ENDPOINT"),
-    *("AWS_USE_DUALSTACK_ENDPOINT", "AWS_PROFILE", "AWS_DEFAULT_PROFILE", "AWS_SESSION_TOKEN", "AWS_SECURITY_TOKEN"),
-    *("AWS_CREDENTIAL_EXPIRATION", "AWS_ROLE_ARN", "AWS_WEB_IDENTITY_TOKEN_FILE"),
+    *("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT", "AWS_PROFILE", "AWS_DEFAULT_PROFILE", "AWS_SESSION_TOKEN"),
+    *("AWS_SECURITY_TOKEN", "AWS_CREDENTIAL_EXPIRATION", "AWS_ROLE_ARN", "AWS_WEB_IDENTITY_TOKEN_FILE"),
 )
+# So would these, which ~/.aws/config can turn on too.
+_TURNED_OFF = ("AWS_IGNORE_CONFIGURED_ENDPOINT_URLS", "AWS_USE_FIPS_ENDPOINT", "AWS_USE_DUALSTACK_ENDPOINT")
 
 Variables = dict[str, str | None]
 """Environment variables to set, or with None to remove."""
@@ -49,6 +51,7 @@ def _variables(port: int, access_key: str, secret_key: str, region: str) -> Vari
         "DUCKDB_S3_ENDPOINT": f"{HOST_NAME}:{port}",
         "DUCKDB_S3_USE_SSL": "false",
         "RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING": "0",
+        **dict.fromkeys(_TURNED_OFF, "false"),
     }
     remote = {"TYPE": "s3", "PROVIDER": "Minio", "ENV_AUTH": "true", "ENDPOINT": endpoint}
     variables |= {f"RCLONE_CONFIG_TIERCACHE_{name}": value for name, value in remote.items()}

@@ -13,7 +13,7 @@ from tiercache._gateway import objects
 from tiercache._gateway.buckets import Bucket, Buckets
 from tiercache._gateway.documents import S3Error, document, groups, timestamp
 from tiercache._gateway.listings import list_objects
-from tiercache._gateway.reading import Reads
+from tiercache._gateway.reading import SMALL_BYTES, Reads
 from tiercache._gateway.signatures import Verifier
 from tiercache.errors import NotFoundError, ObjectChangedError, TiercacheError
 
@@ -126,7 +126,8 @@ class Service:
         if request.method == "HEAD" or start == end:
             return web.Response(status=status, headers=headers)
         async with contextlib.aclosing(self._reads.chunks(info, start, end)) as chunks:
-            if len(first := await anext(chunks)) == end - start:
+            first = await anext(chunks)
+            if len(first) == end - start <= SMALL_BYTES:  # one write, at the price of a copy
                 return web.Response(body=first, status=status, headers=headers)
             response = web.StreamResponse(status=status, headers=headers)
             try:
