@@ -67,6 +67,7 @@ def _be_parent(listener, folder, owner_pid):
     from tiercache._base import linux
     from tiercache._daemon import __main__ as daemon
     from tiercache._origins import credentials
+    from tiercache._peers import peer
 
     credentials.run_helper = remembering(credentials.run_helper, folder)
     daemon._hang_up()
@@ -87,5 +88,7 @@ def _be_parent(listener, folder, owner_pid):
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             os.environ.clear()
             os.environ.update(json.loads(environment))
+            if os.environ.get("PATIENT_PEERS"):
+                peer._LATE_TICKS = peer._FRUITLESS_TICKS = 400
             daemon.main()
             return

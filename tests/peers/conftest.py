@@ -10,10 +10,14 @@ SECRET = "a secret that the tests share"
 
 
 @pytest.fixture
-def make_peer(make_node):
-    """Makes a running node that listens at a port, among members at other ports."""
+def make_peer(make_node, monkeypatch):
+    """Makes a running node that listens at a port, among members at other ports.
 
-    def make(port, members, **settings):
+    A busy machine can make any peer slow, so it waits long for the others, unless the test is about those waits.
+    """
+
+    def make(port, members, is_patient=True, **settings):
+        monkeypatch.setenv("PATIENT_PEERS", "1" * is_patient)
         peers = ",".join(f"127.0.0.1:{member}" for member in members)
         node = make_node(**{"peers": peers, "peer_listen": f"127.0.0.1:{port}", "peer_secret": SECRET} | settings)
         node.connect()
@@ -36,10 +40,10 @@ def make_pair(make_peer):
     """Makes an asker, the peer that owns everything, and the wire between them."""
     with contextlib.ExitStack() as stack:
 
-        def make(both=None, **owners):
+        def make(both=None, is_patient=True, **owners):
             wire = stack.enter_context(contextlib.closing(Wire(port := own_port(), records=True)))
             owner = make_peer(port, [wire.port], **(both or {}) | owners)
-            return make_peer(own_port(), [wire.port], **both or {}), owner, wire
+            return make_peer(own_port(), [wire.port], is_patient, **both or {}), owner, wire
 
         yield make
 

@@ -82,7 +82,8 @@ def test_a_daemon_without_peers_says_so(node, cli):
     ("fault", "kind"), [("killed", "connection"), ("cut", "timeout"), ("slow", "timeout"), ("damaging", "damaged")]
 )
 def test_a_failing_peer_is_waited_for_once_and_the_store_serves(make_pair, files, fault, kind):
-    asker, owner, wire = make_pair()
+    asker, owner, wire = make_pair(is_patient=kind != "timeout")
+    read_all(owner, files)
     first, *rest = files
     assert asker.connect().read(first) == files[first]
     wire.mode = fault
@@ -95,15 +96,59 @@ def test_a_failing_peer_is_waited_for_once_and_the_store_serves(make_pair, files
 
 
 def test_a_frozen_peer_is_left_out(make_pair, files):
-    asker, owner, _ = make_pair()
+    asker, owner, _ = make_pair(is_patient=False)
     with stopped(owner.status()["pid"]):
         assert read_all(asker, files) == files
         assert asker.status()["peers"]["left_out"]
 
 
+def test_a_peer_that_is_late_with_every_small_reply_is_left_out(make_pair, store, prefix):
+    store.put_many(files := {f"{prefix}{number}": os.urandom(30_000) for number in range(30)})
+    asker, owner, wire = make_pair(is_patient=False)
+    read_all(owner, files)
+    wire.mode = "slow"
+    assert {url: asker.connect().read(url) for url in files} == files
+    assert asker.status()["peers"]["failures"]["timeout"]
+    assert asker.stats()["served_reads"]["origin"] >= 20
+
+
+def test_a_peer_that_cannot_reach_the_store_is_waited_for_once(make_peer, files, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("http_proxy", f"http://127.0.0.1:{own_port()}")
+        patch.setenv("no_proxy", "")
+        patch.delenv("NO_PROXY", raising=False)
+        make_peer(port := own_port(), [port])
+    asker, urls = make_peer(own_port(), [port]), list(files)[:3]
+    assert [asker.connect().read(url) for url in urls] == [files[url] for url in urls]
+    status = asker.status()["peers"]
+    assert (sum(status["failures"].values()), list(status["left_out"])) == (1, [f"127.0.0.1:{port}"])
+
+
+def test_a_peer_that_lacked_access_is_asked_again_once_a_job_brings_it(make_peer, files, store, monkeypatch):
+    store.configure(allowed_keys=["testing"])
+    with monkeypatch.context() as patch:
+        patch.setenv("AWS_ACCESS_KEY_ID", "another")
+        owner = make_peer(port := own_port(), [port])
+    asker, (first, second, *rest) = make_peer(own_port(), [port]), files
+    assert [asker.connect().read(url) for url in (first, second)] == [files[first], files[second]]
+    assert asker.status()["peers"]["failures"]["no_access"] == 1
+    owner.connect()
+    until(lambda: not asker.status()["peers"]["left_out"])
+    assert read_all(asker, rest) == {url: files[url] for url in rest}
+    assert asker.stats()["served_reads"]["peer"] == 38
+
+
+def test_a_peer_with_no_room_to_keep_anything_still_serves(make_pair, store, prefix):
+    store.put(prefix + "a", data := os.urandom(20 * MIB))
+    asker, _, _ = make_pair(ram_limit="4MiB", disk_limit=0)
+    assert asker.connect().read(prefix + "a") == data
+    assert (asker.stats()["served_bytes"]["peer"], store.totals()["bytes"]) == (len(data), len(data))
+
+
 def test_a_slow_store_is_not_taken_for_a_frozen_peer(make_pair, files, store):
-    asker, _, _ = make_pair()
+    asker, owner, _ = make_pair(is_patient=False)
     first, second = list(files)[:2]
+    owner.connect().read(first)
     asker.connect().read(first)
     store.configure(latency_seconds=1.7)
     assert asker.connect().read(second) == files[second]
@@ -111,9 +156,9 @@ def test_a_slow_store_is_not_taken_for_a_frozen_peer(make_pair, files, store):
 
 
 def test_a_node_that_starts_late_is_taken_in(make_peer, files):
-    asker, urls = make_peer(own_port(), [port := own_port()]), list(files)
+    asker, urls = make_peer(own_port(), [port := own_port()], is_patient=False), list(files)
     read_all(asker, urls[:10])
-    make_peer(port, [port])
+    read_all(make_peer(port, [port]), files)
     until(lambda: not asker.status()["peers"]["left_out"])
     assert read_all(asker, files) == files
     assert asker.stats()["served_reads"]["peer"] == 30

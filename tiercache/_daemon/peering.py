@@ -22,6 +22,7 @@ from tiercache._engine.engine import Engine
 from tiercache._engine.flights import Reason
 from tiercache._engine.reads import Part, Reader
 from tiercache._fetch.limiter import Priority
+from tiercache._origins.base import TransientError
 from tiercache._origins.registry import Stores
 from tiercache._peers import messages
 from tiercache._peers.channel import BROKEN, BUFFER_BYTES, Channel, NotAuthenticError
@@ -40,6 +41,7 @@ _SENDING_SECONDS = 10.0
 _RETRY_SECONDS = 2.0
 _MAX_READS = 4096
 _MAX_GREETINGS = 1024
+_LEDGER_PAGE_ENTRIES = 4096
 
 
 def _frames(part: Part) -> Iterator[list[tuple[int, int, int]]]:
@@ -67,6 +69,11 @@ class _Asker:
         self.reads: set[asyncio.Task[None]] = set()
         self.turn = asyncio.Lock()  # so that a connection buffers one frame at a time
 
+    def tell(self, message: messages.Message) -> None:
+        """Send a message that has no data, unless the connection has ended."""
+        with contextlib.suppress(OSError):
+            self.channel.send(message)
+
 
 class PeerServer:
     """`identities` gives the stores that a peer may be served with, given whether it asks for a guest."""
@@ -75,7 +82,7 @@ class PeerServer:
         self._engine, self.fleet, self._identities = engine, fleet, identities
         self._askers: set[_Asker] = set()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._reads = self._greetings = 0
+        self._reads = self._greetings = self._identity_count = 0
         self._listener: asyncio.Server | None = None
         self.asked_at = 0.0
 
@@ -99,6 +106,12 @@ class PeerServer:
         for task in (tasks := [*self._tasks, *(read for asker in self._askers for read in asker.reads)]):
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+    def note_new_identity(self) -> None:
+        """Have the peers that this node has declined ask again, as when a job starts here a moment after theirs."""
+        self._identity_count += 1
+        for asker in self._askers:
+            asker.tell(messages.NewIdentity())
 
     async def ledger(self) -> replies.Entries:
         """Return the ledgers of this node and of the peers that answer, added up."""
@@ -148,7 +161,10 @@ class PeerServer:
 
     async def _answer(self, asker: _Asker, request: messages.Message) -> None:
         if isinstance(request, messages.GetLedger):
-            asker.channel.send(messages.Ledger(await self._engine.books.entries()))
+            entries = await self._engine.books.entries()
+            for at in [*range(0, len(entries), _LEDGER_PAGE_ENTRIES), len(entries)]:
+                asker.channel.send(messages.Ledger(entries[at : at + _LEDGER_PAGE_ENTRIES]))
+                await asker.channel.drain()
             return
         if not isinstance(request, messages.Read):
             raise NotAuthenticError("it sent a reply in place of a request")
@@ -170,11 +186,11 @@ class PeerServer:
             await asyncio.sleep(TICK_SECONDS)
             for asker in self._askers:
                 if asker.reads and not asker.turn.locked():
-                    with contextlib.suppress(OSError):
-                        asker.channel.send(messages.Working())
+                    asker.tell(messages.Working())
 
     async def _serve(self, asker: _Asker, request: messages.Read) -> None:
         reason: messages.Reason | None = "failed"
+        identity_count = self._identity_count
         try:
             reason = await self._read_with_some_identity(asker, request)
         except TiercacheError:
@@ -184,8 +200,8 @@ class PeerServer:
         except Exception:
             log.exception("a peer's request failed unexpectedly")
         if reason:
-            with contextlib.suppress(OSError):
-                asker.channel.send(messages.Declined(request.number, reason))
+            is_outdated = identity_count != self._identity_count
+            asker.tell(messages.Declined(request.number, "failed" if is_outdated else reason))
 
     async def _read_with_some_identity(self, asker: _Asker, request: messages.Read) -> messages.Reason | None:
         """Serve a read, or return why not."""
@@ -199,7 +215,7 @@ class PeerServer:
         if not (identities := self._identities(request.is_for_guest)):
             return "no_identity"
         for stores in sorted(identities, key=lambda stores: not stores.has_opened(root)):
-            if not stores.may_share(root):
+            if not stores.serves_peers(root, request.is_for_guest):
                 continue
             try:
                 origin = await stores.origin(root)
@@ -212,6 +228,8 @@ class PeerServer:
                 except AccessError:
                     if served.peer_sent_bytes:  # another try would send those again
                         break
+                except TransientError:  # a store that throttles is not this node's fault
+                    return "failed" if self._engine.fetchers[origin].health("").is_throttled else "no_access"
         return "no_access"
 
     async def _read(self, asker: _Asker, request: messages.Read, stores: Stores, sent: Usage) -> messages.Reason | None:

@@ -68,6 +68,8 @@ class Server:
         """Return the stores for a client of the daemon's own user, which may read with the daemon's identity."""
         chosen = identity.beside(self.identity)
         if self.peering:
+            if chosen.key not in self._own_identities:
+                self.peering.note_new_identity()
             put_last(self._own_identities, chosen.key, chosen, _IDENTITIES_FOR_PEERS)
         return self._stores_of(chosen)
 

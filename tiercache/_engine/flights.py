@@ -28,8 +28,9 @@ from tiercache._engine.fetchers import Fetchers
 from tiercache._fetch.downloads import Batch, Download
 from tiercache._fetch.fetcher import Fetcher
 from tiercache._fetch.limiter import Priority
+from tiercache._peers.downloads import PeerDownload
 from tiercache._peers.fleet import Fleet
-from tiercache._peers.peer import Peer, PeerDownload
+from tiercache._peers.peer import Peer
 from tiercache._protocol.segments import PAGE_BYTES
 from tiercache._tiers import names
 from tiercache._tiers.disk import DiskTier, DiskWrite

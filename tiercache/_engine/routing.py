@@ -22,7 +22,7 @@ def owners(fleet: Fleet, source: ObjectSource, gets: Ranges) -> list[Peer | None
     found: list[Peer | None] = []
     for origin, rows in itertools.groupby(map(source.origin, gets.rows.tolist())):
         some = gets[len(found) : len(found) + len(list(rows))]
-        if source.caller.stores.may_share(origin.root):
+        if source.caller.stores.serves_peers(origin.root):
             store = fleet.keys.store_id(origin.endpoint, origin.root)
             found += fleet.owners(store, source.digests(some.rows), some.offsets)
         else:
@@ -32,7 +32,7 @@ def owners(fleet: Fleet, source: ObjectSource, gets: Ranges) -> list[Peer | None
 
 def by_owner(fleet: Fleet, source: ObjectSource, ranges: Ranges) -> Ranges:
     """Cut ranges so that each has one owner. This node's come first, since other nodes may be waiting for them."""
-    if not (len(ranges) and source.caller.stores.may_share(source.origin(int(ranges.rows[0])).root)):
+    if not (len(ranges) and source.caller.stores.serves_peers(source.origin(int(ranges.rows[0])).root)):
         return ranges
     ranges = cut_at_blocks(ranges)
     return ranges[np.argsort([owner is not None for owner in owners(fleet, source, ranges)], kind="stable")]

@@ -141,6 +141,11 @@ class Origin(ABC):
         """
         return False
 
+    @classmethod
+    def serves_peers(cls, root: str, identity: Identity) -> bool:
+        """Whether a daemon may read `root` for another node. Nothing in `root` may then choose the endpoint."""
+        return cls.may_share(root, identity)
+
     async def prepare(self, meter: Meter) -> None:  # noqa: B027
         """Find out once what the bucket's prices depend on. It is called before each listing, lookup and write."""
 

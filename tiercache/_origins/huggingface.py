@@ -22,7 +22,7 @@ from tiercache._base.identity import Identity
 from tiercache._base.objects import ObjectInfo
 from tiercache._base.recent import put_last
 from tiercache._cost.meter import Meter
-from tiercache._origins.base import Access, Origin, Page, changed
+from tiercache._origins.base import Access, Origin, Page, changed, is_plain_bucket
 from tiercache._origins.body import Body
 from tiercache._origins.connection import Exchange
 from tiercache._origins.filesystems import FsspecOrigin
@@ -190,6 +190,10 @@ def _pin_name(info: ObjectInfo) -> int:
 class HubOrigin(Origin):
     price_profile = "free"
     serves_guests = True
+
+    @classmethod
+    def serves_peers(cls, root: str, identity: Identity) -> bool:
+        return is_plain_bucket(root) and root != "hf://buckets"
 
     @classmethod
     async def open(cls, root: str, access: Access) -> Origin:

@@ -46,6 +46,12 @@ class Stores:
     def may_share(self, root: str) -> bool:
         return _CLASSES[store_of(root).origin].may_share(root, self._access.identity)
 
+    def serves_peers(self, root: str, is_for_guest: bool = False) -> bool:
+        """Say whether nodes read this bucket for each other. A guest gets only what a daemon may share with it."""
+        if is_for_guest or self.is_guests:
+            return self.may_share(root)
+        return _CLASSES[store_of(root).origin].serves_peers(root, self._access.identity)
+
     async def _open(self, root: str) -> Origin:
         kind = _CLASSES[store_of(root).origin]
         if self._access.provider and not kind.serves_guests:

@@ -24,6 +24,16 @@ _LEDGER_SECONDS = 5.0
 _LEDGERS_AT_ONCE = 32
 
 
+async def _ledger_of(channel: Channel) -> list[Entry]:
+    channel.send(messages.GetLedger())
+    entries: list[Entry] = []
+    while isinstance(page := (await channel.receive())[0], messages.Ledger):
+        if not page.entries:
+            return entries
+        entries += page.entries
+    raise NotAuthenticError("it answered what was not asked")
+
+
 class Fleet:
     """The members, and which of them owns what. It raises `ConfigError` for settings that cannot work."""
 
@@ -95,7 +105,7 @@ class Fleet:
         now = time.monotonic()
         if store not in self._placements or self._placements[store][0] <= now:
             working = [peer for peer in self.peers.values() if not peer.problem]
-            bars = [peer.barred_until.get(store, 0.0) for peer in working]
+            bars = [peer.bars[store].until if store in peer.bars else 0.0 for peer in working]
             able = [peer for peer, until in zip(working, bars, strict=True) if until <= now]
             valid_until = min((until for until in bars if until > now), default=math.inf)
             self._placements[store] = valid_until, able, placement.node_keys([str(peer.address) for peer in able])
@@ -105,10 +115,11 @@ class Fleet:
         return [None if able[at].is_self else able[at] for at in placement.owners(keys, digests, offsets).tolist()]
 
     def status(self) -> dict[str, Any]:
+        left_out = {str(address): peer.why_left_out() for address, peer in self.peers.items()}
         return {
             "address": str(self.bound),
             "members": len(self.peers),
-            "left_out": {str(address): peer.problem for address, peer in self.peers.items() if peer.problem},
+            "left_out": {address: why for address, why in left_out.items() if why},
             "failures": {kind: self.failures[kind] for kind in FAILURES},
             "refused": self.refused,
             "tls": self.keys.client_tls is not None,
@@ -122,15 +133,13 @@ class Fleet:
             try:
                 async with turns, asyncio.timeout(_LEDGER_SECONDS):
                     with contextlib.closing(await Channel.open(*address, self.keys)) as channel:
-                        channel.send(messages.GetLedger())
-                        if not isinstance(reply := (await channel.receive())[0], messages.Ledger):
-                            raise NotAuthenticError("it answered what was not asked")
+                        entries = await _ledger_of(channel)
             except BROKEN as error:
                 missing[str(address)] = str(error) or "it did not answer in time"
             else:
                 if channel.instance not in seen:  # a node may be listed under two names
                     seen.add(channel.instance)
-                    take(reply.entries)
+                    take(entries)
 
         await asyncio.gather(*(ask(address) for address, peer in self.peers.items() if not peer.is_self))
         return len(seen) - 1, missing

@@ -10,9 +10,9 @@ from tiercache._cost.usage import Entry
 MAX_RANGES = 128
 
 _Size = Annotated[int, msgspec.Meta(ge=0, lt=1 << 60)]
-_Name = Annotated[str, msgspec.Meta(max_length=4096)]
 _Dollars = Annotated[float, msgspec.Meta(ge=0)]
 Reason = Literal["no_identity", "no_access", "full", "failed"]
+"""Why a read is declined. Only "failed" says nothing about the next one."""
 
 
 class Message(msgspec.Struct, tag=True, array_like=True):
@@ -34,10 +34,10 @@ class Read(Message):
     number: int
     store: bytes
     ranges: Annotated[list[tuple[ObjectInfo, _Size, _Size]], msgspec.Meta(min_length=1, max_length=MAX_RANGES)]
-    dataset: _Name
+    dataset: str
     dataset_bytes: _Size
-    job: _Name
-    purpose: _Name
+    job: str
+    purpose: str
     job_cap_usd: _Dollars | None
     day_cap_usd: _Dollars | None
     is_for_guest: bool
@@ -63,12 +63,18 @@ class Working(Message):
     """Sent several times a second while a read waits, so that a slow store is told from a frozen peer."""
 
 
+class NewIdentity(Message):
+    """Says that a job has brought the owner other credentials or endpoints, so it may serve what it has declined."""
+
+
 class GetLedger(Message):
     pass
 
 
 class Ledger(Message):
+    """A page of a node's ledger. The last one is empty."""
+
     entries: list[Entry]
 
 
-Any = Hello | Read | Data | Declined | Working | GetLedger | Ledger
+Any = Hello | Read | Data | Declined | Working | NewIdentity | GetLedger | Ledger

@@ -5,41 +5,45 @@ is taken back only once a probe has reached it, so no read waits for it twice.
 """
 
 import asyncio
-import bisect
 import contextlib
 import itertools
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Protocol
-
-import msgspec
-import xxhash
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 from tiercache._base.rules import PEER_BLOCK_BYTES
 from tiercache._fetch.concurrency import Concurrency
-from tiercache._fetch.downloads import Batch, Download
+from tiercache._fetch.downloads import Download
 from tiercache._fetch.limiter import Limiter
 from tiercache._peers import messages
 from tiercache._peers.channel import BROKEN, Channel, Keys, NotAuthenticError, StrangerError
+from tiercache._peers.downloads import PeerDownload, PendingRead, in_reads
 from tiercache._peers.membership import Address
 
 log = logging.getLogger("tiercache")
 
 TICK_SECONDS = 0.25
-# Waits are counted in ticks, so that a pause of this daemon's own is not taken for the peer's.
-_SILENT_TICKS = 5
+"""Waits are counted in ticks, so that a pause of this daemon's own is not taken for the peer's."""
+
+# Each tick that a peer owes something makes it later, and each reply makes up for one. So it falls behind if it is
+# silent, or sends fewer than four frames a second, unless it says that it is waiting for the store.
+_LATE_TICKS = 5
 # A peer that says it is working gets this long to send some data, and a second more for each block that it owes.
 _FRUITLESS_TICKS = 12
 _MAX_RANGES_IN_FLIGHT = 512
 _PROBE_SECONDS = 1.0
 _REST_SECONDS, _MAX_REST_SECONDS = 30.0, 600.0
-_BARRED_SECONDS = {"no_identity": 1.0, "no_access": 60.0, "full": 10.0}
+_FULL_SECONDS = 10.0
+_REFUSALS = {
+    "no_identity": "no job has given it credentials for {root} yet",
+    "no_access": "it cannot read {root}: it needs this node's endpoint, a route to it, and credentials",
+    "full": "it has too many requests",
+}
 
 
-class Owner(Protocol):
+class Group(Protocol):
     """What a peer needs of the fleet that it is in."""
 
     keys: Keys
@@ -48,42 +52,6 @@ class Owner(Protocol):
 
     def review(self) -> None:
         """Note that a peer has left the placement, or come back."""
-
-
-@dataclass(slots=True, eq=False, kw_only=True)
-class PeerDownload(Download):
-    """A range that is asked of a peer. If it ends without having `succeeded`, `from_store` takes its place."""
-
-    from_store: Download
-    digest: bytes
-    request: messages.Read
-    """What it shares with the others of its batch. The number and the ranges are filled in when it is sent."""
-    is_cancelled: bool = False
-
-    @classmethod
-    def instead_of(cls, get: Download, batch: Batch, digest: bytes, request: messages.Read) -> "PeerDownload":
-        return cls(
-            get.priority,
-            get.size_bytes,
-            batch=batch,
-            number=get.number,
-            info=get.info,
-            offset=get.offset,
-            spans=get.spans,
-            from_store=get,
-            digest=digest,
-            request=request,
-        )
-
-
-@dataclass(slots=True)
-class _Asked:
-    downloads: list[PeerDownload]
-    versions: int
-    spans: list[tuple[int, int]]
-    ends: list[int]
-    """Where each span of the arena ends in the ranges laid end to end."""
-    owed_bytes: int
 
 
 class _Steady(Concurrency):
@@ -100,36 +68,48 @@ class _TooSlowError(Exception):
     pass
 
 
-def _requests(downloads: Sequence[PeerDownload]) -> Iterator[list[PeerDownload]]:
-    """Group downloads into requests of at most a block, since an owner answers when it has all of one."""
-    some, size_bytes = list[PeerDownload](), 0
-    for download in downloads:
-        is_full = len(some) == messages.MAX_RANGES or size_bytes + download.size_bytes > PEER_BLOCK_BYTES
-        if some and (is_full or download.request is not some[0].request):
-            yield some
-            some, size_bytes = [], 0
-        some.append(download)
-        size_bytes += download.size_bytes
-    yield some
+class Bar(NamedTuple):
+    """Leaves a peer out of one store's placement."""
+
+    until: float
+    why: str
+
+
+class _Rest:
+    """How long a peer is left out. That doubles each time, until it has worked for as long as the longest rest."""
+
+    def __init__(self) -> None:
+        self._seconds, self._ends_at = 0.0, 0.0
+
+    def next_seconds(self) -> float:
+        now = time.monotonic()
+        if now >= self._ends_at:  # failures during a rest are of reads that were already under way
+            is_recent = now < self._ends_at + _MAX_REST_SECONDS
+            self._seconds = min(max(2 * self._seconds * is_recent, _REST_SECONDS), _MAX_REST_SECONDS)
+            self._ends_at = now + self._seconds
+        return self._ends_at - now
 
 
 class Peer:
-    def __init__(self, address: Address, fleet: Owner, is_self: bool) -> None:
+    def __init__(self, address: Address, fleet: Group, is_self: bool) -> None:
         self.address, self._fleet, self.is_self = address, fleet, is_self
         self.limiter = Limiter(_Steady(), self._send)
         self.problem: str | None = None
         """Why it is left out, while it is."""
-        self.barred_until: dict[bytes, float] = {}
-        """For each store, until when it is left out of that store's placement."""
-        self._asked: dict[int, _Asked] = {}
+        self.bars: dict[bytes, Bar] = {}
+        self._asked: dict[int, PendingRead] = {}
         self._unsent: list[messages.Read] = []
         self._ended: list[PeerDownload] = []
         self._numbers = itertools.count()
         self._channel: Channel | None = None
         self._task: asyncio.Task[None] | None = None
-        self._silent_ticks = self._fruitless_ticks = 0
-        self._rest_seconds = _REST_SECONDS
+        self._late_ticks = self._fruitless_ticks = 0
+        self._rest = _Rest()
         self._has_answered = self._is_closed = self._cancels = False
+
+    def why_left_out(self) -> str | None:
+        """Return why it is not asked now, for any store or for some."""
+        return self.problem or next((bar.why for bar in self.bars.values() if bar.until > time.monotonic()), None)
 
     def cancel(self, download: Download) -> None:
         """End a download that has not been sent."""
@@ -148,26 +128,23 @@ class Peer:
         """Call this every `TICK_SECONDS`."""
         if not self._asked:
             return
-        self._silent_ticks, self._fruitless_ticks = self._silent_ticks + 1, self._fruitless_ticks + 1
+        self._late_ticks, self._fruitless_ticks = self._late_ticks + 1, self._fruitless_ticks + 1
         owed_blocks = sum(asked.owed_bytes for asked in self._asked.values()) / PEER_BLOCK_BYTES
-        if self._silent_ticks > _SILENT_TICKS or self._fruitless_ticks > _FRUITLESS_TICKS + owed_blocks / TICK_SECONDS:
+        is_late = self._late_ticks > _LATE_TICKS
+        if is_late or self._fruitless_ticks > _FRUITLESS_TICKS + owed_blocks / TICK_SECONDS:
             assert self._task is not None
             self._task.cancel()
-            self._fail(_TooSlowError("it did not answer in time"))
+            self._fail(_TooSlowError("it did not answer in time" if is_late else "it answered, but sent no data"))
 
     def _send(self, downloads: list[PeerDownload]) -> None:
         if self.problem or self.is_self or self._is_closed:
             self._end(downloads)
             return
         if not self._asked:
-            self._silent_ticks = self._fruitless_ticks = 0
-        for some in _requests(downloads):
-            number, spans = next(self._numbers), [span for download in some for span in download.spans]
-            ends = list(itertools.accumulate(length for _, length in spans))
-            versions = xxhash.xxh3_64_intdigest(b"".join(download.digest for download in some))
-            self._asked[number] = _Asked(some, versions, spans, ends, ends[-1])
-            ranges = [(download.info, download.offset, download.size_bytes) for download in some]
-            self._unsent.append(msgspec.structs.replace(some[0].request, number=number, ranges=ranges))
+            self._fruitless_ticks = 0
+        for read in in_reads(downloads):
+            self._asked[number := next(self._numbers)] = read
+            self._unsent.append(read.request(number))
         self._task = self._task or asyncio.create_task(self._converse())
         with contextlib.suppress(OSError):  # the task meets the same end
             self._flush()
@@ -183,7 +160,7 @@ class Peer:
             try:
                 channel = await Channel.open(*self.address, self._fleet.keys)
             except ConnectionRefusedError:
-                if self._has_answered or self.problem or self._silent_ticks >= _SILENT_TICKS - 1:
+                if self._has_answered or self.problem or self._late_ticks >= _LATE_TICKS - 1:
                     raise
                 await asyncio.sleep(TICK_SECONDS / 2)  # a job's daemons start at about the same time
             else:
@@ -193,11 +170,10 @@ class Peer:
     async def _converse(self) -> None:
         try:
             self._channel = channel = await self._connect()
+            self._late_ticks = 0
             while not self.is_self:
                 self._flush()
-                message, data = await channel.receive()
-                self._silent_ticks = 0
-                self._take(message, data)
+                self._take(*await channel.receive())
         except BROKEN as error:
             if self._asked or isinstance(error, NotAuthenticError):
                 self._fail(error)
@@ -206,31 +182,44 @@ class Peer:
         self._hang_up()
 
     def _take(self, message: messages.Message, data: memoryview) -> None:
-        if isinstance(message, messages.Working):
-            return
-        if not isinstance(message, messages.Data | messages.Declined) or message.number not in self._asked:
-            raise NotAuthenticError("it answered what was not asked")
-        asked, self._fruitless_ticks = self._asked[message.number], 0
-        if isinstance(message, messages.Declined):
-            self._note_declined(asked.downloads[0], message.reason)
+        match message:
+            case messages.Working():
+                self._late_ticks = 0
+            case messages.NewIdentity():
+                self._lift_bars()
+            case messages.Data() | messages.Declined() if message.number in self._asked:
+                self._late_ticks, self._fruitless_ticks = max(0, self._late_ticks - 1), 0
+                self._take_reply(message, data)
+            case _:
+                raise NotAuthenticError("it answered what was not asked")
+
+    def _take_reply(self, reply: messages.Data | messages.Declined, data: memoryview) -> None:
+        read = self._asked[reply.number]
+        if isinstance(reply, messages.Declined):
+            self._note_declined(read.downloads[0], reply.reason)
         else:
-            _fill(asked, message, data)
-            if asked.owed_bytes:
+            read.fill(reply, data)
+            if read.owed_bytes:
                 return
-            for download in asked.downloads:
+            for download in read.downloads:
                 download.succeeded = True
-        self._end(self._asked.pop(message.number).downloads)
+        self._end(self._asked.pop(reply.number).downloads)
 
     def _note_declined(self, download: PeerDownload, reason: messages.Reason) -> None:
         self._fleet.failures[reason] += 1
-        if reason in _BARRED_SECONDS:
-            self.barred_until[download.request.store] = time.monotonic() + _BARRED_SECONDS[reason]
-            self._fleet.review()
+        if reason == "failed":
+            return
+        seconds = _FULL_SECONDS if reason == "full" else self._rest.next_seconds()
+        why = _REFUSALS[reason].format(root=download.batch.origin.root)
+        self.bars[download.request.store] = Bar(time.monotonic() + seconds, why)
+        self._fleet.review()
         if reason == "no_access":
-            self._fleet.warn(
-                f"the peer {self.address} cannot read {download.batch.origin.root}, so the other nodes take its share: "
-                "give it the same endpoint as this node, and credentials"
-            )
+            self._fleet.warn(f"the peer {self.address} is left out for now, since {why}")
+
+    def _lift_bars(self) -> None:
+        if self.bars:
+            self.bars.clear()
+            self._fleet.review()
 
     def _fail(self, error: Exception) -> None:
         if isinstance(error, NotAuthenticError):
@@ -243,7 +232,7 @@ class Peer:
         # One that was reached, and then was slow or wrong, would pass a probe at once.
         rest_seconds = _PROBE_SECONDS
         if kind in ("secret", "damaged") or (kind == "timeout" and self._channel):
-            rest_seconds, self._rest_seconds = self._rest_seconds, min(2 * self._rest_seconds, _MAX_REST_SECONDS)
+            rest_seconds = self._rest.next_seconds()
         self._task = asyncio.create_task(self._probe(rest_seconds))
         self._fleet.review()
         self._hang_up()
@@ -252,7 +241,7 @@ class Peer:
         while self.problem:
             await asyncio.sleep(rest_seconds)
             try:
-                async with asyncio.timeout(_SILENT_TICKS * TICK_SECONDS):
+                async with asyncio.timeout(_LATE_TICKS * TICK_SECONDS):
                     (await self._connect()).close()
                 self.problem = None
             except BROKEN as error:
@@ -264,6 +253,8 @@ class Peer:
     def _hang_up(self) -> None:
         if self._channel:
             self._channel.close()
+        self._late_ticks = 0
+        self._lift_bars()  # the next connection may reach a daemon that was restarted with access
         asked, self._asked, self._unsent, self._channel = self._asked, {}, [], None
         self._end([download for one in asked.values() for download in one.downloads])
 
@@ -279,20 +270,3 @@ class Peer:
         self.limiter.leave(*ended)
         for batch, some in itertools.groupby(ended, lambda download: download.batch):
             batch.on_end(list(some))
-
-
-def _fill(asked: _Asked, message: messages.Data, data: memoryview) -> None:
-    """Copy a reply's pieces into the arena, if they are of the versions and the ranges that were asked for."""
-    if message.versions != asked.versions:
-        raise NotAuthenticError("it sent another version than was asked for")
-    is_inside = all(position + length <= asked.ends[-1] for position, length in message.pieces)
-    if not is_inside or not len(data) == sum(length for _, length in message.pieces) <= asked.owed_bytes:
-        raise NotAuthenticError("it sent other ranges than were asked for")
-    arena, asked.owed_bytes = asked.downloads[0].batch.arena, asked.owed_bytes - len(data)
-    for position, length in message.pieces:
-        at, end = position, position + length
-        while at < end:
-            number = bisect.bisect_right(asked.ends, at)
-            (address, span_bytes), count = asked.spans[number], min(end, asked.ends[number]) - at
-            start = address + span_bytes - (asked.ends[number] - at)
-            arena[start : start + count], data, at = data[:count], data[count:], at + count
