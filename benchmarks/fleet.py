@@ -57,7 +57,7 @@ def one_model(bench):
         return digest.hexdigest()
 
     def warm(node):
-        return node.run("warm", "s3://bench/model/", "--format", "files").returncode
+        return node.run("warm", "s3://bench/model/").returncode
 
     expected = xxhash.xxh3_64_hexdigest(b"".join(path.read_bytes() for path in bench.tokens * 2))
     for name, work, right, disk in (("read", read, expected, "384MiB"), ("warm", warm, 0, "1.25GiB")):

@@ -73,6 +73,20 @@ def test_the_ledgers_metrics_and_commands_show_peers(make_pair, files, store, cl
     assert "1 of 2 nodes" in result.out
 
 
+def test_an_estimate_counts_what_the_owners_keep_together(make_node, store, prefix, cli, monkeypatch):
+    store.put_many({f"{prefix}{number}.bin": bytes(10 * MIB) for number in range(6)})
+    monkeypatch.setenv("TIERCACHE_PEERS", "a:1,b:1,c:1")
+    make_node(ram_limit="8MiB", disk_limit="8MiB")
+
+    def passes(*flags):
+        tokens = "--format=tokens", "--dtype=uint16", "--seq-len=32768", "--batch-size=4", "--epochs=3"
+        return json.loads(cli("estimate", prefix, *tokens, "--json", *flags).out)["bytes"] / (60 * MIB)
+
+    assert passes() == pytest.approx(1.6, abs=0.2)  # as in a real run
+    assert passes("--nodes=1") == pytest.approx(passes(), abs=0.05)
+    assert passes("--nodes=1", "--no-peers") > 2.4
+
+
 def test_a_daemon_without_peers_says_so(node, cli):
     assert "has no peers" in cli("stats", "--peers").err
     assert "peer" not in cli("stats", "--json").out

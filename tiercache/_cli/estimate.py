@@ -81,7 +81,7 @@ def _peers_serve(settings: Settings, objects: ObjectTable) -> bool:
     from tiercache._origins.registry import Stores
 
     stores = Stores(Identity.of_this_process(settings))
-    return all(stores.may_share(root) for root, _ in objects.roots())
+    return all(stores.serves_peers(root) for root, _ in objects.roots())
 
 
 def _cache_size(settings: Settings) -> CacheSize:
@@ -194,8 +194,10 @@ def estimate(
     batch_size = batch_size or _usual_batch_size(found)
     members = _peer_count(cache)
     nodes, peers = nodes or members or 1, members is not None if peers is None else peers
-    model = FleetModel if peers and nodes > 1 and _peers_serve(settings, found.objects) else JobModel
-    job = model(found, batch_size, epochs, nodes)
+    members = max(nodes, members or 1)
+    job = JobModel(found, batch_size, epochs, nodes)
+    if peers and members > 1 and _peers_serve(settings, found.objects):
+        job = FleetModel(found, batch_size, epochs, nodes, members)
     report = _report(job, _cache_size(settings), _tariff(settings, prices, found.objects), prices)
     if as_json:
         print_json(report)

@@ -4,22 +4,33 @@ Each byte is fetched by its owner, whichever node reads it. So shards are scanne
 epoch fetches only what the owners together could not keep.
 """
 
-from tiercache._base.rules import PEER_BLOCK_BYTES
+from tiercache._base.rules import PEER_BLOCK_BYTES, whole_run_share
 from tiercache._tools.estimating import CacheSize, JobModel, Traffic
+from tiercache._tools.surveying import Survey
 
 
 class FleetModel(JobModel):
+    """A job on `nodes` of so many `members`, all of which own blocks."""
+
+    def __init__(self, survey: Survey, batch_size: int, epochs: int, nodes: int, members: int) -> None:
+        super().__init__(survey, batch_size, epochs, nodes)
+        self._owned_bytes = self.size_bytes / members
+
+    def _reads_runs(self, size: CacheSize) -> bool:
+        share = whole_run_share(
+            self._order.window_bytes, self.size_bytes / self.nodes, size.ram_bytes, size.disk_room_bytes
+        )
+        return self._order.has_runs and (share > 0 or bool(self.survey.inflation))
+
     def cached(self, size: CacheSize) -> tuple[Traffic, Traffic]:
         scans_alone, alone = super().cached(size)
-        in_runs, scanned, scan = self._order.has_runs, self.survey.scanned, Traffic(0, 0)
-        owned_bytes = self.size_bytes / self.nodes
-        lost = 1 - self._kept_share(size, owned_bytes, in_runs)
+        in_runs, scanned, scan = self._reads_runs(size), self.survey.scanned, Traffic(0, 0)
         if scans_alone.bytes:
             gets = -(-scanned // min(PEER_BLOCK_BYTES, size.get_bytes))
             scan = Traffic(float(gets.sum()), float(scanned.sum()))
-        fetched_bytes = self.size_bytes * ((lost if scan.bytes else 1) + lost * (self.epochs - 1))
+        kept = self._kept_share(size, self._owned_bytes, in_runs)
+        first_epoch = 1 - kept if scan.bytes else 1
+        passes = first_epoch + (1 - kept) * (self.epochs - 1) + self._refetched_share(kept) * self.epochs
         get_bytes = alone.bytes / alone.gets if alone.gets else self._walk(size, in_runs)[0]
         borders = float((self.survey.objects.sizes // PEER_BLOCK_BYTES).sum())  # each cuts a GET in two
-        return scan, Traffic(
-            fetched_bytes / get_bytes + borders * fetched_bytes / max(1, self.size_bytes), fetched_bytes
-        )
+        return scan, Traffic(passes * (self.size_bytes / get_bytes + borders), passes * self.size_bytes)

@@ -96,7 +96,7 @@ def deal(data: object, options: dict[str, Any]) -> list[Share]:
         ray.init()
     nodes, layout, parcel = live_nodes(), _layout(data), Parcel.of(data)
     if data.cache.client.settings.has_peers:
-        _peers.introduce(nodes.values())
+        _peers.introduce(nodes.values(), dict(parcel.settings))
     sample_bytes = layout.size_bytes / max(1, layout.samples)
     return [
         Share(node["NodeID"], name, int(node["Resources"]["CPU"]), parcel, parts, sample_bytes)

@@ -107,6 +107,15 @@ def test_the_slurm_scripts_parse():
     passes("bash", "-n", stdin=(DEPLOY / "slurm/train.sbatch").read_text().split("bash -c '")[1].rstrip("'\n"))
 
 
+def test_the_slurm_job_makes_peers_of_its_nodes():
+    stand_ins = r"""scontrol() { printf 'gpu01\ngpu02\n'; }; srun() { env | grep ^TIERCACHE_PEER; }"""
+    job = "USER=me SLURM_JOB_NAME=train SLURM_JOB_ID=7 SLURM_JOB_NODELIST='gpu[01-02]'"
+    printed = passes("bash", stdin="\n".join([stand_ins, job, (DEPLOY / "slurm/train.sbatch").read_text()]))
+    found = dict(line.split("=") for line in printed.split())
+    assert re.fullmatch("[0-9a-f]{64}", found.pop("TIERCACHE_PEER_SECRET"))
+    assert found == {"TIERCACHE_PEERS": "gpu01:9478,gpu02:9478", "TIERCACHE_PEER_LISTEN": ":9478"}
+
+
 def test_every_alert_is_valid_and_fires_when_it_should():
     rules, cases = DEPLOY / "prometheus/alerts.yaml", DEPLOY / "prometheus/alerts.test.yaml"
     passes("promtool", "check", "rules", rules)
