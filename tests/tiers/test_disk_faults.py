@@ -185,6 +185,25 @@ def test_a_filesystem_that_cannot_read_without_waiting_still_serves(tmp_path, mo
     asyncio.run(scenario())
 
 
+@pytest.mark.parametrize(("backlog_bytes", "may_wait"), [(60_000, True), (40_000, False)])
+def test_a_late_write_bypasses_the_page_cache_only_while_ram_has_room(tmp_path, monkeypatch, backlog_bytes, may_wait):
+    choices = []
+    monkeypatch.setattr("tiercache._tiers.disk.time", types.SimpleNamespace(monotonic=lambda: 100.2))
+    monkeypatch.setattr(SegmentFiles, "write", lambda *_, may_wait: choices.append(may_wait))
+
+    async def scenario():
+        tenants, views = Tenants(), [memoryview(payload(1, 50_000))]
+        disk, tenant = DiskTier(tenants, tmp_path, 64 * MIB, pytest.fail, backlog_bytes), tenants.named("a")
+        for number in (1, 2):
+            (space,) = disk.append(tenant, 50_000, Precedence.KEEP)
+            disk.write([DiskWrite(bytes([number] * 24), space, views, tenant, 0, queued_at=100.0)])
+            await disk.flushed()
+        await disk.close()
+
+    asyncio.run(scenario())
+    assert choices == [may_wait] * 2
+
+
 def split(view, rng):
     cuts = sorted({0, len(view), *(rng.randrange(len(view)) for _ in range(rng.randrange(4)))})
     return [view[start:end] for start, end in itertools.pairwise(cuts)]

@@ -1,5 +1,6 @@
 """Mapping a memory file so that it can use huge pages, which need an aligned address."""
 
+import contextlib
 import ctypes
 import mmap
 import weakref
@@ -35,6 +36,14 @@ def map_aligned(fd: int, size_bytes: int) -> memoryview:
     weakref.finalize(memory, _libc.munmap, room, room_bytes).atexit = False
     _map(address, size_bytes, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED, fd)
     return memoryview(memory).cast("B")
+
+
+def huge_buffer(size_bytes: int) -> memoryview:
+    """Return private memory in huge pages where the kernel gives them, which cost far less to fault in and to free."""
+    memory = mmap.mmap(-1, size_bytes + -size_bytes % HUGE_PAGE_BYTES, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(memory)[:size_bytes]
 
 
 def map_for_reading(fd: int, size_bytes: int) -> memoryview:

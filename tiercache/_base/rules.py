@@ -17,6 +17,8 @@ WINDOW_SHARE = 0.8
 MIN_WINDOWS = 4
 # Derived blocks are held in at most this much of a tier. The rest is for the source bytes of the next ones.
 HELD_SHARE = 0.75
+# Low-priority entries up to this size in all are handed over in a file that the client reuses, and the daemon copies.
+REUSED_FILE_BYTES = 16 * MIB
 # Ranges of a derived block lie below this offset, and its end mark above.
 BLOCK_SPAN_BYTES = 1 << 41
 # This is past the end of any derived block. A plan puts a read here until its offset in the block is known.

@@ -10,8 +10,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tiercache._base import linux
 from tiercache._base.arrayfile import sealed_memfd
+from tiercache._base.descriptors import Descriptor
 from tiercache._base.ranges import Ints, Ranges, ints, starts_of
+from tiercache._base.rules import REUSED_FILE_BYTES
 from tiercache._client.channel import Channel
 from tiercache._client.connector import Connector
 from tiercache._client.wanted import Table, Wanted
@@ -31,6 +34,13 @@ def _put(channel: Channel, entries: messages.DerivedEntries, values: Iterable[by
         return channel.call(messages.PutDerived(entries), replies.Counts, fd).values
     finally:
         os.close(fd)
+
+
+def _reusable_file() -> Descriptor:
+    file = Descriptor(linux.memory_file("tiercache-entries"))
+    os.ftruncate(file.fd, REUSED_FILE_BYTES)
+    linux.add_seals(file.fd, linux.SEAL_SHRINK)
+    return file
 
 
 def make_blocks(
@@ -110,6 +120,8 @@ class LowPriorityCache(threading.local):
     def __init__(self, connector: Connector, recipe: str) -> None:
         self._connector, self._recipe = connector, recipe
         self._channel: Channel | None = None
+        self._file: Descriptor | None = None
+        """Entries are handed over in this, since a new file's pages cost several times as much as copying into them."""
 
     def read(self, entries: LowPriorityEntries, offsets: Ints, lengths: Ints, source_bytes: int, use: Use) -> Lookup:
         """Call `use` with one span of each cached entry, in place and under the lease."""
@@ -130,14 +142,23 @@ class LowPriorityCache(threading.local):
 
         def put() -> None:
             channel = self._current_channel()
-            _put(channel, self._named(channel, entries, ints(list(values))), values.values())
+            named = self._named(channel, entries, ints(list(values)))
+            if sum(named.lengths) > REUSED_FILE_BYTES:
+                _put(channel, named, values.values())
+                return
+            file, self._file = self._file or _reusable_file(), None  # only an answer says that it is free again
+            with open(file.fd, "wb", closefd=False) as writer:
+                writer.seek(0)
+                writer.writelines(values.values())
+            channel.call(messages.PutDerived(named, is_reused=True), replies.Counts, file.fd)
+            self._file = file
 
         with contextlib.suppress(TiercacheError, OSError):
             self._connector.retry(put)
 
     def _current_channel(self) -> Channel:
         if self._channel is None or not self._connector.is_current(self._channel):
-            self._channel = self._connector.open()
+            self._channel, self._file = self._connector.open(), None  # after a fork, the file is still the parent's
         return self._channel
 
     def _named(self, channel: Channel, entries: LowPriorityEntries, positions: Ints) -> messages.DerivedEntries:
@@ -152,6 +173,8 @@ class LowPriorityCache(threading.local):
                 return 0 * positions
             channel.send(messages.ReadDerived(self._named(channel, entries, positions), spans, source_bytes))
             channel.finish_read(Wanted(entries.table, Ranges.of([], [], [])), sink := _InPlace(use, positions.tolist()))
+            if not (sink.states == messages.YOURS).any():
+                self._file = None
             return sink.states
 
         try:

@@ -5,8 +5,9 @@ import os
 
 import numpy as np
 
+from tiercache._base import linux
 from tiercache._base.ranges import Ints, Ranges, ints
-from tiercache._base.rules import BLOCK_SPAN_BYTES
+from tiercache._base.rules import BLOCK_SPAN_BYTES, REUSED_FILE_BYTES
 from tiercache._cost.usage import Counting, Usage
 from tiercache._daemon import guests
 from tiercache._daemon.claims import Claims
@@ -59,10 +60,16 @@ async def claim(
 
 async def put(engine: Engine, table: ObjectSource, request: messages.PutDerived, fd: int) -> replies.Counts:
     (source, rows), lengths = _resolve(engine, table, request.entries), request.entries.lengths
-    guests.check_unchangeable(fd)
-    if len(lengths) != len(rows) or sum(lengths) + 1 != os.fstat(fd).st_size:
+    if request.is_reused:
+        if isinstance(source, BlockSource) or not linux.has_seals(fd, linux.SEAL_SHRINK):
+            raise messages.ProtocolError("only low-priority entries may come in a reused file, which cannot shrink")
+        fits = sum(lengths) <= min(os.fstat(fd).st_size, REUSED_FILE_BYTES)
+    else:
+        guests.check_unchangeable(fd)
+        fits = sum(lengths) + 1 == os.fstat(fd).st_size
+    if len(lengths) != len(rows) or not fits:
         raise messages.ProtocolError("the lengths of the derived entries do not add up to their file's")
-    return replies.Counts((await engine.derived.put(source, rows, ints(lengths), fd)).tolist())
+    return replies.Counts((await engine.derived.put(source, rows, ints(lengths), fd, request.is_reused)).tolist())
 
 
 async def read(engine: Engine, table: ObjectSource, request: messages.ReadDerived, link: Link) -> None:

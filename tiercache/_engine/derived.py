@@ -11,6 +11,7 @@ same way, and they come in two kinds:
 
 import asyncio
 import mmap
+import os
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -19,8 +20,10 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from tiercache._base.descriptors import Descriptor
+from tiercache._base.mapping import huge_buffer
 from tiercache._base.ranges import Flags, Ints, Ranges, ints, starts_of
-from tiercache._base.rules import BLOCK_SPAN_BYTES, HELD_SHARE
+from tiercache._base.rules import BLOCK_SPAN_BYTES, HELD_SHARE, REUSED_FILE_BYTES
 from tiercache._engine.blocks import Needs, lengths_of
 from tiercache._engine.context import BlockSource, DerivedSource, ObjectSource
 from tiercache._engine.flights import Reason, hold
@@ -33,7 +36,7 @@ from tiercache._tiers.tenants import LOW_PRIORITY_PREFIX
 # The latest blocks are held even with no plan, or those that one read needs would evict each other.
 _RECENT_SHARE = 0.125
 _BLOCK_TIMEOUT_SECONDS, _LOW_PRIORITY_TIMEOUT_SECONDS = 30.0, 5.0
-# The pages of a client's file count as the daemon's while it has them mapped.
+# Each takes memory outside the tiers: a copy of a client's file, or its pages while they are mapped.
 _MAX_BACKLOG = 4
 _STAGING_SHARE = 16
 _STAGING_SECONDS = 0.2
@@ -49,6 +52,16 @@ class _Incoming:
     mark: int = 0
 
 
+def _mapped(fd: int) -> memoryview:
+    """Map a sealed file, until its last view has gone."""
+    return memoryview(mmap.mmap(fd, 0, prot=mmap.PROT_READ))
+
+
+def _copy(file: Descriptor, into: memoryview) -> None:
+    if os.preadv(file.fd, [into], 0) < len(into):
+        raise OSError("a file of derived entries was read only in part")
+
+
 class DerivedStore:
     """Writes derived entries to the tiers. `needs` returns the blocks that each open plan will read."""
 
@@ -61,6 +74,8 @@ class DerivedStore:
         """The entries on their way to disk. They are not in its index yet, and extents must not overlap."""
         self._backlog: dict[asyncio.Future[Any], float] = {}
         """When each file of low-priority entries that is still being written arrived, oldest first."""
+        self._entering_backlog = asyncio.Lock()
+        self._free_buffers: list[memoryview] = []
 
     def low_priority(self, parent: ObjectSource, recipe: str, objects: Ints, names: Ints, sizes: Ints) -> DerivedSource:
         """Return a source whose rows are these entries. Those of one dataset and recipe form a tenant of their own."""
@@ -70,17 +85,17 @@ class DerivedStore:
         tenants.note_use(tenant, 0, time.time())
         return DerivedSource(parent, tenant, objects, names.view(np.uint64), sizes)
 
-    async def put(self, source: DerivedSource, rows: Ints, lengths: Ints, fd: int) -> Ints:
+    async def put(self, source: DerivedSource, rows: Ints, lengths: Ints, fd: int, is_reused: bool) -> Ints:
         """Store what fits of these entries, and return the rows of those that did not fit.
 
-        They lie end to end in a sealed file, followed by one byte. This returns once they can be read.
+        They lie end to end in a sealed file, followed by one byte, or else in one that the client reuses.
+        This returns once they can be read, and a reused file is then free.
         """
-        file = memoryview(mmap.mmap(fd, 0, prot=mmap.PROT_READ))  # unmapped with its last view
         ranges = Ranges(rows, 0 * rows, lengths, starts_of(lengths)[:-1])
         if isinstance(source, BlockSource):
-            await self._put_blocks(source, ranges, file)
+            await self._put_blocks(source, ranges, _mapped(fd))
             return rows[lengths_of(self._tiers, source, rows) < 0]
-        await self._put_low_priority(source, ranges, file)
+        await self._put_low_priority(source, ranges, fd, is_reused)
         return self._tiers.missing(source, ranges).rows
 
     async def _put_blocks(self, source: BlockSource, blocks: Ranges, file: memoryview) -> None:
@@ -99,21 +114,33 @@ class DerivedStore:
         if writes:
             await asyncio.wait(writes, timeout=_BLOCK_TIMEOUT_SECONDS)
 
-    async def _put_low_priority(self, source: DerivedSource, entries: Ranges, file: memoryview) -> None:
+    async def _put_low_priority(self, source: DerivedSource, entries: Ranges, fd: int, is_reused: bool) -> None:
         """Store low-priority entries. If RAM takes them all, wait for the disk only when it has fallen behind."""
-        while len(self._backlog) >= _MAX_BACKLOG:
-            if not self.room_bytes(source):
-                return
-            await asyncio.wait(
-                self._backlog, timeout=_LOW_PRIORITY_TIMEOUT_SECONDS, return_when=asyncio.FIRST_COMPLETED
-            )
+        async with self._entering_backlog:
+            while len(self._backlog) >= _MAX_BACKLOG:
+                if not self.room_bytes(source):
+                    return
+                await asyncio.wait(
+                    self._backlog, timeout=_LOW_PRIORITY_TIMEOUT_SECONDS, return_when=asyncio.FIRST_COMPLETED
+                )
+            if is_reused:
+                file = self._free_buffers.pop() if self._free_buffers else huge_buffer(REUSED_FILE_BYTES)
+                await asyncio.to_thread(_copy, Descriptor(os.dup(fd)), file[: entries.total_bytes])
+            else:
+                file = _mapped(fd)
         distinct = entries[ints(list({name: at for at, name in enumerate(source.names(entries.rows))}.values()))]
         if writes := self._write(_Incoming(source, distinct, file)):
             written = asyncio.ensure_future(asyncio.wait(writes))
             self._backlog[written] = time.monotonic()
             written.add_done_callback(self._backlog.pop)
+            if is_reused:
+                written.add_done_callback(lambda _: self._free_buffers.append(file))
             is_in_ram = not len(source.find(self._tiers.ram.pool, distinct).holes)
             await asyncio.wait(writes[-1:] if is_in_ram else writes, timeout=_LOW_PRIORITY_TIMEOUT_SECONDS)
+
+    def do_housekeeping(self) -> None:
+        """Call this about once a second, to give back the memory of buffers that are not in use."""
+        self._free_buffers.clear()
 
     def _write(self, incoming: _Incoming) -> "list[asyncio.Future[None]]":
         """Start writing what each tier lacks and has room for. Return the writes under way, with RAM's last."""

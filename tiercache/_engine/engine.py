@@ -73,7 +73,8 @@ class Engine:
         """The disk tier's folder, where it has one and could not start."""
         try:
             limit_bytes = default_disk_bytes(settings.dir) if settings.disk_limit is None else settings.disk_limit
-            disk = DiskTier(tenants, settings.dir / _DISK_FOLDER, limit_bytes, self.warn) if limit_bytes else None
+            if limit_bytes:
+                disk = DiskTier(tenants, settings.dir / _DISK_FOLDER, limit_bytes, self.warn, ram.size_bytes // 4)
             self.metadata_store = MetadataStore(disk)
             pins.load(tenants, settings.dir / _DISK_FOLDER)
             if disk:
@@ -154,6 +155,7 @@ class Engine:
         index_bytes += sum(map(len, tiers.ram.names.values()))
         tiers.ram.make_way(index_bytes + self.metadata_store.scratch.memory_bytes + self.fetchers.memory_bytes)
         self.metadata_store.scratch.sweep()
+        self.derived.do_housekeeping()
         if tiers.disk and self.local_files:
             self.local_files.sweep()
             tiers.disk.do_housekeeping()

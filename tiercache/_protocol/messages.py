@@ -252,10 +252,12 @@ class ClaimDerived(Message):
 class PutDerived(Message):
     """Ends the connection's claims, and brings a file: these entries end to end, and then one byte.
 
+    With `is_reused`, the file may be longer, and the client writes it again once it has the answer.
     Answered by `Counts`: the entries that the cache has no room for.
     """
 
     entries: DerivedEntries
+    is_reused: bool = False
 
 
 class ReadDerived(Message):

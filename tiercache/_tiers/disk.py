@@ -35,8 +35,8 @@ T = TypeVar("T")
 _BATCH_SECONDS = 0.005
 _BATCH_EXTENTS = 1024
 _BATCH_BYTES = 16 * MIB  # an index that is being stored waits for one batch
-# Later writes go through the page cache. A backlog holds up the RAM tier, and a kill would lose it.
-_LAG_SECONDS = 0.05
+# Late writes go through the page cache. They may be later while RAM has room for them, but a kill would lose them.
+_LAG_SECONDS, _ROOMY_LAG_SECONDS = 0.05, 0.5
 _PAUSE_SECONDS = 2.0
 _VERIFY_BYTES = 16 * MIB
 _STUCK_SECONDS = 5.0
@@ -75,8 +75,14 @@ def margin_bytes(limit_bytes: int) -> int:
 
 
 class DiskTier:
-    def __init__(self, tenants: Tenants, directory: Path, limit_bytes: int, warn: Callable[[str], None]) -> None:
+    """`backlog_bytes` is how much of the RAM tier may wait for the disk without holding up any read."""
+
+    def __init__(
+        self, tenants: Tenants, directory: Path, limit_bytes: int, warn: Callable[[str], None], backlog_bytes: int = 0
+    ) -> None:
         self.directory, self.limit_bytes, self._warn = directory, limit_bytes, warn
+        self._room_bytes = backlog_bytes
+        """What the queued writes leave of `backlog_bytes`."""
         self._files = SegmentFiles(directory / "segments")
         self._index = DiskIndex(directory / "index.lmdb")
         self._writer = ThreadPoolExecutor(1, "tiercache-write")
@@ -200,6 +206,7 @@ class DiskTier:
     def write(self, writes: Sequence[DiskWrite]) -> None:
         """Queue writes. Their spaces are released, and become readable, when they are on disk."""
         self._queue += writes
+        self._room_bytes -= sum(write.space.length for write in writes)
         if self._flusher is None:
             self._flusher = asyncio.create_task(self._flush())
 
@@ -220,6 +227,7 @@ class DiskTier:
                 batch, self._queue = self._queue[:count], self._queue[count:]
                 await self._write_batch([write for write in batch if write.views])
                 for write in batch:
+                    self._room_bytes += write.space.length
                     if write.done:
                         write.done()
         finally:
@@ -251,11 +259,12 @@ class DiskTier:
         by_segment: defaultdict[int, list[DiskWrite]] = defaultdict(list)
         for write in sorted(batch, key=lambda write: write.space.address):
             by_segment[write.space.generation].append(write)
-        records, named, due = [], [], min((write.queued_at for write in batch), default=0.0)
+        records, named, queued_at = [], [], min((write.queued_at for write in batch), default=0.0)
+        late_at = queued_at + (_ROOMY_LAG_SECONDS if self._room_bytes > 0 else _LAG_SECONDS)
         for generation, writes in by_segment.items():
             stored = [StoredExtent(generation, w.space.address % STRIDE, w.space.length, w.key) for w in writes]
             extents = [(where, w.views) for where, w in zip(stored, writes, strict=True)]
-            self._files.write(generation, extents, may_wait=time.monotonic() - due < _LAG_SECONDS)
+            self._files.write(generation, extents, may_wait=time.monotonic() < late_at)
             rows = np.array([(where.key, where.position, where.length) for where in stored], RECORD)
             segments, slot = self.pool.segments, writes[0].space.slot
             suffix = _DERIVED if segments.derived[slot] else _COPY if segments.copies[slot] else ""

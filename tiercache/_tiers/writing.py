@@ -4,7 +4,6 @@ What is written has just entered the RAM tier, so the page cache would only hold
 the CPU to do so. But the page cache does ride out a disk that is slower than the store for a while.
 """
 
-import contextlib
 import errno
 import fcntl
 import mmap
@@ -14,6 +13,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tiercache import _native
+from tiercache._base.mapping import huge_buffer
 from tiercache._base.units import KIB, MIB
 
 _MAX_BUFFERS = 1024
@@ -62,7 +62,8 @@ class Writer:
 
     def _write_direct(self, fd: int, pages: list[Buffer], position: int) -> bool:
         """The device takes only aligned memory, so they are copied there first."""
-        stage, filled = self._stage or self._new_stage(), 0
+        self._stage = stage = self._stage or huge_buffer(_STAGE_BYTES)
+        filled = 0
         if _native.compiled:
             filled = _native.compiled.join_into(stage, pages)
         else:
@@ -80,10 +81,3 @@ class Writer:
             return False
         finally:
             fcntl.fcntl(fd, fcntl.F_SETFL, flags)
-
-    def _new_stage(self) -> memoryview:
-        memory = mmap.mmap(-1, _STAGE_BYTES, mmap.MAP_PRIVATE)
-        with contextlib.suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
-        self._stage = memoryview(memory)
-        return self._stage

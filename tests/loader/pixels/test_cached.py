@@ -17,6 +17,7 @@ from tests.frameworks.examples import run_example
 from tests.loader.pixels.helpers import CROP, epoch, hit_rate
 from tests.loader.pixels.test_results import files_of
 from tests.samples import tar_of
+from tiercache._base.rules import REUSED_FILE_BYTES
 from tiercache._decoders.caching.cached import say_unkept
 from tiercache._decoders.caching.encoding import encoded, value_of
 from tiercache._decoders.example import _message_class
@@ -62,6 +63,23 @@ def test_a_function_runs_once_for_each_version_name_and_code(store, prefix, node
     assert (run(data, 3, "a"), run(data, 2, "b"), run(data.select(range(5)), 2, "a")) == (20, 20, 0)
     store.put(f"{prefix}000.dat", bytes(range(99)))
     assert run(tiercache.dataset(prefix, "files", cache=node.connect(metadata_ttl=0)), 2, "a") == 1
+
+
+@pytest.mark.slow
+def test_results_of_any_size_reach_the_disk_whole_although_their_buffers_are_reused(store, prefix, make_node):
+    node, calls = make_node(ram_limit="256MiB", disk_limit="256MiB"), []
+    sizes = [*(1_000_003 * (number % 4) + 1 for number in range(39)), REUSED_FILE_BYTES + 1]
+    data = files_of(store, prefix, [bytes([number]) for number in range(len(sizes))])
+
+    def noise(data):
+        return np.random.default_rng(data[0]).bytes(sizes[data[0]])
+
+    decode = {"data": Cached(lambda data: calls.append(data) or noise(data), "noise")}
+    for _ in range(2):
+        for batch in epoch(data, decode, batch_size=4)[0]:
+            assert batch["data"] == [noise([index]) for index in batch["__index__"]]
+        node.stop()
+    assert len(calls) == len(sizes)
 
 
 def test_a_transform_cannot_change_what_is_kept(store, prefix, node, logged):
