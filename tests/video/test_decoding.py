@@ -25,6 +25,26 @@ def test_all_frames_get_the_crop_that_an_image_gets(options):
             assert np.array_equal(ours, decoders.Image((24, 32), **options).decode(png.getvalue(), seed))
 
 
+@pytest.mark.parametrize(
+    ("changes", "quarters"),
+    [
+        ({"sides": (50, 134), "turn": (90,)}, 1),
+        ({"sides": (50, 134), "turn": (180,)}, 2),
+        ({"sides": (50, 134), "pixels": "yuvj420p"}, 0),
+        ({"sides": (50, 134), "options": (("x264-params", "colormatrix=bt709"),)}, 0),
+        ({"sides": (48, 134), "options": (("x264-params", "interlaced=1"),)}, 0),
+        ({"sides": (50, 134), "pixels": "yuv420p10le"}, 0),
+        ({"sides": (51, 135), "name": "vp9.webm"}, 0),
+    ],
+)
+def test_a_crop_has_the_pixels_of_the_whole_frame(changes, quarters):
+    upright = np.rot90(frames(count=2, **changes)[0], quarters, (1, 2))
+    PIL.Image.fromarray(upright.transpose(1, 2, 0)).save(png := io.BytesIO(), "PNG")
+    for seed in range(8):
+        ours = decoders.Video(16, "random").decode(video(count=2, **changes), seed)[0]
+        assert np.array_equal(ours, decoders.Image(16, "random").decode(png.getvalue(), seed))
+
+
 def test_a_whole_file_gives_its_first_frames_or_random_ones():
     assert np.array_equal(decoders.Video(frames=4, step=3)(video()), frames()[:12:3])
     decoder, starts = decoders.Video((48, 64), "random", resize=48, frames=4, step=3), set()

@@ -5,6 +5,7 @@ import gc
 import os
 import signal
 import sys
+import threading
 
 _PR_SET_PDEATHSIG = 1
 
@@ -15,20 +16,38 @@ def die_with_parent(parent_pid: int) -> bool:
     return os.getppid() == parent_pid
 
 
-_converters: set[object] = set()
+class _Forking(threading.local):
+    held: tuple[object, ...] = ()
+
+
+_forking = _Forking()
+_never_freed: list[object] = []
+
+
+def _pyav_locals() -> list[threading.local]:
+    module = sys.modules.get("av.video.frame")
+    return [value for value in vars(module).values() if isinstance(value, threading.local)] if module else []
 
 
 def _hold_pyav_converters() -> None:
-    """PyAV keeps a pixel converter for each thread. A child that frees or uses one waits for threads that it lacks."""
-    local = getattr(sys.modules.get("av.video.frame"), "_thread_local", None)
-    for by_thread in gc.get_referents(local):
-        if isinstance(by_thread, dict):
-            _converters.update(one.get("reformatter") for one in list(by_thread.values()) if isinstance(one, dict))
+    """Keep the pixel converters that PyAV has made for the user's own code, one in each thread, through a fork.
+
+    A child that frees or uses one waits for ever for threads that it lacks. Our decoders' converters have no threads.
+    """
+    tables = [table for table in gc.get_referents(*_pyav_locals()) if isinstance(table, dict)]
+    _forking.held = tuple(one.copy() for table in tables for one in table.copy().values() if isinstance(one, dict))
 
 
-def _renew_pyav_converter() -> None:
-    if local := getattr(sys.modules.get("av.video.frame"), "_thread_local", None):
-        local.reformatter = None
+def _release_pyav_converters() -> None:
+    _forking.held = ()
 
 
-os.register_at_fork(before=_hold_pyav_converters, after_in_child=_renew_pyav_converter)
+def _abandon_pyav_converters() -> None:
+    _never_freed.append(_forking.held)
+    for local in _pyav_locals():
+        vars(local).clear()
+
+
+os.register_at_fork(
+    before=_hold_pyav_converters, after_in_parent=_release_pyav_converters, after_in_child=_abandon_pyav_converters
+)

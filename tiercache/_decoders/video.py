@@ -22,7 +22,7 @@ from tiercache._decoders.images.image import Image, Source
 from tiercache._decoders.kinds import refusal
 from tiercache._decoders.padding import Pad
 from tiercache._decoders.sound_tracks import planar, sound_of_clip
-from tiercache._decoders.video_frames import frames_of
+from tiercache._decoders.video_frames import Converter, frames_of
 from tiercache._formats.video import containers, mp4
 from tiercache._formats.video.clips import MAGIC, MAX_FRAMES, Clip, ClipFrames, slicer
 from tiercache._formats.video.tracks import Movie, VideoError
@@ -144,11 +144,12 @@ class Video(Decoder):
         is_random = self._frames and self._image.geometry.random
         return frames + (Draws(~seed).below(count - int(frames[-1])) if is_random else 0)
 
-    def _rendered(self, frames: Iterator[NDArray[Any]], count: int, seed: int, out: NDArray[Any] | None) -> Any:
-        image, sides = self._image, None
-        for number, pixels in enumerate(frames):
-            if sides != pixels.shape[:2]:
-                (cut,) = image.cuts(sides := pixels.shape[:2], seed)
+    def _rendered(self, frames: Iterator[Any], count: int, seed: int, out: NDArray[Any] | None) -> Any:
+        image, converter, sides = self._image, None, None
+        for number, frame in enumerate(frames):
+            converter = converter or Converter(frame)
+            if sides != converter.sides(frame):
+                (cut,) = image.cuts(sides := converter.sides(frame), seed)
                 shape = (count, 3, *(image.geometry.size or (cut.view.rows.kept, cut.view.columns.kept)))
                 if math.prod(shape) > _MAX_DECODED_BYTES:
                     raise MisfitError(f"its frames, {list(shape)}, are over 4 GiB: give decoders.Video size or frames")
@@ -156,9 +157,7 @@ class Video(Decoder):
                     raise MisfitError("its frames change their size midway: give decoders.Video a size")
                 out = np.empty(shape, np.uint8) if out is None else out
             assert out is not None
-            part = cut.of(pixels, 0, 0)
-            part = part if part.strides[0] > 0 and part.strides[1] == 3 else np.ascontiguousarray(part)
-            image.render([Source(part, cut.rows.first, cut.columns.first, [cut], out[number])])
+            image.render([Source(converter.pixels(frame, cut), cut.rows.first, cut.columns.first, [cut], out[number])])
         return out
 
     def _sound(self, container: Any, clip: Clip) -> dict[str, Any]:

@@ -8,9 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tiercache._base.extras import require
+from tiercache._decoders.images.geometry import Cut, Pair, Window
 from tiercache._decoders.sound_tracks import as_packet
 from tiercache._formats.video.clips import Clip
 from tiercache._formats.video.tracks import MAX_PIXELS, VideoError
+
+# FFmpeg converts these in blocks of 2x2 pixels, with no look at their neighbours, and a vector of blocks at a time.
+_BLOCKWISE_FORMATS = ("yuv420p", "yuvj420p")
+_VECTOR_PIXELS = 32
+_FALSE_KEYFRAME = "its keyframe gives no picture. If it was encoded with intra refresh, encode it again without"
 
 
 def _damage(seconds: float, cause: str) -> VideoError:
@@ -39,30 +45,66 @@ def _decoded(context: Any, clip: Clip, is_counted: bool) -> Iterator[tuple[int, 
         yield from ((next(counts) if is_counted else frame.pts, frame) for frame in frames)
 
 
-def _upright(pixels: NDArray[np.uint8], matrix: list[int]) -> NDArray[np.uint8]:
-    """Return a view that is turned and mirrored as a display matrix says, to the nearest quarter turn."""
-    across, down = matrix[0], matrix[4]
-    if abs(matrix[1]) > abs(across):
-        pixels, across, down = pixels.swapaxes(0, 1), matrix[3], matrix[1]
-    return pixels[:: -1 if down < 0 else 1, :: -1 if across < 0 else 1]
-
-
-def frames_of(container: Any, clip: Clip, is_counted: bool) -> Iterator[NDArray[np.uint8]]:
-    """Yield each of the clip's frames as `[H, W, 3]`."""
+def frames_of(container: Any, clip: Clip, is_counted: bool) -> Iterator[Any]:
+    """Yield each of the clip's frames, as PyAV decodes it."""
     if not container.streams.video or (context := container.streams.video[0].codec_context) is None:
         raise VideoError("it has no video track in a codec that PyAV decodes")
-    converter, done = require("av.video.reformatter", "video").VideoReformatter(), 0
-    matrix: list[int] | None = None
+    done, has_keyframe = 0, False
     for number, frame in _decoded(context, clip, is_counted):
-        seconds = clip.seconds[number] if number in range(len(clip.seconds)) else clip.period[0]
-        if frame.is_corrupt and seconds >= clip.seconds[0]:
-            raise _damage(seconds, "a frame has errors")
-        if number != clip.wanted[done]:
-            continue
-        if matrix is None:
-            stated = frame.side_data.get("DISPLAYMATRIX")
-            matrix = np.frombuffer(bytes(stated), np.int32).tolist() if stated else [1, 0, 0, 0, 1]
-        yield _upright(converter.reformat(frame, format="rgb24", threads=1).to_ndarray(), matrix)
-        if (done := done + 1) == len(clip.wanted):
-            return
-    raise _damage(clip.seconds[clip.wanted[done]], "a frame is missing")
+        if frame.is_corrupt:
+            seconds = clip.seconds[number] if number in range(len(clip.seconds)) else clip.period[0]
+            if seconds >= clip.seconds[0]:  # earlier ones lead an open group, and refer to frames that are not here
+                raise _damage(seconds, "a frame has errors")
+        has_keyframe |= number == 0
+        if number == clip.wanted[done]:
+            yield frame
+            if (done := done + 1) == len(clip.wanted):
+                return
+    cause = "a frame is missing" if has_keyframe else _FALSE_KEYFRAME
+    raise _damage(clip.seconds[clip.wanted[done]], cause)
+
+
+def _stored(window: Window, length: int, is_reversed: bool) -> tuple[int, int]:
+    return (length - window.end, length - window.first) if is_reversed else (window.first, window.end)
+
+
+class Converter:
+    """Makes upright RGB of a clip's frames, which are all turned and mirrored as the first one says."""
+
+    def __init__(self, first: Any) -> None:
+        self._av = require("av", "video")
+        self._reformatter = self._av.video.reformatter.VideoReformatter()
+        stated = first.side_data.get("DISPLAYMATRIX")
+        matrix = np.frombuffer(bytes(stated), np.int32).tolist() if stated else [1, 0, 0, 0, 1]
+        self._is_swapped = abs(matrix[1]) > abs(matrix[0])
+        # Whether the stored rows, and the stored columns, are shown in reverse.
+        self._reverses = (matrix[3] < 0, matrix[1] < 0) if self._is_swapped else (matrix[4] < 0, matrix[0] < 0)
+
+    def sides(self, frame: Any) -> Pair:
+        """Return the frame's upright height and width."""
+        return (frame.width, frame.height) if self._is_swapped else (frame.height, frame.width)
+
+    def pixels(self, frame: Any, cut: Cut) -> NDArray[np.uint8]:
+        """Return the cut's windows of the upright frame, as `[H, W, 3]` with packed rows."""
+        rows, columns = (cut.columns, cut.rows) if self._is_swapped else (cut.rows, cut.columns)
+        down, across = self._reverses
+        pixels = self._rgb(frame, *_stored(rows, frame.height, down), *_stored(columns, frame.width, across))
+        if not (down or across or self._is_swapped):
+            return pixels
+        pixels = pixels[:: -1 if down else 1, :: -1 if across else 1]
+        return pixels.swapaxes(0, 1).copy() if self._is_swapped else pixels.copy()
+
+    def _rgb(self, frame: Any, top: int, bottom: int, left: int, right: int) -> NDArray[np.uint8]:
+        """Convert little more than this box, where that gives the same pixels as converting the whole frame."""
+        name, height, width, y, x = frame.format.name, frame.height, frame.width, 0, 0
+        if name in _BLOCKWISE_FORMATS and not (height % 2 or width % 2 or frame.interlaced_frame):
+            y, x = top - top % 2, left - left % _VECTOR_PIXELS
+            y_end, x_end = bottom + bottom % 2, min(right + -right % _VECTOR_PIXELS, width)
+            planes = [
+                np.frombuffer(plane, np.uint8).reshape(plane.height, -1)[y // n : y_end // n, x // n : x_end // n]
+                for plane, n in zip(frame.planes, (1, 2, 2), strict=True)
+            ]
+            whole, frame = frame, self._av.VideoFrame.from_dlpack(planes, name)
+            frame.colorspace, frame.color_range = whole.colorspace, whole.color_range
+        pixels: NDArray[np.uint8] = self._reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+        return pixels[top - y : bottom - y, left - x : right - x]
