@@ -101,6 +101,9 @@ LAYOUTS = {
     "h264.mkv": {"options": _B_FRAMES, "format": "matroska", "sound": "aac"},
     "h264.ts": {"options": _B_FRAMES, "format": "mpegts"},
     "h264.avi": {"options": _B_FRAMES, "format": "avi"},
+    "h264-no-b-frames.mp4": {"options": {"bf": "0"}},
+    "vp8.webm": {"codec": "libvpx", "format": "webm"},
+    "prores.mov": {"codec": "prores", "format": "mov", "pixels": "yuv422p10le"},
     "mpeg4.avi": {"codec": "mpeg4", "format": "avi"},
     "mpeg4.mp4": {"codec": "mpeg4", "options": {"bf": "2"}},
 }

@@ -15,6 +15,8 @@ from tests.frameworks.examples import run_example
 from tests.samples import payload, put_files, put_shards, tar_of
 from tests.sequences.helpers import EOS, documents, ended, joined, put_text, word_tokenizer
 from tests.sequences.helpers import rows_of as packed_rows
+from tests.video.helpers import frames, video
+from tiercache import decoders
 
 pytestmark = pytest.mark.timeout(600)  # the first test waits for the cluster
 
@@ -98,6 +100,16 @@ def test_a_selection_of_arrays(store, cluster, prefix):
     assert np.array_equal([row["tokens"] for row in rows], tokens.reshape(-1, 1000)[1999:0:-7])
     assert store.totals()["get"] == 0
     assert cluster.read(data.select([])).count() == 0
+
+
+def test_random_clips_change_with_each_execution(store, cluster, prefix):
+    store.put_many({f"{prefix}{number}.mp4": video() for number in range(12)})
+    clips = cluster.read(prefix, format="video", frames=4, stride="random")
+    first, second = rows_of(clips), rows_of(clips)
+    assert [row["start_seconds"] for row in first] != [row["start_seconds"] for row in second]
+    assert len(first) == 12
+    for row in first:
+        assert np.array_equal(decoders.Video()(row["video"]), frames()[round(10 * row["start_seconds"]) :][:4])
 
 
 def test_columns_of_ragged_rows(store, cluster, prefix):

@@ -27,6 +27,16 @@ def packets(data):
         return [(entry.pos, entry.size, entry.is_keyframe) for entry in file.streams.video[0].index_entries]
 
 
+def copied(data, format, change, **muxing):
+    """The file's video in another container. `change` takes the list of packets, and returns those to write."""
+    with av.open(io.BytesIO(data)) as source, av.open(target := io.BytesIO(), "w", format, muxing) as file:
+        stream = file.add_stream_from_template(source.streams.video[0])
+        for packet in change([packet for packet in source.demux(video=0) if packet.size]):
+            packet.stream = stream
+            file.mux(packet)
+    return target.getvalue()
+
+
 def full_sound(data):
     """All of a file's sound, its rate, and the seconds from its start to the first picture."""
     with av.open(io.BytesIO(data)) as file:

@@ -8,7 +8,7 @@ import pytest
 
 import tiercache
 from benchmarks.video_files import LAYOUTS, full_decode
-from tests.video.helpers import frames, packets, video
+from tests.video.helpers import copied, frames, packets, video
 from tiercache import decoders
 from tiercache.errors import ConfigError, DatasetError, SampleError
 from tiercache_adapters.numpy import Loader
@@ -37,6 +37,57 @@ def test_every_clip_has_the_frames_of_a_full_decode(store, prefix, name):
     if name != "h264.avi":  # whose frames have no times of their own
         assert data.column("start_seconds") == pytest.approx(seconds[: len(data)])
     assert np.array_equal(decoders.Video()(video(name)), frames(name))
+
+
+@pytest.mark.parametrize("name", ["h264.mkv", "vp9.webm", "h264-fragments.mp4"])
+def test_clips_of_other_containers_are_ranges_once_indexed(store, prefix, name, monkeypatch):
+    monkeypatch.setattr("tiercache._formats.video.containers._LEAST_RANGED_BYTES", 0)
+    data, _ = check_every_clip(store, prefix + name, video(name), 2)
+    clip = data[16]["video"]
+    assert len(clip) < len(video(name)) / 2
+    heard, whole = decoders.Video(audio=True)(clip), decoders.Video(audio=True)(video(name))
+    first, count = round(data[16]["start_seconds"] * whole["sample_rate"]), round(0.6 * whole["sample_rate"])
+    assert heard["audio"].std() == pytest.approx(whole["audio"][:, first : first + count].std(), rel=0.05)
+    assert heard["audio"].shape == (2, count)
+
+
+def test_matroska_that_was_cut_at_an_open_group(store, prefix):
+    def from_second_keyframe(packets):
+        rest = packets[[packet.is_keyframe for packet in packets].index(True, 1) :]
+        start = rest[0].pts
+        assert rest[1].pts < start
+        for packet in rest:
+            packet.pts, packet.dts = packet.pts - start, packet.dts - start
+        return rest
+
+    file = copied(video("h264-open.mp4"), "matroska", from_second_keyframe, avoid_negative_ts="disabled")
+    check_every_clip(store, prefix + "a.mkv", file, 1)
+
+
+def test_vp8_packets_that_are_never_shown_are_no_frames(store, prefix):
+    def hiding_one(packets):
+        memoryview(packets[3])[0] &= ~0x10
+        return packets
+
+    data, _ = check_every_clip(store, prefix + "a.webm", copied(video("vp8.webm"), "webm", hiding_one), 1)
+    assert len(data) == 39 - 2
+
+
+def test_b_frames_without_their_times_never_give_other_frames(store, prefix):
+    def timed_as_decoded(packets):
+        for packet in packets:
+            packet.pts = packet.dts = packet.dts + 2048
+        return packets
+
+    store.put(prefix + "a.mp4", copied(video(), "mp4", timed_as_decoded))
+    causes = []
+    for start, sample in enumerate(tiercache.dataset(prefix, frames=2, stride=1)):
+        try:
+            assert np.array_equal(decoders.Video()(sample["video"]), frames()[start : start + 2])
+        except SampleError as error:
+            causes.append(str(error))
+    assert causes
+    assert all("B-frames" in cause for cause in causes)
 
 
 def with_edits(file, *edits):

@@ -113,6 +113,8 @@ def test_m4a_and_aac(format):
     file = sound_file(format)
     assert np.array_equal(sound := decoders.Audio(32000)(file), full_sound(file)[0])
     assert decoders.Audio(16000, resample=True)(file).shape == (1, sound.shape[1] // 2)
+    if format == "adts":
+        assert np.array_equal(decoders.Audio()(b"ID3\4\0\0\0\0\1\2" + bytes(130) + file), sound)
     with pytest.raises(SampleError, match="32000 Hz, not 8000"):
         decoders.Audio(8000)(file)
     with pytest.raises(SampleError, match="cut short"):

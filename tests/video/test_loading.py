@@ -7,6 +7,7 @@ import av
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import ConcatDataset, Subset
 
 import tiercache
 from tests.pages import run_page
@@ -79,6 +80,47 @@ def test_a_stock_dataloader_gets_the_loaders_random_clips(folder, workers):
     with adapter.Loader(data, 3, shuffle=True, seed=2, decode=DECODE, processes=workers) as loader:
         for _ in range(2):
             assert [b["start_seconds"].tolist() for b in stock] == [b["start_seconds"].tolist() for b in loader]
+
+
+def seconds_in(loader):
+    return [start for batch in loader for start in batch["start_seconds"].tolist()]
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_stock_dataloader_alone_gets_new_clips_each_epoch(folder, workers):
+    data = tiercache.dataset(folder, frames=4, stride="random")
+    stock = torch.utils.data.DataLoader(data, 3, num_workers=workers, persistent_workers=bool(workers))
+    assert seconds_in(stock) != seconds_in(stock)
+    assert data[2] == data[2]
+
+
+@pytest.mark.parametrize("wrap", [lambda data: Subset(data, [5, 1, 2, 3]), lambda data: ConcatDataset([data, data])])
+def test_random_clips_keep_their_seeds_inside_torchs_wrappers(folder, wrap):
+    data = wrap(tiercache.dataset(folder, frames=4, stride="random"))
+    stock = torch.utils.data.DataLoader(data, 2, sampler=adapter.Sampler(data, 2, seed=2))
+    with adapter.Loader(data, 2, shuffle=True, seed=2) as loader:
+        for _ in range(2):
+            assert seconds_in(stock) == seconds_in(loader)
+
+
+@pytest.mark.parametrize("is_batched", [False, True])
+def test_a_sampler_of_ones_own_gets_random_clips_and_resumes_them(store, folder, is_batched):
+    def stock():
+        if is_batched:
+            sampler = adapter.PrefetchSampler(data, [[0, 1, 2], [3, 4, 5]])
+            return sampler, torch.utils.data.DataLoader(data, batch_sampler=sampler)
+        return (sampler := adapter.PrefetchSampler(data, range(6))), torch.utils.data.DataLoader(data, 3, None, sampler)
+
+    data = tiercache.dataset(folder, frames=4, stride="random")
+    (sampler, loader), (other, resumed) = stock(), stock()
+    store.clear_log()
+    first = seconds_in(loader)
+    assert store.totals()["get"] <= 6
+    head = seconds_in([next(rest := iter(loader))])
+    other.load_state_dict(sampler.state_dict())
+    assert seconds_in(resumed) == (tail := seconds_in(rest))
+    assert first != head + tail
+    assert seconds_in(resumed) == seconds_in(loader)
 
 
 @pytest.mark.slow
@@ -158,7 +200,7 @@ class Windows:
 @pytest.mark.parametrize("is_subset", [False, True])
 def test_reads_gets_the_transforms_generator(folder, is_subset):
     data = Windows([f"{folder}{number}.mp4" for number in range(6)])
-    source = torch.utils.data.Subset(data, [5, 1, 2, 3]) if is_subset else data
+    source = Subset(data, [5, 1, 2, 3]) if is_subset else data
     with Loader(source, 2, seed=9, transform=data.transform) as loader:
         for epoch in range(2):
             for step, batch in enumerate(loader):

@@ -16,8 +16,13 @@ from tiercache._decoders.sound_tracks import MAX_DECODED_BYTES, TOO_LONG, Sound,
 from tiercache._decoders.wav import with_true_sizes
 from tiercache.errors import ConfigError, SampleError
 
-_IS_MPEG_4 = re.compile(rb"....ftyp(?!avi[fs]|hei|m[is]f1)|\xff[\xf0\xf1\xf8\xf9]", re.DOTALL)
+_MPEG_4_OR_AAC = re.compile(rb"....ftyp(?!avi[fs]|hei|m[is]f1)|\xff[\xf0\xf1\xf8\xf9]", re.DOTALL)
 _MAX_RATE_RATIO = 1000
+
+
+def _tag_bytes(data: bytes) -> int:
+    """Return the length of the ID3 tag that a file starts with, whose size has seven bits in each of four bytes."""
+    return 10 + sum(byte << 7 * place for place, byte in enumerate(data[9:5:-1])) if data.startswith(b"ID3") else 0
 
 
 class Audio(Decoder):
@@ -48,7 +53,8 @@ class Audio(Decoder):
 
     def decode(self, data: bytes, seed: int, out: NDArray[Any] | None = None) -> NDArray[np.float32]:
         data = checked_bytes(data, "sound")
-        return self._converted(*(sound_of_file(data) if _IS_MPEG_4.match(data) else self._read(data)))[0]
+        read = sound_of_file if _MPEG_4_OR_AAC.match(data, _tag_bytes(data)) else self._read
+        return self._converted(*read(data))[0]
 
     def _read(self, data: bytes) -> Sound:
         soundfile = require("soundfile", "audio")

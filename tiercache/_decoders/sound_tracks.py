@@ -29,22 +29,23 @@ def planar(frames: NDArray[np.float32], rate: int) -> tuple[NDArray[np.float32],
     return np.ascontiguousarray(frames.T), rate
 
 
-def as_packet(data: Any, number: int) -> Any:
-    """Return a packet whose frame will have `number` as its `pts`. A copy has the padding that decoders read into."""
-    if isinstance(data, bytes | memoryview):
-        packet = require("av", "video").Packet(len(data))
-        packet.update(data)
-        data = packet
-    data.pts = number
-    return data
+def numbered_packets(parts: list[Any]) -> Iterator[tuple[int, Any]]:
+    """Yield each part that is not empty as a packet, with its place, which its frame will have as `pts`."""
+    av = require("av", "video")
+    for number, part in enumerate(parts):
+        if size_bytes := len(memoryview(part)):
+            packet = part
+            if not isinstance(part, av.Packet):
+                (packet := av.Packet(size_bytes)).update(part)  # a copy has the padding that decoders read into
+            packet.pts = number
+            yield number, packet
 
 
 def _floats(frame: Any) -> NDArray[np.float32]:
-    """PyAV's resampler would leave threads to the collector, and a forked child that collects them waits for ever."""
+    """Return a frame as `[frames, channels]`. PyAV's resampler would leave threads that hang a forked child."""
     stored = frame.to_ndarray()
-    values: NDArray[np.float32] = (stored.T if frame.format.is_planar else stored.reshape(frame.samples, -1)).astype(
-        "f4"
-    )
+    stored = stored.T if frame.format.is_planar else stored.reshape(frame.samples, -1)
+    values: NDArray[np.float32] = stored.astype(np.float32)
     if stored.dtype.kind == "f":
         return values
     return values / np.float32(1 << 8 * stored.itemsize - 1) - np.float32(stored.dtype.kind == "u")
@@ -88,7 +89,7 @@ def sound_of_clip(container: Any, clip: Clip) -> Sound | None:
     if not container.streams.audio or (context := container.streams.audio[0].codec_context) is None:
         raise MisfitError("its sound is in a codec that PyAV does not decode: leave audio=True out")
     context.options = {"flags2": "+skip_manual"}  # or a codec's delay would be cut from wherever decoding starts
-    packets = [as_packet(data, number) for number, data in enumerate(clip.sound) if len(memoryview(data))]
+    packets = [packet for _, packet in numbered_packets(clip.sound)]
     frames = [frame for packet in (*packets, None) for frame in context.decode(packet)]
     if not frames:
         return None

@@ -114,7 +114,7 @@ class Video(Decoder):
         if clip is None and (movie := mp4.movie_in(data)):
             clip = Clip.of(movie, self._frames_in(movie, seed), self._step, slicer([(0, data)]))
         if clip and clip.video:
-            with containers.opened(clip.file, "mov") as container:
+            with containers.opened(clip.file) as container:
                 yield container, clip, False
             return
         with containers.opened(clip.file if clip else data) as container:

@@ -1,6 +1,7 @@
 """Decoding a clip's packets to upright RGB frames, all of them or an error."""
 
 import itertools
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,13 +10,17 @@ from numpy.typing import NDArray
 
 from tiercache._base.extras import require
 from tiercache._decoders.images.geometry import Cut, Pair, Window
-from tiercache._decoders.sound_tracks import as_packet
+from tiercache._decoders.sound_tracks import numbered_packets
 from tiercache._formats.video.clips import Clip
 from tiercache._formats.video.tracks import MAX_PIXELS, VideoError
 
 # FFmpeg converts these in blocks of 2x2 pixels, with no look at their neighbours, and a vector of blocks at a time.
 _BLOCKWISE_FORMATS = ("yuv420p", "yuvj420p")
 _VECTOR_PIXELS = 32
+_OUT_OF_ORDER = (
+    "a frame is missing or out of order. A stream with B-frames has wrong times once it is copied from an AVI or raw "
+    "file: use that AVI file, or encode it again"
+)
 _FALSE_KEYFRAME = "its keyframe gives no picture. If it was encoded with intra refresh, encode it again without"
 
 
@@ -25,24 +30,28 @@ def _damage(seconds: float, cause: str) -> VideoError:
 
 def _decoded(context: Any, clip: Clip, is_counted: bool) -> Iterator[tuple[int, Any]]:
     """Yield each frame with its packet's place in the clip."""
-    av, wanted, counts = require("av", "video"), set(clip.wanted), itertools.count()
-    is_h264 = context.name == "h264"
+    av, wanted, counts, waiting = require("av", "video"), set(clip.wanted), itertools.count(), deque[int]()
+    is_h264, checks_order = context.name == "h264", clip.is_in_order and not is_counted
+    skips = is_h264 and not (is_counted or clip.is_in_order)
     # H.264 marks the frames that it had to mend, and would take the start of an open group for an error. Unless it is
     # strict, it guesses how far frames are reordered, and drops those that prove it wrong.
     checks = {"strict": "strict"} if is_h264 else {"err_detect": "crccheck+explode"}
     context.options, context.thread_count = {"max_pixels": str(MAX_PIXELS), **checks}, 1
-    for number, data in enumerate([*clip.video, None]):
-        if data is not None and not len(memoryview(data)):
-            continue
-        if is_h264 and not is_counted:
+    for number, packet in [*numbered_packets(clip.video), (len(clip.seconds) - 1, None)]:
+        if skips:
             context.skip_frame = "DEFAULT" if number in wanted else "NONREF"
+        if packet is not None and not packet.is_discard:
+            waiting.append(number)
         try:
-            frames = context.decode(None if data is None else as_packet(data, number))
+            frames = context.decode(packet)
         except av.FFmpegError as error:
             if isinstance(error, MemoryError):
                 raise
             raise _damage(clip.seconds[min(number, len(clip.seconds) - 1)], error.strerror) from None
-        yield from ((next(counts) if is_counted else frame.pts, frame) for frame in frames)
+        for frame in frames:
+            if checks_order and context.has_b_frames and waiting and frame.pts != (due := waiting.popleft()):
+                raise _damage(clip.seconds[due], _OUT_OF_ORDER)
+            yield next(counts) if is_counted else frame.pts, frame
 
 
 def frames_of(container: Any, clip: Clip, is_counted: bool) -> Iterator[Any]:
@@ -97,7 +106,8 @@ class Converter:
     def _rgb(self, frame: Any, top: int, bottom: int, left: int, right: int) -> NDArray[np.uint8]:
         """Convert little more than this box, where that gives the same pixels as converting the whole frame."""
         name, height, width, y, x = frame.format.name, frame.height, frame.width, 0, 0
-        if name in _BLOCKWISE_FORMATS and not (height % 2 or width % 2 or frame.interlaced_frame):
+        is_plain = not (height % 2 or width % 2 or frame.interlaced_frame or frame.planes[0].line_size < 0)
+        if name in _BLOCKWISE_FORMATS and is_plain:
             y, x = top - top % 2, left - left % _VECTOR_PIXELS
             y_end, x_end = bottom + bottom % 2, min(right + -right % _VECTOR_PIXELS, width)
             planes = [

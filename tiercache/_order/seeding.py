@@ -6,8 +6,11 @@ part narrows them. They are worked out only if somebody asks.
 
 import contextlib
 import functools
+import random
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 
 import numpy as np
 
@@ -16,6 +19,7 @@ from tiercache._order.hashing import Words, hash_of
 from tiercache._order.order import Block
 
 _INDEX_BITS = 48
+_TORCH_DATA, _TORCH_FETCHER = "torch.utils.data.", "torch.utils.data._utils.fetch"
 
 Seeds = Callable[[], Words]
 
@@ -39,6 +43,19 @@ def seeded(indices: list[int], seeds: Words) -> list[int]:
     for index, seed in zip(result, seeds.tolist(), strict=True):
         index.seed = seed
     return list(result)
+
+
+def renumbered(index: int, number: int) -> int:
+    """Return `number`, with the seed that `index` carries, if it does."""
+    return seeded([number], _carried([index]))[0] if isinstance(index, SeededIndex) else number
+
+
+def _are_seeded(indices: Sequence[object]) -> bool:
+    return bool(indices) and all(isinstance(index, SeededIndex) for index in indices)
+
+
+def _carried(indices: Sequence[object]) -> Words:
+    return np.array([vars(index)["seed"] for index in indices], np.uint64)
 
 
 def salted(indices: Ints, repeats: Ints | None) -> Ints:
@@ -70,9 +87,7 @@ def of_block(seed: int | None, block: Block) -> contextlib.AbstractContextManage
 
 def of_indices(indices: Sequence[object]) -> contextlib.AbstractContextManager[None]:
     """Set the seeds that these indices carry, if they do."""
-    if not (indices and all(isinstance(index, SeededIndex) for index in indices)):
-        return contextlib.nullcontext()
-    return given(lambda: np.array([vars(index)["seed"] for index in indices], np.uint64))
+    return given(lambda: _carried(indices)) if _are_seeded(indices) else contextlib.nullcontext()
 
 
 def narrowed(positions: Ints) -> contextlib.AbstractContextManager[None]:
@@ -89,9 +104,26 @@ def are_given() -> bool:
     return _current.seeds is not None
 
 
+def _from_dataloader(count: int) -> Words | None:
+    """Return seeds for samples that a stock DataLoader is reading, or None if none is among the callers.
+
+    A `Subset` replaces the indices of our samplers, so their seeds are taken from its own variables. With any other
+    sampler they are drawn from `random`, which the DataLoader seeds in each worker.
+    """
+    frame: FrameType | None = sys._getframe()
+    while frame := frame and frame.f_back:
+        if (module := str(frame.f_globals.get("__name__"))).startswith(_TORCH_DATA):
+            for value in frame.f_locals.values():
+                if len(indices := value if isinstance(value, list) else [value]) == count and _are_seeded(indices):
+                    return _carried(indices)
+        if module == _TORCH_FETCHER:
+            return hash_of(random.getrandbits(63), np.arange(count))
+    return None
+
+
 def seeds_of(indices: Ints) -> Words:
-    """Return these samples' seeds. Outside a loader they are those of seed 0 and epoch 0."""
-    if _current.seeds is None:
+    """Return these samples' seeds. Outside any loader they are those of seed 0 and epoch 0."""
+    seeds = _current.seeds() if _current.seeds else _from_dataloader(len(indices))
+    if seeds is None:
         return sample_seeds(0, 0, indices)
-    seeds = _current.seeds()
     return seeds if len(seeds) == len(indices) else hash_of(seeds[:1], indices)  # a user's sample, made of several

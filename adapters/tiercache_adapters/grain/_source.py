@@ -16,6 +16,7 @@ from tiercache._base.units import MIB
 from tiercache._datasets.base import Dataset, checked_indices
 from tiercache._loader.lookups import Lookup
 from tiercache._loader.prefetching import Prefetcher
+from tiercache._order import seeding
 from tiercache._order.order import Block
 from tiercache.errors import ConfigError, TiercacheError
 
@@ -40,7 +41,7 @@ class Source:
         if order is not None and not (hasattr(order, "__len__") and hasattr(order, "__getitem__")):
             raise ConfigError(f"order cannot be {order!r}: pass indices with len and [i], such as a grain.MapDataset")
         self._data, self._order = data, range(len(data)) if order is None else order
-        self._lock = threading.Lock()
+        self._lock, self._is_seeded = threading.Lock(), data.is_seeded()
         self._size_bytes, self._length, self._last = data.layout(False).size_bytes, len(self._order), 0
         self._block_samples = max(1, min(_BLOCK_SAMPLES, _BLOCK_BYTES * len(data) // max(1, self._size_bytes)))
         self._forget()
@@ -75,7 +76,14 @@ class Source:
                 if behind >= 0:
                     self._read_ahead(self._next if is_near else position)
             sample = self._ready.pop(position, None)
-        return self._data[self._order[position]] if sample is None else sample
+        return self._data[self._seeded(self._order[position], position)] if sample is None else sample
+
+    def _seeded(self, index: int, position: int) -> int:
+        """Give an index the seed of its epoch, where ranges are random. An epoch is `len(data)` positions."""
+        if not self._is_seeded:
+            return index
+        indices, epoch = checked_indices([index], len(self._data)), position % self._length // len(self._data)
+        return seeding.seeded(indices.tolist(), seeding.sample_seeds(0, epoch, indices))[0]
 
     def _is_in_order(self, position: int) -> bool:
         """Whether the reader has proved to move along the order. A worker takes every `_stride`th position."""
@@ -94,7 +102,7 @@ class Source:
         if self._prefetcher is None:
             allocator.keep_batches_of(_BLOCK_BYTES)
             blocks, size_bytes = _blocks(self._data, self._order, position, count), self._size_bytes
-            self._prefetcher = Prefetcher(self._data, blocks, 0, size_bytes, size_bytes, None)
+            self._prefetcher = Prefetcher(self._data, blocks, 0, size_bytes, size_bytes, None, seed=0)
             self._first = position
         positions = range(position, self._length, self._stride or 1)[:count]
         self._next = positions[-1] + positions.step
@@ -102,7 +110,7 @@ class Source:
         with contextlib.suppress(TiercacheError):  # a bad sample fails when its own turn comes
             samples = self._copied(self._prefetcher, positions)
             if samples is None and (indices := self._indices_at(self._prefetcher, positions)):
-                samples = self._data.__getitems__(indices)
+                samples = self._data.__getitems__(list(map(self._seeded, indices, positions)))
             if samples is not None:
                 self._ready.update(zip(positions, samples, strict=True))
 
@@ -138,6 +146,7 @@ class Source:
 def _blocks(data: Dataset, order: Sequence[int], start: int, width: int) -> Iterator[Block]:
     layout, step = data.layout(False), 0
     while left := len(order) - start:
+        left = min(left, len(data) - start % len(data)) if data.is_seeded() else left  # a block has one epoch's seeds
         shape = max(1, min(_PLANNED_BLOCKS, left // width)), min(width, left)
         indices = checked_indices([order[start + at] for at in range(math.prod(shape))], len(data))
         runs = None

@@ -1,6 +1,7 @@
 """The datasource. Ray gives all tasks of one read the same placement, so each node has a read of its own."""
 
 import functools
+import random
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -21,6 +22,7 @@ _BATCH_SAMPLES = 4096
 _TASK_BYTES = 128 * MIB
 
 _arrow = require("pyarrow", "ray")
+_seeds = random.Random()
 
 
 def _column(values: list[Any]) -> Any:
@@ -40,10 +42,10 @@ def _columns(samples: list[dict[str, Any]]) -> dict[str, Any]:
     return {name: _column([sample.get(name) for sample in samples]) for name in names}
 
 
-def _blocks(parcel: Parcel, parts: Ints, batch_size: int) -> Iterator[Any]:
+def _blocks(parcel: Parcel, parts: Ints, batch_size: int, seed: int) -> Iterator[Any]:
     data, indices = parcel.open(parts)
     steps = -(-len(indices) // batch_size)
-    with Loader(data, batch_size, steps=steps, collate=_columns, rank=0, world_size=1) as loader:
+    with Loader(data, batch_size, seed=seed, steps=steps, collate=_columns, rank=0, world_size=1) as loader:
         for batch in loader:
             del batch["__valid__"]
             yield BlockAccessor.batch_to_block(batch | {"__index__": indices[batch["__index__"]]})
@@ -68,9 +70,15 @@ class TiercacheDatasource(ray.data.Datasource):  # type: ignore[misc]
     def get_read_tasks(self, parallelism: int, per_task_row_limit: int | None = None, **_: Any) -> list[Any]:
         share = self._share
         batch_size = max(1, min(_BATCH_SAMPLES, int(_BATCH_BYTES / max(1, share.sample_bytes))))
+
+        def reading(parts: Ints) -> Any:
+            """Ray asks for tasks at each execution, so each has other random clips, and a retry the same."""
+            blocks = functools.partial(_blocks, share.parcel, parts, batch_size, _seeds.getrandbits(32))
+            return functools.update_wrapper(blocks, _blocks)
+
         return [
             ray.data.ReadTask(
-                functools.update_wrapper(functools.partial(_blocks, share.parcel, parts, batch_size), _blocks),
+                reading(parts),
                 self._metadata(parts),
                 per_task_row_limit=per_task_row_limit,
             )

@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import ConcatDataset, Subset
 
 import tiercache
+from tiercache._order.seeding import renumbered
 from tiercache_adapters.torch._image_folder import DatasetFolder
 
 
@@ -29,13 +30,13 @@ def _samples(data: Any, indices: Sequence[int]) -> Iterator[Any]:
         samples: Iterator[Any] = data._samples_at(indices)
         return samples
     if type(data) is Subset:
-        return _samples(data.dataset, [data.indices[index] for index in indices])
+        return _samples(data.dataset, [renumbered(index, data.indices[index]) for index in indices])
     if _is_plain(data, ConcatDataset) and all(0 <= index < len(data) for index in indices):
         starts = [0, *data.cumulative_sizes]
         owners = [bisect.bisect_right(starts, index) - 1 for index in indices]
         own: dict[int, list[int]] = {}
         for owner, index in zip(owners, indices, strict=True):
-            own.setdefault(owner, []).append(index - starts[owner])
+            own.setdefault(owner, []).append(renumbered(index, index - starts[owner]))
         parts = {owner: _samples(data.datasets[owner], part) for owner, part in own.items()}
         return (next(parts[owner]) for owner in owners)  # in order, so random transforms draw as they would have
     return (data[index] for index in indices)

@@ -11,12 +11,14 @@ import numpy as np
 import torch
 from torch.utils import data as torch_data
 
+from tiercache._base.ranges import ints
 from tiercache._datasets.base import SampleSource, checked_indices
 from tiercache._formats import manifest
 from tiercache._loader import jobs
 from tiercache._loader.planner import NEVER_STEP
 from tiercache._loader.prefetching import Prefetcher
 from tiercache._loader.user_dataset import UserDataset, has_reordered_folder, source_of
+from tiercache._order import seeding
 from tiercache._order.order import Block
 from tiercache.errors import ConfigError, StateError
 from tiercache_adapters.torch._ranks import compare_with_rank_0, group
@@ -64,6 +66,13 @@ def _is_batch(item: Any) -> bool:
 
 def _indices_in(item: Any) -> list[int]:
     return list(map(int, item)) if _is_batch(item) else [int(item)]
+
+
+def _seeded(item: Any, seed: int) -> Any:
+    """Return an index, or a batch of them, with the seeds under which their ranges are prefetched."""
+    indices = _indices_in(item)
+    indices = seeding.seeded(indices, seeding.sample_seeds(seed, 0, ints(indices)))
+    return indices if _is_batch(item) else indices[0]
 
 
 def _checked_across_ranks(items: Iterator[Any], sharding: Sharding) -> Iterator[Any]:
@@ -118,6 +127,8 @@ class PrefetchSampler(torch_data.Sampler[Any]):
         self._job = jobs.claim(self._source, job)
         self._prefetcher: Prefetcher | None = None
         self._is_restored = False
+        self._seed = torch.initial_seed()
+        """The present pass's seed, for samples whose ranges are random. Each follows from the one before."""
         self._shared_seed: int | None = None
         self._shared_pass: tuple[int | None, int] = (None, -1)
         self._begin()
@@ -200,19 +211,22 @@ class PrefetchSampler(torch_data.Sampler[Any]):
         if isinstance(self._source, UserDataset) and self._source.is_outdated:
             self._source.update()
         groups, sharding = deque[list[Any]](), sharding_of_caller()
-        items = items or (self._draw_for_all_ranks(sharding) if sharding else self._draw())
+        if items is None:
+            items = self._draw_for_all_ranks(sharding) if sharding else self._draw()
+            self._seed = int(manifest.digest(self._seed)[:15], 16)
+        seed = self._seed if self._source.is_seeded() else None
         size_bytes = self._source.layout(False).size_bytes
         blocks = _blocks(self._source, enumerate(items, self._yielded), groups, sharding or Sharding())
         # It is kept after the last index, which the workers have yet to read.
-        self._prefetcher = Prefetcher(self._source, blocks, 0, size_bytes, size_bytes, self._job)
+        self._prefetcher = Prefetcher(self._source, blocks, 0, size_bytes, size_bytes, self._job, seed)
         for _ in self._prefetcher:
             for item in groups.popleft():
                 self._yielded += 1
-                yield item
+                yield item if seed is None else _seeded(item, seed)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position in this pass. The state has tensors, so save it with `torch.save`."""
-        return {"version": _STATE_VERSION, "start": self._start, "yielded": self._yielded}
+        return {"version": _STATE_VERSION, "start": self._start, "yielded": self._yielded, "seed": self._seed}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume from a `state` that `state_dict` returned."""
@@ -229,3 +243,4 @@ class PrefetchSampler(torch_data.Sampler[Any]):
         for generator, value in zip(generators, saved, strict=True):
             generator.set_state(value.cpu())
         self._start, self._yielded, self._is_restored = state["start"], state["yielded"], True
+        self._seed = state.get("seed", self._seed)

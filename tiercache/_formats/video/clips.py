@@ -95,6 +95,7 @@ class Clip(ClipFrames):
     wanted: list[int] = []
     seconds: list[float] = []
     period: tuple[float, float] = (0.0, 0.0)
+    is_in_order: bool = False
     sound: list[Any] = []
     sound_seconds: list[float] = []
 
@@ -109,6 +110,7 @@ class Clip(ClipFrames):
 
         clip = cls(frames.tolist(), step, movie.head, packets(video, needed), period=video.period_of(frames))
         clip.wanted, clip.seconds = (video.frames[frames] - needed.start).tolist(), times(video, needed)
+        clip.is_in_order = video.is_in_order
         if movie.sound and (heard := movie.heard_with(frames)):
             clip.sound, clip.sound_seconds = packets(movie.sound, heard), times(movie.sound, heard)
         return clip

@@ -1,12 +1,19 @@
-"""Files that PyAV reads whole: other containers than MP4, and MP4 files in fragments or with several edits."""
+"""Files that PyAV must read whole to index: other containers, and MP4 files in fragments or with several edits.
 
+Where such a file holds each packet in one piece, and starts with a header that describes its codecs, its clips are then
+byte ranges like any others. Otherwise each clip has the whole file.
+"""
+
+import contextlib
 import io
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tiercache._base.extras import require
 from tiercache._base.ranges import ints
+from tiercache._base.units import KIB, MIB
 from tiercache._formats.video.tracks import MAX_PACKETS, MAX_PIXELS, Movie, Track, VideoError, check_sides
 
 # FFmpeg also knows playlists, which would have it open whatever files and URLs they name.
@@ -18,9 +25,14 @@ _OPTIONS = {
 }
 # A container's stated duration may be rounded, or count a delay that its packets do not.
 _SLACK_SECONDS = 0.5
+# A small file costs little to read whole, and its header would swell the manifest.
+_LEAST_RANGED_BYTES, _MOST_HEAD_BYTES = MIB, 64 * KIB
+# How far a packet may lie from where the demuxer says: several can share one block, and one position.
+_SEARCH_BYTES = 64 * KIB
 
 
-def opened(data: bytes, format: str | None = None) -> Any:
+def opened(data: bytes) -> Any:
+    format = "mov" if data[4:8] in (b"ftyp", b"moov") else None
     return require("av", "video").open(io.BytesIO(data), format=format, options=_OPTIONS, metadata_errors="ignore")
 
 
@@ -33,13 +45,25 @@ class Demuxed(NamedTuple):
     is_counted: bool
 
 
+def _is_shown(packet: Any, codec: str) -> bool:
+    """VP8 has packets that only serve as references, and a bit that tells them."""
+    return not packet.is_discard and (codec != "vp8" or bool(memoryview(packet)[0] & 0x10))
+
+
+def _without_leading(packets: list[Any]) -> list[Any]:
+    """Drop the frames with no time that follow the first keyframe, where Matroska was cut at an open group."""
+    timed = (number for number, packet in enumerate(packets) if number and packet.pts is not None)
+    return packets[:1] + packets[next(timed, 1) :] if packets and packets[0].pts is not None else packets
+
+
 def _track(stream: Any, packets: list[Any], is_timed: bool) -> Track:
     ticks = [packet.pts if is_timed else packet.dts for packet in packets]
     rate = float(1 / stream.time_base)
     if None in ticks:
         period = packets[0].duration or rate / float(getattr(stream, "guessed_rate", None) or 25)
         ticks = [round((ticks[0] or 0) + number * period) for number in range(len(packets))]
-    flags = np.array([(packet.is_keyframe, not packet.is_discard) for packet in packets], bool).reshape(-1, 2)
+    codec = stream.codec_context and stream.codec_context.name
+    flags = np.array([(packet.is_keyframe, _is_shown(packet, codec)) for packet in packets], bool).reshape(-1, 2)
     nowhere = np.zeros(len(packets), np.int64)
     return Track(rate, ints(ticks), nowhere, nowhere, flags[:, 0], flags[:, 1])
 
@@ -66,6 +90,7 @@ def demuxed(container: Any) -> Demuxed:
             raise VideoError(f"its packets are over the limit of {MAX_PACKETS:,}")
     _check_end(container, packets, stream)
     video = [packet for packet in packets if packet.stream_index == stream.index]
+    video = _without_leading(video) if "matroska" in container.format.name else video
     sound = [packet for packet in packets if heard and packet.stream_index == heard[0].index]
     is_timed = container.format.name != "avi" and all(packet.pts is not None for packet in video)
     movie = Movie(b"", _track(stream, video, is_timed), _track(heard[0], sound, True) if sound else None)
@@ -74,9 +99,42 @@ def demuxed(container: Any) -> Demuxed:
     return Demuxed(movie, video, sound, is_counted)
 
 
+def _placed(track: Track, packets: list[Any], data: bytes) -> Track | None:
+    """Return the track with its packets' places in `data`, or None if a packet is more than some bytes there."""
+    offsets = [0]
+    for packet in packets:
+        near = offsets[-1] if packet.pos is None else packet.pos
+        offsets.append(data.find(packet, near, near + packet.size + _SEARCH_BYTES))
+        if offsets[-1] < 0 or packet.has_sidedata("new_extradata") or packet.has_sidedata("palette"):
+            return None
+    return replace(track, offsets=ints(offsets[1:]), sizes=ints([packet.size for packet in packets]))
+
+
+def _codecs(container: Any) -> list[Any]:
+    contexts = [stream.codec_context for stream in (*container.streams.video[:1], *container.streams.audio[:1])]
+    return [context and (context.name, context.extradata) for context in contexts]
+
+
+def _ranged(data: bytes, container: Any, found: Demuxed) -> Movie | None:
+    """Return an index by which clips are byte ranges, if the file allows one."""
+    if len(data) < _LEAST_RANGED_BYTES or found.is_counted or not found.video:
+        return None
+    video = _placed(found.movie.video, found.video, data)
+    sound = found.movie.sound and _placed(found.movie.sound, found.sound, data)
+    if not video or (found.sound and not sound):
+        return None
+    head_bytes = min(int(track.offsets.min()) for track in (video, sound) if track)
+    if head_bytes > _MOST_HEAD_BYTES:
+        return None
+    with contextlib.suppress(require("av", "video").FFmpegError), opened(data[:head_bytes]) as head:
+        return Movie(data[:head_bytes], video, sound) if _codecs(head) == _codecs(container) else None
+    return None
+
+
 def movie_in(data: bytes) -> Movie:
     try:
         with opened(data) as container:
-            return Movie(b"", demuxed(container).movie.video, None)
+            found = demuxed(container)
+            return _ranged(data, container, found) or Movie(b"", found.movie.video, None)
     except require("av", "video").FFmpegError as error:
         raise VideoError(f"its {len(data):,} bytes are not a video, or are damaged ({error.strerror})") from None

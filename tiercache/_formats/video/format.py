@@ -52,6 +52,7 @@ class VideoFormat(Format):
         super().__init__(manifest, client)
         self.sampling = Sampling.checked(manifest.meta["options"])
         self.is_seeded = self.sampling.stride == RANDOM
+        self.loaded_bytes = manifest.meta["whole_bytes"]
         self.segment_starts: Ints = manifest.arrays["segment_starts"]
         self._clips_in = functools.lru_cache(_UNPACKED_FILES)(self._unpacked)
 

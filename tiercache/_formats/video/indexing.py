@@ -92,7 +92,7 @@ def indexed(job: Indexing, objects: ObjectTable, segments: Sequence[Segment]) ->
     for number, segment in enumerate(segments):
         by_row[segment.row].append(number)
     counts, rows = np.zeros((2, len(segments)), np.int64)
-    used, packed, epoch_bytes = list[int](), list[bytes](), 0
+    used, packed, meta = list[int](), list[bytes](), {"epoch_bytes": 0, "whole_bytes": 0}
     for row, movie in enumerate(_each_movie(job, objects)):
         if isinstance(movie, str):
             job.damaged(movie)
@@ -109,7 +109,8 @@ def indexed(job: Indexing, objects: ObjectTable, segments: Sequence[Segment]) ->
         if counts[by_row[row]].any():
             used.append(row)
             packed.append(movie.packed())
-            epoch_bytes += min(read_bytes, info.size)
+            meta["epoch_bytes"] += min(read_bytes, info.size)
+            meta["whole_bytes"] = max(meta["whole_bytes"], 0 if movie.head else info.size)
     kept = np.flatnonzero(counts)
     arrays: dict[str, NDArray[Any]] = {
         "movies": np.frombuffer(b"".join(packed), np.uint8),
@@ -118,5 +119,5 @@ def indexed(job: Indexing, objects: ObjectTable, segments: Sequence[Segment]) ->
         "segment_starts": starts_of(counts[kept]),
         "segment_seconds": np.array([segment[1:3] for segment in segments], np.float64).reshape(-1, 2)[kept],
     }
-    index = Index(objects.take(ints(used)), None, arrays, {"epoch_bytes": epoch_bytes}, digest(vars(sampling)))
+    index = Index(objects.take(ints(used)), None, arrays, meta, digest(vars(sampling)))
     return index, kept

@@ -17,7 +17,8 @@ MAX_INDEX_BYTES = 128 * MIB
 _HEAD_BYTES, _TAIL_BYTES = 512, 4 * KIB
 _MAX_TOP_BOXES = 64
 _FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"free", b"skip", b"wide")
-_CODECS = (b"avc1", b"avc3", b"hvc1", b"hev1", b"vp09", b"av01")
+_PRORES = (b"apco", b"apcs", b"apcn", b"apch", b"ap4h", b"ap4x")
+_CODECS = (b"avc1", b"avc3", b"hvc1", b"hev1", b"vp09", b"av01", b"mp4v", b"jpeg", *_PRORES)
 _DESCRIPTIONS = (b"tkhd", b"mdhd", b"hdlr", b"stsd")
 _NESTS = (b"mdia", b"minf", b"stbl")
 

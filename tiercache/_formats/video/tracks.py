@@ -69,10 +69,20 @@ class Track:
         ticks = self.ticks[self.frames]
         return (ticks - ticks[:1]) / self.rate
 
+    @cached_property
+    def is_in_order(self) -> bool:
+        """Whether the times say that frames are shown as they are decoded. Some files with B-frames wrongly do."""
+        return bool((np.diff(self.ticks) >= 0).all())
+
     def needed_for(self, frames: Ints) -> slice:
-        """Return the packets to decode for these frames: from a keyframe to the last that is wanted."""
+        """Return the packets to decode for these frames: from a keyframe to the last that is wanted.
+
+        Where the track `is_in_order`, one more lets the decoder see whether that is true.
+        """
         packets = self.frames[frames]
-        return slice(int(self._keys[self._key_of(packets).min()]), int(packets.max()) + 1)
+        end = int(packets.max()) + 1
+        end += bool(self.is_in_order and end < len(self.is_key) and not self.is_key[end])
+        return slice(int(self._keys[self._key_of(packets).min()]), end)
 
     def period_of(self, frames: Ints) -> tuple[float, float]:
         """Return when a clip of these frames starts and ends. Its last frame lasts as long as the mean of the rest."""
@@ -107,7 +117,7 @@ class Track:
 
 @dataclass
 class Movie:
-    """A file's index. `head` is an MP4 file that describes its codecs, or is empty where the file is read whole."""
+    """A file's index. `head` is a header that describes its codecs, or is empty where each clip has the whole file."""
 
     head: bytes
     video: Track
