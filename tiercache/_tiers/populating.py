@@ -44,7 +44,9 @@ class Populator:
 
     def _populate(self, start: int, end: int) -> None:
         costs, self._turns = self._seconds_a_byte, self._turns + 1
-        is_huge = self._allows_huge and (costs[True] <= costs[False]) != (self._turns % _TRIAL_EVERY == 0)
+        # While huge pages are far cheaper, trying small ones would cost more than all the other turns together.
+        is_trial = self._turns % _TRIAL_EVERY == 0 and 2 * costs[True] > costs[False]
+        is_huge = self._allows_huge and (costs[True] <= costs[False]) != is_trial
         began = time.thread_time()
         if is_huge:
             # Memory files seldom get huge pages unasked, but a stretch with one small page can become one.
