@@ -5,6 +5,7 @@ silently lose samples. Tests hold this reader to `tarfile`'s results on whole ar
 """
 
 import posixpath
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -61,16 +62,17 @@ def _number(field: bytes) -> int:
     return int(field.partition(b"\0")[0].strip() or b"0", 8)
 
 
-def _is_header(block: bytes) -> bool:
+def _stated_size(block: bytes) -> int:
+    """Return the size that a header states, or a negative number if the block is no header."""
     try:
-        stated = _number(block[148:156])
-        if _number(block[124:136]) < 0:
-            return False
+        stated, size = _number(block[148:156]) - 256, _number(block[124:136])
     except ValueError:
-        return False
-    summed = (block[:148] + block[156:]).translate(None, b"\0")
+        return -1
+    summed = block[:148] + block[156:]
+    # The low half of an Adler-32 is the sum of up to 256 bytes, and takes half the time of `sum`.
+    total = (zlib.adler32(summed[:256], 0) & 0xFFFF) + (zlib.adler32(summed[256:], 0) & 0xFFFF)
     # Some old programs summed signed bytes.
-    return stated == sum(summed) + 256 or stated == sum(byte - (byte & 128) * 2 for byte in summed) + 256
+    return size if stated == total or stated == sum(byte - (byte & 128) * 2 for byte in summed) else -1
 
 
 def is_header_of(block: bytes, key: str, size: int) -> bool:
@@ -79,7 +81,7 @@ def is_header_of(block: bytes, key: str, size: int) -> bool:
         return True
     # A name that is long or not ASCII, or a size of 8 GiB, may be in an extended header instead.
     is_named = len(key) > 64 or not key.isascii() or f"{key.rpartition('/')[2]}.".encode() in block[:100]
-    return _is_header(block) and is_named and (_number(block[124:136]) == size or size >= 8 * GIB)
+    return (stated := _stated_size(block)) >= 0 and is_named and (stated == size or size >= 8 * GIB)
 
 
 def _pax_records(data: bytes) -> dict[bytes, bytes]:
@@ -154,9 +156,9 @@ def members(read: ReadAt, size: int, start: int = 0, on_padding: Callable[[Paddi
         # An archive that another follows ends on a record.
         if zero_blocks and (zero_blocks == 1 or at % _RECORD or not _is_usual_padding(zero_blocks, at)):
             raise TarError(f"it is damaged: {_zeros(zero_blocks, at, name)}")
-        if len(block) < BLOCK or not _is_header(block):
+        if len(block) < BLOCK or (length := _stated_size(block)) < 0:
             raise _not_a_header(block, at, name)
-        kind, length, zero_blocks = block[156:157], _number(block[124:136]), 0
+        kind, zero_blocks = block[156:157], 0
         if kind in _EXTENSIONS:
             if length > _MAX_EXTENSION_BYTES or at + BLOCK + length > size:
                 raise TarError(f"the extended header at byte {at}, after {name}, is cut short or over 1 MiB")
@@ -174,7 +176,7 @@ def members(read: ReadAt, size: int, start: int = 0, on_padding: Callable[[Paddi
             raw = overrides.get(b"GNU.sparse.name") or overrides.get(b"path") or raw
             name = raw.decode(errors="surrogateescape")
             length = 0 if kind in _WITHOUT_DATA else int(overrides.get(b"size", length))
-            if kind == b"S" or any(key.startswith(b"GNU.sparse.") for key in overrides):
+            if kind == b"S" or (overrides and any(key.startswith(b"GNU.sparse.") for key in overrides)):
                 raise TarError(f"{name} at byte {at} is a sparse member. To read it, pack the shard without --sparse")
             if at + BLOCK + length > size:
                 raise TarError(f"it is cut short at byte {size}, in {name}, which ends at {at + BLOCK + length}")
