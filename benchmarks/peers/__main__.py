@@ -20,6 +20,11 @@ from tiercache import TiercacheError
 
 _VERSION = 1
 _NAMES = ("limits", *WORKS)
+# The works that the README's table and chart show.
+_README = (
+    "cold_files", "cold_shards", "warm_bytes", "warm_tokens", "photographs", "crops", "disk", "cold_tokens",
+    "disk_dropped", "first_files",
+)  # fmt: skip
 _PACKAGES = (
     "torch",
     "pillow",
@@ -47,6 +52,7 @@ def _parser():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.peers", description=__doc__)
     add = parser.add_argument
     add("names", nargs="*", help=f"what to measure (default: all of {', '.join(_NAMES)})")
+    add("--readme", action="store_true", help="also measure the works in the README, and by default no others")
     add("--data", type=Path, default=".benchmark-data", help="where data and best worker counts are kept (8 GB)")
     add("--results", type=Path, help="the JSON file (default: peers/results.json in the data directory)")
     add("--chart", type=Path, help="the SVG file (default: beside the results)")
@@ -94,7 +100,7 @@ def _run(arguments, directory, results, path):
     failed, options = [], {"whole": arguments.whole, "every": arguments.every_sample, "rounds": arguments.rounds}
     with Stage.running(directory) as stage, Race(stage, sweeps=arguments.sweeps, **options) as race:
         stage.scale = arguments.scale
-        for name in arguments.names or _NAMES:
+        for name in dict.fromkeys([*(_README if arguments.readme else ()), *arguments.names] or _NAMES):
             try:
                 if arguments.prepare:
                     if name in WORKS:

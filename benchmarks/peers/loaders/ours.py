@@ -3,6 +3,10 @@
 import functools
 
 import tiercache
+import tiercache._decoders.images.pixels
+import tiercache._formats.files
+import tiercache._formats.tokens.format
+import tiercache._formats.webdataset.format
 from benchmarks.peers.job import DECODED, PIECE_BYTES, WINDOW
 from tiercache import decoders
 from tiercache_adapters.torch import Loader
