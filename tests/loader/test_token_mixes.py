@@ -50,14 +50,20 @@ def test_a_cached_mix_is_copied_late_and_survives_eviction(make_node, store, pre
 
 
 def test_sources_on_disk_and_in_ram_are_copied_together(make_node, store, prefix):
-    data, _ = opened(make_node(ram_limit="8MiB"), store, prefix, [10 * MIB, 4 * MIB], [5, 2])
-    list(Loader(data, 16, shuffle=True))
-    for seed in range(200):  # new samples each time, since those that came through RAM stay there
-        indices = np.random.default_rng(seed).permutation(len(data))[:100]
+    """The sources are one dataset's, or each might always find room in RAM by evicting the other."""
+    whole = opened(node := make_node(ram_limit="8MiB"), store, prefix, [14 * MIB], [1])[0].sources["s0"]
+    data = tiercache.mix({"a": (whole.select(range(320)), 5), "b": (whole.select(range(320, len(whole))), 2)})
+    with Loader(data, 16, shuffle=True) as loader:
+        list(loader)
+    node.client().verify()  # it answers once the queued writes are done
+    rng = np.random.default_rng(0)
+
+    def partly_from_disk():
+        indices = rng.permutation(len(data))[:100]  # new ones each time, since those that came through RAM stay there
         (lookup := MixedLookup(data, indices, None)).find(data.read_now)
-        if (copied := lookup.load(30, 60)) and lookup.locations.is_partly_on_disk:
-            break
-    assert lookup.locations.is_partly_on_disk
+        return lookup.locations.is_partly_on_disk and (copied := lookup.load(30, 60)) and (indices, copied)
+
+    indices, copied = until(partly_from_disk)
     expected = data.load(indices[30:90], data.read_now)
     assert copied["__source__"] == expected["__source__"]
     np.testing.assert_array_equal(copied["tokens"], expected["tokens"], strict=True)

@@ -75,7 +75,8 @@ def test_a_pass_uses_up_each_run_within_its_window_and_on_one_node():
         runs = set()
         for block in schedule.order.blocks(0, whole_node=True):
             assert (block.runs[2] >= block.step + np.arange(len(block))[:, None]).all()
-            bounds = [ids(data, row.reshape(-1)) for row in (block.runs[0], block.indices, block.runs[1])]
+            firsts, lasts = block.run_ends()
+            bounds = [ids(data, row) for row in (firsts, block.indices.reshape(-1), lasts)]
             assert all(first <= sample <= last for first, sample, last in zip(*bounds, strict=True))
             runs |= set(zip(bounds[0], bounds[2], strict=True))
         readers.append({(name, n) for (name, first), (_, last) in runs for n in range(first, last + 1)})

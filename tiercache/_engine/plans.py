@@ -71,6 +71,8 @@ class Plan:
         """The one that may stage least. It is not sought at each message, since a mix may have hundreds."""
         self.last_step = -1
         """The latest that has been announced."""
+        self._resident_at = -1
+        """The last step at which all tenants were found cached. A mix asks with each source's read."""
         self._holds = [Holds(len(pool.segments.generations)) for pool in tiers.pools]
         for pool, holds in zip(tiers.pools, self._holds, strict=True):
             pool.holds.add(holds)
@@ -105,11 +107,15 @@ class Plan:
 
         If that proves wrong, one read waits for the store, and the announcements start again.
         """
-        pool = self._tiers.pools[-1 if self._leaves_on_disk else 0]
-        return self._hit_bytes >= _RESIDENT_PROOF_BYTES and all(
-            tenant.name != UNPLANNED and pool.bytes_of(tenant) >= _RESIDENT_SHARE * tenant.working_bytes
-            for tenant in self.tenants
-        )
+        if self._hit_bytes < _RESIDENT_PROOF_BYTES:
+            return False
+        if self._resident_at != (position := self._holds[0].position):
+            pool = self._tiers.pools[-1 if self._leaves_on_disk else 0]
+            for tenant in self.tenants:
+                if tenant.name == UNPLANNED or pool.bytes_of(tenant) < _RESIDENT_SHARE * tenant.working_bytes:
+                    return False
+            self._resident_at = position
+        return True
 
     def add(self, steps: Steps, epoch_bytes: int) -> None:
         tenant = steps.source.tenant

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from tiercache._datasets.base import SampleSource
 from tiercache._datasets.mixing import Mix
 from tiercache._loader.user_dataset import GUESSED_READ_BYTES
 from tiercache._order import seeding
-from tiercache._order.order import Block
+from tiercache._order.order import Block, joined
 
 _FIRST_AHEAD_BYTES = 4 * MIB  # whatever else is fetched at first delays the first batch
 CHUNK_BYTES = 16 * MIB
@@ -82,7 +83,18 @@ class Planner:
         ):
             if not self._plan_one():
                 break
+        if len(self._chunks) > 1 and self._looks_up and self._lookup_scale > 1 and not wanted_bytes:
+            self._join_first_chunks()
         return self._chunks[0] if self._chunks else None
+
+    def _join_first_chunks(self) -> None:
+        """Make one lookup of the small chunks that were announced before the data proved to be cached."""
+        first = self._chunks[0].block
+        shape = first.epoch, first.indices.shape[1]
+        alike = list(takewhile(lambda one: (one.block.epoch, one.block.indices.shape[1]) == shape, self._chunks))
+        block, size_bytes = joined([one.block for one in alike]), sum(self._chunks.popleft().size_bytes for _ in alike)
+        self._chunks.appendleft(Chunk(block, alike[-1].step, size_bytes, True, self._seed))
+        self._batches = len(block)
 
     def pop(self) -> None:
         chunk = self._chunks.popleft()
@@ -110,16 +122,17 @@ class Planner:
     def _next_batches(self, width: int, is_lookup: bool) -> int:
         """The first batch comes alone, and so soonest. Later ones share a message, which costs as much as a batch."""
         most_bytes, samples = min(CHUNK_BYTES, self.lookahead_bytes // 2) or _RESIDENT_CHUNK_BYTES, CHUNK_SAMPLES
+        growth = 1 + self._lookup_scale if is_lookup else 2
         if is_lookup:
             most_bytes, samples = _LOOKUP_BYTES * self._lookup_scale, _LOOKUP_SAMPLES * self._lookup_scale
         samples = min(samples, most_bytes // max(1, self._sample_bytes), self._loadable_samples)
-        return max(1, min(2 * self._batches, samples // max(1, width)))
+        return max(1, min(growth * self._batches, samples // max(1, width)))
 
     def _announce(self, block: Block, step: int) -> int:
         if self._stream is None or not self.lookahead_bytes:
             return block.indices.size * self._sample_bytes
         size_bytes, runs = 0, None if block.runs is None else block.runs.reshape(3, -1)
-        for located in self._source.locate(block.indices.reshape(-1), None if runs is None else runs[:2]):
+        for located in self._source.locate(block.indices.reshape(-1), block.run_ends()):
             wanted, ranges, their_runs = located.wanted, located.wanted.ranges, located.runs
             positions = ranges.tags
             if derived := located.blocks:

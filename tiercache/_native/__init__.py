@@ -50,6 +50,9 @@ class Compiled(Protocol):
     ) -> list[bytes | int]:
         """Do the work of `segments.read_verified`."""
 
+    def permute(self, table: object, /) -> None:
+        """Do the work of `hashing.permute` in place, on three rows of positions, sizes and keys."""
+
 
 def _load() -> Compiled | None:
     try:

@@ -13,6 +13,7 @@ static PyMethodDef functions[] = {
     {"join_into", join_into, METH_VARARGS, NULL},
     {"checksums", checksums, METH_VARARGS, NULL},
     {"read_pieces", read_pieces, METH_VARARGS, NULL},
+    {"permute", permute, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };
 

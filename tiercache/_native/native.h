@@ -27,5 +27,6 @@ PyObject *scatter(PyObject *module, PyObject *arguments);
 PyObject *join_into(PyObject *module, PyObject *arguments);
 PyObject *checksums(PyObject *module, PyObject *arguments);
 PyObject *read_pieces(PyObject *module, PyObject *arguments);
+PyObject *permute(PyObject *module, PyObject *table);
 
 #endif

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from tiercache import _native
 from tiercache._base.ranges import Ints
 
 Words: TypeAlias = NDArray[np.uint64]
@@ -40,6 +41,11 @@ def permute(positions: Ints, sizes: int | Ints, keys: Words) -> Ints:
     A Feistel network shuffles a near-square grid of at least that size, and is applied again to results past it.
     """
     limits = _words(sizes)
+    if _native.compiled:
+        table = np.empty((3, len(positions)), np.uint64)
+        table[0], table[1], table[2] = positions, limits, keys
+        _native.compiled.permute(table)
+        return table.view(np.int64)[0]
     rows = np.sqrt(limits).astype(np.uint64) + 1
     columns = (limits + rows - 1) // rows
     values = _feistel(_words(positions), rows, columns, keys)

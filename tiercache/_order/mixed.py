@@ -140,11 +140,10 @@ class MixedOrder(Order):
         by_lane = self.shuffle is True and self.ranks.world_size > 1
         mine = self.ranks.share(picks, table[5, picks].astype(self._streams[1].dtype) if by_lane else None, whole_node)
         table = table[:5].take(mine if mine.size or whole_node else picks[:, :1], axis=1)
-        places = table[0].copy()
-        ends = table[: 3 if self.has_runs else 1]
-        ends[:] = self.indexer.index_at(ends.reshape(-1)).reshape(ends.shape)
+        places, index_at = table[0], self.indexer.index_at
+        indices = index_at(places.reshape(-1)).reshape(places.shape)
         valid, runs = np.full(places.shape, mine.size > 0), table[1:4] if self.has_runs else None
-        block = Block(epoch, step, table[0], valid, runs, table[4], places)
+        block = Block(epoch, step, indices, valid, runs, table[4], places, index_at)
         return block if whole_node else padded(block, -(-width // self.ranks.world_size))
 
     def _take(self, source: int, walk: Walk, count: int, step: int) -> Ints:

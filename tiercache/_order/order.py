@@ -4,9 +4,10 @@ A global batch depends only on the layout, the seed, the epoch, the kind of shuf
 The ranks only divide its slots. In an epoch's short last batch the filled slots are spread evenly.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from tiercache._base.ranges import Flags, Ints, ints, starts_of
 from tiercache._base.units import MIB
 from tiercache._order.hashing import hash_of, permute
 from tiercache._order.lanes import Cursor, Lanes, lane_slots, window_runs_of
-from tiercache._order.layout import Layout
+from tiercache._order.layout import Layout, same
 from tiercache._order.legs import Shuffle as Shuffle
 from tiercache._order.ranks import Ranks
 
@@ -27,7 +28,7 @@ _BLOCK_SAMPLES = 1 << 15
 class Block:
     """One rank's batches for consecutive steps of an epoch, a row for each.
 
-    `runs` has three such tables: the first and last index of each sample's run, and the step by which
+    `runs` has three such tables: the first and last sample of each sample's run, and the step by which
     the node has finished with it. It is None where whole runs are not worth fetching. Where an epoch may have an
     index more than once, `repeats` tells its copies apart, so that each is augmented in its own way.
     """
@@ -40,6 +41,12 @@ class Block:
     repeats: Ints | None = None
     places: Ints | None = None
     """The samples' places in a mix's layout, which take long to work out from their indices."""
+    index_at: Callable[[Ints], Ints] = same
+    """Translates the samples in `runs` to indices. A mix gives their places, since a cached one never needs more."""
+
+    def run_ends(self) -> Ints | None:
+        """Return two rows, with the first and the last index of each sample's run."""
+        return None if self.runs is None else self.index_at(self.runs[:2].reshape(-1)).reshape(2, -1)
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -49,8 +56,19 @@ class Block:
 
     def at(self, rows: slice, columns: slice | Ints, step: int) -> "Block":
         runs = None if self.runs is None else self.runs[:, rows, columns]
-        extras = (None if table is None else table[rows, columns] for table in (self.repeats, self.places))
-        return Block(self.epoch, step, self.indices[rows, columns], self.valid[rows, columns], runs, *extras)
+        repeats, places = (None if table is None else table[rows, columns] for table in (self.repeats, self.places))
+        indices, valid = self.indices[rows, columns], self.valid[rows, columns]
+        return Block(self.epoch, step, indices, valid, runs, repeats, places, self.index_at)
+
+
+def joined(blocks: Sequence[Block]) -> Block:
+    """Join consecutive blocks of one epoch and one width, without their runs."""
+
+    def table(name: str) -> Any:
+        return None if getattr(blocks[0], name) is None else np.concatenate([getattr(one, name) for one in blocks])
+
+    indices, valid, repeats, places = map(table, ("indices", "valid", "repeats", "places"))
+    return Block(blocks[0].epoch, blocks[0].step, indices, valid, None, repeats, places)
 
 
 def padded(block: Block, size: int) -> Block:

@@ -125,7 +125,8 @@ class Walk:
         before, after = leg.lane_positions(position), leg.lane_positions(position + count)
         cursor = self._cursor or Cursor(lanes, turn, np.arange(leg.lanes), before)
         self._cursor = cursor if position + count < pool.samples else None
-        depths, visits = np.divmod(position + np.arange(count), leg.lanes)
+        positions = np.arange(position, position + count)
+        depths, visits = positions // leg.lanes, positions & (leg.lanes - 1)
         chosen = passes.leg.lane_turns()[visits]
         table = cursor.take(after - before, min(_MOST_SPARE_SAMPLES, _SPARE_TAKES * count) // leg.lanes)
         table = table.take((starts_of(after - before)[:-1] - before)[chosen] + depths, axis=1)

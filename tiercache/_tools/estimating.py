@@ -149,9 +149,8 @@ class JobModel:
             while len(block) and walked < most_walked and chunks < _WALKED_CHUNKS:
                 chunk = block.part(0, batches)
                 block, indices = block.part(len(chunk), len(block)), chunk.indices.reshape(-1)
-                ends = chunk.runs[:2].reshape(2, -1) if with_runs and chunk.runs is not None else None
                 if len(indices):
-                    yield len(indices), self.survey.locate(indices, ends)
+                    yield len(indices), self.survey.locate(indices, chunk.run_ends() if with_runs else None)
                 batches, walked, chunks = min(2 * batches, most), walked + len(indices), chunks + 1
             if len(block):
                 return

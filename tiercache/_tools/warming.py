@@ -56,7 +56,7 @@ def scheduled(data: Dataset, schedule: Schedule, limit_bytes: int | None, any_se
     passed = total_bytes = 0
     for block in upcoming(schedule):
         indices = block.indices.reshape(-1)
-        ends = np.stack([indices, indices]) if block.runs is None else block.runs[:2].reshape(2, -1)
+        ends = np.stack([indices, indices]) if block.runs is None else block.run_ends()
         with seeding.given(None, is_any=True) if any_seed else seeding.of_block(schedule.order.seed, block):
             found = data.locate(indices, ends) if len(indices) else []
         for located in found:
