@@ -175,6 +175,38 @@ def test_a_loader_is_a_data_loader_only_to_accelerate(data):
     assert (numbers_of(skip_first_batches(loader, 9)), numbers_of(loader)) == ([], epochs[1])
 
 
+def test_load_state_takes_strict_false_and_needs_none_for_an_evaluation_loader(data, tmp_path):
+    def prepared(train_size, eval_size):
+        accelerator = Accelerator(cpu=True)
+        return accelerator, *accelerator.prepare(Loader(data, train_size, shuffle=True), Loader(data, eval_size))
+
+    accelerator, train, validation = prepared(8, 8)
+    before = numbers_of(itertools.islice(train, 2))
+    list(validation)
+    accelerator.save_state(tmp_path)
+    accelerator, _, validation = prepared(8, 5)
+    accelerator.load_state(tmp_path)
+    assert flat(numbers_of(validation)) == ALL
+    accelerator, train, _ = prepared(5, 8)
+    with pytest.raises(tiercache.StateError, match=r"global batch is 8.*argument of load_state\(\)"):
+        accelerator.load_state(tmp_path)
+    accelerator.load_state(tmp_path, strict=False)
+    assert sorted(flat(before + numbers_of(train))) == ALL
+
+
+def test_skipping_all_batches_after_a_state_from_an_epochs_end_loses_no_epoch(data):
+    first, resumed = (Loader(data, 16, shuffle=True) for _ in "ab")
+    list(first)
+    resumed.load_state_dict(first.state_dict())
+    assert (numbers_of(skip_first_batches(resumed, 3)), numbers_of(resumed)) == ([], numbers_of(first))
+
+
+def test_prepare_refuses_a_loader_that_every_process_would_read_whole(data, monkeypatch):
+    monkeypatch.setattr(Accelerator, "num_processes", 2)
+    with pytest.raises(tiercache.ConfigError, match="all 2 processes would get the same samples"):
+        Accelerator(cpu=True).prepare(Loader(data, 4, rank=0, world_size=1))
+
+
 def test_prepare_delivers_to_the_accelerators_device(data, monkeypatch):
     monkeypatch.setattr(Accelerator, "device", torch.device("meta"))
     accelerator = Accelerator(cpu=True)

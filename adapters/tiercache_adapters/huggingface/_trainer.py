@@ -1,5 +1,6 @@
 """transformers' `Trainer`, with the loader's position in its checkpoints and its report in its logs."""
 
+import copy
 import json
 import logging
 import math
@@ -13,6 +14,7 @@ from accelerate.utils import recursively_apply
 from torch.utils.data import IterableDataset
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
+from tiercache._loader.schedule import Schedule
 from tiercache.errors import ConfigError, StateError
 from tiercache_adapters.huggingface._inputs import Collation, EvaluationLoader, TrainingLoader, without_own_fields
 from tiercache_adapters.torch import Loader
@@ -60,7 +62,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self._checkpoint: Path | None = None
         self._is_strict = True
         self._resumed_at: tuple[int, int] | None = None
-        self._before_step: tuple[int, dict[str, Any]] | None = None
+        self._before_step: tuple[int, Schedule] | None = None
         self._has_restored_rng = False
         super().__init__(*args, **kwargs)
 
@@ -187,7 +189,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
         if self._loader is not None:
-            self._before_step = self.state.global_step, self._loader.state_dict()
+            self._before_step = self.state.global_step, copy.copy(self._loader.settled_schedule())
         return super().get_batch_samples(epoch_iterator, *args, **kwargs)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
@@ -195,7 +197,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if self._loader is not None and self.args.should_save:
             step, state = self.state.global_step, self._loader.state_dict()
             if self._before_step and self._before_step[0] == step:  # saved on a signal, before the optimizer's step
-                state = self._before_step[1]
+                state = self._before_step[1].state_dict()
             folder = Path(self._get_output_dir(trial=trial), f"{PREFIX_CHECKPOINT_DIR}-{step}")
             folder.mkdir(parents=True, exist_ok=True)
             (folder / STATE_NAME).write_text(json.dumps({"global_step": step, "loader": state}))

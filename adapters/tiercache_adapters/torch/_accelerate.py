@@ -7,7 +7,7 @@ the loader. So the loader shows a `DataLoader`'s class and attributes only while
 import functools
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 from tiercache._base.extras import require
 from tiercache._base.ranges import Flags
 from tiercache._loader.loader import BaseLoader
-from tiercache.errors import ConfigError
+from tiercache.errors import ConfigError, StateError
 from tiercache_adapters.torch._tensors import Tensors
 
 if TYPE_CHECKING:
@@ -93,6 +93,8 @@ class _Rest:
         schedule = self._loader.present_schedule()
         if schedule.limit is None and schedule.has_delivered and schedule.has_next:  # the loop was left midway
             schedule.set_epoch(schedule.epoch)
+        if schedule.limit is None and schedule.is_placed and self._skipped >= len(schedule):
+            schedule.set_epoch(schedule.epoch)  # a state from an epoch's end has skipped that epoch, and not the next
         schedule.begin_pass()
         # A restored state has passed these batches already.
         done = schedule.step if schedule.limit is None else schedule.steps_done
@@ -138,10 +140,16 @@ class Accelerated(BaseLoader):
 
     def _prepare(self, accelerator: Any, places_batches: bool) -> None:
         peers, processes = self._peers_under(accelerator), accelerator.num_processes
-        if peers > 1 and self.settled_schedule().order.ranks.world_size != processes // peers:
+        world_size = self.settled_schedule().order.ranks.world_size
+        if peers > 1 and world_size != processes // peers:
             raise ConfigError(
                 f"with this parallelism, each {peers} processes need the same batches: give the Loader "
                 f"rank=accelerator.process_index // {peers}, world_size={processes // peers}"
+            )
+        if world_size == 1 < processes // peers:
+            raise ConfigError(
+                f"this Loader has world_size=1, and prepare does not divide it, so all {processes} processes would "
+                "get the same samples: leave out its rank and world_size, or do not prepare it"
             )
         self._peers = peers
         accelerator.gather_for_metrics = functools.partial(_gather_for_metrics, accelerator)
@@ -150,6 +158,25 @@ class Accelerated(BaseLoader):
         if places_batches and (placed := tensors.with_default_device(accelerator.device)) is not tensors:
             self.close()
             self._pipeline = replace(self._pipeline, framework=placed)
+
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        """Resume from a `state` that `state_dict` returned, on any number of ranks with the same global batch size.
+
+        `strict=False` also accepts another global batch, added shards, and a mix's new weights and sources. Every
+        source goes on where it was, and nothing in its pass is repeated or lost. `accelerator.load_state` takes it too.
+        """
+        if (asker := _asker("checkpointing", "load_accelerator_state")) is None:
+            super().load_state_dict(state, strict)
+            return
+        facts = self.settled_schedule().facts()
+        # Accelerate saves evaluation loaders too. Between epochs in the dataset's order, any batch size is the same run.
+        is_between = not facts["shuffle"] and state.get("position") in (0, facts["samples"])
+        is_unchanged = is_between and state.get("dataset") == facts["dataset"]
+        try:
+            super().load_state_dict(state, asker["load_model_func_kwargs"].get("strict", True) and not is_unchanged)
+        except StateError as error:
+            where = " Under Accelerate, strict is an argument of load_state()." * ("strict=False" in str(error))
+            raise StateError(f"cannot resume from {asker['input_dir']}: {error}.{where}") from None
 
     def _accept(self, read_ahead: "ReadAhead", delivery: "Delivery", asked_at: float) -> Any:
         batch = super()._accept(read_ahead, delivery, asked_at)
