@@ -85,16 +85,23 @@ def test_each_of_many_sources_is_opened_once(node, store, prefix, monkeypatch):
 def test_warm_fetches_what_a_node_reads_after_a_change(node, store, prefix, cli, tmp_path):
     data, _ = opened(node, store, prefix, [12 * MIB, 4 * MIB], [1, 1])
     data.save(tmp_path / "mix")
-    first, loader = Loader(data.sources["s0"], 8, shuffle=True), Loader(data, 4, shuffle=True, rank=1, world_size=2)
-    first.skip(5)
-    loader.load_state_dict(first.state_dict(), strict=False)
-    (tmp_path / "state").write_text(json.dumps(state := loader.state_dict()))
+    (first := Loader(data.sources["s0"], 8, shuffle=True)).skip(5)
+    (tmp_path / "state").write_text(json.dumps({"global_step": 5, "loader": (state := first.state_dict())}))
     flags = ("--state", tmp_path / "state", "--world-size", 2, "--ranks", 1, "--steps", 10)
-    assert cli("warm", tmp_path / "mix", *flags).code == 0
+    assert "add --changed" in cli("warm", tmp_path / "mix", *flags).err
+    assert cli("warm", tmp_path / "mix", *flags, "--changed").code == 0
     store.clear_log()
     with Loader(data, 4, shuffle=True, steps=15, rank=1, world_size=2) as loader:
-        loader.load_state_dict(state)
+        loader.load_state_dict(state, strict=False)
         assert (len(list(loader)), gets(store)) == (10, [])
+
+
+def test_warm_fetches_each_source_once_however_long_the_epoch_is(node, store, prefix, cli, tmp_path):
+    data, _ = opened(node, store, prefix, [MIB, MIB], [1, 1e-10])
+    data.save(tmp_path / "mix")
+    assert cli("warm", tmp_path / "mix").code == cli("estimate", tmp_path / "mix").code == 0
+    store.clear_log()
+    assert ([len(list(Loader(source, 31))) for source in data.sources.values()], gets(store)) == ([1, 1], [])
 
 
 @pytest.mark.slow

@@ -35,6 +35,7 @@ def job_options(command: Command) -> Command:
             click.option("--ranks", help="This node's ranks, such as 8-15.  [default: all]"),
             click.option("--epoch", type=int, help="The epoch to start from."),
             click.option("--state", metavar="FILE", help="A loader's state_dict() as JSON, to start from."),
+            click.option("--changed", is_flag=True, help="The job loads that state with strict=False."),
             click.option("--steps", type=int, help="How many steps.  [default: the rest of the epoch]"),
         ]
     ):
@@ -52,6 +53,7 @@ class JobShape:
     ranks: str | None = None
     epoch: int | None = None
     state: str | None = None
+    changed: bool = False
     steps: int | None = None
 
     def __bool__(self) -> bool:
@@ -70,7 +72,12 @@ class JobShape:
         seed = seed if self.seed is None else self.seed
         schedule = Schedule(data, ranks, batch_size, shuffle, seed, self.drop_last or drop_last, self.steps)
         if saved is not None:
-            schedule.load_state_dict(saved | {"steps_done": 0})
+            try:
+                schedule.load_state_dict(saved | {"steps_done": 0}, strict=not self.changed)
+            except StateError as error:
+                raise StateError(
+                    str(error).replace("call load_state_dict(state, strict=False)", "add --changed")
+                ) from None
         if self.epoch is not None:
             schedule.set_epoch(self.epoch)
         return schedule
@@ -85,7 +92,7 @@ class JobShape:
             raise StateError(
                 f"cannot use the state {self.state} ({error}): save loader.state_dict() with json.dump"
             ) from None
-        return saved
+        return saved.get("loader", saved) if isinstance(saved, dict) else saved  # as a Trainer's checkpoint has it
 
     def _ranks(self) -> Ranks:
         world_size = Ranks.given(0, 1 if self.world_size is None else self.world_size).world_size

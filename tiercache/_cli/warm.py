@@ -21,6 +21,7 @@ from tiercache._datasets.base import Dataset
 from tiercache._datasets.clips import TableClips
 from tiercache._datasets.indexing import format_of, indexing_job
 from tiercache._datasets.locating import locate
+from tiercache._datasets.mixing import Mix
 from tiercache._datasets.opening import has_files, open_dataset
 from tiercache._datasets.request import OpenRequest
 from tiercache._datasets.stored import Stored
@@ -84,7 +85,14 @@ def _all_of(cache: Cache, request: OpenRequest, missing: list[StoreError], opene
     return _whole(cache, request, found, kind.objects_of(found), {kind.name})
 
 
+def _unmixed(data: Dataset) -> list[Dataset]:
+    """Return a mix's sources, or any other dataset alone. A mix's epoch may repeat a source millions of times."""
+    return [source.data for source in data.all_sources(is_flat=True)] if isinstance(data, Mix) else [data]
+
+
 def _samples(data: Dataset, opened: list[Dataset]) -> Work:
+    if isinstance(data, Mix):
+        return [work for source in _unmixed(data) for work in _samples(source, opened)]
     opened.append(data)
     while isinstance(data, Sequences | Counted):  # which read all of their documents
         data = data.base
@@ -142,6 +150,7 @@ def _warm_pixels(
     from tiercache._tools.pixel_warming import warm_pixels  # it loads the codecs
 
     datasets = [open_dataset(cache, one) for one in ([request] if shape else _each(request))]
+    datasets = datasets if shape else [source for data in datasets for source in _unmixed(data)]
     with progress("checking pixels" if only_check else "decoding", None, " samples") as bar:
         parts = [
             warm_pixels(data, (shape or _IN_FILE_ORDER).schedule(data), decoders, only_check, bar.update)
