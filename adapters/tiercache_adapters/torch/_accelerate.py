@@ -169,7 +169,7 @@ class Accelerated(BaseLoader):
             super().load_state_dict(state, strict)
             return
         facts = self.settled_schedule().facts()
-        # Accelerate saves evaluation loaders too. Between epochs in the dataset's order, any batch size is the same run.
+        # Accelerate saves evaluation loaders too. Between unshuffled epochs, any batch size is the same run.
         is_between = not facts["shuffle"] and state.get("position") in (0, facts["samples"])
         is_unchanged = is_between and state.get("dataset") == facts["dataset"]
         try:
