@@ -11,6 +11,7 @@ import uvloop
 
 from tests.origins import fakes, servers
 from tests.origins.direct import Direct
+from tests.origins.hub import Hub
 from tests.origins.servers import Place
 
 
@@ -49,6 +50,14 @@ def _http(folder):
         yield Place(server.url, site.put, client=server)
 
 
+@contextlib.contextmanager
+def _hub(folder):
+    with Hub() as hub:
+        hub.page_entries = 1000
+        hub.commit(name := "datasets/acme/data", {})
+        yield Place(f"hf://{name}", lambda key, data: hub.commit(name, {key: data}), {"HF_ENDPOINT": hub.url}, hub)
+
+
 def _folder(scheme):
     @contextlib.contextmanager
     def start(folder):
@@ -70,6 +79,7 @@ PLACES = {
     "gcs_emulator": servers.gcs_emulator,
     "gcs_fake": _gcs_fake,
     "azurite": servers.azurite,
+    "hub": _hub,
     "http": _http,
     "file": _folder("file"),
     "fsspec": _folder("local"),

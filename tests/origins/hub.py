@@ -3,6 +3,7 @@
 `tests/frameworks/test_hub_library.py` has `huggingface_hub` itself read it.
 """
 
+import base64
 import contextlib
 import hashlib
 import json
@@ -12,7 +13,9 @@ from urllib.parse import parse_qs, quote, unquote, urlsplit
 from tests.origins.fakes import Server, ranged
 
 LFS_BYTES = 1000
-_API = re.compile(r"/api/(\w+)/([^/]+/[^/]+)(?:/(revision|tree|paths-info|commits)/([^/]+)(?:/(.*))?)?")
+_API = re.compile(
+    r"/api/(\w+)/([^/]+/[^/]+)(?:/(revision|tree|paths-info|commits|preupload|commit)/([^/]+)(?:/(.*))?)?"
+)
 _RESOLVE = re.compile(r"(?:/(datasets|spaces))?/([^/]+/[^/]+)/resolve/([^/]+)/(.*)")
 _RESOLVE_CACHE = re.compile(r"/api/resolve-cache/(\w+)/([^/]+/[^/]+)/([^/]+)/(.*)")
 
@@ -63,6 +66,12 @@ class Hub(contextlib.ExitStack):
         self.parents[sha], self.refs[repository, branch] = parent, sha
         return sha
 
+    def squash(self):
+        """Forget every commit that no branch is at."""
+        heads = set(self.refs.values())
+        self.commits = {key: files for key, files in self.commits.items() if key[1] in heads}
+        self.parents |= dict.fromkeys(heads)
+
     def resolved(self):
         """The revision and the path of each `/resolve/` call."""
         return [match.groups()[2:] for seen in self.server.log if (match := _RESOLVE.fullmatch(seen.path))]
@@ -105,6 +114,13 @@ class Hub(contextlib.ExitStack):
         if call == "paths-info":
             paths = parse_qs(request.body.decode())["paths"]
             return _json([entry for entry in self._entries(files) if entry["path"] in paths])
+        if call == "preupload":
+            uploads = json.loads(request.body)["files"]
+            return _json({"files": [one | {"uploadMode": "regular", "shouldIgnore": False} for one in uploads]})
+        if call == "commit":
+            added = [line["value"] for line in map(json.loads, request.body.splitlines()) if line["key"] == "file"]
+            sha = self.commit(repository, {one["path"]: base64.b64decode(one["content"]) for one in added}, revision)
+            return _json({"commitOid": sha, "commitUrl": f"{self.url}/{repository}/commit/{sha}"})
         if call == "commits":
             history = [sha]
             while parent := self.parents[history[-1]]:

@@ -9,7 +9,7 @@ from tests.origins.conftest import PLACES
 from tests.samples import payload
 from tiercache import AccessError, NotFoundError, ObjectChangedError, StoreError
 
-ODD = ["a b", "a+b", "a%20b", "100%", "a#b", "a?b=c&d", "[a]*", "it's<&>", "a;b=c,d", "~$@:", "日本/語"]
+ODD = ["a b", "a+b", "a%20b", "100%", "a#b", "a?b=c&d", "[a]*", "it's<&>", "a;b=c,d", "~$@:", "a@b/c", "日本/語"]
 ODD += [unicodedata.normalize(form, "é") for form in ("NFC", "NFD")]
 NOT_PATHS = ["x//y", "x/./y", "x/../y", "x/y", "y"]
 
@@ -39,9 +39,9 @@ def test_ranges_give_their_bytes_and_are_counted(put, direct, kind):
     ranges = [(0, 1), (0, len(data)), (len(data) - 1, 1), (1234, 1_100_000)]
     for offset, length in ranges:
         assert direct.read(info, offset, length) == data[offset : offset + length]
-    assert direct.requests == (5 if kind == "fsspec" else 1, 4, 0)
+    assert direct.requests == {"fsspec": (5, 4, 0), "hub": (2, 5, 0)}.get(kind, (1, 4, 0))
     assert direct.meter.tally.bytes == sum(length for _, length in ranges)
-    assert (direct.meter.tally.cost_usd == 0) == (kind in ("file", "fsspec", "http"))
+    assert (direct.meter.tally.cost_usd == 0) == (kind in ("file", "fsspec", "http", "hub"))
 
 
 def test_an_empty_object_exists(put, direct):
@@ -74,30 +74,40 @@ def test_listings_are_sorted_and_agree_with_stat(put, direct, kind, place, folde
 
 
 @pytest.mark.parametrize("size", [1000, 999, 10])
-def test_an_overwrite_is_an_error_and_writes_no_byte(put, direct, kind, size):
+def test_an_overwrite_is_an_error_and_writes_no_byte(put, direct, kind, place, size):
     if (kind, size) == ("gcs_emulator", 1000):
         pytest.skip("the emulator's downloads ignore generations")
     old, buffer = direct.stat(put("a", b"o" * 1000)), bytearray(100)
     url = put("a", b"n" * size)
+    if kind == "hub":  # it keeps the old version until its history is squashed
+        place.client.squash()
     with pytest.raises(ObjectChangedError, match=url):
         direct.read(old, 500, into=buffer)
     assert not any(buffer)
     assert direct.read(url) == b"n" * size
 
 
-def test_a_missing_object_is_named(put, direct):
+def test_a_missing_object_is_named(put, direct, kind, place):
+    earlier = len(place.client.server.log) if kind == "hub" else 0
     info = direct.stat(put("dir/a", b"data"))
     for url in (f"{info.url}bsent", info.url.removesuffix("/a")):
         with pytest.raises(NotFoundError, match=url):
             direct.stat(url)
     with pytest.raises((NotFoundError, ObjectChangedError), match="absent"):  # If-Match may be judged first
         direct.read(info._replace(url=f"{info.url}bsent"))
-    assert direct.requests == (3, 1, 0)
+    if kind == "hub":  # it searches the history for the file
+        assert sum(direct.requests) == len(place.client.server.log) - earlier
+    else:
+        assert direct.requests == (3, 1, 0)
     assert direct.meter.tally.bytes == 0
 
 
-def test_what_is_written_reads_back(place, direct, kind, folder):
+def test_what_is_written_reads_back(place, direct, kind, folder, monkeypatch):
     url = f"{place.root}/{folder}new/a b+c"
+    if kind == "hub":
+        constants = pytest.importorskip("huggingface_hub.constants")  # it read HF_ENDPOINT when it was imported
+        monkeypatch.setattr(constants, "ENDPOINT", place.client.url)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     if kind == "http":
         with pytest.raises(StoreError, match="cannot write"):
             direct.write(url, b"data")

@@ -1,5 +1,6 @@
 """`hf://`, against a fake of the Hub."""
 
+import asyncio
 import os
 import pickle
 from pathlib import Path
@@ -9,7 +10,6 @@ import pytest
 import tiercache
 from tests.helpers import MIB
 from tests.origins.hub import Hub, blob_id
-from tests.origins.test_contract import ODD
 from tests.samples import payload
 from tiercache import AccessError, ConfigError, NotFoundError, ObjectChangedError, StoreError
 from tiercache._base.identity import Identity
@@ -38,12 +38,6 @@ def test_listings_have_whole_pages_and_agree_with_stat(hub, direct):
     assert sorted(direct.list(URL + "data/tr")) == listed[2:5]
     assert direct.list(URL + "none/") == direct.list(URL + "README.md/") == []
     assert sum(direct.requests) == len(hub.server.log) + len(hub.cdn.log)
-
-
-def test_odd_paths_give_their_own_content(hub, direct):
-    hub.commit(REPOSITORY, files := {f"o d/{key}": key.encode() for key in [*ODD, "a@b/c"]})
-    assert {key: direct.read(URL + key) for key in files} == files
-    assert sorted(info.url for info in direct.list(URL + "o d/")) == sorted(URL + key for key in files)
 
 
 @pytest.mark.parametrize(
@@ -151,6 +145,12 @@ def test_a_token_for_the_hub_changes_nothing_about_other_stores():
     assert Identity({"AWS_PROFILE": "own"}).beside(daemons).environment == daemons.environment | {"AWS_PROFILE": "own"}
 
 
+def test_a_jobs_own_endpoint_is_never_mixed_with_its_daemons_endpoint_or_token():
+    plain, for_fsspec = {"HF_ENDPOINT": "http://one", "HF_TOKEN": "one's"}, {"FSSPEC_HF_ENDPOINT": "http://two"}
+    assert Identity(plain).beside(Identity(for_fsspec)).environment == plain
+    assert Identity(for_fsspec).beside(Identity(plain)).environment == for_fsspec
+
+
 def test_an_open_dataset_stays_at_its_commit(hub, node):
     data = tiercache.dataset(URL + "data/train-*.bin", format="files")
     hub.commit(REPOSITORY, {"data/train-1.bin": bytes(1000), "data/train-2.bin": None})
@@ -164,6 +164,19 @@ def test_an_open_dataset_stays_at_its_commit(hub, node):
     assert len(tiercache.dataset(f"{URL[:-1]}@{hub.first}/data/train-*.bin", format="files")) == 3
     with pytest.raises(NotFoundError, match="absent"):
         node.connect().read(URL + "absent")
+
+
+def test_files_that_are_named_together_share_their_lookup(hub, direct):
+    hub.commit(REPOSITORY, files := {f"class{n}/a b.bin": bytes(n) for n in range(140)})
+    origin = direct.origin(URL)
+
+    async def stat_all():
+        stats = (origin.stat(f"acme/pets/{key}", direct.meter) for key in (*files, "absent"))
+        return await asyncio.gather(*stats, return_exceptions=True)
+
+    *infos, absent = direct.run(stat_all())
+    assert [(info.url, info.size) for info in infos] == [(URL + key, len(data)) for key, data in files.items()]
+    assert (type(absent), len(hub.server.log), direct.requests) == (NotFoundError, 4, (4, 0, 0))
 
 
 @pytest.mark.slow

@@ -24,6 +24,15 @@ class StoreKind(NamedTuple):
     """Whether its variables have no bearing on a client's use of the daemon's credentials for other stores."""
 
 
+_OF_THE_HUB = (
+    "HF_TOKEN",
+    "HUGGING_FACE_HUB_TOKEN",
+    "HF_ENDPOINT",
+    "FSSPEC_HF",
+    "FSSPEC_HF_TOKEN",
+    "FSSPEC_HF_ENDPOINT",
+)
+
 FSSPEC = StoreKind((), "filesystems:FsspecOrigin", ("FSSPEC_",), r"FSSPEC_\w+")
 STORES = (
     StoreKind(
@@ -62,9 +71,9 @@ STORES = (
     StoreKind(
         ("hf",),
         "huggingface:HubOrigin",
-        prefixes=("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_ENDPOINT", "HF_HOME"),
-        choosing=r"HF_TOKEN|HUGGING_FACE_HUB_TOKEN|HF_ENDPOINT",
-        of_guests=("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_ENDPOINT"),
+        prefixes=("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_ENDPOINT", "HF_HOME", "FSSPEC_HF"),
+        choosing="|".join(_OF_THE_HUB),
+        of_guests=_OF_THE_HUB,
         stands_apart=True,
     ),
     StoreKind(("http", "https"), "web:WebOrigin"),

@@ -9,6 +9,7 @@ from typing import Any
 from tiercache._base.identity import CA_TEXT, CA_VARIABLES, Guest, Identity
 from tiercache._base.stores import logins_in
 from tiercache._origins.credentials import run_helper
+from tiercache._origins.huggingface import saved_token
 from tiercache._origins.web import netrc_login
 from tiercache.errors import ConfigError
 
@@ -48,6 +49,8 @@ def answer(identity: Identity, topic: str, question: Mapping[str, Any]) -> dict[
                 return found
             case "token":
                 return run_helper(identity, topic, question)
+            case "hub":
+                return {"token": saved_token(identity)}
             case "netrc":
                 return {"login": netrc_login(identity.path("NETRC", ".netrc"), question["host"])}
     except ConfigError as error:

@@ -22,12 +22,14 @@ from tiercache._base.identity import Identity
 from tiercache._base.objects import ObjectInfo
 from tiercache._base.recent import put_last
 from tiercache._cost.meter import Meter
+from tiercache._cost.usage import Account
 from tiercache._origins.base import Access, Origin, Page, changed, is_plain_bucket
 from tiercache._origins.body import Body
 from tiercache._origins.connection import Exchange
 from tiercache._origins.filesystems import FsspecOrigin
 from tiercache._origins.replies import failure
 from tiercache._origins.rest import escape
+from tiercache._origins.single_flight import SingleFlight
 from tiercache._origins.threads import Threads
 from tiercache._origins.transport import user_agent
 from tiercache._origins.web import WebOrigin
@@ -46,6 +48,7 @@ _NEXT_PAGE = re.compile(rb'<([^>]*)>\s*;\s*rel="?next')
 _MAX_REDIRECTS = 5
 _MAX_PINS = 100_000
 _MAX_REPOSITORIES = 1024
+_PATHS_A_LOOKUP = 100
 _SEARCHED_COMMITS = 20
 _TOKEN_FILE_SECONDS = 10
 _DENIED = "check the repository's name, and if it is private or gated, set HF_TOKEN to a token that may read it"
@@ -91,6 +94,13 @@ class _Place(NamedTuple):
     def api(self, call: str, revision: str, path: str = "") -> str:
         target = f"/api/{self.kind}/{self.repository}/{call}/{quote(revision, safe='')}"
         return f"{target}/{escape(path, safe='')}" if path else target
+
+
+class _Lookup(NamedTuple):
+    """Paths that are gathered until `flight` begins to run, on the loop's next turn."""
+
+    paths: list[str]
+    flight: SingleFlight[dict[str, ObjectInfo]]
 
 
 class _NoEntryError(NotFoundError):
@@ -170,7 +180,7 @@ def _options(identity: Identity) -> dict[str, object]:
     return {name: variables.get(f"FSSPEC_HF_{name.upper()}", options[name]) for name in ("endpoint", "token")}
 
 
-def _saved_token(identity: Identity) -> str:
+def saved_token(identity: Identity) -> str:
     """Return the token that `hf auth login` has saved, if any. This blocks."""
     caches = os.environ.get("XDG_CACHE_HOME") or identity.path("XDG_CACHE_HOME", ".cache")
     home = identity.environment.get("HF_HOME") or f"{caches}/huggingface"
@@ -213,8 +223,9 @@ class HubOrigin(Origin):
         self.root, self.endpoint = root, f"{root} {xxhash.xxh3_64_hexdigest(repr(chosen).encode())}"
         is_anonymous = access.identity.anonymous or options["token"] is False
         self._token = "" if is_anonymous or not isinstance(options["token"], str) else options["token"].strip()
-        self._reads_token_file = not (is_anonymous or self._token or access.provider)
+        self._uses_saved_token = not (is_anonymous or self._token)
         self._threads = Threads(1, _TOKEN_FILE_SECONDS)
+        self._lookups: dict[tuple[str, Account], _Lookup] = {}
         self._pins = OrderedDict[int, str]()
         """For each version of a file, a commit that has it."""
         self._found_in = OrderedDict[str, str]()
@@ -226,10 +237,16 @@ class HubOrigin(Origin):
 
     async def _log_in(self) -> None:
         """Take the present token, since a daemon may outlive a login."""
-        if self._reads_token_file:
-            saved = await self._threads.run(lambda: _saved_token(self._access.identity), "the Hugging Face token")
-            self._token = saved.strip()
+        if self._uses_saved_token:
+            self._token = (await self._saved_token()).strip()
         self._server.log_in(self._token)
+
+    async def _saved_token(self) -> str:
+        if self._access.provider is None:
+            return await self._threads.run(lambda: saved_token(self._access.identity), "the Hugging Face token")
+        if "error" in (answer := await self._access.provider("hub", {})):
+            raise ConfigError(f"cannot look up the Hugging Face token: {answer['error']}")
+        return str(answer["token"])
 
     async def _commit(self, place: _Place, meter: Meter) -> str:
         """Return the commit that the revision means now."""
@@ -249,13 +266,24 @@ class HubOrigin(Origin):
     async def stat(self, key: str, meter: Meter) -> ObjectInfo:
         place = _Place.of(f"{self.root}/{key}")
         if place.path:
-            commit, form = await self._commit(place, meter), urlencode({"paths": place.path}, errors="surrogateescape")
-            target = place.api("paths-info", commit)
-            entries, _ = await self._server.ask("head", place.url, target, list[_Entry], meter, form.encode())
-            for info in self._pinned(place, commit, entries):
-                if info.url == place.url:
-                    return info
+            # The Hub limits calls to its API, so the files that one job asks for together share theirs, and a commit.
+            lookup = self._lookups.get(name := (place.start, meter.account))
+            if lookup is None or len(lookup.paths) >= _PATHS_A_LOOKUP:
+                lookup = self._lookups[name] = _Lookup([], SingleFlight())
+            lookup.paths.append(place.path)
+            if info := (await lookup.flight.run(lambda: self._look_up(place.start, lookup.paths, meter))).get(
+                place.url
+            ):
+                return info
         raise NotFoundError(f"{place.url} does not exist as a file at {self._hub}: check the path")
+
+    async def _look_up(self, start: str, paths: list[str], meter: Meter) -> dict[str, ObjectInfo]:
+        """Return those of a revision's paths that are files, by URL."""
+        self._lookups.pop((start, meter.account), None)  # whoever asks from now on must get a later answer
+        commit = await self._commit(place := _Place.of(start), meter)
+        form = urlencode({"paths": paths}, doseq=True, errors="surrogateescape").encode()
+        entries, _ = await self._server.ask("head", start, place.api("paths-info", commit), list[_Entry], meter, form)
+        return {info.url: info for info in self._pinned(place, commit, entries)}
 
     async def list_page(self, prefix: str, after: str | None, token: str | None, meter: Meter) -> Page:
         if not _URL.fullmatch(url := f"{self.root}/{prefix}"):

@@ -9,6 +9,7 @@ import pytest
 import trustme
 
 from tests.origins.fakes import Gcs, Site
+from tests.origins.hub import Hub
 
 
 @pytest.mark.slow
@@ -113,3 +114,17 @@ def test_the_daemon_opens_no_file_for_a_member(machine):
     for scheme in ("file", "local"):
         assert f"opens no {scheme}:// URL for you" in machine.alice.read(f"{scheme}://{owners}")
     assert machine.alice.do(f"result = tiercache.connect(in_process=True).read({alices!r}).decode()") == "hers"
+
+
+def test_a_member_reads_the_hub_with_its_own_token_and_never_the_daemons(machine):
+    alice, url = machine.alice, "hf://acme/net/"
+    with Hub() as hub:
+        hub.commit("models/acme/net", dict.fromkeys("abc", b"data"))
+        hub.tokens["models/acme/net"] = "alices"
+        owners = machine.owner.write("token", "owners")
+        assert "HF_TOKEN" in alice.read(url + "a", HF_ENDPOINT=hub.url, HF_TOKEN_PATH=owners)
+        assert {request.headers["Authorization"] for request in hub.server.log} == {None}
+        assert alice.read(url + "a", HF_ENDPOINT=hub.url, HF_TOKEN="alices") == "data"
+        assert alice.read(url + "b", HF_ENDPOINT=hub.url, HF_TOKEN_PATH=alice.write("token", "alices")) == "data"
+        assert alice.read(url + "c", HF_ENDPOINT=hub.url, FSSPEC_HF_TOKEN="alices") == "data"
+        assert "only reads hf:// repositories" in alice.read("hf://buckets/acme/net/a", HF_ENDPOINT=hub.url)
