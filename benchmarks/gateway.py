@@ -35,9 +35,10 @@ class _Getter(asyncio.BufferedProtocol):
 
     def _ask(self):
         self._head, self._left = b"", None
-        self._transport.write(request.encode()) if (request := next(self._requests, None)) else self._done.set_result(
-            None
-        )
+        if request := next(self._requests, None):
+            self._transport.write(request.encode())
+        else:
+            self._done.set_result(None)
 
     def get_buffer(self, _):
         return self._room[:4096] if self._left is None else self._room
@@ -105,17 +106,7 @@ def _rclone(bench):
         address = probe.getsockname()
     remote = {"RCLONE_S3_PROVIDER": "Minio", "RCLONE_S3_ENV_AUTH": "true", "RCLONE_S3_ENDPOINT": bench.store.endpoint}
     with bench.scratch() as folder:
-        command = [
-            "rclone",
-            "serve",
-            "s3",
-            ":s3:gateway",
-            "-q",
-            "--addr",
-            f"127.0.0.1:{address[1]}",
-            "--auth-key",
-            "key,secret",
-        ]
+        command = f"rclone serve s3 :s3:gateway -q --addr 127.0.0.1:{address[1]} --auth-key key,secret".split()
         command += ["--vfs-cache-mode", "full", "--cache-dir", folder, "--use-server-modtime", "--vfs-fast-fingerprint"]
         with _running([*command, "--config", os.devnull], remote) as process:
             while process.poll() is None:

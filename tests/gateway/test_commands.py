@@ -57,6 +57,17 @@ print(soft, {one.request("GET", "/") or one.getresponse().status for one in conn
 
 
 @pytest.mark.slow
+def test_run_ends_quietly_after_an_abandoned_upload(node):
+    program = """
+import http.client, os
+connection = http.client.HTTPConnection(os.environ["AWS_ENDPOINT_URL"][7:], timeout=60)
+connection.request("PUT", "/data/key", headers={"Content-Length": "1000", "Expect": "100-continue"})
+print(connection.getresponse().status)"""
+    result = node.run("run", sys.executable, "-c", program)
+    assert (result.stdout, result.stderr) == ("403\n", "")
+
+
+@pytest.mark.slow
 def test_run_charges_its_job_and_shares_the_cache_with_own_clients(node, store, prefix):
     store.put(f"{prefix}one", bytes(5000))
     program = f"""

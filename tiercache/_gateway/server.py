@@ -71,6 +71,10 @@ async def _serve(listener: socket.socket, service: Service, stopping: asyncio.Ev
     await web.SockSite(runner, listener, backlog=_BACKLOG).start()
     await stopping.wait()
     await runner.cleanup()
+    left = asyncio.all_tasks() - {asyncio.current_task()}  # aiohttp forgets those whose clients have gone
+    for task in left:
+        task.cancel()
+    await asyncio.gather(*left, return_exceptions=True)
 
 
 @contextlib.contextmanager
