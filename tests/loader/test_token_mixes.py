@@ -4,6 +4,8 @@ import itertools
 import json
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import tiercache
@@ -109,6 +111,18 @@ def test_the_estimate_counts_a_repeated_source_once(make_node, store, prefix, tm
     opened(make_node(), store, prefix, [12 * MIB, 2 * MIB], [1, 1])[0].save(tmp_path / "mix")
     found = estimate_against_run(store, make_node(ram_limit="64MiB"), tmp_path / "mix", 8)
     assert found["bytes_ratio"] == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.slow
+def test_the_estimate_counts_single_reads_of_tokens_beside_a_source_of_row_groups(make_node, store, prefix, tmp_path):
+    node = make_node(ram_limit="16MiB", disk_limit="0")
+    tokens, _ = opened(node, store, prefix, [24 * MIB], [1])
+    pq.write_table(pa.table({"text": ["a"] * 10}), tmp_path / "a.parquet")
+    store.put(f"{prefix}a.parquet", (tmp_path / "a.parquet").read_bytes())
+    tiercache.mix([(tokens, 9), (node.dataset(f"{prefix}a.parquet"), 1)]).save(tmp_path / "mix")
+    tokens.save(tmp_path / "alone")
+    alone, mixed = (node.json("estimate", tmp_path / name, "--batch-size", 16)["requests"] for name in ("alone", "mix"))
+    assert 500 < alone <= mixed < 2 * alone
 
 
 def test_windows_with_their_fields_weigh_by_tokens(node, store, prefix):

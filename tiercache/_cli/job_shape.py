@@ -92,7 +92,9 @@ class JobShape:
             raise StateError(
                 f"cannot use the state {self.state} ({error}): save loader.state_dict() with json.dump"
             ) from None
-        return saved.get("loader", saved) if isinstance(saved, dict) else saved  # as a Trainer's checkpoint has it
+        if isinstance(saved, dict) and "loader" in saved:  # as a Trainer's checkpoint has it
+            saved = saved["loader"]
+        return saved
 
     def _ranks(self) -> Ranks:
         world_size = Ranks.given(0, 1 if self.world_size is None else self.world_size).world_size

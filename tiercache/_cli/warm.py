@@ -87,7 +87,7 @@ def _all_of(cache: Cache, request: OpenRequest, missing: list[StoreError], opene
 
 def _unmixed(data: Dataset) -> list[Dataset]:
     """Return a mix's sources, or any other dataset alone. A mix's epoch may repeat a source millions of times."""
-    return [source.data for source in data.all_sources(is_flat=True)] if isinstance(data, Mix) else [data]
+    return [source for part in data.parts() for source in _unmixed(part)] if isinstance(data, Mix) else [data]
 
 
 def _samples(data: Dataset, opened: list[Dataset]) -> Work:

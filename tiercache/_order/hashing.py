@@ -45,7 +45,7 @@ def permute(positions: Ints, sizes: int | Ints, keys: Words) -> Ints:
         table = np.empty((3, len(positions)), np.uint64)
         table[0], table[1], table[2] = positions, limits, keys
         _native.compiled.permute(table)
-        return table.view(np.int64)[0]
+        return table[0, :].view(np.int64)
     rows = np.sqrt(limits).astype(np.uint64) + 1
     columns = (limits + rows - 1) // rows
     values = _feistel(_words(positions), rows, columns, keys)

@@ -212,10 +212,10 @@ class JobModel:
     def cached(self, size: CacheSize) -> tuple[Traffic, Traffic]:
         """Return what indexing the shards fetches, and what the epochs then fetch."""
         order, survey = self._order, self.survey
-        whole_share = 1.0  # a block is always fetched whole
-        if not survey.inflation:
-            epoch_bytes = self.size_bytes / self.nodes
-            whole_share = whole_run_share(order.window_bytes, epoch_bytes, size.ram_bytes, size.disk_room_bytes)
+        epoch_bytes = self.size_bytes / self.nodes
+        whole_share = whole_run_share(order.window_bytes, epoch_bytes, size.ram_bytes, size.disk_room_bytes)
+        if survey.inflation:  # a block is always fetched whole
+            whole_share = 1 - (1 - whole_share) * (1 - survey.block_share)
         in_runs = order.has_runs and whole_share > 0
         lanes, taken = self._shares
         if in_runs:  # whoever wants a sample of a run fetches all of it

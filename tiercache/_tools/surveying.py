@@ -60,6 +60,8 @@ class Survey:
     mix: Mix | None = None
     overlaps: bool = False
     """As `Format.overlaps`."""
+    block_share: float = 1.0
+    """The share of the stored bytes that is decoded in blocks, if any is. It is less than 1 only in a mix."""
 
     def __post_init__(self) -> None:
         if self.inflation:
@@ -165,6 +167,7 @@ def _of_dataset(cache: Cache, data: Dataset) -> Survey:
     scanned = objects.sizes[: len(objects) * is_lazy]
     layout = data.layout(is_whole := data.prefers_whole_objects)
     in_blocks = [part for part in parts if part.format.decoded_bytes()] or parts
+    share = sum(part.layout(False).size_bytes for part in data.decoded_sizes()) / max(1, stored_bytes)
     sample_bytes = sum(part.layout(False).size_bytes for part in in_blocks) / sum(map(len, in_blocks))
 
     def located(indices: Ints, run_ends: Ints | None) -> list[Located]:
@@ -174,4 +177,17 @@ def _of_dataset(cache: Cache, data: Dataset) -> Survey:
     mix = data if isinstance(data, Mix) else None
     notes = [_SEEDED_NOTE] * data.is_seeded()
     usage, overlaps = cache.client.usage(), any(part.format.overlaps for part in parts)
-    return Survey(layout, located, is_whole, objects, usage, scanned, is_lazy, notes, inflation, mix, overlaps)
+    return Survey(
+        layout,
+        located,
+        is_whole,
+        objects,
+        usage,
+        scanned,
+        is_lazy,
+        notes,
+        inflation,
+        mix,
+        overlaps,
+        share if mix else 1.0,
+    )
