@@ -66,6 +66,7 @@ def _be_parent(listener, folder, owner_pid):
     sys.path[:] = sys.argv[1:]
     from tiercache._base import linux
     from tiercache._daemon import __main__ as daemon
+    from tiercache._daemon import peering
     from tiercache._origins import credentials
     from tiercache._peers import peer
 
@@ -90,5 +91,6 @@ def _be_parent(listener, folder, owner_pid):
             os.environ.update(json.loads(environment))
             if os.environ.get("PATIENT_PEERS"):
                 peer._LATE_TICKS = peer._FRUITLESS_TICKS = 400
+                peering._SENDING_SECONDS = peering._STUCK_SECONDS = 100
             daemon.main()
             return

@@ -159,6 +159,14 @@ def test_a_peer_with_no_room_to_keep_anything_still_serves(make_pair, store, pre
     assert (asker.stats()["served_bytes"]["peer"], store.totals()["bytes"]) == (len(data), len(data))
 
 
+def test_an_owner_that_is_short_of_ram_keeps_an_asker_that_is_still_receiving(make_pair, store, prefix):
+    store.put(prefix + "a", data := os.urandom(32 * MIB))
+    asker, _, wire = make_pair(ram_limit="24MiB", disk_limit=0)
+    wire.bytes_per_second = 7e6
+    assert asker.connect().read(prefix + "a") == data
+    assert not any(asker.status()["peers"]["failures"].values())
+
+
 def test_a_slow_store_is_not_taken_for_a_frozen_peer(make_pair, files, store):
     asker, owner, _ = make_pair(is_patient=False)
     first, second = list(files)[:2]

@@ -36,7 +36,8 @@ from tiercache.errors import AccessError, ConfigError, TiercacheError
 log = logging.getLogger("tiercache")
 
 _GREETING_SECONDS = 5.0
-_SENDING_SECONDS = 10.0
+# A frame may take this long to leave; or the shorter time, while the RAM that its read holds is wanted.
+_SENDING_SECONDS, _STUCK_SECONDS = 10.0, 2.0
 # The asker does the long retrying itself, and can tell its user.
 _RETRY_SECONDS = 2.0
 _MAX_READS = 4096
@@ -68,6 +69,19 @@ class _Asker:
         self.channel, self.client = channel, ClientProcess()
         self.reads: set[asyncio.Task[None]] = set()
         self.turn = asyncio.Lock()  # so that a connection buffers one frame at a time
+        self._sending_since = 0.0
+
+    async def send(self, message: messages.Data, spans: list[memoryview]) -> None:
+        """Send a frame when its turn has come, and wait until it has left."""
+        async with self.turn, asyncio.timeout(_SENDING_SECONDS):
+            self._sending_since = time.monotonic()
+            self.channel.send(message, b"".join(spans))
+            await self.channel.drain()
+
+    def cut_off_if_stuck(self) -> None:
+        """End the connection if it has stopped. An old lease alone proves nothing, since reads queue for their turn."""
+        if self.turn.locked() and time.monotonic() - self._sending_since > _STUCK_SECONDS:
+            self.channel.close()
 
     def tell(self, message: messages.Message) -> None:
         """Send a message that has no data, unless the connection has ended."""
@@ -244,18 +258,15 @@ class PeerServer:
             return "failed"
 
         async def lend(part: Part) -> None:
-            arena = engine.tiers.ram.map
             for frame in _frames(part):
-                async with asker.turn, asyncio.timeout(_SENDING_SECONDS):
-                    data = b"".join([arena[address : address + length] for _, address, length in frame])
-                    pieces = [(position, length) for position, _, length in frame]
-                    asker.channel.send(messages.Data(request.number, versions, pieces), data)
-                    sent.peer_sent_bytes += len(data)
-                    await asker.channel.drain()
+                pieces = [(position, length) for position, _, length in frame]
+                spans = [engine.tiers.ram.map[address : address + length] for _, address, length in frame]
+                await asker.send(messages.Data(request.number, versions, pieces), spans)
+                sent.peer_sent_bytes += sum(map(len, spans))
 
         reason = Reason(Priority.DEMAND, request.purpose, engine.tiers.new_token(), Precedence.DEMAND)
         reason.is_exact, reason.asks_peers = True, False
-        reader = Reader(lend, asker.channel.close, Waits(), Usage(), counting=Counting.UNCOUNTED)
+        reader = Reader(lend, asker.cut_off_if_stuck, Waits(), Usage(), counting=Counting.UNCOUNTED)
         try:
             await engine.reads.read(source, ranges, reason, reader)
         except BaseException:
