@@ -52,6 +52,11 @@ def test_a_table_in_memory_with_other_files(table, store, prefix):
         tiercache.dataset(rows, "video")
 
 
+def test_a_table_without_files_is_not_called_a_damaged_video(table):
+    with pytest.raises(ConfigError, match=r"clips\.csv is a table: .* pass files="):
+        tiercache.dataset(table, "video")
+
+
 def test_a_metadata_file_and_files_beside_videos(table, store, prefix):
     store.put(prefix + "videos/a.txt", b"first")
     store.put(prefix + "videos/b.txt", b"second")

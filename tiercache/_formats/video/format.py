@@ -9,6 +9,7 @@ import numpy as np
 from tiercache._base.columns import Columns
 from tiercache._base.ranges import Ints, Ranges, ints
 from tiercache._base.units import KIB
+from tiercache._base.urls import without_query
 from tiercache._client.client import Client
 from tiercache._client.sinks import Slices
 from tiercache._client.wanted import Wanted
@@ -22,6 +23,7 @@ from tiercache._formats.video.tracks import Movie
 from tiercache._order import seeding
 from tiercache._order.hashing import hash_of
 from tiercache._order.layout import Layout
+from tiercache.errors import ConfigError
 
 _UNPACKED_FILES = 32
 # Sound that lies further than this from a clip's pictures is a range of its own.
@@ -35,6 +37,14 @@ class _Chosen(NamedTuple):
     movie: Movie
     frames: Ints
     extents: list[tuple[int, int]]
+
+
+def _refuse_other_format(url: str) -> None:
+    """Tell how to read the videos of a table or an archive, which would otherwise be called a damaged video."""
+    if registry.by_name(url) in ("jsonl", "parquet") or registry.is_named_like("csv", url):
+        raise ConfigError(f'{url} is a table: if it names videos, pass files={{"video": "videos/{{id}}.mp4"}}')
+    if registry.by_name(url) in ("webdataset", "zip"):
+        raise ConfigError(f"{url} is an archive: open it in its own format, and give frames and step to decoders.Video")
 
 
 def _ranges(chosen: list[_Chosen]) -> Ranges:
@@ -64,6 +74,8 @@ class VideoFormat(Format):
     @classmethod
     def index(cls, job: Indexing) -> Index:
         objects = registry.objects_of(job.found, cls.name)
+        if len(objects):
+            _refuse_other_format(without_query(objects.urls[0]))
         classed = files.classed_if_all_are(job, objects)
         index, kept = indexed(job, objects, list(map(Segment, range(len(objects)))))
         index = replace(index, counts=np.diff(index.arrays["segment_starts"]))
