@@ -7,16 +7,12 @@ import time
 
 
 class Wire:
-    """Forwards connections from its own `port` to a daemon's. `mode` is "whole", "cut", "slow" or "damaging".
-
-    A whole one carries `bytes_per_second` each way, if that is set.
-    """
+    """Forwards connections from its own `port` to a daemon's. `mode` is "whole", "cut", "slow" or "damaging"."""
 
     def __init__(self, target_port, records=False):
         self._target, self._records = ("127.0.0.1", target_port), records
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port, self.mode = self._listener.getsockname()[1], "whole"
-        self.bytes_per_second = None
         self.sent, self.answered, self._sockets = bytearray(), bytearray(), [self._listener]
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -45,8 +41,6 @@ class Wire:
                     time.sleep(0.2)
                 elif self.mode == "damaging" and record is self.answered and len(data) > 1000:
                     data[len(data) // 2] ^= 1
-                elif self.bytes_per_second:
-                    time.sleep(len(data) / self.bytes_per_second)
                 if self._records:
                     record += data
                 if self.mode != "cut":

@@ -1,5 +1,7 @@
 """Real daemons that read from each other."""
 
+import asyncio
+import contextlib
 import json
 import os
 import urllib.request
@@ -8,8 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.helpers import MIB, gets, stopped, until
-from tests.peers.conftest import read_all
+from tests.peers.conftest import SECRET, read_all
 from tests.ports import own_port
+from tiercache._base.settings import Settings
+from tiercache._peers import messages
+from tiercache._peers.channel import Channel, Keys
 from tiercache_adapters.numpy import Loader
 
 pytestmark = pytest.mark.slow
@@ -159,12 +164,24 @@ def test_a_peer_with_no_room_to_keep_anything_still_serves(make_pair, store, pre
     assert (asker.stats()["served_bytes"]["peer"], store.totals()["bytes"]) == (len(data), len(data))
 
 
-def test_an_owner_that_is_short_of_ram_keeps_an_asker_that_is_still_receiving(make_pair, store, prefix):
-    store.put(prefix + "a", data := os.urandom(32 * MIB))
-    asker, _, wire = make_pair(ram_limit="24MiB", disk_limit=0)
-    wire.bytes_per_second = 7e6
-    assert asker.connect().read(prefix + "a") == data
-    assert not any(asker.status()["peers"]["failures"].values())
+def test_an_owner_that_is_short_of_ram_keeps_an_asker_whose_reads_queue(make_peer, store, prefix):
+    store.put(prefix + "a", bytes(48 * MIB))
+    owner = make_peer(port := own_port(), [port], ram_limit="16MiB", disk_limit=0)
+    (info,), keys = owner.client().stat([prefix + "a"]), Keys(Settings(peer_secret=SECRET))
+
+    async def receive_late():
+        with contextlib.closing(await Channel.open("127.0.0.1", port, keys)) as channel:
+            named, size_bytes = keys.store_id(store.endpoint, "s3://data"), 0
+            for number in range(12):
+                ranges = [(info, number * 4 * MIB, 4 * MIB)]
+                channel.send(messages.Read(number, named, ranges, "", 0, "job", "demand", None, None, False))
+            await asyncio.sleep(3)  # longer than a client may hold a lease
+            while size_bytes < info.size:
+                reply, data = await channel.receive()
+                assert not isinstance(reply, messages.Declined)
+                size_bytes += len(data)
+
+    asyncio.run(receive_late())
 
 
 def test_a_slow_store_is_not_taken_for_a_frozen_peer(make_pair, files, store):
