@@ -20,19 +20,20 @@ import pyarrow.parquet as pq
 
 import tiercache
 from benchmarks.harness import Row, drain, seconds_of
+from tiercache._datasets.sequences import packed
+from tiercache._datasets.text import counting
 from tiercache_adapters.torch import Loader
 
 _SEQ_LEN, _BATCH, _EOS = 2048, 16, 50256
 _TEXT, _DOCUMENTS, _FILES, _GROUP_ROWS = "s3://bench/text/", 16_000, 4, 1000
-_FIRST_FILE = _TEXT + "0.parquet"  # which takes a tokenizer a few seconds
 _FIRST_BATCH = """
 import json, sys, time
 started = time.perf_counter()
 import tiercache
 from tiercache_adapters.numpy import Loader
-with Loader(tiercache.dataset(sys.argv[1]), 256, shuffle=True) as loader:
+with Loader(tiercache.dataset(sys.argv[1]), int(sys.argv[2]), shuffle=True) as loader:
     batches, most = iter(loader), 0
-    for step in range(20):
+    for step in range(int(sys.argv[3])):
         next(batches)
         seconds = seconds if step else time.perf_counter() - started
         status = dict(line.split(":") for line in open("/proc/self/status"))
@@ -113,14 +114,14 @@ def packed_loss(bench):
     with bench.node() as node, bench.scratch() as folder, torch.no_grad():
         pq.write_table(pa.table({"input_ids": documents}), folder / "ids.parquet")
         row = tiercache.sequences(node.dataset(folder / "ids.parquet"), 256, eos=0, whole=True)[0]
-        packed = model(**{name: torch.from_numpy(value)[None] for name, value in row.items()}).loss.item()
+        together = model(**{name: torch.from_numpy(value)[None] for name, value in row.items()}).loss.item()
         losses = [model(ids := torch.tensor([one]), labels=ids).loss.item() for one in documents]
     alone = np.average(losses, weights=[len(one) - 1 for one in documents])
     yield Row(
         "a tiny Llama on a packed row",
         "the loss of its documents run one by one",
-        f"{packed:.6f} against {alone:.6f}",
-        abs(packed - alone) < 1e-4,
+        f"{together:.6f} against {alone:.6f}",
+        abs(together - alone) < 1e-4,
     )
 
 
@@ -141,14 +142,12 @@ def _datasets_batches(paths):
 def _grain_batches(paths):
     import grain
 
-    def tokenized(rows):
-        return [{"input_ids": np.array([*ids, _EOS])} for ids in _tokenizer()(list(rows["text"]))["input_ids"]]
-
     class Unbatched(grain.experimental.FlatMapTransform):
         max_fan_out = 256
 
         def flat_map(self, rows):
-            return tokenized({"text": rows["text"].tolist()})
+            documents = _tokenizer()(rows["text"].tolist(), return_attention_mask=False)["input_ids"]
+            return [{"input_ids": np.array([*ids, _EOS])} for ids in documents]
 
     files = [grain.experimental.ParquetIterDataset(str(path)) for path in paths]
     rows = grain.experimental.InterleaveIterDataset(files, cycle_length=1)
@@ -180,7 +179,7 @@ def _rate(batches):
 def packed_text(bench):
     paths = _text_files(bench)[:1]
     with bench.node() as node:
-        data = tiercache.sequences(node.dataset(_FIRST_FILE), _SEQ_LEN, tokenizer=_tokenizer())
+        data = tiercache.sequences(node.dataset(_TEXT + paths[0].name), _SEQ_LEN, tokenizer=_tokenizer())
         with Loader(data, _BATCH, shuffle=True) as loader:
             drain(loader)
             ours = float(np.median([_rate(loader) for _ in range(5)]))
@@ -197,21 +196,21 @@ def packed_text(bench):
 
 
 def counting_pass(bench):
-    paths, backend = _text_files(bench)[:1], _tokenizer().backend_tokenizer
-    texts = pq.read_table(paths)["text"].to_pylist()
+    paths, backend = _text_files(bench)[:2], _tokenizer().backend_tokenizer
+    texts, urls, counts = pq.read_table(paths)["text"].to_pylist(), [_TEXT + path.name for path in paths], []
 
     def bare():
         batches = (texts[at : at + _GROUP_ROWS] for at in range(0, len(texts), _GROUP_ROWS))
-        return sum(len(one) for batch in batches for one in backend.encode_batch_fast(batch))
+        counts.append(sum(len(one) for batch in batches for one in backend.encode_batch_fast(batch)))
 
     def ours():
         with bench.node() as node:
-            return seconds_of(lambda: tiercache.sequences(node.dataset(_FIRST_FILE), _SEQ_LEN, tokenizer=_tokenizer()))
+            return seconds_of(lambda: tiercache.sequences(node.dataset(urls), _SEQ_LEN, tokenizer=_tokenizer()))
 
-    tokens = bare()
     bare_seconds, our_seconds = np.min([(seconds_of(bare), ours()) for _ in range(2)], axis=0)
+    tokens = counts[0]
     yield Row(
-        "the counting pass, cold, with opening and caching the tokens",
+        f"the counting pass over {len(texts):,} documents, cold, with opening and caching the tokens",
         "80% of the bare tokenizer's rate",
         f"{bare_seconds / our_seconds:.0%} ({tokens / our_seconds:,.0f} tokens a second against "
         f"{tokens / bare_seconds:,.0f} for `encode_batch_fast` on texts in memory)",
@@ -234,20 +233,44 @@ def _large_manifest(bench, count, files, whole):
     return path
 
 
+def _text_manifest(bench, count):
+    """Copies of one file. Only the first is tokenized, since the others have the same counts."""
+    copies, path = count * _FILES // _DOCUMENTS, bench.directory / f"text-{count}.tiercache"
+    bench.copies("s3://bench/much-text/", _text_files(bench)[:1], copies)
+
+    def repeated(blocks, encoder):
+        return counting.joined([counting.count(blocks, encoder, range(len(blocks) // copies))] * copies)
+
+    if not path.exists():
+        with bench.node() as node:
+            packed(node.dataset("s3://bench/much-text/"), _SEQ_LEN, _tokenizer(), None, None, False, repeated).save(
+                path
+            )
+    return path
+
+
+def _first_batch(bench, work, path, batch_size, steps):
+    with bench.node() as node:
+        command = [sys.executable, "-c", _FIRST_BATCH, *map(str, (path, batch_size, steps))]
+        seconds, private_bytes = json.loads(subprocess.check_output(command, env=os.environ | node.environment()))
+    return Row(
+        work,
+        "first batch within 10 s; under 300 MB of private memory",
+        f"{seconds:.1f} s; {private_bytes / 1e6:.0f} MB over {steps} batches of {batch_size}; "
+        f"a manifest of {path.stat().st_size / 1e6:.0f} MB",
+        seconds < 10 and private_bytes < 300e6,
+    )
+
+
 def many_documents(bench, count=100_000_000, files=50):
     for whole in (False, True):
-        path = _large_manifest(bench, count, files, whole)
-        with bench.node() as node:
-            command = [sys.executable, "-c", _FIRST_BATCH, str(path)]
-            output = subprocess.check_output(command, env=os.environ | node.environment())
-        seconds, private_bytes = json.loads(output)
-        yield Row(
-            f"{count:,} documents from a manifest, cold{', with `whole=True`' * whole}",
-            "first batch within 10 s; under 300 MB of private memory",
-            f"{seconds:.1f} s; {private_bytes / 1e6:.0f} MB over 20 batches of 256; "
-            f"a manifest of {path.stat().st_size / 1e6:.0f} MB",
-            seconds < 10 and private_bytes < 300e6,
-        )
+        work = f"{count:,} of Megatron's documents from a manifest, cold{', with `whole=True`' * whole}"
+        yield _first_batch(bench, work, _large_manifest(bench, count, files, whole), 256, 20)
 
 
-CASES = (fullness, packed_loss, packed_text, counting_pass, many_documents)
+def many_texts(bench, count=100_000_000):
+    work = f"{count:,} documents of Parquet text from a manifest, on a node that has no tokens yet"
+    yield _first_batch(bench, work, _text_manifest(bench, count), 8, 2)
+
+
+CASES = (fullness, packed_loss, packed_text, counting_pass, many_documents, many_texts)

@@ -33,7 +33,7 @@ FIRST_ROWS = 1024
 
 _PROBED_DOCUMENTS = 8
 _TEXT_FIELDS, _ID_FIELDS = ("text", "txt"), ("input_ids", "tokens")
-_BATCH_CHARACTERS = 1 << 20  # a tokenizer holds about 100 bytes for each token of a batch
+_BATCH_CHARACTERS = 1 << 18  # a tokenizer holds about 100 bytes for each token of a batch
 
 
 _locks: dict[int, threading.RLock] = {}  # by process, since a fork could leave one held
