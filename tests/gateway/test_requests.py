@@ -59,6 +59,8 @@ def test_only_sequential_readers_get_read_ahead(gateway, store, prefix):
     until(lambda: store.totals()["bytes"] == 12 * MIB)
     read(3 * MIB, 24 * MIB)
     assert store.totals()["bytes"] == 24 * MIB
+    read(7, 24 * MIB - 7)
+    assert store.totals()["bytes"] == 24 * MIB
 
 
 @pytest.mark.slow

@@ -18,7 +18,7 @@ CHUNK_BYTES = MAX_GET_BYTES
 MAX_AHEAD_BYTES = 256 * MIB
 
 _STEP_BYTES = 32 * MIB
-_COPY_BYTES = 4 * MIB
+_COPY_BYTES = 2 * MIB  # it is still in the processor's cache when it is sent
 
 Span = tuple[ObjectInfo, int, int]
 """An object's bytes from a start up to an end."""
@@ -31,7 +31,7 @@ def wanted(spans: list[Span], counting: Counting = Counting.SERVED) -> Wanted:
 
 
 class ForwardReader:
-    """One thread uses it at a time."""
+    """One thread uses it at a time. `copy` is the quick way to the next piece, and `read` the sure one."""
 
     def __init__(self, stream: Stream, info: ObjectInfo) -> None:
         self._stream, self._info, self._planned_end = stream, info, 0
@@ -39,6 +39,14 @@ class ForwardReader:
         self._located = range(0)
         self._was_in_ram = False
         """Whether the latest read was a cache hit in RAM."""
+
+    def copy(self, start: int) -> memoryview | None:
+        """Return the next piece without blocking, or None if it was not looked up or has been evicted since."""
+        if self._locations and start in self._located:
+            first = start - self._located.start
+            if self._locations.copy_bytes(first, min(first + _COPY_BYTES, len(self._located)), sink := Flat()):
+                return sink.result().data
+        return None
 
     def read(self, start: int, end: int, horizon: int) -> memoryview:
         """Return the first piece of a range, and have the daemon fetch what follows it, up to `horizon`."""
@@ -50,10 +58,7 @@ class ForwardReader:
             if not self._was_in_ram or stop - start <= CHUNK_BYTES:
                 return self._read_now(start, end, Counting.SERVED)
             self._locate(start, stop)
-        first, sink = start - self._located.start, Flat()
-        if self._locations and self._locations.copy_bytes(first, min(first + _COPY_BYTES, len(self._located)), sink):
-            return sink.result().data
-        return self._read_now(start, self._located.stop, Counting.REPEATED)  # it has been evicted since
+        return self.copy(start) or self._read_now(start, self._located.stop, Counting.REPEATED)
 
     def close(self) -> None:
         """End the plan. A thread may still be reading, so the socket itself is closed with the last reference."""

@@ -73,7 +73,7 @@ class Reads:
             reader, at = reader or ForwardReader(self._client.stream(), info), start
             try:
                 while True:
-                    chunk = await asyncio.to_thread(reader.read, at, end, horizon)
+                    chunk = reader.copy(at) or await asyncio.to_thread(reader.read, at, end, horizon)
                     if (at := at + len(chunk)) == end:
                         break
                     yield chunk
