@@ -59,6 +59,15 @@ def test_only_the_first_loader_pays_and_only_for_its_own_dataset(node, store, pr
     assert requests_by_job(node, prefix + "c/") == {"opener": 2, "reader": 0}
 
 
+def test_a_first_loader_with_the_default_name_settles_the_opening_for_copies_too(node, store, prefix):
+    put_shards(store, prefix, [4], size=10)
+    data = tiercache.dataset(prefix)
+    copy, default = pickle.loads(pickle.dumps(data)), data.cache.client.job
+    read_all(data)
+    read_all(copy, job="second")
+    assert requests_by_job(node, prefix) == {default: 2, "second": 0}
+
+
 @pytest.mark.parametrize("make", [Sampler, lambda own, job: PrefetchSampler(own.data, range(8), job=job)])
 def test_a_sampler_pays_for_a_lazy_scan_and_for_a_wrapped_dataset(node, store, prefix, make):
     class Wrapper:

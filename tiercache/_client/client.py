@@ -57,10 +57,12 @@ class Client:
     def assign_opening(self, job: str) -> None:
         """If this client's dataset has no job yet, charge `job` for what it has cost so far and from now on."""
         opening, self.connector.opening = self.connector.opening, ""
-        if opening and job != self.job:
+        if not opening:
+            return
+        if job != self.job:
             self.charge(job)
             self.connector.close()
-            self.connector.call(messages.AssignOpening(opening), replies.Done)
+        self.connector.call(messages.AssignOpening(opening), replies.Done)  # which also lets the daemon forget it
 
     def usage(self) -> Usage:
         """Return what this client's idle connections have asked of the store."""
