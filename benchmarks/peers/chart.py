@@ -7,7 +7,7 @@ from benchmarks.peers.works import OURS, OURS_PIXELS, WORKS
 
 _PANELS = ("cold_files", "cold_tokens", "cold_shards", "warm_tokens", "warm_bytes", "crops", "disk", "photographs")
 _TEXT, _OURS, _PEERS = "#737d88", "#2a7de1", "#98a2ad"
-_PANEL_WIDTH, _LABEL_WIDTH, _BAR_WIDTH, _LINE, _HEADING, _GAP = 440, 162, 200, 20, 24, 16
+_PANEL_WIDTH, _LABEL_WIDTH, _BAR_WIDTH, _LINE, _HEADING, _GAP = 440, 162, 190, 20, 24, 16
 
 
 def _text(x, y, words, colour=_TEXT, attributes=""):

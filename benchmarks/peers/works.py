@@ -88,8 +88,9 @@ def _decoders(source):
     return Contender(SPDL, source, 2), Contender(DALI, source, 2)
 
 
-def _own_loader(name, title, peer, source):
-    return Work(name, f"{title}, warm", "bytes", "warm", 3, (Contender(OURS, source), Contender(peer, source, 2)))
+def _own_loader(name, title, peer, source, workers):
+    contenders = Contender(OURS, source), Contender(peer, source, workers)
+    return Work(name, f"{title}, warm", "bytes", "warm", 3, contenders)
 
 
 _SHARDS = (
@@ -108,9 +109,9 @@ _DROPPED = _FROM_DISK[0], replace(_FROM_DISK[1], workers=16)
 _ONE_FILE = Contender(OURS, "one-file"), Contender(CONNECTOR, "one-file")
 
 OWN_LOADERS = (
-    _own_loader("mds", "MDS shards of JPEG bytes", MOSAIC, "mds"),
-    _own_loader("litdata_dicts", "LitData chunks of JPEG bytes in dicts (Arrow rows)", LITDATA, "litdata-dicts"),
-    _own_loader("litdata_tuples", "LitData chunks of JPEG bytes in tuples", LITDATA, "litdata-tuples"),
+    _own_loader("mds", "MDS shards of JPEG bytes", MOSAIC, "mds", 4),
+    _own_loader("litdata_dicts", "LitData chunks of JPEG bytes in dicts (Arrow rows)", LITDATA, "litdata-dicts", 0),
+    _own_loader("litdata_tuples", "LitData chunks of JPEG bytes in tuples", LITDATA, "litdata-tuples", 3),
 )
 WORKS = {
     work.name: work
