@@ -126,13 +126,13 @@ class _Daemon:
             self._shrunk_at = time.monotonic()
 
     def _collect_garbage(self) -> None:
-        """Once a client has left, free the cycles that its requests made, in a small share of the daemon's time."""
-        began_at = time.monotonic()
+        """Once a client has left, free the cycles that its requests made, in a small share of one core."""
+        began_at, cpu_seconds = time.monotonic(), time.thread_time()
         if self._server.client_left_at > self._collected_at and began_at > self._may_collect_at:
             gc.collect()
             allocator.return_free_memory()
             self._collected_at = began_at
-            self._may_collect_at = began_at + (time.monotonic() - began_at) / _COLLECTING_SHARE
+            self._may_collect_at = began_at + (time.thread_time() - cpu_seconds) / _COLLECTING_SHARE
 
     async def _mend(self) -> None:
         """Put back what somebody deleted. If another daemon came first, leave, and the clients go to it."""
