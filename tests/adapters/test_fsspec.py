@@ -281,3 +281,13 @@ def test_threads_can_take_turns_with_a_file(fs, root):
         native(file.seek, 0)
         assert file.read(10) + native(file.read, 10) + file.read(10) == data[:30]
     native.calls.put(None)
+
+
+@pytest.mark.parametrize("whence", [(), (io.SEEK_SET,)])
+def test_a_native_thread_may_read_through_a_wrapper_as_datasets_adds(fs, root, whence):
+    native = NativeThread()
+    with fs.open(f"{root}/a.txt") as file:
+        file.seek(90, *whence)
+        native(file.seek, 10, *whence)
+        assert native(lambda: file.read(10)) == payload("a.txt", 100)[10:20]
+    native.calls.put(None)
