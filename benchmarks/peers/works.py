@@ -71,16 +71,17 @@ def _tokens(workers):
     )
 
 
-def _warm_images(workers):
+def _warm_images(workers, reading_workers):
+    """Loaders that only read a file or a row for each sample are best with no workers, unless they also decode."""
     return (
         Contender(OURS, "jpegs"),
-        Contender(LOCAL, "jpegs", workers),
-        Contender(LITDATA, "litdata-dicts", workers),
+        Contender(LOCAL, "jpegs", reading_workers),
+        Contender(LITDATA, "litdata-dicts", reading_workers),
         Contender(LITDATA_RAW, "raw-jpegs", workers),
         Contender(MOSAIC, "mds", workers),
         Contender(WEBDATASET, "shards", workers),
         Contender(ENERGON, "energon", workers),
-        Contender(BOTO, "jpegs", workers),
+        Contender(BOTO, "jpegs", reading_workers),
     )
 
 
@@ -104,7 +105,7 @@ _SHARDS = (
 )
 _PIXELS = Contender(OURS_PIXELS, "jpegs", ram_share=10, decoder={"cache": True})
 _PHOTOGRAPHS = Contender(OURS, "photographs"), Contender(LOCAL, "photographs", 2), *_decoders("photographs")
-_FROM_DISK = Contender(OURS, "jpegs", ram_share=0.1), Contender(LOCAL, "jpegs", 2)
+_FROM_DISK = Contender(OURS, "jpegs", ram_share=0.1), Contender(LOCAL, "jpegs", 0)
 _DROPPED = _FROM_DISK[0], replace(_FROM_DISK[1], workers=16)
 _ONE_FILE = Contender(OURS, "one-file"), Contender(CONNECTOR, "one-file")
 
@@ -119,7 +120,7 @@ WORKS = {
         Work("cold_files", "loose JPEG files, cold", "bytes", "cold", 3, _loose(256, 4, 48, 32), 3.5),
         Work("cold_shards", "JPEGs in shards, cold", "bytes", "cold", 3, _SHARDS),
         Work("cold_tokens", "token windows, cold", "windows", "cold", 3, _tokens(3), 3.5),
-        Work("warm_bytes", "JPEG bytes, warm", "bytes", "warm", 5, _warm_images(2)),
+        Work("warm_bytes", "JPEG bytes, warm", "bytes", "warm", 5, _warm_images(3, 0)),
         Work(
             "warm_tokens",
             "token windows, warm",
@@ -132,7 +133,13 @@ WORKS = {
         Work("disk", "JPEG bytes from disk, in the page cache", "bytes", "warm", 5, _FROM_DISK),
         Work("disk_dropped", "JPEG bytes from disk, not in the page cache", "bytes", "dropped", 3, _DROPPED),
         Work(
-            "crops", "decoded 224 crops, warm", "crops", "warm", 3, (_PIXELS, *_warm_images(3), *_decoders("jpegs")), 2
+            "crops",
+            "decoded 224 crops, warm",
+            "crops",
+            "warm",
+            3,
+            (_PIXELS, *_warm_images(3, 3), *_decoders("jpegs")),
+            2,
         ),
         Work("photographs", "centre crops of 2-megapixel photographs, warm", "centres", "warm", 3, _PHOTOGRAPHS, 2),
         Work("first_files", "first batch of loose files, cold", "bytes", "first", 3, _loose(64, 0, 0, 0)),
