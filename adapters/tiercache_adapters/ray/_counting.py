@@ -42,20 +42,16 @@ def _count(blocks: TokenBlocks, encoder: Encoder) -> Arrays:
             place = NodeAffinitySchedulingStrategy(ids[number % len(ids)], soft=True)
             running[_count_share.options(scheduling_strategy=place).remote(*arguments, shares[number])] = number
 
-    try:
-        for number in range(len(ids)):
-            start(number)
-        with progress(f"counting the tokens of {blocks.name}", len(blocks.data), " documents") as bar:
-            while running:
-                task = ray.wait(list(running))[0][0]
-                if isinstance(result := ray.get(task), TiercacheError):
-                    raise result
-                counts[number := running.pop(task)] = result
-                bar.update(len(result["lengths.short"]))
-                start(number + len(ids))
-    finally:
-        for task in running:  # or the other nodes would go on counting after an error
-            ray.cancel(task)
+    for number in range(len(ids)):
+        start(number)
+    with progress(f"counting the tokens of {blocks.name}", len(blocks.data), " documents") as bar:
+        while running:
+            task = ray.wait(list(running))[0][0]
+            if isinstance(result := ray.get(task), TiercacheError):
+                raise result  # other nodes finish their share, since `ray.cancel` can race, and end the driver
+            counts[number := running.pop(task)] = result
+            bar.update(len(result["lengths.short"]))
+            start(number + len(ids))
     return counting.joined(counts[number] for number in range(len(shares)))
 
 
