@@ -209,13 +209,16 @@ class JobModel:
         held_bytes, inflation = size.tier_bytes * HELD_SHARE, self.survey.inflation
         return held_bytes < self._order.window_bytes * inflation and stored_bytes * inflation <= held_bytes + OWN_BYTES
 
+    def _whole_share(self, size: CacheSize) -> float:
+        """Return the share of the data that is fetched in whole runs. A block always is."""
+        epoch_bytes = self.size_bytes / self.nodes
+        share = whole_run_share(self._order.window_bytes, epoch_bytes, size.ram_bytes, size.disk_room_bytes)
+        return 1 - (1 - share) * (1 - self.survey.block_share) if self.survey.inflation else share
+
     def cached(self, size: CacheSize) -> tuple[Traffic, Traffic]:
         """Return what indexing the shards fetches, and what the epochs then fetch."""
         order, survey = self._order, self.survey
-        epoch_bytes = self.size_bytes / self.nodes
-        whole_share = whole_run_share(order.window_bytes, epoch_bytes, size.ram_bytes, size.disk_room_bytes)
-        if survey.inflation:  # a block is always fetched whole
-            whole_share = 1 - (1 - whole_share) * (1 - survey.block_share)
+        whole_share = self._whole_share(size)
         in_runs = order.has_runs and whole_share > 0
         lanes, taken = self._shares
         if in_runs:  # whoever wants a sample of a run fetches all of it

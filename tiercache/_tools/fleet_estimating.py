@@ -4,7 +4,7 @@ Each byte is fetched by its owner, whichever node reads it. So shards are scanne
 epoch fetches only what the owners together could not keep.
 """
 
-from tiercache._base.rules import PEER_BLOCK_BYTES, whole_run_share
+from tiercache._base.rules import PEER_BLOCK_BYTES
 from tiercache._tools.estimating import CacheSize, JobModel, Traffic
 from tiercache._tools.surveying import Survey
 
@@ -16,15 +16,10 @@ class FleetModel(JobModel):
         super().__init__(survey, batch_size, epochs, nodes)
         self._owned_bytes = self.size_bytes / members
 
-    def _reads_runs(self, size: CacheSize) -> bool:
-        share = whole_run_share(
-            self._order.window_bytes, self.size_bytes / self.nodes, size.ram_bytes, size.disk_room_bytes
-        )
-        return self._order.has_runs and (share > 0 or bool(self.survey.inflation))
-
     def cached(self, size: CacheSize) -> tuple[Traffic, Traffic]:
         scans_alone, alone = super().cached(size)
-        in_runs, scanned, scan = self._reads_runs(size), self.survey.scanned, Traffic(0, 0)
+        in_runs = self._order.has_runs and self._whole_share(size) > 0
+        scanned, scan = self.survey.scanned, Traffic(0, 0)
         if scans_alone.bytes:
             gets = -(-scanned // min(PEER_BLOCK_BYTES, size.get_bytes))
             scan = Traffic(float(gets.sum()), float(scanned.sum()))
