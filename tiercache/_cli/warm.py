@@ -14,7 +14,7 @@ from tiercache._base.units import format_size, format_usd, parse_duration, parse
 from tiercache._cli.job_shape import JobShape, job_options
 from tiercache._cli.options import json_option, print_json, required, with_dataset, with_settings
 from tiercache._client.cache import Cache
-from tiercache._client.finding import FoundObjects
+from tiercache._client.finding import FoundObjects, pattern_start
 from tiercache._client.warming import Outcome, Work
 from tiercache._datasets.attached import Attached
 from tiercache._datasets.base import Dataset
@@ -48,6 +48,13 @@ def _each(request: OpenRequest) -> list[OpenRequest]:
     given = registry.FORMATS.get(request.format), *map(registry.OPTIONS.get, request.options)
     is_one_dataset = len(urls) > _SEPARATE_URLS or any(one and one.joins_urls for one in given)
     return [request] if is_one_dataset else [replace(request, urls=(url,)) for url in urls]
+
+
+def _whole_folders(request: OpenRequest) -> list[str]:
+    """Return the URLs, as folders, of which the request takes all the data if they prove to be folders."""
+    if not request.names_no_format or request.files or request.split:
+        return []
+    return [url.removesuffix("/") + "/" for url in request.urls[:_SEPARATE_URLS] if pattern_start(url) is None]
 
 
 def _named_formats(found: FoundObjects) -> set[str]:
@@ -220,7 +227,9 @@ def warm(
     client.require_daemon()
     missing: list[StoreError] = []
     opened: list[Dataset] = []
-    with client.warmer(list(map(signatures.hidden, request.urls)), only_check=check or dry_run) as warmer:
+    # Any other warm must know the whole before it fetches: to refuse what does not fit, or to choose a part.
+    early_folders = _whole_folders(request) if best_effort and not (check or dry_run or shape or limit) else []
+    with client.warmer(list(map(signatures.hidden, request.urls)), check or dry_run, early_folders) as warmer:
         work = _work(cache, replace(request, may_scan=not (check or dry_run)), shape, limit_bytes, missing, opened)
         outcome = warmer.run(work, pin_seconds, best_effort, warming.derived_share(work, opened))
         lacks_room = not (check or dry_run or outcome.errors) and outcome.absent_bytes

@@ -196,9 +196,11 @@ class Client:
         """Return how much of the work is absent from the cache, and what fetching that would take."""
         return self.connector.run(lambda channel: warming.ask(channel, work, only_check=True))
 
-    def warmer(self, urls: Sequence[str], only_check: bool = False) -> warming.Warmer:
-        """Return a warm of these URLs, to be run in a `with` block."""
-        return warming.Warmer(self.connector, urls, only_check)
+    def warmer(
+        self, urls: Sequence[str], only_check: bool = False, early_folders: Sequence[str] = ()
+    ) -> warming.Warmer:
+        """Return a warm of these URLs, for a `with` block. The `early_folders` are fetched while they are listed."""
+        return warming.Warmer(self.connector, urls, only_check, early_folders)
 
     def warm(self, work: warming.Work, only_check: bool = False, pin_seconds: float = 0) -> warming.Outcome:
         """Fetch what is absent if it fits, or with `only_check` only look."""

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tiercache._base import signatures
+from tiercache._base.clutter import is_clutter
 from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import Flags
 from tiercache._base.urls import common_folder, is_web, shared_start, split_url, without_query
@@ -22,12 +23,6 @@ _MAGIC = re.compile(r"[*?\[{]")
 _BRACE = re.compile(r"\{")
 _GLOB_PART = re.compile(r"\*\*/|\*\*|\*|\?|\[!?[^/\]]+\]|.", re.DOTALL)
 _WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
-_CLUTTER = re.compile(
-    r"/(?:(?:\.git|\.ipynb_checkpoints|__MACOSX|_temporary)/"
-    r"|(?:\._[^/]*|\.DS_Store|\.git\w+|\.keep|_SUCCESS|_committed_\d+|_started_\d+|Thumbs\.db|desktop\.ini"
-    r"|(?i:readme(?:\.(?:md|markdown|txt|rst|html))?))$)"
-)
-_CLUTTER_ENDINGS = (".crc", "_$folder$", ".tiercache")
 _LIST_INSTEAD_OF_HEADS = 32
 _MAPPED_LISTINGS = 4096
 
@@ -102,11 +97,6 @@ def folders_in(objects: ObjectTable, root: str) -> Iterator[tuple[str, range]]:
         if nested:
             yield name, range(row, end)
         row = end
-
-
-def is_clutter(key: str) -> bool:
-    """Say whether tools leave such things beside data."""
-    return key.endswith(_CLUTTER_ENDINGS) or _CLUTTER.search("/" + key) is not None
 
 
 def local_path(url: str) -> str | None:

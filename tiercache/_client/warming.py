@@ -83,8 +83,10 @@ class Warmer:
     It has a connection of its own. If that closes before `end`, the daemon takes the warm for interrupted.
     """
 
-    def __init__(self, connector: Connector, urls: Sequence[str], only_check: bool) -> None:
-        self._connector, self._begin = connector, messages.BeginWarming(list(urls), only_check)
+    def __init__(
+        self, connector: Connector, urls: Sequence[str], only_check: bool, early_folders: Sequence[str]
+    ) -> None:
+        self._connector, self._begin = connector, messages.BeginWarming(list(urls), only_check, list(early_folders))
         self._channel: Channel | None = None
 
     def __enter__(self) -> Self:

@@ -282,7 +282,7 @@ class Session(ServedConnection):
                 await engine.write(request.url, FileBody(fd), self._caller)
                 return replies.Done()
             case messages.BeginWarming():
-                return self._warm.begin(request)
+                return self._warm.begin(request, self._caller)
             case messages.Warm():
                 source, ranges = await reading.resolve(request.target)
                 return await self._warm.warm(_of_objects(source), ranges, request.only_check)

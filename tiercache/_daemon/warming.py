@@ -3,7 +3,8 @@
 import contextlib
 
 from tiercache._base.ranges import Ranges
-from tiercache._engine.context import ObjectSource
+from tiercache._engine.context import Caller, ObjectSource
+from tiercache._engine.early_fetching import EarlyFetching
 from tiercache._engine.engine import Engine
 from tiercache._engine.warming import Warming, absent
 from tiercache._protocol import messages, replies
@@ -18,18 +19,21 @@ class WarmRequests:
         self._engine = engine
         self._warming: Warming | None = None
         self._only_check = True
+        self._early: EarlyFetching | None = None
 
     @property
     def cached_bytes(self) -> int:
         return self._warming.cached_bytes if self._warming and self._warming.state == "running" else 0
 
-    def begin(self, request: messages.BeginWarming) -> replies.Done:
+    def begin(self, request: messages.BeginWarming, caller: Caller) -> replies.Done:
         self.close()
         urls = [url[:_MAX_CHARACTERS] for url in request.urls[:_MAX_URLS]]
         urls += [f"and {len(request.urls) - _MAX_URLS:,} more"] * (len(request.urls) > _MAX_URLS)
         self._warming, self._only_check = Warming(self._engine.warmings, urls), request.only_check
         if not request.only_check:
             self._engine.warmings.all.append(self._warming)
+            if request.early_folders:
+                self._early = EarlyFetching(self._engine, self._warming, request.early_folders, caller)
         return replies.Done()
 
     def _in_state(self, state: str) -> Warming:
@@ -39,6 +43,9 @@ class WarmRequests:
 
     async def warm(self, source: ObjectSource, ranges: Ranges, only_check: bool) -> replies.Warmed:
         engine, tiers = self._engine, self._engine.tiers
+        if self._early:
+            await self._early.finish()
+            self._early = None
         errors = [] if only_check else await self._in_state("running").fetch(source, ranges)
         gets = absent(tiers, source, ranges)
         if self._warming and self._warming.state == "listing":
@@ -75,5 +82,8 @@ class WarmRequests:
         return replies.Done()
 
     def close(self) -> None:
+        if self._early:
+            self._early.cancel()
+            self._early = None
         if self._warming:
             self._warming.end("interrupted")

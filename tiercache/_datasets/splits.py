@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tiercache._base.clutter import is_clutter
 from tiercache._base.objects import ObjectTable
 from tiercache._base.urls import common_folder, without_query
-from tiercache._client.finding import FoundObjects, folders_in, is_clutter
+from tiercache._client.finding import FoundObjects, folders_in
 from tiercache._formats import registry, split_names
 from tiercache._formats.files import IMAGE_EXTENSIONS
 from tiercache._formats.split_names import SplitName

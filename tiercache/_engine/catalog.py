@@ -369,13 +369,13 @@ class Catalog:
         put_last(self._listings, (endpoint, listing.prefix), listing, _OPEN_LISTINGS)
 
     async def _list(self, origin: Origin, prefix: str, caller: Caller, timeout_seconds: float) -> Listing:
-        shared, count = self._running["list", origin.endpoint, prefix], 0
+        shared = self._running["list", origin.endpoint, prefix]
 
-        def found(more: int) -> None:
-            nonlocal count
-            count += more
+        def found(count: int, objects: list[ObjectInfo]) -> None:
             for waiter in shared.waiters:
                 waiter.on_listed(count)
+                if on_page := waiter.client.page_listeners.get(prefix):
+                    on_page(prefix, objects)
 
         key, meter, scratch = split_url(prefix)[1], _listing_meter(caller, prefix), self._metadata_store.scratch
         spool = await list_prefix(self._fetchers[origin], origin, key, meter, timeout_seconds, found, scratch.create)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tiercache._base.arrayfile import ArrayFile
-from tiercache._base.objects import ObjectTable, digests_of
+from tiercache._base.objects import ObjectInfo, ObjectTable, digests_of
 from tiercache._base.ranges import Ints, Ranges, expand
 from tiercache._base.rules import BLOCK_SPAN_BYTES
 from tiercache._base.urls import folder_of
@@ -42,6 +42,8 @@ class ClientProcess:
     heard_at: float = field(default_factory=time.monotonic)
     source_tokens: list[int] = field(default_factory=list)
     """The tokens of the source bytes that it read without a plan since it was last served a derived block."""
+    page_listeners: dict[str, Callable[[str, list[ObjectInfo]], None]] = field(default_factory=dict)
+    """By prefix, what is given the prefix and each page of objects while this process waits for that listing."""
 
 
 @dataclass(slots=True)

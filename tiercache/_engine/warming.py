@@ -134,7 +134,7 @@ class Warming:
             if (tenant.is_running or tenant.warmings or tenant.pinned_until > now) and tenant not in self._wholes
         ]
 
-    def _room_bytes(self, pool: Pool) -> float:
+    def room_bytes(self, pool: Pool) -> float:
         """Return the room that pins, other warms and running jobs leave. Jobs larger than the tier keep half of it."""
         segments, others, now = pool.segments, self._others(), time.time()
         pinned = [tenant.id for tenant in others if tenant.pinned_until > now]
@@ -170,7 +170,7 @@ class Warming:
         """Decide whether all that was checked fits, and in which tier: the disk where it can."""
         tiers, warmings = self._tiers, self._warmings
         warmings.datasets.expected_shares |= dict.fromkeys(self._wholes, derived_share)
-        rooms = {pool: self._room_bytes(pool) for pool in reversed(tiers.pools)}
+        rooms = {pool: self.room_bytes(pool) for pool in reversed(tiers.pools)}
         fitting = [pool for pool, room in rooms.items() if self._needed_bytes(pool) <= max(0, room)]
         fitting = fitting or [other._pool for other in warmings.all if self._repeats(other)]
         self._pool = fitting[0] if fitting else max(rooms, key=rooms.__getitem__)
@@ -265,7 +265,11 @@ class Warming:
             pool.touch(source.find(pool, ranges).extents["address"] // pool.stride, source.tenant)
         todo = tiers.flights.as_gets(source, tiers.missing(source, ranges).coalesced(TIGHT_GAP_BYTES), reason)
         try:
-            started = await self._start_fetches(source, todo[todo.lengths.cumsum() <= self._budget_bytes], reason)
+            started, is_stuck = await start_fetches(
+                self._warmings, source, todo[todo.lengths.cumsum() <= self._budget_bytes], reason
+            )
+            if is_stuck:
+                self._budget_bytes = 0
             on_the_way = set(source.find(tiers.ram.pool, ranges).extents["flight"].tolist())
             await tiers.flights.wait(filter(None, map(tiers.flights.active.get, on_the_way)))
         finally:
@@ -277,23 +281,26 @@ class Warming:
         self._reason = None
         return [flight.error for flight in started if isinstance(flight.error, TiercacheError)]
 
-    async def _start_fetches(self, source: ObjectSource, todo: Ranges, reason: Reason) -> list[Flight]:
-        tiers, flights = self._tiers, self._tiers.flights
-        started: list[Flight] = []
-        progress_at = time.monotonic()
-        while len(todo := tiers.missing(source, todo)):
-            count = flights.from_store(source, todo, reason)
-            todo = todo[count:]
-            started += list(flights.active.values())[-count:] if count else []
-            if not len(todo):
-                break
-            if busy := [flight for flight in flights.active.values() if flight.reason.priority is Priority.WARM]:
-                await flights.wait(busy, 1)
-                await asyncio.sleep(0.005)
-                progress_at = time.monotonic()
-            elif time.monotonic() - progress_at > (_YIELDING_SECONDS if tiers.is_loading else _STUCK_SECONDS):
-                self._budget_bytes = 0
-                break
-            else:
-                await self._warmings.reads.wait_for_room()
-        return started
+
+async def start_fetches(
+    warmings: Warmings, source: ObjectSource, gets: Ranges, reason: Reason
+) -> tuple[list[Flight], bool]:
+    """Start the GETs as there is room for them. Return their flights, and whether it gave up waiting for room."""
+    tiers, flights = warmings.tiers, warmings.tiers.flights
+    started: list[Flight] = []
+    progress_at = time.monotonic()
+    while len(gets := tiers.missing(source, gets)):
+        count = flights.from_store(source, gets, reason)
+        gets = gets[count:]
+        started += list(flights.active.values())[-count:] if count else []
+        if not len(gets):
+            break
+        if busy := [flight for flight in flights.active.values() if flight.reason.priority is Priority.WARM]:
+            await flights.wait(busy, 1)
+            await asyncio.sleep(0.005)
+            progress_at = time.monotonic()
+        elif time.monotonic() - progress_at > (_YIELDING_SECONDS if tiers.is_loading else _STUCK_SECONDS):
+            return started, True
+        else:
+            await warmings.reads.wait_for_room()
+    return started, False

@@ -10,6 +10,7 @@ continuation tokens alone, however sorted its first pages look.
 
 import asyncio
 import bisect
+import contextlib
 import functools
 import string
 from collections.abc import Callable, Coroutine, Sequence
@@ -26,6 +27,9 @@ _MAX_WALKS = 32
 _MIN_PAGES_A_WALK = 3
 _MAX_POSITIONS = 96
 _CLASSES = (string.digits, "abcdef", string.ascii_lowercase, string.ascii_uppercase)
+
+Found = Callable[[int, list[ObjectInfo]], None]
+"""Takes the count of objects so far, and the latest page's, sorted. A listing that starts again repeats them."""
 
 
 def _alphabets(keys: Sequence[str]) -> list[str]:
@@ -71,22 +75,18 @@ async def list_prefix(
     prefix: str,
     meter: Meter,
     timeout_seconds: float,
-    found: Callable[[int], None],
+    found: Found,
     create_file: CreateFile,
 ) -> Spool:
-    """List every object under `prefix` except folder markers. `found` is called with each change in their count."""
+    """List every object under `prefix` except folder markers."""
 
     async def ask(after: str | None, token: str | None) -> Page:
         call = functools.partial(origin.list_page, prefix, after, token)
         return await fetcher.ask(origin, "list", f"{origin.root}/{prefix}", call, meter, timeout_seconds)
 
-    listing = _Listing(origin, ask, found, Spool(create_file), may_split=True)
-    try:
-        return await listing.run()
-    except _DisorderError:
-        found(-listing.count)
-    listing = _Listing(origin, ask, found, Spool(create_file), may_split=False)
-    return await listing.run()
+    with contextlib.suppress(_DisorderError):
+        return await _Listing(origin, ask, found, Spool(create_file), may_split=True).run()
+    return await _Listing(origin, ask, found, Spool(create_file), may_split=False).run()
 
 
 class _Listing:
@@ -96,7 +96,7 @@ class _Listing:
         self,
         origin: Origin,
         ask: Callable[[str | None, str | None], Coroutine[None, None, Page]],
-        found: Callable[[int], None],
+        found: Found,
         spool: Spool,
         may_split: bool,
     ) -> None:
@@ -105,7 +105,7 @@ class _Listing:
         self._walks, self._pages, self._is_split = 1, 0, False
         self._first_keys: dict[str, str] = {}
         """The key that follows each split, as the first of the two walks around it to get there saw it."""
-        self.count = 0
+        self._count = 0
 
     async def run(self) -> Spool:
         try:
@@ -169,6 +169,6 @@ class _Listing:
             elif place == len(listed) or not listed[place].url.startswith(info.url):
                 self._spool.add_empty_folder(info.url)
         if objects:
-            self.count += len(objects)
-            self._found(len(objects))
+            self._count += len(objects)
+            self._found(self._count, objects)
             await self._spool.add(objects)

@@ -9,11 +9,12 @@ from typing import Any
 
 import webencodings
 
+from tiercache._base.clutter import is_clutter
 from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.units import MIB
 from tiercache._base.urls import without_query
 from tiercache._client.cache import Cache
-from tiercache._client.finding import FoundObjects, folders_in, is_clutter
+from tiercache._client.finding import FoundObjects, folders_in
 from tiercache._formats import registry, split_names
 from tiercache._formats.base import Indexing
 from tiercache._formats.files import empty_classes, is_classed_image, trees_of

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from tiercache._base.clutter import is_clutter
 from tiercache._base.columns import Columns
 from tiercache._base.objects import ObjectTable
 from tiercache._base.ranges import Ints, Ranges
-from tiercache._client.finding import FoundObjects, folders_in, is_clutter
+from tiercache._client.finding import FoundObjects, folders_in
 from tiercache._formats.base import Format, Indexing, warn_left_out
 from tiercache._formats.located import Read
 from tiercache._formats.manifest import Index

@@ -13,13 +13,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tiercache._base.clutter import is_clutter
 from tiercache._base.columns import Columns
 from tiercache._base.objects import ObjectInfo
 from tiercache._base.ranges import Ints, Ranges, ints
 from tiercache._base.strings import Strings
 from tiercache._base.units import GIB
 from tiercache._base.urls import without_query
-from tiercache._client.finding import is_clutter
 from tiercache._formats import registry
 from tiercache._formats.base import Format, Indexing
 from tiercache._formats.diagnosis import diagnosed

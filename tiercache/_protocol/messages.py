@@ -277,6 +277,8 @@ class BeginWarming(Message):
 
     urls: list[str]
     only_check: bool = False
+    early_folders: list[str] = []
+    """It takes all the data in these, so fetching may start while this process lists them."""
 
 
 class Warm(Message):

@@ -12,10 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tiercache._base.arrayfile import ArrayFile
+from tiercache._base.clutter import is_clutter
 from tiercache._base.ranges import Flags, Ints, expand, ints, starts_of
 from tiercache._base.urls import as_url, is_url
 from tiercache._client.cache import Cache
-from tiercache._client.finding import folders_in, is_clutter, local_path
+from tiercache._client.finding import folders_in, local_path
 from tiercache._datasets.base import Dataset, Selection
 from tiercache._datasets.locating import locate
 from tiercache._datasets.opening import open_dataset

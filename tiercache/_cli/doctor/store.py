@@ -12,12 +12,13 @@ from typing import TypeVar
 
 import braceexpand
 
+from tiercache._base.clutter import is_clutter
 from tiercache._base.objects import ObjectInfo
 from tiercache._base.units import KIB, MIB, format_size, format_usd
 from tiercache._base.urls import is_web, split_url, without_query
 from tiercache._cli.doctor.findings import Finding
 from tiercache._cli.doctor.node import EXTRAS, has_extra
-from tiercache._client.finding import is_clutter, local_path
+from tiercache._client.finding import local_path
 from tiercache._cost.meter import Meter
 from tiercache._fetch.health import without_secrets
 from tiercache._formats import registry
