@@ -15,7 +15,7 @@ from tiercache import _native
 from tiercache._base.ranges import ints, starts_of
 from tiercache._client.sinks import Flat, Slices
 from tiercache._protocol import segments
-from tiercache._tiers.extents import KEY
+from tiercache._tiers.extents import KEY, _Level
 
 pytestmark = pytest.mark.skipif(not _native.compiled, reason="the C module is not built")
 PAGE = segments.PAGE_BYTES
@@ -34,8 +34,9 @@ def parts_of(data, rng):
 
 
 def check_copies(rng):
-    source, width = rng.randbytes(rng.choice([1, 100, 90_000])), rng.random()
-    lengths = ints([int(len(source) * rng.choice([width, width, rng.random()])) for _ in range(rng.randint(1, 20))])
+    source, width = rng.randbytes(rng.choice([1, 100, 9000, 90_000])), rng.random()
+    odd_share, count = rng.choice([0, 0.1, 0.4]), rng.randint(1, 30)
+    lengths = ints([int(len(source) * (rng.random() if rng.random() < odd_share else width)) for _ in range(count)])
     addresses = ints(
         [rng.choice([0, len(source) - length, rng.randint(0, len(source) - length)]) for length in lengths]
     )
@@ -87,6 +88,19 @@ def check_reads(rng, folder):
     os.close(fd)
 
 
+def check_search(rng):
+    """Keys that differ in any of their words, in bytes that are zero or would be negative."""
+    places = rng.sample(range(24), 4)
+
+    def keys(count):
+        chosen = (rng.choice(b"\0\1\x7f\x80\xff") * (at in places) for _ in range(count) for at in range(24))
+        return np.frombuffer(bytes(chosen), KEY)
+
+    level, limits = _Level(np.sort(keys(rng.choice([0, 1, 2, 7, 64, 200])))), keys(rng.choice([0, 1, 16, 37]))
+    expected = [sum(key <= limit for key in level.keys.tolist()) for limit in limits.tolist()]
+    assert in_both_ways(lambda: level.after(limits).tolist()) == expected
+
+
 def check_refusals():
     compiled, huge, one, room = _native.compiled, 2**63 - 1, ints([1]), bytearray(8)
     table = segments.table_of(np.zeros(1, KEY), one, one, ints([9]), one, ints([8]))
@@ -98,6 +112,7 @@ def check_refusals():
     calls = [
         lambda: compiled.slices(room, one, ints([1, 1])),
         lambda: compiled.scatter(room, ints([]), room, one, one),
+        lambda: compiled.count_keys(bytes(24), bytes(48), room),
         lambda: compiled.join_into(memoryview(room), [b"1234", b"56789"]),
         lambda: compiled.checksums(segments._HASH_ADDRESS, bytes(23), one, [room]),
         *(lambda n=n: compiled.checksums(segments._HASH_ADDRESS, bytes(24), ints([n]), [room]) for n in (-1, 2, huge)),
@@ -122,6 +137,7 @@ def check_everything():
             check_reads(rng, Path(folder))
         for _ in range(10):
             check_copies(rng)
+            check_search(rng)
     check_refusals()
     return len(os.listdir("/proc/self/fd")) - descriptors
 

@@ -28,8 +28,9 @@ class Lookup:
         self.data, self._indices = data, indices
         self.wanted, self.locations = located.wanted, SavedLocations(located.wanted.ranges)
         self.size_bytes, self.samples = self.wanted.ranges.total_bytes, len(indices)
-        self._others: Columns = {}
-        if data.whole_field:  # the other fields need no bytes, so they are made once
+        self._others = data.labels(indices) if data.array_field else {}
+        """The fields that need no bytes, which are made once."""
+        if data.whole_field:
             self._others = data.load(indices, lambda wanted, sink: sink.start(wanted.ranges.lengths))
 
     def find(self, read: Read) -> None:
@@ -37,11 +38,15 @@ class Lookup:
 
     def load(self, first: int, count: int) -> Columns | None:
         """Copy `count` samples from number `first`, or return None if they have been evicted meanwhile."""
+        others = {name: column[first : first + count] for name, column in self._others.items()}
         if field := self.data.whole_field:
-            if not self.locations.copy(first, first + count, values := Slices()):
+            values = Slices()
+            return others | {field: values.result()} if self.locations.copy(first, first + count, values) else None
+        if self.data.array_field:
+            if not self.locations.copy(first, first + count, flat := Flat()):
                 return None
-            others = {name: column[first : first + count] for name, column in self._others.items()}
-            return others | {field: values.result()}
+            field, dtype = self.data.array_field
+            return {field: flat.result().view(dtype.base).reshape(count, *dtype.shape), **others}
 
         def read(wanted: Wanted, sink: Sink) -> None:
             end = first + len(wanted.ranges)
@@ -64,8 +69,8 @@ class MixedLookup(Lookup):
 
     def __init__(self, data: Mix, indices: Ints, places: Ints | None) -> None:
         assert data.array_field
-        self.data, self._indices, (self._field, self._dtype) = data, indices, data.array_field
-        self.size_bytes, self.samples = self._dtype.itemsize * len(indices), len(indices)
+        self.data, self._indices, self._sample_bytes = data, indices, data.array_field[1].itemsize
+        self.size_bytes, self.samples = self._sample_bytes * len(indices), len(indices)
         self._located, self._others = data.look_up(indices, places)
 
     def find(self, read: Read) -> None:
@@ -73,10 +78,4 @@ class MixedLookup(Lookup):
         for located in self._located:
             parts.append(SavedLocations(located.wanted.ranges))
             read(located.wanted, parts[-1])
-        self.locations = SavedLocations.interleaved(parts, self._dtype.itemsize)
-
-    def load(self, first: int, count: int) -> Columns | None:
-        if not self.locations.copy(first, first + count, values := Flat()):
-            return None
-        others = {name: column[first : first + count] for name, column in self._others.items()}
-        return {self._field: values.result().view(self._dtype.base).reshape(count, *self._dtype.shape), **others}
+        self.locations = SavedLocations.interleaved(parts, self._sample_bytes)

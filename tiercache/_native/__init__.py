@@ -53,6 +53,9 @@ class Compiled(Protocol):
     def permute(self, table: object, /) -> None:
         """Do the work of `hashing.permute` in place, on three rows of positions, sizes and keys."""
 
+    def count_keys(self, keys: object, limits: object, counts: object) -> None:
+        """Fill `counts` with how many of the sorted `keys` are at most each of the `limits`. Each has 24 bytes."""
+
 
 def _load() -> Compiled | None:
     try:

@@ -18,6 +18,11 @@
 /* Getting the GIL back can take a whole switch interval, so it is kept for a copy that is shorter than this. */
 #define BRIEF_BYTES 262144
 #define PREFETCHED_BYTES 512
+#define LINE_BYTES 64
+/* Pieces of these lengths end before the processor has learnt to fetch ahead, so several are copied side by side. */
+#define LANES 4
+#define LEAST_LANE_BYTES 1024
+#define MOST_LANE_BYTES 16384
 
 typedef uint64_t (*Hash)(const void *data, size_t length, uint64_t seed);
 
@@ -47,14 +52,36 @@ typedef struct {
     size_t length;
 } Copy;
 
+static bool suit_lanes(const Copy *copies) {
+    bool suit = copies->length >= LEAST_LANE_BYTES && copies->length <= MOST_LANE_BYTES;
+    for (int lane = 1; suit && lane < LANES; lane++) suit = copies[lane].length == copies->length;
+    return suit;
+}
+
+/* Makes `LANES` copies of one length, and starts fetching as many that follow. */
+static void copy_lanes(const Copy *copies) {
+    Copy lanes[2 * LANES]; /* the compiler then knows that no write changes them */
+    memcpy(lanes, copies, sizeof lanes);
+    size_t length = lanes->length, done = 0;
+    for (; done + LINE_BYTES <= length; done += LINE_BYTES)
+        for (int lane = 0; lane < LANES; lane++) {
+            size_t ahead = done + LEAST_LANE_BYTES;
+            uintptr_t next = (uintptr_t)lanes[lane + LANES].from + ahead - length; /* that piece may be shorter */
+            __builtin_prefetch(ahead < length ? lanes[lane].from + ahead : (const char *)next);
+            memcpy(lanes[lane].to + done, lanes[lane].from + done, LINE_BYTES);
+        }
+    for (int lane = 0; lane < LANES; lane++) memcpy(lanes[lane].to + done, lanes[lane].from + done, length - done);
+}
+
 static void copy_all(const Copy *copies, Py_ssize_t count) {
     size_t total = 0;
     for (Py_ssize_t at = 0; at < count; at++) total += copies[at].length;
     PyThreadState *state = total >= BRIEF_BYTES ? PyEval_SaveThread() : NULL;
     for (Py_ssize_t at = 0; at < count; at++) {
+        for (; at + 2 * LANES <= count && suit_lanes(copies + at); at += LANES) copy_lanes(copies + at);
         /* The processor finds the rest of a piece by itself, but cannot guess where the next ones start. */
         if (at + 2 < count)
-            for (size_t line = 0; line < PREFETCHED_BYTES && line < copies[at + 2].length; line += 64)
+            for (size_t line = 0; line < PREFETCHED_BYTES && line < copies[at + 2].length; line += LINE_BYTES)
                 __builtin_prefetch(copies[at + 2].from + line);
         memcpy(copies[at].to, copies[at].from, copies[at].length);
     }

@@ -14,6 +14,7 @@ static PyMethodDef functions[] = {
     {"checksums", checksums, METH_VARARGS, NULL},
     {"read_pieces", read_pieces, METH_VARARGS, NULL},
     {"permute", permute, METH_O, NULL},
+    {"count_keys", count_keys, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -28,5 +28,6 @@ PyObject *join_into(PyObject *module, PyObject *arguments);
 PyObject *checksums(PyObject *module, PyObject *arguments);
 PyObject *read_pieces(PyObject *module, PyObject *arguments);
 PyObject *permute(PyObject *module, PyObject *table);
+PyObject *count_keys(PyObject *module, PyObject *arguments);
 
 #endif

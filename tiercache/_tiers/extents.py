@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tiercache import _native
 from tiercache._base.ranges import Flags, Ints, Ranges, expand
 
 KEY = np.dtype("S24")
@@ -20,7 +21,6 @@ EXTENT = np.dtype([("address", "<i8"), ("length", "<u4"), ("generation", "<u4"),
 pack_extent = struct.Struct("<q4I").pack
 _DEAD = 0xFFFFFFFF
 _QUIET_LOOKUPS = 64
-_MANY_EXTENTS = 1 << 15
 
 Keys = NDArray[np.bytes_]
 Extents = NDArray[np.void]
@@ -67,28 +67,13 @@ class Found:
 class _Level:
     keys: Keys = field(default_factory=lambda: np.empty(0, KEY))
     extents: Extents = field(default_factory=lambda: np.empty(0, EXTENT))
-    heads: NDArray[np.uint32] | None = None
 
     def after(self, keys: Keys) -> Ints:
-        """Return how many of its keys are at most each of these.
-
-        Searching many whole keys misses the CPU's cache at each step. Where objects have one extent each,
-        a search of their first four bytes, in order, nearly always gives the same place.
-        """
-        if len(self.keys) < _MANY_EXTENTS:
+        """Return how many of its keys are at most each of these."""
+        if not _native.compiled:
             return self.keys.searchsorted(keys, "right")
-        if self.heads is None:
-            self.heads = _heads(self.keys)
-        heads, positions = _heads(keys), np.empty(len(keys), np.int64)
-        order = heads.argsort()
-        positions[order] = self.heads.searchsorted(heads[order], "right")
-        wrong = np.flatnonzero(self.keys.take(positions - 1) > keys)
-        positions[wrong] = self.keys.searchsorted(keys[wrong], "right")
-        return positions
-
-
-def _heads(keys: Keys) -> NDArray[np.uint32]:
-    return keys.view(">u4")[:: KEY.itemsize // 4].astype(np.uint32)
+        _native.compiled.count_keys(self.keys, keys, counts := np.empty(len(keys), np.int64))
+        return counts
 
 
 class ExtentMap:
@@ -101,7 +86,7 @@ class ExtentMap:
 
     @property
     def memory_bytes(self) -> int:
-        return (len(self._large.keys) + len(self._small.keys)) * (KEY.itemsize + EXTENT.itemsize + 4)
+        return (len(self._large.keys) + len(self._small.keys)) * (KEY.itemsize + EXTENT.itemsize)
 
     def _alive(self, extents: Extents) -> Flags:
         alive: Flags = self._generations[extents["address"] // self._stride] == extents["generation"]
@@ -109,7 +94,6 @@ class ExtentMap:
 
     def _merge(self, level: _Level, keys: Keys, extents: Extents) -> None:
         """Add sorted extents to a level, one column at a time to keep the peak low."""
-        level.heads = None
         if not (alive := self._alive(level.extents)).all():
             level.keys = level.keys[alive]
             level.extents = level.extents.compress(alive)
