@@ -152,7 +152,7 @@ class Channel:
     def call_for_file(self, request: messages.Message, kind: type[R], fd: int | None = None) -> tuple[R, int | None]:
         with self._metered(attached_meter()) if isinstance(request, _BILLED) else contextlib.nullcontext():
             self.send(request, fd=fd)
-            return self._receive(kind)
+            return self.receive(kind)
 
     @contextlib.contextmanager
     def _metered(self, meter: ReadMeter | None) -> Iterator[None]:
@@ -182,7 +182,7 @@ class Channel:
         """Ask the daemon to leave, and wait until it has closed this channel. By then it accepts no other."""
         with contextlib.suppress(DisconnectedError):
             self.call(messages.Stop(), replies.Done)
-            self._receive(replies.Done)
+            self.receive(replies.Done)
 
     def table_number(self, table: Table) -> int:
         if table.number not in self._tables:
@@ -226,7 +226,7 @@ class Channel:
 
     def finish_read(self, wanted: Wanted, sink: Sink) -> replies.Progress | None:
         """Copy each reply's locations into `sink`, and tell the daemon whether they held."""
-        reply, fd = self._receive(replies.Pieces)
+        reply, fd = self.receive(replies.Pieces)
         copier = Copier(sink)
         try:
             if (arena := self._arena) is None:
@@ -245,14 +245,15 @@ class Channel:
                 if reply.last:
                     copier.flush()
                     return reply.progress
-                reply, fd = self._receive(replies.Pieces)
+                reply, fd = self.receive(replies.Pieces)
         except BaseException:
             if fd is not None:
                 os.close(fd)
             self.close()
             raise
 
-    def _receive(self, kind: type[R]) -> tuple[R, int | None]:
+    def receive(self, kind: type[R]) -> tuple[R, int | None]:
+        """Return the reply to the oldest request that has none yet, and its descriptor."""
         try:
             while True:
                 while not self._inbox:

@@ -15,7 +15,7 @@ from tiercache._base.arrayfile import sealed_memfd
 from tiercache._base.descriptors import Descriptor
 from tiercache._base.ranges import Ints, Ranges, ints, starts_of
 from tiercache._base.rules import REUSED_FILE_BYTES
-from tiercache._client.channel import Channel
+from tiercache._client.channel import Channel, DisconnectedError
 from tiercache._client.connector import Connector
 from tiercache._client.wanted import Table, Wanted
 from tiercache._protocol import messages, replies
@@ -122,6 +122,7 @@ class LowPriorityCache(threading.local):
         self._channel: Channel | None = None
         self._file: Descriptor | None = None
         """Entries are handed over in this, since a new file's pages cost several times as much as copying into them."""
+        self._is_put_unanswered = False
 
     def read(self, entries: LowPriorityEntries, offsets: Ints, lengths: Ints, source_bytes: int, use: Use) -> Lookup:
         """Call `use` with one span of each cached entry, in place and under the lease."""
@@ -138,7 +139,7 @@ class LowPriorityCache(threading.local):
         return Lookup.of(self._ask(entries, np.arange(len(entries.sizes)), b"", source_bytes, lambda spans: None))
 
     def put(self, entries: LowPriorityEntries, values: Mapping[int, memoryview]) -> None:
-        """Hand over the values of the entries at these positions."""
+        """Hand over the values of the entries at these positions. Others can read them once `settle` has returned."""
 
         def put() -> None:
             channel = self._current_channel()
@@ -146,17 +147,27 @@ class LowPriorityCache(threading.local):
             if sum(named.lengths) > REUSED_FILE_BYTES:
                 _put(channel, named, values.values())
                 return
-            file, self._file = self._file or _reusable_file(), None  # only an answer says that it is free again
+            file, self._file = self._file or _reusable_file(), None
             with open(file.fd, "wb", closefd=False) as writer:
                 writer.seek(0)
                 writer.writelines(values.values())
-            channel.call(messages.PutDerived(named, is_reused=True), replies.Counts, file.fd)
-            self._file = file
+            channel.send(messages.PutDerived(named, is_reused=True), file.fd)
+            self._file, self._is_put_unanswered = file, True
 
         with contextlib.suppress(TiercacheError, OSError):
             self._connector.retry(put)
 
+    def settle(self) -> None:
+        """Wait until the daemon has stored what this thread has handed over."""
+        if self._is_put_unanswered:
+            file, self._file, self._is_put_unanswered = self._file, None, False  # only an answer says that it is free
+            if self._channel and self._channel.is_open:
+                with contextlib.suppress(DisconnectedError, TiercacheError):
+                    self._channel.receive(replies.Counts)
+                    self._file = file
+
     def _current_channel(self) -> Channel:
+        self.settle()
         if self._channel is None or not self._connector.is_current(self._channel):
             self._channel, self._file = self._connector.open(), None  # after a fork, the file is still the parent's
         return self._channel

@@ -12,13 +12,10 @@ import numpy as np
 import xxhash
 
 from tiercache._base.ranges import Ints, ints
-from tiercache._base.units import MIB
 from tiercache._client.derived import LowPriorityEntries
 from tiercache._client.wanted import Table
 from tiercache._datasets.base import Dataset
 
-PUT_BYTES = 8 * MIB
-"""Entries are handed over once so much is held."""
 # Asking costs about a twentieth of what a hit saves.
 _WORTHWHILE_SHARE = 0.05
 _TRIAL_SAMPLES, _REST_SAMPLES = 256, 2048

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from tiercache._base.ranges import Ints, ints
+from tiercache._base.rules import REUSED_FILE_BYTES
 from tiercache._datasets.base import Dataset
 from tiercache._decoders.decoder import checked_bytes
 from tiercache._decoders.images import jpeg, pixels
 from tiercache._decoders.images.image import Image, Source
-from tiercache._loader.derived_entries import PUT_BYTES, Derived, DerivedEntries, Group
+from tiercache._loader.derived_entries import Derived, DerivedEntries, Group
 from tiercache._loader.result_cache import CachedResults
 from tiercache.errors import ConfigError, SampleError
 
@@ -143,12 +144,13 @@ class CachedPixels(DerivedEntries):
             if whole.shape != files[at].shape:  # its header misled
                 continue
             yield at, whole
-            held[at] = whole.reshape(-1).data
-            if sum(map(len, held.values())) >= PUT_BYTES:
+            if held and sum(map(len, held.values())) + whole.size > REUSED_FILE_BYTES:
                 self._cache.put(group.entries, held)
                 held = {}
+            held[at] = whole.reshape(-1).data
         if held:
             self._cache.put(group.entries, held)
+        self._cache.settle()
 
     def _files(
         self, indices: Ints, values: Sequence[Any], shrink_of: Callable[[bytes, pixels.Stored], int]

@@ -15,14 +15,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tiercache._base.ranges import Ints, ints
+from tiercache._base.rules import REUSED_FILE_BYTES
 from tiercache._base.sample_errors import RecipeError
 from tiercache._client.derived import Lookup, LowPriorityEntries
 from tiercache._datasets.base import Dataset
 from tiercache._decoders import rates
 from tiercache._decoders.caching.encoding import encoded, value_of
 from tiercache._decoders.decoder import decoded
-from tiercache._loader.derived_entries import PUT_BYTES, Derived, DerivedEntries
+from tiercache._loader.derived_entries import Derived, DerivedEntries
 
+_PUT_BYTES = REUSED_FILE_BYTES // 2
+"""Results are handed over once so much is held."""
 _HEAD = struct.Struct("<qq")
 _BODY = 1
 _living: "weakref.WeakValueDictionary[int, CachedResults]" = weakref.WeakValueDictionary()
@@ -123,7 +126,7 @@ class CachedResults(DerivedEntries):
                 ) from None
             return value
         finally:
-            if bodies and (miss.is_last or sum(map(len, bodies.values())) >= PUT_BYTES):
+            if bodies and (miss.is_last or sum(map(len, bodies.values())) >= _PUT_BYTES):
                 self._held.bodies = {}
                 self._put(bodies)
 
@@ -137,6 +140,7 @@ class CachedResults(DerivedEntries):
             names, sizes = np.stack(pairs[:2], 1).ravel(), np.stack(pairs[2:], 1).ravel()
             parts = (memoryview(part) for position in positions for part in values[position])
             self._cache.put(LowPriorityEntries(table, objects.repeat(2), names, sizes), dict(enumerate(parts)))
+        self._cache.settle()
 
 
 def _inherited(address: int) -> CachedResults:
