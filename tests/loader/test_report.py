@@ -151,6 +151,14 @@ def test_mlflow_takes_the_report(files, tmp_path, monkeypatch):
     assert mlflow.get_run(run.info.run_id).data.metrics == report
 
 
+def test_a_pause_costs_no_thread():
+    sizing = Sizing(4)
+    for _ in range(3):
+        sizing.note(60, waited_seconds=0, busy_seconds=1, cpu_seconds=1)
+        assert sizing.threads == 4
+        sizing.note(0.25, waited_seconds=0, busy_seconds=0.9, cpu_seconds=0.9)
+
+
 def test_threads_grow_for_blocked_work_and_shrink_for_a_slow_consumer():
     sizing = Sizing(4)
     sizing.note(1, waited_seconds=0.5, busy_seconds=4, cpu_seconds=4)

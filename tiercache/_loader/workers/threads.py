@@ -49,7 +49,8 @@ class Sizing:
         elif busy_seconds > _BUSY_SHARE * (self.threads - 1) * seconds:
             self._calm_periods = 0
         else:
-            self._calm_periods += max(1, round(seconds / _PERIOD_SECONDS))
+            # One long period proves nothing: the job may have paused for validation, or to save a checkpoint.
+            self._calm_periods += min(max(1, round(seconds / _PERIOD_SECONDS)), _CALM_PERIODS // 2)
             if self._calm_periods >= _CALM_PERIODS:
                 self._calm_periods, self.threads = 0, max(1, self.threads - max(1, self.threads // 4))
 
