@@ -17,8 +17,8 @@ from tiercache._daemon.sampling import ServedConnection
 from tiercache._engine.blocks import lengths_of
 from tiercache._engine.context import BlockSource, DerivedSource, ObjectSource, Waits
 from tiercache._engine.engine import Engine
-from tiercache._engine.flights import Reason
 from tiercache._engine.reads import Reader
+from tiercache._engine.reasons import Reason
 from tiercache._fetch.limiter import Priority
 from tiercache._protocol import messages, replies
 from tiercache._tiers.eviction import Precedence

@@ -19,8 +19,8 @@ from tiercache._base.urls import split_url
 from tiercache._cost.usage import Account, Counting, Entry, Usage
 from tiercache._engine.context import Caller, ClientProcess, Waits
 from tiercache._engine.engine import Engine
-from tiercache._engine.flights import Reason
 from tiercache._engine.reads import Part, Reader
+from tiercache._engine.reasons import Reason
 from tiercache._fetch.limiter import Priority
 from tiercache._origins.base import TransientError
 from tiercache._origins.registry import Stores

@@ -12,10 +12,10 @@ from tiercache._daemon.link import Link
 from tiercache._engine.activity import CurrentWait
 from tiercache._engine.context import BlockSource, Caller, ObjectSource, Waits
 from tiercache._engine.engine import Engine
-from tiercache._engine.flights import Reason
 from tiercache._engine.lookahead import Lookahead
 from tiercache._engine.plans import Plan, Steps
 from tiercache._engine.reads import Part, Reader
+from tiercache._engine.reasons import Reason
 from tiercache._fetch.limiter import Priority
 from tiercache._protocol import messages, replies
 from tiercache._tiers.eviction import Precedence

@@ -14,7 +14,7 @@ from tiercache._base.ranges import Ranges
 from tiercache._cost.prices import Prices
 from tiercache._cost.usage import Counting, Usage
 from tiercache._engine.context import ObjectSource
-from tiercache._engine.flights import FROM_DISK, FROM_PEER, Reason, tokens_in
+from tiercache._engine.reasons import FROM_DISK, FROM_PEER, Reason, tokens_in
 from tiercache._tiers.extents import Found
 from tiercache._tiers.tenants import Tenants
 

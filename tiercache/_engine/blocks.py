@@ -9,8 +9,8 @@ import numpy as np
 from tiercache._base.ranges import Ints, Ranges
 from tiercache._base.rules import BLOCK_SPAN_BYTES
 from tiercache._engine.context import BlockSource
-from tiercache._engine.flights import hold
 from tiercache._engine.hierarchy import Hierarchy
+from tiercache._engine.room import hold
 from tiercache._tiers.pool import Holds, Pool, Space
 
 

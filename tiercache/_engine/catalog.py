@@ -9,8 +9,7 @@ import os
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from tiercache._base.arrayfile import decode
 from tiercache._base.descriptors import Descriptor
@@ -23,12 +22,13 @@ from tiercache._cost.meter import Meter
 from tiercache._engine.context import Caller
 from tiercache._engine.fetchers import Fetchers
 from tiercache._engine.listings import PAGE_OBJECTS, Listing, Section, Seen
+from tiercache._engine.sharing import Key, SharedRequests
 from tiercache._fetch.fetcher import FIRST_CONTACT_SECONDS
 from tiercache._fetch.listing import list_prefix
 from tiercache._origins.base import Origin, Page, TransientError
 from tiercache._origins.local import LocalOrigin
 from tiercache._tiers.metadata_store import MetadataStore
-from tiercache.errors import AccessError, DatasetError, NotFoundError, SpendingCapError, StoreError, TiercacheError
+from tiercache.errors import AccessError, DatasetError, NotFoundError, TiercacheError
 
 T = TypeVar("T")
 
@@ -76,16 +76,6 @@ class _Freshness(NamedTuple):
         return self.asked_after == -math.inf
 
 
-@dataclass(slots=True)
-class _Shared:
-    """A running listing or HEAD, and the callers that wait for it."""
-
-    caller: Caller
-    task: "asyncio.Task[Any]"
-    waiters: list[Caller] = field(default_factory=list)
-    began_at: float = field(default_factory=time.time)
-
-
 def _metadata_name(endpoint: str, prefix: str) -> str:
     return f"listing 1 {endpoint} {prefix}"
 
@@ -100,7 +90,7 @@ class Catalog:
         self._listings: OrderedDict[tuple[str, str], Listing] = OrderedDict()
         self._heads: OrderedDict[tuple[str, str], Seen] = OrderedDict()
         self._pages: OrderedDict[tuple[str, PageQuery], SeenPage] = OrderedDict()
-        self._running: dict[tuple[str, str, object], _Shared] = {}
+        self._requests = SharedRequests()
         self._loading: dict[tuple[str, str], asyncio.Task[None]] = {}
         self._down_until: dict[str, float] = {}
         self._checking = asyncio.Semaphore(_PARALLEL_CHECKS)
@@ -301,7 +291,7 @@ class Catalog:
 
     async def _refresh(
         self,
-        key: tuple[str, str, object],
+        key: Key,
         caller: Caller,
         freshness: _Freshness,
         work: Callable[[float], Coroutine[None, None, T]],
@@ -316,7 +306,7 @@ class Catalog:
                 timeout_seconds, _RECHECK_SECONDS if endpoint in self._down_until else FIRST_CONTACT_SECONDS
             )
         try:
-            fresh = await self._once(key, caller, freshness.asked_after, lambda: work(timeout_seconds))
+            fresh = await self._requests.once(key, caller, freshness.asked_after, lambda: work(timeout_seconds))
         except TransientError as error:
             if stale is None:
                 raise
@@ -369,7 +359,7 @@ class Catalog:
         put_last(self._listings, (endpoint, listing.prefix), listing, _OPEN_LISTINGS)
 
     async def _list(self, origin: Origin, prefix: str, caller: Caller, timeout_seconds: float) -> Listing:
-        shared = self._running["list", origin.endpoint, prefix]
+        shared = self._requests.running["list", origin.endpoint, prefix]
 
         def found(count: int, objects: list[ObjectInfo]) -> None:
             for waiter in shared.waiters:
@@ -421,36 +411,3 @@ class Catalog:
 
     def _remember(self, origin: Origin, url: str, info: ObjectInfo, asked_at: float) -> Seen:
         return put_last(self._heads, (origin.endpoint, url), Seen(info, asked_at, time.time()), _HEADS)
-
-    async def _once(
-        self,
-        key: tuple[str, str, object],
-        caller: Caller,
-        asked_after: float,
-        work: Callable[[], Coroutine[None, None, T]],
-    ) -> T:
-        """Share `work` with everyone who asks meanwhile. A caller whom another's error does not concern tries again.
-
-        Those for whom the running work began too early wait for its end, and then share the next.
-        """
-        asked_after = min(asked_after, time.time())  # the clock may have been set back
-        while True:
-            shared = self._running.get(key)
-            if shared is None or shared.task.done() or shared.task.cancelling():
-                shared = self._running[key] = _Shared(caller, asyncio.create_task(work()))
-            elif shared.began_at <= asked_after:
-                await asyncio.wait([shared.task])
-                continue
-            shared.waiters.append(caller)
-            try:
-                result: T = await asyncio.shield(shared.task)
-                return result
-            except (StoreError, SpendingCapError) as error:
-                if caller.shares(error, shared.caller):
-                    raise
-            finally:
-                shared.waiters.remove(caller)
-                if not shared.waiters:
-                    shared.task.cancel()
-                    if self._running.get(key) is shared:
-                        del self._running[key]

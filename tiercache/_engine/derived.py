@@ -26,8 +26,9 @@ from tiercache._base.ranges import Flags, Ints, Ranges, ints, starts_of
 from tiercache._base.rules import BLOCK_SPAN_BYTES, HELD_SHARE, REUSED_FILE_BYTES
 from tiercache._engine.blocks import Needs, lengths_of
 from tiercache._engine.context import BlockSource, DerivedSource, ObjectSource
-from tiercache._engine.flights import Reason, hold
 from tiercache._engine.hierarchy import Hierarchy
+from tiercache._engine.reasons import Reason
+from tiercache._engine.room import hold
 from tiercache._tiers.disk import DiskWrite
 from tiercache._tiers.eviction import Precedence
 from tiercache._tiers.pool import Holds, Pool

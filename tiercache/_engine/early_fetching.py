@@ -15,7 +15,8 @@ from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import Ranges
 from tiercache._engine.context import Caller
 from tiercache._engine.engine import Engine
-from tiercache._engine.flights import Flight, Reason
+from tiercache._engine.flights import Flight
+from tiercache._engine.reasons import Reason
 from tiercache._engine.warming import Warming, start_fetches
 from tiercache._fetch.limiter import Priority
 from tiercache._tiers.eviction import Precedence

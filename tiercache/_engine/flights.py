@@ -14,7 +14,6 @@ from collections.abc import Coroutine, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tiercache._base.objects import ObjectInfo, ObjectTable
 from tiercache._base.ranges import Flags, Ints, Ranges, ints, starts_of
@@ -25,6 +24,8 @@ from tiercache._engine import routing
 from tiercache._engine.catalog import Catalog
 from tiercache._engine.context import ObjectSource
 from tiercache._engine.fetchers import Fetchers
+from tiercache._engine.reasons import FROM_DISK, FROM_PEER, Reason, tokens_in
+from tiercache._engine.room import take_room
 from tiercache._fetch.downloads import Batch, Download
 from tiercache._fetch.fetcher import Fetcher
 from tiercache._fetch.limiter import Priority
@@ -37,9 +38,9 @@ from tiercache._tiers.disk import DiskTier, DiskWrite
 from tiercache._tiers.disk_reads import STRIDE, DiskReads
 from tiercache._tiers.eviction import Precedence
 from tiercache._tiers.extents import EXTENT, KEY, Extents, Found, make_keys, pack_extent
-from tiercache._tiers.pool import Holds, Space
+from tiercache._tiers.pool import Space
 from tiercache._tiers.ram import RamTier
-from tiercache._tiers.tenants import UNPLANNED, Tenant, Tenants
+from tiercache._tiers.tenants import UNPLANNED, Tenants
 from tiercache.errors import NotFoundError, ObjectChangedError, TiercacheError
 
 log = logging.getLogger("tiercache")
@@ -48,37 +49,7 @@ _DISK_FLIGHT_BYTES = 8 * MIB
 _DISK_BACKLOG = 16
 # Each takes a few KB of the interpreter's allowance, however small its range is.
 _MAX_FLIGHTS = 4096
-_ADMITTED_AT_ONCE = 512
 _ROUTED_AT_ONCE = 1024
-# An extent's mark has a token between these two bits.
-FROM_DISK, FROM_PEER = 1, 1 << 31
-MAX_TOKEN = (1 << 30) - 1
-
-
-def tokens_in(marks: NDArray[np.uint32]) -> NDArray[np.uint32]:
-    tokens: NDArray[np.uint32] = marks >> np.uint32(1) & np.uint32(MAX_TOKEN)
-    return tokens
-
-
-@dataclass(slots=True)
-class Reason:
-    """Why bytes are loaded.
-
-    Extents are marked with `token`, so that the reader they were loaded for counts them as a miss.
-    With holds, each range's tag says until which step its segments are needed.
-    """
-
-    priority: Priority
-    purpose: str
-    token: int
-    ram_precedence: Precedence
-    disk_precedence: Precedence = Precedence.KEEP
-    ram_holds: Holds | None = None
-    disk_holds: Holds | None = None
-    is_planned: bool = False
-    is_exact: bool = False
-    asks_peers: bool = True
-    fetched_bytes: int = 0
 
 
 @dataclass(slots=True)
@@ -254,7 +225,8 @@ class Flights:
         lengths = gets.lengths[: max(0, _MAX_FLIGHTS * (2 if is_demand and not peers else 1) - len(self.active))]
         count = max(int(lengths.cumsum().searchsorted(limit_bytes, "right")), not busy_bytes)
         is_copy = bool(peers) and reason.priority is not Priority.WARM  # a warm is asked to put the bytes here
-        if not (rooms := self._take_room(source.tenant, lengths[:count], gets.tags, reason, is_copy)):
+        rooms = take_room(self._ram, self._disk, source.tenant, lengths[:count], gets.tags, reason, is_copy)
+        if not rooms:
             return 0
         gets, flights = gets[: len(rooms)], []
         rows, digests, mark = gets.rows.tolist(), source.digests(gets.rows).tobytes(), reason.token << 1
@@ -338,45 +310,6 @@ class Flights:
         self._fetched(ended)
         if gets:
             fetcher.start(gets)
-
-    def _take_room(
-        self, tenant: Tenant, lengths: Ints, until: Ints, reason: Reason, is_copy: bool
-    ) -> list[tuple[list[Space], Sequence[Space]]]:
-        """Return the spaces in RAM and on disk for as many of `lengths` as find room in RAM.
-
-        A copy of what a peer owns takes only spare room on disk, unless a plan needs it to wait there.
-        """
-        is_spare = is_copy and reason.disk_precedence is Precedence.KEEP
-        disk_precedence = Precedence.SPARE if is_spare else reason.disk_precedence
-        disk, ram, rooms = self._disk, self._ram, list[tuple[list[Space], Sequence[Space]]]()
-        while (at := len(rooms)) < len(lengths):
-            length = int(lengths[at])
-            on_disk = disk.append(tenant, length, disk_precedence, copy=is_copy) if disk else None
-            if on_disk is None:
-                disk = None  # asking again would cost another search for victims
-            precedence = reason.ram_precedence if on_disk is None else max(reason.ram_precedence, Precedence.STAGE)
-            if (in_ram := ram.append(tenant, length, precedence, is_copy or bool(on_disk), False)) is None:
-                if disk and on_disk:
-                    disk.pool.give_back(on_disk)
-                break
-            rooms.append((in_ram, on_disk or ()))
-            hold(reason.ram_holds, in_ram, int(until[at]))
-            hold(reason.disk_holds, on_disk or (), int(until[at]))
-            # Those that fit in the same segments evict nothing, so they are admitted together.
-            if not len(more := lengths[at + 1 : at + _ADMITTED_AT_ONCE]):
-                break
-            more = more[: len(addresses := ram.pool.fitting_behind(in_ram[-1], more))]
-            if disk and on_disk:
-                more = more[: len(disk_addresses := disk.pool.fitting_behind(on_disk[-1], more))]
-            if count := len(more):
-                more_on_disk: Iterable[Sequence[Space]] = [()] * count
-                if disk and on_disk:
-                    more_on_disk = disk.pool.append_behind(on_disk[-1], disk_addresses, more)
-                rooms += zip(ram.pool.append_behind(in_ram[-1], addresses[:count], more), more_on_disk, strict=True)
-                latest = int(until[at + 1 : at + 1 + count].max())
-                hold(reason.ram_holds, in_ram[-1:], latest)
-                hold(reason.disk_holds, (on_disk or [])[-1:], latest)
-        return rooms
 
     def from_disk(self, source: ObjectSource, found: Found, reason: Reason) -> bool:
         """Start reading the pieces found on disk, which RAM may not hold. False if some found no room."""
@@ -506,9 +439,3 @@ class Flights:
             self._ram.pool.extents.discard(np.frombuffer(flight.keys, KEY)[~outcomes])
             flight.source.meter(flight.reason.purpose).add(Usage(corrupt_reads=damaged))
         flight.landed = True
-
-
-def hold(holds: Holds | None, spaces: Sequence[Space], until: int) -> None:
-    if holds is not None:
-        for space in spaces:
-            holds.until[space.slot] = max(until, holds.until[space.slot])

@@ -9,7 +9,8 @@ import numpy as np
 from tiercache._base import rules
 from tiercache._base.ranges import Ints, Ranges
 from tiercache._engine.context import ObjectSource
-from tiercache._engine.flights import MAX_TOKEN, Flights, Reason
+from tiercache._engine.flights import Flights
+from tiercache._engine.reasons import MAX_TOKEN, Reason
 from tiercache._tiers import pins
 from tiercache._tiers.disk import DiskTier
 from tiercache._tiers.disk_reads import STRIDE

@@ -21,9 +21,9 @@ from tiercache._cost.usage import Usage
 from tiercache._engine.admission import RunAdmission
 from tiercache._engine.blocks import Needs, lengths_of
 from tiercache._engine.context import BlockSource, Caller, ObjectSource, Waits
-from tiercache._engine.flights import Reason, tokens_in
 from tiercache._engine.hierarchy import Hierarchy
 from tiercache._engine.lookahead import Lookahead
+from tiercache._engine.reasons import Reason, tokens_in
 from tiercache._fetch.limiter import Priority
 from tiercache._tiers.eviction import Precedence
 from tiercache._tiers.extents import Found

@@ -19,8 +19,9 @@ from tiercache._cost.usage import Counting, Usage
 from tiercache._engine.accounting import ReadCounter
 from tiercache._engine.activity import CurrentWait
 from tiercache._engine.context import ObjectSource, Waits
-from tiercache._engine.flights import Flight, Reason
+from tiercache._engine.flights import Flight
 from tiercache._engine.hierarchy import Hierarchy
+from tiercache._engine.reasons import Reason
 from tiercache._tiers.disk_reads import locations_in
 from tiercache._tiers.extents import Found, make_keys
 from tiercache._tiers.tenants import UNPLANNED

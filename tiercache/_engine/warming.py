@@ -20,9 +20,10 @@ from tiercache._base.rules import TIGHT_GAP_BYTES
 from tiercache._engine import sizing
 from tiercache._engine.context import ObjectSource
 from tiercache._engine.datasets import Datasets
-from tiercache._engine.flights import Flight, Reason
+from tiercache._engine.flights import Flight
 from tiercache._engine.hierarchy import Hierarchy
 from tiercache._engine.reads import Reads
+from tiercache._engine.reasons import Reason
 from tiercache._fetch.limiter import Priority
 from tiercache._tiers.eviction import Precedence
 from tiercache._tiers.pool import Holds, Pool
