@@ -1,6 +1,8 @@
 """`tiercache warm --best-effort`, which fetches while it lists."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -84,3 +86,45 @@ def test_a_refusal_ends_the_early_fetching_and_is_reported(store, prefix, cli, n
     report = json.loads(cli("warm", prefix, "--best-effort", "--json").out)
     assert (report["cached_bytes"], bool(report["errors"])) == (0, True)
     assert 0 < len(early_gets(store)) < len(files) - 4
+
+
+def test_what_the_warm_wants_too_is_not_evicted(store, prefix, cli, make_node):
+    make_node(ram_limit="8MiB", disk_limit="32MiB")
+    for name, count in {"cached": 8, "old": 20, "new": 8, "newer": 8}.items():
+        put_files(store, f"{prefix}{name}/", count, MIB)
+    for name in ("cached", "old"):
+        assert len(list(tiercache.dataset(f"{prefix}{name}/", "files"))) >= 8
+    list_slowly(store)
+    urls = [f"{prefix}{name}/" for name in ("new", "newer", "cached")]
+    absent_bytes = json.loads(cli("warm", *urls, "--dry-run", "--json").out)["bytes"]
+    assert cli("warm", *urls, "--best-effort").code == 0
+    assert fetched_bytes(store) == absent_bytes == 16 * MIB
+
+
+@pytest.mark.slow
+def test_two_warms_that_do_not_both_fit_fetch_nothing_twice(store, prefix, make_node):
+    make_node(ram_limit="16MiB", disk_limit="48MiB")
+    for name in "ab":
+        put_files(store, f"{prefix}{name}/", 40, MIB)
+    list_slowly(store)
+    command = [sys.executable, "-m", "tiercache", "warm", "--best-effort"]
+    warms = [subprocess.Popen([*command, f"{prefix}{name}/"]) for name in "ab"]
+    assert [warm.wait() for warm in warms] == [0, 0]
+    assert len({request.url for request in gets(store)}) == len(gets(store)) >= 40
+
+
+def test_the_listing_comes_first_under_a_spending_cap(store, prefix, cli, make_node):
+    make_node(day_cap=1)
+    put_files(store, prefix, 16)
+    list_slowly(store)
+    assert cli("warm", prefix, "--best-effort").code == 0
+    assert (early_gets(store), len(gets(store))) == ([], 16)
+
+
+def test_many_folders_stay_one_dataset(store, prefix, cli, make_node):
+    make_node()
+    urls = [f"{prefix}c{number:02d}/" for number in range(17)]
+    put(store, prefix, {f"c{number:02d}/{name}.dat": b"data" for number in range(17) for name in "abc"})
+    store.configure(page_size=1)
+    assert cli("warm", *urls, "--best-effort").code == 0
+    assert (early_gets(store), len(gets(store))) == ([], 51)

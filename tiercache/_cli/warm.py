@@ -52,9 +52,9 @@ def _each(request: OpenRequest) -> list[OpenRequest]:
 
 def _whole_folders(request: OpenRequest) -> list[str]:
     """Return the URLs, as folders, of which the request takes all the data if they prove to be folders."""
-    if not request.names_no_format or request.files or request.split:
+    if not request.names_no_format or request.files or request.split or len(request.urls) > _SEPARATE_URLS:
         return []
-    return [url.removesuffix("/") + "/" for url in request.urls[:_SEPARATE_URLS] if pattern_start(url) is None]
+    return [url.removesuffix("/") + "/" for url in request.urls if pattern_start(url) is None]
 
 
 def _named_formats(found: FoundObjects) -> set[str]:

@@ -32,7 +32,7 @@ class WarmRequests:
         self._warming, self._only_check = Warming(self._engine.warmings, urls), request.only_check
         if not request.only_check:
             self._engine.warmings.all.append(self._warming)
-            if request.early_folders:
+            if request.early_folders and not caller.meter.caps:  # GETs must not spend what the listing needs
                 self._early = EarlyFetching(self._engine, self._warming, request.early_folders, caller)
         return replies.Done()
 
@@ -45,7 +45,6 @@ class WarmRequests:
         engine, tiers = self._engine, self._engine.tiers
         if self._early:
             await self._early.finish()
-            self._early = None
         errors = [] if only_check else await self._in_state("running").fetch(source, ranges)
         gets = absent(tiers, source, ranges)
         if self._warming and self._warming.state == "listing":
@@ -63,6 +62,7 @@ class WarmRequests:
 
     def fit(self, request: messages.FitWarming) -> replies.Fitted:
         warming = self._in_state("listing")
+        self._end_early_fetching()  # the warm takes its room over before anything else can run
         copies = self._engine.local_files
         with copies.as_if_deleted() if copies else contextlib.nullcontext():
             fit = warming.fit(request.derived_share)
@@ -81,9 +81,12 @@ class WarmRequests:
             self._warming.end(request.outcome, request.detail[:_MAX_CHARACTERS], request.cached_bytes)
         return replies.Done()
 
-    def close(self) -> None:
+    def _end_early_fetching(self) -> None:
         if self._early:
-            self._early.cancel()
+            self._early.close()
             self._early = None
+
+    def close(self) -> None:
+        self._end_early_fetching()
         if self._warming:
             self._warming.end("interrupted")
