@@ -1,8 +1,10 @@
-"""What fetching costs the daemon in CPU, by itself and with fetch workers. CPU counts user and kernel time."""
+"""What fetching costs the daemon in user and kernel time, and what fetching during a listing saves."""
 
 import contextlib
 import os
 import statistics
+import subprocess
+import sys
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -10,7 +12,7 @@ from unittest import mock
 import psutil
 import trustme
 
-from benchmarks.harness import IMAGES, SHARDS, Bench, Row, drain
+from benchmarks.harness import IMAGES, SHARDS, Bench, Row, drain, seconds_of
 from benchmarks.store import Store
 from tiercache_adapters.torch import Loader
 
@@ -101,4 +103,28 @@ def fetch_workers(bench):
         yield from _with_and_without_workers(secure, "HTTPS")
 
 
-CASES = (daemon_cpu, fetch_workers)
+def early_warming(bench):
+    def seconds(*flags):
+        with bench.node() as node:
+            command, variables = [sys.executable, "-m", "tiercache", "warm", IMAGES, *flags], node.environment()
+            return seconds_of(
+                lambda: subprocess.run(command, env=os.environ | variables, capture_output=True, check=True)
+            )
+
+    bench.store.configure(latency_seconds=0.1, page_size=300, server="another")  # its pages come one after another
+    try:
+        late, early = map(
+            statistics.median, zip(*((seconds(), seconds("--best-effort")) for _ in range(3)), strict=True)
+        )
+        gets = bench.store.totals()["get"]
+    finally:
+        bench.store.reset()
+    yield Row(
+        "`warm --best-effort` of loose files, from a store that answers in 100 ms and lists 300 a page, in turn",
+        "faster than a warm that lists first",
+        f"{late / early:.2f}x ({early:.1f} s against {late:.1f}); {gets:,} GETs",
+        early < late,
+    )
+
+
+CASES = (daemon_cpu, fetch_workers, early_warming)
