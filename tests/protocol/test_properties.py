@@ -67,9 +67,10 @@ def test_subtracting(rng):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("many", [1, 1000])
-def test_the_extent_map_agrees_with_a_dict(rng, monkeypatch, many):
-    monkeypatch.setattr("tiercache._tiers.extents._MANY_EXTENTS", many)
+@pytest.mark.parametrize("in_python", [False, True])
+def test_the_extent_map_agrees_with_a_dict(rng, monkeypatch, in_python):
+    if in_python:
+        monkeypatch.setattr("tiercache._native.compiled", None)
     stride, generations, next_serial = 1 << 20, np.arange(1, 7, dtype=np.uint32), itertools.count(7)
     extents, digests, base = ExtentMap(generations, stride), digests_of(["a", "b", "c"]), rng.choice([0, 2**32 - 150])
     model, fill = {}, 0  # (row, byte) -> (address, the start of its extent)
