@@ -28,7 +28,7 @@ _MIN_PAGES_A_WALK = 3
 _MAX_POSITIONS = 96
 _CLASSES = (string.digits, "abcdef", string.ascii_lowercase, string.ascii_uppercase)
 
-Found = Callable[[int, list[ObjectInfo]], None]
+OnPage = Callable[[int, list[ObjectInfo]], None]
 """Takes the count of objects so far, and the latest page's, sorted. A listing that starts again repeats them."""
 
 
@@ -75,7 +75,7 @@ async def list_prefix(
     prefix: str,
     meter: Meter,
     timeout_seconds: float,
-    found: Found,
+    found: OnPage,
     create_file: CreateFile,
 ) -> Spool:
     """List every object under `prefix` except folder markers."""
@@ -96,7 +96,7 @@ class _Listing:
         self,
         origin: Origin,
         ask: Callable[[str | None, str | None], Coroutine[None, None, Page]],
-        found: Found,
+        found: OnPage,
         spool: Spool,
         may_split: bool,
     ) -> None:
