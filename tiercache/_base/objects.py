@@ -12,7 +12,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from tiercache._base.arrayfile import LARGE_BYTES, ArrayFile, Arrays, StreamedArray, decode, spill
-from tiercache._base.ranges import Flags, Ints, ints
+from tiercache._base.ranges import Flags, Ints, Ranges, ints
 from tiercache._base.strings import Strings
 from tiercache._base.urls import split_url
 
@@ -195,6 +195,11 @@ class ObjectTable:
 
     def __len__(self) -> int:
         return len(self.sizes)
+
+    def whole(self, rows: Ints | None = None) -> Ranges:
+        """Return a range for all the stored bytes of each of these objects, or of every object."""
+        rows = np.arange(len(self)) if rows is None else rows
+        return Ranges.of(rows, np.zeros_like(rows), self.sizes[rows])
 
     def __getitem__(self, row: int) -> ObjectInfo:
         storage_class = self.classes[row] or "STANDARD"

@@ -13,7 +13,7 @@ import numpy as np
 from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.column_arrays import StoredColumns
 from tiercache._base.columns import Columns
-from tiercache._base.ranges import Ints, Ranges, ints
+from tiercache._base.ranges import Ints, ints
 from tiercache._base.strings import Strings
 from tiercache._base.units import MIB
 from tiercache._client.cache import Cache
@@ -100,7 +100,7 @@ class Attached(Stored):
 
     def _files(self, fields: list[str], indices: Ints) -> Wanted:
         rows = np.concatenate([ints([]), *(self.file_rows[field][indices] for field in fields)])
-        return Wanted(self.manifest.table, Ranges.of(rows, np.zeros_like(rows), self.manifest.objects.sizes[rows]))
+        return Wanted(self.manifest.table, self.manifest.objects.whole(rows))
 
     def locate(self, indices: Ints, run_ends: Ints | None = None, exact: bool = False) -> list[Located]:
         files = self._files(list(self.file_rows), indices)

@@ -8,11 +8,8 @@ import asyncio
 import contextlib
 from collections.abc import Sequence
 
-import numpy as np
-
 from tiercache._base.clutter import is_clutter
 from tiercache._base.objects import ObjectInfo, ObjectTable
-from tiercache._base.ranges import Ranges
 from tiercache._base.units import MIB
 from tiercache._engine.context import Caller
 from tiercache._engine.engine import Engine
@@ -47,6 +44,7 @@ class EarlyFetching:
         self._reason = Reason(Priority.WARM, "warm", token, Precedence.SPARE, Precedence.SPARE, *holds)
         self._latest: dict[str, list[ObjectInfo]] = {}
         self._pages: asyncio.Queue[tuple[str, list[ObjectInfo]]] = asyncio.Queue(_QUEUED_PAGES)
+        self._is_finished = False
         self._task = asyncio.create_task(self._run())
         caller.client.page_listeners |= dict.fromkeys(folders, self._add)
 
@@ -70,8 +68,7 @@ class EarlyFetching:
 
     async def _start(self, folder: str, objects: ObjectTable) -> list[Flight]:
         tiers, source = self._tiers, await self._engine.source(objects, folder, self._caller)
-        lacking = tiers.missing(source, Ranges.of(np.arange(len(objects)), 0 * objects.sizes, objects.sizes))
-        gets = tiers.flights.as_gets(source, lacking, self._reason)
+        gets = tiers.flights.as_gets(source, tiers.missing(source, objects.whole()), self._reason)
         free_bytes = self._pool.capacity_bytes - self._pool.used_bytes
         gets = gets[gets.lengths.cumsum() <= min(self._budget_bytes, _ROOM_SHARE * free_bytes, _PAGE_BYTES)].tagged(0)
         self._budget_bytes -= gets.total_bytes
@@ -87,6 +84,9 @@ class EarlyFetching:
 
     async def finish(self) -> None:
         """Wait until all that has been given room is in its tiers, so that the warm does not count that room twice."""
+        if self._is_finished:
+            return
+        self._is_finished = True
         self._stop()
         flights = self._tiers.flights
         await flights.wait([flight for flight in flights.active.values() if flight.reason is self._reason])

@@ -34,7 +34,7 @@ class Files(Format):
         return Index(job.found.where())
 
     def spans(self, indices: Ints, exact: bool = True) -> Ranges:
-        return self.manifest.whole(indices)
+        return self.manifest.objects.whole(indices)
 
 
 def is_classed_image(key: str) -> bool:

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from tiercache._base import signatures
 from tiercache._base.arrayfile import LARGE_BYTES, ArrayFile, Arrays, decode, sealed_memfd
 from tiercache._base.objects import ObjectTable
-from tiercache._base.ranges import Ints, Ranges, starts_of
+from tiercache._base.ranges import Ints, starts_of
 from tiercache._client.wanted import Table
 from tiercache.errors import DatasetError
 
@@ -129,10 +129,6 @@ class Manifest:
         assert self.starts is not None
         rows = self.starts.searchsorted(indices, "right") - 1
         return rows, indices - self.starts[rows]
-
-    def whole(self, rows: Ints) -> Ranges:
-        """Return all the stored bytes of these objects."""
-        return Ranges.of(rows, np.zeros_like(rows), self.objects.sizes[rows])
 
     def relative_keys(self, rows: Ints) -> list[str]:
         if not self.is_signed:

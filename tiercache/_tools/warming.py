@@ -21,7 +21,7 @@ _JUDGED_OBJECTS = 256
 
 
 def whole_objects(objects: ObjectTable) -> Work:
-    return [(Table.of(objects), Ranges.of(np.arange(len(objects)), np.zeros_like(objects.sizes), objects.sizes))]
+    return [(Table.of(objects), objects.whole())]
 
 
 def all_samples(data: Stored) -> Work:

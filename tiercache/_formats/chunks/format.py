@@ -208,7 +208,7 @@ class Chunked(Format):
         return super().locate(indices, run_ends, exact)
 
     def stored_ranges(self) -> Ranges:
-        return self.manifest.whole(np.flatnonzero(self._recent.counts))
+        return self.manifest.objects.whole(np.flatnonzero(self._recent.counts))
 
     def load(self, indices: Ints, read: Read) -> Columns:
         spans, parsers = self._find(indices, read)

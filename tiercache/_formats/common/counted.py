@@ -64,7 +64,7 @@ class RecentShards(Generic[T]):
 
     def runs(self, first: Ints, last: Ints, exact: Callable[[Ints, Ints], Ranges]) -> Ranges:
         """Return the `exact` runs in known shards. In any other, a run is the whole shard, which must be read first."""
-        runs = self._manifest.whole(self._manifest.place(first)[0])
+        runs = self._manifest.objects.whole(self._manifest.place(first)[0])
         if (known := self.knows(runs.rows)).any():
             true = exact(first[known], last[known])
             runs.offsets[known], runs.lengths[known] = true.offsets, true.lengths

@@ -159,7 +159,7 @@ class Scanning:
                         bar.update(int(self._objects.sizes[row]))
 
     def _whole(self, rows: list[int]) -> Ranges:
-        return Ranges.of(rows, [0] * len(rows), self._objects.sizes[ints(rows)]).nonempty()
+        return self._objects.whole(ints(rows)).nonempty()
 
     def _plain(self, rows: list[int]) -> Generator[tuple[int, Scan | str]]:
         pieces = _Pieces(self._client, self._table, self._whole(rows))

@@ -137,7 +137,7 @@ class VideoFormat(Format):
 
     def stored_ranges(self) -> Ranges:
         if self.manifest.starts is not None:
-            return self.manifest.whole(np.arange(len(self.manifest.objects)))
+            return self.manifest.objects.whole()
         return Ranges.join(*(_ranges([self._whole(one)]) for one in range(len(self.segment_starts) - 1))).coalesced()
 
     def _facts(self, indices: Ints, chosen: list[_Chosen]) -> Columns:

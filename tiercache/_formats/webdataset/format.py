@@ -245,7 +245,7 @@ class WebDatasetFormat(ShardedFormat):
         if not (self.is_lazy or self.is_scattered):
             return super().runs(first, last)
         rows = self.manifest.place(first)[0]
-        runs = self.manifest.whole(rows)
+        runs = self.manifest.objects.whole(rows)
         if len(known := self._known(rows)):
             ends, places = np.unique(np.concatenate([first[known], last[known]]), return_inverse=True)
             found, (firsts, lasts) = self._members(ends), places.reshape(2, -1)
