@@ -49,6 +49,22 @@ def stored_bytes(node):
     return b"".join(parts)
 
 
+def open_files(pid):
+    """The kernel's name for each file that a process has open, and a path to it that holds until the next one.
+
+    The process may close a descriptor or reuse its number at any time, so each file is held while it is looked at.
+    """
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        try:
+            fd = os.open(link, os.O_PATH)
+        except FileNotFoundError:
+            continue
+        try:
+            yield os.readlink(path := Path(f"/proc/self/fd/{fd}")), path
+        finally:
+            os.close(fd)
+
+
 def wait_until_on_disk(node, size_bytes):
     """A `verify` answers once the queued writes are done."""
     assert node.client().verify()[0] >= size_bytes

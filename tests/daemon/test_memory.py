@@ -1,6 +1,5 @@
 """Listings and tables leave nothing behind in the daemon, and large ones take no memory on either side."""
 
-import contextlib
 import os
 import tempfile
 from pathlib import Path
@@ -10,7 +9,7 @@ import pytest
 import tiercache
 from benchmarks.endurance import footprint
 from benchmarks.store.invented import CONTENT, key_of
-from tests.helpers import MIB, until
+from tests.helpers import MIB, open_files, until
 from tests.samples import put_files
 from tiercache._base import arrayfile, objects
 from tiercache._base.arrayfile import ArrayContents
@@ -21,11 +20,7 @@ LARGE_KEYS = 40_000  # their table is just over `arrayfile.LARGE_BYTES`
 
 def files_held(pid):
     """Connections to the store come and go, so sockets are left out."""
-    targets = []
-    for path in Path(f"/proc/{pid}/fd").iterdir():
-        with contextlib.suppress(FileNotFoundError):
-            targets.append(os.readlink(path))
-    return sum(target.startswith("/memfd:") or "/shelf/" in target for target in targets)
+    return sum(name.startswith("/memfd:") or "/shelf/" in name for name, _ in open_files(pid))
 
 
 def test_commands_and_jobs_leave_no_memory_files_or_descriptors(make_node, store, prefix, cli):

@@ -6,14 +6,13 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 import tiercache
 from tests.datasets.helpers import everything
 from tests.formats.shards import put_compressed
-from tests.helpers import KIB, gets, segments, stored_bytes, until, wait_until_on_disk
+from tests.helpers import KIB, gets, open_files, segments, stored_bytes, until, wait_until_on_disk
 from tests.loader.pixels.helpers import hit_rate, put_images
 from tests.samples import payload, put_shards
 from tiercache_adapters.numpy import Loader
@@ -27,8 +26,8 @@ def put_folders(store, prefix, count=12, size=20 * KIB):
 
 def all_bytes(node):
     """Everything in the node's files, and in its daemon's memory files."""
-    memory = [path for path in Path(f"/proc/{node.status()['pid']}/fd").iterdir() if "memfd:" in str(path.resolve())]
-    return stored_bytes(node) + b"".join(path.read_bytes() for path in memory)
+    memory = [path.read_bytes() for name, path in open_files(node.status()["pid"]) if name.startswith("/memfd:")]
+    return stored_bytes(node) + b"".join(memory)
 
 
 def evict(cli, store, *urls):

@@ -1,14 +1,12 @@
 """Fetch workers give what the daemon alone would: the same bytes, errors and ledger."""
 
-import contextlib
 import os
-from pathlib import Path
 
 import pytest
 
 import tiercache
 from tests.fetch.helpers import ledger, through_workers, workers
-from tests.helpers import GIB, MIB, whole
+from tests.helpers import GIB, MIB, open_files, whole
 from tests.origins.fakes import Gcs, Site
 from tests.samples import payload, put_files
 from tiercache._fetch.workers import default_count
@@ -113,11 +111,7 @@ def test_a_bundle_that_has_gone_since_the_daemon_loaded_it(crewed, serve, author
 def test_workers_hold_none_of_the_daemons_files(crewed):
     def held(pid):
         """Its sockets, pipes and files, by the kernel's names for them."""
-        names = set()
-        for link in Path(f"/proc/{pid}/fd").iterdir():
-            with contextlib.suppress(FileNotFoundError):
-                names.add(os.readlink(link))
-        return {name for name in names if name != os.devnull and not name.startswith("anon_inode:")}
+        return {name for name, _ in open_files(pid) if name != os.devnull and not name.startswith("anon_inode:")}
 
     daemons, crew = held(crewed.status()["pid"]), workers(crewed)
     assert str(crewed.dir / "daemon.lock") in daemons

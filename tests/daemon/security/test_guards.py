@@ -7,6 +7,7 @@ import os
 
 import pytest
 
+from tests.helpers import stored_bytes
 from tiercache._base.identity import Identity
 from tiercache._origins.registry import Stores
 from tiercache._protocol import framing, messages, sockets
@@ -48,8 +49,7 @@ def test_evicting_all_leaves_no_byte_in_ram_or_on_disk(make_node, store, prefix,
     cache.client.verify()  # which flushes
 
     def found():
-        files = [path.read_bytes() for path in node.dir.rglob("*") if path.is_file()]
-        return mark in os.pread(fd, size, 0), any(mark in data for data in files)
+        return mark in os.pread(fd, size, 0), mark in stored_bytes(node)
 
     with _arena(node) as (fd, size):
         assert found() == (True, True)
