@@ -18,7 +18,7 @@ from tests.helpers import until, whole
 from tests.samples import put_files
 from tiercache._client.client import Client
 from tiercache._client.finding import find
-from tiercache._engine import catalog
+from tiercache._engine import section_checks
 from tiercache._formats.base import Indexing
 from tiercache._origins import local
 from tiercache_adapters.numpy import Loader
@@ -243,8 +243,8 @@ def test_a_busy_listing_is_checked_before_it_expires_and_no_reader_waits(store, 
     assert cache.read_many(reads) == wanted
     store.clear_log()
     store.configure(down=True)
-    monkeypatch.setattr(catalog, "_CHECK_AHEAD_SECONDS", 60)
-    monkeypatch.setattr(catalog, "time", types.SimpleNamespace(time=lambda: time.time() + 31, monotonic=time.monotonic))
+    monkeypatch.setattr(section_checks, "_CHECK_AHEAD_SECONDS", 60)
+    monkeypatch.setattr(section_checks, "time", types.SimpleNamespace(time=lambda: time.time() + 31))
     assert cache.read_many(reads) == wanted
     assert {request.operation for request in until(store.log)} == {"list"}
     store.configure(down=False)

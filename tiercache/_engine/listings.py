@@ -30,6 +30,14 @@ class Seen(NamedTuple):
     answered_at: float
 
 
+class SeenPage(NamedTuple):
+    """A page as the store gave it, with the times at which that request began and ended."""
+
+    page: Page
+    asked_at: float
+    answered_at: float
+
+
 class Section(NamedTuple):
     """Rows of a listing, which are the first objects whose URLs start with `prefix` and come after `after`."""
 
