@@ -18,13 +18,14 @@ from tiercache import _native
 from tiercache._base import linux
 from tiercache._base.ranges import ints
 from tiercache._protocol.segments import read_verified, table_of
-from tiercache._tiers.disk import DiskTier, DiskWrite
+from tiercache._tiers.disk import DiskTier
 from tiercache._tiers.disk_index import RECORD, DiskIndex
 from tiercache._tiers.disk_reads import DiskReads
 from tiercache._tiers.eviction import Precedence
 from tiercache._tiers.extents import KEY
 from tiercache._tiers.segment_files import SegmentFiles, StoredExtent, footprint
 from tiercache._tiers.tenants import Tenants
+from tiercache._tiers.write_queue import DiskWrite
 
 
 def flip(path, position):

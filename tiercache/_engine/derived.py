@@ -29,10 +29,10 @@ from tiercache._engine.context import BlockSource, DerivedSource, ObjectSource
 from tiercache._engine.hierarchy import Hierarchy
 from tiercache._engine.reasons import Reason
 from tiercache._engine.room import hold
-from tiercache._tiers.disk import DiskWrite
 from tiercache._tiers.eviction import Precedence
 from tiercache._tiers.pool import Holds, Pool
 from tiercache._tiers.tenants import LOW_PRIORITY_PREFIX
+from tiercache._tiers.write_queue import DiskWrite
 
 # The latest blocks are held even with no plan, or those that one read needs would evict each other.
 _RECENT_SHARE = 0.125

@@ -34,13 +34,14 @@ from tiercache._peers.fleet import Fleet
 from tiercache._peers.peer import Peer
 from tiercache._protocol.segments import PAGE_BYTES
 from tiercache._tiers import names
-from tiercache._tiers.disk import DiskTier, DiskWrite
+from tiercache._tiers.disk import DiskTier
 from tiercache._tiers.disk_reads import STRIDE, DiskReads
 from tiercache._tiers.eviction import Precedence
 from tiercache._tiers.extents import EXTENT, KEY, Extents, Found, make_keys, pack_extent
 from tiercache._tiers.pool import Space
 from tiercache._tiers.ram import RamTier
 from tiercache._tiers.tenants import UNPLANNED, Tenants
+from tiercache._tiers.write_queue import DiskWrite
 from tiercache.errors import NotFoundError, ObjectChangedError, TiercacheError
 
 log = logging.getLogger("tiercache")

@@ -6,13 +6,11 @@ A failing disk costs speed only: writes pause for a while, and reads that fail a
 import asyncio
 import contextlib
 import errno
-import itertools
 import shutil
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
@@ -29,12 +27,10 @@ from tiercache._tiers.names import Ids
 from tiercache._tiers.pool import Erased, Pool, Space, segment_size
 from tiercache._tiers.segment_files import SegmentFiles, StoredExtent, footprint
 from tiercache._tiers.tenants import Tenant, Tenants
+from tiercache._tiers.write_queue import DiskWrite, WriteQueue
 
 T = TypeVar("T")
 
-_BATCH_SECONDS = 0.005
-_BATCH_EXTENTS = 1024
-_BATCH_BYTES = 16 * MIB  # an index that is being stored waits for one batch
 # Late writes go through the page cache. They may be later while RAM has room for them, but a kill would lose them.
 _LAG_SECONDS, _ROOMY_LAG_SECONDS = 0.05, 0.5
 _PAUSE_SECONDS = 2.0
@@ -48,21 +44,6 @@ _CORES_A_READER, _MOST_READERS = 4, 4
 _DERIVED = "\0derived"
 # And this for one of bytes that a peer owns.
 _COPY = "\0copy"
-
-
-@dataclass(slots=True)
-class DiskWrite:
-    """Bytes on their way into `space`. `done` is called when `views` are no longer needed."""
-
-    key: bytes
-    space: Space
-    views: Sequence[memoryview]
-    tenant: Tenant
-    mark: int
-    name: bytes = b""
-    """Its object's entry in the segment's list of names."""
-    done: Callable[[], None] | None = None
-    queued_at: float = field(default_factory=time.monotonic)
 
 
 def disk_segment_bytes(limit_bytes: int) -> int:
@@ -81,15 +62,12 @@ class DiskTier:
         self, tenants: Tenants, directory: Path, limit_bytes: int, warn: Callable[[str], None], backlog_bytes: int = 0
     ) -> None:
         self.directory, self.limit_bytes, self._warn = directory, limit_bytes, warn
-        self._room_bytes = backlog_bytes
-        """What the queued writes leave of `backlog_bytes`."""
         self._files = SegmentFiles(directory / "segments")
         self._index = DiskIndex(directory / "index.lmdb")
         self._writer = ThreadPoolExecutor(1, "tiercache-write")
         readers = min(-(-machine.core_count() // _CORES_A_READER), _MOST_READERS)
         self._readers = ThreadPoolExecutor(readers, "tiercache-read")
-        self._queue: list[DiskWrite] = []
-        self._flusher: asyncio.Task[None] | None = None
+        self._queue = WriteQueue(self._write_batch, backlog_bytes)
         self._writing_since: float | None = None
         self._paused_until = 0.0
         self._failed_at = float("-inf")
@@ -205,37 +183,12 @@ class DiskTier:
 
     def write(self, writes: Sequence[DiskWrite]) -> None:
         """Queue writes. Their spaces are released, and become readable, when they are on disk."""
-        self._queue += writes
-        self._room_bytes -= sum(write.space.length for write in writes)
-        if self._flusher is None:
-            self._flusher = asyncio.create_task(self._flush())
+        self._queue.add(writes)
 
     async def flushed(self) -> None:
         """Wait for the writes and deletions that are queued now."""
-        if self._queue or self._writing_since is not None:
-            done = asyncio.Event()
-            self._queue.append(DiskWrite(b"", Space(-1, 0, 0, 0), (), Tenant("", 0), 0, done=done.set))
-            await done.wait()
+        await self._queue.flushed()
         await self.in_order(lambda: None)
-
-    async def _flush(self) -> None:
-        try:
-            while self._queue:
-                if self._batch_length() == len(self._queue):
-                    await asyncio.sleep(_BATCH_SECONDS)
-                count = self._batch_length()
-                batch, self._queue = self._queue[:count], self._queue[count:]
-                await self._write_batch([write for write in batch if write.views])
-                for write in batch:
-                    self._room_bytes += write.space.length
-                    if write.done:
-                        write.done()
-        finally:
-            self._flusher = None
-
-    def _batch_length(self) -> int:
-        sizes = itertools.accumulate(write.space.length for write in self._queue[:_BATCH_EXTENTS])
-        return max(1, sum(size_bytes <= _BATCH_BYTES for size_bytes in sizes))
 
     async def _write_batch(self, batch: list[DiskWrite]) -> None:
         self._writing_since = time.monotonic()
@@ -260,7 +213,7 @@ class DiskTier:
         for write in sorted(batch, key=lambda write: write.space.address):
             by_segment[write.space.generation].append(write)
         records, named, queued_at = [], [], min((write.queued_at for write in batch), default=0.0)
-        late_at = queued_at + (_ROOMY_LAG_SECONDS if self._room_bytes > 0 else _LAG_SECONDS)
+        late_at = queued_at + (_ROOMY_LAG_SECONDS if self._queue.room_bytes > 0 else _LAG_SECONDS)
         for generation, writes in by_segment.items():
             stored = [StoredExtent(generation, w.space.address % STRIDE, w.space.length, w.key) for w in writes]
             extents = [(where, w.views) for where, w in zip(stored, writes, strict=True)]
