@@ -181,15 +181,38 @@ def test_a_saved_manifest_keeps_the_keyframes(store, prefix, tmp_path):
         ("h264.mkv", r"cut short at \d\.\d\d s"),
         ("mpeg4.avi", r"cut short at \d\.\d\d s"),
         ("h264-fragments.mp4", r"cut short at \d\.\d\d s"),
+        ("h264.ts", r"cut short at \d\.\d\d s"),
     ],
 )
 def test_a_cut_file_is_named_or_skipped(store, prefix, name, cause):
-    store.put(prefix + name, video(name)[: len(video(name)) * 2 // 3])
+    store.put(prefix + name, video(name)[: len(video(name)) * 2 // 3 | 1])
     store.put(prefix + "whole.mp4", video())
     with pytest.raises(DatasetError, match=f"{name}: it .*{cause}"):
         tiercache.dataset(prefix, frames=8)
     data = tiercache.dataset(prefix, frames=8, on_error="skip")
     assert (len(data), len(data.skipped)) == (5, 1)
+
+
+def test_mpeg_ts_opens_with_packets_of_each_size_and_without_its_first_bytes(store, prefix):
+    plain, timed = video("h264.ts"), copied(video("h264.ts"), "mpegts", list, mpegts_m2ts_mode="1")
+    corrected = b"".join(plain[at : at + 188] + bytes(16) for at in range(0, len(plain), 188))
+    store.put_many({f"{prefix}{at}.ts": file for at, file in enumerate([plain, timed, corrected, plain[100:]])})
+    assert len(tiercache.dataset(prefix, format="video", frames=8)) == 4 * 5
+
+
+def test_hevc_in_mpeg_ts_that_ends_inside_a_frame_is_refused_or_right(store, prefix):
+    file, refused = copied(video("hevc-open.mp4"), "mpegts", list), 0
+    whole = {frame.tobytes() for frame in full_decode(file)[0]}
+    for end in range(len(file), len(file) - 24 * 188, -188):
+        store.put(url := f"{prefix}{end}.ts", file[:end])
+        try:
+            tiercache.dataset(url, format="video", frames=1)
+        except DatasetError:
+            assert end < len(file)
+            refused += 1
+        else:
+            assert {frame.tobytes() for frame in full_decode(file[:end])[0]} <= whole
+    assert refused
 
 
 @pytest.mark.parametrize("name", ["h264.mp4", "hevc.mov", "vp9.mp4", "av1.mp4"])
