@@ -82,6 +82,12 @@ def test_a_column_has_numbers_only_if_no_cell_loses_anything(opened, cells, valu
     ("content", "message", "options", "first"),
     [
         ("a.jpg,1\nb.jpg,2\n", "no header.*names=", {"names": ["a", "b"]}, {"a": "a.jpg", "b": 1}),
+        ("a.jpg,cat\nb.jpg,dog\nc.JPG,cat\n", "no header.*names=", {"names": ["a", "b"]}, {"a": "a.jpg", "b": "cat"}),
+        ("tags\ncat1|in\ncat2|out\ncat3|in\n", "'tags' is its only column", {"delimiter": ","}, {"tags": "cat1|in"}),
+        ("Cats, dogs\na,b\n" + "x.jpg,y\n" * 3, "lines 1 and 2", {"header_line": 2}, {"a": "x.jpg", "b": "y"}),
+        ("a,b\r\r\nx,?\r\r\n" + "y,1\r\r\n" * 3, "lines 1 and 3", {"header_line": 1}, {"a": "x", "b": "?"}),
+        ('"b"\n"x",1\n"y",2\n', "names=", {"names": ["a", "b"], "header_line": 1}, {"a": "x", "b": 1}),
+        ("b,c\nx,1,1\ny,2,2\n", "row names", {"names": [*"abc"], "header_line": 1}, {"a": "x", "b": 1, "c": 1}),
         ("a,2020\nb,2\n", "header_line=1", {"header_line": 1}, {"a": "b", "2020": 2}),
         ("Cats, dogs\na,b\n" + "x,1\n" * 3, "lines 1 and 2", {"header_line": 2}, {"a": "x", "b": 1}),
         ("a,b\né,1\n".encode("cp1252"), "line 2.*not UTF-8", {"encoding": "cp1252"}, {"a": "é", "b": 1}),
@@ -109,6 +115,23 @@ def test_tables_as_programs_write_them(opened):
     sentences = ['"Hello," he said', '"Open', 'shut"']
     data = opened("path\tsentence\n" + "".join(f"a\t{text}\n" for text in sentences), "t.tsv")
     assert data.column("sentence").tolist() == sentences
+
+
+def test_a_title_above_a_table_of_text_is_told_by_the_file_names(opened):
+    data = opened("Exported by,the lab\n\nfile,label\na.jpg,cat\nb.jpg,dog\nc.jpg,cat\n")
+    assert (len(data), data[0]) == (3, {"file": "a.jpg", "label": "cat"})
+
+
+@pytest.mark.parametrize("stray", [{5000: '"Open', 5500: 'shut"'}, {5999: '"Open'}, {5000: '"Hello," he said'}])
+def test_quotes_of_a_tsv_file_that_show_only_late_to_be_text(opened, stray):
+    sentences = [stray.get(number, "plain") for number in range(6000)]
+    data = opened("text\tlabel\n" + "".join(f"{text}\t{at}\n" for at, text in enumerate(sentences)), "t.tsv")
+    assert (data.column("text").tolist(), data.column("label").tolist()) == (sentences, list(range(6000)))
+
+
+def test_a_late_line_break_in_a_quoted_cell_of_a_tsv_file_stays_in_it(opened):
+    data = opened("text\tlabel\n" + "plain\t0\n" * 5000 + '"two\nlines"\t1\n', "t.tsv")
+    assert (len(data), data[5000]) == (5001, {"text": "two\nlines", "label": 1})
 
 
 def test_several_files_share_their_types_and_can_be_indexed_in_parts(node, store, prefix, cli, tmp_path):
@@ -154,9 +177,16 @@ def test_a_json_array(opened, monkeypatch, encoding, indent):
         ('[{"a": 1}]\n[{"a": 2}]', "more after its array"),
         ('{"images": []}', "COCO"),
         ('[{"a": 1}, 2]', "item 1, at byte 11, is not a JSON object"),
+        ('["a.jpg", [1]]', "not of objects. To read it, load it"),
         ("[]", "no json samples"),
     ],
 )
 def test_json_that_is_no_array_of_objects(opened, text, message):
     with pytest.raises(DatasetError, match=message):
         opened(text, "t.json", format="json")
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_a_coco_file_is_not_one_sample(opened, indent):
+    with pytest.raises(DatasetError, match="COCO"):
+        opened(json.dumps({"info": {}, "images": [{"id": 1}], "annotations": []}, indent=indent), "t.json")

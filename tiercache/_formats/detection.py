@@ -26,6 +26,7 @@ _INDEX = "index.json"
 _INDEX_HEAD_BYTES = 4096
 _JSON_HEAD_BYTES = MIB
 _SURELY_CLASSES = 32
+_COCO_ROWS = re.compile(r'"(?:images|annotations)"\s*:\s*\[\s*\{')
 _INDEX_LIST = re.compile(rb'"(?:(?P<mds>shards)|(?P<litdata>chunks))"\s*:\s*\[')
 
 
@@ -89,6 +90,8 @@ def _json_format(cache: Cache, found: FoundObjects, objects: ObjectTable) -> str
     if text.startswith("[") and (count == 1 or text[1:].lstrip().startswith("{")):
         return "json"
     line, _, rest = text.partition("\n")
+    if count == 1 and not rest.lstrip().startswith("{") and _COCO_ROWS.search(text):
+        return "json"  # whose reader says how to make a table of it
     with contextlib.suppress(ValueError, RecursionError):
         if count == 1 or (rest.lstrip().startswith("{") and isinstance(json.loads(line), dict)):
             return "jsonl"

@@ -20,6 +20,7 @@ NO_QUOTE = "none"
 _DELIMITERS = "\t;,|"
 _SAMPLED_ROWS = 200
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\s*')  # which Excel reads and writes
+_EXTENSION, _NUMBER = re.compile(r"(?<=\w)\.[A-Za-z][A-Za-z0-9]{1,3}$"), re.compile(r"\d+")
 
 
 class Dialect(NamedTuple):
@@ -53,6 +54,13 @@ class _Row(NamedTuple):
     def kinds(self, columns: Iterable[int]) -> set[str]:
         return {values.kind_of(self.cells[at]) if at < len(self.cells) else "empty" for at in columns}
 
+    def pattern(self, column: int) -> str | None:
+        """Return a cell's extension if it is a file's name, or else its text around its digits, if it has any."""
+        cell = "".join(self.cells[column : column + 1]).strip()
+        if extension := _EXTENSION.search(cell):
+            return extension[0].lower()
+        return "~" + _NUMBER.sub("0", cell) if _NUMBER.search(cell) else None
+
 
 def _rows(lines: Sequence[str], dialect: Dialect, skipped: int) -> list[_Row]:
     reader, rows, last = dialect.reader(lines[skipped:], strict=False), list[_Row](), skipped
@@ -78,10 +86,15 @@ def _fit(lines: Sequence[str], dialect: Dialect, skipped: int) -> int:
     return count if width > 1 and count >= min(len(rows), max(2, len(rows) // 2)) else 0
 
 
+def may_have_plain_quotes(lines: Iterable[str], dialect: Dialect) -> bool:
+    """Say whether quotes may be just text, as in many TSV files. Each line is then a whole row."""
+    counts = (line.count(dialect.delimiter) for line in lines if line.strip())
+    return dialect.delimiter not in ",;" and len(set(itertools.dropwhile(lambda count: not count, counts))) == 1
+
+
 def _has_plain_quotes(lines: Sequence[str], dialect: Dialect) -> bool:
-    """Say whether quotes are just text, as in many TSV files: each line is a whole row, but not if they quote."""
-    counts = [line.count(dialect.delimiter) for line in lines if line.strip()]
-    if dialect.delimiter in ",;" or len(set(itertools.dropwhile(lambda count: not count, counts))) != 1:
+    """Say whether each line is a whole row, but would not be if quotes enclosed cells."""
+    if not may_have_plain_quotes(lines, dialect):
         return False
     try:
         return sum(1 for _ in dialect.reader(lines)) < len(lines)
@@ -96,29 +109,51 @@ def _numeric(rows: Sequence[_Row]) -> list[int]:
     return [at for at, type in types.items() if type not in (values.TEXT, values.BOOLEANS)]
 
 
+def _is_like(row: _Row, below: Sequence[_Row]) -> bool | None:
+    """Say whether a row is data like those below it, by their numbers or else their names. None is for a doubt."""
+    if numeric := _numeric(below):
+        kinds = row.kinds(numeric)
+        return False if kinds == {values.TEXT} else True if kinds - {"empty"} and values.TEXT not in kinds else None
+    shared = {at: {other.pattern(at) for other in below} for at in row.filled if len(below) > 1}
+    patterns = {at: pattern for at, some in shared.items() if len(some) == 1 and (pattern := some.pop())}
+    if any(row.pattern(at) == pattern for at, pattern in patterns.items()):
+        return True
+    file_names = [at for at, pattern in patterns.items() if pattern.startswith(".")]
+    is_words = file_names and row.kinds(file_names) == {values.TEXT} and not any(map(row.pattern, file_names))
+    return False if is_words else None
+
+
+def _no_header(row: _Row, before: _Row | None) -> ScanError:
+    only_column = before.cells[0] if before and len(before.cells) == 1 else None
+    return ScanError(
+        f"it seems to have no header, since its line {row.first} is like the rest: {row.cells[:8]}. "
+        f"To read it, name its columns with names=[...], or pass header_line={row.first} if that is its header"
+        + (f", or a delimiter= that it lacks if {only_column!r} is its only column" if only_column else "")
+    )
+
+
 def _header(rows: list[_Row]) -> _Row:
     """Return the first row that is no title, or raise where it may be something else."""
     used, width = set[int]().union(*(row.filled for row in _body(rows))), _width(rows)
+    # Python's writer leaves an empty line after every row on Windows, unless its file was opened for that.
+    usual_gap = min((after.first - row.last for row, after in itertools.pairwise(rows)), default=1)
     for at, row in enumerate(rows[:-1]):
         after, filled = rows[at + 1], row.filled
         names_all = used - {0} <= filled and (len(used) > 1 or used <= filled)  # pandas leaves its index unnamed
-        stands_apart = after.first > row.last + 1
+        stands_apart = after.first > row.last + (usual_gap if len(rows) > 2 else 1)
         if not names_all and (len(filled) <= max(1, len(used) // 2) or stands_apart):
             continue
-        if after.cells != row.cells and after.kinds(_numeric(rows[at + 2 :])) == {values.TEXT}:
+        if after.cells != row.cells and _is_like(after, rows[at + 2 :]) is False:
             if stands_apart or not names_all or len(row.cells) != width:
                 continue
             if len(rows) > at + 4:
                 raise ScanError(
                     f"its lines {row.first} and {after.first} both look like a header, with words above a column of "
-                    f"numbers. To read it, pass header_line={after.first} if the first is a title, or "
+                    f"numbers or file names. To read it, pass header_line={after.first} if the first is a title, or "
                     f"header_line={row.first} if the second is data"
                 )
-        if (kinds := row.kinds(_numeric(rows[at + 1 :]))) - {"empty"} and values.TEXT not in kinds:
-            raise ScanError(
-                f"it seems to have no header, since its line {row.first} has numbers like the rest: {row.cells[:8]}. "
-                f"To read it, name its columns with names=[...], or pass header_line={row.first} if that is its header"
-            )
+        if _is_like(row, rows[at + 1 :]):
+            raise _no_header(row, rows[at - 1] if at else None)
         return row
     if len(rows) > 1 and not used - {0} <= rows[-1].filled:
         return rows[0]

@@ -15,7 +15,7 @@ from tiercache._base.ranges import ints
 from tiercache._base.units import MIB
 from tiercache._formats.common.scanned import SampleRanges
 from tiercache._formats.csv import values
-from tiercache._formats.csv.dialects import NO_QUOTE, dialect_of
+from tiercache._formats.csv.dialects import NO_QUOTE, dialect_of, may_have_plain_quotes
 from tiercache._formats.jsonl.format import LineMethod
 from tiercache._formats.manifest import digest
 from tiercache._formats.reading.scanning import ReadAt, ScanError
@@ -39,6 +39,9 @@ class _Lines:
     def __init__(self, read: ReadAt, size: int, encoding: str) -> None:
         self._read, self._size, self._encoding = read, size, encoding
         self.starts, self.undecoded = array("q", [0]), dict[int, int]()
+
+    def again(self) -> "_Lines":
+        return _Lines(self._read, self._size, self._encoding)
 
     def blocks(self) -> Iterator[list[str]]:
         at, unfinished = 0, b""
@@ -95,11 +98,25 @@ class _Scan:
         self._least_cells = max((at + 1 for at, name in enumerate(self._names) if name), default=0)
         self._reader = self._dialect.reader(itertools.chain(head[self._header.lines :], lines))
         self._kinds, self._locations = [set[str]() for _ in self._names], SampleRanges()
+        self._wider_rows = 0
+        self._has_open_quotes = False
+        """Whether a line has ended inside quotes, or one was not closed where a cell ends."""
+
+    def has_plain_quotes(self) -> bool:
+        """Say whether the whole file has shown that its quotes are just text, which its first lines could not."""
+        lines = itertools.chain.from_iterable(self._lines.again().blocks())
+        rows = itertools.islice(lines, max(0, self._header.lines - 1), None)
+        return self._has_open_quotes and may_have_plain_quotes(rows, self._dialect)
 
     def result(self) -> Arrays:
         count = max(1, min(_BATCH_ROWS, _BATCH_CELLS // max(1, len(self._names))))
         while self._add_batch(count):
             pass
+        if self._wider_rows > 1 and self._header.cells and not self._locations.offsets:
+            raise ScanError(
+                f"its rows have more cells than its header, line {self._header.lines}, as when R writes row names. "
+                f"To read it, name all its columns with names=[...], and pass header_line={self._header.lines}"
+            )
         # Spreadsheets save empty columns too. One with values but no name, such as pandas' index, gets a name.
         names = [
             name or (f"column_{number}" if kinds - {"empty"} else "")
@@ -120,6 +137,7 @@ class _Scan:
         except csv.Error as error:
             failure = error
         bounds = ints(ends) + self._header.lines
+        self._has_open_quotes |= bool(failure) or ends[-1] - ends[0] > len(rows)
         is_sound = np.ones(len(rows), bool)
         is_plain = not self._lines.undecoded and {*map(len, rows)} == {len(self._names)}
         if not is_plain or self._header.cells in rows or not all(map(str.strip, map("".join, rows))):
@@ -149,9 +167,8 @@ class _Scan:
         if bad := [number for number in range(before + 1, last + 1) if number in self._lines.undecoded]:
             self._flaw(bad[0] - 1, self._undecoded(bad[0]))
         elif len(row) < self._least_cells or "".join(row[len(self._names) :]).strip():
-            cause = (
-                "a cell with the delimiter in it needs quotes" if len(row) > len(self._names) else "is it cut short?"
-            )
+            self._wider_rows += (is_wider := len(row) > len(self._names))
+            cause = "a cell with the delimiter in it needs quotes" if is_wider else "is it cut short?"
             self._flaw(
                 before,
                 f"has {len(row)} cells between {self._dialect.delimiter!r}, but the table has "
@@ -174,7 +191,10 @@ class _Scan:
 class CsvMethod(LineMethod):
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._options = {name: options[name] for name in options.keys() - {"columns", "text_columns", "decimal"}}
-        self.name = f"csv 1 {digest(self._options)}"
+        self.name = f"csv 2 {digest(self._options)}"
 
     def scan(self, read: ReadAt, size: int) -> Arrays:
-        return _Scan(read, size, self._options).result()
+        result = (scan := _Scan(read, size, self._options)).result()
+        if "quote" not in self._options and scan.has_plain_quotes():
+            return _Scan(read, size, self._options | {"quote": NO_QUOTE}).result()
+        return result

@@ -92,7 +92,9 @@ class _ArrayMethod(JsonMethod):
     name = "json 1"
 
     def rows(self, read: ReadAt, size: int, locations: SampleRanges) -> Iterator[dict[str, Any]]:
+        starts = set[str]()
         for number, (offset, text) in enumerate(_Items(read, size)):
+            starts.add(text[0])
             try:
                 row = parsed_object(text.encode("latin-1"))
             except ValueError as error:
@@ -101,6 +103,11 @@ class _ArrayMethod(JsonMethod):
             locations.offsets.append(offset)
             locations.lengths.append(len(text))
             yield row
+        if starts and "{" not in starts:
+            raise ScanError(
+                "it is an array of plain values or lists, and not of objects. To read it, load it and pass a table "
+                "that you make of it, or its list if those are URLs"
+            )
 
     def count(self, head: bytes) -> tuple[int, int]:
         count = end = 0
