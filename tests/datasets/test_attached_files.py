@@ -104,6 +104,15 @@ def test_stem_pairs_files_with_files_and_with_members_of_tars(node, store, prefi
     assert tiercache.dataset(prefix + "0.tar", files=files)[0] == {"__key__": "k", "jpg": b"x", "mask": b"m/k.png"}
 
 
+def test_files_that_lie_beside_their_samples_are_no_samples(node, store, prefix):
+    put_named(store, prefix, [f"{number}{ending}" for number in "12" for ending in (".jpg", ".txt", "_mask.png")])
+    data = tiercache.dataset(prefix, "files", files={"caption": "{stem}.txt", "mask": "{stem}_mask.png"})
+    assert (data.keys, data.skipped) == (["1.jpg", "2.jpg"], [])
+    assert data[1] == {"__key__": "2.jpg", "data": b"2.jpg", "caption": b"2.txt", "mask": b"2_mask.png"}
+    with pytest.raises(ConfigError, match="with a glob"):
+        tiercache.dataset(prefix + "?.*", "files", files={"caption": "{stem}.txt", "image": "{stem}.jpg"})
+
+
 def test_values_that_a_manifest_cannot_hold_are_read_from_the_table(labelled, store):
     rows = [row | {"blob": {"bytes": bytes([row["label"]])}} for row in ROWS]
     put(store, labelled, {"blobs.parquet": parquet(rows)})

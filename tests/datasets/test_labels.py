@@ -21,6 +21,10 @@ def labels(data):
         "Images annotations labels",
         "JPEGImages SegmentationClass SegmentationObject",
         "images masks overlays",
+        "PNGImages PedMasks",
+        "imagesTr imagesTs labelsTr",
+        "scans masks",
+        "Task1_Input Task1_GroundTruth",
         "train_images test_images",
         "img_align_celeba",
         "train/cat",
@@ -35,7 +39,17 @@ def test_auto_makes_no_classes_of_other_folders(store, prefix, folders, cli, tmp
     assert len(tiercache.dataset(prefix, "files")) == len(tiercache.dataset(prefix, "imagefolder").classes) == len(keys)
 
 
-@pytest.mark.parametrize("folders", ["mask no_mask", "fake_images real_images", "0 1", "cat dog images"])
+@pytest.mark.parametrize(
+    "folders",
+    [
+        "mask no_mask",
+        "WithMasks WithoutMasks",
+        "gloves gowns masks",
+        "fake_images real_images",
+        "0 1",
+        "cat dog images",
+    ],
+)
 def test_auto_takes_classes_with_such_words_in_their_names(store, prefix, folders):
     put_named(store, prefix, [f"{folder}/1.png" for folder in folders.split()])
     assert tiercache.dataset(prefix).classes == folders.split()

@@ -51,12 +51,17 @@ def found_of(keys):
         ("train/pos/1.txt", "test/pos/1.txt imdb.vocab", "test, train"),
         ("train/a/1.jpg", "val/a/1.jpg more/a/1.jpg", "train, val"),
         ("train.json", "test.json dataset_info.json", "test, train"),
+        ("train.tsv", "dev.tsv test.tsv validated.tsv", "dev, test, train"),
+        ("train.csv", "test.csv sample_submission.csv", "test, train"),
+        ("train_data.jsonl", "test_data.jsonl all_data.jsonl", "test, train"),
+        ("training_set/a/1.jpg", "test_set/a/1.jpg single_prediction/1.jpg", "test_set, training_set"),
+        ("seg_train/seg_train/a/1.jpg", "seg_test/seg_test/a/1.jpg seg_pred/seg_pred/1.jpg", "seg_test, seg_train"),
         ("train_lmdb/data.mdb", "val_lmdb/data.mdb", "train_lmdb, val_lmdb"),
     ],
 )
 def test_layouts_with_splits(train, others, names):
     found = found_of([*train.split(), *others.split()])
-    with pytest.raises(tiercache.ConfigError, match=f'has the splits {names}: pass split="(?i:train)'):
+    with pytest.raises(tiercache.ConfigError, match=f'has the splits {names}: pass split="(seg_)?(?i:train)'):
         splits.refuse_merging(found, "auto", [])
     notes = ("README.md", "dataset_dict.json", "meta.pkl")
     chosen = [url.removeprefix(ROOT) for url in splits.chosen(found, "auto", "train").objects.urls]
@@ -70,6 +75,7 @@ def test_layouts_with_splits(train, others, names):
     [
         "apple/1.png train/train_s_01.png tank/1.png",
         "bullet_train/1.jpg test_tube/1.jpg tench/1.jpg",
+        "bullet_train/images/1.jpg test_tube/images/1.jpg tench/images/1.jpg eel/images/1.jpg owl/images/1.jpg",
         "bus/1.wav test/1.wav train/1.wav",
         "cat/1.jpg dog/1.jpg train.txt val.txt",
         "0.tar 1.tar splits/train.json splits/val.json",

@@ -15,7 +15,7 @@ from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.column_arrays import ColumnWriter, UnstorableError
 from tiercache._base.columns import ABSENT, Columns
 from tiercache._base.objects import ObjectTable
-from tiercache._base.ranges import Ints
+from tiercache._base.ranges import Flags, Ints
 from tiercache._base.strings import Strings
 from tiercache._base.units import GIB
 from tiercache._base.urls import as_url, folder_of, split_url, without_query
@@ -144,14 +144,15 @@ class Attaching:
         base, (objects, rows) = self.base, resolver.matched(*urls)
         arrays = {name: array for name, array in named.arrays.items() if name.startswith("columns.")}
         is_whole = np.all([some >= 0 for some in rows], axis=0)
-        missing = np.flatnonzero(~is_whole)
+        is_sample = ~self._are_attachments(objects, rows)
+        missing, is_whole = np.flatnonzero(is_sample & ~is_whole), is_sample & is_whole
         if len(missing) and (not self.skips or not is_whole.any()):
             raise self._missing(missing, urls, rows, resolver)
         problems = Strings.of(
             self._problem(index, urls, rows, key)
             for index, key in zip(missing.tolist(), base.keys_at(missing) if len(missing) else [], strict=True)
         )
-        if len(missing):
+        if not is_whole.all():
             base, arrays["kept"] = Selection(base, kept := np.flatnonzero(is_whole)), kept
             objects, rows = only_used(objects, [some[kept] for some in rows])
         arrays |= {"file_rows": np.stack(rows), "part0": np.frombuffer(self.base.to_file().data, np.uint8)}
@@ -161,6 +162,23 @@ class Attaching:
         index = Index(objects, None, arrays | problems.store("missing"), meta, identity)
         root = next((part.manifest.root for part in base.stored_parts() if isinstance(part, Stored)), "")
         return index.to_file("files", {}, root, kind="attached")
+
+    def _are_attachments(self, objects: ObjectTable, rows: list[Ints]) -> Flags:
+        """Flag the loose files that are attached to others by their stems, such as `1.txt` beside `1.jpg`."""
+        base, flags = self.base, np.zeros(len(self.base), bool)
+        if type(base) is not Stored or base.format.name not in ("files", "imagefolder"):
+            return flags
+        own = base.manifest.objects.digests[:, 0]
+        for template, some in zip(self.templates, rows, strict=True):
+            if STEM in template.names:
+                attached = objects.digests[some[some >= 0], 0]
+                flags |= np.isin(own, attached[attached != own[some >= 0]])
+        if flags.all():
+            raise ConfigError(
+                f"each file of {base!r} is attached to another: name one kind with a glob, such as *.jpg, "
+                "and attach the rest"
+            )
+        return flags
 
     def _lacked(self, index: int, urls: list[Strings], rows: list[Ints]) -> tuple[Template, str]:
         number = next(number for number, some in enumerate(rows) if some[index] < 0)

@@ -28,6 +28,7 @@ _FORMAT_OF_TEXT = {"json": "jsonl", "txt": "text", "text": "text", "csv": "files
 _BEFORE_NUMBER = re.compile(r"[-_. ]?(?=\d)")
 _SHOWN_NAMES = 12
 _BLOCK_ROWS = 2048
+_FEW_OTHERS = 2
 
 # How much a check for splits looks at.
 _UNSAMPLED_ENTRIES = 2000
@@ -63,6 +64,10 @@ class _Splits:
     def is_nested(self, part: _Part) -> bool:
         """Whether it is a folder that keeps its files in folders of its own."""
         return part.folder is not None and "/" in (self.root + part.key)[len(part.folder) :]
+
+    def is_plain(self, part: _Part) -> bool:
+        """Whether its name is surely a split's. Beside only a few others, so is that of a folder such as `seg_test`."""
+        return part.split.is_plain or (self.is_nested(part) and len(self.others) <= _FEW_OTHERS)
 
     def listed(self) -> str:
         names = sorted({part.split.name for part in self.named})
@@ -173,9 +178,10 @@ class _Search:
 
     def could_be_class(self, part: _Part, splits: _Splits) -> bool:
         """Whether it is a file or a folder of single samples, and there are others like it with no split's name."""
-        if self.is_shard(part.key):
+        is_table = not part.folder and any(registry.is_named_like(name, part.key) for name in ("csv", "json"))
+        if self.is_shard(part.key) or (is_table and self._format == "auto"):
             return False
-        if splits.is_nested(part) and part.split.is_plain:
+        if splits.is_nested(part) and splits.is_plain(part):
             return False
         kind = _file_kind(part.key)
         return any(_file_kind(other.key) == kind or not part.folder for other in splits.others)
@@ -185,7 +191,7 @@ class _Search:
         if not splits.others:
             return True
         sure = {
-            part.split.kind for part in splits.named if part.split.is_plain and not self.could_be_class(part, splits)
+            part.split.kind for part in splits.named if splits.is_plain(part) and not self.could_be_class(part, splits)
         }
         return "train" in sure and len(sure) > 1
 

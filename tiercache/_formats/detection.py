@@ -124,6 +124,8 @@ def refuse_invented_labels(found: FoundObjects) -> None:
         contents == names or (any(map(split_names.names_pictures, contents)) and 2 * len(contents) >= len(names))
     ):
         cause = f"its folders {', '.join(f'{name}/' for name in contents)} are not named like classes"
+    elif split_names.are_inputs_and_targets(names):
+        cause = f"its folders {', '.join(f'{name}/' for name in names)} are named like images and their masks"
     else:
         return
     splits = [split.name for split in map(split_names.of_folder, names) if split.kind]

@@ -1,6 +1,7 @@
 """What the name of a folder or a file says: which split it belongs to, and whether it could be a class. No I/O."""
 
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 _SPELLINGS = {
@@ -23,7 +24,9 @@ _SPLIT_WORD = re.compile(
 )
 _UNLABELLED = re.compile(r"(unlabell?ed|unsupervised|extra)[-_ ]?\d*")
 _HUB_FILE = re.compile(r"(\w+)-\d{5}-of-\d{5}")
-_NUMBER_OR_EXTENSION = re.compile(r"[-_ ]*\d|\.|$")
+_FILLER = r"(?:[-_ ]?(?i:set|data|dataset|split))?"
+_PLAIN_FOLDER = re.compile(rf"(?i:{_WORD}){_FILLER}[-_ \d]*")
+_PLAIN_END_OF_FILE = re.compile(rf"{_FILLER}(?:[-_ ]*\d|\.|$)")
 
 _PICTURES = "jpegimages|images?|imgs?"
 _CONTENTS = (
@@ -33,13 +36,17 @@ _CONTENTS = (
 )
 _CONTENTS_NAME = re.compile(rf"[\W\d_]*(?:(?:{_CONTENTS}|{_WORD}|unlabell?ed|unsupervised)[\W\d_]*)+", re.I)
 _PICTURES_WORD = re.compile(_PICTURES, re.I)
+_INPUTS = re.compile(rf" (?:{_PICTURES}|inputs?|png|jpe?g|tiff?) ")
+_TARGETS = re.compile(r" (masks|labels|annotations|segmentations?|trimaps|ground ?truths?|gt) ")
+_WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_FEW_FOLDERS = 4
 
 
 class SplitName(NamedTuple):
     """`name` is what the user passes, such as `val2017`, and `kind` is its split word in one spelling, such as `val`.
 
-    The kind is None for a name with no split word. A name `is_plain` if nothing but numbers follows the word, so that
-    it is unlikely to be a class or a topic, as `test_tube` is.
+    The kind is None for a name with no split word. A name `is_plain` if only numbers or a word such as `set` follow
+    the split word, so that it is unlikely to be a class or a topic, as `test_tube` is.
     """
 
     name: str
@@ -65,7 +72,7 @@ def of_folder(folder: str) -> SplitName:
     words = _SPLIT_WORD.findall(name)
     if len({kind_of(word) for word in words}) != 1:  # `train_test_split/` holds splits, but is none
         return SplitName(name)
-    return SplitName(name, kind_of(words[0]), name.rstrip("0123456789-_ ") == words[0])
+    return SplitName(name, kind_of(words[0]), bool(_PLAIN_FOLDER.fullmatch(name)))
 
 
 def of_file(file: str) -> tuple[SplitName, slice]:
@@ -76,7 +83,7 @@ def of_file(file: str) -> tuple[SplitName, slice]:
         return of_folder(name) if hub else SplitName(name), slice(0, 0)
     word = words[-1]
     name = hub[1] if hub and word.end() <= hub.end(1) else word[1]
-    return SplitName(name, kind_of(word[1]), bool(_NUMBER_OR_EXTENSION.match(file, word.end()))), slice(*word.span())
+    return SplitName(name, kind_of(word[1]), bool(_PLAIN_END_OF_FILE.match(file, word.end()))), slice(*word.span())
 
 
 def names_pictures(folder: str) -> bool:
@@ -86,3 +93,15 @@ def names_pictures(folder: str) -> bool:
 def names_contents(folder: str) -> bool:
     """Whether a folder's name says what kind of files it has, as `masks` and `train_images` do, and names no class."""
     return len(folder) < 40 and _CONTENTS_NAME.fullmatch(folder) is not None
+
+
+def are_inputs_and_targets(folders: Sequence[str]) -> bool:
+    """Say whether a few folders hold images and their masks, as `PNGImages` and `PedMasks` do.
+
+    Classes such as `with_masks` and `without_masks` share the word, so they do not count.
+    """
+    names = [f" {' '.join(_WORDS.findall(folder)).lower()} " for folder in folders]
+    targets = [found[1].removesuffix("s") for name in names if (found := _TARGETS.search(name))]
+    others = [name for name in names if not any(target in name for target in targets)]
+    has_inputs = len(names) <= _FEW_FOLDERS and any(map(_INPUTS.search, others))
+    return bool(targets and others) and (has_inputs or len(names) == 2)
