@@ -9,7 +9,7 @@ import types
 import pytest
 import torch
 
-from tiercache._base.fingerprint import fingerprint
+from tiercache._base.fingerprint import fingerprint, wary_fingerprint
 
 MODEL = """
 class Base:
@@ -48,6 +48,9 @@ CHANGING = [
     "import torch\nnet = torch.nn.PReLU(init={})\ndef f(x):\n global net\n net = net.to('cpu')",
     "class F:\n def __call__(self, x): self.n = int(self.n); self.c = self.c + 1\nf = F(); f.n, f.c = {}, 0",
     "class A:\n def add(s, x): s.seen.append(x); return x + s.n\na = A(); a.seen, a.n = [], {}\ndef f(x): a.add(x)",
+    "import msgspec\nclass Options(msgspec.Struct):\n n: int = {}\ndef f(x): return x + Options().n",
+    "import types\nm = types.ModuleType('own'); m.g = lambda x: x + {}\ndef f(x, n='g'): return getattr(m, n)(x)",
+    "def g(x): return x + {}\ndef f(x, name='g'): return globals()[name](x)",
     MODEL.format("{}", 1),
     MODEL.format(1, "{}"),
     MODEL.format(1, "{}") + "f = f.__call__",
@@ -80,6 +83,19 @@ def test_a_change_of_code_or_values_shows_and_calls_do_not(source):
     first(1)
     assert before == fingerprint(first) == fingerprint(made("# moved down\n\n" + source.format(1)))
     assert before != fingerprint(other)
+    assert wary_fingerprint(first) == (before, [])
+
+
+@pytest.mark.parametrize("default", ["if s.n is None: s.n = 9", "s.n = s.n or 9", "if not s.n: s.n = 9"])
+def test_a_value_that_was_given_in_place_of_a_default_counts(default):
+    source = f"class F:\n def __call__(s, x):\n  {default}\n  return x * s.n[0]\nf = F(); f.n = [{{}}]"
+    first, again, other = (wary_fingerprint(made(source.format(number))) for number in (1, 1, 2))
+    assert first == again != other
+
+
+def test_a_native_object_of_a_package_is_named_but_a_lock_is_not():
+    function = made("import threading, xxhash\nlock, sum = threading.Lock(), xxhash.xxh64()\nf = lambda x: (lock, sum)")
+    assert wary_fingerprint(function)[1] == ["xxhash.xxh64"]
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

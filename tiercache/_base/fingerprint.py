@@ -11,6 +11,8 @@ import dis
 import functools
 import importlib.metadata
 import importlib.util
+import inspect
+import itertools
 import json
 import struct
 import sys
@@ -25,14 +27,22 @@ import xxhash
 _MUTATORS = frozenset(("add", "append", "appendleft", "extend", "insert", "put", "setdefault", "update"))
 _STORES = ("STORE_ATTR", "STORE_DEREF", "STORE_GLOBAL", "STORE_SUBSCR")
 _NAMING = ("LOAD_ATTR", "LOAD_DEREF", "LOAD_FAST", "LOAD_GLOBAL", "LOAD_METHOD", *_STORES[:3])
+_ASIDES = ("COPY", "EXTENDED_ARG", "TO_BOOL")
 _WRAPPERS = {classmethod: "__func__", staticmethod: "__func__", property: "fget", functools.cached_property: "func"}
 _CALLED = frozenset(("__call__", "decode", "forward"))
 
 
 def fingerprint(value: object) -> str:
-    walk = _Walk()
-    walk.add((sys.implementation.cache_tag, value))
-    return walk.digest.hexdigest()
+    return _Walk(counts_defaults=False).hash_of(value)
+
+
+def wary_fingerprint(value: object) -> tuple[str, list[str]]:
+    """Return a hash for results that nothing else checks, and the names of the types whose state it cannot see.
+
+    A variable that a function sets only if it is unset counts here, since the user may have given it a value.
+    """
+    walk = _Walk(counts_defaults=True)
+    return walk.hash_of(value), sorted(walk.unseen)
 
 
 @functools.cache
@@ -60,6 +70,11 @@ def _release_of(module: object) -> str | None:
     return _release(str(module).partition(".")[0])
 
 
+def _is_installed(module: str) -> bool:
+    """Say whether a module is neither the user's own, nor Python's, nor ours."""
+    return module.partition(".")[0] not in (*sys.stdlib_module_names, "tiercache") and _release_of(module) is not None
+
+
 def _codes(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
@@ -69,6 +84,18 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
 
 def _names(function: FunctionType) -> set[str]:
     return {name for code in _codes(function.__code__) for name in code.co_names}
+
+
+def _definitions(namespace: dict[str, Any]) -> set[str]:
+    """Return the names of a module's functions, classes and constants, any of which a computed name may be."""
+    kinds = FunctionType, type, int, float, str, tuple
+    return {name for name, value in namespace.items() if isinstance(value, kinds) and not name.startswith("__")}
+
+
+def _defaults(kind: type) -> Iterator[Any]:
+    """Yield the defaults of a class's arguments, which pydantic and msgspec keep out of its attributes."""
+    with contextlib.suppress(TypeError, ValueError):
+        yield from (parameter.default for parameter in inspect.signature(kind).parameters.values())
 
 
 def _imported(function: FunctionType) -> Iterator[ModuleType]:
@@ -122,6 +149,16 @@ def _changed(function: FunctionType) -> set[tuple[str, ...]]:
     return changed
 
 
+def _tested(function: FunctionType) -> set[str]:
+    """Return the names that a function tests for being set, as `if model is None` and `self.k or 10` do."""
+    return {
+        load.argval
+        for code in _codes(function.__code__)
+        for load, then in itertools.pairwise(step for step in dis.get_instructions(code) if step.opname not in _ASIDES)
+        if load.opname.startswith(_NAMING) and "JUMP" in then.opname and "_IF_" in then.opname
+    }
+
+
 def _is_state(value: object, name: str, changed: Collection[tuple[str, ...]]) -> bool:
     """Say whether all of the value that has this name is something that a function changes.
 
@@ -152,8 +189,10 @@ def _members(kind: type) -> Iterator[tuple[str, Any]]:
 
 
 class _Walk:
-    def __init__(self) -> None:
-        self.digest = xxhash.xxh3_128()
+    def __init__(self, counts_defaults: bool) -> None:
+        self._digest, self._counts_defaults = xxhash.xxh3_128(), counts_defaults
+        self.unseen: set[str] = set()
+        self._computes_names = False
         self._seen: dict[int, tuple[int, object]] = {}  # it keeps the objects alive, so that no id is used twice
         self._names: set[str] = set()
         """The globals and attributes that the user's functions have named so far."""
@@ -161,8 +200,16 @@ class _Walk:
         """Those of them that a call may reach: a class's other methods, such as `__init__`, name its setters too."""
         self._followed: set[tuple[int, str]] = set()
 
+    def hash_of(self, value: object) -> str:
+        self.add((sys.implementation.cache_tag, value))
+        return self._digest.hexdigest()
+
     def _write(self, *parts: object) -> None:
-        self.digest.update(ascii(parts).encode())
+        self._digest.update(ascii(parts).encode())
+
+    def _changed(self, function: FunctionType) -> set[tuple[str, ...]]:
+        counted = _tested(function) if self._counts_defaults else set()
+        return {path for path in _changed(function) if counted.isdisjoint(path[-1:])}
 
     def add(self, value: Any, without: Collection[tuple[str, ...]] = ()) -> None:
         """Add a value, but for what these paths from it lead to."""
@@ -194,7 +241,8 @@ class _Walk:
     def _add_module(self, module: ModuleType) -> None:
         self._write(release := _release_of(module.__name__), release and module.__name__)
         # Of the user's own module, only what some function names counts.
-        for name in sorted(self._names & vars(module).keys()) if release is None else ():
+        names = self._names | _definitions(vars(module)) if self._computes_names else self._names
+        for name in sorted(names & vars(module).keys()) if release is None else ():
             if (mark := (id(module), name)) not in self._followed:
                 self._followed.add(mark)
                 self.add((name, vars(module)[name]))
@@ -205,7 +253,9 @@ class _Walk:
             self._add_function(value, without)
         elif isinstance(value, type):
             release = _release_of(value.__module__)
-            self.add((release, release and value.__qualname__, *_members(value)))
+            self.add(
+                (release, release and value.__qualname__, *_members(value), *(() if release else _defaults(value)))
+            )
         elif type(value) in (dict, MappingProxyType):
             self.add(("dict", *(item for item in value.items() if not without or (f"[{item[0]}]",) not in without)))
         elif isinstance(value, MappingView | memoryview | struct.Struct):  # these have no pickle
@@ -234,7 +284,10 @@ class _Walk:
         code, release = function.__code__, _release_of(function.__globals__.get("__name__"))
         used = {}
         if release is None:
-            self._names |= (names := _names(function))
+            names = _names(function)
+            self._computes_names |= not names.isdisjoint(("getattr", "vars", "__dict__"))
+            names |= set() if names.isdisjoint(("globals", "eval")) else _definitions(function.__globals__)
+            self._names |= names
             is_method = "." in function.__qualname__.rpartition("<locals>.")[2]
             self._called |= names if not is_method or function.__name__ in self._called else set()
             used = {name: function.__globals__[name] for name in sorted(names & function.__globals__.keys())}
@@ -243,7 +296,7 @@ class _Walk:
             with contextlib.suppress(ValueError):  # the variable has no value yet
                 used[name] = cell.cell_contents
         self.add((release, code, function.__defaults__, function.__kwdefaults__))
-        changed = _changed(function)
+        changed = self._changed(function)
         for name, value in used.items():
             if not _is_state(value, name, changed):
                 self.add(value, _within(name, changed))
@@ -263,6 +316,8 @@ class _Walk:
             parts = reduce(value) if reduce else value.__reduce_ex__(4)
         except Exception:  # such as a lock or a connection
             parts = None, (), getattr(value, "__dict__", None)
+            if any(_is_installed(base.__module__) for base in type(value).__mro__):
+                self.unseen.add(f"{type(value).__module__}.{type(value).__qualname__}")
         if isinstance(parts, str):  # a function in C, or one that is wrapped
             owner = getattr(value, "__module__", None)
             self.add((parts, _release_of(owner), getattr(value, "__wrapped__", None)))
@@ -284,5 +339,5 @@ class _Walk:
             left = [(name, method) for name, method in left if name not in names]
             for method in reached:
                 names |= _names(method)
-                changed |= _within("".join(method.__code__.co_varnames[:1]), _changed(method))
+                changed |= _within("".join(method.__code__.co_varnames[:1]), self._changed(method))
         return changed

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pytest
 import soundfile
 import torch
+import xxhash
 
 import tiercache
 from tests.decoders.test_depth import as_tiff
@@ -192,3 +193,15 @@ def test_a_table_in_memory_without_files_says_that_nothing_is_kept(node, logged,
     data = tiercache.dataset(pa.table({"data": [b"\3"]}))
     assert epoch(data, {"data": Cached(logged[0](2), "a")})[0][0]["data"].tolist() == [[6]]
     assert "keeps no results for a table in memory without files" in caplog.text
+
+
+def test_results_that_depend_on_a_native_object_serve_only_one_loader(store, prefix, node, logged, caplog):
+    data, (times, calls) = files_of(store, prefix, VALUES), logged
+    count = times(1)
+    for seed in (1, 2):
+        hasher = xxhash.xxh32(seed=seed)
+        decode = {"data": Cached(lambda value, hasher=hasher: len(count(value)) * hasher.seed, prefix)}
+        with Loader(data, 20, decode=decode) as loader:
+            assert [batch["data"][-1] for _ in range(2) for batch in loader] == [20 * seed] * 2
+        assert calls() == len(VALUES)
+    assert "cannot be seen (xxhash.xxh32)" in caplog.text

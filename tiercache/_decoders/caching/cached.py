@@ -2,12 +2,13 @@
 
 import functools
 import logging
+import uuid
 from collections.abc import Callable
 from typing import Any
 
 from numpy.typing import NDArray
 
-from tiercache._base.fingerprint import fingerprint
+from tiercache._base.fingerprint import wary_fingerprint
 from tiercache._decoders.decoder import Decoder, decoded
 from tiercache._decoders.example import Example
 from tiercache._decoders.images.image import Image
@@ -53,7 +54,10 @@ class Cached(Decoder):
 
     def recipe(self) -> str:
         """Return the cache's name for how the results are made, from the function as it is now."""
-        return f"results {_VERSION} {fingerprint((self.name, self.fn))}"
+        fingerprint, unseen = wary_fingerprint((self.name, self.fn))
+        if unseen:
+            _say_unshared(self.name, ", ".join(unseen))
+        return f"results {_VERSION} {uuid.uuid4().hex if unseen else fingerprint}"
 
     def paddings(self, name: str) -> dict[str, Any]:
         return self.fn.paddings(name) if isinstance(self.fn, Decoder) else {}
@@ -73,3 +77,12 @@ def _is_random(decoder: object) -> bool:
 @functools.cache
 def say_unkept(where: str) -> None:
     log.warning("tiercache: Cached keeps no results %s, so it calls its function each time", where)
+
+
+@functools.cache
+def _say_unshared(name: str, types: str) -> None:
+    log.warning(
+        "tiercache: the function of Cached(..., %r) uses an object whose settings cannot be seen (%s), so its results "
+        "serve only this loader. To share them with later jobs, make that object inside a function that it calls",
+        *(name, types),
+    )
