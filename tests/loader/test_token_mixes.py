@@ -10,6 +10,7 @@ import pytest
 
 import tiercache
 from benchmarks.accounting import estimate_against_run
+from tests.datasets.helpers import put_named
 from tests.helpers import gets, until
 from tests.samples import payload
 from tiercache._base.units import MIB
@@ -131,3 +132,43 @@ def test_windows_with_their_fields_weigh_by_tokens(node, store, prefix):
     names = tiercache.mix({"short": (short, 1), "long": (long, 1)}).column("__source__").tolist()
     assert (names.count("short"), names.count("long")) == (300, 100)
     assert set(tiercache.mix({"a": (short, 1), "b": (long, 1)}).column("__source__")) == {"a", "b"}
+
+
+def carried_over(old, new):
+    (first := Loader(old, 2, shuffle=True)).skip(2)
+    with Loader(new(), 2, shuffle=True) as loader:
+        loader.load_state_dict(first.state_dict(), strict=False)
+        return list(loader)
+
+
+def test_a_source_with_no_name_that_changed_is_not_taken_for_a_new_one(node, store, prefix):
+    a, b, c = opened(node, store, prefix, [MIB] * 3, [1] * 3)[0].sources.values()
+
+    def listed(first):
+        return tiercache.mix([(first, 1), (b, 1)])
+
+    def rewritten():
+        store.put(prefix + "s0/a.bin", payload("other", MIB))
+        return listed(node.dataset(prefix + "s0/", **TOKENS))
+
+    assert carried_over(listed(a), lambda: listed(c))
+    for changed in (lambda: listed(a.select(range(1, 20))), rewritten):
+        with pytest.raises(tiercache.StateError, match="the source number 1 has changed"):
+            carried_over(listed(a.select(range(20))), changed)
+
+
+def test_sources_that_were_merged_are_not_read_again(node, store, prefix):
+    data, _ = opened(node, store, prefix, [MIB] * 2, [1] * 2)
+    with pytest.raises(tiercache.StateError, match="has gained the shards of the source 's1'"):
+        carried_over(data, lambda: tiercache.mix({"both": (node.dataset(prefix, **TOKENS), 1)}))
+
+
+def test_an_added_class_may_not_change_the_labels_of_a_run(node, store, prefix):
+    put_named(store, prefix, [f"{name}/{number}.jpg" for name in ("run", "walk") for number in range(5)])
+    old = tiercache.dataset(prefix)
+    put_named(store, prefix, ["jump/0.jpg"])
+    with pytest.raises(tiercache.StateError, match=r"change the labels.*classes="):
+        carried_over(old, lambda: tiercache.dataset(prefix))
+    rest = carried_over(old, lambda: tiercache.dataset(prefix, classes=["run", "walk", "jump"]))
+    labels = [pair for batch in rest for pair in zip(batch["__key__"], batch["label"].tolist(), strict=True)]
+    assert (len(labels), dict(labels)["jump/0.jpg"]) == (7, 2)

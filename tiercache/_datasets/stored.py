@@ -76,7 +76,10 @@ class Stored(Dataset):
 
     @cached_property
     def _shards(self) -> Shards:
-        return Shards(self.manifest.objects.portable_digests()[:, 0], self.manifest.starts)
+        manifest = self.manifest
+        return Shards(
+            manifest.objects.portable_digests()[:, 0], manifest.starts, None, manifest.meta.get("classes", ())
+        )
 
     def locate(self, indices: Ints, run_ends: Ints | None = None, exact: bool = False) -> list[Located]:
         return self.format.locate(indices, run_ends, exact)

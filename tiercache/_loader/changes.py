@@ -1,13 +1,16 @@
 """Carrying a saved state over to a run with other weights, sources, shards or global batch, or saying what changed."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from tiercache._datasets.base import SampleSource
+from tiercache._datasets.base import Dataset, SampleSource
 from tiercache._datasets.mixing import Source
+from tiercache._datasets.stored import stored_parts
+from tiercache._formats.manifest import digest
 from tiercache._loader.state import SourceState, State
 from tiercache._order.lanes import MAX_LANES, window_runs_of
 from tiercache._order.legs import Leg, pool_after
@@ -30,6 +33,17 @@ def summary_of(data: SampleSource) -> str:
     return shards.summary if (shards := data.shards()) else ""
 
 
+def _location_of(data: SampleSource) -> str:
+    inner = getattr(data, "inner", data)  # a user's dataset may wrap one
+    urls = [part.manifest.objects.urls[0] for part in stored_parts(inner)] if isinstance(inner, Dataset) else []
+    return digest(urls)[:12] if urls else ""
+
+
+def state_of(source: Source, legs: list[Leg]) -> SourceState:
+    name, _, data, draws, _ = source
+    return SourceState(name, data.fingerprint, len(data), draws, summary_of(data), legs, _location_of(data))
+
+
 def first_legs(sources: Sequence[Source]) -> list[Leg]:
     """Return the leg with which each source of a mix begins a new run."""
     return [_usual_leg(one, sources, number, one.data.prefers_whole_objects) for number, one in enumerate(sources, 1)]
@@ -46,6 +60,11 @@ def _share_found(old: SourceState, new: Source) -> float:
         return 0.0
     flags, is_whole = shards.find(old.shards)
     return 1.0 if is_whole and not flags.all() else min(0.5, int(flags.sum()) / int(old.shards.split()[0]))
+
+
+def _overlaps(old: SourceState, new: Source) -> bool:
+    is_same_location = bool(old.location) and old.location == _location_of(new.data)
+    return is_same_location or _share_found(old, new) > _OVERLAP_SHARE
 
 
 def _matches(olds: Sequence[SourceState], news: Sequence[Source]) -> dict[int, int]:
@@ -190,13 +209,30 @@ class Change:
                 "the state is in an epoch of a mix that tiercache 0.1.0 began, whose sources have no passes of their "
                 "own: finish that epoch with the same mix. After it, strict=False can change the mix"
             )
-        for number, new in enumerate(self._news):
-            for old in () if number in self._pairs else self._gone.values():
-                if old.name == new.name if old.name and new.name else _share_found(old, new) > _OVERLAP_SHARE:
+        return next(filter(None, itertools.starmap(self._obstacle_in, enumerate(self._news))), None)
+
+    def _obstacle_in(self, number: int, new: Source) -> str | None:
+        """Return why one of the present sources can neither go on nor start afresh, if it cannot."""
+        called = f"the source {_called(new.name, number)}" if self._is_mix else "the dataset"
+        if (pair := self._pairs.get(number)) is None:
+            for old in self._gone.values():
+                if old.name == new.name if old.name and new.name else _overlaps(old, new):
                     return (
-                        f"the source {_called(new.name, number)} has changed ({old.samples} samples then, "
-                        f"{len(new.data)} now), and not only by added shards, so even strict=False cannot tell what "
-                        "was read: open its saved manifest, or give it a new name to start it afresh"
+                        f"{called} has changed ({old.samples} samples then, {len(new.data)} now), and not only by "
+                        "added shards, so even strict=False cannot tell what was read: open its saved manifest, or "
+                        "give it a new name to start it afresh"
+                    )
+        elif pair.has_grown:
+            if (shards := new.data.shards()) and shards.renumbers(pair.old.shards):
+                return (
+                    f"{called} has gained classes that change the labels of the others, so even strict=False does not "
+                    "go on: open it with classes=[...], the earlier ones first and in their order"
+                )
+            for at, old in self._gone.items():
+                if _share_found(old, new) > _OVERLAP_SHARE:
+                    return (
+                        f"{called} has gained the shards of the source {_called(old.name, at)}, which even "
+                        "strict=False would read again: keep the two apart"
                     )
         return None
 
@@ -265,8 +301,7 @@ class Change:
             if legs and replace(legs[-1], taken=0) == leg:
                 leg = legs.pop()
             lefts.append(pool_after(new.data, legs, whole, plain.shuffle, plain.seed).samples - leg.taken)
-            summary, samples = summary_of(new.data), len(new.data)
-            sources.append(SourceState(new.name, new.data.fingerprint, samples, new.draws, summary, [*legs, leg]))
+            sources.append(state_of(new, [*legs, leg]))
         if self._state.position and not _has_ended(self._state):
             # The epoch lasts until every source has finished its pass.
             ends = last_position_with([new.draws for new in self._news], lefts)

@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import starmap
 
 import msgspec
 
 from tiercache._base.ranges import ints
 from tiercache._datasets.base import SampleSource
 from tiercache._datasets.mixing import Indexer, Mix, Source
-from tiercache._loader.changes import first_legs, summary_of
+from tiercache._loader.changes import first_legs, state_of, summary_of
 from tiercache._loader.sampling import Sampling
-from tiercache._loader.state import SourceState, State
+from tiercache._loader.state import State
 from tiercache._order.bucketed import BucketedOrder
 from tiercache._order.legs import Leg, pool_after
 from tiercache._order.mixed import MixedOrder, Origin, draws_before
@@ -82,12 +83,7 @@ class Course:
 
     def completed(self, state: State, order: Order, step: int) -> State:
         """Return the state with what this course adds to it."""
-        sources = [
-            SourceState(
-                source.name, source.data.fingerprint, len(source.data), source.draws, summary_of(source.data), legs
-            )
-            for source, legs in zip(self.sources, self._legs(order, state.epoch, step), strict=True)
-        ]
+        sources = list(starmap(state_of, zip(self.sources, self._legs(order, state.epoch, step), strict=True)))
         sources += [source for source in self.origin.sources if not source.draws] if self.origin else []
         if isinstance(order, MixedOrder):
             slot = order.slot_at(state.epoch, step) % state.samples

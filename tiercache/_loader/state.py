@@ -25,6 +25,8 @@ class SourceState(msgspec.Struct, omit_defaults=True):
     shards: str = ""
     legs: list[Leg] = []
     """Those of its present pass. There are none in a mix that is shuffled in the order of version 1."""
+    location: str = ""
+    """A digest of where it is stored, by which a source with no name is known again after any change."""
 
 
 class State(msgspec.Struct, omit_defaults=True):

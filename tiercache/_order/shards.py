@@ -5,6 +5,8 @@ added anywhere. Larger groups are still found if new shards split some of them o
 """
 
 import base64
+import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -28,6 +30,7 @@ class Shards:
     starts: Ints | None
     packed_from: Words | None = None
     """For packed rows, a digest of each shard's documents. It stays the same when other shards move its rows."""
+    classes: Sequence[str] = ()
 
     def samples_before(self, rows: Ints) -> Ints:
         return rows if self.starts is None else self.starts[rows]
@@ -42,7 +45,16 @@ class Shards:
         edges = np.append(np.arange(0, count, size), count)
         sums = np.add.reduceat(self.digests, edges[:-1]) + np.diff(self._samples_sum(edges))
         marks = [] if self.packed_from is None else np.sort(self.packed_from)[:_MARKS].tolist()
+        marks += [self._classes_mark(len(self.classes))] if self.classes else []
         return " ".join(map(str, [count, size, base64.b85encode(sums.astype(_SUM).tobytes()).decode(), *marks]))
+
+    def _classes_mark(self, count: int) -> str:
+        return f"{count}:{zlib.crc32(ascii(list(self.classes[:count])).encode()):x}"
+
+    def renumbers(self, summary: str) -> bool:
+        """Say whether some class of an earlier `summary` has another label now."""
+        marks = [mark for mark in summary.split(" ")[3:] if ":" in mark]
+        return any(mark != self._classes_mark(int(mark.partition(":")[0])) for mark in marks)
 
     def repacks(self, summary: str) -> bool:
         """Say whether these rows and those of an earlier `summary` were packed from some of the same shards."""
