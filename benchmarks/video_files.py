@@ -80,12 +80,14 @@ def full_decode(data):
     return pixels.transpose(0, 3, 1, 2), seconds - seconds[0]
 
 
-_B_FRAMES = {"x264-params": "bframes=3:b-adapt=0:scenecut=0"}
-_HEVC = "log-level=none:pools=none:frame-threads=1:scenecut=0:bframes=3:b-adapt=0:min-keyint=8"
+# With their vector code, the encoders' choices depend on what memory held before.
+_H264 = "asm=0:bframes=3:b-adapt=0:scenecut=0"
+_B_FRAMES = {"x264-params": _H264}
+_HEVC = "asm=0:log-level=none:pools=none:frame-threads=1:scenecut=0:bframes=3:b-adapt=0:min-keyint=8"
 LAYOUTS = {
     "h264.mp4": {"options": _B_FRAMES},
     "h264-index-first.mp4": {"options": _B_FRAMES, "muxing": {"movflags": "faststart"}, "sound": "aac"},
-    "h264-open.mp4": {"options": {"x264-params": "bframes=3:b-adapt=0:scenecut=0:open-gop=1"}, "group": 10},
+    "h264-open.mp4": {"options": {"x264-params": _H264 + ":open-gop=1"}, "group": 10},
     "h264-trimmed.mp4": {"options": _B_FRAMES, "ticks": range(-11, 29)},
     "h264-delayed.mp4": {"options": _B_FRAMES, "ticks": range(7, 47)},
     "h264-no-edits.mp4": {"options": _B_FRAMES, "muxing": {"use_editlist": "0"}},
@@ -93,7 +95,7 @@ LAYOUTS = {
     "h264-variable.mp4": {"options": _B_FRAMES, "rate": 100, "ticks": np.cumsum([3, 7, 4, 5] * 10).tolist()},
     "h264-fragments.mp4": {"options": _B_FRAMES, "muxing": {"movflags": "frag_keyframe+empty_moov"}, "sound": "aac"},
     "h264-10-bits.mov": {"format": "mov", "pixels": "yuv422p10le", "sound": "pcm_s16le"},
-    "hevc-open.mp4": {"codec": "libx265", "options": {"x265-params": _HEVC}, "group": 10, "sides": (64, 64)},
+    "hevc-open.mp4": {"codec": "libx265", "options": {"x265-params": _HEVC}, "group": 10, "sides": (64, 96)},
     "hevc.mov": {"codec": "libx265", "options": {"x265-params": _HEVC + ":open-gop=0"}, "format": "mov"},
     "vp9.mp4": {"codec": "libvpx-vp9", "options": {"cpu-used": "8"}, "sound": "libopus"},
     "av1.mp4": {"codec": "libsvtav1", "options": {"preset": "11", "svtav1-params": "lp=1"}, "sides": (64, 64)},

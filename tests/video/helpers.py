@@ -8,10 +8,14 @@ import numpy as np
 from benchmarks.video_files import LAYOUTS, encoded, full_decode
 
 
-@functools.cache
 def video(name="h264.mp4", **changes):
-    """A tiny file's bytes, which are made once for all tests."""
-    data = encoded(**LAYOUTS[name] | changes)
+    """A tiny file's bytes. They are made once for all tests, since an encoder may not give the same pixels twice."""
+    return _encoded(name, *sorted(changes.items()))
+
+
+@functools.cache
+def _encoded(name, *changes):
+    data = encoded(**LAYOUTS[name] | dict(changes))
     gc.collect()  # the encoder's threads, before anything forks
     return data
 
