@@ -1,8 +1,10 @@
 """The video format's clips are the frames of a full decode, read by byte range."""
 
+import io
 import pickle
 import struct
 
+import av
 import numpy as np
 import pytest
 
@@ -105,6 +107,12 @@ def test_edit_lists_choose_the_frames(store, prefix, edits, count):
     assert abs(len(data) + 2 - count) <= 1
 
 
+@pytest.mark.parametrize("name", ["h264-open.mp4", "hevc-open.mp4"])
+@pytest.mark.parametrize("step", [1, 3])
+def test_clips_cross_from_one_edit_into_an_open_group_of_the_next(store, prefix, name, step):
+    check_every_clip(store, prefix + "a.mp4", with_edits(video(name), (500, 2048), (1200, 2048 + 23 * 1024)), step)
+
+
 @pytest.mark.parametrize("name", ["h264.mp4", "h264.mkv"])
 @pytest.mark.parametrize("turn", [(90,), (180,), (-90,), (0, True), (90, True)])
 def test_frames_are_upright(store, prefix, name, turn):
@@ -191,6 +199,21 @@ def test_a_cut_file_is_named_or_skipped(store, prefix, name, cause):
         tiercache.dataset(prefix, frames=8)
     data = tiercache.dataset(prefix, frames=8, on_error="skip")
     assert (len(data), len(data.skipped)) == (5, 1)
+
+
+@pytest.mark.parametrize("name", ["h264.mkv", "vp9.webm"])
+@pytest.mark.parametrize("muxing", [{}, {"live": "1"}])
+def test_matroska_with_a_hole_or_without_its_last_bytes_is_refused(store, prefix, name, muxing):
+    file = copied(video(name), "matroska", list, **muxing)
+    with av.open(io.BytesIO(file)) as opened:
+        places = [packet.pos for packet in opened.demux() if packet.size]
+    store.put(prefix + "whole.mkv", file + bytes(0 if muxing else 100))
+    assert len(tiercache.dataset(prefix + "whole.mkv", frames=8)) == 5
+    holed = [file[:at] + bytes(4) + file[at + 4 :] for at in (places[20] - 3, places[20])]
+    for number, bad in enumerate([*holed, file[: places[-1] + 5]]):
+        store.put(url := f"{prefix}{number}.mkv", bad)
+        with pytest.raises(DatasetError, match=r"(damaged|cut short) at \d\.\d\d s"):
+            tiercache.dataset(url, frames=8)
 
 
 def test_mpeg_ts_opens_with_packets_of_each_size_and_without_its_first_bytes(store, prefix):

@@ -117,8 +117,8 @@ class Video(Decoder):
             with containers.opened(clip.file) as container:
                 yield container, clip, False
             return
-        with containers.opened(clip.file if clip else data) as container:
-            movie, video, sound, is_counted = containers.demuxed(container)
+        with containers.opened(file := clip.file if clip else data) as container:
+            movie, video, sound, is_counted = containers.demuxed(container, file)
             frames = ints(clip.frames) if clip else self._frames_in(movie, seed)
             if frames[-1] >= len(movie.video.frames):
                 raise VideoError("it has fewer frames than when it was indexed")

@@ -28,6 +28,13 @@ def _damage(seconds: float, cause: str) -> VideoError:
     return VideoError(f"it is damaged at {max(seconds, 0):.2f} s ({cause})")
 
 
+def _may_restart(clip: Clip, number: int, packet: Any) -> bool:
+    """Say whether a later packet is a keyframe, and no wanted frame needs both it and the packets before it."""
+    if not (number and packet is not None and packet.is_keyframe):
+        return False
+    return all(clip.seconds[at] >= clip.seconds[number] for at in clip.wanted if at > number)
+
+
 def _decoded(context: Any, clip: Clip, is_counted: bool) -> Iterator[tuple[int, Any]]:
     """Yield each frame with its packet's place in the clip."""
     av, wanted, counts, waiting = require("av", "video"), set(clip.wanted), itertools.count(), deque[int]()
@@ -43,7 +50,12 @@ def _decoded(context: Any, clip: Clip, is_counted: bool) -> Iterator[tuple[int, 
         if packet is not None and not packet.is_discard:
             waiting.append(number)
         try:
-            frames = context.decode(packet)
+            frames = []
+            # After a jump between two edits, HEVC's open group would refer to frames that are not here.
+            if context.name == "hevc" and not is_counted and _may_restart(clip, number, packet):
+                frames = context.decode(None)
+                context.flush_buffers()
+            frames += context.decode(packet)
         except av.FFmpegError as error:
             if isinstance(error, MemoryError):
                 raise

@@ -14,6 +14,7 @@ import numpy as np
 from tiercache._base.extras import require
 from tiercache._base.ranges import ints
 from tiercache._base.units import KIB, MIB
+from tiercache._formats.video import matroska
 from tiercache._formats.video.tracks import MAX_PACKETS, MAX_PIXELS, Movie, Track, VideoError, check_sides
 
 # FFmpeg also knows playlists, which would have it open whatever files and URLs they name.
@@ -106,8 +107,14 @@ def _check_end(container: Any, packets: list[Any], stream: Any) -> None:
         raise VideoError(f"it is damaged or cut short at {float((broken[0].dts or 0) * broken[0].time_base):.2f} s")
 
 
-def demuxed(container: Any) -> Demuxed:
-    """Read all of an open container's packets, and decode none."""
+def _check_matroska(data: bytes, packets: list[Any]) -> None:
+    if flaw := matroska.first_flaw(data):
+        times = (p.pts * float(p.time_base) for p in packets if p.pts is not None and (p.pos or 0) < flaw.position)
+        raise VideoError(f"it is {'cut short' if flaw.is_cut else 'damaged'} at {max(times, default=0):.2f} s")
+
+
+def demuxed(container: Any, data: bytes) -> Demuxed:
+    """Read all of the packets of a container that was opened from `data`, and decode none."""
     if not container.streams.video or container.streams.video[0].codec_context is None:
         raise VideoError("it has no video track in a codec that PyAV decodes")
     stream, heard, packets = container.streams.video[0], container.streams.audio[:1], list[Any]()
@@ -118,7 +125,9 @@ def demuxed(container: Any) -> Demuxed:
             raise VideoError(f"its packets are over the limit of {MAX_PACKETS:,}")
     _check_end(container, packets, stream)
     video = [packet for packet in packets if packet.stream_index == stream.index]
-    video = _without_leading(video) if "matroska" in container.format.name else video
+    if "matroska" in container.format.name:
+        _check_matroska(data, packets)
+        video = _without_leading(video)
     sound = [packet for packet in packets if heard and packet.stream_index == heard[0].index]
     is_timed = container.format.name != "avi" and all(packet.pts is not None for packet in video)
     movie = Movie(b"", _track(stream, video, is_timed), _track(heard[0], sound, True) if sound else None)
@@ -162,7 +171,7 @@ def _ranged(data: bytes, container: Any, found: Demuxed) -> Movie | None:
 def movie_in(data: bytes) -> Movie:
     try:
         with opened(data) as container:
-            found, stream = demuxed(container), container.streams.video[0]
+            found, stream = demuxed(container, data), container.streams.video[0]
             is_unchecked = (container.format.name, stream.codec_context.name) == ("mpegts", "hevc")
             if is_unchecked and found.video and _ends_inside_a_frame(stream, found.video):
                 raise VideoError(f"it is cut short at {found.movie.video.seconds[-1]:.2f} s, inside its last frame")
