@@ -1,5 +1,6 @@
 """`cache.local`: one read-only copy of a file or a folder for the whole node."""
 
+import json
 import os
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import pytest
 
 import tiercache
 from benchmarks import chaos
-from tests.helpers import KIB, MIB, gets, lose_data, until
+from tests.helpers import KIB, MIB, gets, lose_data, stopped, until
 from tests.samples import payload, put_files
 from tiercache_adapters.numpy import Loader
 
@@ -152,3 +153,49 @@ def test_an_unused_copy_gives_way_to_a_job(make_node, store, prefix):
     assert Path(path).is_relative_to(node.dir)
     with Loader(tiercache.dataset(f"{prefix}data/", format="files"), 4) as loader:
         until(lambda: list(loader) and not os.path.exists(path))
+
+
+@pytest.mark.parametrize(("key", "name"), [("my model é.gguf",) * 2, (".env",) * 2, ("..", "object")])
+def test_one_object_keeps_its_name(node, store, prefix, key, name):
+    store.put(prefix + key, b"data")
+    with node.connect().local(prefix + key) as path:
+        assert (Path(path).name, Path(path).read_bytes()) == (name, b"data")
+
+
+@pytest.mark.slow
+def test_callers_share_a_second_copy_while_the_first_ones_writer_is_frozen(make_node, store, model):
+    node = make_node(metadata_ttl=600)
+    node.connect().list(model)
+    store.configure(down=True)
+    program = f"import tiercache\nwith tiercache.connect().local({model!r}) as path: print(path)"
+    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE, text=True) as job:
+        until(lambda: gets(store))
+        with stopped(job.pid), ThreadPoolExecutor(2) as pool:
+            store.configure(down=False)
+            (path, files), other = pool.map(copied, [node.connect()] * 2, [model] * 2)
+        assert (files, other, Path(path).is_relative_to(node.dir)) == (MODEL, (path, MODEL), True)
+        assert contents(job.communicate()[0].strip()) == MODEL
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [(), ("--pin", "1h")])
+def test_a_copy_displaces_no_warmed_data(make_node, store, prefix, cli, flags):
+    node, files = make_node(ram_limit="1MiB", disk_limit="16MiB"), put_files(store, f"{prefix}model/", 18, MIB // 2)
+    put_files(store, data := f"{prefix}data/", 36, MIB // 4)
+    assert cli("warm", data, *flags).code == 0
+    path, found = copied(node.connect(), f"{prefix}model/")
+    assert (found, Path(path).is_relative_to(node.dir)) == (files, False)
+    assert cli("warm", data, "--check").code == 0
+
+
+@pytest.mark.slow
+def test_status_and_the_advice_of_warm_count_a_copy(make_node, store, prefix, cli):
+    node = make_node(ram_limit="1MiB", disk_limit="16MiB")
+    put_files(store, f"{prefix}model/", 18, MIB // 2)
+    put_files(store, data := f"{prefix}data/", 36, MIB // 4)
+    with node.connect().local(f"{prefix}model/"):
+        assert "9.0 MiB more in local copies" in cli("status").out
+        advice = json.loads(cli("warm", data, "--dry-run", "--json").out)["advice"]
+        assert int(advice.removeprefix("TIERCACHE_DISK_LIMIT=").removesuffix("MiB")) > 18
+    freed = json.loads(cli("warm", data, "--dry-run", "--json").out)
+    assert (freed["fits"], freed["capacity_bytes"] > 14 * MIB) == (True, True)

@@ -30,7 +30,7 @@ def test_a_slow_client_keeps_its_claim(node, store, prefix, monkeypatch, tmp_pat
     store.put(url := prefix + "0.tar.gz", compressed_shard(3))
     inflations = Inflations(monkeypatch, tmp_path / "inflations")
     with opening(node, url) as job:
-        threading.Timer(claims._FROZEN_SECONDS + 2, job.stdin.close).start()
+        threading.Timer(claims.FROZEN_SECONDS + 2, job.stdin.close).start()
         assert node.dataset(url).keys == ["0", "1", "2"]
         assert job.wait() == 0
     assert inflations.take() == 0

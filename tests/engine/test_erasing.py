@@ -214,3 +214,26 @@ def test_a_mistyped_url_is_refused(node, cli, command, typed):
     result = cli(command, typed)
     assert result.code == 2
     assert "s3://bucket/prefix/" in result.err
+
+
+@pytest.mark.parametrize(("read", "typed"), [("s3a", "s3"), ("s3", "s3a")])
+@pytest.mark.parametrize("end", ["", "*.dat"])
+def test_a_url_means_its_other_spellings(make_node, store, prefix, cli, read, typed, end):
+    node, value = make_node(ram_limit="1MiB"), payload(prefix, 1000)
+    store.put(prefix + "secret.dat", value)
+    assert everything(tiercache.dataset(prefix.replace("s3", read, 1), "files"))
+    assert listed(cli, prefix.replace("s3", typed, 1) + end)["objects"] == 1
+    evict(cli, store, prefix.replace("s3", typed, 1) + end)
+    left = all_bytes(node)
+    assert (value[:64] in left, b"secret.dat" in left) == (False, False)
+
+
+def test_ls_takes_a_rewritten_dataset_for_what_it_is_now(make_node, store, prefix, cli):
+    make_node(ram_limit="4MiB")
+    store.put_many({f"{prefix}{number}": bytes(KIB) for number in range(4)})
+    assert cli("warm", prefix).code == 0
+    store.put_many({f"{prefix}{number}": payload(number, KIB) for number in range(5)})
+    assert cli("warm", prefix, "--check").code == 1
+    (row,) = listed(cli, prefix)["datasets"]
+    assert (row["share"], row["size_bytes"]) == (0, 5 * KIB)
+    assert "the limit is 3650d" in cli("warm", prefix, "--pin", "9999999d").err

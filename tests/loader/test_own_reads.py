@@ -1,5 +1,7 @@
 """The report counts what a user's own dataset or transform reads."""
 
+import json
+
 import pytest
 
 import tiercache
@@ -109,3 +111,11 @@ def test_the_wait_is_the_stores_and_the_advice_is_reads(node, store, prefix, pro
         return report_of(data, 2, processes=processes)
 
     assert "reads(i)" in once_slow_enough(report_with, lambda report: report.bottleneck == "store").advice
+
+
+@pytest.mark.parametrize(("way", "processes"), [*((way, 0) for way in WAYS), ("read", 1)])
+def test_the_loaders_job_is_charged_for_them(node, store, prefix, cli, way, processes):
+    with Loader(Unplanned(put(store, prefix, 12), WAYS[way]), 4, processes=processes, job=prefix) as loader:
+        list(loader)
+    rows = json.loads(cli("cost", "--by", "job", "--json").out)["rows"]
+    assert [row["bytes"] >= 1200 for row in rows if row["job"] == prefix] == [True]

@@ -204,3 +204,20 @@ def test_a_manifest_reads_its_commit_on_another_node(hub, make_node, tmp_path):
     make_node()
     samples = tiercache.dataset(tmp_path / "val.tiercache")
     assert [sample["data"] for sample in samples] == [FILES[f"data/val-{n}.bin"] for n in range(3)]
+
+
+@pytest.mark.parametrize(
+    ("read", "typed", "is_erased"),
+    [
+        ("acme/net@main", "acme/net", True),
+        ("acme/net", "acme/net@main", True),
+        ("acme/net", "models/acme/net", True),
+        ("acme/net@{}", "acme/net", True),
+        ("acme/net", "acme/net@{}", False),
+    ],
+)
+def test_evict_knows_a_repository_by_its_other_spellings(hub, node, cli, read, typed, is_erased):
+    commit = hub.commit("models/acme/net", {"weights": b"data"})
+    with node.connect().local("hf://" + read.format(commit)) as path:
+        assert os.listdir(path) == ["weights"]
+    assert (cli("evict", "hf://" + typed.format(commit)).code, os.path.exists(path)) == (0, not is_erased)

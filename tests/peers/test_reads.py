@@ -76,6 +76,7 @@ def test_the_ledgers_metrics_and_commands_show_peers(make_pair, files, store, cl
     result = cli("stats", "--peers")
     assert "leave out the peer 127.0.0.1" in result.err
     assert "1 of 2 nodes" in result.out
+    assert "each node's own prices" in result.out
 
 
 def test_an_estimate_counts_what_the_owners_keep_together(make_node, store, prefix, cli, monkeypatch):
@@ -224,3 +225,15 @@ def test_a_scheduler_can_name_the_members(make_peer, files):
     asker.client().suggest_peers([f"127.0.0.1:{port}"])
     assert read_all(asker, files) == files
     assert asker.stats()["served_reads"]["peer"] == 40
+
+
+def test_peers_that_cannot_work_are_named_by_doctor_and_to_the_job(make_node, cli, monkeypatch, caplog):
+    node = make_node()
+    with monkeypatch.context() as patch:
+        patch.setenv("TIERCACHE_PEER_LISTEN", "127.0.0.1:0")
+        assert "no daemon can start: peers need TIERCACHE_PEER_SECRET" in " ".join(cli("doctor").out.split())
+    with node.connect():
+        monkeypatch.setenv("TIERCACHE_PEER_LISTEN", "127.0.0.1:0")
+        node.connect(peer_listen="127.0.0.1:0")
+        assert "the running daemon has none" in caplog.text
+        assert cli("doctor").code == 1

@@ -42,3 +42,7 @@ def whole_run_share(window_bytes: int, epoch_bytes: float, ram_bytes: int, disk_
         return 0.0
     room_bytes = ram_bytes + disk_bytes - 2 * transit_bytes(ram_bytes, disk_bytes, fits=False)
     return min(1.0, room_bytes / (window_bytes * 9 / 8))  # an eighth of the lanes are starting their next window
+
+
+FROZEN_SECONDS = 6.0
+"""A client beats once a second while others may be waiting for its work. After this much silence, they go on."""

@@ -4,6 +4,7 @@ It imports no store, since every client needs the variables, and only an engine 
 """
 
 import os
+import re
 from typing import NamedTuple
 
 
@@ -81,10 +82,25 @@ STORES = (
     FSSPEC,
 )
 
+_OTHER_SCHEMES = {one: store.schemes[0] for store in STORES for one in store.schemes[1:] if one != "https"}
+_HUB_REPOSITORY = r"hf://(?:(?:datasets|spaces|kernels)/)?[^/@]+/[^/@]+"
+_HUB_DEFAULT_REVISION = re.compile(rf"^({_HUB_REPOSITORY})@main(?![^/])")
+_NARROWING = re.compile(rf"^({_HUB_REPOSITORY}|az://[^/@]+)@(?:refs/\w+/)?[^/]*")
+
 
 def store_of(url: str) -> StoreKind:
     """Return the store that has a URL's scheme. fsspec takes every scheme that no other store has."""
     return next((store for store in STORES if url.partition("://")[0] in store.schemes), FSSPEC)
+
+
+def spellings(url: str) -> list[str]:
+    """Return a URL in its store's usual spelling, and then without its revision or account if it names one."""
+    scheme, mark, rest = url.partition("://")
+    if scheme in _OTHER_SCHEMES:
+        url = _OTHER_SCHEMES[scheme] + mark + rest
+    if scheme == "hf":
+        url = _HUB_DEFAULT_REVISION.sub(r"\1", url.replace("hf://models/", "hf://", 1))
+    return list(dict.fromkeys([url, _NARROWING.sub(r"\1", url)])) if "@" in url else [url]
 
 
 def logins_in(home: str) -> list[str]:

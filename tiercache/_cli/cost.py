@@ -18,6 +18,7 @@ from tiercache._client.cache import Cache
 from tiercache._cost.ledger import today, total
 from tiercache._cost.notes import dates_of
 from tiercache._cost.rollup import first_kept_day, grouped
+from tiercache._cost.timeline import Timeline
 from tiercache._cost.usage import Account, Entry, Usage
 from tiercache.errors import ConfigError
 
@@ -167,7 +168,7 @@ def cost(
     everything, timeline, fleet = chosen_ledger(cache, of_peers)
     with_peers = of_peers or total(everything).has_peers
     entries = _chosen(everything, only_job, dataset, *days)
-    used, last_uses = total(entries), timeline.last_uses(entries, _names(keys))
+    used, last_uses = total(entries), (timeline or Timeline()).last_uses(entries, _names(keys))
     dates = {day for day, _, _ in entries}
     if as_csv:
         click.echo(_csv(_rows(entries, keys), keys, with_peers), nl=False)

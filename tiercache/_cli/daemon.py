@@ -33,6 +33,8 @@ def status(cache: Cache, as_json: bool) -> None:
         return
     for tier in ("ram", "disk"):
         facts[tier] = f"{format_size(facts[tier]['used_bytes'])} of {format_size(facts[tier]['limit_bytes'])}"
+    if copies_bytes := facts.pop("local_copies_bytes"):
+        facts["disk"] += f", and {format_size(copies_bytes)} more in local copies"
     if peers := facts.get("peers"):
         lines = [
             f"{peers['members'] - len(peers['left_out'])} of {peers['members']} in use; this is {peers['address']}"

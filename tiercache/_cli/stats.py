@@ -41,9 +41,11 @@ def price_notes(guessed: bool) -> list[str]:
     return notes + ["An unknown endpoint is priced as S3 Standard: see TIERCACHE_PRICES."] * guessed
 
 
-def ledger_notes(shown: Usage, everything: list[Entry], timeline: Timeline) -> list[str]:
-    """Return the notes that go under a report of past spending."""
-    return list(filter(None, [price_note(total(everything), timeline), guess_note(shown)]))
+def ledger_notes(shown: Usage, everything: list[Entry], timeline: Timeline | None) -> list[str]:
+    """Return the notes that go under a report of past spending. A fleet's has no timeline."""
+    of_fleet = f"Dollars are estimates from each node's own prices. {SAVINGS}"
+    prices = of_fleet if timeline is None else price_note(total(everything), timeline)
+    return list(filter(None, [prices, guess_note(shown)]))
 
 
 def nothing_read(cache: Cache) -> str:
@@ -56,14 +58,14 @@ def nothing_read(cache: Cache) -> str:
 peers_option = click.option("--peers", "of_peers", is_flag=True, help="Add up the ledgers of all the peer nodes.")
 
 
-def chosen_ledger(cache: Cache, of_peers: bool) -> tuple[list[Entry], Timeline, dict[str, Any]]:
+def chosen_ledger(cache: Cache, of_peers: bool) -> tuple[list[Entry], Timeline | None, dict[str, Any]]:
     """Return this node's ledger and timeline, or the fleet's ledger and which nodes that covers."""
     if not of_peers:
         return *cache.client.ledger_and_timeline(), {}
     entries, nodes, unreachable = cache.client.fleet_ledger()
     for address, why in unreachable.items():
         click.echo(f"tiercache: the totals leave out the peer {address}: {why}", err=True)
-    return entries, Timeline(), {"nodes": nodes, "unreachable": sorted(unreachable)}
+    return entries, None, {"nodes": nodes, "unreachable": sorted(unreachable)}
 
 
 def fleet_notes(fleet: dict[str, Any]) -> list[str]:
@@ -75,7 +77,7 @@ def hit_rate(usage: Usage) -> str:
     return f"{summary['hit_rate']:.1%}" if any(summary["served_bytes"].values()) else "-"
 
 
-def _table(entries: list[Entry], timeline: Timeline, fleet: dict[str, Any], peers: dict[str, Any] | None) -> str:
+def _table(entries: list[Entry], timeline: Timeline | None, fleet: dict[str, Any], peers: dict[str, Any] | None) -> str:
     usage = total(entries)
     summary = usage.summary()
     rows = [

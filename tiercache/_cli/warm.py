@@ -31,10 +31,11 @@ from tiercache._decoders.images.image import Image
 from tiercache._formats import detection, registry
 from tiercache._formats.base import NotIndexedError
 from tiercache._tools import warming
-from tiercache.errors import DatasetError, StoreError
+from tiercache.errors import ConfigError, DatasetError, StoreError
 
 _SHOWN_ERRORS = 10
 _SEPARATE_URLS = 16
+_MAX_PIN_DAYS = 3650
 _NO_ROOM_FOR_PIXELS = (
     "the pixels do not fit in the room to spare: raise TIERCACHE_DISK_LIMIT, evict other data, "
     "or pass --max-side or --best-effort"
@@ -219,6 +220,8 @@ def warm(
     """
     request, shape = required(request), JobShape(**{field.name: job[field.name] for field in fields(JobShape)})
     pin_seconds, limit_bytes = parse_duration(pin) if pin else 0.0, parse_size(limit) if limit else None
+    if pin_seconds > _MAX_PIN_DAYS * 86400:
+        raise ConfigError(f"--pin {pin} is too long: the limit is {_MAX_PIN_DAYS}d")
     if max_side is not None and not pixels:
         raise click.UsageError("--max-side needs --pixels")
     if pixels and (limit or dry_run):

@@ -17,7 +17,7 @@ from tiercache._base import extras, machine
 from tiercache._base.directories import is_anothers, prepare_directory
 from tiercache._base.identity import Guest, Identity
 from tiercache._base.settings import Settings
-from tiercache._client import autostart, heartbeat
+from tiercache._client import autostart, heartbeat, stages
 from tiercache._client.channel import SILENCE_SECONDS, Channel, DisconnectedError, HungError, UnfitDaemonError
 from tiercache._client.fallback import Fallback
 from tiercache._protocol import messages, sockets
@@ -54,6 +54,7 @@ class Connector:
         self.opening = ""
         """For a dataset that has no job yet, the name under which the daemon remembers what it has cost."""
         self._parent: Connector | None = None
+        self._for_loader: Connector | None = None
         self._has_connected = False
         self._idle: list[Channel] = []
         self._gid, self._was_guest = sockets.group_id(settings.group), False
@@ -66,10 +67,23 @@ class Connector:
     def for_dataset(self, job: str | None) -> "Connector":
         """Return a connector with the same settings and credentials, whose costs can be told from this one's."""
         other = copy.copy(self)
-        other._idle, other._parent = [], self
+        other._idle, other._parent, other._for_loader = [], self, None
         if job:
             other.settings, other.default_job = self.settings.model_copy(update={"job": job}), job
         other.job, other.opening = other.default_job, "" if other.settings.job else secrets.token_hex(8)
+        return other
+
+    def job_of_this_thread(self) -> str | None:
+        """Return a loader's job, which is charged for its threads' reads unless this connector was given its own."""
+        job = stages.current.job
+        return job if job not in (None, self.job) and self.settings.job in (None, os.getenv("TIERCACHE_JOB")) else None
+
+    def _of_this_thread(self) -> "Connector":
+        if (job := self.job_of_this_thread()) is None:
+            return self
+        other = self._for_loader
+        if other is None or other.job != job:
+            other = self._for_loader = self.for_dataset(job)
         return other
 
     def call(self, request: messages.Message, kind: type[R], fd: int | None = None) -> R:
@@ -80,7 +94,7 @@ class Connector:
         """Do `work`, which must be safe to repeat, on one channel after another until it is done."""
 
         def attempt() -> T:
-            with self.borrowed() as channel:
+            with self._of_this_thread().borrowed() as channel:
                 return work(channel)
 
         return self.retry(attempt)
@@ -274,6 +288,7 @@ class Connector:
             chosen.ram_limit,
             chosen.disk_limit,
             opening="" if job else self.opening,
+            has_peers=chosen.has_peers,
         )
 
     def start(self, job: str | None = None, in_place_of: UnfitDaemonError | None = None) -> Channel:

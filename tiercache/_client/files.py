@@ -102,7 +102,7 @@ class ObjectFile(io.RawIOBase):
         if self._streak_bytes < _PROOF_BYTES:
             self._connector.run(lambda channel: channel.read(wanted, sink))
         else:
-            self._stream = stream = self._stream or Stream(self._connector)
+            self._stream = stream = self._stream or Stream(self._connector, self._connector.job_of_this_thread())
             self._plan_ahead(stream, start, end)
             stream.read(wanted, sink, step=start)
             stream.passed(0, end - 1)

@@ -8,9 +8,9 @@ import fcntl
 import functools
 import logging
 import os
-import re
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -19,13 +19,15 @@ from typing import BinaryIO, NamedTuple
 import xxhash
 
 from tiercache._base.objects import ObjectInfo, ObjectTable
+from tiercache._base.rules import FROZEN_SECONDS
 from tiercache._base.units import KIB, MIB, format_size
 from tiercache._base.urls import is_web, without_query
+from tiercache._client import heartbeat, stages
 from tiercache._client.channel import DisconnectedError
 from tiercache._client.client import Client
 from tiercache._client.metering import attached_meter
 from tiercache._protocol import messages, replies
-from tiercache._protocol.copies import FILES, OWNER, WHOLE
+from tiercache._protocol.copies import BEAT, FILES, OWNER, WHOLE
 from tiercache.errors import AccessError, DatasetError, NotFoundError, ObjectChangedError, StoreError, TiercacheError
 
 log = logging.getLogger("tiercache")
@@ -36,12 +38,17 @@ _BLOCK_BYTES = 4 * KIB
 _MAX_NAME_BYTES = 255
 _NAMELESS_FILES = 64
 _TRIES = 3
+_LOCK_RETRY_SECONDS = 0.02
 
 _Target = contextlib.AbstractContextManager[BinaryIO]
 
 
 class _AbandonedError(Exception):
     """Another file of the same copy has failed."""
+
+
+class _FrozenError(Exception):
+    """The process that is writing a copy has stopped."""
 
 
 class _Contents(NamedTuple):
@@ -62,9 +69,9 @@ class _Contents(NamedTuple):
 
 
 def _file_name(url: str) -> str:
-    """Return the key's last part where that is a safe name, since some libraries go by the extension."""
-    name = without_query(url).removesuffix("/").rpartition("/")[2]
-    return re.sub(r"[^A-Za-z0-9._-]", "_", name)[-100:].lstrip(".") or "object"
+    """Return the key's last part, or the end of one that is too long, since some libraries go by the extension."""
+    name = os.fsencode(without_query(url).removesuffix("/").rpartition("/")[2].replace("\0", "_"))
+    return os.fsdecode(name[-_MAX_NAME_BYTES:]) if name.strip(b".") else "object"
 
 
 def _of_folder(client: Client, folder: str) -> _Contents:
@@ -125,8 +132,14 @@ def _download(client: Client, wanted: Sequence[tuple[ObjectInfo, Callable[[], _T
 
     if len(wanted) == 1:
         return write(*wanted[0])
-    meter = attached_meter()
-    with ThreadPoolExecutor(_THREADS, "tiercache-copy", meter.attach if meter else None) as pool:
+    meter, job = attached_meter(), stages.current.job
+
+    def adopt_thread() -> None:
+        stages.current.job = job
+        if meter:
+            meter.attach()
+
+    with ThreadPoolExecutor(_THREADS, "tiercache-copy", adopt_thread) as pool:
         try:
             for future in [pool.submit(write, *one) for one in wanted]:
                 future.result()
@@ -145,6 +158,31 @@ def _locked(path: Path, operation: int) -> Iterator[int]:
         if os.getpid() == pid:
             fcntl.flock(fd, fcntl.LOCK_UN)
         os.close(fd)
+
+
+@contextlib.contextmanager
+def _turn_to_fill(folder: Path) -> Iterator[None]:
+    """Wait for the folder's lock for as long as its holder shows signs of life, and then show them to others."""
+
+    def beat() -> None:
+        with contextlib.suppress(OSError):
+            (folder / BEAT).touch(0o600)
+
+    with contextlib.ExitStack() as stack:
+        last_beat, heard_at = 0, time.monotonic()
+        while True:
+            with contextlib.suppress(BlockingIOError):
+                stack.enter_context(_locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB))
+                break
+            with contextlib.suppress(FileNotFoundError):
+                if (latest := (folder / BEAT).stat().st_mtime_ns) != last_beat:
+                    last_beat, heard_at = latest, time.monotonic()
+            if time.monotonic() - heard_at > FROZEN_SECONDS:
+                raise _FrozenError
+            time.sleep(_LOCK_RETRY_SECONDS)
+        beat()
+        with heartbeat.beating(beat):
+            yield
 
 
 def _fill(client: Client, contents: _Contents, folder: Path) -> None:
@@ -191,9 +229,10 @@ def _shared(client: Client, contents: _Contents, stack: contextlib.ExitStack) ->
     """Return the path of the node's copy, which stays until `stack` closes, or None where the disk tier has no room."""
     objects = ObjectTable.of(list(contents.files.values()))
     named = f"{client.endpoints(objects)} {contents.url}".encode(errors="surrogateescape")
-    name = xxhash.xxh3_128_hexdigest(named + objects.digests.tobytes())
-    request = messages.Reserve(name, contents.room_bytes, contents.url)
+    frozen_copies = 0  # those who wait for a frozen writer all go on to the same next copy
     for _ in range(_TRIES):
+        name = xxhash.xxh3_128_hexdigest(named + objects.digests.tobytes(), frozen_copies)
+        request = messages.Reserve(name, contents.room_bytes, contents.url)
         try:
             with contextlib.ExitStack() as held, contextlib.closing(client.connector.open()) as channel:
                 if not (lent := channel.call(request, replies.Done).text):
@@ -201,10 +240,12 @@ def _shared(client: Client, contents: _Contents, stack: contextlib.ExitStack) ->
                 folder = Path(lent)
                 owner = held.enter_context(_locked(folder / OWNER, fcntl.LOCK_SH))
                 if os.path.samestat(os.fstat(owner), (folder / OWNER).stat()):
-                    with _locked(folder, fcntl.LOCK_EX):
+                    with _turn_to_fill(folder):
                         _fill(client, contents, folder)
                     stack.push(held.pop_all())
                     return str(folder / FILES / contents.name)
+        except _FrozenError:
+            frozen_copies += 1
         except (DisconnectedError, OSError) as error:
             if isinstance(error, DisconnectedError):
                 continue

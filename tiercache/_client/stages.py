@@ -9,6 +9,8 @@ from tiercache._protocol.messages import Stage as Stage
 
 class _Current(threading.local):
     stage: Stage = "job"
+    job: str | None = None
+    """The job of the loader that this thread works for."""
 
 
 current = _Current()

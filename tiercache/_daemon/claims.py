@@ -4,11 +4,10 @@ import asyncio
 import time
 from collections.abc import Iterable
 
+from tiercache._base.rules import FROZEN_SECONDS
 from tiercache._daemon.sampling import ServedConnection
 
 _CHECK_SECONDS = 1.0
-# A client beats once a second while it has a claim or waits for one.
-_FROZEN_SECONDS = 6.0
 
 
 class Claims:
@@ -26,7 +25,7 @@ class Claims:
         """Take a claim and return True, or return False if another connection has it."""
         if name in self._held:
             other = self._held[name][0]
-            if other is not holder and time.monotonic() - other.client.heard_at <= _FROZEN_SECONDS:
+            if other is not holder and time.monotonic() - other.client.heard_at <= FROZEN_SECONDS:
                 return False
             self.end(name, other)
         self._held[name] = holder, asyncio.get_running_loop().create_future()

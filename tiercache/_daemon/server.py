@@ -127,6 +127,7 @@ class Server:
                 "used_bytes": tiers.disk.pool.filled_bytes if tiers.disk else 0,
                 "limit_bytes": tiers.disk.limit_bytes if tiers.disk else 0,
             },
+            "local_copies_bytes": self.engine.local_files.room_bytes if self.engine.local_files else 0,
             **({"peers": self.engine.fleet.status()} if self.engine.fleet else {}),
         }
 

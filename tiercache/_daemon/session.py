@@ -56,6 +56,8 @@ def _other_limits(hello: messages.Hello, status: dict[str, Any]) -> Iterator[str
                 f"TIERCACHE_{tier.upper()}_LIMIT is {format_size(asked_bytes or 0)} here, but the running daemon keeps "
                 f"its limit of {format_size(limit_bytes)}: to change it, run `tiercache stop` and start again"
             )
+    if hello.has_peers and "peers" not in status:
+        yield "peers are set here, but the running daemon has none: to use them, run `tiercache stop` and start again"
 
 
 class Session(ServedConnection):

@@ -41,6 +41,10 @@ class WarmRequests:
             raise messages.ProtocolError(f"this request needs a warm that is {state}")
         return self._warming
 
+    def _without_unused_copies(self) -> contextlib.AbstractContextManager[None]:
+        copies = self._engine.local_files
+        return copies.as_if_deleted() if copies and copies.room_bytes else contextlib.nullcontext()
+
     async def warm(self, source: ObjectSource, ranges: Ranges, only_check: bool) -> replies.Warmed:
         engine, tiers = self._engine, self._engine.tiers
         if self._early:
@@ -51,11 +55,13 @@ class WarmRequests:
             self._warming.note_checked(source, ranges, gets)
         rates = [source.rate(engine.prices, row) for row in gets.rows.tolist()]
         sizes = gets.lengths.tolist()
+        with self._without_unused_copies():
+            capacity_bytes = max(pool.capacity_bytes for pool in tiers.pools)
         return replies.Warmed(
             gets.total_bytes,
             len(gets),
             sum(rate.get_usd + size * rate.byte_usd for rate, size in zip(rates, sizes, strict=True)),
-            max(pool.capacity_bytes for pool in tiers.pools),
+            capacity_bytes,
             list(dict.fromkeys(map(str, errors))),
             any(isinstance(error, SpendingCapError) for error in errors),
         )
@@ -64,7 +70,7 @@ class WarmRequests:
         warming = self._in_state("listing")
         self._end_early_fetching()  # the warm takes its room over before anything else can run
         copies = self._engine.local_files
-        with copies.as_if_deleted() if copies else contextlib.nullcontext():
+        with self._without_unused_copies():
             fit = warming.fit(request.derived_share)
         if not self._only_check and (fit.fits or request.best_effort):
             warming.start(request.pin_seconds)

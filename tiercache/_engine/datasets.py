@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from tiercache._base import mapping
 from tiercache._base.arrayfile import ArrayFile
+from tiercache._base.objects import ObjectTable
 from tiercache._base.ranges import Ints, Ranges, ints
 from tiercache._engine import sizing
 from tiercache._engine.context import ObjectSource
@@ -27,6 +28,7 @@ from tiercache._tiers.tenants import Tenant
 _SAMPLE_OBJECTS = 1 << 16
 _ALL_SAMPLED_OBJECTS = 1 << 19
 _MAX_TABLES = 1024
+_PROBES = 16
 # A table that was last opened this long before the dataset's latest is taken for an earlier state of it.
 _OUTDATED_SECONDS = 3600.0
 # A job that reads more of a dataset than this is given room for all of it.
@@ -45,11 +47,20 @@ class _DatasetTable:
     url_bytes: float
     file_bytes: int
     opened_at: float
+    probes: dict[str, int]
+    """The digests of a few of its objects, by URL."""
     size_bytes: int = 0
     digests: Digests = field(default_factory=lambda: np.empty((0, 2), np.uint64))
     sizes: Ints = field(default_factory=lambda: ints([]))
     threshold: float = 0.0
     """The highest priority that was left out. Each object in the sample stands for at least so many bytes."""
+
+    def is_outdated_by(self, objects: ObjectTable) -> bool:
+        """Say whether a later table has another version of one of its probes."""
+        rows = {url: min(objects.urls.search(url), len(objects) - 1) for url in self.probes}
+        return any(
+            objects.urls[row] == url and objects.digests[row, 0] != self.probes[url] for url, row in rows.items()
+        )
 
     def add(self, source: ObjectSource, first: int) -> None:
         rows = np.arange(first, min(first + _SAMPLE_OBJECTS, self.objects))
@@ -91,16 +102,20 @@ class Datasets:
         return tenant.expansion - 1 or (0.0 if tenant.is_running else self.expected_shares.get(tenant, 0.0))
 
     def note_opened(self, source: ObjectSource, file: ArrayFile) -> None:
-        """Record a table. It replaces the one with the same first and last URL, as after objects were overwritten."""
+        """Record a table. It replaces the one with the same first and last URL, and those that it shows to be old."""
         if not (count := len(source.table)):
             return
         key = source.tenant, source.table.urls[0], source.table.urls[count - 1]
         table = self._tables.pop(key, None)
         if table is None or table.file_digest != file.digest:
             file_bytes = max(len(file.data), table.file_bytes if table else 0)
-            table = _DatasetTable(
-                source.tenant, file.digest, count, sizing.mean_url_bytes(source.table), file_bytes, 0.0
-            )
+            objects, rows = source.table, {*range(0, count, count // _PROBES + 1), count - 1}
+            for other, old in list(self._tables.items()):
+                if old.tenant is source.tenant and old.is_outdated_by(objects):
+                    del self._tables[other]
+            probes = {objects.urls[row]: int(objects.digests[row, 0]) for row in rows}
+            url_bytes = sizing.mean_url_bytes(objects)
+            table = _DatasetTable(source.tenant, file.digest, count, url_bytes, file_bytes, 0.0, probes)
             table.add(source, 0)
             if count > _SAMPLE_OBJECTS:
                 self._sampling.add(task := asyncio.create_task(self._sample(table, source, file)))

@@ -145,6 +145,7 @@ class Engine:
         """The limit at which a tier would hold all of these. By default it is the disk's, unless that is off."""
         disk = self.tiers.disk
         state_bytes = disk.overheads.get("state", 0) if disk else 0
+        state_bytes += self.local_files.in_use_bytes() if self.local_files else 0
         return sizing.advise(tier or ("disk" if disk else "ram"), needs, self.metadata_store.size_bytes, state_bytes)
 
     async def do_housekeeping(self) -> None:

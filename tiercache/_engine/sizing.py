@@ -71,7 +71,8 @@ def mean_url_bytes(objects: ObjectTable) -> float:
 def advise(tier: str, needs: Sequence[Need], metadata_bytes: int = 0, state_bytes: int = 0) -> Advice:
     """Return the limit at which a tier holds all of these, so that `warm` accepts them and later epochs make no GET.
 
-    `metadata_bytes` is what listings and manifests take on the disk now, and `state_bytes` the ledger and the log.
+    `metadata_bytes` is what listings and manifests take on the disk now, and `state_bytes` the ledger, the log and
+    the local copies in use.
     """
     limit_bytes = _SLACK * sum(need.room_bytes(tier) for need in needs)
     table_bytes = sum(need.table_bytes for need in needs)

@@ -158,7 +158,7 @@ class BaseLoader(Scheduled):
             blocks, steps = schedule.blocks(), schedule.order.steps
             looks_up, seed = self._pipeline.only_copies, self._pipeline.seed
             planner = Planner(self._source, stream, blocks, steps, schedule.epoch_bytes, looks_up, seed)
-            read_ahead = ReadAhead(self._pipeline, planner, stream, schedule.place, processes)
+            read_ahead = ReadAhead(self._pipeline, planner, stream, schedule.place, processes, self._job)
             self._stop_read_ahead, self._read_ahead, self._read_ahead_key = (
                 weakref.finalize(self, read_ahead.close),
                 read_ahead,

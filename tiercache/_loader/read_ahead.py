@@ -39,9 +39,10 @@ _SETTLE_SECONDS = 1.0
 _RECHECK_SECONDS = 1.0
 
 
-def _adopt_decoding_thread(pipeline: Pipeline) -> None:
+def _adopt_decoding_thread(pipeline: Pipeline, job: str | None) -> None:
     """A loader with no cache tells the daemon nothing, so the daemon times its threads' reads as a job's own."""
     pipeline.framework.adopt_thread()
+    stages.current.job = job
     if pipeline.source.cache:
         stages.current.stage = "decode"
 
@@ -53,12 +54,18 @@ class ReadAhead:
     """
 
     def __init__(
-        self, pipeline: Pipeline, planner: Planner, stream: Stream | None, place: int, processes: Processes | None
+        self,
+        pipeline: Pipeline,
+        planner: Planner,
+        stream: Stream | None,
+        place: int,
+        processes: Processes | None,
+        job: str | None,
     ) -> None:
         self._pipeline, self._planner, self.stream, self._processes = pipeline, planner, stream, processes
         self.place = self._allowed = place
         self.workers = DecodingThreads(
-            functools.partial(_adopt_decoding_thread, pipeline), processes.count if processes else 0
+            functools.partial(_adopt_decoding_thread, pipeline, job), processes.count if processes else 0
         )
         self._reader = ChunkReader(pipeline.source, stream)
         self._long_waits = LongWaits(stream) if stream else None

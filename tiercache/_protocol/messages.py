@@ -62,6 +62,7 @@ class Hello(Message):
     disk_limit: int | None = None
     opening: str = ""
     """A random name for the opening of a dataset that has no job yet, to which this connection's counts belong."""
+    has_peers: bool = False
 
 
 class AssignOpening(Message):

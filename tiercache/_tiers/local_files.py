@@ -54,7 +54,7 @@ class LocalFiles:
         self._queue = disk.in_order
 
     @property
-    def _room_bytes(self) -> int:
+    def room_bytes(self) -> int:
         return sum(copy.room_bytes for copy in self._copies.values())
 
     @property
@@ -80,12 +80,13 @@ class LocalFiles:
 
     async def _create(self, folder: Path, copy: _Copy) -> Path | None:
         disk = self._disk
-        if copy.room_bytes > self._limit_bytes or not disk.is_writable:
+        limit_bytes = min(self._limit_bytes, self._shared_bytes - self._kept_bytes(copy.url))
+        if copy.room_bytes > limit_bytes or not disk.is_writable:
             return None
         for older in [one for one, other in self._copies.items() if other.url == copy.url]:
             self._delete_if_unused(older)
-        self._trim(self._limit_bytes - copy.room_bytes)
-        if self._room_bytes + copy.room_bytes > self._limit_bytes:
+        self._trim(limit_bytes - copy.room_bytes)
+        if self.room_bytes + copy.room_bytes > limit_bytes:
             return None
         self._copies[folder] = copy
         self._lent[folder] += 1
@@ -107,6 +108,16 @@ class LocalFiles:
                 return None
             raise
         return folder
+
+    def _kept_bytes(self, url: str) -> int:
+        """Return the room of pinned data, and of warmed data that waits for another job than the copy of this URL."""
+        now = time.time()
+        return sum(
+            self._disk.pool.bytes_of(tenant)
+            for tenant in self._tenants.kept
+            if tenant.pinned_until > now
+            or (tenant.waits_until > now and not (url.startswith(tenant.name) or tenant.name.startswith(url)))
+        )
 
     def take_back(self, folder: Path) -> None:
         self._lent -= Counter([folder])
@@ -133,14 +144,18 @@ class LocalFiles:
                 growth_bytes += max(0, tenant.working_bytes - has_bytes) if tenant.is_running else 0
         return wanted_bytes + min(growth_bytes, self._shared_bytes // 8)
 
+    def in_use_bytes(self) -> int:
+        """Return the room of the copies that cannot give way."""
+        in_use_bytes = 0
+        for folder, copy in self._copies.items():
+            with _unless_locked(folder / OWNER) as is_unused:
+                in_use_bytes += 0 if is_unused and not self._is_being_filled(folder) else copy.room_bytes
+        return in_use_bytes
+
     @contextlib.contextmanager
     def as_if_deleted(self) -> Iterator[None]:
         """Count the room of unused copies as the segments' within a block, which must not wait or write."""
-        unused_bytes = 0
-        for folder, copy in self._copies.items():
-            with _unless_locked(folder / OWNER) as is_unused:
-                unused_bytes += copy.room_bytes if is_unused and not self._is_being_filled(folder) else 0
-        self._disk.pool.capacity_bytes += unused_bytes
+        self._disk.pool.capacity_bytes += self.room_bytes - self.in_use_bytes()
         try:
             yield
         finally:
@@ -168,7 +183,7 @@ class LocalFiles:
         return freed_bytes, left
 
     def _trim(self, limit_bytes: int) -> None:
-        room_bytes = self._room_bytes
+        room_bytes = self.room_bytes
         for folder, copy in list(self._copies.items()):
             if room_bytes <= limit_bytes and len(self._copies) <= _MAX_KEPT:
                 break
@@ -199,7 +214,7 @@ class LocalFiles:
         return True
 
     def _recount(self) -> None:
-        self._disk.set_overhead("local", self._room_bytes)
+        self._disk.set_overhead("local", self.room_bytes)
 
 
 @contextlib.contextmanager

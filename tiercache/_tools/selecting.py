@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from tiercache._base.arrayfile import ArrayFile
 from tiercache._base.objects import tables_in
+from tiercache._base.stores import spellings
 from tiercache._base.strings import Strings
 from tiercache._base.urls import without_query
 from tiercache._client import braces, finding
@@ -45,7 +46,7 @@ def selected(cache: Cache, urls: Sequence[str]) -> ArrayFile:
     literals, globs, named = dict.fromkeys(urls), [], []
     for url in dict.fromkeys(urls):
         literals |= dict.fromkeys([] if url.endswith("/") else [f"{url}.bin", f"{url}.idx"])  # as Megatron names data
-        for expanded in braces.expansions(url) if finding.pattern_start(url) is not None else ():
+        for expanded in braces.expansions(spellings(url)[0]) if finding.pattern_start(url) is not None else ():
             literals[expanded] = None
             if (start := finding.pattern_start(expanded)) is not None:
                 globs.append((expanded[:start], finding.glob(expanded).pattern))
@@ -66,7 +67,7 @@ def _series(urls: Strings) -> list[tuple[str, str]]:
     """Return patterns for the files whose names differ from these only in their numbers, unless there are many."""
     patterns = set()
     for url in urls:
-        folder, _, name = without_query(url).rpartition("/")
+        folder, _, name = spellings(without_query(url))[0].rpartition("/")
         patterns.add((folder + "/", re.escape(folder + "/") + r"\d+".join(map(re.escape, _SHARD_NUMBER.split(name)))))
         if len(patterns) > _MAX_SERIES:
             return []

@@ -23,6 +23,7 @@ from tiercache._client.client import Client
 from tiercache._cost.ledger import LedgerFile
 from tiercache._cost.prices import Prices
 from tiercache._dashboard.address import Address
+from tiercache._peers.fleet import Fleet
 from tiercache.errors import ConfigError, TiercacheError
 
 EXTRAS = {
@@ -149,8 +150,13 @@ def other_settings(settings: Settings, status: Status | None) -> Iterator[Findin
         Prices(settings.prices, settings.network)
         if not status and settings.listen and (address := Address.parse(settings.listen)):
             address.listen().close()
+        if settings.has_peers and not status:
+            Fleet(settings, lambda _: None)
     except ConfigError as error:
         yield Finding("settings", "problem", f"no daemon can start: {error}")
+    if settings.has_peers and status and "peers" not in status:
+        text = "peers are set here, but the running daemon has none"
+        yield Finding("settings", "problem", text, "Run `tiercache stop`, and the next job starts one as you set it.")
 
 
 def installed_extras() -> Finding:

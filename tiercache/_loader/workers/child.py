@@ -49,6 +49,7 @@ def live(pipeline: Pipeline, job: str | None, lanes: list[Lane], board: Board, p
     _leave_signals_to_parent()
     _use_one_thread()
     stages.current.stage = "decode" if pipeline.source.cache else "job"
+    stages.current.job = job
     if job and pipeline.source.cache:
         pipeline.source.cache.client.charge(job)  # the daemon matches reads to a plan by their process or job
     poller, by_fd = select.poll(), {}
