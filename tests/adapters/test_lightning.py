@@ -17,22 +17,30 @@ class Model(lightning.LightningModule):
     def __init__(self):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.ones(1))
-        self.seen = []
+        self.seen, self.evaluated = [], []
 
     def training_step(self, batch, _):
         self.seen.append(list(batch["__key__"]))
         return self.weight.sum()
 
+    def validation_step(self, batch, _):
+        self.evaluated += batch["__key__"]
+
+    test_step = predict_step = validation_step
+
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
-def fit(loader, saver=None, checkpoint=None):
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    trainer = lightning.Trainer(
-        accelerator="cpu", max_epochs=3, callbacks=saver, enable_checkpointing=bool(saver), **quiet
+def trainer_with(saver=None, **options):
+    options |= {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    return lightning.Trainer(
+        accelerator="cpu", max_epochs=3, callbacks=saver, enable_checkpointing=bool(saver), **options
     )
-    trainer.fit(model := Model(), loader, ckpt_path=checkpoint)
+
+
+def fit(loader, saver=None, checkpoint=None, **options):
+    trainer_with(saver, **options).fit(model := Model(), loader, ckpt_path=checkpoint)
     return model.seen
 
 
@@ -57,3 +65,27 @@ def test_sampler_works_with_workers_that_start_before_set_epoch(shards):
     sampler = Sampler(shards, 16)
     loader = DataLoader(shards, 16, sampler=sampler, num_workers=1, multiprocessing_context="fork")
     assert list(itertools.chain(*fit(loader))) == list(itertools.chain(*stream(shards, 12)))
+
+
+@pytest.mark.slow
+def test_a_stream_whose_epochs_are_cut_short_resumes_as_it_ran(shards, tmp_path):
+    saver = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1)
+    seen = fit(Loader(shards, 16, shuffle=True, steps=5), saver, limit_train_batches=2)
+    assert seen == [batch for at, batch in enumerate(stream(shards, 15)) if at % 5 < 2]
+    assert (
+        fit(Loader(shards, 16, shuffle=True, steps=5), None, tmp_path / "step=2.ckpt", limit_train_batches=2)
+        == seen[2:]
+    )
+
+
+def test_each_validation_has_every_sample_also_after_the_sanity_check(shards):
+    trainer_with(val_check_interval=0.5).fit(model := Model(), Loader(shards, 16), Loader(shards, 16))
+    assert model.evaluated == [*shards.keys[:32], *list(shards.keys) * 6]
+
+
+@pytest.mark.parametrize("stage", ["validate", "test", "predict"])
+def test_the_other_stages_take_a_loader(shards, stage):
+    loader, model = Loader(shards, 16), Model()
+    for _ in range(2):
+        getattr(trainer_with(), stage)(model, loader)
+    assert model.evaluated == list(shards.keys) * 2

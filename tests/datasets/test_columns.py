@@ -115,3 +115,21 @@ def test_select_takes_keys(node, store, prefix):
         data.select([0, 0]).select(["0000"])
     with pytest.raises(ConfigError, match="several keys"):
         data.select("0000")
+
+
+def test_what_lies_under_nulls_does_not_change_the_fingerprint_of_a_table(node):
+    def table(hidden):
+        mask, values = pa.array([False, True]), pa.array(np.array([1, hidden]), mask=np.array([False, True]))
+        columns = {
+            "plain": values,
+            "list": pa.ListArray.from_arrays([0, 2, 2], values),
+            "vector": pa.FixedSizeListArray.from_arrays(pa.array([1, 2, hidden, hidden]), 2, mask=mask),
+            "struct": pa.StructArray.from_arrays(
+                [pa.array([1, hidden]), pa.array(["a", "b" * hidden])], "xy", mask=mask
+            ),
+        }
+        return pa.table(columns)
+
+    first, second = (tiercache.dataset(table(hidden)) for hidden in (3, 7))
+    assert first.fingerprint == second.fingerprint
+    assert first[1] == {"plain": None, "list": [], "vector": None, "struct": None}

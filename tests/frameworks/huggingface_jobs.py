@@ -89,8 +89,8 @@ def with_label(sample):
     return {"input_ids": sample["input_ids"], "label": sample["number"] % 2}
 
 
-def classified(data, folder):
+def classified(data, folder, **options):
     model = tiny_model(AutoModelForSequenceClassification)
     model.accepts_loss_kwargs = False
-    result = Trainer(model, arguments(folder), loader_options={"transform": with_label}).predict(data)
+    result = Trainer(model, arguments(folder, **options), loader_options={"transform": with_label}).predict(data)
     return {"logits": result.predictions.tolist(), "loss": result.metrics["test_loss"]}

@@ -105,6 +105,7 @@ def main(url, folder, rank):
     results["from"] = {step: trained(data, folder / "again", folder / f"run/checkpoint-{step}") for step in (2, 3, 7)}
     results["evaluated"] = {size: evaluated(numbered(url, size), folder) for size in SIZES}
     results["classified"] = {size: classified(numbered(url, size), folder) for size in SIZES}
+    results["split"] = classified(numbered(url, 17), folder, accelerator_config={"split_batches": True})["loss"]
     (folder / f"{rank}.json").write_text(json.dumps(results))
     dist.destroy_process_group()
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from accelerate.data_loader import prepare_data_loader
+from accelerate.data_loader import prepare_data_loader, skip_first_batches
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 import tiercache
@@ -91,6 +91,19 @@ def test_a_rank_prefetches_its_own_share(node, store, prefix, kind, split_batche
     eventually(lambda: len(fetched(store, prefix)) >= 24)
     keys += [key for batch in batches for key in batch["__key__"]]
     assert sorted(fetched(store, prefix)) == sorted(prefix + key for key in keys)
+
+
+def test_a_wrapped_sampler_resumes_an_epoch_on_one_process_too(windows):
+    def prepared():
+        sampler = PrefetchSampler(windows, RandomSampler(windows))
+        return prepare_data_loader(
+            DataLoader(range(len(windows)), 4, sampler=sampler), num_processes=1, process_index=0
+        )
+
+    unbroken, resumed = prepared(), prepared()
+    first, second = ([batch.tolist() for batch in unbroken] for _ in range(2))
+    resumed.set_epoch(1)
+    assert [batch.tolist() for batch in skip_first_batches(resumed, 2)] == second[2:] != first[2:]
 
 
 def test_a_loader_given_as_the_dataset_names_the_line(windows):

@@ -111,6 +111,10 @@ def test_evaluation_counts_each_sample_once(ranks, data, tmp_path, size):
         assert rank["classified"][str(size)]["loss"] == pytest.approx(output.loss.item(), 1e-5)
 
 
+def test_split_batches_gives_the_same_loss(ranks):
+    assert ranks[0]["split"] == pytest.approx(ranks[0]["classified"]["17"]["loss"], 1e-5)
+
+
 @pytest.mark.parametrize("length", [{}, {"max_steps": 12}], ids=["epochs", "max_steps"])
 def test_another_batch_size_needs_strict_false_and_loses_no_sample(ranks, data, folder, tmp_path, length):
     checkpoint, options = folder / "run/checkpoint-4", {"per_device_train_batch_size": 5, **length}

@@ -59,6 +59,16 @@ def test_what_pandas_writes(tmp_path):
         assert_rows(tiercache.dataset(tmp_path / name), pa.Table.from_pandas(frame).to_pylist())
 
 
+def test_odd_columns_of_data_frames():
+    import pandas as pd
+    import polars as pl
+
+    assert tiercache.dataset(pd.DataFrame({"bin": pd.cut([1, 9], [0, 5, 10])}))[1] == {"bin": {"left": 5, "right": 10}}
+    for frame in (pl.DataFrame({"path": [object()]}), pd.DataFrame({"id": [2**70]})):
+        with pytest.raises(tiercache.ConfigError, match="one plain type"):
+            tiercache.dataset(frame)
+
+
 def test_int96_keeps_nanoseconds_beside_far_years(tmp_path):
     import pandas as pd
 

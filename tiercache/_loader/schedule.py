@@ -66,6 +66,7 @@ class Schedule:
             )
         self.epoch = self.step = self.steps_done = 0
         self.has_delivered = self._is_restored = self._is_pinned = False
+        self._pass_number: int | None = None
 
     def _plain(self, ranks: Ranks, whole_objects: bool) -> Order:
         return Order(self._source.layout(whole_objects), *self._choices, ranks)
@@ -151,12 +152,15 @@ class Schedule:
 
         Lightning restores no state from a checkpoint at a pass's end, so the number alone must find the place.
         """
+        is_next, self._pass_number = self._pass_number == whole_number(number, "epoch", 0) - 1, number
         if self.limit is None:
             self.set_epoch(number)
         elif self.place or self._is_restored:
+            if is_next and self.has_delivered:  # a pass that was cut short gives up its rest, as a resumed run has it
+                self.advance(self.limit - self.steps_done)
             self.renew()
         else:
-            self.advance(whole_number(number, "epoch", 0) * self.limit)
+            self.advance(number * self.limit)
             self.steps_done = 0
 
     def advance(self, count: int = 1) -> None:

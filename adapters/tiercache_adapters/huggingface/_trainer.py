@@ -221,6 +221,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         """Gather the outputs for a batch, of which each rank may have left out another number of rows."""
         active = self.accelerator.gradient_state.active_dataloader
 
+        if isinstance(active, Pass) and getattr(data, "shape", ()) == (self.args.eval_batch_size,):
+            data = data[: active.batch_size]  # with split_batches, the loss is repeated for all ranks' rows
+
         def padded(rows: torch.Tensor) -> torch.Tensor:
             if rows.shape[:1] != (max(1, active.valid.sum()),):
                 return rows

@@ -26,6 +26,9 @@ if TYPE_CHECKING:
     from tiercache._loader.read_ahead import ReadAhead
 
 
+_LIGHTNING = ("lightning.", "pytorch_lightning.", "lightning_fabric.")
+
+
 class NotADataLoaderError(ConfigError, AttributeError):
     """A `Loader` lacks this part of a `DataLoader`. It is an AttributeError too, so that `hasattr` works."""
 
@@ -198,7 +201,12 @@ class Accelerated(BaseLoader):
 
     @property
     def batch_sampler(self) -> Any:
-        """Only `skip_first_batches` gets one, and then takes the `collate_fn` that goes with it."""
+        """Only `skip_first_batches` gets one, and then takes the `collate_fn` that goes with it.
+
+        Lightning reads it before it evaluates, and takes None for a loader that batches by itself.
+        """
+        if str(sys._getframe(1).f_globals.get("__name__")).startswith(_LIGHTNING):
+            return None
         if (asker := _asker("data_loader", "skip_first_batches")) is None:
             raise NotADataLoaderError(
                 "a Loader has no batch_sampler, since it divides the samples among ranks by itself: "

@@ -157,15 +157,18 @@ class PrefetchSampler(torch_data.Sampler[Any]):
         self._start: dict[str, Any] = {"generators": [made.get_state() for made in _generators(self.sampler)]}
 
     @contextlib.contextmanager
-    def _seeded_alike(self, epoch: int | None) -> Iterator[None]:
+    def _seeded_alike(self, epoch: int | None, is_only_drawer: bool) -> Iterator[None]:
         """Seed torch's generators for the block with a number that all ranks share.
 
         It follows from rank 0's seed and the epoch, so a resumed job can skip the batches that it has seen.
         """
-        generators = _generators(self.sampler) if group() else []  # with no group, Accelerate aligns them
+        # With no group, Accelerate aligns several ranks' generators.
+        generators = _generators(self.sampler) if group() or is_only_drawer else []
         if self._shared_seed is None:
             seed = generators[0].initial_seed() if generators else torch.initial_seed()
-            self._shared_seed = compare_with_rank_0({"seed": seed})[0]["seed"] if group() else 0
+            if not is_only_drawer:
+                seed = compare_with_rank_0({"seed": seed})[0]["seed"] if group() else 0
+            self._shared_seed = seed
         # Accelerate does not count a pass that ends early, and the next must not repeat it.
         self._shared_pass = epoch, self._shared_pass[1] + 1 if self._shared_pass[0] == epoch else 0
         with torch.random.fork_rng(devices=[]):
@@ -175,11 +178,11 @@ class PrefetchSampler(torch_data.Sampler[Any]):
 
     def _draw_for_all_ranks(self, sharding: Sharding) -> Iterator[Any]:
         """Start a pass that is the same on every rank, as a framework that divides it needs."""
-        if sharding.is_dispatched or isinstance([*_nested(self.sampler)][-1], torch_data.SequentialSampler | range):
+        if isinstance([*_nested(self.sampler)][-1], torch_data.SequentialSampler | range):
             return self._draw()
-        with self._seeded_alike(sharding.epoch):
+        with self._seeded_alike(sharding.epoch, sharding.is_dispatched):
             items = self._draw()
-        return _checked_across_ranks(items, sharding) if group() else items
+        return _checked_across_ranks(items, sharding) if group() and not sharding.is_dispatched else items
 
     def _draw(self) -> Iterator[Any]:
         """Start a pass of the wrapped sampler, and note what would bring it back.
@@ -210,7 +213,7 @@ class PrefetchSampler(torch_data.Sampler[Any]):
     def _items(self, items: Iterator[Any] | None) -> Iterator[Any]:
         if isinstance(self._source, UserDataset) and self._source.is_outdated:
             self._source.update()
-        groups, sharding = deque[list[Any]](), sharding_of_caller()
+        groups, sharding = deque[list[Any]](), sharding_of_caller(counts_one_rank=True)
         if items is None:
             items = self._draw_for_all_ranks(sharding) if sharding else self._draw()
             self._seed = int(manifest.digest(self._seed)[:15], 16)

@@ -53,8 +53,11 @@ class Sharding:
         return indices[rank * size : (rank + 1) * size]
 
 
-def sharding_of_caller() -> Sharding | None:
-    """Return how the framework that is calling, if there is one, divides the samples among several ranks."""
+def sharding_of_caller(counts_one_rank: bool = False) -> Sharding | None:
+    """Return how the framework that is calling, if there is one, divides the samples among several ranks.
+
+    With `counts_one_rank`, Accelerate on one process counts too, as a rank 0 that reads every sample.
+    """
     callers: dict[str, Any] = {}
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
@@ -64,11 +67,12 @@ def sharding_of_caller() -> Sharding | None:
     if "_DatasetSamplerWrapper" in callers:
         return Sharding(is_lightning=True)
     epoch = getattr(callers.get("DataLoaderShard", callers.get("DataLoaderDispatcher")), "iteration", None)
+    alone = Sharding(is_dispatched=True, epoch=epoch) if counts_one_rank and epoch is not None else None
     if "DataLoaderDispatcher" in callers:
-        return Sharding(is_dispatched=True, epoch=epoch) if _dispatches(callers["DataLoaderDispatcher"]) else None
+        return Sharding(is_dispatched=True, epoch=epoch) if _dispatches(callers["DataLoaderDispatcher"]) else alone
     if getattr(callers.get("BatchSamplerShard"), "num_processes", 1) > 1:
         return Sharding(shard=callers["BatchSamplerShard"], epoch=epoch)
-    return Sharding(epoch=epoch) if getattr(callers.get("IterableDatasetShard"), "num_processes", 1) > 1 else None
+    return Sharding(epoch=epoch) if getattr(callers.get("IterableDatasetShard"), "num_processes", 1) > 1 else alone
 
 
 def _dispatches(dispatcher: Any) -> bool:

@@ -94,27 +94,31 @@ def _moments(array: Any) -> NDArray[Any]:
     return moments
 
 
-def _streams(array: Any, kind: Any, rows: int | Ints) -> Iterator[Stream]:
+def _streams(array: Any, kind: Any, rows: int | Ints, clears: bool = False) -> Iterator[Stream]:
     """The streams of an array as a `kind`. `rows` is how rows share the array's elements."""
     kind = stored(kind)
     array = _converted(array, kind)
+    if clears and array.null_count:
+        array = array.take(pa.array(np.arange(len(array)), mask=_flags(array.is_null()).view(bool)))
     count, first = len(array), array.offset
     yield _flags(array.is_valid()), rows
     if isinstance(kind, pa.StructType):
         for field, values in zip(kind, _fields(array, kind), strict=True):
-            yield from _streams(values, field.type, rows)
+            yield from _streams(values, field.type, rows, clears)
     elif isinstance(kind, pa.FixedSizeListType):
-        yield from _streams(_members(array)[0], kind.value_type, rows * kind.list_size)
+        yield from _streams(_members(array)[0], kind.value_type, rows * kind.list_size, clears)
     elif isinstance(kind, LISTS) or kind in TEXTS or kind in BINARIES:
         values, starts = _members(array)
         yield np.diff(starts).astype(np.uint32).view(np.uint8), rows * 4
         inner = starts[::rows] if isinstance(rows, int) else starts[rows]
         if isinstance(kind, pa.MapType):  # writers give the key and the value names of their own
             yield np.ones(len(values), np.uint8), inner
-            yield from _streams(values.field(0), kind.key_type, inner)
-            yield from _streams(values.field(1), kind.item_type, inner)
+            yield from _streams(values.field(0), kind.key_type, inner, clears)
+            yield from _streams(values.field(1), kind.item_type, inner, clears)
         else:
-            yield from _streams(values, kind.value_type, inner) if isinstance(kind, LISTS) else [(values, inner)]
+            yield from (
+                _streams(values, kind.value_type, inner, clears) if isinstance(kind, LISTS) else [(values, inner)]
+            )
     elif kind == pa.bool_():
         yield _flags(array.fill_null(False)), rows
     elif _is_nanoseconds(kind):
@@ -124,12 +128,13 @@ def _streams(array: Any, kind: Any, rows: int | Ints) -> Iterator[Stream]:
         yield _buffer(array, 1)[first * width : (first + count) * width], rows * width
 
 
-def streams_of(column: Any, kind: Any, in_microseconds: Any = None) -> list[Stream]:
+def streams_of(column: Any, kind: Any, in_microseconds: Any = None, clears: bool = False) -> list[Stream]:
     """Take a column apart as a `kind`. pyarrow raises where a value would change.
 
     `in_microseconds` is the same column read in that unit, if it has timestamps that may have wrapped in nanoseconds.
+    With `clears`, whatever lies under nulls is left out, since it may differ between two copies of one table.
     """
-    streams = list(_streams(column, kind, 1))
+    streams = list(_streams(column, kind, 1, clears))
     if in_microseconds is not None:
         for (data, _), (coarse, _) in zip(streams, _streams(in_microseconds, kind, 1), strict=True):
             if data.dtype == _MOMENT:

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -19,28 +20,32 @@ from tiercache.errors import ConfigError, DatasetError
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__")  # which a filtered frame of pandas has
 
 
-def _without_garbage(array: Any) -> Any:
-    """Zero the bytes under nulls, which may differ between two ranks' copies of one table."""
-    is_fixed = pa.types.is_primitive(array.type) or pa.types.is_decimal(array.type)
-    return array.take(pa.array(np.arange(len(array)))) if is_fixed and array.null_count else array
+def _plain(field: Any) -> Any:
+    """Return a field of categories as one of their values. pyarrow cannot read back those of `pandas.cut`."""
+    return pa.field(field.name, field.type.value_type) if pa.types.is_dictionary(field.type) else field
 
 
 def manifest_of(table: Any, columns: list[str] | None) -> ArrayFile:
     """Return the manifest of an object with the Arrow stream interface. Samples have only `columns`, if given."""
     try:
+        kinds = getattr(table, "schema", None)  # Polars would give the addresses of its Python objects
+        for name, kind in kinds.items() if isinstance(kinds, Mapping) else ():
+            if str(kind) == "Object":
+                raise ValueError(f"the column {name!r} holds Python objects")
         reader = pa.RecordBatchReader.from_stream(table)
-        schema = pa.schema(field for field in reader.schema if not _UNNAMED_INDEX.fullmatch(field.name))
+        schema = pa.schema(_plain(field) for field in reader.schema if not _UNNAMED_INDEX.fullmatch(field.name))
         if repeated := [name for name, count in Counter(schema.names).items() if count > 1]:
             raise ValueError(f"it has several columns called {repeated[0]!r}")
         if unions := [field.name for field in schema if has_union(field.type)]:
             raise ValueError(f"the column {unions[0]!r} is a union")
         pieces = []
         for batch in filter(len, reader) if len(schema) else ():
-            pairs = ((_without_garbage(batch.column(field.name)), field.type) for field in schema)
-            pieces.append(records_of([stream for pair in pairs for stream in streams_of(*pair)], len(batch)))
-    except (pa.ArrowException, ValueError, TypeError) as error:
+            parts = (streams_of(batch.column(field.name), field.type, clears=True) for field in schema)
+            pieces.append(records_of([stream for part in parts for stream in part], len(batch)))
+    except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
         raise ConfigError(
-            f"cannot read the {type(table).__name__} as a table ({error}): give each column one name and one type"
+            f"cannot read the {type(table).__name__} as a table ({error}): "
+            "give each column one name and one plain type, or drop it first"
         ) from None
     tabular.check_known(columns or [], schema.names, "the table")
     if not pieces:
