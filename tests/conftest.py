@@ -156,8 +156,11 @@ def prefix():
 
 @pytest.fixture(scope="session")
 def _node(tmp_path_factory):
-    """Its daemon starts now, so in no test's environment, and this client keeps it from leaving when idle."""
-    with _Node(tmp_path_factory.mktemp("node")) as node, node.connect():
+    """Its daemon starts now, so in no test's environment, and this channel keeps it from leaving when idle.
+
+    A client would not do, since its idle channels are closed once many others have been used.
+    """
+    with _Node(tmp_path_factory.mktemp("node")) as node, contextlib.closing(node.client().connector.open()):
         yield node
 
 
