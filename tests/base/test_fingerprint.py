@@ -93,6 +93,11 @@ def test_a_value_that_was_given_in_place_of_a_default_counts(default):
     assert first == again != other
 
 
+def test_constants_that_a_function_does_not_use_do_not_count():
+    source = "RANK = {}\ndef f(net, x): return getattr(net.eval(), 'data', x)"
+    assert wary_fingerprint(made(source.format(0))) == wary_fingerprint(made(source.format(1)))
+
+
 def test_a_native_object_of_a_package_is_named_but_a_lock_is_not():
     function = made("import threading, xxhash\nlock, sum = threading.Lock(), xxhash.xxh64()\nf = lambda x: (lock, sum)")
     assert wary_fingerprint(function)[1] == ["xxhash.xxh64"]

@@ -122,6 +122,7 @@ def test_what_lies_under_nulls_does_not_change_the_fingerprint_of_a_table(node):
         mask, values = pa.array([False, True]), pa.array(np.array([1, hidden]), mask=np.array([False, True]))
         columns = {
             "plain": values,
+            "views": pa.array([["a"], None], pa.large_list(pa.string_view())),
             "list": pa.ListArray.from_arrays([0, 2, 2], values),
             "vector": pa.FixedSizeListArray.from_arrays(pa.array([1, 2, hidden, hidden]), 2, mask=mask),
             "struct": pa.StructArray.from_arrays(
@@ -132,4 +133,4 @@ def test_what_lies_under_nulls_does_not_change_the_fingerprint_of_a_table(node):
 
     first, second = (tiercache.dataset(table(hidden)) for hidden in (3, 7))
     assert first.fingerprint == second.fingerprint
-    assert first[1] == {"plain": None, "list": [], "vector": None, "struct": None}
+    assert first[1] == {"plain": None, "views": None, "list": [], "vector": None, "struct": None}

@@ -44,7 +44,7 @@ def test_auto_makes_no_classes_of_other_folders(store, prefix, folders, cli, tmp
     [
         "mask no_mask",
         "WithMasks WithoutMasks",
-        "gloves gowns masks",
+        "gloves masks",
         "fake_images real_images",
         "0 1",
         "cat dog images",

@@ -76,6 +76,7 @@ def test_layouts_with_splits(train, others, names):
         "apple/1.png train/train_s_01.png tank/1.png",
         "bullet_train/1.jpg test_tube/1.jpg tench/1.jpg",
         "bullet_train/images/1.jpg test_tube/images/1.jpg tench/images/1.jpg eel/images/1.jpg owl/images/1.jpg",
+        "strength_training/s1/1.jpg fitness_test/s1/1.jpg yoga/s1/1.jpg",
         "bus/1.wav test/1.wav train/1.wav",
         "cat/1.jpg dog/1.jpg train.txt val.txt",
         "0.tar 1.tar splits/train.json splits/val.json",

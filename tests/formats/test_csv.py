@@ -84,7 +84,7 @@ def test_a_column_has_numbers_only_if_no_cell_loses_anything(opened, cells, valu
         ("a.jpg,1\nb.jpg,2\n", "no header.*names=", {"names": ["a", "b"]}, {"a": "a.jpg", "b": 1}),
         ("a.jpg,cat\nb.jpg,dog\nc.JPG,cat\n", "no header.*names=", {"names": ["a", "b"]}, {"a": "a.jpg", "b": "cat"}),
         ("tags\ncat1|in\ncat2|out\ncat3|in\n", "'tags' is its only column", {"delimiter": ","}, {"tags": "cat1|in"}),
-        ("Cats, dogs\na,b\n" + "x.jpg,y\n" * 3, "lines 1 and 2", {"header_line": 2}, {"a": "x.jpg", "b": "y"}),
+        ("Cats, dogs\nid,b\n" + "x.jpg,y\n" * 3, "lines 1 and 2", {"header_line": 2}, {"id": "x.jpg", "b": "y"}),
         ("a,b\r\r\nx,?\r\r\n" + "y,1\r\r\n" * 3, "lines 1 and 3", {"header_line": 1}, {"a": "x", "b": "?"}),
         ('"b"\n"x",1\n"y",2\n', "names=", {"names": ["a", "b"], "header_line": 1}, {"a": "x", "b": 1}),
         ("b,c\nx,1,1\ny,2,2\n", "row names", {"names": [*"abc"], "header_line": 1}, {"a": "x", "b": 1, "c": 1}),
@@ -127,6 +127,26 @@ def test_quotes_of_a_tsv_file_that_show_only_late_to_be_text(opened, stray):
     sentences = [stray.get(number, "plain") for number in range(6000)]
     data = opened("text\tlabel\n" + "".join(f"{text}\t{at}\n" for at, text in enumerate(sentences)), "t.tsv")
     assert (data.column("text").tolist(), data.column("label").tolist()) == (sentences, list(range(6000)))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "name,email\n\nann,unknown\nbob,b@x.com\ncy,c@x.com\ndi,d@x.com\n",
+        "path,kind\nMakefile,make\na.py,python\nb.py,python\nc.py,python\n",
+        "user1,user2\nuser7,user8\nuser9,user3\nuser4,user5\nuser6,user7\n",
+    ],
+)
+def test_a_header_above_text_stays_the_header(opened, content):
+    assert (len(data := opened(content)), list(data[0])) == (4, content.split()[0].split(","))
+
+
+def test_one_late_line_does_not_outvote_the_quoted_cells_of_a_tsv_file(opened):
+    start = "id\ttext\n" + '1\t"say ""hi"""\n' * 5000
+    data = opened(start + '2\t"def f():\n\treturn 1"\n', "t.tsv")
+    assert data.column("text").tolist() == ['say "hi"'] * 5000 + ["def f():\n\treturn 1"]
+    with pytest.raises(DatasetError, match="quote that is not closed"):
+        opened(start + '2\t"cu', "t.tsv")
 
 
 def test_a_late_line_break_in_a_quoted_cell_of_a_tsv_file_stays_in_it(opened):

@@ -207,7 +207,7 @@ def test_matroska_with_a_hole_or_without_its_last_bytes_is_refused(store, prefix
     file = copied(video(name), "matroska", list, **muxing)
     with av.open(io.BytesIO(file)) as opened:
         places = [packet.pos for packet in opened.demux() if packet.size]
-    store.put(prefix + "whole.mkv", file + bytes(0 if muxing else 100))
+    store.put(prefix + "whole.mkv", file + bytes(100))
     assert len(tiercache.dataset(prefix + "whole.mkv", frames=8)) == 5
     holed = [file[:at] + bytes(4) + file[at + 4 :] for at in (places[20] - 3, places[20])]
     for number, bad in enumerate([*holed, file[: places[-1] + 5]]):
@@ -219,7 +219,9 @@ def test_matroska_with_a_hole_or_without_its_last_bytes_is_refused(store, prefix
 def test_mpeg_ts_opens_with_packets_of_each_size_and_without_its_first_bytes(store, prefix):
     plain, timed = video("h264.ts"), copied(video("h264.ts"), "mpegts", list, mpegts_m2ts_mode="1")
     corrected = b"".join(plain[at : at + 188] + bytes(16) for at in range(0, len(plain), 188))
-    store.put_many({f"{prefix}{at}.ts": file for at, file in enumerate([plain, timed, corrected, plain[100:]])})
+    store.put_many(
+        {f"{prefix}{at}.ts": file for at, file in enumerate([plain, timed, corrected, plain[100:] + bytes(9)])}
+    )
     assert len(tiercache.dataset(prefix, format="video", frames=8)) == 4 * 5
 
 

@@ -2,7 +2,7 @@
 
 A pickle would name a function without its code, and cloudpickle's bytes vary with paths, line numbers and hash seeds.
 Here an installed package stands for all its code, by its version and the hashes of its files. What a function itself
-changes, such as a counter or a model that it loads on first use, is left out. A doubt errs towards a new hash.
+changes, such as a counter, is left out. A doubt errs towards a new hash.
 """
 
 import contextlib
@@ -84,6 +84,19 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
 
 def _names(function: FunctionType) -> set[str]:
     return {name for code in _codes(function.__code__) for name in code.co_names}
+
+
+def _searched(function: FunctionType) -> Iterator[dict[str, Any]]:
+    """Yield the user's namespaces in which a function looks up computed names, as with `getattr(module, name)`."""
+    for code in _codes(function.__code__):
+        loads = (step for step in dis.get_instructions(code) if step.opname.startswith(_NAMING))
+        for call, argument in itertools.pairwise([*loads, None]):
+            builtin = call.argval if call and call.opname == "LOAD_GLOBAL" else None
+            owner = function.__globals__.get(argument.argval) if argument and builtin in ("getattr", "vars") else None
+            if builtin in ("globals", "eval") or owner is sys:  # as in `sys.modules[__name__]`
+                yield function.__globals__
+            elif isinstance(owner, ModuleType) and _release_of(owner.__name__) is None:
+                yield vars(owner)
 
 
 def _definitions(namespace: dict[str, Any]) -> set[str]:
@@ -192,7 +205,6 @@ class _Walk:
     def __init__(self, counts_defaults: bool) -> None:
         self._digest, self._counts_defaults = xxhash.xxh3_128(), counts_defaults
         self.unseen: set[str] = set()
-        self._computes_names = False
         self._seen: dict[int, tuple[int, object]] = {}  # it keeps the objects alive, so that no id is used twice
         self._names: set[str] = set()
         """The globals and attributes that the user's functions have named so far."""
@@ -241,8 +253,7 @@ class _Walk:
     def _add_module(self, module: ModuleType) -> None:
         self._write(release := _release_of(module.__name__), release and module.__name__)
         # Of the user's own module, only what some function names counts.
-        names = self._names | _definitions(vars(module)) if self._computes_names else self._names
-        for name in sorted(names & vars(module).keys()) if release is None else ():
+        for name in sorted(self._names & vars(module).keys()) if release is None else ():
             if (mark := (id(module), name)) not in self._followed:
                 self._followed.add(mark)
                 self.add((name, vars(module)[name]))
@@ -284,10 +295,7 @@ class _Walk:
         code, release = function.__code__, _release_of(function.__globals__.get("__name__"))
         used = {}
         if release is None:
-            names = _names(function)
-            self._computes_names |= not names.isdisjoint(("getattr", "vars", "__dict__"))
-            names |= set() if names.isdisjoint(("globals", "eval")) else _definitions(function.__globals__)
-            self._names |= names
+            self._names |= (names := _names(function).union(*map(_definitions, _searched(function))))
             is_method = "." in function.__qualname__.rpartition("<locals>.")[2]
             self._called |= names if not is_method or function.__name__ in self._called else set()
             used = {name: function.__globals__[name] for name in sorted(names & function.__globals__.keys())}

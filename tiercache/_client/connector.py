@@ -54,7 +54,7 @@ class Connector:
         self.opening = ""
         """For a dataset that has no job yet, the name under which the daemon remembers what it has cost."""
         self._parent: Connector | None = None
-        self._for_loader: Connector | None = None
+        self._for_loaders: dict[str, Connector] = {}
         self._has_connected = False
         self._idle: list[Channel] = []
         self._gid, self._was_guest = sockets.group_id(settings.group), False
@@ -67,7 +67,7 @@ class Connector:
     def for_dataset(self, job: str | None) -> "Connector":
         """Return a connector with the same settings and credentials, whose costs can be told from this one's."""
         other = copy.copy(self)
-        other._idle, other._parent, other._for_loader = [], self, None
+        other._idle, other._parent, other._for_loaders = [], self, {}
         if job:
             other.settings, other.default_job = self.settings.model_copy(update={"job": job}), job
         other.job, other.opening = other.default_job, "" if other.settings.job else secrets.token_hex(8)
@@ -81,10 +81,7 @@ class Connector:
     def _of_this_thread(self) -> "Connector":
         if (job := self.job_of_this_thread()) is None:
             return self
-        other = self._for_loader
-        if other is None or other.job != job:
-            other = self._for_loader = self.for_dataset(job)
-        return other
+        return self._for_loaders.get(job) or self._for_loaders.setdefault(job, self.for_dataset(job))
 
     def call(self, request: messages.Message, kind: type[R], fd: int | None = None) -> R:
         """Send a request that is safe to repeat, and return its reply."""

@@ -8,6 +8,7 @@ have no split word.
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -66,8 +67,14 @@ class _Splits:
         return part.folder is not None and "/" in (self.root + part.key)[len(part.folder) :]
 
     def is_plain(self, part: _Part) -> bool:
-        """Whether its name is surely a split's. Beside only a few others, so is that of a folder such as `seg_test`."""
-        return part.split.is_plain or (self.is_nested(part) and len(self.others) <= _FEW_OTHERS)
+        """Whether its name is surely a split's. So is that of `seg_test/` beside `seg_train/` and few others."""
+        if part.split.is_plain or not self.is_nested(part) or len(self.others) > _FEW_OTHERS:
+            return part.split.is_plain
+        return self._have_one_stem
+
+    @cached_property
+    def _have_one_stem(self) -> bool:
+        return len(self.kinds) > 1 and len({split_names.without_word(part.split.name) for part in self.named}) == 1
 
     def listed(self) -> str:
         names = sorted({part.split.name for part in self.named})

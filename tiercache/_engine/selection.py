@@ -32,7 +32,7 @@ class UrlSelection:
         # Hashes, since a manifest may name millions of objects.
         self._hashes = np.sort(np.fromiter((hash(_usual(url)) for url in self._urls), np.int64, len(self._urls)))
         self._globs = [(start, re.compile(expression, re.DOTALL)) for start, expression in file.meta["globs"]]
-        ends = [*(_usual(pick(self._urls)) for pick in (min, max) if len(self._urls)), *dict(self._globs)]
+        ends = [*(pick(map(_usual, self._urls)) for pick in (min, max) if len(self._urls)), *dict(self._globs)]
         self.start = shared_start(min(ends), max(ends))
         """What all the URLs that it matches start with."""
 

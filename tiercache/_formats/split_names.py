@@ -36,7 +36,7 @@ _CONTENTS = (
 )
 _CONTENTS_NAME = re.compile(rf"[\W\d_]*(?:(?:{_CONTENTS}|{_WORD}|unlabell?ed|unsupervised)[\W\d_]*)+", re.I)
 _PICTURES_WORD = re.compile(_PICTURES, re.I)
-_INPUTS = re.compile(rf" (?:{_PICTURES}|inputs?|png|jpe?g|tiff?) ")
+_INPUTS = re.compile(rf" (?:{_PICTURES}|inputs?|scans|slices|frames|raw|rgb|png|jpe?g|tiff?) ")
 _TARGETS = re.compile(r" (masks|labels|annotations|segmentations?|trimaps|ground ?truths?|gt) ")
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _FEW_FOLDERS = 4
@@ -86,6 +86,10 @@ def of_file(file: str) -> tuple[SplitName, slice]:
     return SplitName(name, kind_of(word[1]), bool(_PLAIN_END_OF_FILE.match(file, word.end()))), slice(*word.span())
 
 
+def without_word(name: str) -> str:
+    return _SPLIT_WORD.sub("", name)
+
+
 def names_pictures(folder: str) -> bool:
     return _PICTURES_WORD.search(folder) is not None
 
@@ -98,10 +102,9 @@ def names_contents(folder: str) -> bool:
 def are_inputs_and_targets(folders: Sequence[str]) -> bool:
     """Say whether a few folders hold images and their masks, as `PNGImages` and `PedMasks` do.
 
-    Classes such as `with_masks` and `without_masks` share the word, so they do not count.
+    Classes such as `images_with_masks` and `images_without_masks` share the word, so they do not count.
     """
     names = [f" {' '.join(_WORDS.findall(folder)).lower()} " for folder in folders]
     targets = [found[1].removesuffix("s") for name in names if (found := _TARGETS.search(name))]
     others = [name for name in names if not any(target in name for target in targets)]
-    has_inputs = len(names) <= _FEW_FOLDERS and any(map(_INPUTS.search, others))
-    return bool(targets and others) and (has_inputs or len(names) == 2)
+    return bool(targets) and len(names) <= _FEW_FOLDERS and any(map(_INPUTS.search, others))

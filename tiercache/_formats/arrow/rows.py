@@ -7,6 +7,7 @@ whose share has one size in all rows, then a u32 size for each of the others, an
 The streams follow the dataset's type for the column, which may be wider than the type that one file gave it.
 """
 
+import contextlib
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -99,7 +100,8 @@ def _streams(array: Any, kind: Any, rows: int | Ints, clears: bool = False) -> I
     kind = stored(kind)
     array = _converted(array, kind)
     if clears and array.null_count:
-        array = array.take(pa.array(np.arange(len(array)), mask=_flags(array.is_null()).view(bool)))
+        with contextlib.suppress(pa.ArrowNotImplementedError):  # for containers of views, whose own nulls are cleared
+            array = array.take(pa.array(np.arange(len(array)), mask=_flags(array.is_null()).view(bool)))
     count, first = len(array), array.offset
     yield _flags(array.is_valid()), rows
     if isinstance(kind, pa.StructType):

@@ -21,6 +21,7 @@ _DELIMITERS = "\t;,|"
 _SAMPLED_ROWS = 200
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\s*')  # which Excel reads and writes
 _EXTENSION, _NUMBER = re.compile(r"(?<=\w)\.[A-Za-z][A-Za-z0-9]{1,3}$"), re.compile(r"\d+")
+_NAME_FOR_FILES = re.compile(r"\w*(?:file|name|path|ur[il]|id|image|img|photo|mask|audio|wav|video|clip)\w*", re.I)
 
 
 class Dialect(NamedTuple):
@@ -109,22 +110,33 @@ def _numeric(rows: Sequence[_Row]) -> list[int]:
     return [at for at, type in types.items() if type not in (values.TEXT, values.BOOLEANS)]
 
 
-def _is_like(row: _Row, below: Sequence[_Row]) -> bool | None:
-    """Say whether a row is data like those below it, by their numbers or else their names. None is for a doubt."""
+def _patterns(rows: Sequence[_Row]) -> dict[int, str]:
+    """Return the pattern of each column in which these rows all have one."""
+    shared = {at: {row.pattern(at) for row in rows} for at in rows[0].filled} if len(rows) > 1 else {}
+    return {at: pattern for at, some in shared.items() if len(some) == 1 and (pattern := some.pop())}
+
+
+def _is_header_too(after: _Row, row: _Row, below: Sequence[_Row]) -> bool:
+    """Say whether the row after this one has words above numbers, or is the first to name a column of files."""
     if numeric := _numeric(below):
-        kinds = row.kinds(numeric)
-        return False if kinds == {values.TEXT} else True if kinds - {"empty"} and values.TEXT not in kinds else None
-    shared = {at: {other.pattern(at) for other in below} for at in row.filled if len(below) > 1}
-    patterns = {at: pattern for at, some in shared.items() if len(some) == 1 and (pattern := some.pop())}
-    if any(row.pattern(at) == pattern for at, pattern in patterns.items()):
-        return True
-    file_names = [at for at, pattern in patterns.items() if pattern.startswith(".")]
-    is_words = file_names and row.kinds(file_names) == {values.TEXT} and not any(map(row.pattern, file_names))
-    return False if is_words else None
+        return after.kinds(numeric) == {values.TEXT}
+    files = [at for at, pattern in _patterns(below).items() if pattern.startswith(".")]
+
+    def names_files(one: _Row) -> bool:
+        return any(_NAME_FOR_FILES.fullmatch("_".join(one.cells[at].split())) for at in one.filled.intersection(files))
+
+    return names_files(after) and not names_files(row)
 
 
-def _no_header(row: _Row, before: _Row | None) -> ScanError:
-    only_column = before.cells[0] if before and len(before.cells) == 1 else None
+def _is_data(row: _Row, below: Sequence[_Row], by_digits: bool) -> bool:
+    """Say whether a row has numbers or file names like those below it, or with `by_digits` the same numbered text."""
+    if numeric := _numeric(below):
+        return bool((kinds := row.kinds(numeric)) - {"empty"}) and values.TEXT not in kinds
+    patterns = _patterns(below).items()
+    return any(row.pattern(at) == pattern for at, pattern in patterns if by_digits or pattern.startswith("."))
+
+
+def _no_header(row: _Row, only_column: str | None) -> ScanError:
     return ScanError(
         f"it seems to have no header, since its line {row.first} is like the rest: {row.cells[:8]}. "
         f"To read it, name its columns with names=[...], or pass header_line={row.first} if that is its header"
@@ -143,7 +155,7 @@ def _header(rows: list[_Row]) -> _Row:
         stands_apart = after.first > row.last + (usual_gap if len(rows) > 2 else 1)
         if not names_all and (len(filled) <= max(1, len(used) // 2) or stands_apart):
             continue
-        if after.cells != row.cells and _is_like(after, rows[at + 2 :]) is False:
+        if after.cells != row.cells and _is_header_too(after, row, rows[at + 2 :]):
             if stands_apart or not names_all or len(row.cells) != width:
                 continue
             if len(rows) > at + 4:
@@ -152,8 +164,9 @@ def _header(rows: list[_Row]) -> _Row:
                     f"numbers or file names. To read it, pass header_line={after.first} if the first is a title, or "
                     f"header_line={row.first} if the second is data"
                 )
-        if _is_like(row, rows[at + 1 :]):
-            raise _no_header(row, rows[at - 1] if at else None)
+        only_column = rows[0].cells[0] if at == 1 and len(rows[0].cells) == 1 else None  # if that is no title
+        if _is_data(row, rows[at + 1 :], by_digits=only_column is not None):
+            raise _no_header(row, only_column)
         return row
     if len(rows) > 1 and not used - {0} <= rows[-1].filled:
         return rows[0]

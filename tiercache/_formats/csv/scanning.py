@@ -3,6 +3,7 @@
 import csv
 import itertools
 import json
+import re
 from array import array
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -99,14 +100,23 @@ class _Scan:
         self._reader = self._dialect.reader(itertools.chain(head[self._header.lines :], lines))
         self._kinds, self._locations = [set[str]() for _ in self._names], SampleRanges()
         self._wider_rows = 0
-        self._has_open_quotes = False
-        """Whether a line has ended inside quotes, or one was not closed where a cell ends."""
+        self._open_quotes = 0
+        """How many lines have ended inside quotes, or had one that was not closed where a cell ends."""
 
     def has_plain_quotes(self) -> bool:
-        """Say whether the whole file has shown that its quotes are just text, which its first lines could not."""
+        """Say whether the whole file has shown that its quotes are just text, which its first lines could not.
+
+        Its lines must be whole rows, and fewer of them may have a cell in proper quotes than an open quote.
+        """
+        if not (self._open_quotes and may_have_plain_quotes(self._rows_again(), self._dialect)):
+            return False
+        delimiter = re.escape(self._dialect.delimiter)
+        quoted = re.compile(rf'(?:^|{delimiter})"(?:[^"]|"")*+"(?:{delimiter}|\r?$)')
+        return sum(1 for line in self._rows_again() if quoted.search(line)) < self._open_quotes
+
+    def _rows_again(self) -> Iterator[str]:
         lines = itertools.chain.from_iterable(self._lines.again().blocks())
-        rows = itertools.islice(lines, max(0, self._header.lines - 1), None)
-        return self._has_open_quotes and may_have_plain_quotes(rows, self._dialect)
+        return itertools.islice(lines, max(0, self._header.lines - 1), None)
 
     def result(self) -> Arrays:
         count = max(1, min(_BATCH_ROWS, _BATCH_CELLS // max(1, len(self._names))))
@@ -137,7 +147,7 @@ class _Scan:
         except csv.Error as error:
             failure = error
         bounds = ints(ends) + self._header.lines
-        self._has_open_quotes |= bool(failure) or ends[-1] - ends[0] > len(rows)
+        self._open_quotes += bool(failure) + ends[-1] - ends[0] - len(rows)
         is_sound = np.ones(len(rows), bool)
         is_plain = not self._lines.undecoded and {*map(len, rows)} == {len(self._names)}
         if not is_plain or self._header.cells in rows or not all(map(str.strip, map("".join, rows))):

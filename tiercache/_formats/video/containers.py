@@ -31,8 +31,8 @@ _LEAST_RANGED_BYTES, _MOST_HEAD_BYTES = MIB, 64 * KIB
 # How far a packet may lie from where the demuxer says: several can share one block, and one position.
 _SEARCH_BYTES = 64 * KIB
 # MPEG-TS states no length, but its packets have one size: plain, with a time code, or with error correction.
-# With each size goes how far before a packet FFmpeg says that it starts.
-_TS_PACKETS = ((188, 0), (192, 0), (204, 16))
+# With each size go the place of a packet's mark in it, and how far before a packet FFmpeg says that it starts.
+_TS_PACKETS, _TS_MARK = ((188, 0, 0), (192, 4, 0), (204, 0, 16)), b"G"
 
 
 def opened(data: bytes) -> Any:
@@ -72,11 +72,14 @@ def _track(stream: Any, packets: list[Any], is_timed: bool) -> Track:
     return Track(rate, ints(ticks), nowhere, nowhere, flags[:, 0], flags[:, 1])
 
 
-def _ends_inside_a_packet(container: Any, packets: list[Any]) -> bool:
+def _ends_inside_a_packet(data: bytes, packets: list[Any]) -> bool:
+    """Say whether MPEG-TS ends in a part of a packet. Other bytes there are padding."""
     starts = [packet.pos for packet in packets if packet.pos is not None]
-    if container.format.name != "mpegts" or not starts:
-        return False
-    return all((container.size - starts[-1] - early) % size for size, early in _TS_PACKETS)
+    for size, mark_at, early in _TS_PACKETS if starts else ():
+        if data[starts[0] + early + mark_at :: size][:3] == 3 * _TS_MARK:
+            rest = data[len(data) - (len(data) - starts[-1] - early) % size :]
+            return rest[mark_at : mark_at + 1] == _TS_MARK
+    return False
 
 
 def _ends_inside_a_frame(stream: Any, packets: list[Any]) -> bool:
@@ -96,11 +99,11 @@ def _ends_inside_a_frame(stream: Any, packets: list[Any]) -> bool:
     return pictures(b"") != pictures(b"\xa7" * 64)
 
 
-def _check_end(container: Any, packets: list[Any], stream: Any) -> None:
+def _check_end(container: Any, data: bytes, packets: list[Any], stream: Any) -> None:
     ends = ((p.pts + (p.duration or 0)) * float(p.time_base) for p in packets if p.pts is not None)
     stated, seconds = (container.duration or 0) / 1e6, max(ends, default=np.inf)
     is_short = container.format.name == "avi" and stream.frames * stream.time_base > seconds + _SLACK_SECONDS
-    is_short |= _ends_inside_a_packet(container, packets)
+    is_short |= container.format.name == "mpegts" and _ends_inside_a_packet(data, packets)
     if is_short or stated > seconds + _SLACK_SECONDS + 1 / float(stream.guessed_rate or 1):
         raise VideoError(f"it is cut short at {seconds:.2f} s")
     if broken := [packet for packet in packets if packet.is_corrupt]:
@@ -123,7 +126,7 @@ def demuxed(container: Any, data: bytes) -> Demuxed:
         packets += [packet] if packet.size else []
         if len(packets) > MAX_PACKETS:
             raise VideoError(f"its packets are over the limit of {MAX_PACKETS:,}")
-    _check_end(container, packets, stream)
+    _check_end(container, data, packets, stream)
     video = [packet for packet in packets if packet.stream_index == stream.index]
     if "matroska" in container.format.name:
         _check_matroska(data, packets)

@@ -22,7 +22,7 @@ def _width(data: bytes, at: int) -> int:
 
 def first_flaw(data: bytes) -> Flaw | None:
     """Return the first element that does not start where the one before it ends, or that the file does not hold."""
-    at, end = 0, len(data)
+    at, end = 0, len(data.rstrip(b"\0\r\n"))  # where it states no length, it may be padded
     while at < end:
         size_at = at + _width(data, at)
         body_at = size_at + (width := _width(data, size_at))
