@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
+from tiercache._base.arguments import whole_number
 from tiercache._base.extras import require
 from tiercache._base.units import KIB
 from tiercache.errors import ConfigError, SampleError
@@ -34,6 +35,29 @@ def _samples(name: object, value: Any) -> Any:
 class Loader(PipelineFeeder, numpy.Loader):
     """A `tiercache_adapters.numpy.Loader`, with the same arguments, that can feed a DALI pipeline."""
 
+    _is_feeding = False
+    _fed_epoch = 0
+    _next_epoch: int | None = None
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make `epoch` the epoch of the next pass. A pass that DALI has begun to prefetch goes on."""
+        if not self._is_feeding:
+            super().set_epoch(epoch)
+        elif (epoch := whole_number(epoch, "epoch", 0)) != self._fed_epoch:
+            self._next_epoch = epoch
+
+    def _fed(self) -> Iterator[Any]:
+        epoch, self._next_epoch, self._is_feeding = self._next_epoch, None, False
+        if epoch is not None:
+            self.set_epoch(epoch)
+        try:
+            for number, batch in enumerate(self):
+                if not number:
+                    self._is_feeding, self._fed_epoch = True, self._tally.epoch
+                yield batch
+        finally:
+            self._is_feeding = False
+
     def external_source(self, *fields: str | int, **options: Any) -> Any:
         """Return a list with a DALI node for each of `fields`. Call it inside a pipeline's definition.
 
@@ -56,7 +80,7 @@ class Loader(PipelineFeeder, numpy.Loader):
         defaults = {"cycle": "raise", "batch": True, "no_copy": is_large and options.get("device", "cpu") == "cpu"}
 
         def batches() -> Iterator[list[Any]]:
-            for batch in map(fields_of, self):
+            for batch in map(fields_of, self._fed()):
                 lent.append([_samples(name, field_of(batch, name)) for name in fields])
                 yield lent[-1]
 

@@ -27,9 +27,16 @@ def _mapped(value: Any, change: Callable[[object, Any], Any], name: object = 0) 
     items = [_mapped(item, change, number) for number, item in enumerate(value)]
     if isinstance(value, tuple):
         return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
-    fields = Positional(items)
-    fields.flags = _mapped(value.flags, change)
-    return fields
+    return _positional(None, (items, _mapped(value.flags, change)))
+
+
+def _positional(_: None, parts: Any) -> Positional:
+    batch = Positional(parts[0])
+    batch.flags = parts[1]
+    return batch
+
+
+_jax.tree_util.register_pytree_node(Positional, lambda batch: ((list(batch), dict(batch.flags)), None), _positional)
 
 
 def _padded(batch: Any, sizes: list[int]) -> Any:

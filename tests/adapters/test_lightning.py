@@ -14,13 +14,15 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 class Model(lightning.LightningModule):
+    counts_steps = False
+
     def __init__(self):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.ones(1))
         self.seen, self.evaluated = [], []
 
     def training_step(self, batch, _):
-        self.seen.append(list(batch["__key__"]))
+        self.seen.append(list(batch.get("short", batch)["__key__"]))
         return self.weight.sum()
 
     def validation_step(self, batch, _):
@@ -29,6 +31,8 @@ class Model(lightning.LightningModule):
     test_step = predict_step = validation_step
 
     def configure_optimizers(self):
+        if self.counts_steps:
+            assert self.trainer.estimated_stepping_batches
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
@@ -76,6 +80,25 @@ def test_a_stream_whose_epochs_are_cut_short_resumes_as_it_ran(shards, tmp_path)
         fit(Loader(shards, 16, shuffle=True, steps=5), None, tmp_path / "step=2.ckpt", limit_train_batches=2)
         == seen[2:]
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("steps", [None, 4])
+def test_a_model_that_counts_its_steps_resumes_too(shards, tmp_path, monkeypatch, steps):
+    monkeypatch.setattr(Model, "counts_steps", True)
+    saver = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=2)
+    seen = fit(Loader(shards, 16, shuffle=True, steps=steps), saver)
+    for step in (2, 4, 6):
+        assert fit(Loader(shards, 16, shuffle=True, steps=steps), None, tmp_path / f"step={step}.ckpt") == seen[step:]
+
+
+@pytest.mark.slow
+def test_the_shorter_of_two_loaders_resumes_where_its_cycle_was(shards, tmp_path):
+    def loaders():
+        return {"long": Loader(shards, 8), "short": Loader(shards.select(range(24)), 8, shuffle=True)}
+
+    seen = fit(loaders(), ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=4))
+    assert fit(loaders(), None, tmp_path / "step=4.ckpt") == seen[4:]
 
 
 def test_each_validation_has_every_sample_also_after_the_sanity_check(shards):

@@ -75,6 +75,17 @@ def test_dalis_torch_iterator_runs_epochs_that_differ(windows):
     assert sorted(first) == sorted(second) == list(range(0, 200, 4))
 
 
+def test_set_epoch_does_not_rewind_what_dali_has_prefetched(windows):
+    from nvidia.dali.plugin.pytorch import DALIGenericIterator
+
+    loader, plain = Loader(windows, 8, shuffle=True), Loader(windows, 8, shuffle=True)
+    pipeline = pipeline_of(lambda: loader.external_source("tokens")[0])
+    iterator = DALIGenericIterator(pipeline, ["tokens"], auto_reset=True)
+    for epoch in range(3):
+        loader.set_epoch(epoch)
+        assert [batch["tokens"].tolist() for (batch,) in iterator] == [batch["tokens"].tolist() for batch in plain]
+
+
 def test_the_loaders_errors_reach_the_training_loop(images, images_url, store):
     store.delete(images_url + images.keys[3])
     with pytest.raises(tiercache.TiercacheError, match=images.keys[3]):

@@ -131,3 +131,8 @@ def test_the_consumers_own_settings_change_no_batch(node, store, prefix):
         dtypes = {str(batch["tokens"].dtype) for _ in range(6) for batch in loader}
         assert loader.report()["lookahead_bytes"] == 0
     assert dtypes == {"int32"}
+
+
+def test_a_batch_of_tuples_is_a_pytree(windows):
+    batch = next(iter(Loader(windows, 4, transform=lambda sample: (sample["tokens"], 1))))
+    assert jax.jit(lambda batch: (batch[1] * batch["__valid__"]).sum())(batch) == 4

@@ -11,6 +11,7 @@ import tiercache
 from tests.loader.helpers import Own, indices, valid_indices
 from tests.samples import image_of, payload, tar_of
 from tiercache import ConfigError, SampleError, decoders
+from tiercache._decoders.decoder import Decoder
 from tiercache_adapters.torch import Loader
 
 
@@ -212,3 +213,15 @@ def test_a_sample_whose_reads_fail_is_skipped_in_its_turn(files, prefix):
             return {"data": self.cache.read_many(self.reads(index))}
 
     assert valid_indices(Loader(Broken(prefix), 8, on_error="skip")) == [i for i in range(50) if i != 20]
+
+
+def test_a_decoder_with_a_layout_need_not_fill_the_batch_itself(files):
+    class Head(Decoder):
+        def layout(self):
+            return (2,), np.dtype(np.uint8)
+
+        def decode(self, data, seed, out=None):
+            return np.frombuffer(data[:2], np.uint8)
+
+    batch = next(iter(Loader(files, 4, decode={"data": Head()})))
+    assert batch["data"].tolist() == [list(files[index]["data"][:2]) for index in range(4)]

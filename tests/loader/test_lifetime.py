@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.loader.helpers import eventually, fetched, indices, loader_threads
-from tiercache import SampleError
-from tiercache_adapters.torch import Loader
+from tiercache import ConfigError, SampleError
+from tiercache_adapters.torch import Loader, Sampler
 
 
 @pytest.fixture(autouse=True)
@@ -28,6 +28,19 @@ def test_close_ends_the_threads_and_iterating_starts_them_again(files):
         loader.close()
         assert list(batches) == []
         assert len(list(loader)) == 7
+
+
+@pytest.mark.parametrize("kind", [Loader, Sampler])
+def test_a_second_iterator_does_not_end_the_first_in_silence(files, kind):
+    loader = kind(files, 8)
+    next(first := iter(loader))
+    next(iter(loader))
+    with pytest.raises(ConfigError, match="make a second one"):
+        next(first)
+    finished = iter(loader)
+    assert all(next(finished) is not None for _ in range(len(loader)))
+    next(iter(loader))
+    assert list(finished) == []
 
 
 @pytest.mark.parametrize("in_a_cycle", [False, True])

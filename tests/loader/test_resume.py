@@ -76,7 +76,8 @@ def test_iterating_again_starts_the_next_epoch_unless_nothing_was_delivered(shar
     stale = iter(loader)
     assert take(stale, 2) == expected[0][:2]
     assert indices(loader) == expected[1]
-    assert list(stale) == []
+    with pytest.raises(tiercache.ConfigError, match="another iterator"):
+        next(stale)
     for epoch in (2, 2, 0):
         loader.sampler.set_epoch(epoch)
         assert indices(loader) == expected[epoch]

@@ -14,7 +14,7 @@ MIB = 1 << 20
 
 
 def list_slowly(store):
-    store.configure(page_size=4, latency_seconds=0.05)
+    store.configure(page_size=4, latency_seconds=0.1)
     store.clear_log()
 
 
@@ -26,7 +26,8 @@ def early_gets(store):
 
 
 @pytest.mark.parametrize("ending", ["/", ""])
-def test_each_object_is_fetched_once_and_some_during_the_listing(store, prefix, cli, node, ending):
+def test_each_object_is_fetched_once_and_some_during_the_listing(store, prefix, cli, make_node, ending):
+    make_node()  # the shared one may have no free room left
     files = put_files(store, prefix + "train/", 28)
     put(store, prefix, {"train/.DS_Store": b"clutter", "train/.git/HEAD": b"clutter", "train2/a.dat": b"another's"})
     list_slowly(store)
@@ -79,7 +80,8 @@ def test_what_only_just_fits_is_all_warmed_and_pinned(store, prefix, cli, make_n
     assert cli("warm", prefix + "all/", "--check").code == 0
 
 
-def test_a_refusal_ends_the_early_fetching_and_is_reported(store, prefix, cli, node):
+def test_a_refusal_ends_the_early_fetching_and_is_reported(store, prefix, cli, make_node):
+    make_node()
     files = put_files(store, prefix, 32)
     list_slowly(store)
     store.configure(denied=[prefix + "0"])

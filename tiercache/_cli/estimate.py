@@ -60,10 +60,16 @@ def _tariff(settings: Settings, prices: Prices, objects: ObjectTable) -> _Tariff
     return _Tariff(float(get_usd), float(byte_usd), any(map(prices.is_guess, profiles.values())))
 
 
+def _status(cache: Cache) -> dict[str, Any] | None:
+    """Ask the daemon without this command's limits, which are only for the forecast."""
+    place = {name: value for name, value in cache.overrides.items() if not name.endswith("_limit")}
+    return Cache(place).client.status()
+
+
 def _node_settings(cache: Cache) -> dict[str, Any]:
     """Return the settings that a job would meet: a running daemon's, under this command's flags."""
     running: dict[str, Any] = {}
-    if status := cache.client.status():
+    if status := _status(cache):
         running = {f"{tier}_limit": f"{status[tier]['limit_bytes']}B" for tier in ("ram", "disk")}
         running |= {name: status[name] for name in ("network", "prices")}
     return running | {name: value for name, value in cache.overrides.items() if value is not None}
@@ -71,7 +77,7 @@ def _node_settings(cache: Cache) -> dict[str, Any]:
 
 def _peer_count(cache: Cache) -> int | None:
     """Return how many nodes this one shares its cache with, itself included, or None where peers are off."""
-    if peers := (cache.client.status() or {}).get("peers"):
+    if peers := (_status(cache) or {}).get("peers"):
         return max(1, int(peers["members"]))
     settings = cache.client.settings
     return max(1, len((settings.peers or "").replace(",", " ").split())) if settings.has_peers else None

@@ -54,13 +54,16 @@ class Decoder(ABC):
         """The value of `data`, or `SampleError`.
 
         `seed` has 64 bits, and is the same for all fields of one sample. `out` is a C-contiguous array
-        of `layout()`, which is filled and returned; after an error its contents are undefined.
+        of `layout()`, which saves a copy if it is filled and returned. After an error its contents are undefined.
         """
 
 
 def decoded(decoder: Callable[[Any], Any], data: Any, seed: int, out: NDArray[Any] | None = None) -> Any:
     """What a built-in decoder, or any callable, makes of `data`."""
-    return decoder.decode(data, seed, out) if isinstance(decoder, Decoder) else decoder(data)
+    value = decoder.decode(data, seed, out) if isinstance(decoder, Decoder) else decoder(data)
+    if out is not None and value is not out:
+        out[...] = value
+    return value
 
 
 def checked_bytes(data: object, what: str) -> bytes:

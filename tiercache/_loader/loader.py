@@ -55,7 +55,7 @@ class BaseLoader(Scheduled):
         self._read_ahead: ReadAhead | None = None
         self._read_ahead_key: object = None
         self._stop_read_ahead: Callable[[], object] | None = None
-        self._passes = self._misfits = 0
+        self._passes = self._closes = self._misfits = 0
         self._tally, self._earlier = Tally(), Totals()
         self._has_started = False
         cache = self._source.cache
@@ -68,12 +68,13 @@ class BaseLoader(Scheduled):
 
     def __len__(self) -> int:
         """The batches of a whole pass, which is the same on every rank."""
-        return len(self.settled_schedule())
+        return len(self.schedule_of_this_rank())
 
     def __iter__(self) -> Iterator[Any]:
         schedule = self.settled_schedule()
         schedule.begin_pass()
         self._passes = this_pass = self._passes + 1
+        closes = self._closes
         if read_ahead := self._read_ahead:
             read_ahead.settle()
         epoch = schedule.epoch
@@ -91,9 +92,12 @@ class BaseLoader(Scheduled):
                 ready = [self._accept(read_ahead, self._take(read_ahead, schedule.place + left), asked_at)]
             except InterruptedStreamError:
                 return
+            has_more = schedule.has_next
             # Outside the `try`, whose class may be gone when Python's exit closes this. `pop` keeps no batch alive.
             yield ready.pop()
             if self._passes != this_pass:
+                if has_more and self._closes == closes:
+                    raise self._superseded()
                 return
 
     def _take(self, read_ahead: ReadAhead, allowed: int) -> Delivery:
@@ -226,6 +230,7 @@ class BaseLoader(Scheduled):
 
     def close(self) -> None:
         """Stop prefetching, and end the loader's threads and processes. Iterating again starts new ones."""
+        self._closes += 1
         self._passes += 1
         self._drop_read_ahead()
         self._drop_processes()

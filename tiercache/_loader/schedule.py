@@ -65,7 +65,7 @@ class Schedule:
                 f"{len(source)} samples make no batch of {self.order.global_batch}, so steps cannot be met"
             )
         self.epoch = self.step = self.steps_done = 0
-        self.has_delivered = self._is_restored = self._is_pinned = False
+        self.has_delivered = self.is_restored = self._is_pinned = False
         self._pass_number: int | None = None
 
     def _plain(self, ranks: Ranks, whole_objects: bool) -> Order:
@@ -93,7 +93,7 @@ class Schedule:
     @property
     def is_placed(self) -> bool:
         """Whether `set_epoch` or a restored state has said where the next pass begins."""
-        return self._is_pinned or self._is_restored
+        return self._is_pinned or self.is_restored
 
     def __len__(self) -> int:
         return self.order.steps if self.limit is None else self.limit
@@ -118,7 +118,7 @@ class Schedule:
         current: Container[int] = (self.epoch,) if self.limit is None else (self.epoch, first_epoch)
         if self.limit is not None and self._course.origin:  # its steps before the change had other epochs
             current = range(self.epoch + 1)
-        if epoch not in current or not self._is_restored:
+        if epoch not in current or not self.is_restored:
             self.restart(epoch)
         self._is_pinned = True
 
@@ -131,7 +131,7 @@ class Schedule:
             self.forget_changes()
             self.arrange(self.order.ranks, self.whole_objects)
         self.epoch, self.step, self.steps_done = epoch, 0, 0
-        self.has_delivered = self._is_restored = False
+        self.has_delivered = self.is_restored = False
 
     def begin_pass(self) -> None:
         """Start a new iteration. A stream of steps goes on, and otherwise a used pass gives way to the next epoch."""
@@ -155,7 +155,7 @@ class Schedule:
         is_next, self._pass_number = self._pass_number == whole_number(number, "epoch", 0) - 1, number
         if self.limit is None:
             self.set_epoch(number)
-        elif self.place or self._is_restored:
+        elif self.place or self.is_restored:
             if is_next and self.has_delivered:  # a pass that was cut short gives up its rest, as a resumed run has it
                 self.advance(self.limit - self.steps_done)
             self.renew()
@@ -171,7 +171,7 @@ class Schedule:
 
     def note_delivery(self) -> None:
         self.advance()
-        self.has_delivered, self._is_restored = True, False
+        self.has_delivered, self.is_restored = True, False
 
     def skip(self, count: int) -> None:
         """Move `count` steps ahead. The next pass goes on from there, as from a restored state."""
@@ -179,7 +179,7 @@ class Schedule:
             if self.has_delivered:
                 self.renew()
             self.advance(count)
-            self.has_delivered, self._is_restored = False, True
+            self.has_delivered, self.is_restored = False, True
 
     def blocks(self, whole_node: bool = False) -> Iterator[Block]:
         """Yield every batch from the present position on, through later epochs too, as far as a limit allows."""
@@ -252,7 +252,7 @@ class Schedule:
             made.step_at(state.epoch, state.position),
             state.steps_done,
         )
-        self.has_delivered, self._is_restored, self._is_pinned = False, True, False
+        self.has_delivered, self.is_restored, self._is_pinned = False, True, False
 
 
 def _blocks(made: Order, first_epoch: int, step: int, left: int | None, whole_node: bool) -> Iterator[Block]:

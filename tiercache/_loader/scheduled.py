@@ -8,6 +8,7 @@ from tiercache._loader.schedule import Schedule
 from tiercache._loader.user_dataset import UserDataset, fingerprint_in_first_release, source_of
 from tiercache._order.order import Shuffle
 from tiercache._order.ranks import Ranks
+from tiercache.errors import ConfigError
 
 
 class Scheduled:
@@ -27,7 +28,7 @@ class Scheduled:
     ) -> None:
         self._source = source_of(data)
         self._job = jobs.claim(self._source, job)
-        self._is_settled = rank is not None or world_size is not None
+        self._is_settled = self._has_agreed = rank is not None or world_size is not None
         ranks = Ranks.given(rank, world_size) if self._is_settled else Ranks.launched(self._group())
         self._schedule = Schedule(self._source, ranks, batch_size, shuffle, seed, drop_last, steps, weights, buckets)
         self.settled_schedule()
@@ -39,15 +40,28 @@ class Scheduled:
     def _check_agreement(self, facts: dict[str, Any]) -> None:
         """Raise on every rank of the group unless all have the same facts."""
 
-    def settled_schedule(self) -> Schedule:
-        """The schedule. A trainer may start its process group only after it was given the loader."""
+    def schedule_of_this_rank(self) -> Schedule:
+        """Return the schedule, without waiting for other ranks. A trainer may start its process group late."""
         schedule = self._schedule
         if not self._is_settled and (group := self._group()):
             self._is_settled = True
             if (ranks := Ranks.launched(group)) != schedule.order.ranks:
                 schedule.arrange(ranks, schedule.whole_objects)
+        return schedule
+
+    def settled_schedule(self) -> Schedule:
+        """Return the schedule, once all ranks have been found to agree on it."""
+        schedule = self.schedule_of_this_rank()
+        if self._is_settled and not self._has_agreed:
+            self._has_agreed = True
             self._check_agreement(self._shared_facts())
         return schedule
+
+    def _superseded(self) -> ConfigError:
+        return ConfigError(
+            f"another iterator of this {type(self).__name__} began its next pass, so the rest of this pass would be "
+            "lost: to look at batches or to evaluate in the middle of a pass, make a second one of the same data"
+        )
 
     def _shared_facts(self) -> dict[str, Any]:
         """Return what decides the order, and so must be the same on every rank."""
@@ -66,7 +80,7 @@ class Scheduled:
 
     def present_schedule(self) -> Schedule:
         """Return the schedule, after taking in an edit that changed the length. It is cheap enough for each step."""
-        return self._with_present_samples() if self._is_resized else self.settled_schedule()
+        return self._with_present_samples() if self._is_resized else self.schedule_of_this_rank()
 
     @property
     def _is_resized(self) -> bool:

@@ -19,14 +19,12 @@ from tiercache._base.extras import require
 from tiercache._base.ranges import Flags
 from tiercache._loader.loader import BaseLoader
 from tiercache.errors import ConfigError, StateError
+from tiercache_adapters.torch import _lightning
 from tiercache_adapters.torch._tensors import Tensors
 
 if TYPE_CHECKING:
     from tiercache._loader.deliveries import Delivery
     from tiercache._loader.read_ahead import ReadAhead
-
-
-_LIGHTNING = ("lightning.", "pytorch_lightning.", "lightning_fabric.")
 
 
 class NotADataLoaderError(ConfigError, AttributeError):
@@ -205,7 +203,7 @@ class Accelerated(BaseLoader):
 
         Lightning reads it before it evaluates, and takes None for a loader that batches by itself.
         """
-        if str(sys._getframe(1).f_globals.get("__name__")).startswith(_LIGHTNING):
+        if _lightning.is_caller(sys._getframe(1)):
             return None
         if (asker := _asker("data_loader", "skip_first_batches")) is None:
             raise NotADataLoaderError(

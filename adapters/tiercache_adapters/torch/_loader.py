@@ -1,5 +1,6 @@
 """The loader, with torch's tensors and ranks."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NoReturn
 
@@ -8,6 +9,7 @@ import torch
 import tiercache
 from tiercache._loader.user_dataset import unwrapped
 from tiercache.errors import ConfigError
+from tiercache_adapters.torch import _lightning
 from tiercache_adapters.torch._accelerate import Accelerated
 from tiercache_adapters.torch._augment import Augment
 from tiercache_adapters.torch._ranks import Distributed
@@ -31,7 +33,12 @@ class _LoaderSampler:
         return epochs * order.samples + steps * order.batch_size
 
     def set_epoch(self, epoch: int) -> None:
-        self._loader.settled_schedule().set_pass(epoch)
+        if is_of_lightning := _lightning.is_caller(caller := sys._getframe(1)):
+            _lightning.restore_pending_states(caller)
+        schedule = self._loader.settled_schedule()
+        # Lightning cycles the shorter of two loaders, so a restored state of that one may be in a later epoch.
+        if not (is_of_lightning and schedule.is_restored and schedule.limit is None and schedule.epoch > epoch):
+            schedule.set_pass(epoch)
 
 
 class Loader(Distributed, Accelerated):

@@ -68,7 +68,7 @@ class Sampler(Distributed, torch_data.Sampler[int]):
     ) -> None:
         super().__init__(data, batch_size, shuffle, seed, drop_last, None, rank, world_size, job)
         self._offset = 0
-        self._passes = 0
+        self._passes = self._loads = 0
         self._is_running = False
         self._next_epoch: int | None = None
         self._batches: Iterator[list[int]] | None = None
@@ -137,9 +137,12 @@ class Sampler(Distributed, torch_data.Sampler[int]):
                     schedule.note_delivery()
                 if not schedule.has_next:  # its plan already has the start of the next epoch
                     self._batches_key, self._is_running = (order, schedule.place), False
+                has_more, loads = schedule.has_next, self._loads
                 yield index
-                if self._passes != this_pass:
+                if self._loads != loads or (self._passes != this_pass and not has_more):
                     return
+                if self._passes != this_pass:
+                    raise self._superseded()
 
     def set_epoch(self, epoch: int) -> None:
         """Make `epoch` the epoch of the next pass. A pass that a `DataLoader`'s workers have begun goes on."""
@@ -169,7 +172,7 @@ class Sampler(Distributed, torch_data.Sampler[int]):
             raise StateError(f"the sampler state is damaged (offset {offset!r}): use an earlier checkpoint")
         super().load_state_dict(state, strict)
         self._offset, self._is_running, self._next_epoch = offset, False, None
-        self._passes += 1
+        self._loads += 1
 
 
 class _IndexPass(Iterator[int]):

@@ -1,0 +1,20 @@
+"""What a `Loader` does for Lightning, which calls it without saying who it is."""
+
+from types import FrameType
+
+_PACKAGES = ("lightning.", "pytorch_lightning.", "lightning_fabric.")
+
+
+def is_caller(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith(_PACKAGES)
+
+
+def restore_pending_states(frame: FrameType) -> None:
+    """Have the fit loop that is starting an epoch load the checkpoint's loader states, if it has not yet.
+
+    It loads them when it sets up its data. A model that reads `estimated_stepping_batches` has that done before the
+    checkpoint is read, and the epoch would then begin again at its first batch.
+    """
+    loop = frame.f_back.f_locals.get("self") if frame.f_back else None
+    if getattr(loop, "_combined_loader_states_to_load", None):
+        loop._load_combined_loader_states()  # type: ignore[union-attr]
