@@ -39,8 +39,9 @@ def test_the_past_outlives_the_daemon_at_the_same_address(page, make_node, store
     url = url_of(node)
     page.goto(url)
     page.get_by_label("Time span").select_option(label="Last day")
+    expect(row(page, re.compile("^train$"))).to_be_visible()  # the page is too short to scroll until it has data
     node.stop()
-    page.mouse.wheel(0, 5000)
+    page.evaluate("scrollTo(0, 5000)")
     expect(page.get_by_role("alert")).to_be_in_viewport(ratio=1)
     assert page.evaluate("scrollY") > 200
 
