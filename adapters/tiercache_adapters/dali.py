@@ -35,25 +35,28 @@ def _samples(name: object, value: Any) -> Any:
 class Loader(PipelineFeeder, numpy.Loader):
     """A `tiercache_adapters.numpy.Loader`, with the same arguments, that can feed a DALI pipeline."""
 
-    _is_feeding = False
-    _fed_epoch = 0
+    _is_feeding = _is_named = False
+    """Whether DALI is taking a pass, and whether `set_epoch` has named the latest that it began."""
+    _fed_epoch: int | None = None
     _next_epoch: int | None = None
 
     def set_epoch(self, epoch: int) -> None:
         """Make `epoch` the epoch of the next pass. A pass that DALI has begun to prefetch goes on."""
-        if not self._is_feeding:
-            super().set_epoch(epoch)
-        elif (epoch := whole_number(epoch, "epoch", 0)) != self._fed_epoch:
+        if (epoch := whole_number(epoch, "epoch", 0)) == self._fed_epoch and (self._is_feeding or not self._is_named):
+            self._is_named = True
+        elif self._is_feeding:
             self._next_epoch = epoch
+        else:
+            super().set_epoch(epoch)
 
     def _fed(self) -> Iterator[Any]:
-        epoch, self._next_epoch, self._is_feeding = self._next_epoch, None, False
+        epoch, self._next_epoch = self._next_epoch, None
         if epoch is not None:
-            self.set_epoch(epoch)
+            super().set_epoch(epoch)
+        self._is_named = self._schedule.is_pinned
         try:
-            for number, batch in enumerate(self):
-                if not number:
-                    self._is_feeding, self._fed_epoch = True, self._tally.epoch
+            for batch in self:
+                self._is_feeding, self._fed_epoch = True, self._tally.epoch
                 yield batch
         finally:
             self._is_feeding = False

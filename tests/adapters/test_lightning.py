@@ -98,7 +98,8 @@ def test_the_shorter_of_two_loaders_resumes_where_its_cycle_was(shards, tmp_path
         return {"long": Loader(shards, 8), "short": Loader(shards.select(range(24)), 8, shuffle=True)}
 
     seen = fit(loaders(), ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=4))
-    assert fit(loaders(), None, tmp_path / "step=4.ckpt") == seen[4:]
+    for step in (4, 12):
+        assert fit(loaders(), None, tmp_path / f"step={step}.ckpt") == seen[step:]
 
 
 def test_each_validation_has_every_sample_also_after_the_sanity_check(shards):

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from accelerate.data_loader import prepare_data_loader, skip_first_batches
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
@@ -104,6 +105,17 @@ def test_a_wrapped_sampler_resumes_an_epoch_on_one_process_too(windows):
     first, second = ([batch.tolist() for batch in unbroken] for _ in range(2))
     resumed.set_epoch(1)
     assert [batch.tolist() for batch in skip_first_batches(resumed, 2)] == second[2:] != first[2:]
+
+
+def test_generators_with_one_seed_keep_two_datasets_in_step(windows):
+    def order(data, generator=None):
+        sampler = PrefetchSampler(data, RandomSampler(data, generator=generator))
+        loader = prepare_data_loader(DataLoader(range(20), 20, sampler=sampler), num_processes=1, process_index=0)
+        return next(iter(loader)).tolist()
+
+    first, second = windows.select(range(20)), windows.select(range(20, 40))
+    assert order(first, torch.Generator().manual_seed(1)) == order(second, torch.Generator().manual_seed(1))
+    assert order(first) != order(second)
 
 
 def test_a_loader_given_as_the_dataset_names_the_line(windows):

@@ -75,10 +75,13 @@ def test_dalis_torch_iterator_runs_epochs_that_differ(windows):
     assert sorted(first) == sorted(second) == list(range(0, 200, 4))
 
 
-def test_set_epoch_does_not_rewind_what_dali_has_prefetched(windows):
+@pytest.mark.parametrize("done", [0, 6])
+def test_set_epoch_does_not_rewind_what_dali_has_prefetched(windows, done):
     from nvidia.dali.plugin.pytorch import DALIGenericIterator
 
     loader, plain = Loader(windows, 8, shuffle=True), Loader(windows, 8, shuffle=True)
+    for each in (loader, plain):
+        each.skip(done)
     pipeline = pipeline_of(lambda: loader.external_source("tokens")[0])
     iterator = DALIGenericIterator(pipeline, ["tokens"], auto_reset=True)
     for epoch in range(3):

@@ -214,7 +214,7 @@ class BaseLoader(Scheduled):
 
         Each entry has a sample's `index`, `key` and `valid`, and a range's `url`, `offset` and `length`.
         """
-        schedule = self.settled_schedule()
+        schedule = self.schedule_of_this_rank()
         if not schedule.order.steps:
             raise ConfigError("this loader has no batches to describe")
         block = next(schedule.order.blocks(*divmod(schedule.at(step, epoch).place, schedule.order.steps)))

@@ -65,7 +65,7 @@ class Schedule:
                 f"{len(source)} samples make no batch of {self.order.global_batch}, so steps cannot be met"
             )
         self.epoch = self.step = self.steps_done = 0
-        self.has_delivered = self.is_restored = self._is_pinned = False
+        self.has_delivered = self.is_restored = self.is_pinned = False
         self._pass_number: int | None = None
 
     def _plain(self, ranks: Ranks, whole_objects: bool) -> Order:
@@ -93,7 +93,7 @@ class Schedule:
     @property
     def is_placed(self) -> bool:
         """Whether `set_epoch` or a restored state has said where the next pass begins."""
-        return self._is_pinned or self.is_restored
+        return self.is_pinned or self.is_restored
 
     def __len__(self) -> int:
         return self.order.steps if self.limit is None else self.limit
@@ -120,7 +120,7 @@ class Schedule:
             current = range(self.epoch + 1)
         if epoch not in current or not self.is_restored:
             self.restart(epoch)
-        self._is_pinned = True
+        self.is_pinned = True
 
     def forget_changes(self) -> None:
         """Have the next `arrange` give the order of a run that was never changed."""
@@ -138,9 +138,9 @@ class Schedule:
         if self.limit is not None:
             if self.has_delivered:
                 self.renew()
-        elif self.has_delivered or (self.step and not self.has_next and not self._is_pinned):
+        elif self.has_delivered or (self.step and not self.has_next and not self.is_pinned):
             self.restart(self.epoch + 1)
-        self.has_delivered = self._is_pinned = False
+        self.has_delivered = self.is_pinned = False
 
     def renew(self) -> None:
         """Start the next stream of steps, if the present one has ended."""
@@ -252,7 +252,7 @@ class Schedule:
             made.step_at(state.epoch, state.position),
             state.steps_done,
         )
-        self.has_delivered, self.is_restored, self._is_pinned = False, True, False
+        self.has_delivered, self.is_restored, self.is_pinned = False, True, False
 
 
 def _blocks(made: Order, first_epoch: int, step: int, left: int | None, whole_node: bool) -> Iterator[Block]:

@@ -97,7 +97,7 @@ class Scheduled:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch delivered. It is small, JSON-safe, and the same on every rank."""
-        return self.settled_schedule().state_dict()
+        return self.schedule_of_this_rank().state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Resume from a `state` that `state_dict` returned, on any number of ranks with the same global batch size.

@@ -37,7 +37,8 @@ class _LoaderSampler:
             _lightning.restore_pending_states(caller)
         schedule = self._loader.settled_schedule()
         # Lightning cycles the shorter of two loaders, so a restored state of that one may be in a later epoch.
-        if not (is_of_lightning and schedule.is_restored and schedule.limit is None and schedule.epoch > epoch):
+        is_ahead = schedule.is_restored and schedule.limit is None and schedule.epoch > epoch
+        if not (is_ahead and is_of_lightning and _lightning.is_within_an_epoch(caller)):
             schedule.set_pass(epoch)
 
 

@@ -160,13 +160,14 @@ class PrefetchSampler(torch_data.Sampler[Any]):
     def _seeded_alike(self, epoch: int | None, is_only_drawer: bool) -> Iterator[None]:
         """Seed torch's generators for the block with a number that all ranks share.
 
-        It follows from rank 0's seed, the data and the epoch, so a resumed job can skip the batches that it has seen.
+        It follows from rank 0's seed and the epoch, so a resumed job can skip the batches that it has seen.
         """
         # With no group, Accelerate aligns several ranks' generators.
         generators = _generators(self.sampler) if group() or is_only_drawer else []
         if self._shared_seed is None:
-            seed = generators[0].initial_seed() if generators else torch.initial_seed()
-            seed = int(manifest.digest(seed, self._source.fingerprint)[:15], 16)
+            # Generators with one seed keep two datasets in step. Without any, each dataset gets an order of its own.
+            own_seed = int(manifest.digest(torch.initial_seed(), self._source.fingerprint)[:15], 16)
+            seed = generators[0].initial_seed() if generators else own_seed
             if not is_only_drawer:
                 seed = compare_with_rank_0({"seed": seed})[0]["seed"] if group() else 0
             self._shared_seed = seed
