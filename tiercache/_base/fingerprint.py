@@ -16,7 +16,6 @@ import itertools
 import json
 import struct
 import sys
-from collections import defaultdict
 from collections.abc import Collection, Iterator, MappingView
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
@@ -24,10 +23,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-_MUTATORS = frozenset(("add", "append", "appendleft", "extend", "insert", "put", "setdefault", "update"))
-_STORES = ("STORE_ATTR", "STORE_DEREF", "STORE_GLOBAL", "STORE_SUBSCR")
-_NAMING = ("LOAD_ATTR", "LOAD_DEREF", "LOAD_FAST", "LOAD_GLOBAL", "LOAD_METHOD", *_STORES[:3])
-_ASIDES = ("COPY", "EXTENDED_ARG", "TO_BOOL")
+from tiercache._base.bytecode import NAMING, changed_by, codes_of, names_in, tested_by
+
 _WRAPPERS = {classmethod: "__func__", staticmethod: "__func__", property: "fget", functools.cached_property: "func"}
 _CALLED = frozenset(("__call__", "decode", "forward"))
 
@@ -75,21 +72,10 @@ def _is_installed(module: str) -> bool:
     return module.partition(".")[0] not in (*sys.stdlib_module_names, "tiercache") and _release_of(module) is not None
 
 
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _codes(constant)
-
-
-def _names(function: FunctionType) -> set[str]:
-    return {name for code in _codes(function.__code__) for name in code.co_names}
-
-
 def _searched(function: FunctionType) -> Iterator[dict[str, Any]]:
     """Yield the user's namespaces in which a function looks up computed names, as with `getattr(module, name)`."""
-    for code in _codes(function.__code__):
-        loads = (step for step in dis.get_instructions(code) if step.opname.startswith(_NAMING))
+    for code in codes_of(function.__code__):
+        loads = (step for step in dis.get_instructions(code) if step.opname.startswith(NAMING))
         for call, argument in itertools.pairwise([*loads, None]):
             builtin = call.argval if call and call.opname == "LOAD_GLOBAL" else None
             owner = function.__globals__.get(argument.argval) if argument and builtin in ("getattr", "vars") else None
@@ -113,7 +99,7 @@ def _defaults(kind: type) -> Iterator[Any]:
 
 def _imported(function: FunctionType) -> Iterator[ModuleType]:
     """Import and yield the user's own modules that a function imports in its body, but no installed ones."""
-    for code in _codes(function.__code__):
+    for code in codes_of(function.__code__):
         steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
         for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
             if step.opname == "IMPORT_NAME" and (level.argval or _is_own(step.argval.partition(".")[0])):
@@ -126,50 +112,6 @@ def _is_own(package: str) -> bool:
         return _release(package) is None
     spec = importlib.util.find_spec(package)
     return spec is not None and "-packages/" not in str(spec.origin or spec.submodule_search_locations)
-
-
-def _changed(function: FunctionType) -> set[tuple[str, ...]]:
-    """Return what a function changes, as paths of names, fixed keys, and methods that usually change their object.
-
-    `self.n += 1` gives ("self", "n"), `stats["n"] += 1` ("stats", "[n]"), and `calls.add(1)` ("calls", "add()").
-    """
-    changed = set()
-    for code in _codes(function.__code__):
-        # The instructions of such an expression all start at its first name.
-        starts, steps = defaultdict(list), list(dis.get_instructions(code))
-        for at, step in enumerate(steps):
-            if step.positions and step.positions.col_offset is not None:
-                starts[step.positions.lineno, step.positions.col_offset].append(at)
-        paths = {
-            start: tuple(dict.fromkeys(steps[at].argval for at in places if steps[at].opname.startswith(_NAMING)))
-            for start, places in starts.items()
-        }
-        for start, places in starts.items():
-            names, stores = paths[start], {steps[at].opname for at in places} & {*_STORES}
-            first = next((at for at in places if steps[at].opname.startswith(_NAMING)), 0)
-            if "STORE_SUBSCR" in stores:
-                key, then = steps[first + 1 : first + 3]
-                is_fixed = key.opname == "LOAD_CONST" and then.opname in ("COPY", "STORE_SUBSCR") and len(names) == 1
-                changed.add((*names, f"[{key.argval}]") if is_fixed else names)
-            elif stores:  # `net = net.to(device)` keeps what it had
-                reads = (path for other, path in paths.items() if other[0] == start[0] and other > start)
-                if not (steps[first - 1].opname.startswith("CALL") and any(names == r[: len(names)] for r in reads)):
-                    changed.add(names)
-            elif names[1:] == ("setdefault",) and steps[first + 2].opname == "LOAD_CONST":
-                continue  # it keeps a setting that was given
-            elif names[1:] and names[-1] in _MUTATORS:
-                changed.add((*names[:-1], names[-1] + "()"))
-    return changed
-
-
-def _tested(function: FunctionType) -> set[str]:
-    """Return the names that a function tests for being set, as `if model is None` and `self.k or 10` do."""
-    return {
-        load.argval
-        for code in _codes(function.__code__)
-        for load, then in itertools.pairwise(step for step in dis.get_instructions(code) if step.opname not in _ASIDES)
-        if load.opname.startswith(_NAMING) and "JUMP" in then.opname and "_IF_" in then.opname
-    }
 
 
 def _is_state(value: object, name: str, changed: Collection[tuple[str, ...]]) -> bool:
@@ -220,8 +162,8 @@ class _Walk:
         self._digest.update(ascii(parts).encode())
 
     def _changed(self, function: FunctionType) -> set[tuple[str, ...]]:
-        counted = _tested(function) if self._counts_defaults else set()
-        return {path for path in _changed(function) if counted.isdisjoint(path[-1:])}
+        counted = tested_by(function) if self._counts_defaults else set()
+        return {path for path in changed_by(function) if counted.isdisjoint(path[-1:])}
 
     def add(self, value: Any, without: Collection[tuple[str, ...]] = ()) -> None:
         """Add a value, but for what these paths from it lead to."""
@@ -295,7 +237,7 @@ class _Walk:
         code, release = function.__code__, _release_of(function.__globals__.get("__name__"))
         used = {}
         if release is None:
-            self._names |= (names := _names(function).union(*map(_definitions, _searched(function))))
+            self._names |= (names := names_in(function).union(*map(_definitions, _searched(function))))
             is_method = "." in function.__qualname__.rpartition("<locals>.")[2]
             self._called |= names if not is_method or function.__name__ in self._called else set()
             used = {name: function.__globals__[name] for name in sorted(names & function.__globals__.keys())}
@@ -346,6 +288,6 @@ class _Walk:
         while reached := [method for name, method in left if name in names]:
             left = [(name, method) for name, method in left if name not in names]
             for method in reached:
-                names |= _names(method)
+                names |= names_in(method)
                 changed |= _within("".join(method.__code__.co_varnames[:1]), self._changed(method))
         return changed

@@ -14,7 +14,7 @@ import numpy as np
 from tiercache._base.extras import require
 from tiercache._base.ranges import ints
 from tiercache._base.units import KIB, MIB
-from tiercache._formats.video import matroska
+from tiercache._formats.video import matroska, mpegts
 from tiercache._formats.video.tracks import MAX_PACKETS, MAX_PIXELS, Movie, Track, VideoError, check_sides
 
 # FFmpeg also knows playlists, which would have it open whatever files and URLs they name.
@@ -30,9 +30,6 @@ _SLACK_SECONDS = 0.5
 _LEAST_RANGED_BYTES, _MOST_HEAD_BYTES = MIB, 64 * KIB
 # How far a packet may lie from where the demuxer says: several can share one block, and one position.
 _SEARCH_BYTES = 64 * KIB
-# MPEG-TS states no length, but its packets have one size: plain, with a time code, or with error correction.
-# With each size go the place of a packet's mark in it, and how far before a packet FFmpeg says that it starts.
-_TS_PACKETS, _TS_MARK = ((188, 0, 0), (192, 4, 0), (204, 0, 16)), b"G"
 
 
 def opened(data: bytes) -> Any:
@@ -72,38 +69,11 @@ def _track(stream: Any, packets: list[Any], is_timed: bool) -> Track:
     return Track(rate, ints(ticks), nowhere, nowhere, flags[:, 0], flags[:, 1])
 
 
-def _ends_inside_a_packet(data: bytes, packets: list[Any]) -> bool:
-    """Say whether MPEG-TS ends in a part of a packet. Other bytes there are padding."""
-    starts = [packet.pos for packet in packets if packet.pos is not None]
-    for size, mark_at, early in _TS_PACKETS if starts else ():
-        if data[starts[0] + early + mark_at :: size][:3] == 3 * _TS_MARK:
-            rest = data[len(data) - (len(data) - starts[-1] - early) % size :]
-            return rest[mark_at : mark_at + 1] == _TS_MARK
-    return False
-
-
-def _ends_inside_a_frame(stream: Any, packets: list[Any]) -> bool:
-    """FFmpeg's HEVC decoder reads past the end of a frame without a word. A whole one is the same whatever follows."""
-    av, keyframes = require("av", "video"), [at for at, packet in enumerate(packets) if packet.is_keyframe]
-    first = min(keyframes[-2:], default=0)  # a frame that leads an open group needs the group before it too
-
-    def pictures(tail: bytes) -> list[int]:
-        context, found = av.CodecContext.create("hevc", "r"), list[int]()
-        context.extradata, context.thread_count = stream.codec_context.extradata, 1
-        context.options = {"max_pixels": str(MAX_PIXELS)}
-        for packet in (*packets[first:-1], av.Packet(bytes(packets[-1]) + tail), None):
-            with contextlib.suppress(av.InvalidDataError):
-                found += [hash(frame.to_ndarray(format="rgb24").tobytes()) for frame in context.decode(packet)]
-        return found
-
-    return pictures(b"") != pictures(b"\xa7" * 64)
-
-
 def _check_end(container: Any, data: bytes, packets: list[Any], stream: Any) -> None:
     ends = ((p.pts + (p.duration or 0)) * float(p.time_base) for p in packets if p.pts is not None)
     stated, seconds = (container.duration or 0) / 1e6, max(ends, default=np.inf)
     is_short = container.format.name == "avi" and stream.frames * stream.time_base > seconds + _SLACK_SECONDS
-    is_short |= container.format.name == "mpegts" and _ends_inside_a_packet(data, packets)
+    is_short |= container.format.name == "mpegts" and mpegts.ends_inside_a_packet(data, packets)
     if is_short or stated > seconds + _SLACK_SECONDS + 1 / float(stream.guessed_rate or 1):
         raise VideoError(f"it is cut short at {seconds:.2f} s")
     if broken := [packet for packet in packets if packet.is_corrupt]:
@@ -176,7 +146,7 @@ def movie_in(data: bytes) -> Movie:
         with opened(data) as container:
             found, stream = demuxed(container, data), container.streams.video[0]
             is_unchecked = (container.format.name, stream.codec_context.name) == ("mpegts", "hevc")
-            if is_unchecked and found.video and _ends_inside_a_frame(stream, found.video):
+            if is_unchecked and found.video and mpegts.ends_inside_a_frame(stream, found.video):
                 raise VideoError(f"it is cut short at {found.movie.video.seconds[-1]:.2f} s, inside its last frame")
             return _ranged(data, container, found) or Movie(b"", found.movie.video, None)
     except require("av", "video").FFmpegError as error:
