@@ -66,18 +66,18 @@ def _status(cache: Cache) -> dict[str, Any] | None:
     return Cache(place).client.status()
 
 
-def _node_settings(cache: Cache) -> dict[str, Any]:
+def _node_settings(cache: Cache, status: dict[str, Any] | None) -> dict[str, Any]:
     """Return the settings that a job would meet: a running daemon's, under this command's flags."""
     running: dict[str, Any] = {}
-    if status := _status(cache):
+    if status:
         running = {f"{tier}_limit": f"{status[tier]['limit_bytes']}B" for tier in ("ram", "disk")}
         running |= {name: status[name] for name in ("network", "prices")}
     return running | {name: value for name, value in cache.overrides.items() if value is not None}
 
 
-def _peer_count(cache: Cache) -> int | None:
+def _peer_count(cache: Cache, status: dict[str, Any] | None) -> int | None:
     """Return how many nodes this one shares its cache with, itself included, or None where peers are off."""
-    if peers := (_status(cache) or {}).get("peers"):
+    if peers := (status or {}).get("peers"):
         return max(1, int(peers["members"]))
     settings = cache.client.settings
     return max(1, len((settings.peers or "").replace(",", " ").split())) if settings.has_peers else None
@@ -193,12 +193,13 @@ def estimate(
 
     It lists the data and reads headers. It starts no daemon, and leaves the cache as it is.
     """
-    request, alone = required(request), Cache(_node_settings(cache), in_process=True)
+    request, status = required(request), _status(cache)
+    alone = Cache(_node_settings(cache, status), in_process=True)
     settings = alone.client.settings
     prices = Prices(settings.prices, settings.network)
     found = survey(alone, request)
     batch_size = batch_size or _usual_batch_size(found)
-    members = _peer_count(cache)
+    members = _peer_count(cache, status)
     nodes, peers = nodes or members or 1, members is not None if peers is None else peers
     members = max(nodes, members or 1)
     job = JobModel(found, batch_size, epochs, nodes)

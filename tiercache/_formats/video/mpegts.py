@@ -15,14 +15,18 @@ def ends_inside_a_packet(data: bytes, packets: list[Any]) -> bool:
     """Say whether MPEG-TS ends in a part of a packet. Other bytes there are padding."""
     starts = [packet.pos for packet in packets if packet.pos is not None]
     for size, mark_at, early in _PACKETS if starts else ():
-        if data[starts[0] + early + mark_at :: size][:3] == 3 * _MARK:
+        first_mark = starts[0] + early + mark_at
+        if data[first_mark : first_mark + 3 * size : size] == 3 * _MARK:
             rest = data[len(data) - (len(data) - starts[-1] - early) % size :]
             return rest[mark_at : mark_at + 1] == _MARK
     return False
 
 
 def ends_inside_a_frame(stream: Any, packets: list[Any]) -> bool:
-    """FFmpeg's HEVC decoder reads past the end of a frame without a word. A whole one is the same whatever follows."""
+    """Say whether the last frame of an HEVC stream was cut short.
+
+    FFmpeg's decoder reads past the end of a frame without a word. A whole one is the same whatever follows it.
+    """
     av, keyframes = require("av", "video"), [at for at, packet in enumerate(packets) if packet.is_keyframe]
     first = min(keyframes[-2:], default=0)  # a frame that leads an open group needs the group before it too
 
