@@ -29,10 +29,15 @@ class UrlSelection:
 
     def __init__(self, file: ArrayFile) -> None:
         self._urls = Strings.load(file.arrays, "urls")
-        # Hashes, since a manifest may name millions of objects.
-        self._hashes = np.sort(np.fromiter((hash(_usual(url)) for url in self._urls), np.int64, len(self._urls)))
         self._globs = [(start, re.compile(expression, re.DOTALL)) for start, expression in file.meta["globs"]]
-        ends = [*(pick(map(_usual, self._urls)) for pick in (min, max) if len(self._urls)), *dict(self._globs)]
+        # Hashes, since a manifest may name millions of objects.
+        self._hashes, ends = np.empty(len(self._urls), np.int64), [start for start, _ in self._globs]
+        for first in range(0, len(self._urls), _CHUNK_ROWS):
+            rows = np.arange(first, min(first + _CHUNK_ROWS, len(self._urls)))
+            urls = [_usual(url) for url in self._urls.pick(rows)]
+            self._hashes[rows] = [hash(url) for url in urls]
+            ends += min(urls), max(urls)
+        self._hashes.sort()
         self.start = shared_start(min(ends), max(ends))
         """What all the URLs that it matches start with."""
 
